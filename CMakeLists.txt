@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.25)
+project(halfbyte VERSION 0.1.0 LANGUAGES CXX)
+
+set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc is found")
+option(HALFBYTE_TESTS "Build the C++ tests" OFF)
+option(HALFBYTE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# No contraction: a fused multiply-add that one path has and another lacks would change bits.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>")
+if(HALFBYTE_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
+endif()
+
+include(cmake/Cuda.cmake)
+include(cmake/Json.cmake)
+find_package(Threads REQUIRED)
+
+add_subdirectory(src)
+if(HALFBYTE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,21 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp formats/*.cpp io/*.cpp kernels/reference/*.cpp ops/*.cpp nn/*.cpp
+     models/*.cpp jobs/*.cpp api/*.cpp)
+list(FILTER sources EXCLUDE REGEX "core/gpu_(cuda|absent)\\.cpp$")
+
+add_library(halfbyte STATIC ${sources} kernels/kernels.cpp)
+add_library(halfbyte::halfbyte ALIAS halfbyte)
+target_compile_features(halfbyte PUBLIC cxx_std_20)
+target_compile_definitions(halfbyte PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
+target_include_directories(halfbyte PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+                           "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>" $<INSTALL_INTERFACE:include>)
+target_include_directories(halfbyte SYSTEM PRIVATE "${HALFBYTE_JSON_INCLUDE}")
+target_link_libraries(halfbyte PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
+
+add_subdirectory(kernels/cpu)
+if(HALFBYTE_WITH_CUDA)
+  target_sources(halfbyte PRIVATE core/gpu_cuda.cpp)
+  target_link_libraries(halfbyte PRIVATE CUDA::cudart_static)
+  add_subdirectory(kernels/gpu)
+else()
+  target_sources(halfbyte PRIVATE core/gpu_absent.cpp kernels/gpu/gpu_kernels_absent.cpp)
+endif()

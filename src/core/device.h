@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace halfbyte {
+
+struct Device {
+  int gpu_index = -1;  ///< -1 is the CPU
+
+  static constexpr Device cpu() { return {}; }
+  static constexpr Device gpu(int index = 0) { return {index}; }
+  constexpr bool is_gpu() const { return gpu_index >= 0; }
+  constexpr bool operator==(const Device&) const = default;
+};
+
+/// "cpu" or "cuda:N".
+std::string name_of(Device device);
+
+/// Reads "auto", "cpu", "cuda" or "cuda:N". Throws, with the reason, if that GPU cannot be used.
+Device parse_device(std::string_view text);
+
+/// Uninitialised memory, aligned for any vector load, freed with its last owner.
+std::shared_ptr<void> allocate(Device device, int64_t bytes);
+
+}  // namespace halfbyte

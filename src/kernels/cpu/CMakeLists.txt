@@ -1,0 +1,1 @@
+target_sources(halfbyte PRIVATE cpu_kernels.cpp)

@@ -1,0 +1,1 @@
+target_sources(halfbyte PRIVATE gpu_kernels_absent.cpp)

@@ -1,0 +1,131 @@
+// What operations take and give. Unless a line says otherwise, tensors are on the context's device, activations are
+// f32 or bf16, and a matrix may be a column slice of a wider one.
+#pragma once
+
+#include "core/options.h"
+#include "core/tensor.h"
+#include "formats/quant_matrix.h"
+
+namespace halfbyte {
+
+/// Row m becomes row * (1 + scale[i]) + shift[i], where i = table_rows[m]. Absent when `scale` is.
+struct Modulation {
+  Tensor scale{};       ///< [entries, cols], in the rows' dtype
+  Tensor shift{};       ///< likewise
+  Tensor table_rows{};  ///< i32 [rows]
+};
+
+/// Rows that are described but not yet computed, so that one kernel can compute and quantise them.
+struct RowSource {
+  enum class Kind : uint8_t { plain, norm, swiglu };
+
+  Kind kind = Kind::plain;
+  Tensor x{};
+  Tensor gain{};
+  float eps = 0;
+  Modulation modulation{};
+
+  static RowSource plain(const Tensor& x) { return {Kind::plain, x}; }
+  /// x / sqrt(mean(x^2) + eps) * gain, then the modulation.  gain: f32 [cols]
+  static RowSource norm(const Tensor& x, const Tensor& gain, float eps, const Modulation& modulation = {}) {
+    return {Kind::norm, x, gain, eps, modulation};
+  }
+  /// silu(gate) * value, for x = [gate | value].
+  static RowSource swiglu(const Tensor& x) { return {Kind::swiglu, x}; }
+
+  int64_t rows() const { return x.rows(); }
+  int64_t cols() const { return kind == Kind::swiglu ? x.cols() / 2 : x.cols(); }
+};
+
+/// How a linear layer wants its input.
+struct InputForm {
+  Recipe recipe = Recipe::wide;
+  Tensor channel_scales{};   ///< f32 [cols], or absent: multiplied in, with one rounding, before quantising
+  float global_scale = 0;    ///< nvfp4: the stored scale, or 0 to take it from the largest value of all rows
+  bool keep_source = false;  ///< also give the rows as they were before scaling and quantising
+};
+
+/// A linear layer's input: x[m, k] = values[m, k] * block_scales[m, k / block] * row_scales[m].
+///
+///   recipe         values                        block_scales     row_scales
+///   wide           `dtype` [rows, cols]          absent           absent
+///   int8-block     i8 [rows, padded_cols]        f32, per 32      absent
+///   int8-hadamard  i8 [rows, padded_cols]        absent           f32 [rows]
+///   e4m3-token     e4m3 [rows, cols]             absent           f32 [rows]
+///   nvfp4          u8 [rows, cols / 2], low first  e4m3, per 16   f32 [rows], all equal
+///   mxfp4          u8 [rows, cols / 2], low first  e8m0, per 32   absent
+struct Prepared {
+  Recipe recipe = Recipe::wide;
+  DType dtype = DType::f32;  ///< of the rows before quantising
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Tensor values{};
+  Tensor block_scales{};
+  Tensor row_scales{};
+  Tensor source{};  ///< `dtype` [rows, cols], if the form asked for it
+};
+
+/// y becomes base + gate[table_rows[m]] * y, or base + y without a gate. Absent when `base` is.
+struct Residual {
+  Tensor base{};
+  Tensor gate{};        ///< [entries, cols], in y's dtype
+  Tensor table_rows{};  ///< i32 [rows]
+};
+
+/// What follows the sum x W^T. The branch and the bias are added in f32 before the one rounding to the output's
+/// dtype. Then comes at most one of `swiglu` and `residual`, with the roundings that it has as a separate operation.
+struct Epilogue {
+  Tensor bias{};           ///< f32 [outputs]
+  Tensor branch_input{};   ///< [rows, rank], in x's dtype: adds branch_input * branch_weight^T
+  Tensor branch_weight{};  ///< [outputs, rank], likewise
+  bool swiglu = false;     ///< outputs are [gate | value], and the result is half as wide
+  Residual residual{};
+
+  bool is_plain() const { return !swiglu && !residual.base; }
+};
+
+struct Product {
+  const Prepared& x;
+  const QuantMatrix& w;  ///< as stored: a `rotation_group` is the caller's to apply to x
+  const Epilogue& epilogue;
+  const Tensor& out;  ///< [rows, outputs], in x's dtype or f32. It may be the residual's base.
+};
+
+/// Attention's operands, each [rows, heads * head_dim]. Query head h reads key head h / (query heads / key heads).
+struct Heads {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  int64_t head_dim;
+
+  int64_t query_heads() const { return q.cols() / head_dim; }
+  int64_t key_heads() const { return k.cols() / head_dim; }
+};
+
+/// What happens to each head of q and k before the scores: an RMS norm, then RoPE, in f32 with one rounding.
+struct HeadTransform {
+  Tensor q_gain{};  ///< f32 [head_dim]; no norm if absent
+  Tensor k_gain{};
+  float eps = 0;
+  /// f32 [rows, pairs, 2] of (cos, sin), or absent. Channel j turns with channel j + pairs; later ones pass through.
+  Tensor rotation{};
+
+  bool is_identity() const { return !q_gain && !rotation; }
+};
+
+/// Where the rows of one step stand. Lengths follow from the positions, so nothing about them is on the host.
+struct RowPlaces {
+  Tensor sequences;      ///< i32 [rows]
+  Tensor positions;      ///< i32 [rows]
+  bool one_run = false;  ///< the rows are consecutive positions of one sequence, as in prefill
+};
+
+/// One layer's keys and values, each [sequences, key heads, capacity, head_dim] in the activations' dtype.
+struct KvCache {
+  Tensor keys;
+  Tensor values;
+};
+
+enum class Unary : uint8_t { identity, silu };
+
+}  // namespace halfbyte

@@ -1,0 +1,29 @@
+// Where fused and unfused paths part. Models describe their stages here and never choose.
+#pragma once
+
+#include <string_view>
+
+#include "nn/linear.h"
+#include "nn/probe.h"
+
+namespace halfbyte::nn {
+
+/// The names under which `Context::uses` lists the fusions that ran.
+constexpr std::string_view kModulateFusion = "modulate_fusion";
+constexpr std::string_view kSwigluFusion = "swiglu_fusion";
+constexpr std::string_view kLoraProducerFusion = "lora_producer_fusion";
+
+/// True, and noted as used, if the options let a producer of this kind run fused.
+bool take_fusion(Context& ctx, RowSource::Kind producer, bool has_adapter);
+
+/// Names `rows` as a stage. They stay uncomputed unless the probe wants them.
+RowSource stage(Context& ctx, const Probe& probe, std::string_view name, const RowSource& rows);
+
+/// `residual` applied to layer(x), with layer(x) as the stage `name`. `out` may be the residual's base.
+Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,
+                 const RowSource& x, const Tensor& out = {});
+
+/// silu(gate) * value for [gate | value] = fc1(x), with the stages "fc1" and "activated".
+RowSource swiglu(Context& ctx, const Probe& probe, const Linear& fc1, const RowSource& x);
+
+}  // namespace halfbyte::nn

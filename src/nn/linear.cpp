@@ -1,0 +1,159 @@
+#include "nn/linear.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "nn/fusion.h"
+#include "ops/elementwise.h"
+#include "ops/linear.h"
+#include "ops/prepare.h"
+
+namespace halfbyte::nn {
+namespace {
+
+InputForm form_of(const Options& options, const LinearWeights& layer) {
+  InputForm form{Recipe::wide, layer.pre_quant_scale};
+  if (layer.full_precision || !is_fp4(layer.matrix.format)) return form;
+  if (options.precision == Precision::w4a8) form.recipe = options.eight_bit_recipe;
+  if (options.precision == Precision::w4a4)
+    form.recipe = layer.matrix.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
+  if (form.recipe == Recipe::nvfp4) form.global_scale = layer.input_scale;
+  return form;
+}
+
+bool same_form(const InputForm& a, const InputForm& b) {
+  if (a.recipe != b.recipe || a.global_scale != b.global_scale || !a.channel_scales != !b.channel_scales) return false;
+  return !a.channel_scales || a.channel_scales.floats() == b.channel_scales.floats();
+}
+
+Tensor join_biases(const LinearWeights* begin, const LinearWeights* end) {
+  if (std::none_of(begin, end, [](const LinearWeights& part) { return static_cast<bool>(part.bias); })) return {};
+  std::vector<Tensor> biases;
+  for (const LinearWeights* part = begin; part != end; ++part) {
+    biases.push_back(part->bias ? part->bias : Tensor::zeros({part->matrix.rows}, DType::f32));
+  }
+  return join_rows(biases);
+}
+
+}  // namespace
+
+Linear::Linear(Context& ctx, const std::vector<LinearWeights>& parts) {
+  HB_ASSERT(!parts.empty());
+  const LinearWeights* last = parts.data() + parts.size();
+  for (const LinearWeights* begin = parts.data(); begin != last;) {
+    require(begin->matrix.cols == parts[0].matrix.cols, "layers with ", parts[0].matrix.cols, " and ",
+            begin->matrix.cols, " inputs cannot read the same rows");
+    const InputForm form = form_of(ctx.options(), *begin);
+    std::vector<RowRange> ranges;
+    const LinearWeights* end = begin;
+    do {
+      ranges.push_back({&end->matrix, 0, end->matrix.rows});
+      outputs_ += end->matrix.rows;
+      ++end;
+    } while (end != last && can_join(begin->matrix, end->matrix) && same_form(form, form_of(ctx.options(), *end)));
+    groups_.push_back(
+        {ranges.size() == 1 ? begin->matrix : gather_rows(ranges, ctx.threads()), form, join_biases(begin, end)});
+    begin = end;
+  }
+}
+
+std::vector<Recipe> Linear::recipes() const {
+  std::vector<Recipe> found;
+  for (const Group& group : groups_) {
+    if (std::find(found.begin(), found.end(), group.form.recipe) == found.end()) found.push_back(group.form.recipe);
+  }
+  return found;
+}
+
+void Linear::set_branch(const Branch& branch) {
+  HB_ASSERT(!branch.up ||
+            (branch.down.cols == inputs() && branch.up.rows() == outputs_ && branch.up.cols() == branch.down.rows));
+  branch_ = branch;
+}
+
+std::vector<Tensor*> Linear::tensors() {
+  std::vector<Tensor*> present;
+  for (Group& group : groups_) {
+    for (Tensor* tensor : group.matrix.tensors()) present.push_back(tensor);
+    if (group.form.channel_scales) present.push_back(&group.form.channel_scales);
+    if (group.bias) present.push_back(&group.bias);
+  }
+  return present;
+}
+
+int64_t Linear::bytes() const {
+  int64_t total = 0;
+  for (const Group& group : groups_)
+    total += group.matrix.bytes() + group.form.channel_scales.bytes() + group.bias.bytes();
+  return total;
+}
+
+void Linear::move_to(Device device) {
+  for (Tensor* tensor : tensors()) *tensor = tensor->to(device);
+}
+
+Tensor Linear::operator()(Context& ctx, const RowSource& x, const Tensor& out) const {
+  if (!is_one_product()) return run_groups(ctx, ops::materialize(ctx, x), out);
+  const Call call = begin_product(ctx, x);
+  return ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue, out);
+}
+
+Tensor Linear::add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out) const {
+  if (!is_one_product()) return ops::add_residual(ctx, residual, (*this)(ctx, x), out);
+  Call call = begin_product(ctx, x);
+  call.epilogue.residual = residual;
+  return ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue, out);
+}
+
+RowSource Linear::swiglu(Context& ctx, const RowSource& x) const {
+  if (!is_one_product()) return RowSource::swiglu((*this)(ctx, x));
+  Call call = begin_product(ctx, x);
+  call.epilogue.swiglu = true;
+  call.epilogue.swiglu = ops::fuses_epilogue(ctx, call.x, groups_[0].matrix, call.epilogue) &&
+                         take_fusion(ctx, RowSource::Kind::swiglu, has_branch());
+  const Tensor y = ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue);
+  return call.epilogue.swiglu ? RowSource::plain(y) : RowSource::swiglu(y);
+}
+
+Prepared Linear::prepare(Context& ctx, const RowSource& x) const { return prepare_for(ctx, groups_.at(0), x); }
+
+Prepared Linear::prepare_for(Context& ctx, const Group& group, const RowSource& x) const {
+  InputForm form = group.form;
+  if (const int64_t rotation_group = group.matrix.rotation_group; rotation_group != 0) {
+    // The stored weight is W H and H is its own inverse, so rotating the input undoes it.
+    const Tensor scaled = ops::prepare(ctx, x, {Recipe::wide, form.channel_scales}).values;
+    return ops::prepare(ctx, RowSource::plain(ops::rotate_groups(ctx, scaled, rotation_group)), {form.recipe});
+  }
+  form.keep_source = has_branch();
+  const bool is_two_steps = x.kind != RowSource::Kind::plain && form.recipe != Recipe::wide;
+  if (is_two_steps && !take_fusion(ctx, x.kind, has_branch())) {
+    return ops::prepare(ctx, RowSource::plain(ops::materialize(ctx, x)), form);
+  }
+  return ops::prepare(ctx, x, form);
+}
+
+Linear::Call Linear::begin_product(Context& ctx, const RowSource& x) const {
+  Call call{prepare(ctx, x), {groups_[0].bias}};
+  if (has_branch()) {
+    call.epilogue.branch_input = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(call.x.source)), branch_.down);
+    call.epilogue.branch_weight = branch_.up;
+    call.x.source = {};
+  }
+  return call;
+}
+
+Tensor Linear::run_groups(Context& ctx, const Tensor& x, Tensor out) const {
+  if (!out) out = ctx.empty({x.rows(), outputs_}, x.dtype());
+  const RowSource rows = RowSource::plain(x);
+  const Tensor branch_input = has_branch() ? ops::linear(ctx, ops::prepare(ctx, rows), branch_.down) : Tensor();
+  int64_t begin = 0;
+  for (const Group& group : groups_) {
+    const int64_t end = begin + group.matrix.rows;
+    const Epilogue epilogue{group.bias, branch_input, has_branch() ? branch_.up.slice_rows(begin, end) : Tensor()};
+    ops::linear(ctx, prepare_for(ctx, group, rows), group.matrix, epilogue, out.slice_cols(begin, end));
+    begin = end;
+  }
+  return out;
+}
+
+}  // namespace halfbyte::nn

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <vector>
+
+#include "core/context.h"
+#include "kernels/operands.h"
+
+namespace halfbyte::nn {
+
+/// A low-rank side branch, y += (x down^T) up^T, on the unquantised input. Its scale is in `down`'s global scales.
+struct Branch {
+  QuantMatrix down{};  ///< dense [rank, inputs]
+  Tensor up{};         ///< [outputs, rank], in the activations' dtype
+};
+
+/// One or more layers that read the same input, with their outputs side by side. Layers that agree in format and in
+/// how they take their input become one matrix and run as one product; each keeps its own global scale.
+class Linear {
+ public:
+  Linear() = default;
+  /// `parts` are on the host, and so is the layer until `move_to`. The recipe follows the context's precision.
+  Linear(Context& ctx, const std::vector<LinearWeights>& parts);
+
+  int64_t inputs() const { return groups_.at(0).matrix.cols; }
+  int64_t outputs() const { return outputs_; }
+  /// The distinct recipes of the parts.
+  std::vector<Recipe> recipes() const;
+  bool has_branch() const { return static_cast<bool>(branch_.up); }
+  /// `branch` is on the device that the layer runs on. An empty one removes it.
+  void set_branch(const Branch& branch);
+
+  /// The base layer's tensors, for moving or streaming it.
+  std::vector<Tensor*> tensors();
+  int64_t bytes() const;
+  void move_to(Device device);
+
+  /// The layer's output in x's dtype, or in `out` if that is given.
+  Tensor operator()(Context& ctx, const RowSource& x, const Tensor& out = {}) const;
+  /// `residual` applied to the output. `out` may be the residual's base.
+  Tensor add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out = {}) const;
+  /// silu(gate) * value of the output [gate | value]: computed in the product's epilogue where the kernels can and
+  /// `Fusions::swiglu` allows, and otherwise left for the next layer's input pass.
+  RowSource swiglu(Context& ctx, const RowSource& x) const;
+
+  /// The input as the first part takes it.
+  Prepared prepare(Context& ctx, const RowSource& x) const;
+
+ private:
+  struct Group {
+    QuantMatrix matrix;
+    InputForm form;
+    Tensor bias;
+  };
+  /// The prepared input of one product, and its epilogue so far.
+  struct Call {
+    Prepared x;
+    Epilogue epilogue;
+  };
+
+  bool is_one_product() const { return groups_.size() == 1 && groups_[0].matrix.rotation_group == 0; }
+  Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x) const;
+  Call begin_product(Context& ctx, const RowSource& x) const;
+  Tensor run_groups(Context& ctx, const Tensor& x, Tensor out) const;
+
+  std::vector<Group> groups_;
+  int64_t outputs_ = 0;
+  Branch branch_;
+};
+
+}  // namespace halfbyte::nn

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/context.h"
+
+namespace halfbyte::nn {
+
+/// Sees the named intermediates of a run, and may replace them.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual bool wants(const std::string& stage) const = 0;
+  /// Returns what the run goes on with. Later operations may overwrite `value`, so keep only a copy.
+  virtual Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) = 0;
+};
+
+/// A model passes each intermediate through a probe under its name. Without an observer that costs one branch.
+/// A stage that is wanted runs unfused.
+class Probe {
+ public:
+  Probe() = default;
+  explicit Probe(Observer& observer) : observer_(&observer) {}
+
+  bool is_on() const { return observer_ != nullptr; }
+  /// The probe for stages named "`name`.`index`.*".
+  Probe scope(std::string_view name, int64_t index) const;
+  bool wants(std::string_view stage) const { return is_on() && observer_->wants(full_name(stage)); }
+  Tensor operator()(Context& ctx, std::string_view stage, const Tensor& value) const {
+    return wants(stage) ? observer_->observe(ctx, full_name(stage), value) : value;
+  }
+
+ private:
+  std::string full_name(std::string_view stage) const { return prefix_ + std::string(stage); }
+
+  Observer* observer_ = nullptr;
+  std::string prefix_;
+};
+
+/// Keeps host f32 copies of chosen stages. A stage that is seen again, as in decoding, gains rows.
+class Recorder final : public Observer {
+ public:
+  explicit Recorder(const std::vector<std::string>& stages);
+
+  bool wants(const std::string& stage) const override { return parts_.contains(stage); }
+  Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) override;
+
+  /// Absent if the run never reached `stage`.
+  Tensor result(const std::string& stage) const;
+
+ private:
+  std::map<std::string, std::vector<Tensor>> parts_;
+};
+
+}  // namespace halfbyte::nn

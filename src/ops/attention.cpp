@@ -1,0 +1,102 @@
+#include "ops/attention.h"
+
+#include "core/error.h"
+#include "kernels/kernels.h"
+#include "ops/checks.h"
+
+namespace halfbyte::ops {
+namespace {
+
+void check_head_counts(int64_t query_cols, int64_t key_cols, int64_t head_dim) {
+  require(head_dim > 0 && head_dim <= kMaxHeadDim, "attention: heads may have 1 to ", kMaxHeadDim, " channels, not ",
+          head_dim);
+  require(key_cols % head_dim == 0 && query_cols % key_cols == 0, "attention: ", query_cols, " query and ", key_cols,
+          " key channels do not form groups of heads of ", head_dim);
+}
+
+void check_heads(const Checks& check, const Heads& heads) {
+  check.activations("q", heads.q);
+  check.activations("k", heads.k);
+  check.matrix("k", heads.k, heads.q.dtype(), Checks::kAny, heads.k.cols());
+  check.matrix("v", heads.v, heads.q.dtype(), heads.k.rows(), heads.k.cols());
+  check_head_counts(heads.q.cols(), heads.k.cols(), heads.head_dim);
+}
+
+void check_transform(const Checks& check, const Heads& heads, const HeadTransform& transform) {
+  if (transform.is_identity()) return;
+  check.matrix("k", heads.k, heads.q.dtype(), heads.q.rows(), heads.k.cols());
+  if (transform.q_gain) {
+    check.vector("q_gain", transform.q_gain, DType::f32, heads.head_dim);
+    check.vector("k_gain", transform.k_gain, DType::f32, heads.head_dim);
+  }
+  if (!transform.rotation) return;
+  const int64_t channels = transform.rotation.cols();
+  require(channels % 2 == 0 && channels <= heads.head_dim, "attention: RoPE on ", channels,
+          " channels does not fit heads of ", heads.head_dim);
+  check.vector("rotation", transform.rotation, DType::f32, heads.q.rows() * channels);
+}
+
+void check_cache(const Checks& check, const Tensor& x, const RowPlaces& places, const KvCache& cache) {
+  check.vector("sequences", places.sequences, DType::i32, x.rows());
+  check.vector("positions", places.positions, DType::i32, x.rows());
+  HB_ASSERT(cache.keys.rank() == 4 && cache.keys.shape() == cache.values.shape());
+  check.vector("the key cache", cache.keys, x.dtype(), cache.keys.size());
+  check.vector("the value cache", cache.values, x.dtype(), cache.keys.size());
+}
+
+}  // namespace
+
+Tensor rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude) {
+  const Checks check(ctx, "rope_table");
+  check.vector("positions", positions, DType::i32, positions.size());
+  check.vector("frequencies", frequencies, DType::f32, frequencies.size());
+  Tensor out = ctx.empty({positions.size(), frequencies.size(), 2}, DType::f32);
+  if (out.size() > 0) kernels::select(ctx).rope_table(ctx, positions, frequencies, amplitude, out);
+  return out;
+}
+
+void transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform) {
+  const Checks check(ctx, "transform_heads");
+  check_heads(check, heads);
+  check_transform(check, heads, transform);
+  if (heads.q.rows() > 0 && !transform.is_identity()) kernels::select(ctx).transform_heads(ctx, heads, transform);
+}
+
+void append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, const KvCache& cache) {
+  const Checks check(ctx, "append_to_cache");
+  check_heads(check, heads);
+  check_cache(check, heads.k, places, cache);
+  HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
+  if (heads.k.rows() > 0) kernels::select(ctx).append_to_cache(ctx, heads, places, cache);
+}
+
+Tensor cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window) {
+  const Checks check(ctx, "cached_attention");
+  check.activations("q", q);
+  check_cache(check, q, places, cache);
+  check_head_counts(q.cols(), cache.keys.dim(1) * cache.keys.dim(3), cache.keys.dim(3));
+  HB_ASSERT(window >= 0);
+  Tensor out = ctx.empty(q.shape(), q.dtype());
+  if (out.size() > 0) kernels::select(ctx).cached_attention(ctx, q, places, cache, window, out);
+  return out;
+}
+
+Tensor attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode) {
+  const Checks check(ctx, "attention");
+  check_heads(check, heads);
+  check_transform(check, heads, transform);
+  check_attention_mode(ctx, mode, heads.q.dtype(), heads.head_dim);
+  require(heads.k.rows() > 0 || heads.q.rows() == 0, "attention: there are queries but no keys");
+  Tensor out = ctx.empty(heads.q.shape(), heads.q.dtype());
+  if (out.size() > 0) kernels::select(ctx).attention(ctx, heads, transform, mode, out);
+  return out;
+}
+
+void check_attention_mode(const Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) {
+  if (kernels::select(ctx).offers(mode, dtype, head_dim)) return;
+  fail("--attention ", name_of(mode), " needs a Hopper GPU, --kernels best, bf16 and heads of 128; this run has ",
+       name_of(ctx.device()), ", ", name_of(ctx.options().kernels), ", ", name_of(dtype), " and ", head_dim,
+       ". Use --attention exact");
+}
+
+}  // namespace halfbyte::ops

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "core/context.h"
+#include "kernels/operands.h"
+
+namespace halfbyte::ops {
+
+/// The largest head that the attention kernels hold.
+constexpr int64_t kMaxHeadDim = 512;
+
+/// A `HeadTransform::rotation`: amplitude * (cos, sin) of position * frequency, the angle rounded to f32.
+/// positions: i32 [rows]  frequencies: f32 [pairs]
+Tensor rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude = 1);
+
+/// Applies `transform` to q and k in place.
+void transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform);
+
+/// Writes each row of k and v to its place. The caller keeps the places inside the cache.
+void append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, const KvCache& cache);
+
+/// softmax(q k^T / sqrt(head_dim)) v, each row over its sequence's cached keys up to its own position: all of them,
+/// or the last `window`. The result has q's shape.
+Tensor cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,
+                        int64_t window = 0);
+
+/// `transform`, then softmax(q k^T / sqrt(head_dim)) v with no mask, in memory linear in the rows. The result has q's
+/// shape. q and k are spoiled unless the transform is the identity, in which case q may have fewer rows than k.
+/// Throws if the context's kernels lack `mode`.
+Tensor attention(Context& ctx, const Heads& heads, const HeadTransform& transform = {},
+                 AttentionMode mode = AttentionMode::exact);
+
+/// Throws as `attention` would, so that a job can refuse before it loads anything.
+void check_attention_mode(const Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim);
+
+}  // namespace halfbyte::ops

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "core/context.h"
+#include "kernels/operands.h"
+
+namespace halfbyte::ops {
+
+/// Rows `ids` of `table`, dequantised, in the context's dtype.  ids: i32 [rows], which the caller has checked.
+Tensor embed(Context& ctx, const Tensor& ids, const QuantMatrix& table);
+
+/// x rounded or widened to `dtype`; x itself if it is that already.
+Tensor cast(Context& ctx, const Tensor& x, DType dtype);
+
+/// x / (1 + exp(-x)).
+Tensor silu(Context& ctx, const Tensor& x);
+
+/// `halfbyte::rotate_groups` of each row, in f32 with one rounding.
+Tensor rotate_groups(Context& ctx, const Tensor& x, int64_t group);
+
+/// base + gate * y, rounded after the product and after the sum. The result goes to `out` if that is given; it may be
+/// the base or y.
+Tensor add_residual(Context& ctx, const Residual& residual, const Tensor& y, Tensor out = {});
+
+/// Throws unless `residual` fits y.
+void check_residual(const Context& ctx, const Residual& residual, const Tensor& y);
+
+}  // namespace halfbyte::ops

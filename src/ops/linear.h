@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/context.h"
+#include "kernels/operands.h"
+
+namespace halfbyte::ops {
+
+/// y = x W^T under x's recipe, summed in f32 or exactly, then the epilogue.  x: [rows, in]  w: [out, in]
+///
+/// W is taken as stored, so for a `rotation_group` the caller rotates x. Only FP4 weights take quantised inputs.
+/// The result goes to `out` if that is given, and otherwise to a new tensor of x's dtype.
+Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue = {}, Tensor out = {});
+
+/// True if `linear` runs this epilogue inside the product's own kernel. The bits are the same either way.
+bool fuses_epilogue(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue);
+
+}  // namespace halfbyte::ops

@@ -1,0 +1,78 @@
+#include "ops/prepare.h"
+
+#include "core/error.h"
+#include "kernels/kernels.h"
+#include "kernels/recipes.h"
+#include "ops/checks.h"
+
+namespace halfbyte::ops {
+namespace {
+
+void check_source(const Checks& check, const RowSource& source) {
+  check.activations("x", source.x);
+  require(source.kind != RowSource::Kind::swiglu || source.x.cols() % 2 == 0, "swiglu: x is ", source.x.shape(),
+          ", which has no two equal halves");
+  if (source.kind == RowSource::Kind::norm) check.vector("gain", source.gain, DType::f32, source.cols());
+  const Modulation& modulation = source.modulation;
+  if (!modulation.scale) return;
+  HB_ASSERT(source.kind == RowSource::Kind::norm);
+  check.matrix("scale", modulation.scale, source.x.dtype(), Checks::kAny, source.cols());
+  check.matrix("shift", modulation.shift, source.x.dtype(), modulation.scale.rows(), source.cols());
+  check.vector("table_rows", modulation.table_rows, DType::i32, source.rows());
+}
+
+void allocate_results(Context& ctx, Prepared& out) {
+  const auto matrix = [&](int64_t cols, DType dtype) { return ctx.empty({out.rows, cols}, dtype); };
+  const int64_t cols = padded_cols(out.recipe, out.cols);
+  const int block = out.recipe == Recipe::mxfp4 ? kMxBlock : kNvfp4Block;
+  require(out.recipe == Recipe::wide || out.cols % block == 0, "prepare: ", name_of(out.recipe),
+          " needs a multiple of ", block, " columns, not ", out.cols);
+  switch (out.recipe) {
+    case Recipe::wide:
+      out.values = matrix(cols, out.dtype);
+      break;
+    case Recipe::int8_block:
+      out.values = matrix(cols, DType::i8);
+      out.block_scales = matrix(cols / kInt8Block, DType::f32);
+      break;
+    case Recipe::int8_hadamard:
+    case Recipe::e4m3_token:
+      out.values = matrix(cols, out.recipe == Recipe::e4m3_token ? DType::e4m3 : DType::i8);
+      out.row_scales = ctx.empty({out.rows}, DType::f32);
+      break;
+    case Recipe::nvfp4:
+      out.values = matrix(cols / 2, DType::u8);
+      out.block_scales = matrix(cols / block, DType::e4m3);
+      out.row_scales = ctx.empty({out.rows}, DType::f32);
+      break;
+    case Recipe::mxfp4:
+      out.values = matrix(cols / 2, DType::u8);
+      out.block_scales = matrix(cols / block, DType::e8m0);
+      break;
+  }
+}
+
+}  // namespace
+
+Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
+  const Checks check(ctx, "prepare");
+  check_source(check, source);
+  if (form.channel_scales) check.vector("channel_scales", form.channel_scales, DType::f32, source.cols());
+
+  Prepared out{form.recipe, source.x.dtype(), source.rows(), source.cols()};
+  const bool is_plain = source.kind == RowSource::Kind::plain;
+  const bool keeps_values = form.recipe == Recipe::wide && !form.channel_scales;
+  if (is_plain && keeps_values) {
+    out.values = source.x;
+  } else {
+    allocate_results(ctx, out);
+    if (form.keep_source && !is_plain && !keeps_values) out.source = ctx.empty({out.rows, out.cols}, out.dtype);
+    if (out.rows > 0) kernels::select(ctx).prepare(ctx, source, form, out);
+  }
+  if (form.keep_source && !out.source) out.source = is_plain ? source.x : out.values;
+  return out;
+}
+
+Tensor materialize(Context& ctx, const RowSource& source) { return prepare(ctx, source).values; }
+
+}  // namespace halfbyte::ops

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/context.h"
+#include "kernels/operands.h"
+
+namespace halfbyte::ops {
+
+/// Computes the rows of `source` and puts them in `form`, in one pass. The bits equal those of `materialize` followed
+/// by `prepare` of the plain rows. Rows that need no work are not copied.
+Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form = {});
+
+/// The rows of `source` in its own dtype.
+Tensor materialize(Context& ctx, const RowSource& source);
+
+}  // namespace halfbyte::ops

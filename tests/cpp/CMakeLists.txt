@@ -1,0 +1,15 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_executable(halfbyte_tests ${sources})
+target_include_directories(halfbyte_tests PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(halfbyte_tests PRIVATE halfbyte GTest::gtest_main)
+# The tests' time is in the library; optimising them would only lengthen the build.
+target_compile_options(halfbyte_tests PRIVATE -O0)
+add_test(NAME halfbyte_tests COMMAND halfbyte_tests --gtest_brief=1)
