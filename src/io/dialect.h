@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace halfbyte::io {
+
+/// Whose conventions a checkpoint follows. `plain` has no quantised layer.
+enum class Dialect : uint8_t { plain, modelopt, compressed_tensors, comfy, quark, gpt_oss, deepseek };
+
+/// The byte order of NVFP4 layers stored as `weight`, `weight_scale` and `weight_scale_2`, which names and shapes
+/// often cannot tell.
+enum class Layout : uint8_t {
+  automatic,          ///< from the file's markers and configs; refused if they do not settle it
+  modelopt,           ///< even column in the low nibble, row-major scales
+  comfy,              ///< even column in the high nibble, swizzled scales
+  modelopt_swizzled,  ///< low nibble, swizzled scales
+  modelopt_swapped,   ///< high nibble, row-major scales
+};
+
+std::string_view name_of(Dialect dialect);
+std::string_view name_of(Layout layout);
+
+/// One of the dialects that can be written: modelopt, compressed-tensors, comfy or quark.
+Dialect parse_dialect(std::string_view text);
+/// "auto", "modelopt", "comfy", "modelopt-swizzled" or "modelopt-swapped".
+Layout parse_layout(std::string_view text);
+
+}  // namespace halfbyte::io

@@ -1,0 +1,72 @@
+// Checkpoints with a real model's names and sizes and random weights, for trying a machine before a download.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/json.h"
+#include "formats/quant_matrix.h"
+#include "io/dialect.h"
+#include "jobs/progress.h"
+
+namespace halfbyte::jobs {
+
+/// A tensor that stays dense: `mean` plus bell-shaped noise of that `deviation`, or else exactly `values`.
+struct SynthTensor {
+  std::string name;
+  Shape shape;
+  DType dtype = DType::bf16;
+  float mean = 0;
+  float deviation = 0;
+  Tensor values{};  ///< converted to `dtype`
+};
+
+/// A matrix stored in the format that the user asks for. Its bias, if any, is a `SynthTensor`.
+struct SynthLayer {
+  std::string name;  ///< the prefix, without ".weight"
+  int64_t rows = 0;
+  int64_t cols = 0;
+  float deviation = 0;  ///< of the weights; 0 means 1 / sqrt(cols), which keeps the input's size
+};
+
+struct SynthInventory {
+  io::Dialect dialect = io::Dialect::modelopt;
+  /// With a config the output is a folder. Without one (null) it is a single file with no metadata.
+  Json config{};
+  std::vector<SynthTensor> tensors{};
+  std::vector<SynthLayer> layers{};
+};
+
+struct SynthPreset {
+  std::string_view name;
+  int64_t layers;  ///< of the real model
+  SynthInventory (*describe)(int64_t layers);
+};
+
+/// The table is in synth_presets.cpp.
+std::span<const SynthPreset> synth_presets();
+
+struct SynthOptions {
+  int64_t layers = 0;             ///< 0 for as many as the real model has
+  Format format = Format::nvfp4;  ///< nvfp4, mxfp4, or dense for bf16
+  uint64_t seed = 0;
+  int threads = 0;
+};
+
+struct SynthResult {
+  std::string path;
+  int64_t tensors = 0;
+  int64_t weights = 0;
+  int64_t bytes = 0;  ///< of the safetensors files
+};
+
+/// The same inventory, format and seed give the same bytes, whatever the thread count.
+SynthResult synth(const SynthInventory& inventory, const std::string& output, const SynthOptions& options = {},
+                  const Progress& progress = {});
+SynthResult synth(std::string_view preset, const std::string& output, const SynthOptions& options = {},
+                  const Progress& progress = {});
+
+}  // namespace halfbyte::jobs
