@@ -44,6 +44,9 @@ class Kernels {
 };
 
 /// The set that the context's device and options ask for.
-const Kernels& select(const Context& ctx);
+const Kernels& select(Context& ctx);
+
+/// Makes `select` give `kernels`, which must outlive the context. Tests plant faults this way.
+void substitute(Context& ctx, const Kernels& kernels);
 
 }  // namespace halfbyte::kernels

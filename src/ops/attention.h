@@ -30,6 +30,6 @@ Tensor attention(Context& ctx, const Heads& heads, const HeadTransform& transfor
                  AttentionMode mode = AttentionMode::exact);
 
 /// Throws as `attention` would, so that a job can refuse before it loads anything.
-void check_attention_mode(const Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim);
+void check_attention_mode(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim);
 
 }  // namespace halfbyte::ops
