@@ -3,6 +3,7 @@ project(halfbyte VERSION 0.1.0 LANGUAGES CXX)
 
 set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc is found")
 option(HALFBYTE_TESTS "Build the C++ tests" OFF)
+option(HALFBYTE_PYTHON "Build the Python extension (needs the nanobind package)" OFF)
 option(HALFBYTE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -24,6 +25,9 @@ include(cmake/Json.cmake)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)
+if(HALFBYTE_PYTHON)
+  add_subdirectory(python)
+endif()
 if(HALFBYTE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -1,0 +1,37 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG REQUIRED)
+
+# CMake before 3.26 lacks this target, without which nanobind gives up the stable ABI. It only adds include paths.
+if(NOT TARGET Python::SABIModule AND Python_VERSION VERSION_GREATER_EQUAL 3.12)
+  add_library(Python::SABIModule INTERFACE IMPORTED)
+  target_link_libraries(Python::SABIModule INTERFACE Python::Module)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_link_libraries(_core PRIVATE halfbyte)
+target_compile_definitions(_core PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
+# The bindings only pass arguments on; optimising them would only lengthen the build.
+target_compile_options(_core PRIVATE -O0)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Keeps our CUDA runtime and our own symbols apart from those of other extensions, such as PyTorch's.
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+
+set(stub "${CMAKE_CURRENT_BINARY_DIR}/_core.pyi")
+install(TARGETS _core LIBRARY DESTINATION halfbyte COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES "${stub}" DESTINATION halfbyte COMPONENT python EXCLUDE_FROM_ALL)
+
+if(NOT SKBUILD)
+  # A plain CMake build completes the package where it lies, and writes a launcher for it.
+  add_custom_target(python_in_place ALL
+                    COMMAND "${CMAKE_COMMAND}" -E copy_if_different $<TARGET_FILE:_core> "${stub}"
+                            "${CMAKE_CURRENT_SOURCE_DIR}/halfbyte")
+  add_dependencies(python_in_place _core_stub)
+  file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/bin/halfbyte"
+       CONTENT "#!/bin/sh\nPYTHONPATH='${CMAKE_CURRENT_SOURCE_DIR}' exec '${Python_EXECUTABLE}' -P -m halfbyte \"$@\"\n"
+       FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+endif()

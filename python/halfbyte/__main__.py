@@ -1,0 +1,5 @@
+import sys
+
+from halfbyte._cli import main
+
+sys.exit(main())

@@ -1,0 +1,60 @@
+"""The `halfbyte` command."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+
+from halfbyte import Error, __version__, _commands
+
+BAD_INPUT = 2
+
+
+def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
+    """The parser for every command, or, to import no more than a run needs, for `wanted` alone if that is one."""
+    parser = argparse.ArgumentParser(prog="halfbyte", description="Runs, converts and verifies FP4 models.")
+    parser.add_argument("--version", action="version", version=f"halfbyte {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    names = [module.name for module in pkgutil.iter_modules(_commands.__path__)]
+    for name in [wanted] if wanted in names else names:
+        module = importlib.import_module(f"{_commands.__name__}.{name}")
+        about = module.__doc__ or ""
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = build_parser(words[0] if words else None).parse_args(words)
+        for word in words:
+            _require_text(word)
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("\nhalfbyte: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:
+        print(f"halfbyte: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except MemoryError:
+        print("halfbyte: out of host memory", file=sys.stderr)
+        return BAD_INPUT
+    return status
+
+
+def _require_text(word: str) -> None:
+    try:
+        word.encode()
+    except UnicodeEncodeError:
+        raise Error(f"the argument {word!a} is not UTF-8") from None

@@ -1,0 +1,63 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from halfbyte import _core, _hub
+
+
+def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    """An argparse type for whole numbers within bounds."""
+
+    def whole_number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected {least} to {most}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """MODEL, `--revision` and `--layout`."""
+    parser.add_argument("model", metavar="MODEL", help="a folder, a .safetensors file or a Hugging Face Hub name")
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hub model")
+    add_layout(parser)
+
+
+def add_layout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layout", help="who wrote a checkpoint that does not say; the refusal lists the choices")
+
+
+def add_threads(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--threads", type=integer(0, 1024), default=0, metavar="N", help="default: every core")
+
+
+def add_compute(parser: argparse.ArgumentParser) -> None:
+    """The flags of every command that runs a model."""
+    group = parser.add_argument_group("how to run (defaults depend on the model and the device; each run prints them)")
+    group.add_argument("--device", metavar="{auto,cpu,cuda[:N]}")
+    group.add_argument("--dtype", choices=["f32", "bf16"], help="of the activations")
+    group.add_argument("--precision", choices=["w4a16", "w4a8", "w4a4"], help="how FP4 layers round their input")
+    group.add_argument("--recipe", choices=["int8-block", "int8-hadamard", "e4m3-token"], help="which w4a8; implies it")
+    group.add_argument("--kernels", choices=["best", "portable", "generic", "reference"])
+    add_threads(group)
+
+
+def model_path(args: argparse.Namespace) -> Path:
+    """The local path of `add_model`'s MODEL, fetched if it is a Hub name."""
+    return _hub.resolve(args.model, args.revision)
+
+
+def choices(args: argparse.Namespace) -> _core.Choices:
+    """What `add_compute`'s flags asked for, with `--layout` and `--attention` where the command has them."""
+    return _core.Choices(
+        device=args.device,
+        dtype=args.dtype,
+        precision=args.precision,
+        recipe=args.recipe,
+        kernels=args.kernels,
+        attention=getattr(args, "attention", None),
+        layout=getattr(args, "layout", None),
+        threads=args.threads,
+    )

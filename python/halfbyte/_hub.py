@@ -1,0 +1,66 @@
+"""Turns a model's name into a local path."""
+
+import glob
+import json
+import os
+import re
+from pathlib import Path
+
+from halfbyte._core import Error
+
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.+))?")
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"]
+
+
+def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The path of `model`: a folder, a file, or `owner/name[/folder or file]` on the Hugging Face Hub.
+
+    From the Hub come the configuration, the tokenizer and the weights of that one folder, and nothing else.
+    """
+    path = Path(model).expanduser()
+    if path.exists() and str(model):
+        if revision is not None:
+            raise Error(f"{model} is a local path, and --revision is only for Hub names")
+        return path
+    name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
+    if name is None or ".." in path.parts or name["repository"].endswith(".safetensors"):
+        raise Error(f"{model}: no such file or folder")
+    try:
+        return _fetch(name["repository"], name["inside"] or "", revision)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # the Hub client raises its HTTP library's errors too, and that library varies
+        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise Error(f"{model}: no such file or folder, and the Hugging Face Hub did not serve it: {reason}") from error
+
+
+def _fetch(repository: str, inside: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not os.isatty(2):
+        disable_progress_bars()
+    if inside.endswith(".safetensors"):
+        return Path(hf_hub_download(repository, inside, revision=revision))
+    prefix = glob.escape(inside.rstrip("/") + "/") if inside else ""
+
+    def download(patterns: list[str], revision: str | None) -> Path:
+        allowed = [prefix + pattern for pattern in patterns]
+        root = snapshot_download(
+            repository, revision=revision, allow_patterns=allowed, ignore_patterns=[prefix + "*/*"]
+        )
+        return Path(root)
+
+    snapshot = download(_SMALL_FILES, revision)
+    # A snapshot's folder is named after its commit, which keeps both halves from the same one.
+    return download(_weight_patterns(snapshot / inside), snapshot.name) / inside
+
+
+def _weight_patterns(folder: Path) -> list[str]:
+    """The shards that an index names, since many repositories hold the same weights a second time."""
+    for index in sorted(folder.glob("*.safetensors.index.json")):
+        try:
+            return sorted({glob.escape(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Error(f"{index} is not an index of shards: {error!r}") from error
+    return ["*.safetensors"]

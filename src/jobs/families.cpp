@@ -1,0 +1,39 @@
+#include "jobs/families.h"
+
+#include <array>
+
+#include "core/error.h"
+#include "models/qwen/model.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+// docs/language-models.md has the measurements behind these.
+constexpr Defaults kLanguageDefaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8_block},
+                                     .gpu = {DType::bf16, Precision::w4a16, Recipe::e4m3_token}};
+
+constexpr std::array kFamilies{
+    Family{"llama", "language", models::qwen::is_llama, kLanguageDefaults, models::qwen::load},
+    Family{"qwen3", "language", models::qwen::is_qwen3, kLanguageDefaults, models::qwen::load},
+};
+
+}  // namespace
+
+io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices) {
+  return io::Checkpoint(path, io::parse_layout(choices.layout.value_or("auto")));
+}
+
+const Family& family_of(const io::Checkpoint& checkpoint) {
+  std::string known;
+  for (const Family& family : kFamilies) {
+    if (family.recognises(checkpoint)) return family;
+    known += cat(known.empty() ? "" : ", ", family.name);
+  }
+  const Json& config = checkpoint.config();
+  require(!config.is_null(), checkpoint.path(), " has no config.json beside its weights, and its tensors are of no ",
+          "family that can run without one. The families are ", known);
+  const Json& type = config.at("model_type");
+  fail(type.where(), " is '", type.string(), "', but the families that can run are ", known);
+}
+
+}  // namespace halfbyte::jobs

@@ -1,0 +1,20 @@
+// Llama and Qwen3: pre-norm decoders with grouped-query attention, RoPE and a SwiGLU MLP.
+//
+// Stages, in order: "embedded"; under "layers.N.": "norm1", "qkv", "q", "k" (both after RoPE), "attention",
+// "attention_out", "norm2", "fc1", "activated", "fc2", "out"; then "norm" and "logits".
+#pragma once
+
+#include <memory>
+
+#include "io/checkpoint.h"
+#include "models/language_model.h"
+
+namespace halfbyte::models::qwen {
+
+bool is_llama(const io::Checkpoint& checkpoint);
+bool is_qwen3(const io::Checkpoint& checkpoint);
+
+/// The model on the context's device, with the recipes of its precision.
+std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress = {});
+
+}  // namespace halfbyte::models::qwen

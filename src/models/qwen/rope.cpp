@@ -1,0 +1,108 @@
+#include "models/qwen/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/error.h"
+
+namespace halfbyte::models::qwen {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+const Json& either(const Json& first, const Json& second) { return first.is_null() ? second : first; }
+
+double positive(const Json& value) {
+  require(value.number() > 0, value.where(), " is ", value.number(), ", but must be positive");
+  return value.number();
+}
+
+double positive_or(const Json& value, double fallback) { return value.is_null() ? fallback : positive(value); }
+
+/// A share `slowed` of the frequency is divided by `factor`.
+float blend(float frequency, double slowed, double factor) {
+  const double share = std::clamp(slowed, 0.0, 1.0);
+  return static_cast<float>(frequency * (1 - share + share / factor));
+}
+
+// Pairs that turn less than `low_freq_factor` times over the trained length are slowed; those that turn more than
+// `high_freq_factor` times are kept.
+void apply_llama3(Rope& rope, const Json& parameters, double trained_length) {
+  const double factor = positive(parameters.at("factor"));
+  const double low = positive(parameters.at("low_freq_factor"));
+  const double high = positive(parameters.at("high_freq_factor"));
+  require(high >= low, parameters["high_freq_factor"].where(), " is ", high, ", below low_freq_factor, ", low);
+  for (float& frequency : rope.frequencies) {
+    const double turns = trained_length * frequency / kTurn;
+    frequency = blend(frequency, turns >= high ? 0 : turns <= low ? 1 : (high - turns) / (high - low), factor);
+  }
+}
+
+double yarn_amplitude(const Json& parameters, double factor) {
+  const auto gain = [&](double weight) { return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor); };
+  const double above = parameters["mscale"].number_or(0);
+  const double below = parameters["mscale_all_dim"].number_or(0);
+  return positive_or(parameters["attention_factor"], above != 0 && below != 0 ? gain(above) / gain(below) : gain(1));
+}
+
+// The same idea as llama3's, with a ramp over the pairs' indices.
+void apply_yarn(Rope& rope, const Json& parameters, double trained_length, double theta) {
+  const double factor = positive_or(parameters["factor"], static_cast<double>(rope.max_positions) / trained_length);
+  const auto pairs = static_cast<double>(rope.frequencies.size());
+  const auto pair_with = [&](double turns) {
+    return pairs * std::log(trained_length / (kTurn * turns)) / std::log(theta);
+  };
+  double first = pair_with(positive_or(parameters["beta_fast"], 32));
+  double last = pair_with(positive_or(parameters["beta_slow"], 1));
+  if (parameters["truncate"].boolean_or(true)) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, 2 * pairs - 1);
+  const double width = last == first ? 1e-3 : last - first;
+  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
+    rope.frequencies[i] = blend(rope.frequencies[i], (static_cast<double>(i) - first) / width, factor);
+  }
+  rope.amplitude = static_cast<float>(yarn_amplitude(parameters, factor));
+  const double stretched = std::min<double>(trained_length * factor, INT32_MAX);
+  rope.max_positions = std::max(rope.max_positions, static_cast<int64_t>(stretched));
+}
+
+}  // namespace
+
+Rope read_rope(const Json& config, int64_t channels, int64_t max_positions) {
+  // Users add `rope_scaling` to configs of either spelling, and transformers then lets it win.
+  const Json& scaling = config["rope_scaling"];
+  const Json& parameters = scaling.is_null() || scaling.object().empty() ? config["rope_parameters"] : scaling;
+  const Json& base =
+      either(parameters["rope_theta"], either(config["rope_theta"], config["rope_parameters"]["rope_theta"]));
+  const double theta = base.number_or(10000);
+  require(theta > 1, base.where(), " is ", theta, ", but must be above 1");
+  const Json& share = either(parameters["partial_rotary_factor"], config["partial_rotary_factor"]);
+  require(share.number_or(1) == 1, share.where(), " is ", share.number_or(1), ", but this family turns whole heads");
+
+  Rope rope{{}, 1, max_positions};
+  // In f32, as the models were trained: at position 100,000 a last bit of a frequency is visible in the angle.
+  for (int64_t i = 0; i < channels; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
+    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
+  }
+
+  const Json& kind = either(parameters["rope_type"], parameters["type"]);
+  if (kind.string_or("default") == "default") return rope;
+  const double trained_length =
+      positive_or(either(config["original_max_position_embeddings"], parameters["original_max_position_embeddings"]),
+                  static_cast<double>(max_positions));
+  if (kind.string() == "llama3") {
+    apply_llama3(rope, parameters, trained_length);
+  } else if (kind.string() == "yarn") {
+    apply_yarn(rope, parameters, trained_length, theta);
+  } else {
+    fail(kind.where(), " is '", kind.string(), "', but the kinds of RoPE that can run are default, llama3 and yarn");
+  }
+  return rope;
+}
+
+}  // namespace halfbyte::models::qwen

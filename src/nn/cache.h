@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/context.h"
+#include "kernels/operands.h"
+
+namespace halfbyte::nn {
+
+/// What a model remembers of several sequences between steps. Rows find their place in it through `RowPlaces`, so it
+/// keeps no lengths: writing a position again forgets what stood there and after.
+class Cache {
+ public:
+  virtual ~Cache() = default;
+
+  /// Positions that each sequence has room for.
+  virtual int64_t capacity() const = 0;
+  /// Makes room for `capacity` positions and keeps the contents. A step recorded before is no longer valid.
+  virtual void grow(Context& ctx, int64_t capacity) = 0;
+  virtual int64_t bytes() const = 0;
+};
+
+/// The keys and values of attention layers that all have the same heads, in the context's dtype.
+class AttentionCache final : public Cache {
+ public:
+  struct Sizes {
+    int64_t layers;
+    int64_t sequences;
+    int64_t key_heads;
+    int64_t head_dim;
+  };
+
+  /// It has no room until it grows.
+  explicit AttentionCache(const Sizes& sizes) : sizes_(sizes) {}
+
+  int64_t capacity() const override { return capacity_; }
+  void grow(Context& ctx, int64_t capacity) override;
+  int64_t bytes() const override { return storage_.bytes(); }
+
+  const KvCache& layer(int64_t index) const { return layers_.at(static_cast<size_t>(index)); }
+
+ private:
+  Sizes sizes_;
+  int64_t capacity_ = 0;
+  Tensor storage_;  ///< one row for each head of each sequence, keys and values, of each layer
+  std::vector<KvCache> layers_;
+};
+
+}  // namespace halfbyte::nn
