@@ -20,7 +20,7 @@ const Kernels& select(Context& ctx) {
   const KernelSet set = ctx.options().kernels;
   if (ctx.device().is_gpu()) return gpu_kernels(set, ctx.card());
   static const Reference kReference;
-  return set == KernelSet::reference ? kReference : cpu_kernels(set);
+  return set == KernelSet::reference ? kReference : cpu_kernels();
 }
 
 }  // namespace halfbyte::kernels

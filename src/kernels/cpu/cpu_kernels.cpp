@@ -1,12 +1,12 @@
 #include "kernels/cpu/cpu_kernels.h"
 
-#include "kernels/reference/reference.h"
+#include "kernels/cpu/driver.h"
 
 namespace halfbyte::kernels {
 
-const Kernels& cpu_kernels(KernelSet /*set*/) {
-  static const Reference kReference;
-  return kReference;
+const Kernels& cpu_kernels() {
+  static const cpu::Cpu kCpu;
+  return kCpu;
 }
 
 }  // namespace halfbyte::kernels

@@ -4,7 +4,7 @@
 
 namespace halfbyte::kernels {
 
-/// `best` takes the widest instruction set of this processor; the others take plain C++.
-const Kernels& cpu_kernels(KernelSet set);
+/// Threads and SIMD, in the instruction set that `instruction_sets.h` picks for each context.
+const Kernels& cpu_kernels();
 
 }  // namespace halfbyte::kernels

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "kernels/cpu/instruction_sets.h"
 
 namespace halfbyte::test {
 namespace {
@@ -128,11 +129,17 @@ RowSource move_to(RowSource source, Device device) {
 void BackendTest::SetUp() {
   if (device().is_gpu() && gpu::count() == 0) GTEST_SKIP() << gpu::why_absent();
   context_ = std::make_unique<Context>(options());
+  if (GetParam().narrowed_to_avx2) {
+    using kernels::cpu::InstructionSet;
+    if (!is_available(InstructionSet::avx512)) GTEST_SKIP() << "without AVX-512, cpu_best leaves no set untested";
+    use_instruction_set(*context_, InstructionSet::avx2);
+  }
   reference_ = std::make_unique<Context>(Options{.kernels = KernelSet::reference});
 }
 
 std::vector<Backend> backends() {
   return {{"cpu_best", Device::cpu(), KernelSet::best},
+          {"cpu_avx2", Device::cpu(), KernelSet::best, true},
           {"cpu_portable", Device::cpu(), KernelSet::portable},
           {"gpu_best", Device::gpu(), KernelSet::best},
           {"gpu_portable", Device::gpu(), KernelSet::portable},

@@ -36,6 +36,7 @@ struct Backend {
   const char* name;
   Device device;
   KernelSet kernels;
+  bool narrowed_to_avx2 = false;
 };
 
 /// Runs a test once for each set of tuned kernels, beside the reference. Without a GPU its sets report a skip.

@@ -1,0 +1,172 @@
+// Attention with a running softmax, one chunk of keys at a time. Bound by the multiply-add units, or for a few queries
+// by reading the cache.
+//
+// Keys are transposed and values widened into panels, so both products are `multiply_panel`. A hidden key has a weight
+// of exactly 0 and chunks begin at fixed positions, so a query's bits do not depend on the queries beside it.
+#include "kernels/cpu/simd/simd.h"
+
+namespace halfbyte::kernels::cpu::HB_ISA {
+namespace {
+
+constexpr int64_t kPrefetchKeys = 8;
+
+class Attention {
+ public:
+  Attention(const AttentionArgs& args, float* scratch)
+      : args_(args),
+        count_(args.rows * args.heads),
+        channels_(round_up(args.head_dim, kTileRows)),
+        head_bytes_(args.head_dim * (args.q.dtype == DType::bf16 ? 2 : 4)),
+        queries_(scratch),
+        sums_(queries_ + count_ * channels_),
+        scores_(sums_ + count_ * channels_),
+        states_(reinterpret_cast<State*>(scores_ + count_ * kKeyChunk)),
+        panels_(reinterpret_cast<float*>(states_ + count_)),
+        staged_(panels_ + kKeyChunk * channels_) {}
+
+  void run() {
+    load_queries();
+    const int64_t end = visible_keys(args_.rows - 1).end;
+    for (int64_t begin = visible_keys(0).begin / kKeyChunk * kKeyChunk; begin < end; begin += kKeyChunk) {
+      const Range keys{begin, least(end, begin + kKeyChunk)};
+      compute_scores(keys);
+      for (int64_t query = 0; query < count_; ++query) weigh_scores(query, keys);
+      add_values(keys);
+    }
+    store_results();
+  }
+
+ private:
+  struct State {
+    Floats total;  ///< of the weights so far, by lane
+    float largest_score;
+  };
+  static_assert(sizeof(State) <= sizeof(float) * 2 * kTileRows, "attention_scratch_floats counts this much");
+
+  Range visible_keys(int64_t row) const {
+    if (args_.positions == nullptr) return {0, args_.key_count};
+    const int64_t end = int64_t{args_.positions[row]} + 1;
+    return {args_.window == 0 ? 0 : greatest(0, end - args_.window), end};
+  }
+
+  std::byte* head_of(const Rows& rows, int64_t query) const {
+    return rows.row(query / args_.heads) + query % args_.heads * head_bytes_;
+  }
+
+  void load_queries() {
+    const auto scale = static_cast<float>(1 / __builtin_sqrt(static_cast<double>(args_.head_dim)));
+    memset(sums_, 0, count_ * channels_ * sizeof(float));
+    for (int64_t query = 0; query < count_; ++query) {
+      float* values = queries_ + query * channels_;
+      widen(head_of(args_.q, query), args_.q.dtype, args_.head_dim, values);
+      for (int64_t d = 0; d < args_.head_dim; ++d) values[d] *= scale;
+      states_[query] = {Floats{}, -__FLT_MAX__};
+    }
+  }
+
+  // Calls `use(channel, values)` for each vector of a key or a value. Keys before every row's window count as zeros.
+  template <class Use>
+  HB_HD void read_head(Rows rows, int64_t key, bool exists, Use use) const {
+    int64_t d = 0;
+    if (exists) {
+      const std::byte* head = rows.row(key);
+      prefetch(head, kPrefetchKeys * rows.stride_bytes, head_bytes_);
+      for_each_vector(args_.head_dim, [&](int64_t k, int64_t lanes)
+                                          HB_INLINE_LAMBDA { use(k, load_part(head, rows.dtype, k, lanes)); });
+      d = round_up(args_.head_dim, kLanes);
+    }
+    for (; d < channels_; d += kLanes) use(d, Floats{});
+  }
+
+  // Fills a panel [channels, kTileRows] with the keys from `first`.
+  void transpose_keys(int64_t first, Range present) const {
+    const int64_t channels = channels_;
+    float* staged = staged_;
+    float* panel = panels_;
+    for (int64_t j = 0; j < kTileRows; ++j) {
+      read_head(args_.keys, first + j, first + j >= present.begin && first + j < present.end,
+                [&](int64_t d, Floats values) HB_INLINE_LAMBDA { store(values, staged + j * channels + d); });
+    }
+    for (int64_t j = 0; j < kTileRows; j += kLanes) {
+      for (int64_t d = 0; d < channels; d += 4) {
+        Floats quads[4];
+        HB_UNROLL for (int64_t i = 0; i < 4; ++i) quads[i] = load_quads(staged + (j + i) * channels + d, 4 * channels);
+        transpose_quads(quads);
+        HB_UNROLL for (int64_t i = 0; i < 4; ++i) store(quads[i], panel + (d + i) * kTileRows + j);
+      }
+    }
+  }
+
+  void compute_scores(Range keys) const {
+    for (int64_t j = 0; j < keys.size(); j += kTileRows) {
+      transpose_keys(keys.begin + j, {visible_keys(0).begin, keys.end});
+      multiply_panel({queries_, channels_, panels_, args_.head_dim, scores_ + j, kKeyChunk, false}, count_);
+    }
+  }
+
+  // Turns one query's scores into weights, relative to its largest score so far.
+  void weigh_scores(int64_t query, Range keys) const {
+    float* scores = scores_ + query * kKeyChunk;
+    const Range visible = visible_keys(query / args_.heads);
+    const int64_t count = round_up(keys.size(), kLanes);
+    for (int64_t j = 0; j < least(count, visible.begin - keys.begin); ++j) scores[j] = -__builtin_inff();
+    for (int64_t j = greatest(0, visible.end - keys.begin); j < count; ++j) scores[j] = -__builtin_inff();
+
+    State& state = states_[query];
+    Floats best = splat(state.largest_score);
+    for (int64_t j = 0; j < count; j += kLanes) best = larger(load(scores + j), best);
+    const float largest = largest_lane<Quad>(best);
+    Floats total = state.total;
+    if (largest != state.largest_score) {
+      const Floats factor = exp(splat(state.largest_score - largest));
+      float* sums = sums_ + query * channels_;
+      for (int64_t d = 0; d < channels_; d += kLanes) store(load(sums + d) * factor, sums + d);
+      total *= factor;
+    }
+    for (int64_t j = 0; j < count; j += kLanes) {
+      const Floats weights = exp(load(scores + j) - largest);
+      store(weights, scores + j);
+      total += weights;
+    }
+    state = {total, largest};
+  }
+
+  // The values form one panel [keys, kTileRows] for each `kTileRows` channels.
+  void add_values(Range keys) const {
+    const int64_t first_visible = visible_keys(0).begin;
+    for (int64_t j = 0; j < keys.size(); ++j) {
+      float* row = panels_ + j * kTileRows;
+      read_head(args_.values, keys.begin + j, keys.begin + j >= first_visible,
+                [row](uint64_t d, Floats values)
+                    HB_INLINE_LAMBDA { store(values, row + (d - d % kTileRows) * kKeyChunk + d % kTileRows); });
+    }
+    for (int64_t d = 0; d < channels_; d += kTileRows)
+      multiply_panel({scores_, kKeyChunk, panels_ + d * kKeyChunk, keys.size(), sums_ + d, channels_, true}, count_);
+  }
+
+  void store_results() const {
+    for (int64_t query = 0; query < count_; ++query) {
+      float* sums = sums_ + query * channels_;
+      const float total = sum_lanes(states_[query].total);
+      for (int64_t d = 0; d < channels_; d += kLanes) store(load(sums + d) / total, sums + d);
+      narrow(sums, args_.head_dim, args_.out.dtype, head_of(args_.out, query));
+    }
+  }
+
+  AttentionArgs args_;
+  int64_t count_;     ///< queries: rows times heads
+  int64_t channels_;  ///< `head_dim` with its padding
+  int64_t head_bytes_;
+  float* queries_;
+  float* sums_;
+  float* scores_;
+  State* states_;
+  float* panels_;
+  float* staged_;
+};
+
+}  // namespace
+
+void attend(const AttentionArgs& args, float* scratch) { Attention(args, scratch).run(); }
+
+}  // namespace halfbyte::kernels::cpu::HB_ISA

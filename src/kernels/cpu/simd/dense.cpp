@@ -1,0 +1,111 @@
+// Row-major weights of 8 to 32 bits times f32. A few rows are bound by memory, many by the multiply-add units.
+//
+// Lanes run along the columns, so nothing is transposed, and are added up after each chunk. A few rows read bf16 where
+// it lies; all else is widened, a few outputs at a time, into the first-level cache. The bits are the same.
+#include "kernels/cpu/simd/simd.h"
+
+namespace halfbyte::kernels::cpu::HB_ISA {
+namespace {
+
+constexpr int64_t kChunkCols = chunk_cols(Method::dense);
+constexpr int64_t kOutputs = 4;
+constexpr int64_t kWidenedOutputs = 8;
+
+struct StoredBf16 {
+  const std::byte* first;
+  int64_t stride_bytes;
+
+  HB_HD Floats at(int64_t output, int64_t col) const { return load_bf16(first + output * stride_bytes + 2 * col); }
+  // The same columns of the next outputs: a row is too short for the processor to find the stream by itself.
+  HB_HD void fetch(int64_t output, int64_t col) const {
+    prefetch(first + output * stride_bytes + 2 * col, kOutputs * stride_bytes, kCacheLineBytes);
+  }
+};
+
+struct Widened {
+  const float* first;
+
+  HB_HD Floats at(int64_t output, int64_t col) const { return load(first + output * kChunkCols + col); }
+  HB_HD void fetch(int64_t /*output*/, int64_t /*col*/) const {}
+};
+
+// `count` is a multiple of 32.
+template <int kRows, class Weights>
+HB_HD void add_dots(const float* x, const Weights& weights, int64_t count, float* target) {
+  Floats sums[kRows][kOutputs] = {};
+  for (int64_t col = 0; col < count; col += kTileCols) {
+    HB_UNROLL for (int64_t n = 0; n < kOutputs; ++n) weights.fetch(n, col);
+    HB_UNROLL for (int64_t k = 0; k < kTileCols; k += kLanes) {
+      HB_UNROLL for (int64_t n = 0; n < kOutputs; ++n) {
+        const Floats w = weights.at(n, col + k);
+        HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
+          sums[r][n] = mul_add(load(x + r * kChunkCols + col + k), w, sums[r][n]);
+        }
+      }
+    }
+  }
+  HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
+    Floats lanes[kOutputs] = {sums[r][0], sums[r][1], sums[r][2], sums[r][3]};
+    transpose_quads(lanes);
+    float* at = target + r * kTileRows;
+    store(load<Quad>(at) + sum_quads((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])), at);
+  }
+}
+
+void add_stored_bf16(const PackedInput& x, int64_t cols, const Rows& codes, const TileSums& tile) {
+  for (int64_t n = 0; n < kTileRows; n += kOutputs) {
+    for (int64_t col = 0; col < cols; col += kChunkCols) {
+      const StoredBf16 weights{codes.row(tile.first_output + n) + 2 * col, codes.stride_bytes};
+      for_each_row_group<kDenseRows>(tile.rows, [&]<int kRows>(int64_t row) {
+        add_dots<kRows>(x.at<float>(row, col), weights, least(kChunkCols, cols - col), tile.row(row) + n);
+      });
+    }
+  }
+}
+
+// One output's weights in `cols`, times their block scales, then zeros up to a multiple of 32.
+void widen_weights(const MatrixView& w, const Rows& codes, int64_t output, Range cols, float* values) {
+  const int64_t bytes = codes.dtype == DType::f32 ? 4 : codes.dtype == DType::bf16 || codes.dtype == DType::f16 ? 2 : 1;
+  const int64_t count = output < w.rows ? cols.size() : 0;
+  if (count > 0) {
+    const std::byte* source = codes.row(output) + cols.begin * bytes;
+    prefetch(source, kWidenedOutputs * codes.stride_bytes, count * bytes);
+    widen(source, codes.dtype, count, values);
+  }
+  for (int64_t k = count; k < round_up(cols.size(), kTileCols); ++k) values[k] = 0;
+  for (int64_t k = 0; w.block_cols != 0 && k < count;) {
+    const float scale = w.block_scale(output, cols.begin + k);
+    const int64_t end = least(count, round_up(cols.begin + k + 1, w.block_cols) - cols.begin);
+    for (; k < end; ++k) values[k] *= scale;
+  }
+}
+
+void add_widened(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile) {
+  alignas(kCacheLineBytes) float widened[kWidenedOutputs * kChunkCols];
+  for (int64_t first = 0; first < least(kTileRows, w.rows - tile.first_output); first += kWidenedOutputs) {
+    for (int64_t col = 0; col < w.cols; col += kChunkCols) {
+      const Range cols{col, least(w.cols, col + kChunkCols)};
+      for (int64_t n = 0; n < kWidenedOutputs; ++n)
+        widen_weights(w, codes, tile.first_output + first + n, cols, widened + n * kChunkCols);
+      for_each_row_group<kDenseRows>(tile.rows, [&]<int kRows>(int64_t row) {
+        _Pragma("GCC unroll 1") for (int64_t n = 0; n < kWidenedOutputs; n += kOutputs) {
+          add_dots<kRows>(x.at<float>(row, col), Widened{widened + n * kChunkCols}, round_up(cols.size(), kTileCols),
+                          tile.row(row) + first + n);
+        }
+      });
+    }
+  }
+}
+
+}  // namespace
+
+void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile) {
+  const bool is_whole = w.cols % kTileCols == 0 && tile.first_output + kTileRows <= w.rows;
+  if (codes.dtype == DType::bf16 && is_whole && tile.rows.size() <= 2 * int64_t{kDenseRows}) {
+    add_stored_bf16(x, w.cols, codes, tile);
+  } else {
+    add_widened(x, w, codes, tile);
+  }
+}
+
+}  // namespace halfbyte::kernels::cpu::HB_ISA

@@ -1,0 +1,154 @@
+// FP4 weights times f32, for w4a16 and for the recipes that round the weights again. Bound by the vector units.
+//
+// Each sum runs over a chunk's columns in order, whether the weights are decoded in registers or into a panel.
+#include "kernels/cpu/simd/fp4_tile.h"
+
+namespace halfbyte::kernels::cpu::HB_ISA {
+namespace {
+
+constexpr int64_t kChunkCols = chunk_cols(Method::fp4_wide);
+
+// Calls `use(column, vector, weights)` for `count` columns, a multiple of 32, in order.
+template <int64_t kBlockCols, class Use>
+HB_HD void decode(Fp4Tile<kBlockCols> stored, int64_t count, Use use) {
+  constexpr int64_t kWordsPerBlock = kBlockCols / kCodesPerWord;
+  Floats scales[kTileVectors] = {};
+  for (int64_t col = 0; col < count; col += kTileCols, stored.advance(kPrefetchCols)) {
+    _Pragma("GCC unroll 1") for (int64_t word = 0; word < kTileCols / kCodesPerWord; ++word) {
+      if (word % kWordsPerBlock == 0) {
+        HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
+          scales[v] = stored.scales(word / kWordsPerBlock, v) * Fp4Tile<kBlockCols>::kUnit;
+        }
+      }
+      HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
+        const Ints words = stored.words(word, v);
+        HB_UNROLL for (int j = 0; j < kCodesPerWord; ++j) {
+          use(col + word * kCodesPerWord + j, v, doubled_code(words, j) * scales[v]);
+        }
+      }
+    }
+  }
+}
+
+template <int kRows, int64_t kBlockCols>
+void add_directly(Fp4Tile<kBlockCols> stored, const float* x, int64_t count, float* target) {
+  Floats sums[kRows][kTileVectors] = {};
+  decode(stored, count, [&](int64_t col, int64_t v, Floats weights) HB_INLINE_LAMBDA {
+    HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
+      sums[r][v] = mul_add(splat(x[r * kChunkCols + col]), weights, sums[r][v]);
+    }
+  });
+  add_to_tile(sums, target);
+}
+
+// Fills `count` rows of a panel from column `col`, with zeros past the matrix's end.
+template <int64_t kBlockCols>
+void decode_panel(const MatrixView& w, int64_t first_output, int64_t col, int64_t count, float* panel) {
+  const int64_t stored = least(count, w.padded_cols - col);
+  decode(Fp4Tile<kBlockCols>(w, first_output, col), stored,
+         [panel](int64_t k, int64_t v, Floats weights)
+             HB_INLINE_LAMBDA { store(weights, panel + k * kTileRows + v * kLanes); });
+  for (int64_t i = stored * kTileRows; i < count * kTileRows; ++i) panel[i] = 0;
+}
+
+// Calls `change(vector, values)` on each vector of `count` rows of a panel.
+template <class Change>
+HB_HD void change_panel(float* panel, int64_t count, Change change) {
+  for (float* row = panel; row < panel + count * kTileRows; row += kTileRows) {
+    for (int64_t v = 0; v < kTileVectors; ++v) store(change(v, load(row + v * kLanes)), row + v * kLanes);
+  }
+}
+
+void add_panel(const ProductArgs& args, const TileSums& tile, const float* panel, int64_t col, int64_t count) {
+  multiply_panel({args.x.at<float>(tile.rows.begin, col), kChunkCols, panel, count, tile.sums, kTileRows, true},
+                 tile.rows.size());
+}
+
+template <int64_t kBlockCols>
+void add_exact(const ProductArgs& args, const TileSums& tile) {
+  alignas(kCacheLineBytes) float panel[kChunkCols * kTileRows];
+  for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
+    const int64_t count = least(kChunkCols, args.w.padded_cols - col);
+    if (tile.rows.size() <= kDirectRows) {
+      for_each_row_group<kDirectRows>(tile.rows, [&]<int kRows>(int64_t row) {
+        add_directly<kRows, kBlockCols>({args.w, tile.first_output, col}, args.x.at<float>(row, col), count,
+                                        tile.row(row));
+      });
+    } else {
+      decode_panel<kBlockCols>(args.w, tile.first_output, col, count, panel);
+      add_panel(args, tile, panel, col, count);
+    }
+  }
+}
+
+template <int64_t kBlockCols>
+void add_e4m3(const ProductArgs& args, const TileSums& tile, float* output_scales) {
+  alignas(kCacheLineBytes) float panel[kChunkCols * kTileRows];
+  float inverses[kTileRows] = {};
+  for (int64_t n = 0; n < least(kTileRows, args.w.rows - tile.first_output); ++n) {
+    const float unit = args.w.e4m3_units[tile.first_output + n];
+    inverses[n] = 1 / unit;  // exact, as units are powers of two
+    output_scales[n] *= unit;
+  }
+  for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
+    const int64_t count = least(kChunkCols, args.w.padded_cols - col);
+    decode_panel<kBlockCols>(args.w, tile.first_output, col, count, panel);
+    change_panel(panel, count, [&](int64_t v, Floats weights) {
+      uint8_t bytes[kLanes];
+      store_u8(encode_e4m3(weights * load(inverses + v * kLanes)), bytes);
+      return load_e4m3_over_256(bytes) * 256.0F;
+    });
+    add_panel(args, tile, panel, col, count);
+  }
+}
+
+// A row's scale needs all of the rotated row, so the weights are decoded and rotated twice.
+template <int64_t kBlockCols>
+void add_hadamard(const ProductArgs& args, const TileSums& tile, float* output_scales) {
+  alignas(kCacheLineBytes) float panel[kHadamardGroup * kTileRows];
+  const auto decode_group = [&](int64_t col) {
+    decode_panel<kBlockCols>(args.w, tile.first_output, col, kHadamardGroup, panel);
+    rotate(panel, kHadamardGroup, kHadamardGroup, kTileRows);
+  };
+  Ints amax[kTileVectors] = {};
+  for (int64_t col = 0; col < args.w.cols; col += kHadamardGroup) {
+    decode_group(col);
+    change_panel(panel, kHadamardGroup, [&](int64_t v, Floats weights) {
+      amax[v] = larger(amax[v], magnitude_bits(weights));
+      return weights;
+    });
+  }
+  float inverses[kTileRows];
+  for (int64_t n = 0; n < kTileRows; ++n) {
+    const Int8Scale scale(from_bits(amax[n / kLanes][n % kLanes]));
+    inverses[n] = scale.inverse;
+    output_scales[n] *= scale.scale;
+  }
+  for (int64_t col = 0; col < args.w.cols; col += kHadamardGroup) {
+    decode_group(col);
+    change_panel(panel, kHadamardGroup, [&](int64_t v, Floats weights) {
+      return to_floats(encode_int8(weights, load(inverses + v * kLanes)));
+    });
+    for (int64_t k = 0; k < kHadamardGroup; k += kChunkCols)
+      add_panel(args, tile, panel + k * kTileRows, col + k, kChunkCols);
+  }
+}
+
+template <int64_t kBlockCols>
+void add_tile(const ProductArgs& args, const TileSums& tile, float* output_scales) {
+  if (args.recipe == Recipe::int8_hadamard) {
+    add_hadamard<kBlockCols>(args, tile, output_scales);
+  } else if (args.recipe == Recipe::e4m3_token) {
+    add_e4m3<kBlockCols>(args, tile, output_scales);
+  } else {
+    add_exact<kBlockCols>(args, tile);
+  }
+}
+
+}  // namespace
+
+void add_fp4_wide(const ProductArgs& args, const TileSums& tile, float* output_scales) {
+  (args.w.format == Format::nvfp4 ? add_tile<kNvfp4Block> : add_tile<kMxBlock>)(args, tile, output_scales);
+}
+
+}  // namespace halfbyte::kernels::cpu::HB_ISA

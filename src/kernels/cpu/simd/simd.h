@@ -1,0 +1,55 @@
+// The functions of this folder, in the namespace of the instruction set that is being compiled.
+#pragma once
+
+#include "kernels/cpu/simd/codecs.h"
+
+namespace halfbyte::kernels::cpu::HB_ISA {
+
+// The members of `Routines`.
+void prepare(const PrepareArgs& args, Range rows, float* scratch);
+float find_amax(const PrepareArgs& args, Range rows, float* scratch);
+void convert(const Rows& x, const Rows& out, int64_t cols, bool silu, Range rows);
+void rotate_rows(const Rows& x, const Rows& out, int64_t cols, int64_t group, Range rows, float* scratch);
+void add_residual(const ResidualArgs& args, Range rows);
+void transform_heads(const HeadArgs& args, Range rows, float* scratch);
+void pack_input(const PreparedRows& x, int64_t block_cols, const PackedInput& packed, Range rows);
+void multiply(const ProductArgs& args, Range rows, Range tiles);
+void attend(const AttentionArgs& args, float* scratch);
+
+/// `count` elements of f32, bf16, f16, E4M3, E5M2 or i8 as f32, then zeros up to a multiple of `kLanes`.
+void widen(const void* source, DType dtype, int64_t count, float* values);
+/// `count` values rounded to f32 or bf16.
+void narrow(const float* values, int64_t count, DType dtype, void* target);
+/// 1 / sqrt(mean(values^2) + eps), summed in f64. Zeros follow the values up to a multiple of `kLanes`.
+float inverse_rms(const float* values, int64_t count, float eps);
+/// `rotate_groups` with the same bits, on `count` elements that are each `width` independent values.
+void rotate(float* values, int64_t count, int64_t group, int64_t width);
+
+/// sums[m, n] = x[m, :depth] panel[:depth, n], plus the old sum if `accumulate`. A panel has `kTileRows` columns.
+struct PanelProduct {
+  const float* x;
+  int64_t x_stride;
+  const float* panel;
+  int64_t depth;
+  float* sums;
+  int64_t sums_stride;
+  bool accumulate;
+};
+void multiply_panel(const PanelProduct& product, int64_t rows);
+
+/// The sums of some rows for one tile of outputs: [rows.size(), kTileRows].
+struct TileSums {
+  Range rows;
+  int64_t first_output;
+  float* sums;
+
+  HB_HD float* row(int64_t index) const { return sums + (index - rows.begin) * kTileRows; }
+};
+
+/// Each adds x W^T, before global scales, to the tile. FP4 multiplies into `output_scales` what it has left out.
+void add_fp4_int8(const ProductArgs& args, const TileSums& tile, float* output_scales);
+void add_fp4_wide(const ProductArgs& args, const TileSums& tile, float* output_scales);
+/// `codes` are those of `w`, at any stride.
+void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile);
+
+}  // namespace halfbyte::kernels::cpu::HB_ISA
