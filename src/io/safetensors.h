@@ -54,6 +54,9 @@ class SafetensorsFile {
   std::vector<TensorEntry> entries_;
 };
 
+/// Whether to wait for the disk before a file appears, so that it is whole even after a power cut.
+enum class Flush : bool { no, yes };
+
 /// Writes a file whose tensors are declared first and then given in any order, whole or in pieces.
 /// Nothing appears at `path` before `publish`, and nothing is left behind without it.
 class SafetensorsWriter {
@@ -67,7 +70,7 @@ class SafetensorsWriter {
   /// Puts the bytes of `piece`, from any device, at byte `begin` of the tensor. Threads may call it together.
   void write(std::string_view name, const Tensor& piece, int64_t begin = 0);
   /// Every declared byte has been written once.
-  void publish();
+  void publish(Flush flush = Flush::yes);
 
  private:
   struct State;

@@ -26,10 +26,14 @@ class Staging {
   void discard() noexcept;
 
   std::string destination_;
+  std::string target_;  ///< `destination_`, absolute and with links resolved
   std::string path_;
   std::string first_made_parent_;
   bool published_ = false;
 };
+
+/// For outputs that must not replace anything.
+void require_absent(const std::string& path);
 
 /// Writes `text` to `path` atomically.
 void write_text_file(const std::string& path, std::string_view text);

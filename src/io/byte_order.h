@@ -1,0 +1,24 @@
+// The rearrangements of bytes that dialects differ by. Each is exact, and each has its inverse here.
+#pragma once
+
+#include <cstdint>
+
+#include "core/tensor.h"
+
+namespace halfbyte::io {
+
+/// cuBLAS reads block scales in tiles of 128 rows and 4 columns, padded with zero bytes.
+constexpr int64_t kSwizzleRows = 128;
+constexpr int64_t kSwizzleCols = 4;
+
+/// The stored shape of `rows` by `blocks` swizzled scales.
+Shape swizzled_shape(int64_t rows, int64_t blocks);
+/// Row-major one-byte scales to u8 of `swizzled_shape`.
+Tensor swizzle(const Tensor& scales);
+/// Row `row` of swizzled scales, `blocks` bytes of it.
+void unswizzle_row(const uint8_t* swizzled, int64_t row, int64_t blocks, uint8_t* target);
+
+/// Exchanges the two codes of each byte, in place.
+void swap_nibbles(uint8_t* codes, int64_t count);
+
+}  // namespace halfbyte::io

@@ -1,0 +1,92 @@
+#include "io/declarations.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <filesystem>
+
+#include "io/dialects/dialects.h"
+
+namespace halfbyte::io {
+namespace {
+
+struct Method {
+  std::string_view name;
+  Dialect dialect;
+  void (*read_config)(const Json& config, Declarations& declared);
+};
+
+constexpr std::array<Method, 9> kMethods{{
+    {"modelopt", Dialect::modelopt, modelopt::read_config},
+    {"modelopt_fp4", Dialect::modelopt, modelopt::read_config},
+    {"modelopt_mixed", Dialect::modelopt, modelopt::read_config},
+    {"modelopt_mxfp8", Dialect::modelopt, modelopt::read_config},
+    {"compressed-tensors", Dialect::compressed_tensors, compressed_tensors::read_config},
+    {"compressed_tensors", Dialect::compressed_tensors, compressed_tensors::read_config},
+    {"quark", Dialect::quark, quark::read_config},
+    {"mxfp4", Dialect::gpt_oss, gpt_oss::read_config},
+    {"fp8", Dialect::deepseek, deepseek::read_config},
+}};
+
+void read_method(const Json& config, const std::string& origin, Declarations& declared) {
+  if (config.is_null() || config.object().empty()) return;
+  const bool by_modelopt = !config["quant_algo"].is_null() || !config["quantization"].is_null();
+  require(by_modelopt || !config["quant_method"].is_null(), config.where(),
+          " has no quant_method, so the meaning of the tensors is unknown (MLX checkpoints are not supported)");
+  const std::string written = config["quant_method"].string_or("modelopt");
+  std::string name = written;
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  require(!name.starts_with("paroquant"), config.where(), ": ParoQuant (quant_method '", written,
+          "') is not supported");
+  const auto* method = std::ranges::find(kMethods, name, &Method::name);
+  require(method != kMethods.end(), config.where(), ": the quant_method '", written,
+          "' is not supported; expected modelopt, compressed-tensors, quark, mxfp4 or fp8");
+  method->read_config(config, declared);
+  declared.swapped_nibbles |= config["swap_weight_nibbles"].boolean_or(false);
+  if (declared.dialect != Dialect::plain) return;
+  declared.dialect = method->dialect;
+  declared.source = config["quant_method"].is_null() ? cat(origin, " is ModelOpt's")
+                                                     : cat(origin, " has the quant_method '", written, "'");
+}
+
+Json read_if_present(const TensorFiles& files, std::string_view name) {
+  const std::string path = std::filesystem::path(files.folder()) / name;
+  if (!path_exists(path)) return {};
+  Json json = Json::read_file(path);
+  require(json.is_object(), path, " should hold a JSON object");
+  return json;
+}
+
+}  // namespace
+
+Declarations read_declarations(const TensorFiles& files) {
+  Declarations declared{.config = read_if_present(files, "config.json")};
+  read_method(declared.config["quantization_config"], "config.json", declared);
+  read_method(declared.config["text_config"]["quantization_config"], "config.json", declared);
+  read_method(declared.config["compression_config"], "config.json", declared);
+  read_method(read_if_present(files, "hf_quant_config.json"), "hf_quant_config.json", declared);
+  if (const auto found = files.metadata().find("quantization_config"); found != files.metadata().end()) {
+    read_method(Json::parse(found->second, files.where("quantization_config")), "the file's header", declared);
+    declared.config_in_header = true;
+  }
+  comfy::read_markers(files, declared);
+  return declared;
+}
+
+void append_strings(const Json& list, std::vector<std::string>& strings) {
+  if (!list.is_array()) return;
+  for (const Json& item : list.array()) {
+    if (item.is_string()) strings.push_back(item.string());
+  }
+}
+
+void read_fp8_block(const Json& size, Declarations& declared) {
+  if (size.is_null()) return;
+  Shape block;
+  for (const Json& extent : size.array()) block.push_back(extent.integer());
+  require(block.size() == 2 && std::ranges::min(block) > 0 && std::ranges::max(block) <= INT32_MAX, size.where(),
+          " is ", block, ", but should be two positive sizes");
+  declared.fp8_block = block;
+}
+
+}  // namespace halfbyte::io

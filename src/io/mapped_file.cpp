@@ -1,0 +1,73 @@
+#include "io/mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "core/error.h"
+
+namespace halfbyte::io {
+namespace {
+
+// One fault may map the neighbouring pages too, up to a huge page of them.
+constexpr int64_t kFaultReachBytes = int64_t{2} << 20;
+
+int64_t past_boundary(const void* address, int64_t unit) {
+  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(address) % static_cast<uintptr_t>(unit));
+}
+
+[[noreturn]] void fail_to_open(const std::string& path, int error) {
+  struct stat link {};
+  const bool dangling = lstat(path.c_str(), &link) == 0;
+  require(error != ENOENT, path, " is missing", dangling ? ": it is a link to a file that does not exist" : "");
+  fail("cannot read ", path, ": ", std::generic_category().message(error));
+}
+
+}  // namespace
+
+MappedFile::MappedFile(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) fail_to_open(path, errno);
+  struct stat status {};
+  const bool regular = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
+  size_ = regular ? status.st_size : 0;
+  void* memory = size_ == 0 ? nullptr : mmap(nullptr, static_cast<size_t>(size_), PROT_READ, MAP_PRIVATE, file, 0);
+  const int error = errno;
+  close(file);
+  require(regular, "cannot read ", path, ": it is not an ordinary file");
+  if (memory == MAP_FAILED) fail("cannot map ", path, " into memory: ", std::generic_category().message(error));
+  data_ = static_cast<char*>(memory);
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, static_cast<size_t>(size_));
+}
+
+Tensor MappedFile::view(int64_t offset, int64_t count) const {
+  HB_ASSERT(offset >= 0 && count >= 0 && count <= size_ - offset);
+  const auto release = [file = shared_from_this(), offset, count](const void* /*data*/) {
+    file->drop_pages(offset, count);
+  };
+  return Tensor::wrap(data_ + offset, {count}, DType::u8, Device::cpu(), {data_ + offset, release});
+}
+
+// Another view of the same pages stays valid: it faults them in again from the page cache.
+void MappedFile::drop_pages(int64_t offset, int64_t count) const {
+  const int64_t begin = std::max<int64_t>(0, offset - past_boundary(data_ + offset, kFaultReachBytes));
+  const int64_t last = offset + count;
+  const int64_t end = std::min(size_, last + kFaultReachBytes - past_boundary(data_ + last, kFaultReachBytes));
+  madvise(data_ + begin, static_cast<size_t>(end - begin), MADV_DONTNEED);
+}
+
+void prefetch(const Tensor& view) {
+  const int64_t lead = past_boundary(view.data(), sysconf(_SC_PAGESIZE));
+  madvise(view.data<char>() - lead, static_cast<size_t>(view.bytes() + lead), MADV_WILLNEED);
+}
+
+}  // namespace halfbyte::io

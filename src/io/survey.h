@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/declarations.h"
+#include "io/stored_layer.h"
+
+namespace halfbyte::io {
+
+/// Every layer of a checkpoint, and how its dialect was told.
+struct Survey {
+  std::map<std::string, StoredLayer, std::less<>> layers;
+  Dialect dialect = Dialect::plain;
+  std::vector<std::string> evidence;
+  std::vector<std::string> notes;
+};
+
+/// Decides each layer's format from its tensors, and accounts for every tensor under a quantised layer.
+Survey survey(const TensorFiles& files, const Declarations& declared, Layout choice);
+
+/// True for the scales of an FP8 key and value cache, which have no bearing on weights.
+bool is_cache_scale(std::string_view tensor);
+
+}  // namespace halfbyte::io

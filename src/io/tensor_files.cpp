@@ -1,0 +1,189 @@
+#include "io/tensor_files.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "core/json.h"
+#include "formats/codecs.h"
+
+namespace halfbyte::io {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
+
+// Hidden files are left out: macOS puts a "._" twin beside each file that it copies.
+std::vector<std::string> list_folder(const std::string& folder, std::string_view suffix) {
+  std::vector<std::string> paths;
+  std::error_code problem;
+  for (fs::directory_iterator item(folder, problem), end; !problem && item != end; item.increment(problem)) {
+    const std::string name = item->path().filename();
+    if (!name.starts_with('.') && name.ends_with(suffix)) paths.push_back(item->path());
+  }
+  if (problem) fail("cannot read ", folder, ": ", problem.message());
+  std::ranges::sort(paths);
+  return paths;
+}
+
+std::string choose_index(const std::string& folder, const std::vector<std::string>& indexes) {
+  for (const std::string_view stem : {"model", "diffusion_pytorch_model"}) {
+    const fs::path usual = fs::path(folder) / cat(stem, kIndexSuffix);
+    if (path_exists(usual)) return usual;
+  }
+  if (indexes.size() > 1) fail(folder, " has several indexes, such as ", indexes[0], " and ", indexes[1], "; name one");
+  return indexes[0];
+}
+
+[[noreturn]] void fail_no_weights(const std::string& folder) {
+  require(list_folder(folder, ".gguf").empty(), folder,
+          " holds GGUF files, which are not supported; use a safetensors checkpoint");
+  require(!path_exists(folder + "/model_index.json") && !path_exists(folder + "/modular_model_index.json"), folder,
+          " is a pipeline of several models; name one of its folders, such as ", folder, "/transformer");
+  require(!path_exists(folder + "/snapshots"), folder, " is a Hub cache entry; name a folder under its snapshots/");
+  const bool pickled = !list_folder(folder, ".bin").empty() || !list_folder(folder, ".pth").empty();
+  fail(folder, " has no .safetensors file", pickled ? "; PyTorch's pickled checkpoints are not supported" : "");
+}
+
+// Judged as text: in a Hub cache every file is a link that leaves the folder.
+bool stays_in_folder(const std::string& name) {
+  const fs::path path(name);
+  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+         std::none_of(path.begin(), path.end(), [](const fs::path& part) { return part == ".."; });
+}
+
+}  // namespace
+
+TensorFiles::TensorFiles(const std::string& path) : path_(path), folder_(path) {
+  require(!path.empty(), "the model's path is empty");
+  std::error_code problem;
+  if (fs::is_directory(path, problem)) {
+    open_folder();
+  } else {
+    folder_ = fs::path(path).has_parent_path() ? fs::path(path).parent_path() : ".";
+    is_single_file_ = !path.ends_with(kIndexSuffix);
+    if (is_single_file_) {
+      shards_.emplace_back(path);
+    } else {
+      open_index(path);
+    }
+  }
+  list_tensors();
+}
+
+void TensorFiles::open_folder() {
+  const std::vector<std::string> indexes = list_folder(folder_, kIndexSuffix);
+  if (!indexes.empty()) {
+    open_index(choose_index(folder_, indexes));
+    return;
+  }
+  for (const std::string& path : list_folder(folder_, ".safetensors")) shards_.emplace_back(path);
+  if (shards_.empty()) fail_no_weights(folder_);
+}
+
+void TensorFiles::open_index(const std::string& index_path) {
+  const Json index = Json::read_file(index_path);
+  std::map<std::string, size_t> opened;
+  for (const auto& [tensor, shard] : index.at("weight_map").object()) {
+    const auto [known, is_new] = opened.emplace(fs::path(shard.string()).lexically_normal(), shards_.size());
+    if (is_new) {
+      require(stays_in_folder(shard.string()), index_path, " names the shard '", shard.string(),
+              "', which is not a path inside its folder");
+      const std::string path = fs::path(folder_) / shard.string();
+      require(path_exists(path), path, " is missing, although ", index_path, " names it; download it");
+      shards_.emplace_back(path);
+    }
+    const SafetensorsFile& file = shards_[known->second];
+    require(file.find(tensor) != nullptr, file.path(), ": ", tensor, " is missing, although ", index_path,
+            " puts it there");
+  }
+}
+
+void TensorFiles::list_tensors() {
+  for (const SafetensorsFile& file : shards_) {
+    metadata_.insert(file.metadata().begin(), file.metadata().end());
+    for (const TensorEntry& entry : file.entries()) places_.push_back({&file, &entry});
+  }
+  require(!places_.empty(), path_, " holds no tensors");
+  std::ranges::stable_sort(places_, {}, [](const Place& place) { return std::string_view(place.entry->name); });
+  for (const Place& place : places_) {
+    if (!names_.empty() && names_.back() == place.entry->name) {
+      fail(place.entry->name, " is a duplicate: it is in both ", places_[names_.size() - 1].file->path(), " and ",
+           place.file->path(), ". If these are different models, name the file that you want");
+    }
+    names_.push_back(place.entry->name);
+  }
+}
+
+const TensorFiles::Place* TensorFiles::place_of(std::string_view name) const {
+  const auto found = std::lower_bound(names_.begin(), names_.end(), name);
+  return found != names_.end() && *found == name ? &places_[static_cast<size_t>(found - names_.begin())] : nullptr;
+}
+
+std::vector<std::string> TensorFiles::names_under(std::string_view prefix) const {
+  const auto first = std::lower_bound(names_.begin(), names_.end(), prefix);
+  return {first, std::find_if(first, names_.end(), [&](const std::string& name) { return !name.starts_with(prefix); })};
+}
+
+const TensorEntry* TensorFiles::find(std::string_view name) const {
+  const Place* place = place_of(name);
+  return place == nullptr ? nullptr : place->entry;
+}
+
+const TensorEntry& TensorFiles::entry(std::string_view name) const { return *file_of(name).find(name); }
+
+const SafetensorsFile& TensorFiles::file_of(std::string_view name) const {
+  const Place* place = place_of(name);
+  if (place == nullptr) refuse(name, " is missing");
+  return *place->file;
+}
+
+Tensor TensorFiles::bytes(std::string_view name, int64_t begin, int64_t count) const {
+  return file_of(name).bytes(entry(name), begin, count);
+}
+
+Tensor TensorFiles::floats(std::string_view name) const {
+  const TensorEntry& found = entry(name);
+  if (!is_wide_float(found) && !is_fp8(found) && found.dtype != DType::e8m0) {
+    refuse(name, " is ", found.type, ", but a floating-point type is needed");
+  }
+  const Tensor stored = tensor(name);
+  Tensor values = Tensor::empty(found.shape, DType::f32);
+  decode_floats(stored.data(), stored.dtype(), values.size(), values.data<float>());
+  return values;
+}
+
+std::string TensorFiles::where(std::string_view name) const {
+  const Place* place = place_of(name);
+  if (place != nullptr) return cat(place->file->path(), ": ", name);
+  return cat(shards_.size() == 1 ? shards_[0].path() : path_, ": ", name);
+}
+
+bool is_wide_float(const TensorEntry& entry) {
+  return entry.dtype == DType::bf16 || entry.dtype == DType::f16 || entry.dtype == DType::f32 ||
+         entry.dtype == DType::f64;
+}
+
+bool is_fp8(const TensorEntry& entry) { return entry.dtype == DType::e4m3 || entry.dtype == DType::e5m2; }
+
+std::string describe(const TensorEntry& entry) { return cat(entry.type, " ", entry.shape); }
+
+void decode_floats(const void* source, DType dtype, int64_t count, float* values) {
+  const auto* bytes = static_cast<const uint8_t*>(source);
+  if (dtype == DType::e4m3) {
+    for (int64_t i = 0; i < count; ++i) values[i] = decode_e4m3(bytes[i]);
+  } else if (dtype == DType::e5m2) {
+    for (int64_t i = 0; i < count; ++i) values[i] = decode_e5m2(bytes[i]);
+  } else if (dtype == DType::e8m0) {
+    for (int64_t i = 0; i < count; ++i) values[i] = decode_e8m0(bytes[i]);
+  } else {
+    load_floats(source, dtype, count, values);
+  }
+}
+
+bool path_exists(const std::string& path) {
+  std::error_code problem;
+  return fs::exists(fs::symlink_status(path, problem));
+}
+
+}  // namespace halfbyte::io
