@@ -50,7 +50,7 @@ struct E4m3Scale {
   float scale;
   float inverse;
 
-  HB_HD explicit E4m3Scale(float amax) : scale(grow_amax(1 / (kE4m3Max * 512), amax / kE4m3Max)), inverse(1 / scale) {}
+  HB_HD explicit E4m3Scale(float amax) : scale(grow_amax(1e-10F, amax * (1 / kE4m3Max))), inverse(1 / scale) {}
 };
 
 HB_HD float nvfp4_global_scale(float amax) { return amax / (kE2m1Max * kE4m3Max); }
