@@ -2,6 +2,8 @@
 
 from halfbyte import _core
 from halfbyte._core import Error
+from halfbyte._language import Chat, LanguageModel, Layer
+from halfbyte._load import load
 
-__all__ = ["Error", "__version__"]
+__all__ = ["Chat", "Error", "LanguageModel", "Layer", "__version__", "load"]
 __version__ = _core.version()

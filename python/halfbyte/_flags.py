@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from halfbyte import _core, _hub
+from halfbyte import _console, _core, _hub
+from halfbyte._language import LanguageModel
 
 
 def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -61,3 +62,9 @@ def choices(args: argparse.Namespace) -> _core.Choices:
         layout=getattr(args, "layout", None),
         threads=args.threads,
     )
+
+
+def language_model(path: Path, how: _core.Choices) -> LanguageModel:
+    """Loads a language model behind a progress bar."""
+    with _console.progress("loading") as progress:
+        return LanguageModel(path, how, progress)

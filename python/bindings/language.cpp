@@ -1,0 +1,107 @@
+// Language models and their jobs. The Python classes above these let one thread in at a time.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "jobs/bench.h"
+#include "jobs/generate.h"
+#include "jobs/perplexity.h"
+#include "jobs/single_layer.h"
+
+namespace halfbyte::python {
+namespace {
+
+using jobs::Progress;
+using jobs::ResidentModel;
+using Ids = std::vector<int32_t>;
+
+Json generate(jobs::Generator& generator, const Ids& prompt, const jobs::GenerateSettings& settings,
+              const nb::callable& on_token, const Progress& progress) {
+  const nb::gil_scoped_release released;
+  const auto pass_on = [&](int32_t id) {
+    const nb::gil_scoped_acquire gil;
+    check_signals();
+    on_token(id);
+    return true;
+  };
+  Json report = generator.generate(prompt, settings, pass_on, progress).report();
+  const Sampling& sampling = settings.sampling;
+  report.set("sampling", Json::Object{{"temperature", sampling.temperature},
+                                      {"top_k", sampling.top_k},
+                                      {"top_p", sampling.top_p},
+                                      {"seed", sampling.seed}});
+  return report;
+}
+
+void define_generator(nb::module_& module) {
+  nb::class_<jobs::GenerateSettings>(module, "GenerateSettings")
+      .def(
+          "__init__",
+          [](jobs::GenerateSettings* self, const ResidentModel& model, std::optional<double> temperature,
+             std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed) {
+            const jobs::SamplingChoices choices{temperature, top_k, top_p, static_cast<uint64_t>(seed)};
+            new (self) jobs::GenerateSettings(jobs::generate_settings(model.checkpoint(), choices));
+          },
+          nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),
+          nb::arg("seed"))
+      .def_rw("max_tokens", &jobs::GenerateSettings::max_tokens)
+      .def_rw("stop_ids", &jobs::GenerateSettings::stop_ids);
+  nb::class_<jobs::Generator>(module, "Generator")
+      .def(nb::init<ResidentModel&>(), nb::keep_alive<1, 2>())
+      .def("generate", &generate, nb::arg("prompt"), nb::arg("settings"), nb::arg("on_token"),
+           nb::arg("progress").none());
+}
+
+void define_model(nb::module_& module) {
+  const auto progress = nb::arg("progress").none();
+  nb::class_<ResidentModel>(module, "LanguageModel")
+      .def(
+          "__init__",
+          [](ResidentModel* self, const std::string& path, const jobs::Choices& choices, const Progress& report) {
+            new (self) ResidentModel(jobs::open_checkpoint(path, choices), choices, report);
+          },
+          nb::arg("path"), nb::arg("choices"), progress, ReleaseGil())
+      .def("describe_run", &ResidentModel::describe_run)
+      .def("layers", [](const ResidentModel& self) { return self.checkpoint().layers(); })
+      .def(
+          "logits",
+          [](ResidentModel& self, const Ids& ids, const Progress& report) {
+            return jobs::all_logits(self, ids, std::ssize(ids), {}, report);
+          },
+          nb::arg("ids"), progress, ReleaseGil())
+      .def(
+          "perplexity",
+          [](ResidentModel& self, const Ids& ids, int64_t context, std::optional<int32_t> opening_id,
+             ResidentModel* reference, const Progress& report) {
+            return jobs::perplexity(self, ids, {context, opening_id}, reference, report);
+          },
+          nb::arg("ids"), nb::arg("context"), nb::arg("opening_id").none(), nb::arg("reference").none(), progress,
+          ReleaseGil())
+      .def(
+          "bench",
+          [](ResidentModel& self, int64_t prompt_tokens, int64_t new_tokens, int64_t repeats, const Progress& report) {
+            return jobs::bench(self, {prompt_tokens, new_tokens, repeats}, report);
+          },
+          nb::arg("prompt_tokens"), nb::arg("new_tokens"), nb::arg("repeats"), progress, ReleaseGil());
+}
+
+void define_layer(nb::module_& module) {
+  nb::class_<jobs::SingleLayer>(module, "SingleLayer")
+      .def(
+          "__init__",
+          [](jobs::SingleLayer* self, ResidentModel& model, const std::vector<std::string>& names) {
+            new (self) jobs::SingleLayer(model.checkpoint(), names, model.ctx().options());
+          },
+          ReleaseGil())
+      .def("weight", &jobs::SingleLayer::weight, ReleaseGil())
+      .def("__call__", &jobs::SingleLayer::operator(), nb::arg("x"), ReleaseGil());
+}
+
+const Bindings kLanguage([](nb::module_& module) {
+  define_model(module);
+  define_generator(module);
+  define_layer(module);
+});
+
+}  // namespace
+}  // namespace halfbyte::python

@@ -1,0 +1,14 @@
+#include "jobs/trace.h"
+
+#include "bindings.h"
+
+namespace halfbyte::python {
+namespace {
+
+const Bindings kTrace([](nb::module_& module) {
+  module.def("trace", &jobs::trace, nb::arg("case"), nb::arg("output"), nb::arg("choices"), nb::arg("progress").none(),
+             ReleaseGil());
+});
+
+}  // namespace
+}  // namespace halfbyte::python

@@ -1,0 +1,39 @@
+"""Measure a language model's speed and memory on this machine.
+
+Runs a prompt of random tokens and then decodes greedily, so it needs no tokenizer.
+"""
+
+import argparse
+
+from halfbyte import _console, _flags
+from halfbyte._core import format_bytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _flags.add_model(parser)
+    count = _flags.integer(1)
+    parser.add_argument("--prompt-tokens", type=count, default=512, metavar="P", help="default: %(default)s")
+    parser.add_argument("--new-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
+    parser.add_argument("--repeats", type=count, default=3, metavar="R", help="the median counts; default: %(default)s")
+    _flags.add_compute(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    model = _flags.language_model(_flags.model_path(args), _flags.choices(args))
+    with _console.progress("measuring") as progress:
+        report = model.bench(
+            prompt_tokens=args.prompt_tokens, new_tokens=args.new_tokens, repeats=args.repeats, progress=progress
+        )
+    _console.note_run(report["run"])
+    if args.json:
+        _console.print_json(report)
+        return 0
+    size = {
+        name.removesuffix("_bytes"): format_bytes(count) for name, count in report.items() if name.endswith("_bytes")
+    }
+    print(f"prefill  {report['prefill_tokens_per_second']:.1f} tokens/s over {report['prompt_tokens']} tokens")
+    print(f"decode   {report['decode_tokens_per_second']:.1f} tokens/s over {report['new_tokens']} tokens")
+    print(f"load     {report['load_seconds']:.2f} s for a checkpoint of {size['checkpoint']}")
+    print(f"memory   weights {size['weight']}, cache {size['cache']}, scratch {size['scratch']}")
+    print(f"host     {size['peak_resident']} resident at the peak")
+    return 0

@@ -1,0 +1,26 @@
+"""Run a case and write its intermediate tensors.
+
+CASE is a folder with a case.json. The defaults are the exact ones: cpu, f32 and w4a16.
+"""
+
+import argparse
+
+from halfbyte import _console, _core, _flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("case", metavar="CASE", help="a folder with case.json and inputs.safetensors")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .safetensors file to write")
+    _flags.add_layout(parser)
+    _flags.add_compute(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with _console.progress("tracing") as progress:
+        report = _core.trace(args.case, args.output, _flags.choices(args), progress)
+    _console.note_run(report["run"])
+    if args.json:
+        _console.print_json(report)
+    else:
+        print(f"wrote {len(report['stages'])} stage{'s' * (len(report['stages']) != 1)} to {args.output}")
+    return 0

@@ -1,0 +1,210 @@
+"""Language models: Llama and Qwen3."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from halfbyte import _core
+from halfbyte._console import Progress
+from halfbyte._core import Error
+from halfbyte._text import Message, TextStream, Tokenizer
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Report = dict[str, Any]
+
+
+class GenerateOptions(TypedDict, total=False):
+    """See `LanguageModel.generate`."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int
+    template_variables: Mapping[str, Any] | None
+    on_text: Callable[[str], object] | None
+    progress: Progress | None
+
+
+class LanguageModel:
+    """A language model on its device, from `halfbyte.load`. Threads may share it; their calls take turns.
+
+    Each job returns what its command prints under `--json`.
+    """
+
+    def __init__(self, path: Path, choices: _core.Choices, progress: Progress | None = None) -> None:
+        self._path = path
+        self._native = _core.LanguageModel(str(path), choices, progress)
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        run = self._native.describe_run()
+        return f"<halfbyte.LanguageModel {self._path} on {run['device']}, {run['dtype']}, {run['precision']}>"
+
+    def generate(
+        self, prompt: str | Sequence[Message] | Iterable[int], *, raw: bool = False, **options: Unpack[GenerateOptions]
+    ) -> Report:
+        """Answers `prompt`, until the model stops or `max_tokens` are written.
+
+        A string is a user's message, or, with `raw` or without a chat template, a text to continue. A list of
+        `{"role": ..., "content": ...}` is a conversation. Token ids are continued as they are and need no tokenizer;
+        without one, "text" is None.
+
+        `temperature`, `top_k` and `top_p` default to the model's own; `seed` to 0. `on_text` gets the answer piece by
+        piece. `template_variables` go to the chat template, such as Qwen3's `enable_thinking`.
+        """
+        with self._lock:
+            return self._generate(_core.Generator(self._native), prompt, raw, options)
+
+    def chat(self, system: str | None = None) -> "Chat":
+        """Starts a conversation, which keeps its cache from turn to turn."""
+        return Chat(self, system)
+
+    def perplexity(
+        self,
+        text: str | Iterable[int],
+        *,
+        reference: "LanguageModel | None" = None,
+        context: int | None = None,
+        max_tokens: int | None = None,
+        progress: Progress | None = None,
+    ) -> Report:
+        """Scores a text or token ids in windows of `context` tokens, with the KL divergence from any `reference`."""
+        ids = self._tokenizer.encode(text) if isinstance(text, str) else _token_ids(text)
+        opening_id = self._tokenizer.opening_id() if isinstance(text, str) else None
+        if max_tokens is not None:
+            if max_tokens < 1:
+                raise Error(f"max_tokens must be at least 1, not {max_tokens}")
+            ids = ids[: max_tokens + 1]
+        if reference and isinstance(text, str) and reference._has_tokenizer:
+            theirs = reference._tokenizer.encode(text)
+            if theirs[: len(ids)] != ids:
+                raise Error(f"{self._path} and {reference._path} split this text into different tokens")
+        with ExitStack() as held:
+            for model in sorted({self, reference or self}, key=id):
+                held.enter_context(model._lock)
+            native = reference._native if reference else None
+            return dict(self._native.perplexity(ids, context or 0, opening_id, native, progress))
+
+    def bench(
+        self, *, prompt_tokens: int = 512, new_tokens: int = 128, repeats: int = 3, progress: Progress | None = None
+    ) -> Report:
+        """Measures prefill and decode speed, and memory."""
+        with self._lock:
+            return dict(self._native.bench(prompt_tokens, new_tokens, repeats, progress))
+
+    def logits(self, token_ids: Iterable[int]) -> "NDArray[np.float32]":
+        """[tokens, vocabulary]: row i predicts the token after `token_ids[i]`."""
+        with self._lock:
+            logits: NDArray[np.float32] = self._native.logits(_token_ids(token_ids), None)
+        return logits
+
+    def layer_names(self) -> list[str]:
+        """The names that `layer` takes."""
+        return self._native.layers()
+
+    def layer(self, *names: str) -> "Layer":
+        """A copy of one linear layer, or of several that read the same input, running as this model does."""
+        return Layer(_core.SingleLayer(self._native, names))
+
+    @property
+    def _folder(self) -> Path:
+        return self._path if self._path.is_dir() else self._path.parent
+
+    @property
+    def _has_tokenizer(self) -> bool:
+        return (self._folder / "tokenizer.json").exists()
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder)
+
+    def _encode(self, prompt: Any, raw: bool, variables: Mapping[str, Any] | None) -> tuple[list[int], bool]:
+        """The prompt's ids, and whether it went through the chat template."""
+        if isinstance(prompt, str):
+            if raw or not self._tokenizer.has_chat_template:
+                return self._tokenizer.encode(prompt), False
+            prompt = [{"role": "user", "content": prompt}]
+        items = list(prompt)
+        if items and isinstance(items[0], Mapping):
+            return self._tokenizer.encode(self._tokenizer.render_chat(items, variables), add_special=False), True
+        return _token_ids(items), False
+
+    def _generate(self, generator: _core.Generator, prompt: Any, raw: bool, options: GenerateOptions) -> Report:
+        if unknown := options.keys() - GenerateOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown))}")
+        ids, is_chat = self._encode(prompt, raw, options.get("template_variables"))
+        settings = _core.GenerateSettings(
+            self._native, options.get("temperature"), options.get("top_k"), options.get("top_p"), options.get("seed", 0)
+        )
+        if (max_tokens := options.get("max_tokens")) is not None:
+            settings.max_tokens = max_tokens
+        # Some chat models name the end of a turn only in their tokenizer's settings.
+        if is_chat and (end_id := self._tokenizer.end_id()) is not None:
+            settings.stop_ids = [*settings.stop_ids, end_id]
+
+        stream = TextStream(self._tokenizer, () if is_chat else ids) if self._has_tokenizer else None
+        pieces: list[str] = []
+
+        def emit(piece: str) -> None:
+            pieces.append(piece)
+            if piece and (on_text := options.get("on_text")):
+                on_text(piece)
+
+        report = generator.generate(
+            ids, settings, lambda token_id: emit(stream.push(token_id) if stream else ""), options.get("progress")
+        )
+        emit(stream.finish() if stream else "")
+        return {"text": "".join(pieces) if stream else None, **report, "run": self._native.describe_run()}
+
+
+class Chat:
+    """A conversation with a model. `messages` is its history, and may be edited between turns."""
+
+    def __init__(self, model: LanguageModel, system: str | None) -> None:
+        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self._model = model
+        with model._lock:
+            self._generator = _core.Generator(model._native)
+
+    def send(self, text: str, **options: Unpack[GenerateOptions]) -> Report:
+        """Adds the user's `text` and the model's answer. A turn that fails or is interrupted adds nothing."""
+        asked = [*self.messages, {"role": "user", "content": text}]
+        with self._model._lock:
+            report = self._model._generate(self._generator, asked, False, options)
+        self.messages = [*asked, {"role": "assistant", "content": report["text"]}]
+        return report
+
+
+class Layer:
+    """A linear layer on its own, from `LanguageModel.layer`."""
+
+    def __init__(self, native: _core.SingleLayer) -> None:
+        self._native = native
+        self._lock = threading.Lock()
+
+    def __call__(self, x: Any) -> "NDArray[np.float32]":
+        """x W^T + bias, for a NumPy array or any other DLPack tensor x [..., inputs]."""
+        with self._lock:
+            y: NDArray[np.float32] = self._native(x)
+        return y
+
+    def weight(self) -> "NDArray[np.float32]":
+        """W [outputs, inputs], dequantised."""
+        with self._lock:
+            weight: NDArray[np.float32] = self._native.weight()
+        return weight
+
+
+def _token_ids(values: Iterable[Any]) -> list[int]:
+    ids = [operator.index(value) for value in values]
+    if wrong := [value for value in ids if not 0 <= value < 2**31]:
+        raise Error(f"{wrong[0]} is no token id")
+    return ids

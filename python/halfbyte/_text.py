@@ -1,0 +1,181 @@
+"""Between text and token ids: the tokenizer, the chat template and streaming."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from halfbyte._core import Error
+
+if TYPE_CHECKING:
+    import jinja2
+
+Message = Mapping[str, Any]
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file, without any byte-order mark and with every kind of line ending as a newline."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:
+        raise Error(f"{path} holds zero bytes, so it is binary or UTF-16; save it as UTF-8")
+    return text
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        settings = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise Error(f"{path} should hold a JSON object")
+    return settings
+
+
+class Tokenizer:
+    """The tokenizer and chat template in a model's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        import tokenizers
+
+        self._folder = folder
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise Error(f"{path} does not exist, and text needs it; copy it from the model's original repository")
+        source = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library has no narrower type
+            raise Error(f"{path} is not a tokenizer: {error}") from None
+        # Calibration scripts often save these settings, which would cut or pad a prompt without a word.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._settings = _read_settings(folder / "special_tokens_map.json") | _read_settings(
+            folder / "tokenizer_config.json"
+        )
+
+    def encode(self, text: str, *, add_special: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise Error(f"the text is not valid Unicode at character {error.start}") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def opening_id(self) -> int | None:
+        """The token that `encode` puts before every text, if any."""
+        probe = self._tokenizer.encode("a")
+        return int(probe.ids[0]) if probe.ids and probe.sequence_ids[0] is None else None
+
+    def end_id(self) -> int | None:
+        token = self._special_tokens().get("eos_token")
+        return None if token is None else self._tokenizer.token_to_id(token)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template_source is not None
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        """The conversation as the model was trained to see it, up to the start of its next answer."""
+        if self._template_source is None:
+            raise Error(f"{self._folder} has no chat template, so it can only continue a plain prompt")
+        given = {"tools": None, "documents": None, **self._special_tokens(), **(variables or {})}
+        try:
+            return self._template.render(given, messages=messages, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Error(f"the chat template of {self._folder} failed: {error}") from None
+
+    def _special_tokens(self) -> dict[str, str]:
+        named = {name: token for name, token in self._settings.items() if name.endswith("_token")}
+        spelled = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+        return {name: token for name, token in spelled.items() if isinstance(token, str)}
+
+    @cached_property
+    def _template_source(self) -> str | None:
+        if (path := self._folder / "chat_template.jinja").exists():
+            return read_text(path)
+        source = self._settings.get("chat_template") or _read_settings(self._folder / "chat_template.json").get(
+            "chat_template"
+        )
+        if isinstance(source, list):
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template", source)
+        if source is not None and not isinstance(source, str):
+            raise Error(f"{self._folder}: chat_template should be a string, or a list with one named 'default'")
+        return source
+
+    @cached_property
+    def _template(self) -> "jinja2.Template":
+        return _sandbox().from_string(self._template_source or "")
+
+
+def _sandbox() -> "jinja2.Environment":
+    """The dialect of Jinja that chat templates are written in. They come with downloads, so they reach no objects."""
+    from jinja2.ext import Extension
+    from jinja2.nodes import Node
+    from jinja2.parser import Parser
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class GenerationTag(Extension):
+        """`{% generation %}` marks the answers for training, and changes no text."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Parser) -> list[Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def refuse(reason: str) -> NoReturn:
+        raise ValueError(reason)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
+    )
+    # Jinja's own filter escapes HTML.
+    environment.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
+        value, ensure_ascii=ensure_ascii, **style
+    )
+    environment.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    return environment
+
+
+class TextStream:
+    """Turns tokens into text as they come, holding back the bytes of a character until it is whole.
+
+    A token's text can depend on its neighbour (a leading space is dropped at the start of a text), so each piece is
+    decoded behind the one before it. `context` is the text that the first piece follows.
+    """
+
+    _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        self._shown = list(context)
+        self._held: list[int] = []
+
+    def push(self, token_id: int) -> str:
+        self._held.append(token_id)
+        piece = self._held_text()
+        if not piece or piece.endswith(self._INCOMPLETE):
+            return ""
+        self._shown, self._held = self._held, []
+        return piece
+
+    def finish(self) -> str:
+        """What is still held; a character that was cut short comes as U+FFFD."""
+        piece = self._held_text()
+        self._held = []
+        return piece
+
+    def _held_text(self) -> str:
+        before, whole = self._decode(self._shown), self._decode(self._shown + self._held)
+        # Some decoders spoil a whole run of byte tokens for one bad byte, and so the text already shown.
+        return whole.removeprefix(before) if whole.startswith(before) else self._decode(self._held)

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "halfbyte/sampling.h"
+#include "jobs/decoder.h"
+
+namespace halfbyte::jobs {
+
+struct GenerateSettings {
+  Sampling sampling{};
+  int64_t max_tokens = INT64_MAX;
+  std::vector<int32_t> stop_ids{};
+};
+
+/// What the user asked for. What is left open follows the model's `generation_config.json`.
+struct SamplingChoices {
+  std::optional<double> temperature{};
+  std::optional<int64_t> top_k{};
+  std::optional<double> top_p{};
+  uint64_t seed = 0;
+};
+
+/// The choices over the model's own settings, with its end-of-text ids. A model that does not ask for sampling is
+/// greedy until the user sets a temperature, top-k or top-p.
+GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const SamplingChoices& choices = {});
+
+struct Generation {
+  std::vector<int32_t> ids;  ///< the new tokens, with the stop id if one ended them
+  std::string_view finish;   ///< "stop", "length" (`max_tokens`), "context" (the model's limit) or "caller"
+  int64_t prompt_tokens = 0;
+  int64_t reused_tokens = 0;  ///< of the prompt, found in the cache
+  double prefill_seconds = 0;
+  double decode_seconds = 0;  ///< from the first new token to the last
+
+  Json report() const;
+};
+
+/// Gets each new token but a stop id. Returning false ends the generation.
+using OnToken = std::function<bool(int32_t id)>;
+
+/// Continues prompts. The cache stays between calls, so a prompt that extends an earlier one, as in a chat, costs only
+/// its new tokens. A callback may throw; the generator remains usable.
+class Generator {
+ public:
+  explicit Generator(ResidentModel& resident) : resident_(resident), decoder_(resident) {}
+
+  Generation generate(std::span<const int32_t> prompt, const GenerateSettings& settings, const OnToken& on_token = {},
+                      const Progress& prefill_progress = {});
+
+ private:
+  ResidentModel& resident_;
+  Decoder decoder_;
+};
+
+}  // namespace halfbyte::jobs

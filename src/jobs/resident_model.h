@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "jobs/families.h"
+
+namespace halfbyte::jobs {
+
+/// A language model on its device, ready for any number of jobs, one at a time.
+class ResidentModel {
+ public:
+  ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress = {});
+
+  const io::Checkpoint& checkpoint() const { return checkpoint_; }
+  const Family& family() const { return family_; }
+  Context& ctx() { return ctx_; }
+  const models::LanguageModel& model() const { return *model_; }
+  double load_seconds() const { return load_seconds_; }
+
+  /// See `jobs::describe_run`.
+  Json describe_run() { return jobs::describe_run(ctx_, model_->recipes()); }
+  /// Throws if an id is outside the vocabulary.
+  void check_ids(std::span<const int32_t> ids) const;
+
+ private:
+  io::Checkpoint checkpoint_;
+  const Family& family_;
+  Context ctx_;
+  std::unique_ptr<models::LanguageModel> model_;
+  double load_seconds_ = 0;
+};
+
+/// A host vector of integers, or a matrix of one row, as token ids. `name` is for errors.
+std::vector<int32_t> token_ids(const Tensor& ids, const std::string& name);
+
+}  // namespace halfbyte::jobs

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/random.h"
+#include "halfbyte/sampling.h"
+
+namespace halfbyte::jobs {
+
+/// The largest of `logits`. Throws if any is NaN or infinite, since no token chosen from them would mean anything.
+float largest_logit(std::span<const float> logits);
+
+class TokenSampler {
+ public:
+  /// Throws if a setting is out of range.
+  explicit TokenSampler(const Sampling& sampling);
+
+  /// The token for `position`. The random draw depends on the seed and the position alone. Ties go to the lower id.
+  int32_t pick(std::span<const float> logits, int64_t position);
+
+ private:
+  struct Candidate {
+    float weight;  ///< a logit at first, then a probability times a common factor
+    int32_t id;
+
+    /// The likelier comes first.
+    bool operator<(const Candidate& other) const {
+      return weight != other.weight ? weight > other.weight : id < other.id;
+    }
+  };
+
+  void keep_top_k(std::span<const float> logits);
+  /// These return the sum of the weights that they leave.
+  double weigh(float largest);
+  double keep_top_p(double total);
+
+  Sampling sampling_;
+  Random random_;
+  std::vector<Candidate> candidates_;
+};
+
+}  // namespace halfbyte::jobs
