@@ -1,0 +1,184 @@
+"""`generate`: sampling, stopping, chats and interruption."""
+
+import io
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import halfbyte
+from tiny_language import END, edit_json, random_ids, write_model, write_tokenizer
+
+PROMPT = random_ids(9)
+
+
+@pytest.fixture
+def endless(tmp_path):
+    """A model that no token stops."""
+    edit_json(write_model(tmp_path, eos_token_id=...) / "tokenizer_config.json", eos_token=None)
+    return tmp_path
+
+
+def test_greedy_tokens_are_the_likeliest_while_the_cache_grows(endless, device):
+    model = halfbyte.load(endless, device=device, dtype="f32")
+    report = model.generate(PROMPT, max_tokens=800)
+    ids = report["token_ids"]
+    assert (len(ids), report["finish_reason"]) == (800, "length")
+    logits = model.logits(PROMPT + ids[:-1])[len(PROMPT) - 1 :]
+    # One pass sums in another order than steps do, so a near tie may fall the other way.
+    assert (logits.max(1) - logits[range(800), ids]).max() <= 1e-4
+
+
+def test_a_long_prompt_gives_the_token_that_its_logits_name(endless, device):
+    model = halfbyte.load(endless, device=device, dtype="f32")
+    prompt = random_ids(777)
+    assert model.generate(prompt, max_tokens=1)["token_ids"] == [model.logits(prompt)[-1].argmax()]
+
+
+def test_the_seed_decides_the_sample(endless, device):
+    model = halfbyte.load(endless, device=device)
+    first, again, other = (model.generate(PROMPT, temperature=1, seed=seed, max_tokens=20) for seed in (5, 5, 6))
+    assert first["token_ids"] == again["token_ids"] != other["token_ids"]
+
+
+def test_open_settings_follow_the_generation_config(endless, command):
+    def sampling(*flags):
+        return command("generate", endless, "--prompt", "a", "--max-tokens", 1, "--json", *flags).json()["sampling"]
+
+    assert sampling() == {"temperature": 0, "top_k": 0, "top_p": 1, "seed": 0}
+    assert sampling("--top-k", 3)["temperature"] == 1
+    edit_json(endless / "generation_config.json", temperature=0.6, top_k=20, top_p=0.95)
+    assert sampling()["temperature"] == 0
+    edit_json(endless / "generation_config.json", do_sample=True)
+    assert sampling("--top-p", 0.5, "--seed", 4) == {"temperature": 0.6, "top_k": 20, "top_p": 0.5, "seed": 4}
+    assert sampling("--temperature", 0)["temperature"] == 0
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_a_stop_token_ends_the_answer_and_is_not_in_its_text(file, endless):
+    model = halfbyte.load(endless)
+    ids = model.generate(PROMPT, temperature=2, max_tokens=12)["token_ids"]
+    end = ids.index(ids[-1])
+    before = model.generate(PROMPT, temperature=2, max_tokens=end)["text"]
+    edit_json(endless / file, eos_token_id=[END + 5, ids[-1]])
+    report = halfbyte.load(endless).generate(PROMPT, temperature=2)
+    assert (report["token_ids"], report["finish_reason"], report["text"]) == (ids[: end + 1], "stop", before)
+
+
+def test_the_tokenizers_end_of_turn_stops_a_chat(tmp_path):
+    model = halfbyte.load(write_model(tmp_path, eos_token_id=..., max_position_embeddings=8192))
+    report = model.generate("a", temperature=100)
+    assert (report["token_ids"][-1], report["finish_reason"]) == (END, "stop")
+
+
+def test_the_models_longest_sequence_is_kept(tmp_path):
+    model = halfbyte.load(write_model(tmp_path, eos_token_id=..., max_position_embeddings=16))
+    report = model.generate(PROMPT)
+    assert (len(report["token_ids"]), report["finish_reason"]) == (16 - len(PROMPT) + 1, "context")
+    with pytest.raises(halfbyte.Error, match=r"17 tokens.*at most 16"):
+        model.generate(random_ids(17))
+
+
+def test_streamed_text_is_the_reported_text(endless, command):
+    flags = ["--prompt", "héllo", "--temperature", 2, "--max-tokens", 60]
+    streamed = command("generate", endless, *flags)
+    assert streamed.stdout == command("generate", endless, *flags, "--json").json()["text"] + "\n"
+    assert "60 new tokens at" in streamed.stderr
+    assert "w4a" in streamed.stderr
+
+
+def test_ids_need_no_tokenizer_and_text_says_that_it_does(endless, command):
+    (endless / "tokenizer.json").unlink()
+    report = halfbyte.load(endless).generate(PROMPT, max_tokens=2)
+    assert (report["text"], len(report["token_ids"])) == (None, 2)
+    assert command("generate", endless, "--prompt", "a").refused("tokenizer.json")
+
+
+def test_a_model_without_a_template_continues_the_prompt(endless, command):
+    raw = command("generate", endless, "--prompt", "abc", "--max-tokens", 5, "--json", "--raw").json()
+    write_tokenizer(endless, template=None)
+    plain = command("generate", endless, "--prompt", "abc", "--max-tokens", 5, "--json").json()
+    assert (plain["prompt_tokens"], plain["token_ids"]) == (3, raw["token_ids"])
+    assert command("generate", endless, "--prompt", "abc", "--system", "s").refused("no chat template")
+
+
+def test_a_chat_reuses_its_cache_and_answers_as_a_fresh_run_does(endless, device):
+    model = halfbyte.load(endless, device=device, dtype="f32")
+    chat = model.chat("Be brief.")
+    first = chat.send("one", max_tokens=8)
+
+    def interrupt(piece):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        chat.send("never finished", max_tokens=50, on_text=interrupt)
+    second = chat.send("two", max_tokens=8)
+    assert [message["role"] for message in chat.messages] == ["system", "user", "assistant", "user", "assistant"]
+    assert second["reused_tokens"] >= first["prompt_tokens"]
+    assert second["token_ids"] == model.generate(chat.messages[:-1], max_tokens=8)["token_ids"]
+
+
+def test_without_a_prompt_each_line_is_a_turn(endless, command, monkeypatch):
+    chat = halfbyte.load(endless).chat()
+    expected = "".join(chat.send(line, max_tokens=4)["text"] + "\n" for line in ("one", "two"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo"))
+    outcome = command("generate", endless, "--max-tokens", 4)
+    assert (outcome.status, outcome.stdout) == (0, expected)
+
+
+def test_threads_can_share_a_model(endless, device):
+    model = halfbyte.load(endless, device=device)
+
+    def answer(seed):
+        return model.generate(PROMPT, temperature=1, seed=seed, max_tokens=20)["token_ids"]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, range(6))) == [answer(seed) for seed in range(6)]
+
+
+@pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 141)])
+def test_ctrl_c_or_a_closed_pipe_stops_without_a_traceback(how, status, endless):
+    edit_json(endless / "config.json", max_position_embeddings=10**6)
+    words = [sys.executable, "-m", "halfbyte", "generate", endless, "--prompt", "a", "--temperature", "5"]
+    with subprocess.Popen(
+        words,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+    ) as process:
+        try:
+            assert process.stdout.read(1)
+            if how == "interrupt":
+                process.send_signal(signal.SIGINT)
+            else:
+                process.stdout.close()
+            assert process.wait(60) == status
+            assert b"Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--prompt", "a", "--temperature", "-1"], ["temperature"]),
+        (["--prompt", "a", "--temperature", "nan"], ["temperature"]),
+        (["--prompt", "a", "--top-p", "1.5"], ["top-p"]),
+        (["--prompt", "a", "--max-tokens", "-3"], ["--max-tokens"]),
+        (["--prompt", "a", "--template-variable", "a b"], ["NAME=VALUE"]),
+        (["--prompt", "", "--raw"], ["no tokens"]),
+        (["--prompt", "\udcff"], ["UTF-8"]),
+        (["--json"], ["--prompt"]),
+    ],
+)
+def test_bad_settings_are_refused(flags, words, endless, command):
+    outcome = command("generate", endless, *flags)
+    assert outcome.refused(*words), outcome
+
+
+@pytest.mark.parametrize("token_id", [-1, 258, 2**40])
+def test_an_id_outside_the_vocabulary_is_refused(token_id, endless):
+    with pytest.raises(halfbyte.Error, match=str(token_id)):
+        halfbyte.load(endless).generate([1, token_id])

@@ -1,0 +1,115 @@
+"""Chat templates against transformers, and streaming against whole decoding."""
+
+import numpy as np
+import pytest
+import tokenizers
+
+import halfbyte
+from halfbyte._text import TextStream, Tokenizer
+from tiny_language import edit_json, write_tokenizer
+
+MESSAGES = [
+    {"role": "system", "content": " Be <brief> & kind. "},
+    {"role": "user", "content": "Qu'est-ce qu'un demi-octet ? 半字节"},
+    {"role": "assistant", "content": "<think>hm</think>Four bits."},
+    {"role": "user", "content": "{{ 1 + 1 }}"},
+]
+ELABORATE = """\
+{% set seen = namespace(turns=0) %}
+{% for message in messages %}
+    {% if message.role == 'system' and tools is not none %}{% continue %}{% endif %}
+    {% set seen.turns = seen.turns + 1 %}
+    {{- bos_token + message | tojson }} {{ message | tojson(indent=1, sort_keys=true) }}
+    {% generation %}{{ message.content.split('</think>')[-1] | trim }}{% endgeneration %}
+    {% if loop.index > 2 %}{% break %}{% endif %}
+{% endfor %}
+{{ seen.turns }} {{ strftime_now('%Y') | length }} {{ pad_token }}
+{% if add_generation_prompt and enable_thinking is defined and enable_thinking is false %}no thought{% endif %}
+"""
+SAMPLE = "naïve 半字节 👩‍🔬 ok, \N{REPLACEMENT CHARACTER} end"
+
+
+@pytest.mark.parametrize("place", ["settings", "named", "file"])
+def test_a_template_renders_as_in_transformers(place, tmp_path, transformers):
+    write_tokenizer(tmp_path, ELABORATE if place == "settings" else "overridden")
+    edit_json(
+        tmp_path / "tokenizer_config.json", pad_token={"__type": "AddedToken", "content": "</s>", "special": True}
+    )
+    if place == "named":
+        named = [{"name": "tool_use", "template": "other"}, {"name": "default", "template": ELABORATE}]
+        edit_json(tmp_path / "tokenizer_config.json", chat_template=named)
+    if place == "file":
+        (tmp_path / "chat_template.jinja").write_text(ELABORATE)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        MESSAGES, tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+    assert "no thought" in theirs
+    assert Tokenizer(tmp_path).render_chat(MESSAGES, {"enable_thinking": False}) == theirs
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for %}", "Expected an expression"),
+    ],
+)
+def test_a_template_is_sandboxed_and_its_failure_is_an_error(template, reason, tmp_path):
+    write_tokenizer(tmp_path, template)
+    with pytest.raises(halfbyte.Error, match=reason):
+        Tokenizer(tmp_path).render_chat(MESSAGES)
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_file_is_named(file, tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / file).write_text("version https://git-lfs")
+    with pytest.raises(halfbyte.Error, match=file):
+        Tokenizer(tmp_path)
+
+
+def test_saved_truncation_does_not_cut_a_prompt(tmp_path):
+    write_tokenizer(tmp_path)
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    saved.enable_truncation(4)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    assert len(Tokenizer(tmp_path).encode("0123456789")) == 10
+
+
+def write_sentencepiece_tokenizer(folder):
+    """As Llama 2's: spaces belong to words, the first is dropped, and unknown characters become bytes."""
+    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁naveok,d"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    steps = tokenizers.decoders
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize(("write", "opening_id"), [(write_tokenizer, None), (write_sentencepiece_tokenizer, 0)])
+def test_streaming_splits_no_character_and_loses_no_space(write, opening_id, tmp_path):
+    write(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.opening_id() == opening_id
+    ids = tokenizer.encode(SAMPLE)
+    for given in ("", "naïve"):
+        start = len(tokenizer.encode(given))
+        stream = TextStream(tokenizer, ids[:start])
+        pieces = [stream.push(token_id) for token_id in ids[start:]]
+        assert (given + "".join(pieces), stream.finish()) == (SAMPLE, "")
+        assert {"半", "字", "👩"} <= set(pieces)
+
+
+def test_streaming_random_bytes_equals_decoding_them_at_once(tmp_path):
+    write_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    ids = np.random.default_rng(0).integers(258, size=3000).tolist()
+    stream = TextStream(tokenizer)
+    assert "".join(map(stream.push, ids)) + stream.finish() == tokenizer.decode(ids)
