@@ -73,6 +73,8 @@ Declarations read_declarations(const TensorFiles& files) {
   return declared;
 }
 
+bool is_file_marker(std::string_view tensor) { return tensor == "scaled_fp8" || tensor.ends_with(".scaled_fp8"); }
+
 void append_strings(const Json& list, std::vector<std::string>& strings) {
   if (!list.is_array()) return;
   for (const Json& item : list.array()) {

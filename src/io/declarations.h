@@ -38,6 +38,9 @@ struct Declarations {
 /// Reads the configs and markers. Refuses, by name, methods and schemes that are not supported.
 Declarations read_declarations(const TensorFiles& files);
 
+/// True for `scaled_fp8`, which marks ComfyUI's older FP8 files and belongs to no layer.
+bool is_file_marker(std::string_view tensor);
+
 /// Appends the strings in `list`, which may be null.
 void append_strings(const Json& list, std::vector<std::string>& strings);
 /// Takes [rows, cols] from `size`, unless that is null.

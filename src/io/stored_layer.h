@@ -36,6 +36,10 @@ struct StoredLayer {
 
   /// The names that are not empty.
   std::vector<std::string> tensors() const;
+  /// The format, or a dense layer's type, such as "bf16".
+  std::string_view format_name() const {
+    return info.format == Format::dense ? name_of(code_dtype) : name_of(info.format);
+  }
   int64_t matrices() const { return info.experts > 0 ? info.experts : 1; }
   int64_t row_bytes() const { return is_fp4(info.format) ? stored_cols / 2 : stored_cols * element_bytes(code_dtype); }
   int64_t blocks_per_row() const { return block_cols == 0 ? 0 : ceil_div(stored_cols, block_cols); }

@@ -153,6 +153,8 @@ void account_for_tensors(const TensorFiles& files, StoredLayer& layer) {
   const std::vector<std::string> known = layer.tensors();
   for (const std::string& tensor : files.names_under(layer.name + ".")) {
     if (std::ranges::count(known, tensor) > 0 || is_cache_scale(tensor)) continue;
+    // A router keeps these beside its matrix, and its model accounts for them.
+    if (strip_suffix(tensor, {".e_score_correction_bias", ".tid2eid"})) continue;
     refuse_foreign(files, tensor, kForeignUnderLayer);
     if (!tensor.ends_with("_zero_point") || !is_all_zero(files, tensor)) {
       files.refuse(tensor, " lies under a quantised layer, but ", name_of(layer.info.format), " in the ",

@@ -115,6 +115,12 @@ void TensorFiles::list_tensors() {
   }
 }
 
+int64_t TensorFiles::file_bytes() const {
+  int64_t total = 0;
+  for (const SafetensorsFile& file : shards_) total += file.file_bytes();
+  return total;
+}
+
 const TensorFiles::Place* TensorFiles::place_of(std::string_view name) const {
   const auto found = std::lower_bound(names_.begin(), names_.end(), name);
   return found != names_.end() && *found == name ? &places_[static_cast<size_t>(found - names_.begin())] : nullptr;

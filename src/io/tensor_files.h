@@ -18,6 +18,7 @@ class TensorFiles {
   const std::string& folder() const { return folder_; }
   bool is_single_file() const { return is_single_file_; }
   const std::vector<SafetensorsFile>& shards() const { return shards_; }
+  int64_t file_bytes() const;
   const Metadata& metadata() const { return metadata_; }
   /// Sorted.
   const std::vector<std::string>& names() const { return names_; }

@@ -104,7 +104,7 @@ void read_markers(const TensorFiles& files, Declarations& declared) {
     if (const std::optional<std::string> layer = strip_suffix(tensor, {kMarkerSuffix})) {
       declared.markers[*layer] = read_marker_tensor(files, tensor);
       declared.marker_source = "layers have ComfyUI's comfy_quant markers";
-    } else if (tensor == "scaled_fp8" || tensor.ends_with(".scaled_fp8")) {
+    } else if (is_file_marker(tensor)) {
       declared.old_fp8_flag = tensor;
       declared.marker_source = cat(tensor, " marks one of ComfyUI's older FP8 files");
     }

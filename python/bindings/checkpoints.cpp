@@ -1,0 +1,58 @@
+// inspect, convert and synth.
+#include <nanobind/stl/optional.h>
+
+#include "bindings.h"
+#include "jobs/convert.h"
+#include "jobs/inspect.h"
+#include "jobs/synth.h"
+
+namespace halfbyte::python {
+namespace {
+
+using Name = const std::optional<std::string>&;
+
+io::Checkpoint open(const std::string& path, Name layout) {
+  return io::Checkpoint(path, io::parse_layout(layout.value_or("auto")));
+}
+
+Json inspect(const std::string& path, Name layout, bool verify, int threads, const jobs::Progress& progress) {
+  return jobs::inspect(open(path, layout), {verify, threads}, progress);
+}
+
+Json convert(const std::string& path, const std::string& output, Name layout, Name to, Name dialect, bool quantize_head,
+             bool quantize_embedding, int threads, const jobs::Progress& progress) {
+  jobs::ConvertOptions options{
+      .quantize_head = quantize_head, .quantize_embedding = quantize_embedding, .threads = threads};
+  if (to) options.format = jobs::parse_target_format(*to);
+  if (dialect) options.dialect = io::parse_dialect(*dialect);
+  return jobs::convert(open(path, layout), output, options, progress);
+}
+
+Json synth(const std::string& preset, const std::string& output, int64_t layers, const std::string& to, uint64_t seed,
+           int threads, const jobs::Progress& progress) {
+  const jobs::SynthResult result =
+      jobs::synth(preset, output, {layers, jobs::parse_target_format(to), seed, threads}, progress);
+  return Json::Object{
+      {"path", result.path}, {"tensors", result.tensors}, {"weights", result.weights}, {"bytes", result.bytes}};
+}
+
+Json synth_presets() {
+  Json::Array names;
+  for (const jobs::SynthPreset& preset : jobs::synth_presets()) names.emplace_back(preset.name);
+  return names;
+}
+
+const Bindings kCheckpoints([](nb::module_& module) {
+  using namespace nb::literals;
+  module.def("inspect", &inspect, "path"_a, nb::kw_only(), "layout"_a.none(), "verify"_a, "threads"_a,
+             "progress"_a.none(), ReleaseGil());
+  module.def("convert", &convert, "path"_a, "output"_a, nb::kw_only(), "layout"_a.none(), "to"_a.none(),
+             "dialect"_a.none(), "quantize_head"_a, "quantize_embedding"_a, "threads"_a, "progress"_a.none(),
+             ReleaseGil());
+  module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "to"_a, "seed"_a, "threads"_a,
+             "progress"_a.none(), ReleaseGil());
+  module.def("synth_presets", &synth_presets);
+});
+
+}  // namespace
+}  // namespace halfbyte::python

@@ -1,0 +1,36 @@
+"""Write a checkpoint with a real model's names and sizes and random weights.
+
+Use it to try a machine's speed and memory before a download. Its output means nothing, and it has no tokenizer.
+"""
+
+import argparse
+
+from halfbyte import _console, _core, _flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("preset", metavar="PRESET", help=", ".join(_core.synth_presets()))
+    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="a new folder, or a file for h3")
+    parser.add_argument("--layers", type=_flags.integer(1), default=0, metavar="N", help="default: the real model's")
+    parser.add_argument("--to", choices=["nvfp4", "mxfp4", "bf16"], default="nvfp4", help="default: nvfp4")
+    parser.add_argument("--seed", type=_flags.integer(0, 2**64 - 1), default=0, metavar="S", help="default: 0")
+    _flags.add_threads(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with _console.progress("writing") as progress:
+        report = _core.synth(
+            args.preset,
+            args.output,
+            layers=args.layers,
+            to=args.to,
+            seed=args.seed,
+            threads=args.threads,
+            progress=progress,
+        )
+    if args.json:
+        _console.print_json(report)
+    else:
+        size = _core.format_bytes(report["bytes"])
+        print(f"{report['path']}: {report['weights']:,} random weights in {report['tensors']} tensors, {size}")
+    return 0

@@ -1,0 +1,290 @@
+#include "jobs/convert_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "io/layer_reader.h"
+#include "io/side_files.h"
+#include "io/survey.h"
+#include "jobs/layer_roles.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+using io::Dialect;
+using io::StoredLayer;
+
+class Planner {
+ public:
+  Planner(const io::Checkpoint& source, const ConvertOptions& options, ThreadPool& threads)
+      : source_(source), options_(options), threads_(threads), format_(options.format) {
+    for (const std::string& name : source.layers()) {
+      is_quantised_ |= source.info(name).format != Format::dense;
+      has_blocks_ |= role_of(name) == LayerRole::in_block;
+    }
+    if (!format_ && !is_quantised_) format_ = Format::nvfp4;
+  }
+
+  ConvertPlan plan(const std::string& output) {
+    choose_container(output);
+    for (const std::string& name : source_.layers()) plan_layer(source_.stored(name));
+    plan_head();
+    for (const std::string& name : source_.names()) {
+      if (!planned_.contains(name)) plan_other(name);
+    }
+    require(format_ == Format::dense || !plan_.output.layers.empty(), source_.path(), " has no layer that ",
+            name_of(plan_.output.dialect), " can hold", format_ ? cat(" as ", name_of(*format_)) : " as it is",
+            ": that takes a matrix named *.weight whose rows are whole blocks. Try another --to or --dialect");
+    if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
+    plan_.notes = source_.notes();
+    for (const auto& [what, names] : remarks_)
+      plan_.notes.push_back(cat(names.size(), " ", what, ", such as ", names[0]));
+    return std::move(plan_);
+  }
+
+ private:
+  bool has_format(Format format) const {
+    return std::ranges::any_of(source_.layers(),
+                               [&](const std::string& name) { return source_.info(name).format == format; });
+  }
+
+  Dialect default_dialect() const {
+    const Dialect own = source_.dialect();
+    const bool has_mxfp4 = format_ ? format_ == Format::mxfp4 : has_format(Format::mxfp4);
+    if (plan_.output.single_file) return Dialect::comfy;
+    if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
+    if (own == Dialect::comfy || source_.config().is_null()) return has_mxfp4 ? Dialect::modelopt : Dialect::comfy;
+    return Dialect::compressed_tensors;
+  }
+
+  void choose_container(const std::string& output) {
+    io::CheckpointPlan& out = plan_.output;
+    out.single_file = output.ends_with(".safetensors");
+    out.dialect = format_ == Format::dense ? Dialect::plain : options_.dialect.value_or(default_dialect());
+    require(!out.single_file || out.dialect == Dialect::comfy || out.dialect == Dialect::plain, "the ",
+            name_of(out.dialect), " dialect needs a config beside its weights; name a folder, not ", output);
+    require(out.dialect != Dialect::comfy || (format_ ? format_ != Format::mxfp4 : !has_format(Format::mxfp4)),
+            "the comfy dialect has no MXFP4. Use --to nvfp4, which keeps MXFP4's values, or another --dialect");
+    require(format_ != Format::dense || (!options_.quantize_head && !options_.quantize_embedding),
+            "--to bf16 quantises nothing, so it cannot quantise the head or the embedding");
+    out.config = source_.config();
+    out.shard_bytes = options_.shard_bytes;
+    out.metadata = source_.metadata();
+    for (const char* key : {"_quantization_metadata", "quantization_config"}) out.metadata.erase(key);
+    out.metadata["format"] = "pt";
+    out.stem = io::weights_stem(source_.files());
+    if (!out.single_file) plan_.side_files = io::side_files(source_.files());
+    choose_qkv_order();
+  }
+
+  // MiniMax-H3's original files interleave q, k and v by head, and only their config says so. ComfyUI wants three
+  // bands, which is also what a file without that config is taken to have.
+  void choose_qkv_order() {
+    const Json& class_name = source_.config()["_class_name"];
+    if (!class_name.is_string() || class_name.string() != "MiniMaxH3DiTModel") return;
+    const bool is_banded = source_.dialect() == Dialect::comfy || source_.has("adaln_t_table");
+    makes_bands_ = !is_banded && (plan_.output.dialect == Dialect::comfy || plan_.output.single_file);
+    if (is_banded || makes_bands_) plan_.output.config = {};
+  }
+
+  int64_t interleaved_head_rows(const StoredLayer& layer) {
+    constexpr std::string_view kFused = "qkv_proj";
+    if (!makes_bands_ || !layer.name.ends_with(kFused)) return 0;
+    const std::string norm = layer.name.substr(0, layer.name.size() - kFused.size()) + "q_norm.weight";
+    const int64_t head_rows = element_count(source_.shape(norm));
+    require(head_rows > 0 && layer.info.rows % (3 * head_rows) == 0 && !layer.info.has_bias,
+            source_.files().where(layer.codes), " is not q, k and v without a bias in heads of ", head_rows,
+            " rows, so it cannot be put in ComfyUI's order");
+    remark("matrix(es) had their q, k and v rows put in ComfyUI's three bands", layer.name);
+    return head_rows;
+  }
+
+  Format extra_format() const {
+    return format_.value_or(has_format(Format::mxfp4) && !has_format(Format::nvfp4) ? Format::mxfp4 : Format::nvfp4);
+  }
+
+  // Nothing means that the layer stays as it is.
+  std::optional<Format> wanted_format(const StoredLayer& layer) const {
+    const LayerRole role = role_of(layer.name);
+    const bool is_head = role == LayerRole::head;
+    if ((is_head && (options_.quantize_head || (options_.quantize_embedding && is_tied()))) ||
+        (role == LayerRole::embedding && options_.quantize_embedding)) {
+      return extra_format();
+    }
+    const bool is_bulk = role == LayerRole::in_block || (role == LayerRole::outside && !has_blocks_);
+    // Whoever quantised a model chose to leave its dense layers dense.
+    if (layer.info.format == Format::dense) return is_bulk && !is_quantised_ ? format_ : std::nullopt;
+    return is_bulk || is_fp4(layer.info.format) || format_ == Format::dense ? format_ : std::nullopt;
+  }
+
+  bool is_tied() const {
+    const Json& config = source_.config();
+    return config["tie_word_embeddings"].boolean_or(config["text_config"]["tie_word_embeddings"].boolean_or(false));
+  }
+
+  bool has_input_scales(const StoredLayer& layer) const {
+    for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
+      if (io::LayerReader(source_.files(), layer, expert, threads_).input_scale() == 0) return false;
+    }
+    return true;
+  }
+
+  std::optional<StoredLayer> kept(const StoredLayer& layer, const std::string& name) const {
+    StoredLayer target{.name = name,
+                       .info = layer.info,
+                       .code_dtype = layer.code_dtype,
+                       .block_rows = layer.block_rows,
+                       .block_cols = layer.block_cols,
+                       .part_rows = layer.part_rows};
+    target.info.has_input_scale = has_input_scales(layer);
+    bool one_scale = true;
+    for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
+      const io::LayerReader reader(source_.files(), layer, expert, threads_);
+      one_scale &=
+          std::ranges::adjacent_find(reader.part_scales(), std::not_equal_to<>()) == reader.part_scales().end();
+    }
+    if (one_scale) {
+      target.part_rows.clear();
+    } else if (layer.info.format != Format::nvfp4) {
+      target.part_rows.assign(static_cast<size_t>(layer.info.rows), 1);
+    }
+    return io::plan_layer(plan_.output.dialect, target);
+  }
+
+  std::optional<StoredLayer> quantised(const StoredLayer& layer, const std::string& name, Format format) const {
+    StoredLayer target{.name = name, .info = layer.info};
+    target.info.format = format;
+    target.info.rotation_group = 0;
+    target.info.has_input_scale = false;
+    if (auto planned = io::plan_layer(plan_.output.dialect, target)) return planned;
+    target.info.has_pre_quant_scale = false;
+    return io::plan_layer(plan_.output.dialect, target);
+  }
+
+  static StoredLayer dense(const StoredLayer& layer, const std::string& name, DType dtype) {
+    return {.name = name,
+            .info = {.rows = layer.info.rows, .cols = layer.info.cols, .experts = layer.info.experts},
+            .codes = name + ".weight",
+            .bias = layer.info.has_bias ? name + ".bias" : "",
+            .code_dtype = dtype,
+            .stored_rows = layer.info.rows,
+            .stored_cols = layer.info.cols};
+  }
+
+  [[noreturn]] void refuse_to_round(const StoredLayer& layer) const {
+    const std::string_view dialect = name_of(plan_.output.dialect);
+    source_.files().refuse(layer.codes, " cannot keep its codes in the ", dialect, " dialect, which ",
+                           layer.info.has_pre_quant_scale ? "has no pre_quant_scale"
+                                                          : "has one global scale for a matrix, where this has several",
+                           ". Use --dialect modelopt, or convert --to bf16 and quantise that");
+  }
+
+  // Nothing means that its tensors are simply copied.
+  std::optional<StoredLayer> target_for(const StoredLayer& layer, const std::string& name,
+                                        std::optional<Format> wanted) {
+    const Format own = layer.info.format;
+    if (own == Format::dense && (!wanted || (wanted == own && layer.code_dtype == DType::bf16))) return std::nullopt;
+    if (wanted == Format::dense) return dense(layer, name, DType::bf16);
+    if (wanted && wanted != own) {
+      if (auto target = quantised(layer, name, *wanted)) return target;
+      remark(cat("layer(s) did not become ", name_of(*wanted), " because their rows are not whole blocks"), name);
+      if (own == Format::dense) return std::nullopt;
+    }
+    if (auto target = kept(layer, name)) return target;
+    if (is_fp4(own) && layer.info.cols % layer.block_cols == 0) refuse_to_round(layer);
+    remark(cat(name_of(own), " layer(s) became bf16 because the ", name_of(plan_.output.dialect),
+               " dialect cannot hold them"),
+           name);
+    return dense(layer, name, DType::bf16);
+  }
+
+  void plan_layer(const StoredLayer& layer) {
+    std::optional<StoredLayer> target = target_for(layer, layer.name, wanted_format(layer));
+    const int64_t head_rows = interleaved_head_rows(layer);
+    if (!target && head_rows != 0)
+      target = dense(layer, layer.name, layer.code_dtype == DType::f64 ? DType::f32 : layer.code_dtype);
+    if (!target) return;
+    add_step({&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), head_rows});
+    for (const std::string& tensor : layer.tensors()) planned_.insert(tensor);
+  }
+
+  void add_step(const LayerStep& step) {
+    const StoredLayer& target = step.target;
+    if (target.info.format == Format::dense) {
+      plan_.output.tensors.push_back(
+          io::TensorEntry::of(target.codes, target.code_dtype, target.stacked({target.info.rows, target.info.cols})));
+    } else {
+      plan_.output.layers.push_back(target);
+    }
+    if (!target.bias.empty()) add_copy(step.source->bias, target.bias);
+    if (!target.pre_quant_scale.empty()) add_copy(step.source->pre_quant_scale, target.pre_quant_scale);
+    if (target.info.experts > 0 && target.info.dialect != Dialect::comfy) {
+      remark("stack(s) of experts were written as [experts, rows, inputs], which only halfbyte reads in this dialect",
+             target.name);
+    }
+    if (step.source->info.full_precision && target.info.format != Format::dense &&
+        target.info.dialect != Dialect::comfy) {
+      remark("layer(s) lost their full_precision_matrix_mult mark, which only the comfy dialect has", target.name);
+    }
+    plan_.layers.push_back(step);
+  }
+
+  // Other runtimes cannot quantise a tied head, so it gets a matrix of its own, made from the embedding.
+  void plan_head() {
+    const auto find = [&](LayerRole role) { return std::ranges::find(source_.layers(), role, role_of); };
+    const auto embedding = find(LayerRole::embedding);
+    const bool has_embedding = embedding != source_.layers().end();
+    require(has_embedding || !options_.quantize_embedding, source_.path(), " has no token embedding to quantise");
+    if (!options_.quantize_head || (options_.quantize_embedding && is_tied())) return;
+    if (find(LayerRole::head) == source_.layers().end()) {
+      require(has_embedding, source_.path(), " has no head to quantise");
+      const StoredLayer& table = source_.stored(*embedding);
+      const std::optional<StoredLayer> target = target_for(table, "lm_head", extra_format());
+      if (!target) return;
+      add_step({&table, *target});
+    }
+    Json& config = plan_.output.config;
+    if (!config.is_null()) config.set("tie_word_embeddings", false);
+    if (Json text = config["text_config"]; text.is_object()) {
+      text.set("tie_word_embeddings", false);
+      config.set("text_config", text);
+    }
+  }
+
+  void plan_other(const std::string& name) {
+    if (io::is_cache_scale(name)) {
+      remark("scale(s) of an FP8 key and value cache were left out", name);
+    } else if (!io::is_file_marker(name)) {
+      add_copy(name, name);
+    }
+  }
+
+  void add_copy(const std::string& from, const std::string& to) {
+    plan_.output.tensors.push_back(source_.entry(from));
+    plan_.output.tensors.back().name = to;
+    plan_.copies.push_back({from, to});
+  }
+
+  void remark(const std::string& what, const std::string& name) { remarks_[what].push_back(name); }
+
+  const io::Checkpoint& source_;
+  const ConvertOptions& options_;
+  ThreadPool& threads_;
+  std::optional<Format> format_;
+  bool is_quantised_ = false;
+  bool has_blocks_ = false;
+  bool makes_bands_ = false;
+  ConvertPlan plan_;
+  std::set<std::string> planned_;
+  std::map<std::string, std::vector<std::string>> remarks_;
+};
+
+}  // namespace
+
+ConvertPlan plan_conversion(const io::Checkpoint& source, const std::string& output, const ConvertOptions& options,
+                            ThreadPool& threads) {
+  return Planner(source, options, threads).plan(output);
+}
+
+}  // namespace halfbyte::jobs

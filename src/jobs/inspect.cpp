@@ -1,0 +1,79 @@
+#include "jobs/inspect.h"
+
+#include <map>
+
+#include "io/verify.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+struct Totals {
+  int64_t layers = 0;
+  int64_t weights = 0;
+  int64_t bytes = 0;
+};
+
+Json describe_layer(const io::StoredLayer& layer) {
+  const io::LayerInfo& info = layer.info;
+  Json report = Json::Object{
+      {"name", layer.name}, {"format", layer.format_name()}, {"dialect", name_of(info.dialect)}, {"rows", info.rows},
+      {"cols", info.cols},  {"bytes", info.stored_bytes}};
+  if (info.experts > 0) report.set("experts", info.experts);
+  Json::Array extras;
+  if (info.has_bias) extras.emplace_back("bias");
+  if (info.has_input_scale) extras.emplace_back("input_scale");
+  if (info.has_pre_quant_scale) extras.emplace_back("pre_quant_scale");
+  if (info.rotation_group != 0) extras.emplace_back("convrot");
+  if (info.full_precision) extras.emplace_back("full_precision");
+  report.set("extras", extras);
+  return report;
+}
+
+Json describe_formats(const io::Checkpoint& checkpoint) {
+  std::map<std::string_view, Totals> by_format;
+  for (const std::string& name : checkpoint.layers()) {
+    const io::StoredLayer& layer = checkpoint.stored(name);
+    Totals& totals = by_format[layer.format_name()];
+    ++totals.layers;
+    totals.weights += layer.matrices() * layer.info.rows * layer.info.cols;
+    totals.bytes += layer.info.stored_bytes;
+  }
+  Json formats = Json::Object{};
+  for (const auto& [format, totals] : by_format) {
+    formats.set(format, Json::Object{{"layers", totals.layers}, {"weights", totals.weights}, {"bytes", totals.bytes}});
+  }
+  return formats;
+}
+
+int64_t memory_bytes(const io::Checkpoint& checkpoint) {
+  int64_t bytes = 0;
+  for (const std::string& name : checkpoint.names()) bytes += checkpoint.entry(name).bytes;
+  for (const std::string& name : checkpoint.layers())
+    bytes += checkpoint.info(name).resident_bytes - checkpoint.info(name).stored_bytes;
+  return bytes;
+}
+
+}  // namespace
+
+Json inspect(const io::Checkpoint& checkpoint, const InspectOptions& options, const Progress& progress) {
+  Json::Array notes(checkpoint.notes().begin(), checkpoint.notes().end());
+  if (options.verify) {
+    ThreadPool threads(options.threads);
+    for (const std::string& note : io::verify(checkpoint, threads, progress)) notes.emplace_back(note);
+  }
+  Json::Array layers;
+  for (const std::string& name : checkpoint.layers()) layers.push_back(describe_layer(checkpoint.stored(name)));
+  return Json::Object{{"path", checkpoint.path()},
+                      {"dialect", name_of(checkpoint.dialect())},
+                      {"evidence", Json::Array(checkpoint.evidence().begin(), checkpoint.evidence().end())},
+                      {"notes", notes},
+                      {"files", checkpoint.files().shards().size()},
+                      {"tensors", checkpoint.names().size()},
+                      {"bytes", checkpoint.files().file_bytes()},
+                      {"memory_bytes", memory_bytes(checkpoint)},
+                      {"verified", options.verify},
+                      {"formats", describe_formats(checkpoint)},
+                      {"layers", std::move(layers)}};
+}
+
+}  // namespace halfbyte::jobs
