@@ -2,8 +2,9 @@
 
 from halfbyte import _core
 from halfbyte._core import Error
+from halfbyte._h3 import H3Model
 from halfbyte._language import Chat, LanguageModel, Layer
 from halfbyte._load import load
 
-__all__ = ["Chat", "Error", "LanguageModel", "Layer", "__version__", "load"]
+__all__ = ["Chat", "Error", "H3Model", "LanguageModel", "Layer", "__version__", "load"]
 __version__ = _core.version()

@@ -30,6 +30,14 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layout", help="who wrote a checkpoint that does not say; the refusal lists the choices")
 
 
+def add_h3(parser: argparse.ArgumentParser) -> None:
+    """The flags of every command that runs the H3 denoiser."""
+    group = parser.add_argument_group("MiniMax-H3")
+    group.add_argument("--qkv-order", choices=["banded", "interleaved"], help="default: from the file's evidence")
+    group.add_argument("--max-memory", metavar="SIZE", help="such as 8G: blocks that do not fit are streamed")
+    group.add_argument("--attention", metavar="{exact,int8,int8-fp8}", help="in the blocks; default: exact")
+
+
 def add_threads(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--threads", type=integer(0, 1024), default=0, metavar="N", help="default: every core")
 
@@ -51,7 +59,7 @@ def model_path(args: argparse.Namespace) -> Path:
 
 
 def choices(args: argparse.Namespace) -> _core.Choices:
-    """What `add_compute`'s flags asked for, with `--layout` and `--attention` where the command has them."""
+    """What `add_compute`'s flags asked for, with `--layout` and H3's flags where the command has them."""
     return _core.Choices(
         device=args.device,
         dtype=args.dtype,
@@ -61,6 +69,8 @@ def choices(args: argparse.Namespace) -> _core.Choices:
         attention=getattr(args, "attention", None),
         layout=getattr(args, "layout", None),
         threads=args.threads,
+        qkv_order=getattr(args, "qkv_order", None),
+        max_memory=getattr(args, "max_memory", None),
     )
 
 

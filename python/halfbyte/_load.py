@@ -7,10 +7,14 @@ from typing import Any
 
 from halfbyte import _core, _hub
 from halfbyte._console import Progress
+from halfbyte._h3 import H3Model
 from halfbyte._language import LanguageModel
 
 # The class for each kind of family.
-_MODELS: dict[str, Callable[[Path, _core.Choices, Progress | None], Any]] = {"language": LanguageModel}
+_MODELS: dict[str, Callable[[Path, _core.Choices, Progress | None], Any]] = {
+    "language": LanguageModel,
+    "video": lambda path, choices, progress: H3Model(path, choices),
+}
 
 
 def load(
@@ -23,6 +27,9 @@ def load(
     kernels: str | None = None,
     threads: int = 0,
     layout: str | None = None,
+    attention: str | None = None,
+    qkv_order: str | None = None,
+    max_memory: int | str | None = None,
     revision: str | None = None,
     progress: Progress | None = None,
 ) -> Any:
@@ -32,6 +39,15 @@ def load(
     """
     path = _hub.resolve(model, revision)
     choices = _core.Choices(
-        device=device, dtype=dtype, precision=precision, recipe=recipe, kernels=kernels, layout=layout, threads=threads
+        device=device,
+        dtype=dtype,
+        precision=precision,
+        recipe=recipe,
+        kernels=kernels,
+        layout=layout,
+        threads=threads,
+        attention=attention,
+        qkv_order=qkv_order,
+        max_memory=None if max_memory is None else str(max_memory),
     )
     return _MODELS[_core.model_kind(str(path), choices)](path, choices, progress)

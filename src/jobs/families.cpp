@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "models/h3/layout.h"
 #include "models/qwen/model.h"
 
 namespace halfbyte::jobs {
@@ -11,8 +12,11 @@ namespace {
 // docs/language-models.md has the measurements behind these.
 constexpr Defaults kLanguageDefaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8_block},
                                      .gpu = {DType::bf16, Precision::w4a16, Recipe::e4m3_token}};
+constexpr Defaults kH3Defaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8_block},
+                               .gpu = {DType::bf16, Precision::w4a8, Recipe::int8_hadamard}};
 
 constexpr std::array kFamilies{
+    Family{"h3", "video", h3::is_h3, kH3Defaults},
     Family{"llama", "language", models::qwen::is_llama, kLanguageDefaults, models::qwen::load},
     Family{"qwen3", "language", models::qwen::is_qwen3, kLanguageDefaults, models::qwen::load},
 };

@@ -19,8 +19,10 @@ struct Choices {
   std::optional<std::string> recipe{};
   std::optional<std::string> kernels{};
   std::optional<std::string> attention{};
-  std::optional<std::string> layout{};  ///< settles a checkpoint whose tensors fit several dialects
-  int threads = 0;                      ///< 0 for every core
+  std::optional<std::string> layout{};      ///< settles a checkpoint whose tensors fit several dialects
+  int threads = 0;                          ///< 0 for every core
+  std::optional<std::string> qkv_order{};   ///< of H3's fused rows
+  std::optional<std::string> max_memory{};  ///< such as "8G"
 };
 
 /// What open choices become on each kind of device.

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "jobs/synth.h"
+#include "jobs/synth_h3.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -77,6 +78,24 @@ SynthInventory describe_decoder(int64_t layers) {
   return inventory;
 }
 
+constexpr h3::Config kRealH3{};
+
+h3::Config with_blocks(h3::Config config, int64_t blocks) {
+  config.blocks = blocks;
+  return config;
+}
+
+template <const h3::Config& kConfig>
+SynthInventory describe_denoiser(int64_t layers) {
+  return describe_h3(with_blocks(kConfig, layers));
+}
+
+template <const h3::Config& kConfig>
+SynthInventory describe_denoiser_lora(int64_t layers) {
+  constexpr int64_t kRank = 64;
+  return describe_h3_lora(with_blocks(kConfig, layers), kRank);
+}
+
 }  // namespace
 
 std::span<const SynthPreset> synth_presets() {
@@ -86,6 +105,10 @@ std::span<const SynthPreset> synth_presets() {
       SynthPreset{"qwen3-0.6b", 28, describe_decoder<kQwen3Small>},
       SynthPreset{"qwen3-8b", 36, describe_decoder<kQwen3Medium>},
       SynthPreset{"qwen3-32b", 64, describe_decoder<kQwen3Large>},
+      SynthPreset{"h3", kRealH3.blocks, describe_denoiser<kRealH3>},
+      SynthPreset{"h3-lora", kRealH3.blocks, describe_denoiser_lora<kRealH3>},
+      SynthPreset{"h3-tiny", kTinyH3.blocks, describe_denoiser<kTinyH3>},
+      SynthPreset{"h3-tiny-lora", kTinyH3.blocks, describe_denoiser_lora<kTinyH3>},
   };
   return kPresets;
 }

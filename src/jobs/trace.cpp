@@ -20,6 +20,7 @@ struct CaseFamily {
 constexpr std::array kCaseFamilies{
     CaseFamily{"linear", trace_linear},
     CaseFamily{"lm", trace_language},
+    CaseFamily{"h3", trace_h3},
 };
 
 const CaseFamily& case_family(const Json& name) {

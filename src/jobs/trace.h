@@ -35,6 +35,7 @@ struct Trace {
 /// The families, which the table in trace.cpp lists. Each has finished its work on the device when it returns.
 Trace trace_linear(const TraceCase& job, const Progress& progress);
 Trace trace_language(const TraceCase& job, const Progress& progress);
+Trace trace_h3(const TraceCase& job, const Progress& progress);
 
 /// Runs the case in `folder` and writes its stages to `output` as f32. Reports `output`, `stages` and `run`.
 Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress = {});

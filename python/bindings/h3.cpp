@@ -1,0 +1,133 @@
+// The H3 denoiser and its jobs. The Python class above these lets one thread in at a time.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "io/staging.h"
+#include "jobs/compare_fusion.h"
+#include "jobs/families.h"
+
+namespace halfbyte::python {
+namespace {
+
+using jobs::Progress;
+using jobs::ResidentDenoiser;
+using jobs::SampleJob;
+using jobs::SampleRequest;
+using jobs::SampleResult;
+using Name = std::optional<std::string>;
+
+Json load_lora(ResidentDenoiser& self, const std::string& name, const std::string& path, double strength,
+               std::optional<double> alpha, const Name& qkv_order, const Name& time_grid) {
+  const auto order = qkv_order ? std::optional(h3::parse_qkv_order(*qkv_order)) : std::nullopt;
+  return self.load_lora(name, path, strength, {alpha, order, time_grid.value_or("")});
+}
+
+void define_request(nb::module_& module) {
+  nb::class_<SampleRequest>(module, "SampleRequest")
+      .def(nb::init<>())
+      .def_rw("width", &SampleRequest::width)
+      .def_rw("height", &SampleRequest::height)
+      .def_rw("frames", &SampleRequest::frames)
+      .def_rw("steps", &SampleRequest::steps)
+      .def_rw("seed", &SampleRequest::seed)
+      .def_rw("text_tokens", &SampleRequest::text_tokens)
+      .def_rw("text", &SampleRequest::text)
+      .def_rw("text_tags", &SampleRequest::text_tags)
+      .def_prop_rw(
+          "sampler", [](const SampleRequest& self) { return name_of(self.sampler); },
+          [](SampleRequest& self, std::string_view name) { self.sampler = h3::parse_sampler(name); })
+      .def_prop_rw(
+          "schedule",
+          [](const SampleRequest& self) { return name_of(self.schedule.value_or(h3::usual_schedule(self.sampler))); },
+          [](SampleRequest& self, std::string_view name) { self.schedule = h3::parse_schedule(name); })
+      .def_prop_rw(
+          "shift_video", [](const SampleRequest& self) { return self.shifts.video; },
+          [](SampleRequest& self, double shift) { self.shifts.video = shift; })
+      .def_prop_rw(
+          "shift_audio", [](const SampleRequest& self) { return self.shifts.audio; },
+          [](SampleRequest& self, double shift) { self.shifts.audio = shift; })
+      .def("read_text", [](SampleRequest& self, const std::string& path) { jobs::read_text(path, self); })
+      .def("read_condition",
+           [](SampleRequest& self, std::string_view kind, const std::string& path) {
+             self.conditions.push_back({h3::parse_condition_kind(kind), jobs::read_latents(path)});
+           })
+      .def(
+          "add_condition",
+          [](SampleRequest& self, std::string_view kind, const Tensor& video, const Tensor& audio) {
+            self.conditions.push_back({h3::parse_condition_kind(kind), {video, audio}});
+          },
+          nb::arg("kind"), nb::arg("video").none(), nb::arg("audio").none());
+  nb::class_<SampleJob>(module, "SampleJob").def_ro("settings", &SampleJob::settings);
+  nb::class_<SampleResult>(module, "SampleResult")
+      .def_prop_ro("video", [](const SampleResult& self) { return self.latents.video; })
+      .def_prop_ro("audio", [](const SampleResult& self) { return self.latents.audio; })
+      .def_ro("report", &SampleResult::report)
+      .def("save", [](const SampleResult& self, const std::string& path) { jobs::save_latents(path, self); });
+}
+
+void define_jobs(nb::class_<ResidentDenoiser>& model) {
+  const auto progress = nb::arg("progress").none();
+  model.def("make_job", &jobs::make_job, ReleaseGil())
+      .def(
+          "plan",
+          [](ResidentDenoiser& self, const SampleJob& job, const Name& fusion) {
+            return (fusion ? jobs::plan_comparison(self, job, *fusion) : jobs::plan_job(self, job)).to_json();
+          },
+          nb::arg("job"), nb::arg("fusion") = nb::none())
+      .def(
+          "sample",
+          [](ResidentDenoiser& self, const SampleJob& job, const Progress& report) {
+            return jobs::sample(self, job, jobs::plan_job(self, job), report);
+          },
+          nb::arg("job"), progress, ReleaseGil())
+      .def("compare_fusion", &jobs::compare_fusion, nb::arg("job"), nb::arg("fusion"), nb::arg("warmup_steps"),
+           progress, ReleaseGil())
+      .def("linear", &ResidentDenoiser::linear, ReleaseGil())
+      .def(
+          "tensor",
+          [](ResidentDenoiser& self, std::string_view name) {
+            return self.model().reader().dense(name, self.ctx().threads());
+          },
+          ReleaseGil());
+}
+
+void define_model(nb::module_& module) {
+  nb::class_<ResidentDenoiser> model(module, "H3Model");
+  model
+      .def(
+          "__init__",
+          [](ResidentDenoiser* self, const std::string& path, const jobs::Choices& choices) {
+            new (self) ResidentDenoiser(jobs::open_checkpoint(path, choices), choices);
+          },
+          ReleaseGil())
+      .def("describe", &ResidentDenoiser::describe)
+      .def("describe_run", &ResidentDenoiser::describe_run)
+      .def("set_max_memory", &ResidentDenoiser::set_max_memory, nb::arg("size").none())
+      .def("set_attention", &ResidentDenoiser::set_attention)
+      .def("set_fusion", &ResidentDenoiser::set_fusion)
+      .def("load_lora", &load_lora, nb::arg("name"), nb::arg("path"), nb::arg("strength"), nb::arg("alpha").none(),
+           nb::arg("qkv_order").none(), nb::arg("time_grid").none(), ReleaseGil())
+      .def("unload_lora", &ResidentDenoiser::unload_lora)
+      .def("set_loras", &ResidentDenoiser::set_loras)
+      .def("loras", &ResidentDenoiser::loras);
+  define_jobs(model);
+  nb::class_<jobs::BlockCall>(module, "H3Block")
+      .def(nb::init<ResidentDenoiser&, int64_t, const Tensor&, const Tensor&, const Tensor&>(), nb::keep_alive<1, 2>(),
+           ReleaseGil())
+      .def(
+          "__call__", [](const jobs::BlockCall& self, const Tensor& hidden) { return self(hidden); }, ReleaseGil());
+}
+
+const Bindings kH3([](nb::module_& module) {
+  define_request(module);
+  define_model(module);
+  module.def("require_writable",
+             [](const std::string& path) { const io::Staging trial(path, io::Staging::Kind::file); });
+  module.def("write_text_file", &io::write_text_file);
+});
+
+}  // namespace
+}  // namespace halfbyte::python

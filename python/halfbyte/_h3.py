@@ -1,0 +1,216 @@
+"""The MiniMax-H3 denoiser."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from halfbyte import _core
+from halfbyte._console import Progress
+from halfbyte._core import Error
+
+Report = dict[str, Any]
+FilePath = str | os.PathLike[str]
+Array = Any  # NumPy's, or that of any library with DLPack
+
+
+class SampleOptions(TypedDict, total=False):
+    """See `H3Model.sample`. None takes the default."""
+
+    width: int | None
+    height: int | None
+    frames: int | None
+    steps: int | None
+    seed: int | None
+    sampler: str | None
+    schedule: str | None
+    shift_video: float | None
+    shift_audio: float | None
+    text: FilePath | Array | None
+    text_tags: Array | None
+    text_tokens: int | None
+    conditions: Sequence[tuple[str, FilePath | Mapping[str, Array]]] | None
+
+
+class H3Model:
+    """An H3 denoiser, from `halfbyte.load`. Threads may share it; their calls take turns.
+
+    Its blocks reach the device when a call first needs them, and stay there.
+    """
+
+    def __init__(self, path: Path, choices: _core.Choices) -> None:
+        self._native = _core.H3Model(str(path), choices)
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        run = self._native.describe_run()
+        return f"<halfbyte.H3Model {self.info['path']} on {run['device']}, {run['dtype']}, {run['precision']}>"
+
+    @property
+    def info(self) -> Report:
+        """The sizes, and the QKV row order with its evidence."""
+        return dict(self._native.describe())
+
+    def sample(
+        self, *, output: FilePath | None = None, progress: Progress | None = None, **options: Unpack[SampleOptions]
+    ) -> Report:
+        """Returns what `halfbyte sample --json` prints, with the latents under "video" and "audio".
+
+        The options are that command's flags. `text` is a file or an array [tokens, width]. Each of `conditions` is a
+        kind ("first", "last", "image", "audio" or "video") with a file of latents, or with arrays under "video" and
+        "audio". `progress(done, total)` is called after each step.
+        """
+        with self._lock:
+            job = self._job(options, output)
+            return _finish(self._native.sample(job, _once_a_step(progress)), output)
+
+    def compare_fusion(
+        self,
+        name: str,
+        *,
+        warmup_steps: int = 1,
+        output: FilePath | None = None,
+        progress: Progress | None = None,
+        **options: Unpack[SampleOptions],
+    ) -> Report:
+        """Samples with the fusion `name` off and on. "equal" in the result says whether the latents are bit-equal."""
+        with self._lock:
+            job = self._job(options, output)
+            return _finish(self._native.compare_fusion(job, name, warmup_steps, _once_a_step(progress)), output)
+
+    def plan(self, **options: Unpack[SampleOptions]) -> Report:
+        """The memory that `sample` would use, without loading anything. Raises if it cannot fit."""
+        with self._lock:
+            return dict(self._native.plan(self._job(options, None)))
+
+    def load_lora(
+        self,
+        path: FilePath,
+        *,
+        name: str | None = None,
+        strength: float = 1.0,
+        alpha: float | None = None,
+        qkv_order: str | None = None,
+        time_grid: FilePath | None = None,
+    ) -> Report:
+        """Stacks a LoRA on the active ones and returns its receipt. `name` defaults to the file's, without suffix."""
+        grid = None if time_grid is None else os.fspath(time_grid)
+        name = Path(path).stem if name is None else name
+        with self._lock:
+            return dict(self._native.load_lora(name, os.fspath(path), strength, alpha, qkv_order, grid))
+
+    @property
+    def loras(self) -> dict[str, float]:
+        """The active LoRAs' strengths by name."""
+        with self._lock:
+            return dict(self._native.loras())
+
+    def set_loras(self, strengths: Mapping[str, float]) -> None:
+        """Makes exactly these of the loaded LoRAs active. With none, the results are the base model's, bit for bit."""
+        with self._lock:
+            self._native.set_loras(list(strengths.items()))
+
+    def unload_lora(self, name: str) -> None:
+        with self._lock:
+            self._native.unload_lora(name)
+
+    def set_fusion(self, name: str, on: bool) -> None:
+        """Switches "modulate_fusion", "swiglu_fusion" or "lora_producer_fusion". None changes a bit of a result."""
+        with self._lock:
+            self._native.set_fusion(name, on)
+
+    def set_attention(self, mode: str) -> None:
+        """Chooses "exact", "int8" or "int8-fp8" for the blocks' attention."""
+        with self._lock:
+            self._native.set_attention(mode)
+
+    def set_max_memory(self, size: int | str | None) -> None:
+        """Limits later runs to bytes or a size such as "8G"; None allows all that the device has."""
+        with self._lock:
+            self._native.set_max_memory(None if size is None else str(size))
+
+    def block(self, index: int, *, position_ids: Array, timesteps: Array, segments: Array) -> Callable[[Array], Array]:
+        """Block `index` as a function of hidden rows [rows, hidden], f32 or bf16, on the CPU or the model's GPU.
+
+        `position_ids` is [rows, 3] of (time, y, x). `timesteps` are the distinct 1 - sigma. `segments` are runs of
+        (start, stop, 3 * index in `timesteps` + tag), where the tags are 0 for video, 1 for text and 2 for audio.
+
+        The result is finished when the call returns, and has the input's dtype and device: a NumPy array for f32 on
+        the CPU, and otherwise an object for `from_dlpack`. Work that writes the input must be on the default stream,
+        or finished.
+        """
+        with self._lock:
+            native = _core.H3Block(self._native, index, _array(position_ids), _array(timesteps), _array(segments))
+
+        def run(hidden: Array) -> Array:
+            with self._lock:
+                return native(hidden)
+
+        return run
+
+    def linear(self, name: str, x: Array) -> Array:
+        """One layer, such as "blocks.0.mlp.fc1", with its LoRAs and in the model's precision, as float32 NumPy."""
+        with self._lock:
+            return self._native.linear(name, _array(x))
+
+    def tensor(self, name: str) -> Array:
+        """A tensor by its original name, dequantised and without LoRAs, as float32 NumPy.
+
+        Whatever the checkpoint's layout, QKV rows are [q; k; v] and those of fc1 are [gate; value].
+        """
+        with self._lock:
+            return self._native.tensor(name)
+
+    def _job(self, options: SampleOptions, output: FilePath | None) -> _core.SampleJob:
+        if output is not None:
+            _core.require_writable(os.fspath(output))
+        return self._native.make_job(_request(options))
+
+
+def _array(values: Array) -> Array:
+    if hasattr(values, "__dlpack__"):
+        return values
+    import numpy as np
+
+    return np.asarray(values)
+
+
+def _request(options: SampleOptions) -> _core.SampleRequest:
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if "text" in given and "text_tokens" in given:
+        raise Error("give either the text or a number of random text tokens, not both")
+    request = _core.SampleRequest()
+    for kind, latents in given.pop("conditions", ()):
+        if isinstance(latents, Mapping):
+            request.add_condition(kind, latents.get("video"), latents.get("audio"))
+        else:
+            request.read_condition(kind, os.fspath(latents))
+    if isinstance(given.get("text"), str | os.PathLike):
+        request.read_text(os.fspath(given.pop("text")))
+    if not 0 <= given.get("seed", 0) < 2**63:
+        raise Error(f"the seed must be from 0 to 2^63 - 1, not {given['seed']}")
+    for name, value in given.items():
+        if name not in SampleOptions.__annotations__:
+            raise TypeError(f"unknown option {name!r}: expected one of {', '.join(SampleOptions.__annotations__)}")
+        setattr(request, name, _array(value) if name in ("text", "text_tags") else value)
+    return request
+
+
+def _once_a_step(progress: Progress | None) -> Progress:
+    """The native job calls back after every block, with the steps done."""
+    reported = 0
+
+    def on_block(done: int, total: int) -> None:
+        nonlocal reported
+        if progress and done > reported:
+            reported = done
+            progress(done, total)
+
+    return on_block
+
+
+def _finish(result: _core.SampleResult, output: FilePath | None) -> Report:
+    if output is not None:
+        result.save(os.fspath(output))
+    return {**result.report, "video": result.video, "audio": result.audio}

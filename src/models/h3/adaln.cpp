@@ -1,0 +1,125 @@
+#include "models/h3/adaln.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "ops/elementwise.h"
+#include "ops/linear.h"
+#include "ops/prepare.h"
+
+namespace halfbyte::h3 {
+namespace {
+
+constexpr float kLongestPeriod = 10000;
+
+/// `table` spans t from 0 to 1 in equal steps; each result lies on the line between two of its rows.
+Tensor interpolate(const Tensor& table, const std::vector<float>& timesteps) {
+  Tensor rows = Tensor::empty({std::ssize(timesteps), table.cols()}, DType::f32);
+  for (int64_t m = 0; m < rows.rows(); ++m) {
+    const float place = std::clamp(timesteps[m], 0.0F, 1.0F) * static_cast<float>(table.rows() - 1);
+    const int64_t below = std::min(static_cast<int64_t>(place), table.rows() - 2);
+    const float share = place - static_cast<float>(below);
+    const auto* low = table.row<float>(below);
+    const auto* high = table.row<float>(below + 1);
+    for (int64_t k = 0; k < table.cols(); ++k) rows.row<float>(m)[k] = low[k] + share * (high[k] - low[k]);
+  }
+  return rows;
+}
+
+/// [cos(t f) | sin(t f)].
+Tensor sinusoid(const std::vector<float>& timesteps, int64_t width) {
+  const int64_t half = width / 2;
+  Tensor rows = Tensor::empty({std::ssize(timesteps), width}, DType::f32);
+  for (int64_t m = 0; m < rows.rows(); ++m) {
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = timesteps[m] * std::pow(kLongestPeriod, -static_cast<float>(i) / static_cast<float>(half));
+      rows.row<float>(m)[i] = std::cos(angle);
+      rows.row<float>(m)[half + i] = std::sin(angle);
+    }
+  }
+  return rows;
+}
+
+/// y += B A grid(t).
+void add_grid_pair(Context& ctx, const GridPair& update, const std::vector<float>& timesteps, const Tensor& y) {
+  nn::Branch branch = nn::join_branch({update.pair}, y.cols(), DType::f32);
+  QuantMatrix up = QuantMatrix::dense(branch.up);
+  for (QuantMatrix* matrix : {&branch.down, &up}) {
+    for (Tensor* tensor : matrix->tensors()) *tensor = ctx.upload(*tensor);
+  }
+  const Tensor features = ctx.upload(interpolate(update.grid, timesteps));
+  const Tensor narrow = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(features)), branch.down);
+  ops::linear(ctx, ops::prepare(ctx, RowSource::plain(narrow)), up, {.residual = {y}}, y);
+}
+
+Tensor project(const Model& model, const std::string& name, const TimeFeatures& time) {
+  Context& ctx = model.context();
+  Tensor y = model.layer(name)(ctx, RowSource::plain(time.features));
+  for (const GridPair& update : model.updates(name).grid_pairs) add_grid_pair(ctx, update, time.timesteps, y);
+  return y;
+}
+
+}  // namespace
+
+TimeFeatures time_features(const Model& model, const std::vector<float>& timesteps) {
+  Context& ctx = model.context();
+  if (model.config().is_pruned()) return {timesteps, ctx.upload(interpolate(model.reader().time_table(), timesteps))};
+  const Reader& reader = model.reader();
+  require(reader.has(reader.module("time_embedder.proj_in")), reader.checkpoint().path(), " has neither ", kTimeTable,
+          " nor a time embedder, so it cannot turn timesteps into AdaLN vectors");
+  // Taken first, so that the layers leave no hole before it in the arena.
+  const Tensor features = ctx.empty({std::ssize(timesteps), model.config().time_width}, DType::f32);
+  Tensor x = ctx.upload(sinusoid(timesteps, model.config().sinusoid_width));
+  for (const char* name : {"time_embedder.proj_in", "time_embedder.proj_out"}) {
+    x = ops::silu(ctx, model.layer(name)(ctx, RowSource::plain(x)));
+  }
+  ctx.copy(x, features);
+  return {timesteps, features};
+}
+
+Tensor block_adaln(const Model& model, int64_t index, const TimeFeatures& time) {
+  Context& ctx = model.context();
+  const Tensor vectors = ops::cast(ctx, project(model, cat(block_prefix(index), kAdaln), time), ctx.dtype());
+  return vectors.reshape({kTags * vectors.rows(), vectors.cols() / kTags});
+}
+
+AdalnTables::AdalnTables(const Model& model, const std::vector<float>& timesteps, const Poll& poll)
+    : timesteps_(timesteps) {
+  Context& ctx = model.context();
+  const TimeFeatures time = time_features(model, timesteps);
+  const int64_t count = std::ssize(timesteps);
+  const int64_t width = model.config().adaln_width();
+  blocks_ = Tensor::empty({count, model.config().blocks, width}, ctx.dtype());
+  for (int64_t index = 0; index < model.config().blocks; ++index) {
+    const Tensor vectors = ctx.download(block_adaln(model, index, time)).reshape({count, width});
+    copy(vectors, blocks_.slice_cols(index * width, (index + 1) * width));
+    if (poll) poll();
+  }
+  final_ = ctx.download(project(model, cat("final_layer.", kAdaln), time));
+}
+
+bool AdalnTables::has(const std::vector<float>& timesteps) const {
+  return std::includes(timesteps_.begin(), timesteps_.end(), timesteps.begin(), timesteps.end());
+}
+
+AdalnTables::Step AdalnTables::upload(Context& ctx, const std::vector<float>& timesteps) const {
+  HB_ASSERT(has(timesteps));
+  const int64_t count = std::ssize(timesteps);
+  const int64_t blocks = blocks_.dim(1);
+  const int64_t width = blocks_.dim(2);
+  const Step host{Tensor::empty({blocks, kTags * count, width / kTags}, blocks_.dtype()),
+                  Tensor::empty({count, final_.cols()}, DType::f32)};
+  for (int64_t m = 0; m < count; ++m) {
+    const int64_t row = std::lower_bound(timesteps_.begin(), timesteps_.end(), timesteps[m]) - timesteps_.begin();
+    copy(blocks_.slice_rows(row, row + 1).reshape({blocks, width}), host.blocks.slice_cols(m * width, (m + 1) * width));
+    copy(final_.slice_rows(row, row + 1), host.final.slice_rows(m, m + 1));
+  }
+  return {ctx.upload(host.blocks), ctx.upload(host.final)};
+}
+
+Tensor AdalnTables::Step::of_block(int64_t index) const {
+  return blocks.slice_rows(index, index + 1).reshape({blocks.dim(1), blocks.dim(2)});
+}
+
+}  // namespace halfbyte::h3

@@ -1,0 +1,47 @@
+// AdaLN depends on time alone, so a schedule's vectors are made before its first step. They are computed in f32.
+#pragma once
+
+#include <vector>
+
+#include "models/h3/model.h"
+
+namespace halfbyte::h3 {
+
+/// AdaLN's input at some timesteps.
+struct TimeFeatures {
+  std::vector<float> timesteps;
+  Tensor features;  ///< f32 [timesteps, time_width], on the device
+};
+
+/// silu(time_embedder(t)), or for a pruned model the row of its table at t.
+TimeFeatures time_features(const Model& model, const std::vector<float>& timesteps);
+
+/// A `BlockInputs::adaln` for block `index`: [`kTags` * timesteps, 6 * hidden] in the context's dtype.
+Tensor block_adaln(const Model& model, int64_t index, const TimeFeatures& time);
+
+/// The vectors of all blocks and of the final layer at a set of timesteps. They wait on the host, as each step
+/// needs few of them.
+class AdalnTables {
+ public:
+  /// The tables of one model call, on the device.
+  struct Step {
+    Tensor blocks;  ///< a row for each block
+    Tensor final;   ///< f32 [timesteps, 2 * hidden]: shift, then scale
+
+    Tensor of_block(int64_t index) const;
+  };
+
+  AdalnTables() = default;
+  /// Timesteps are distinct and ascending, here and below.
+  AdalnTables(const Model& model, const std::vector<float>& timesteps, const Poll& poll);
+
+  bool has(const std::vector<float>& timesteps) const;
+  Step upload(Context& ctx, const std::vector<float>& timesteps) const;
+
+ private:
+  std::vector<float> timesteps_;
+  Tensor blocks_;  ///< [timesteps, blocks, 18 * hidden]
+  Tensor final_;
+};
+
+}  // namespace halfbyte::h3

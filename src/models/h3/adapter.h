@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/json.h"
+#include "models/h3/reader.h"
+#include "nn/adapter.h"
+
+namespace halfbyte::h3 {
+
+struct AdapterOptions {
+  std::optional<double> alpha{};        ///< for every module, whatever the file says
+  std::optional<QkvOrder> qkv_order{};  ///< of the rows of a fused B
+  std::string time_grid{};              ///< a file with `silu_t_emb_grid`, for full-width AdaLN pairs on a pruned model
+};
+
+/// An AdaLN pair made for the full model. Its input, which a pruned model no longer has, is interpolated from `grid`.
+struct GridPair {
+  nn::LowRank pair;
+  Tensor grid;  ///< f32 [levels, inputs]
+};
+
+/// A bias's or a norm's weight gains scale * values.
+struct Offset {
+  Tensor values;
+  float scale = 1;
+};
+
+/// What adapters do to one module.
+struct Updates {
+  std::vector<nn::LowRank> pairs{};
+  std::vector<GridPair> grid_pairs{};
+  std::vector<Offset> offsets{};
+};
+
+/// A LoRA file with every tensor bound to a module of one model, on the host.
+class Adapter {
+ public:
+  /// Throws, naming it, for any tensor that cannot be bound.
+  Adapter(const std::string& path, const Reader& model, const AdapterOptions& options = {});
+
+  /// `file`, `dialect`, `tensors_found`, `tensors_bound`, `qkv_order` (of a fused B, else null) and `groups`: for each
+  /// distinct `rank`, `scale` and `scale_source`, the number of `modules`.
+  const Json& receipt() const { return receipt_; }
+  /// Appends what this adapter does to `module`, times `strength`.
+  void add_to(Updates& updates, std::string_view module, float strength) const;
+
+ private:
+  std::map<std::string, Updates, std::less<>> updates_;
+  Json receipt_;
+};
+
+struct ActiveAdapter {
+  std::shared_ptr<const Adapter> adapter;
+  float strength = 1;
+};
+
+}  // namespace halfbyte::h3

@@ -1,0 +1,223 @@
+#include "models/h3/layout.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "core/error.h"
+
+namespace halfbyte::h3 {
+namespace {
+
+constexpr int64_t kMostBlocks = 1024;
+
+/// The number that follows `stem` in `name`, or -1.
+int64_t index_after(std::string_view name, std::string_view stem) {
+  int64_t index = -1;
+  if (name.starts_with(stem)) std::from_chars(name.data() + stem.size(), name.data() + name.size(), index);
+  return index;
+}
+
+struct FirstBlock {
+  Layout layout;
+  int64_t index;
+};
+
+/// Finds a block by its AdaLN layer or its attention, in either naming and under any usual prefix.
+std::optional<FirstBlock> find_block(const io::Checkpoint& checkpoint) {
+  for (const char* prefix : {"", "model.diffusion_model.", "diffusion_model.", "transformer."}) {
+    for (const bool is_diffusers : {false, true}) {
+      const std::string stem = cat(prefix, is_diffusers ? "transformer_blocks." : "blocks.");
+      for (const std::string& layer : checkpoint.layers()) {
+        const int64_t index = index_after(layer, stem);
+        if (index < 0 || layer != cat(stem, index, is_diffusers ? ".attn.to_q" : ".attn.qkv_proj")) continue;
+        const std::string block = cat(stem, index, ".");
+        if (checkpoint.has_layer(cat(block, kAdaln)) || checkpoint.has(cat(prefix, kTimeTable)) ||
+            checkpoint.has_layer(cat(prefix, is_diffusers ? "audio_proj_in" : "audio_patch_proj"))) {
+          return FirstBlock{{prefix, is_diffusers}, index};
+        }
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// Reads sizes from shapes.
+class Sizes {
+ public:
+  Sizes(const io::Checkpoint& checkpoint, const Layout& layout) : checkpoint_(checkpoint), layout_(layout) {}
+
+  std::string name(std::string_view original, std::string_view diffusers) const {
+    return cat(layout_.prefix, layout_.has_diffusers_names ? diffusers : original);
+  }
+
+  int64_t count(const std::string& stem) const {
+    int64_t highest = -1;
+    for (const std::string& key : checkpoint_.names()) {
+      highest = std::max(highest, index_after(key, stem));
+      require(highest < kMostBlocks, checkpoint_.path(), ": ", key, " has a block number above ", kMostBlocks - 1);
+    }
+    return highest + 1;
+  }
+
+  /// Each leaves `size` alone if the checkpoint lacks the tensor.
+  void length(const std::string& key, int64_t& size) const {
+    if (checkpoint_.has(key)) size = positive(key, element_count(checkpoint_.shape(key)), 1);
+  }
+  void rows(const std::string& layer, int64_t& size, int64_t unit = 1) const {
+    if (checkpoint_.has_layer(layer)) size = positive(layer, checkpoint_.info(layer).rows, unit);
+  }
+  void cols(const std::string& layer, int64_t& size, int64_t unit = 1) const {
+    if (checkpoint_.has_layer(layer)) size = positive(layer, checkpoint_.info(layer).cols, unit);
+  }
+
+ private:
+  int64_t positive(const std::string& key, int64_t extent, int64_t unit) const {
+    require(extent > 0 && extent % unit == 0, checkpoint_.path(), ": ", key, " has an extent of ", extent,
+            ", but H3 needs a positive multiple of ", unit);
+    return extent / unit;
+  }
+
+  const io::Checkpoint& checkpoint_;
+  const Layout& layout_;
+};
+
+void read_time_sizes(const io::Checkpoint& checkpoint, const Sizes& sizes, Config& config) {
+  const std::string table = sizes.name(kTimeTable, kTimeTable);
+  config.time_table_rows = 0;
+  if (checkpoint.has(table)) {
+    const Shape& shape = checkpoint.shape(table);
+    require(shape.size() == 2 && shape[0] >= 2 && shape[1] > 0, checkpoint.path(), ": ", table, " is ", shape,
+            ", but must be a matrix of two rows or more");
+    config.time_table_rows = shape[0];
+    config.time_width = shape[1];
+    return;
+  }
+  const std::string first = sizes.name("time_embedder.proj_in", "time_embedder.linear_1");
+  sizes.cols(first, config.sinusoid_width, 2);
+  config.sinusoid_width *= 2;
+  sizes.rows(first, config.time_hidden);
+  sizes.rows(sizes.name("time_embedder.proj_out", "time_embedder.linear_2"), config.time_width);
+}
+
+/// What shapes cannot show comes from the configuration, if it is the denoiser's own.
+void read_constants(const Json& json, Config& config) {
+  if (!json["_class_name"].string_or("").starts_with("MiniMaxH3")) return;
+  const auto positive = [&](std::string_view key, double fallback) {
+    const double value = json[key].number_or(fallback);
+    require(value > 0, json[key].where(), " must be positive, not ", value);
+    return value;
+  };
+  config.norm_eps = static_cast<float>(positive("norm_eps", config.norm_eps));
+  config.qk_norm_eps = static_cast<float>(positive("qk_norm_eps", config.qk_norm_eps));
+  config.final_norm_eps = static_cast<float>(positive("final_norm_eps", config.final_norm_eps));
+  config.rope_base = positive("rope_theta", config.rope_base);
+  config.rope_frequencies =
+      json["rope_freq_dim"].integer_or(json["rope_inv_freq_len"].integer_or(config.rope_frequencies));
+  if (const Json& patch = json["patch_size"]; !patch.is_null()) {
+    Shape extents;
+    for (const Json& extent : patch.array()) extents.push_back(extent.integer());
+    require(extents == Shape{1, kPatch, kPatch}, patch.where(), " is ", extents, ", but only [1, 2, 2] is supported");
+  }
+}
+
+Config read_config(const io::Checkpoint& checkpoint, const Layout& layout, int64_t first_block) {
+  const Sizes sizes(checkpoint, layout);
+  const std::string stem = sizes.name("blocks.", "transformer_blocks.");
+  const auto in_block = [&](std::string_view original, std::string_view diffusers) {
+    return cat(stem, first_block, ".", layout.has_diffusers_names ? diffusers : original);
+  };
+  Config config;
+  read_constants(checkpoint.config(), config);
+  config.blocks = sizes.count(stem);
+  config.refiner_blocks = sizes.count(sizes.name("token_refiner.blocks.", "token_refiner.refiner_blocks."));
+  const std::string qkv = in_block("attn.qkv_proj", "attn.to_q");
+  sizes.cols(qkv, config.hidden);
+  sizes.rows(sizes.name("video_patch_proj", "proj_in"), config.hidden);
+  sizes.length(in_block("attn.q_norm.weight", "attn.norm_q.weight"), config.head_dim);
+  sizes.rows(qkv, config.heads, (layout.has_diffusers_names ? 1 : 3) * config.head_dim);
+  sizes.rows(in_block("mlp.fc1", "ff.net.0.proj"), config.ffn, 2);
+  sizes.cols(in_block(kAdaln, kAdaln), config.time_width);
+  sizes.cols(sizes.name("video_patch_proj", "proj_in"), config.video_channels, kPatch * kPatch);
+  sizes.cols(sizes.name("audio_patch_proj", "audio_proj_in"), config.audio_channels);
+  sizes.cols(sizes.name("condition_proj", "context_embedder"), config.text_width);
+  sizes.length(sizes.name(kRopeFrequencies, kRopeFrequencies), config.rope_frequencies);
+  read_time_sizes(checkpoint, sizes, config);
+  require(config.rope_frequencies > 0 && config.rope_frequencies <= config.head_dim / 6, checkpoint.path(), ": ",
+          config.rope_frequencies, " RoPE frequencies on three axes do not fit heads of ", config.head_dim);
+  return config;
+}
+
+void refuse_variants(const io::Checkpoint& checkpoint, const Layout& layout) {
+  for (const std::string& key : checkpoint.names()) {
+    require(key.find("attn.to_gate_compress") == std::string::npos, checkpoint.path(), ": ", key,
+            " is the gate of a sparse-attention variant of H3, which is not supported");
+  }
+  const Sizes sizes(checkpoint, layout);
+  const auto refuse_bank = [&](const std::string& head, int64_t width) {
+    int64_t rows = width;
+    sizes.rows(head, rows);
+    require(rows == width || rows % width != 0, checkpoint.path(), ": ", head, " has ", rows, " rows, a bank of ",
+            rows / width, " output heads for step distillation, which is not supported");
+  };
+  refuse_bank(sizes.name("final_layer.video_out", "proj_out"), layout.config.video_row_width());
+  refuse_bank(sizes.name("final_layer.audio_out", "audio_proj_out"), layout.config.audio_channels);
+}
+
+struct OrderEvidence {
+  std::optional<QkvOrder> order;
+  std::string reason;
+};
+
+OrderEvidence weigh_qkv_order(const io::Checkpoint& checkpoint, const Layout& layout) {
+  if (layout.config.is_pruned()) return {QkvOrder::banded, "adaln_t_table marks a ComfyUI file"};
+  const bool is_comfy = checkpoint.dialect() == io::Dialect::comfy;
+  if (checkpoint.config()["_class_name"].string_or("") == "MiniMaxH3DiTModel") {
+    if (!is_comfy || !checkpoint.is_single_file())
+      return {QkvOrder::interleaved, "config.json names MiniMaxH3DiTModel"};
+    return {std::nullopt, "it is quantised as ComfyUI's files are, but lies beside MiniMax's own config.json"};
+  }
+  if (is_comfy) return {QkvOrder::banded, "ComfyUI's quantisation markers"};
+  if (!checkpoint.is_single_file()) return {std::nullopt, "the folder has no config.json of MiniMax's"};
+  const auto has = [&](std::string_view layer) { return checkpoint.has_layer(cat(layout.prefix, layer)); };
+  if (has("video_patch_proj") && has("final_layer.video_out"))
+    return {QkvOrder::banded, "a whole model in one file, as ComfyUI has it"};
+  return {std::nullopt, "it holds only part of a model"};
+}
+
+void settle_qkv_order(const io::Checkpoint& checkpoint, std::optional<QkvOrder> chosen, Layout& layout) {
+  if (layout.has_diffusers_names) {
+    require(chosen != QkvOrder::interleaved, checkpoint.path(),
+            " stores q, k and v apart, so --qkv-order interleaved cannot apply");
+    layout.qkv_evidence = "q, k and v are stored apart";
+    return;
+  }
+  const OrderEvidence evidence = weigh_qkv_order(checkpoint, layout);
+  require(chosen || evidence.order, checkpoint.path(), ": the order of the QKV rows is unknown, as ", evidence.reason,
+          ". The wrong one gives noise without an error. Pass --qkv-order interleaved for tensors from MiniMax's "
+          "shards, or --qkv-order banded for tensors from a ComfyUI file");
+  layout.qkv_order = chosen.value_or(evidence.order.value_or(QkvOrder::banded));
+  layout.qkv_evidence = chosen ? "set by --qkv-order" : evidence.reason;
+  if (evidence.order && evidence.order != layout.qkv_order)
+    layout.qkv_evidence += cat(", against the evidence for ", name_of(*evidence.order), ": ", evidence.reason);
+}
+
+}  // namespace
+
+bool is_h3(const io::Checkpoint& checkpoint) { return find_block(checkpoint).has_value(); }
+
+void require_h3(const io::Checkpoint& checkpoint) {
+  require(is_h3(checkpoint), checkpoint.path(), " is not a MiniMax-H3 denoiser: it has no block with both ",
+          "attn.qkv_proj (or attn.to_q) and adaln_proj.linear");
+}
+
+Layout find_layout(const io::Checkpoint& checkpoint, std::optional<QkvOrder> chosen_order) {
+  require_h3(checkpoint);
+  const FirstBlock block = find_block(checkpoint).value_or(FirstBlock{});
+  Layout layout = block.layout;
+  layout.config = read_config(checkpoint, layout, block.index);
+  refuse_variants(checkpoint, layout);
+  settle_qkv_order(checkpoint, chosen_order, layout);
+  return layout;
+}
+
+}  // namespace halfbyte::h3

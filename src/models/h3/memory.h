@@ -1,0 +1,54 @@
+// What a run will hold on its device, worked out from the checkpoint's headers before anything is loaded.
+#pragma once
+
+#include "core/json.h"
+#include "models/h3/model.h"
+
+namespace halfbyte::h3 {
+
+struct Workload {
+  int64_t rows = 0;
+  int64_t text_rows = 0;
+  bool refines_text = false;
+  int64_t steps = 1;
+};
+
+struct MemoryPlan {
+  int64_t rows = 0;
+  int64_t blocks = 0;
+  int64_t resident_blocks = 0;
+  int64_t weight_bytes = 0;   ///< resident blocks, and the slots that the others pass through
+  int64_t adapter_bytes = 0;  ///< with the blocks' norms
+  int64_t work_bytes = 0;     ///< the arena: activations, tables and kernel scratch
+  int64_t runtime_bytes = 0;  ///< CUDA's own share of a GPU; on the CPU, the sampler's buffers and the AdaLN tables
+  int64_t pinned_bytes = 0;   ///< streamed blocks in host memory, which are not part of the total
+  int64_t limit_bytes = 0;
+
+  int64_t total_bytes() const { return weight_bytes + adapter_bytes + work_bytes + runtime_bytes; }
+  Json to_json() const;
+};
+
+/// Keeps as many blocks resident as fit both `max_bytes` (0 for no limit) and the device. It follows the context's
+/// present options and the model's present adapters. Throws, with the size that would do, if the run cannot fit.
+MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max_bytes);
+
+/// Loads or moves the blocks and reserves the arena, so that the run allocates no more.
+void apply_plan(Model& model, const MemoryPlan& plan, const Poll& poll = {});
+
+/// Measures a model's share of its device from the moment it is made.
+class MemoryMeter {
+ public:
+  explicit MemoryMeter(const Context& ctx);
+
+  /// On a GPU, the driver's figure for what has been taken since, plus CUDA's own share. Nothing is given back within
+  /// a run, so after one this is its peak. On the CPU, what the weights, the arena and the sampler hold.
+  int64_t bytes_in_use(const Model& model, const MemoryPlan& plan) const;
+
+ private:
+  int64_t free_at_start_ = 0;
+};
+
+/// Reads a size such as "8G", "7.5GB", "512M" or "8GiB". G is 10^9 and Gi is 2^30.
+int64_t parse_bytes(std::string_view text);
+
+}  // namespace halfbyte::h3

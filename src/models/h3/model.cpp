@@ -1,0 +1,171 @@
+#include "models/h3/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/error.h"
+#include "ops/attention.h"
+
+namespace halfbyte::h3 {
+namespace {
+
+using nn::WeightStore;
+
+std::vector<int64_t> block_bytes(const Reader& reader) {
+  std::vector<int64_t> bytes(reader.config().blocks);
+  for (int64_t index = 0; index < reader.config().blocks; ++index) {
+    for (const std::string_view layer : kBlockLayers) bytes[index] += reader.bytes(cat(block_prefix(index), layer));
+  }
+  return bytes;
+}
+
+Tensor with_offsets(const Tensor& base, const std::vector<Offset>& offsets) {
+  if (offsets.empty()) return base;
+  std::vector<float> values = base.floats();
+  for (const Offset& offset : offsets) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] += offset.scale * offset.values.data<float>()[i];
+  }
+  return Tensor::from(values);
+}
+
+}  // namespace
+
+Model::Model(Context& ctx, const io::Checkpoint& checkpoint, std::optional<QkvOrder> qkv_order)
+    : ctx_(ctx),
+      reader_(checkpoint, qkv_order),
+      store_(
+          ctx, block_bytes(reader_), [this](int64_t index) { return load_block(index); },
+          ctx.device().is_gpu() ? WeightStore::Source::host_copy : WeightStore::Source::loader),
+      fittings_(config().blocks) {
+  ops::check_attention_mode(ctx, ctx.options().attention, ctx.dtype(), config().head_dim);
+}
+
+void Model::set_adapters(std::vector<ActiveAdapter> adapters) {
+  for (const ActiveAdapter& active : adapters)
+    require(std::isfinite(active.strength), "a LoRA's strength must be finite");
+  ctx_.synchronize();
+  adapters_ = std::move(adapters);
+  fittings_.assign(fittings_.size(), std::nullopt);
+  fitting_bytes_held_ = 0;
+}
+
+Updates Model::updates(std::string_view module) const {
+  Updates all;
+  for (const ActiveAdapter& active : adapters_) active.adapter->add_to(all, module, active.strength);
+  return all;
+}
+
+int64_t Model::branch_bytes(std::string_view name) const {
+  const Module& module = reader_.module(name);
+  const int64_t rank = nn::joint_rank(updates(name).pairs);
+  if (rank == 0) return 0;
+  return rank * ((module.rows + module.cols) * element_bytes(dtype_of(module)) + 4) + 3 * WeightStore::kAlignment;
+}
+
+int64_t Model::layer_bytes(std::string_view name) const { return reader_.bytes(name) + branch_bytes(name); }
+
+int64_t Model::fitting_bytes() const {
+  int64_t total = 0;
+  for (int64_t index = 0; index < config().blocks; ++index) {
+    int64_t bytes = 8 * (config().hidden + config().head_dim) + 4 * WeightStore::kAlignment;
+    for (const std::string_view layer : kBlockLayers) bytes += branch_bytes(cat(block_prefix(index), layer));
+    total += nn::allocated_bytes(ctx_.device(), bytes);
+  }
+  return total;
+}
+
+Tensor Model::read_gain(std::string_view name) const { return with_offsets(reader_.gain(name), updates(name).offsets); }
+
+nn::Branch Model::read_branch(std::string_view name) const {
+  const Module& module = reader_.module(name);
+  return nn::join_branch(updates(name).pairs, module.rows, dtype_of(module));
+}
+
+BlockLayers Model::read_layers(const std::string& prefix) const {
+  const auto read = [&](int layer) {
+    return nn::Linear(ctx_, reader_.linear(cat(prefix, kBlockLayers.at(layer)), ctx_.threads()));
+  };
+  BlockLayers layers;
+  layers.qkv = read(0);
+  layers.out_proj = read(1);
+  layers.fc1 = read(2);
+  layers.fc2 = read(3);
+  return layers;
+}
+
+BlockFittings Model::read_fittings(const std::string& prefix) const {
+  const auto branch = [&](int layer) { return read_branch(cat(prefix, kBlockLayers.at(layer))); };
+  return {.norm1 = read_gain(prefix + "norm1"),
+          .norm2 = read_gain(prefix + "norm2"),
+          .q_norm = read_gain(prefix + "attn.q_norm"),
+          .k_norm = read_gain(prefix + "attn.k_norm"),
+          .qkv = branch(0),
+          .out_proj = branch(1),
+          .fc1 = branch(2),
+          .fc2 = branch(3)};
+}
+
+std::unique_ptr<nn::Weights> Model::load_block(int64_t index) {
+  auto layers = std::make_unique<BlockLayers>(read_layers(block_prefix(index)));
+  for (const nn::Linear* layer : {&layers->qkv, &layers->out_proj, &layers->fc1, &layers->fc2}) {
+    for (const Recipe recipe : layer->recipes()) {
+      if (std::find(recipes_.begin(), recipes_.end(), recipe) == recipes_.end()) recipes_.push_back(recipe);
+    }
+  }
+  return layers;
+}
+
+const BlockFittings& Model::fittings(int64_t index) {
+  std::optional<BlockFittings>& kept = fittings_[index];
+  if (kept) return *kept;
+  BlockFittings made = read_fittings(block_prefix(index));
+  fitting_bytes_held_ += nn::move_together(made.tensors(), ctx_.device());
+  return kept.emplace(std::move(made));
+}
+
+void Model::place(int64_t resident, const Poll& poll) {
+  const auto after_block = [&](int64_t /*done*/) {
+    if (poll) poll();
+  };
+  store_.place(resident, after_block);
+  for (int64_t index = 0; index < config().blocks; ++index) {
+    fittings(index);
+    after_block(index + 1);
+  }
+}
+
+Block Model::block(int64_t index, int64_t next) {
+  require(index >= 0 && index < config().blocks, reader_.checkpoint().path(), " has no block ", index, ": its last is ",
+          config().blocks - 1);
+  const BlockFittings& rest = fittings(index);
+  return {config(), dynamic_cast<const BlockLayers&>(store_.borrow(index, next)), rest};
+}
+
+void Model::upload(const std::vector<Tensor*>& tensors) const {
+  for (Tensor* tensor : tensors) *tensor = ctx_.upload(*tensor);
+}
+
+Block Model::refiner_block(int64_t index) const {
+  BlockLayers layers = read_layers(refiner_prefix(index));
+  BlockFittings rest = read_fittings(refiner_prefix(index));
+  upload(layers.tensors());
+  upload(rest.tensors());
+  return {config(), std::move(layers), std::move(rest)};
+}
+
+nn::Linear Model::layer(std::string_view name) const {
+  require(reader_.module(name).kind != Module::Kind::gain, name, " is a norm, not a linear layer");
+  std::vector<LinearWeights> parts = reader_.linear(name, ctx_.threads());
+  parts[0].bias = with_offsets(parts[0].bias, updates(name).offsets);
+  nn::Linear linear(ctx_, parts);
+  nn::Branch branch = read_branch(name);
+  upload(linear.tensors());
+  upload(nn::tensors_of(branch));
+  linear.set_branch(branch);
+  return linear;
+}
+
+Tensor Model::gain(std::string_view name) const { return ctx_.upload(read_gain(name)); }
+
+}  // namespace halfbyte::h3

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/h3/adapter.h"
+#include "models/h3/block.h"
+#include "models/h3/reader.h"
+
+namespace halfbyte::h3 {
+
+/// Called between pieces of work. It may be empty, and may throw to stop the run.
+using Poll = std::function<void()>;
+
+/// A denoiser's weights on one context, under the active adapters. Opening reads only headers.
+///
+/// The blocks live in a weight store. All else is small or is needed once a run, so it is read from the checkpoint
+/// into the context's arena when asked for, and leaves with its last copy.
+class Model {
+ public:
+  Model(Context& ctx, const io::Checkpoint& checkpoint, std::optional<QkvOrder> qkv_order = {});
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  Context& context() const { return ctx_; }
+  const Reader& reader() const { return reader_; }
+  const Config& config() const { return reader_.config(); }
+  const nn::WeightStore& store() const { return store_; }
+  /// The recipes of the blocks loaded so far.
+  const std::vector<Recipe>& recipes() const { return recipes_; }
+
+  void set_adapters(std::vector<ActiveAdapter> adapters);
+  Updates updates(std::string_view module) const;
+  /// A bound on the device memory of all blocks' norms and adapter branches; and what they hold now.
+  int64_t fitting_bytes() const;
+  int64_t fitting_bytes_held() const { return fitting_bytes_held_; }
+
+  /// Loads every block, the first `resident` to stay on the device, so that a step allocates nothing.
+  void place(int64_t resident, const Poll& poll = {});
+  /// Good for work queued before the next call. `next` is the block that will be asked for then, if that is known.
+  Block block(int64_t index, int64_t next = -1);
+
+  /// These are in the arena.
+  Block refiner_block(int64_t index) const;
+  nn::Linear layer(std::string_view name) const;
+  Tensor gain(std::string_view name) const;
+  /// A bound on what `layer` takes from the arena.
+  int64_t layer_bytes(std::string_view name) const;
+
+ private:
+  DType dtype_of(const Module& module) const { return module.runs_in_f32() ? DType::f32 : ctx_.dtype(); }
+  int64_t branch_bytes(std::string_view name) const;
+  Tensor read_gain(std::string_view name) const;
+  nn::Branch read_branch(std::string_view name) const;
+  BlockLayers read_layers(const std::string& prefix) const;
+  BlockFittings read_fittings(const std::string& prefix) const;
+  std::unique_ptr<nn::Weights> load_block(int64_t index);
+  const BlockFittings& fittings(int64_t index);
+  void upload(const std::vector<Tensor*>& tensors) const;
+
+  Context& ctx_;
+  Reader reader_;
+  nn::WeightStore store_;
+  std::vector<ActiveAdapter> adapters_;
+  std::vector<std::optional<BlockFittings>> fittings_;
+  int64_t fitting_bytes_held_ = 0;
+  std::vector<Recipe> recipes_;
+};
+
+}  // namespace halfbyte::h3

@@ -1,0 +1,63 @@
+// Every module of the denoiser that has weights, under both of its names. The original names are the ones used here.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "models/h3/config.h"
+
+namespace halfbyte::h3 {
+
+/// How the rows of a fused QKV weight run: [q; k; v], or q, k and v of each head in turn.
+enum class QkvOrder : uint8_t { banded, interleaved };
+
+std::string_view name_of(QkvOrder order);
+QkvOrder parse_qkv_order(std::string_view text);
+
+struct Module {
+  enum class Kind : uint8_t {
+    gain,        ///< a norm's weight, [rows]
+    qkv,         ///< diffusers has three layers for it
+    fc1,         ///< diffusers has its halves the other way round
+    projection,  ///< the other two layers of a block
+    text_in,     ///< this and the kinds below have a bias
+    adaln,       ///< this and the kind below run in f32
+    precise,
+  };
+
+  std::string name;
+  std::vector<std::string> diffusers_names;
+  Kind kind;
+  int64_t rows;
+  int64_t cols = 0;
+
+  bool has_bias() const { return kind >= Kind::text_in; }
+  bool runs_in_f32() const { return kind >= Kind::adaln; }
+};
+
+constexpr std::string_view kTimeTable = "adaln_t_table";
+constexpr std::string_view kRopeFrequencies = "rope.inv_freq";
+/// Under a block's prefix, in the order in which they run.
+constexpr std::array<std::string_view, 4> kBlockLayers{"attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"};
+constexpr std::string_view kAdaln = "adaln_proj.linear";
+
+std::string block_prefix(int64_t index);
+std::string refiner_prefix(int64_t index);
+
+std::vector<Module> modules_of(const Config& config);
+
+/// base^(-i / count), for a checkpoint that does not store them.
+std::vector<float> usual_rope_frequencies(const Config& config);
+
+/// Rows `begin` to `end`.
+struct RowRun {
+  int64_t begin;
+  int64_t end;
+};
+
+/// The runs that, joined, put a file's rows of `module` in our order: banded, and [gate; value]. Empty if they are.
+std::vector<RowRun> reordering(const Module& module, const Config& config, bool has_diffusers_name, QkvOrder order);
+
+}  // namespace halfbyte::h3

@@ -1,0 +1,182 @@
+#include "models/h3/packing.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/choice.h"
+
+namespace halfbyte::h3 {
+namespace {
+
+/// Time is counted in audio steps, 40 a second, and there are 24 frames a second.
+constexpr double kFrameTime = 5.0 / 3;
+
+/// The time that the first `count` latent frames cover. One in five holds a single frame, the others four.
+double duration(int64_t count) {
+  double time = 0;
+  for (int64_t frame = 0; frame < count; ++frame) time += kFrameTime * (frame % 5 == 0 ? 1 : 4);
+  return time;
+}
+
+/// The positions of the patches along a side of `pixels`, centred so that every frame covers an area of 32 x 32.
+std::vector<double> axis(int64_t pixels, const LatentSize& frame) {
+  const double share = static_cast<double>(pixels) / std::sqrt(static_cast<double>(frame.height * frame.width));
+  const int64_t count = pixels / kPatch;
+  std::vector<double> positions(count);
+  for (int64_t j = 0; j < count; ++j) {
+    positions[j] = 32 * ((1 - share) / 2 + static_cast<double>(j) * share / static_cast<double>(count));
+  }
+  return positions;
+}
+
+void check_condition(const Condition& condition, size_t index, const LatentSize& target) {
+  const std::string what = cat("condition ", index, " (", name_of(condition.kind), ")");
+  const LatentSize size = size_of(condition.latents);
+  if (condition.kind == ConditionKind::audio) {
+    require(size.audio_steps > 0 && size.frames == 0, what, " must have audio latents and no video");
+    return;
+  }
+  require(size.frames > 0, what, " has no video latents");
+  if (condition.kind == ConditionKind::video) return;
+  require(size.frames == 1, what, " must be one latent frame, not ", size.frames);
+  require(size.audio_steps == 0, what, " cannot have audio");
+  require(condition.kind == ConditionKind::image || (size.height == target.height && size.width == target.width), what,
+          " is ", size.width, " x ", size.height, " latent pixels, but the clip is ", target.width, " x ",
+          target.height);
+}
+
+}  // namespace
+
+std::string_view name_of(ConditionKind kind) {
+  return std::array{"first", "last", "image", "audio", "video"}.at(static_cast<size_t>(kind));
+}
+
+ConditionKind parse_condition_kind(std::string_view text) {
+  using enum ConditionKind;
+  return parse_choice("condition", text, {first, last, image, audio, video});
+}
+
+Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions,
+                 const LatentSize& target) {
+  for (const Tag tag : text_tags) add_row(tag, static_cast<double>(rows()), 0, 0);
+  end_segment(Role::text, 0);
+
+  // References come first on the clock, and keyframes stand within the clip that follows them.
+  std::vector<double> origins;
+  auto clock = static_cast<double>(rows());
+  for (size_t index = 0; index < conditions.size(); ++index) {
+    check_condition(conditions[index], index, target);
+    const ConditionKind kind = conditions[index].kind;
+    const LatentSize size = size_of(conditions[index].latents);
+    origins.push_back(clock);
+    if (kind == ConditionKind::image) clock += 1;
+    if (kind == ConditionKind::audio || kind == ConditionKind::video)
+      clock += std::max(static_cast<double>(size.audio_steps), duration(size.frames));
+  }
+  for (size_t index = 0; index < conditions.size(); ++index) {
+    const ConditionKind kind = conditions[index].kind;
+    const LatentSize size = size_of(conditions[index].latents);
+    double origin = origins[index];
+    if (kind == ConditionKind::first) origin = clock;
+    if (kind == ConditionKind::last) origin = clock + duration(target.frames) - kFrameTime;
+    if (size.audio_steps > 0)
+      add_audio(Role::audio_condition, index, size.audio_steps, size.frames > 0 ? size : target, origin);
+    if (size.frames > 0) add_video(Role::video_condition, index, size, origin);
+  }
+  add_audio(Role::audio, 0, target.audio_steps, target, clock);
+  add_video(Role::video, 0, target, clock);
+}
+
+void Packing::add_row(Tag tag, double time, double y, double x) {
+  tags_.push_back(tag);
+  for (const double position : {time, y, x}) positions_.push_back(static_cast<float>(position));
+}
+
+void Packing::end_segment(Role role, size_t condition) {
+  segments_.push_back({role, segments_.empty() ? 0 : segments_.back().end, rows(), condition});
+}
+
+void Packing::add_video(Role role, size_t condition, const LatentSize& size, double origin) {
+  const std::vector<double> ys = axis(size.height, size);
+  const std::vector<double> xs = axis(size.width, size);
+  for (int64_t frame = 0; frame < size.frames; ++frame) {
+    const double time = origin + duration(frame);
+    for (const double y : ys) {
+      for (const double x : xs) add_row(Tag::video, time, y, x);
+    }
+  }
+  end_segment(role, condition);
+}
+
+void Packing::add_audio(Role role, size_t condition, int64_t steps, const LatentSize& frame, double origin) {
+  const std::vector<double> xs = axis(frame.width, frame);
+  for (const double x : {xs.front(), xs.back()}) {
+    for (int64_t step = 0; step < steps; ++step) add_row(Tag::audio, origin + static_cast<double>(step), 0, x);
+  }
+  end_segment(role, condition);
+}
+
+std::vector<float> Packing::timesteps(const Sigmas& sigmas) const {
+  std::vector<float> distinct;
+  distinct.reserve(segments_.size());
+  for (const Segment& segment : segments_) distinct.push_back(timestep_of(segment.role, sigmas));
+  std::sort(distinct.begin(), distinct.end());
+  distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
+  return distinct;
+}
+
+RowTimes Packing::times(const Sigmas& sigmas) const {
+  RowTimes times{timesteps(sigmas), {}};
+  const std::vector<float>& distinct = times.timesteps;
+  for (const Segment& segment : segments_) {
+    const auto index =
+        std::find(distinct.begin(), distinct.end(), timestep_of(segment.role, sigmas)) - distinct.begin();
+    for (int64_t row = segment.begin; row < segment.end; ++row) {
+      times.adaln_rows.push_back(static_cast<int32_t>(kTags * index + static_cast<int64_t>(tags_[row])));
+    }
+  }
+  return times;
+}
+
+int64_t packed_rows(int64_t text_rows, const std::vector<Condition>& conditions, const LatentSize& target) {
+  int64_t rows = text_rows + target.audio_rows() + target.video_rows();
+  for (size_t index = 0; index < conditions.size(); ++index) {
+    check_condition(conditions[index], index, target);
+    const LatentSize size = size_of(conditions[index].latents);
+    rows += size.audio_rows() + size.video_rows();
+  }
+  return rows;
+}
+
+float timestep_of(Role role, const Sigmas& sigmas) {
+  const auto video = static_cast<float>(1 - sigmas.video);
+  switch (role) {
+    case Role::video_condition:
+      return std::max(video, kVisualConditionTime);
+    case Role::audio_condition:
+      return 1;
+    case Role::audio:
+      return static_cast<float>(1 - sigmas.audio);
+    default:
+      return video;
+  }
+}
+
+Tensor rope_rotation(const Tensor& positions, const std::vector<float>& frequencies, ThreadPool& threads) {
+  const std::vector<float> values = positions.floats();
+  Tensor rotation = Tensor::empty({positions.rows(), 3 * std::ssize(frequencies), 2}, DType::f32);
+  threads.run(positions.rows(), [&](int64_t row, int /*worker*/) {
+    auto* pair = rotation.row<float>(row);
+    for (int64_t axis_index = 0; axis_index < 3; ++axis_index) {
+      for (const float frequency : frequencies) {
+        const float angle = values[3 * row + axis_index] * frequency;
+        *pair++ = std::cos(angle);
+        *pair++ = std::sin(angle);
+      }
+    }
+  });
+  return rotation;
+}
+
+}  // namespace halfbyte::h3
