@@ -1,0 +1,69 @@
+# `make demo` and `make test` set up .venv and build what they need. Both need a C++20 compiler and Python 3.11 or later.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+# The GPU kernels take minutes to compile, so by default only a machine with a GPU gets them. CUDA=ON insists.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+# With "dev reference", the tests also compare with transformers, diffusers and others: a download of several GB.
+EXTRAS ?= dev
+CMAKE_FLAGS ?=
+PROMPT ?= Explain in a few sentences why the sky is blue.
+
+BIN := $(abspath $(VENV))/bin
+RUN := PATH="$(BIN):$$PATH"
+DEMO_SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_MODEL := $(BUILD)/SmolLM2-135M-Instruct-NVFP4
+CXX_FILES = $(shell find src include python/bindings examples tests benchmarks -type f \
+	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
+
+.PHONY: demo test lint package configure
+.NOTPARALLEL:
+
+demo: package
+	test -d $(DEMO_MODEL) || $(RUN) halfbyte convert $(DEMO_SOURCE) --to nvfp4 -o $(DEMO_MODEL)
+	$(RUN) halfbyte generate $(DEMO_MODEL) --prompt "$(PROMPT)" --max-tokens 200
+
+test: TESTS = ON
+test: $(EXTRAS:%=$(VENV)/.has-%) package
+	$(RUN) cmake --build $(BUILD)
+	$(BUILD)/tests/cpp/halfbyte_tests --gtest_brief=1
+	$(RUN) pytest -q
+
+lint: TESTS = ON
+lint: $(VENV)/.has-dev package
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(RUN) ruff format --check .
+	$(RUN) ruff check .
+	$(RUN) mypy
+	@set -- $(filter %.cpp,$(CXX_FILES)); for file; do grep -q "/$$file\"" $(BUILD)/compile_commands.json && echo $$file; done \
+		| xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-w
+
+# Builds the extension in place, and makes it `import halfbyte` and the `halfbyte` command of .venv.
+package: configure
+	$(RUN) cmake --build $(BUILD) --target python_in_place
+	@cp $(BUILD)/bin/halfbyte "$(BIN)/halfbyte"
+	@echo "$(CURDIR)/python" > "$$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')/halfbyte.pth"
+
+configure: $(VENV)/.has-base
+	$(RUN) CMAKE_GENERATOR=Ninja cmake -B $(BUILD) -DPython_EXECUTABLE="$(BIN)/python" -DHALFBYTE_PYTHON=ON \
+		-DHALFBYTE_CUDA=$(CUDA) -DHALFBYTE_TESTS=$(or $(TESTS),OFF) $(CMAKE_FLAGS)
+
+# Installs the requirements that a Python expression picks from pyproject.toml, which it knows as `toml`.
+install_from_pyproject = "$(BIN)/python" -c 'import tomllib; toml = tomllib.load(open("pyproject.toml", "rb")); \
+	print(*$(1), sep="\n")' > $@.txt && "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-compile -r $@.txt
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("halfbyte needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.has-base: pyproject.toml | $(VENV)/pyvenv.cfg
+	@echo "Installing the build tools and dependencies into $(VENV)"
+	@$(call install_from_pyproject,(toml["build-system"]["requires"] + toml["project"]["dependencies"] + ["ninja"]))
+	@$(RUN) cmake --version 2>/dev/null | grep -Eq 'version (3\.(2[5-9]|3)|[4-9])' || "$(BIN)/python" -m pip install --quiet cmake
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	@echo "Installing the [$*] extra into $(VENV)"
+	@$(call install_from_pyproject,toml["project"]["optional-dependencies"]["$*"])
+	@touch $@

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "halfbyte/error.h"
+
+namespace halfbyte {
+
+/// What to write, in the words of the `convert` command's flags. An empty string takes the command's default.
+struct ConvertOptions {
+  std::string to{};       ///< "nvfp4", "mxfp4" or "bf16"
+  std::string dialect{};  ///< "modelopt", "compressed-tensors", "comfy" or "quark"
+  std::string layout{};   ///< settles a source whose tensors fit several dialects
+  bool quantize_head = false;
+  bool quantize_embedding = false;
+  int threads = 0;  ///< 0 for every core
+};
+
+/// Quantises the checkpoint at `source`, or changes its dialect. `output` appears whole or not at all.
+/// Returns the JSON object that `halfbyte convert --json` prints. Bad input throws `Error`.
+std::string convert(const std::string& source, const std::string& output, const ConvertOptions& options = {});
+
+}  // namespace halfbyte

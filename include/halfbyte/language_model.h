@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "halfbyte/error.h"
+#include "halfbyte/sampling.h"
+
+namespace halfbyte {
+
+/// How to run, in the words of the command's flags. An empty string takes the model's default for the device.
+struct LoadOptions {
+  std::string device{};     ///< "auto", "cpu", "cuda" or "cuda:N"
+  std::string dtype{};      ///< "f32" or "bf16"
+  std::string precision{};  ///< "w4a16", "w4a8" or "w4a4"
+  std::string recipe{};     ///< which w4a8: "int8-block", "int8-hadamard" or "e4m3-token"
+  std::string kernels{};    ///< "best", "portable", "generic" or "reference"
+  std::string layout{};     ///< settles a checkpoint whose tensors fit several dialects
+  int threads = 0;          ///< 0 for every core
+};
+
+struct GenerateOptions {
+  Sampling sampling{};
+  int64_t max_tokens = INT64_MAX;
+  /// Gets each new token but the one that ends the text. Returning false stops the generation.
+  std::function<bool(int32_t id)> on_token{};
+};
+
+/// A Llama or Qwen3 model on its device, working on token ids. One thread uses it at a time. Bad input throws `Error`.
+class LanguageModel {
+ public:
+  /// `path` is a folder, or a safetensors file with its config.json beside it.
+  explicit LanguageModel(const std::string& path, const LoadOptions& options = {});
+  LanguageModel(LanguageModel&& other) noexcept;
+  LanguageModel& operator=(LanguageModel&& other) noexcept;
+  ~LanguageModel();
+
+  int64_t vocabulary() const;
+  /// The device, dtype, precision, recipes and kernels of the work so far, as a JSON object.
+  std::string describe_run() const;
+
+  /// The tokens that follow `prompt`, up to and with the model's end of text.
+  std::vector<int32_t> generate(std::span<const int32_t> prompt, const GenerateOptions& options = {});
+  /// Row-major [ids, vocabulary]: row i predicts the token after ids[i].
+  std::vector<float> logits(std::span<const int32_t> ids);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace halfbyte

@@ -1,0 +1,17 @@
+#include "halfbyte/convert.h"
+
+#include "jobs/convert.h"
+
+namespace halfbyte {
+
+std::string convert(const std::string& source, const std::string& output, const ConvertOptions& options) {
+  jobs::ConvertOptions settings{.quantize_head = options.quantize_head,
+                                .quantize_embedding = options.quantize_embedding,
+                                .threads = options.threads};
+  if (!options.to.empty()) settings.format = jobs::parse_target_format(options.to);
+  if (!options.dialect.empty()) settings.dialect = io::parse_dialect(options.dialect);
+  const io::Checkpoint checkpoint(source, io::parse_layout(options.layout.empty() ? "auto" : options.layout));
+  return jobs::convert(checkpoint, output, settings).dump();
+}
+
+}  // namespace halfbyte
