@@ -42,13 +42,19 @@ Packed pack(Context& ctx, const PreparedRows& x, int64_t rows, Method method, in
 void multiply(Context& ctx, const ProductArgs& args) {
   const Routines& simd = routines(ctx);
   const int64_t rows = args.x.rows;
+  const int64_t threads = ctx.threads().size();
   const int64_t tiles = ceil_div(args.w.rows, kTileRows);
-  const int64_t wanted = int64_t{ctx.threads().size()} * (rows < kFewestSplitRows ? 4 : 16);
-  const int64_t tile_parts = std::min(tiles, wanted);
+  const bool is_few = rows < kFewestSplitRows;
+  // A few rows are bound by memory, which wants long streams; many rows gain more from tasks that end together.
+  const int64_t unit = is_few && tiles >= kStreams * threads ? kStreams : 1;
+  const int64_t units = ceil_div(tiles, unit);
+  const int64_t tile_parts = std::min(units, threads * (is_few ? 2 : 32));
   const int64_t row_parts =
-      std::max(ceil_div(rows, kMostProductRows), std::min(rows / kFewestSplitRows, ceil_div(wanted / 2, tile_parts)));
+      std::max(ceil_div(rows, kMostProductRows), std::min(rows / kFewestSplitRows, ceil_div(8 * threads, tile_parts)));
   ctx.threads().run(row_parts * tile_parts, [&](int64_t task, int /*worker*/) {
-    simd.multiply(args, part_of(rows, row_parts, task / tile_parts), part_of(tiles, tile_parts, task % tile_parts));
+    const Range own = part_of(units, tile_parts, task % tile_parts);
+    simd.multiply(args, part_of(rows, row_parts, task / tile_parts),
+                  {own.begin * unit, std::min(tiles, own.end * unit)});
   });
 }
 

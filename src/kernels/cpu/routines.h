@@ -79,11 +79,14 @@ struct HeadArgs {
 /// How a product is summed: FP4 weights by 8-bit integers, FP4 weights by f32, or row-major weights by f32.
 enum class Method : uint8_t { fp4_int8, fp4_wide, dense };
 
+/// Products take FP4 codes doubled and E4M3 scales divided by 256. This factor puts that right.
+HB_HD constexpr float fp4_unit(int64_t block_cols) { return block_cols == kNvfp4Block ? 128 : 0.5F; }
+
 /// Thirty-two activations as the integer product reads them.
 struct Int8Block {
   int8_t codes[kTileCols];  ///< of every 8 columns, the even ones and then the odd ones, as the weights' nibbles come
   int32_t seeds[2];         ///< for each weight block: the sum to start from, which cancels the weights' offset
-  float scales[2];          ///< for each weight block
+  float scales[2];          ///< for each weight block, times `fp4_unit`
 };
 
 /// The columns that a method takes at a time. Their weights, once decoded, fill half of a 32 KB first-level cache.
@@ -110,6 +113,10 @@ struct PackedInput {
 
 /// The most rows that one call of `Routines::multiply` takes.
 constexpr int64_t kMostProductRows = 256;
+
+/// Tiles that a product of a few rows reads side by side. One core of Zen 3 gets 13 GB/s from one stream of memory,
+/// with any prefetch distance, and 18 GB/s from four.
+constexpr int64_t kStreams = 4;
 
 struct ProductArgs {
   PackedInput x;

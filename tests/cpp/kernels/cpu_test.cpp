@@ -70,7 +70,7 @@ TEST_P(CpuKernels, ReportTheirInstructionSetAndMethod) {
   EXPECT_EQ(one_thread.uses(), expected);
 }
 
-// The sizes cross every boundary: registers or panel, each count of left-over rows, chunks, tasks and slabs.
+// The sizes cross every boundary: streams, registers or panel, each count of left-over rows, chunks, tasks and slabs.
 TEST_P(CpuKernels, ARowOfAProductHasTheSameBitsInAnyBatchAndOnAnyThreads) {
   const std::pair<Format, Recipe> cases[] = {
       {Format::nvfp4, Recipe::int8_block}, {Format::mxfp4, Recipe::int8_block},    {Format::nvfp4, Recipe::wide},
@@ -78,9 +78,9 @@ TEST_P(CpuKernels, ARowOfAProductHasTheSameBitsInAnyBatchAndOnAnyThreads) {
       {Format::nvfp4, Recipe::e4m3_token}, {Format::mxfp4, Recipe::int8_hadamard}, {Format::dense, Recipe::wide},
       {Format::fp8, Recipe::wide}};
   const Tensor x = random_normal({530, 608});
-  const Epilogue all{random_normal({75}), random_normal({530, 12}), random_normal({75, 12})};
+  const Epilogue all{random_normal({555}), random_normal({530, 12}), random_normal({555, 12})};
   for (const auto& [format, recipe] : cases) {
-    const QuantMatrix w = random_matrix(format, 75, 608);
+    const QuantMatrix w = random_matrix(format, 555, 608);
     const Tensor y = product(many_threads, x, w, recipe, all);
     for (int64_t rows = 1, begin = 530; rows <= 15; begin -= 3 * rows++) {
       const Epilogue some{all.bias, all.branch_input.slice_rows(begin - rows, begin), all.branch_weight};

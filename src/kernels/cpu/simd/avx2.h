@@ -70,10 +70,7 @@ HB_HD Floats doubled_code(Ints words, int column) {
 
 /// Two products are at most 2 * 24 * 128, so `maddubs` never saturates.
 HB_HD Ints add_products(Ints sums, Ints codes, Ints inputs) {
-  __m256i result = _mm256_add_epi16(native(sums), _mm256_maddubs_epi16(native(codes), native(inputs)));
-  // Left free to reorder these additions, the compiler computes all products first and spills them.
-  asm("" : "+x"(result));
-  return ints(result);
+  return in_register(ints(_mm256_add_epi16(native(sums), _mm256_maddubs_epi16(native(codes), native(inputs)))));
 }
 
 HB_HD Ints finish_sums(Ints sums) { return ints(_mm256_madd_epi16(native(sums), _mm256_set1_epi16(1))); }

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int64_t kChunkCols = chunk_cols(Method::dense);
 constexpr int64_t kOutputs = 4;
+constexpr int64_t kAheadBytes = 512;  // measured on Zen 3
 constexpr int64_t kWidenedOutputs = 8;
 
 struct StoredBf16 {
@@ -16,22 +17,21 @@ struct StoredBf16 {
   int64_t stride_bytes;
 
   HB_HD Floats at(int64_t output, int64_t col) const { return load_bf16(first + output * stride_bytes + 2 * col); }
-  // The same columns of the next outputs: a row is too short for the processor to find the stream by itself.
   HB_HD void fetch(int64_t output, int64_t col) const {
-    prefetch(first + output * stride_bytes + 2 * col, kOutputs * stride_bytes, kCacheLineBytes);
+    prefetch(first + output * stride_bytes + 2 * col, kAheadBytes, kCacheLineBytes);
   }
 };
 
 struct Widened {
   const float* first;
 
-  HB_HD Floats at(int64_t output, int64_t col) const { return load(first + output * kChunkCols + col); }
+  HB_HD Floats at(int64_t output, int64_t col) const { return in_register(load(first + output * kChunkCols + col)); }
   HB_HD void fetch(int64_t /*output*/, int64_t /*col*/) const {}
 };
 
-// `count` is a multiple of 32.
-template <int kRows, class Weights>
-HB_HD void add_dots(const float* x, const Weights& weights, int64_t count, float* target) {
+// Calls `add(row, sums of the four outputs)`. `count` is a multiple of 32.
+template <int kRows, class Weights, class Add>
+HB_HD void add_dots(const float* x, const Weights& weights, int64_t count, Add add) {
   Floats sums[kRows][kOutputs] = {};
   for (int64_t col = 0; col < count; col += kTileCols) {
     HB_UNROLL for (int64_t n = 0; n < kOutputs; ++n) weights.fetch(n, col);
@@ -47,19 +47,7 @@ HB_HD void add_dots(const float* x, const Weights& weights, int64_t count, float
   HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
     Floats lanes[kOutputs] = {sums[r][0], sums[r][1], sums[r][2], sums[r][3]};
     transpose_quads(lanes);
-    float* at = target + r * kTileRows;
-    store(load<Quad>(at) + sum_quads((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])), at);
-  }
-}
-
-void add_stored_bf16(const PackedInput& x, int64_t cols, const Rows& codes, const TileSums& tile) {
-  for (int64_t n = 0; n < kTileRows; n += kOutputs) {
-    for (int64_t col = 0; col < cols; col += kChunkCols) {
-      const StoredBf16 weights{codes.row(tile.first_output + n) + 2 * col, codes.stride_bytes};
-      for_each_row_group<kDenseRows>(tile.rows, [&]<int kRows>(int64_t row) {
-        add_dots<kRows>(x.at<float>(row, col), weights, least(kChunkCols, cols - col), tile.row(row) + n);
-      });
-    }
+    add(r, sum_quads((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])));
   }
 }
 
@@ -80,7 +68,9 @@ void widen_weights(const MatrixView& w, const Rows& codes, int64_t output, Range
   }
 }
 
-void add_widened(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile) {
+}  // namespace
+
+void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile) {
   alignas(kCacheLineBytes) float widened[kWidenedOutputs * kChunkCols];
   for (int64_t first = 0; first < least(kTileRows, w.rows - tile.first_output); first += kWidenedOutputs) {
     for (int64_t col = 0; col < w.cols; col += kChunkCols) {
@@ -89,23 +79,31 @@ void add_widened(const PackedInput& x, const MatrixView& w, const Rows& codes, c
         widen_weights(w, codes, tile.first_output + first + n, cols, widened + n * kChunkCols);
       for_each_row_group<kDenseRows>(tile.rows, [&]<int kRows>(int64_t row) {
         _Pragma("GCC unroll 1") for (int64_t n = 0; n < kWidenedOutputs; n += kOutputs) {
+          float* target = tile.row(row) + first + n;
           add_dots<kRows>(x.at<float>(row, col), Widened{widened + n * kChunkCols}, round_up(cols.size(), kTileCols),
-                          tile.row(row) + first + n);
+                          [target](int64_t r, Quad sums) HB_INLINE_LAMBDA {
+                            store(load<Quad>(target + r * kTileRows) + sums, target + r * kTileRows);
+                          });
         }
       });
     }
   }
 }
 
-}  // namespace
-
-void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile) {
-  const bool is_whole = w.cols % kTileCols == 0 && tile.first_output + kTileRows <= w.rows;
-  if (codes.dtype == DType::bf16 && is_whole && tile.rows.size() <= 2 * int64_t{kDenseRows}) {
-    add_stored_bf16(x, w.cols, codes, tile);
-  } else {
-    add_widened(x, w, codes, tile);
-  }
+void stream_bf16(const ProductArgs& args, const TileSums (&tiles)[kStreams]) {
+  static_assert(kStreams == kOutputs, "each stream gives one of the outputs");
+  const int64_t pitch_bytes = (tiles[1].first_output - tiles[0].first_output) * args.codes.stride_bytes;
+  for_each_row_group<kDirectRows>(tiles[0].rows, [&]<int kRows>(int64_t row) {
+    for (int64_t n = 0; n < kTileRows; ++n) {
+      for (int64_t col = 0; col < args.w.cols; col += kChunkCols) {
+        const StoredBf16 weights{args.codes.row(tiles[0].first_output + n) + 2 * col, pitch_bytes};
+        add_dots<kRows>(args.x.at<float>(row, col), weights, least(kChunkCols, args.w.cols - col),
+                        [&](int64_t r, Quad sums) HB_INLINE_LAMBDA {
+                          HB_UNROLL for (int64_t s = 0; s < kStreams; ++s) tiles[s].row(row + r)[n] += sums[s];
+                        });
+      }
+    }
+  });
 }
 
 }  // namespace halfbyte::kernels::cpu::HB_ISA

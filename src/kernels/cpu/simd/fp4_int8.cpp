@@ -12,41 +12,36 @@ namespace {
 constexpr int64_t kChunkCols = chunk_cols(Method::fp4_int8);
 constexpr int64_t kChunkSteps = kChunkCols / kTileCols;
 constexpr int64_t kQuadsPerStep = kTileCols / 4;
+// Measured on Zen 3. Further ahead, the requests crowd out those of the processor's own prefetcher.
+constexpr int64_t kCodesAheadCols = 32;
+constexpr int64_t kScalesAheadCols = 128;
 
 // Both kinds of weights give 32 columns a step, as quads: the even or the odd columns of one word.
 template <int64_t kBlockCols>
-struct StoredWeights {
-  Fp4Tile<kBlockCols> tile;
-  int64_t ahead_cols;
+struct StoredWeights : Fp4Tile<kBlockCols> {
+  using Fp4Tile<kBlockCols>::Fp4Tile;
 
-  HB_HD Ints codes(int64_t quad, int64_t v) const { return offset_codes(tile.words(quad / 2, v) >> (4 * (quad % 2))); }
-  HB_HD Floats scales(int64_t block, int64_t v) const { return tile.scales(block, v); }
-  HB_HD void advance() { tile.advance(ahead_cols); }
-};
-
-template <int64_t kBlockCols>
-struct DecodedStep {
-  Ints codes[kQuadsPerStep][kTileVectors];
-  Floats scales[kTileCols / kBlockCols][kTileVectors];
+  HB_HD Ints codes(int64_t quad, int64_t v) const { return offset_codes(this->words(quad / 2, v) >> (4 * (quad % 2))); }
 };
 
 template <int64_t kBlockCols>
 struct DecodedWeights {
-  const DecodedStep<kBlockCols>* step;
+  Ints code_vectors[kQuadsPerStep][kTileVectors];
+  Floats scale_vectors[kTileCols / kBlockCols][kTileVectors];
 
-  HB_HD Ints codes(int64_t quad, int64_t v) const { return step->codes[quad][v]; }
-  HB_HD Floats scales(int64_t block, int64_t v) const { return step->scales[block][v]; }
-  HB_HD void advance() { ++step; }
+  HB_HD Ints codes(int64_t quad, int64_t v) const { return in_register(code_vectors[quad][v]); }
+  HB_HD Floats scales(int64_t block, int64_t v) const { return in_register(scale_vectors[block][v]); }
 };
 
 template <int64_t kBlockCols>
-void decode_panel(StoredWeights<kBlockCols> weights, int64_t steps, DecodedStep<kBlockCols>* panel) {
+void decode_panel(StoredWeights<kBlockCols> weights, int64_t steps, DecodedWeights<kBlockCols>* panel) {
   for (int64_t step = 0; step < steps; ++step, weights.advance()) {
     HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-      HB_UNROLL for (int64_t quad = 0; quad < kQuadsPerStep; ++quad) panel[step].codes[quad][v] =
-          weights.codes(quad, v);
+      HB_UNROLL for (int64_t quad = 0; quad < kQuadsPerStep; ++quad) {
+        panel[step].code_vectors[quad][v] = weights.codes(quad, v);
+      }
       HB_UNROLL for (int64_t block = 0; block < kTileCols / kBlockCols; ++block) {
-        panel[step].scales[block][v] = weights.scales(block, v);
+        panel[step].scale_vectors[block][v] = weights.scales(block, v);
       }
     }
   }
@@ -77,41 +72,79 @@ HB_HD void add_block(const Weights& weights, const Int8Block* x, int64_t block, 
 }
 
 template <int kRows, int64_t kBlockCols, class Weights>
-__attribute__((noinline)) void add_chunk(Weights weights, const Int8Block* x, int64_t steps, float* target) {
-  Floats sums[kRows][kTileVectors] = {};
-  for (int64_t step = 0; step < steps; ++step, weights.advance()) {
-    HB_UNROLL for (int64_t block = 0; block < kTileCols / kBlockCols; ++block) {
-      add_block<kRows, kBlockCols>(weights, x + step, block, sums);
-    }
+HB_HD void add_step(const Weights& weights, const Int8Block* x, Floats (&sums)[kRows][kTileVectors]) {
+  HB_UNROLL for (int64_t block = 0; block < kTileCols / kBlockCols; ++block) {
+    add_block<kRows, kBlockCols>(weights, x, block, sums);
   }
+}
+
+template <int kRows, int64_t kBlockCols>
+__attribute__((noinline)) void add_panel(const DecodedWeights<kBlockCols>* panel, const Int8Block* x, int64_t steps,
+                                         float* target) {
+  Floats sums[kRows][kTileVectors] = {};
+  for (int64_t step = 0; step < steps; ++step) add_step<kRows, kBlockCols>(panel[step], x + step, sums);
   add_to_tile(sums, target);
 }
 
 template <int64_t kBlockCols>
-void add_tile(const ProductArgs& args, const TileSums& tile, float* output_scales) {
-  DecodedStep<kBlockCols> panel[kChunkSteps];
+void add_tile(const ProductArgs& args, const TileSums& tile) {
+  DecodedWeights<kBlockCols> panel[kChunkSteps];
+  // The next chunk is fetched a little before each group of rows. All at once, it would stall the core.
+  const int64_t fetch_cols = round_up(ceil_div(kChunkCols, ceil_div(tile.rows.size(), kInt8Rows)), kTileCols);
   for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
-    const int64_t steps = least(kChunkCols, args.w.padded_cols - col) / kTileCols;
-    const Fp4Tile<kBlockCols> stored(args.w, tile.first_output, col);
-    const auto add_with = [&](auto weights) {
-      return [&, weights]<int kRows>(int64_t row) {
-        add_chunk<kRows, kBlockCols>(weights, args.x.at<Int8Block>(row, col), steps, tile.row(row));
-      };
-    };
-    if (tile.rows.size() <= kDirectRows) {
-      for_each_row_group<kDirectRows>(tile.rows, add_with(StoredWeights<kBlockCols>{stored, kPrefetchCols}));
-    } else {
-      decode_panel<kBlockCols>({stored, kChunkCols}, steps, panel);
-      for_each_row_group<kInt8Rows>(tile.rows, add_with(DecodedWeights<kBlockCols>{panel}));
-    }
+    const int64_t cols = least(kChunkCols, args.w.padded_cols - col);
+    const StoredWeights<kBlockCols> stored(args.w, tile.first_output, col);
+    decode_panel(stored, cols / kTileCols, panel);
+    int64_t fetched = 0;
+    for_each_row_group<kInt8Rows>(tile.rows, [&]<int kRows>(int64_t row) {
+      if (fetched < cols) stored.fetch({kChunkCols + fetched, kChunkCols + fetched + fetch_cols});
+      fetched += fetch_cols;
+      add_panel<kRows>(panel, args.x.at<Int8Block>(row, col), cols / kTileCols, tile.row(row));
+    });
   }
-  for (int64_t n = 0; n < kTileRows; ++n) output_scales[n] *= Fp4Tile<kBlockCols>::kUnit;
+}
+
+// The tiles take one step each in turn. Memory answers best when requests alternate between them line by line, so
+// every turn asks for a quarter of each tile's coming codes.
+template <int kRows, int64_t kBlockCols>
+void stream_tiles(const ProductArgs& args, const TileSums (&tiles)[kStreams]) {
+  constexpr int64_t kLineCols = 2 * kCacheLineBytes / kTileRows;
+  constexpr int64_t kTurnCols = kTileCols / kStreams;
+  const int64_t pitch = (tiles[1].first_output - tiles[0].first_output) / kTileRows * args.w.padded_cols;
+  for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
+    const Int8Block* x = args.x.at<Int8Block>(tiles[0].rows.begin, col);
+    const int64_t steps = least(kChunkCols, args.w.padded_cols - col) / kTileCols;
+    StoredWeights<kBlockCols> first(args.w, tiles[0].first_output, col);
+    Floats sums[kStreams][kRows][kTileVectors] = {};
+    for (int64_t step = 0; step < steps; ++step, first.advance()) {
+      _Pragma("GCC unroll 1") for (int64_t turn = 0; turn < kStreams; ++turn) {
+        HB_UNROLL for (int64_t line = 0; line < kTurnCols; line += kLineCols) {
+          HB_UNROLL for (int64_t s = 0; s < kStreams; ++s) {
+            StoredWeights<kBlockCols> ahead = first;
+            ahead.advance(s * pitch + turn * kTurnCols);
+            ahead.fetch_codes({kCodesAheadCols + line, kCodesAheadCols + line + kLineCols});
+          }
+        }
+        StoredWeights<kBlockCols> weights = first;
+        weights.advance(turn * pitch);
+        weights.fetch_scales({kScalesAheadCols, kScalesAheadCols + kTileCols});
+        add_step<kRows, kBlockCols>(weights, x + step, sums[turn]);
+      }
+    }
+    for (int64_t s = 0; s < kStreams; ++s) add_to_tile(sums[s], tiles[s].sums);
+  }
 }
 
 }  // namespace
 
-void add_fp4_int8(const ProductArgs& args, const TileSums& tile, float* output_scales) {
-  (args.w.format == Format::nvfp4 ? add_tile<kNvfp4Block> : add_tile<kMxBlock>)(args, tile, output_scales);
+void add_fp4_int8(const ProductArgs& args, const TileSums& tile) {
+  (args.w.format == Format::nvfp4 ? add_tile<kNvfp4Block> : add_tile<kMxBlock>)(args, tile);
+}
+
+void stream_fp4_int8(const ProductArgs& args, const TileSums (&tiles)[kStreams]) {
+  for_each_row_group<kDirectRows>(tiles[0].rows, [&]<int kRows>(int64_t /*first*/) {
+    (args.w.format == Format::nvfp4 ? stream_tiles<kRows, kNvfp4Block> : stream_tiles<kRows, kMxBlock>)(args, tiles);
+  });
 }
 
 }  // namespace halfbyte::kernels::cpu::HB_ISA

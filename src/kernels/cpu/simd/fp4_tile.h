@@ -8,9 +8,6 @@ namespace halfbyte::kernels::cpu::HB_ISA {
 template <int64_t kBlockCols>
 class Fp4Tile {
  public:
-  /// A weight is its doubled code times `scales` times this.
-  static constexpr float kUnit = kBlockCols == kNvfp4Block ? 128 : 0.5F;
-
   /// Columns count from `col`, a multiple of 32.
   HB_HD Fp4Tile(const MatrixView& w, int64_t first_output, int64_t col)
       : words_(static_cast<const uint32_t*>(w.codes) + w.word_index(first_output, col)),
@@ -21,26 +18,34 @@ class Fp4Tile {
     return load<Ints>(words_ + word * kTileRows + vector * kLanes);
   }
 
+  /// A weight is its doubled code times this and `fp4_unit`.
   HB_HD Floats scales(int64_t block, int64_t vector) const {
     const uint8_t* bytes = scales_ + block * kTileRows + vector * kLanes;
     return kBlockCols == kNvfp4Block ? load_e4m3_over_256(bytes) : load_e8m0(bytes);
   }
 
-  /// Moves on by 32 columns, and asks for the 32 that lie `ahead_cols` further, in this tile or those that follow.
-  HB_HD void advance(int64_t ahead_cols) {
-    prefetch(words_, ahead_cols * kTileRows / 2, kTileCols * kTileRows / 2);
-    prefetch(scales_, ahead_cols / kBlockCols * kTileRows, kCacheLineBytes);
-    words_ += kTileCols / kCodesPerWord * kTileRows;
-    scales_ += kTileCols / kBlockCols * kTileRows;
+  /// Asks for the codes or the scales of `cols`, which may lie in the tiles that follow.
+  HB_HD void fetch_codes(Range cols) const {
+    prefetch(words_, cols.begin * kTileRows / 2, cols.size() * kTileRows / 2);
+  }
+  HB_HD void fetch_scales(Range cols) const {
+    prefetch(scales_, cols.begin * kTileRows / kBlockCols, cols.size() * kTileRows / kBlockCols);
+  }
+  HB_HD void fetch(Range cols) const {
+    fetch_codes(cols);
+    fetch_scales(cols);
+  }
+
+  /// Moves on by `cols`, into the tiles that follow if need be.
+  HB_HD void advance(uint64_t cols = kTileCols) {
+    words_ += cols * (kTileRows / kCodesPerWord);
+    scales_ += cols * (kTileRows / kBlockCols);
   }
 
  private:
   const uint32_t* words_;
   const uint8_t* scales_;
 };
-
-/// How far ahead a product that is bound by memory asks for weights: 2 KB of codes. Measured on Zen 3.
-constexpr int64_t kPrefetchCols = 128;
 
 /// Adds registers to the sums of consecutive rows of a tile.
 template <int kRows>

@@ -7,17 +7,19 @@ namespace halfbyte::kernels::cpu::HB_ISA {
 namespace {
 
 constexpr int64_t kChunkCols = chunk_cols(Method::fp4_wide);
+constexpr int64_t kPrefetchCols = kChunkCols;
 
 // Calls `use(column, vector, weights)` for `count` columns, a multiple of 32, in order.
 template <int64_t kBlockCols, class Use>
 HB_HD void decode(Fp4Tile<kBlockCols> stored, int64_t count, Use use) {
   constexpr int64_t kWordsPerBlock = kBlockCols / kCodesPerWord;
   Floats scales[kTileVectors] = {};
-  for (int64_t col = 0; col < count; col += kTileCols, stored.advance(kPrefetchCols)) {
+  for (int64_t col = 0; col < count; col += kTileCols, stored.advance()) {
+    stored.fetch({kPrefetchCols, kPrefetchCols + kTileCols});
     _Pragma("GCC unroll 1") for (int64_t word = 0; word < kTileCols / kCodesPerWord; ++word) {
       if (word % kWordsPerBlock == 0) {
         HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-          scales[v] = stored.scales(word / kWordsPerBlock, v) * Fp4Tile<kBlockCols>::kUnit;
+          scales[v] = stored.scales(word / kWordsPerBlock, v) * fp4_unit(kBlockCols);
         }
       }
       HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {

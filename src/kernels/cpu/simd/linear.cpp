@@ -31,31 +31,53 @@ void store_sums(const TileSums& tile, int64_t outputs, const float* bias, Rows o
   }
 }
 
-void add_product(const ProductArgs& args, const TileSums& tile, float* output_scales) {
-  if (args.x.method == Method::fp4_int8) {
-    add_fp4_int8(args, tile, output_scales);
-  } else if (args.x.method == Method::fp4_wide) {
-    add_fp4_wide(args, tile, output_scales);
-  } else {
-    add_dense(args.x, args.w, args.codes, tile);
+// The outputs' global scales, and zeros for those that the matrix lacks.
+struct OutputScales {
+  float values[kTileRows] = {};
+
+  OutputScales(const MatrixView& w, int64_t first_output) {
+    widen(w.global_scales + first_output, DType::f32, least(kTileRows, w.rows - first_output), values);
+    prefetch(w.global_scales + first_output, sizeof values, sizeof values);
   }
+};
+
+TileSums begin_tile(Range rows, int64_t index, float* sums) {
+  memset(sums, 0, rows.size() * kTileRows * sizeof(float));
+  return {rows, index * kTileRows, sums};
+}
+
+void finish_tile(const ProductArgs& args, const TileSums& tile, const OutputScales& scales) {
+  scale_sums(tile, args.row_scales, scales.values);
+  if (args.rank > 0) add_branch(args, tile);
+  store_sums(tile, least(kTileRows, args.w.rows - tile.first_output), args.bias, args.out);
+}
+
+// Returns how many of the first tiles it has filled.
+int64_t multiply_streams(const ProductArgs& args, Range rows, Range tiles, float* sums) {
+  const bool is_bf16 = args.codes.dtype == DType::bf16 && args.w.cols % kTileCols == 0;
+  if (rows.size() > kDirectRows || (args.x.method != Method::fp4_int8 && !is_bf16)) return 0;
+  const int64_t length = (least(tiles.end, args.w.rows / kTileRows) - tiles.begin) / kStreams;
+  for (int64_t index = tiles.begin; index < tiles.begin + length; ++index) {
+    TileSums group[kStreams];
+    for (int64_t s = 0; s < kStreams; ++s)
+      group[s] = begin_tile(rows, index + s * length, sums + s * kDirectRows * kTileRows);
+    (is_bf16 ? stream_bf16 : stream_fp4_int8)(args, group);
+    for (const TileSums& tile : group) finish_tile(args, tile, {args.w, tile.first_output});
+  }
+  return length * kStreams;
 }
 
 }  // namespace
 
 void multiply(const ProductArgs& args, Range rows, Range tiles) {
   alignas(kCacheLineBytes) float sums[kMostProductRows * kTileRows];
-  for (int64_t index = tiles.begin; index < tiles.end; ++index) {
-    const TileSums tile{rows, index * kTileRows, sums};
-    const int64_t outputs = least(kTileRows, args.w.rows - tile.first_output);
-    float output_scales[kTileRows] = {};
-    widen(args.w.global_scales + tile.first_output, DType::f32, outputs, output_scales);
-    prefetch(args.w.global_scales + tile.first_output, sizeof output_scales, sizeof output_scales);
-    memset(sums, 0, rows.size() * kTileRows * sizeof(float));
-    add_product(args, tile, output_scales);
-    scale_sums(tile, args.row_scales, output_scales);
-    if (args.rank > 0) add_branch(args, tile);
-    store_sums(tile, outputs, args.bias, args.out);
+  for (int64_t index = tiles.begin + multiply_streams(args, rows, tiles, sums); index < tiles.end; ++index) {
+    const TileSums tile = begin_tile(rows, index, sums);
+    OutputScales scales(args.w, tile.first_output);
+    if (args.x.method == Method::fp4_int8) add_fp4_int8(args, tile);
+    if (args.x.method == Method::fp4_wide) add_fp4_wide(args, tile, scales.values);
+    if (args.x.method == Method::dense) add_dense(args.x, args.w, args.codes, tile);
+    finish_tile(args, tile, scales);
   }
 }
 

@@ -36,7 +36,7 @@ void pack_integers(const PreparedRows& x, int64_t row, Range cols, int64_t block
       const HalfBlock half = read_half_block(x, row, col + h * kHalfBlock);
       split_inputs(half.codes, block->codes + h * kHalfBlock, low[h], high[h]);
       block->seeds[h] = make_sum(-12 * low[h], -12 * high[h]);
-      block->scales[h] = half.scale;
+      block->scales[h] = half.scale * fp4_unit(block_cols);
     }
     if (block_cols == kTileCols) block->seeds[0] = make_sum(-12 * (low[0] + low[1]), -12 * (high[0] + high[1]));
   }

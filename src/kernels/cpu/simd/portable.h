@@ -25,6 +25,12 @@ using Shorts = int16_t __attribute__((vector_size(16)));
 using Bytes = int8_t __attribute__((vector_size(16)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
 
+/// Stops the compiler from loading a value anew for each use, and from reordering the integer sum that it is part of.
+template <class Vector>
+HB_HD Vector in_register(Vector values) {
+  return values;
+}
+
 /// a * b + c, rounded once or twice, whichever is faster.
 HB_HD Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

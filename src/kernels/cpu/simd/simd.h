@@ -46,10 +46,15 @@ struct TileSums {
   HB_HD float* row(int64_t index) const { return sums + (index - rows.begin) * kTileRows; }
 };
 
-/// Each adds x W^T, before global scales, to the tile. FP4 multiplies into `output_scales` what it has left out.
-void add_fp4_int8(const ProductArgs& args, const TileSums& tile, float* output_scales);
+/// Each adds x W^T, before global scales, to the tile.
+void add_fp4_int8(const ProductArgs& args, const TileSums& tile);
+/// A recipe that rounds the weights again multiplies their new scales into `output_scales`.
 void add_fp4_wide(const ProductArgs& args, const TileSums& tile, float* output_scales);
 /// `codes` are those of `w`, at any stride.
 void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile);
+
+/// The same sums for up to `kDirectRows` rows, in whole tiles at equal distances. bf16 needs a multiple of 32 columns.
+void stream_fp4_int8(const ProductArgs& args, const TileSums (&tiles)[kStreams]);
+void stream_bf16(const ProductArgs& args, const TileSums (&tiles)[kStreams]);
 
 }  // namespace halfbyte::kernels::cpu::HB_ISA

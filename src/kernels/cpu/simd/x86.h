@@ -18,6 +18,12 @@ namespace halfbyte::kernels::cpu::HB_ISA {
 
 HB_HD __m128i load_128(const void* source) { return _mm_loadu_si128(static_cast<const __m128i*>(source)); }
 
+template <class Vector>
+HB_HD Vector in_register(Vector values) {
+  asm("" : "+v"(values));
+  return values;
+}
+
 HB_HD __m128i offset_code_table() { return _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0); }
 
 /// Sign-extended E4M3 bytes as f16 bits. The shift leaves a copy of the sign in the exponent's top bit, which must be
