@@ -1,0 +1,76 @@
+"""What the CPU benchmarks share: a description of the machine, its memory bandwidth, and interleaved timing."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Both sides' workers spin for a while after their last job, and would slow the next contestant.
+SETTLE_SECONDS = 0.1
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def processor_name() -> str:
+    fields = dict(line.split(":", 1) for line in Path("/proc/cpuinfo").read_text().splitlines() if ":" in line)
+    found = {name.strip(): value.strip() for name, value in fields.items()}
+    if "model name" not in found:
+        return platform.machine()
+    return f"{found['model name']} (family {found.get('cpu family')}, model {found.get('model')})"
+
+
+def synthesize(preset: str, path: Path, *flags: str) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-m", "halfbyte", "synth", preset, "-o", str(path), *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return path
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def check(what: str, error: float, bound: float) -> None:
+    print(f"{what}: relative error {error:.4f} (at most {bound})")
+    if not error <= bound:
+        raise SystemExit(f"{what}: the results differ, so nothing was timed")
+
+
+def interleave(contestants: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[float]]:
+    """The median of each figure that each contestant returns. They take turns, so that noise reaches them alike."""
+    samples: dict[str, list[Sequence[float]]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, measure in contestants.items():
+            time.sleep(SETTLE_SECONDS)
+            samples[name].append(measure())
+    return {name: [statistics.median(figure) for figure in zip(*rows, strict=True)] for name, rows in samples.items()}
+
+
+class MemoryReader:
+    """Reads an array far larger than any cache, a part for each thread."""
+
+    def __init__(self, threads: int, size_bytes: int = 2 << 30) -> None:
+        self._array = np.ones(size_bytes // 4, np.uint32)
+        self._parts = np.array_split(self._array, threads)
+
+    def bytes_per_second(self) -> float:
+        with ThreadPoolExecutor(len(self._parts)) as pool:
+            return self._array.nbytes / min(seconds(lambda: list(pool.map(np.max, self._parts))) for _ in range(3))

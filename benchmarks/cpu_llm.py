@@ -1,0 +1,101 @@
+"""Prefill and decode of a Llama of 500 M weights on the CPU: halfbyte's w4a8 beside llama.cpp's MXFP4.
+
+Needs `gguf`, `safetensors`, `torch`, and `llama-cpp-python` built from source on this machine.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from cpu_common import MemoryReader, available_cores, check, interleave, processor_name, relative_error, synthesize
+from llama_cpp_peer import LlamaCpp, Settings, build_description, write_gguf
+
+import halfbyte
+
+FORMATS = ("mxfp4", "nvfp4")
+# llama.cpp runs in each of these, and its best prefill and its best decode count, even if they are not the same run.
+PEERS = {
+    "bf16 head, batches of 128": (torch.bfloat16, Settings(flash_attention=False, batch_rows=128)),
+    "f16 head, flash attention": (torch.float16, Settings(flash_attention=True, batch_rows=512)),
+    "f16 head, plain attention": (torch.float16, Settings(flash_attention=False, batch_rows=512)),
+}
+# Activations in 8 bits move each layer's output by 0.6%. A wrong scale or row order moves the logits by about 100%.
+LOGIT_BOUND = 0.05
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--prompt-tokens", type=int, default=512)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", type=Path, help="keep the checkpoints here, and reuse them")
+    return parser.parse_args()
+
+
+def load_peer(checkpoint: Path, name: str, args: argparse.Namespace) -> LlamaCpp:
+    dense_dtype, settings = PEERS[name]
+    path = checkpoint.with_name(f"mxfp4-{str(dense_dtype).removeprefix('torch.')}.gguf")
+    if not path.exists():
+        write_gguf(checkpoint, path, dense_dtype)
+    return LlamaCpp(path, settings, args.threads, args.prompt_tokens + args.new_tokens)
+
+
+def our_rates(model: halfbyte.LanguageModel, args: argparse.Namespace) -> tuple[float, float]:
+    report = model.bench(prompt_tokens=args.prompt_tokens, new_tokens=args.new_tokens, repeats=1)
+    return report["prefill_tokens_per_second"], report["decode_tokens_per_second"]
+
+
+def step_bytes(model: halfbyte.LanguageModel, args: argparse.Namespace) -> float:
+    """What a decode step reads on average: every weight, as the head is tied, and the filled part of the cache."""
+    report = model.bench(prompt_tokens=255, new_tokens=1, repeats=1)
+    return float(report["weight_bytes"] + report["cache_bytes"] / 256 * (args.prompt_tokens + args.new_tokens / 2))
+
+
+def run(folder: Path, args: argparse.Namespace) -> None:
+    paths = {name: synthesize("llama-500m", folder / name, "--to", name) for name in FORMATS}
+    load = partial(halfbyte.load, device="cpu", threads=args.threads)
+    ours = {name: load(path, precision="w4a8") for name, path in paths.items()}
+    peers = {name: load_peer(paths["mxfp4"], name, args) for name in PEERS}
+    vocabulary = json.loads((paths["mxfp4"] / "config.json").read_text())["vocab_size"]
+    prompt = np.random.default_rng(0).integers(vocabulary, size=args.prompt_tokens).tolist()
+
+    print(f"{processor_name()}, {args.threads} threads; {build_description()}")
+    sample = prompt[:16]
+    exact = {name: load(path, precision="w4a16", dtype="f32").logits(sample)[-1] for name, path in paths.items()}
+    for name, model in ours.items():
+        check(f"halfbyte {name} against w4a16", relative_error(model.logits(sample)[-1], exact[name]), LOGIT_BOUND)
+    for name, peer in peers.items():
+        check(f"llama.cpp ({name})", relative_error(peer.last_logits(sample), exact["mxfp4"]), LOGIT_BOUND)
+
+    reader = MemoryReader(args.threads)
+    contestants: dict[str, Callable[[], Sequence[float]]] = {"memory": lambda: [reader.bytes_per_second()]}
+    contestants |= {name: partial(peer.rates, prompt, args.new_tokens) for name, peer in peers.items()}
+    contestants |= {name: partial(our_rates, model, args) for name, model in ours.items()}
+    medians = interleave(contestants, args.rounds)
+
+    (bandwidth,) = medians["memory"]
+    best_prefill, best_decode = (max(medians[name][figure] for name in PEERS) for figure in (0, 1))
+    print(f"\n{args.prompt_tokens} prompt tokens, {args.new_tokens} new; medians of {args.rounds}, in tokens/s")
+    print(f"{'':<46}{'prefill':>9}{'ratio':>7}{'decode':>9}{'ratio':>7}  share of {bandwidth / 1e9:.1f} GB/s")
+    for name in (*PEERS, *FORMATS):
+        prefill, decode = medians[name]
+        label = f"halfbyte {name}" if name in ours else f"llama.cpp mxfp4, {name}"
+        share = f"{decode * step_bytes(ours[name], args) / bandwidth:.0%}" if name in ours else ""
+        speeds = f"{prefill:>9.1f}{prefill / best_prefill:>7.2f}{decode:>9.1f}{decode / best_decode:>7.2f}"
+        print(f"{label:<46}{speeds}  {share}")
+
+
+def main() -> None:
+    args = parse_arguments()
+    with tempfile.TemporaryDirectory() as temporary:
+        run(args.folder or Path(temporary), args)
+
+
+if __name__ == "__main__":
+    main()
