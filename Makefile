@@ -11,7 +11,7 @@ CMAKE_FLAGS ?=
 PROMPT ?= Explain in a few sentences why the sky is blue.
 
 BIN := $(abspath $(VENV))/bin
-RUN := PATH="$(BIN):$$PATH"
+export PATH := $(BIN):$(PATH)
 DEMO_SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_MODEL := $(BUILD)/SmolLM2-135M-Instruct-NVFP4
 CXX_FILES = $(shell find src include python/bindings examples tests benchmarks -type f \
@@ -20,33 +20,38 @@ CXX_FILES = $(shell find src include python/bindings examples tests benchmarks -
 .PHONY: demo test lint package configure
 .NOTPARALLEL:
 
-demo: package
-	test -d $(DEMO_MODEL) || $(RUN) halfbyte convert $(DEMO_SOURCE) --to nvfp4 -o $(DEMO_MODEL)
-	$(RUN) halfbyte generate $(DEMO_MODEL) --prompt "$(PROMPT)" --max-tokens 200
+demo: package | $(DEMO_MODEL)
+	@echo; echo "> $(PROMPT)"
+	@halfbyte generate $(DEMO_MODEL) --prompt "$(PROMPT)" --max-tokens 200
+
+$(DEMO_MODEL): | package
+	@echo "Converting $(DEMO_SOURCE) to NVFP4; each layer's error goes to $@.txt"
+	@halfbyte convert $(DEMO_SOURCE) --to nvfp4 -o $@ > $@.txt
+	@tail -n 1 $@.txt
 
 test: TESTS = ON
 test: $(EXTRAS:%=$(VENV)/.has-%) package
-	$(RUN) cmake --build $(BUILD)
+	cmake --build $(BUILD)
 	$(BUILD)/tests/cpp/halfbyte_tests --gtest_brief=1
-	$(RUN) pytest -q
+	pytest -q
 
 lint: TESTS = ON
 lint: $(VENV)/.has-dev package
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	$(RUN) ruff format --check .
-	$(RUN) ruff check .
-	$(RUN) mypy
+	ruff format --check .
+	ruff check .
+	mypy
 	@set -- $(filter %.cpp,$(CXX_FILES)); for file; do grep -q "/$$file\"" $(BUILD)/compile_commands.json && echo $$file; done \
 		| xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-w
 
 # Builds the extension in place, and makes it `import halfbyte` and the `halfbyte` command of .venv.
 package: configure
-	$(RUN) cmake --build $(BUILD) --target python_in_place
+	cmake --build $(BUILD) --target python_in_place
 	@cp $(BUILD)/bin/halfbyte "$(BIN)/halfbyte"
 	@echo "$(CURDIR)/python" > "$$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')/halfbyte.pth"
 
 configure: $(VENV)/.has-base
-	$(RUN) CMAKE_GENERATOR=Ninja cmake -B $(BUILD) -DPython_EXECUTABLE="$(BIN)/python" -DHALFBYTE_PYTHON=ON \
+	CMAKE_GENERATOR=Ninja cmake -B $(BUILD) -DPython_EXECUTABLE="$(BIN)/python" -DHALFBYTE_PYTHON=ON \
 		-DHALFBYTE_CUDA=$(CUDA) -DHALFBYTE_TESTS=$(or $(TESTS),OFF) $(CMAKE_FLAGS)
 
 # Installs the requirements that a Python expression picks from pyproject.toml, which it knows as `toml`.
@@ -60,7 +65,7 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/.has-base: pyproject.toml | $(VENV)/pyvenv.cfg
 	@echo "Installing the build tools and dependencies into $(VENV)"
 	@$(call install_from_pyproject,(toml["build-system"]["requires"] + toml["project"]["dependencies"] + ["ninja"]))
-	@$(RUN) cmake --version 2>/dev/null | grep -Eq 'version (3\.(2[5-9]|3)|[4-9])' || "$(BIN)/python" -m pip install --quiet cmake
+	@cmake --version 2>/dev/null | grep -Eq 'version (3\.(2[5-9]|3)|[4-9])' || "$(BIN)/python" -m pip install --quiet cmake
 	@touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg

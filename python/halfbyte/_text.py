@@ -38,24 +38,32 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def _parse_tokenizer(source: str) -> Any:
+    """Without the truncation and padding that calibration scripts often save, which would change a prompt silently."""
+    import tokenizers
+
+    tokenizer: Any = tokenizers.Tokenizer.from_str(source)
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Tokenizer:
     """The tokenizer and chat template in a model's folder."""
 
     def __init__(self, folder: Path) -> None:
-        import tokenizers
-
         self._folder = folder
         path = folder / "tokenizer.json"
         if not path.exists():
             raise Error(f"{path} does not exist, and text needs it; copy it from the model's original repository")
         source = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
+            self._tokenizer = _parse_tokenizer(source)
         except Exception as error:  # the library has no narrower type
             raise Error(f"{path} is not a tokenizer: {error}") from None
-        # Calibration scripts often save these settings, which would cut or pad a prompt without a word.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._settings = _read_settings(folder / "special_tokens_map.json") | _read_settings(
             folder / "tokenizer_config.json"
         )
@@ -72,8 +80,8 @@ class Tokenizer:
 
     def opening_id(self) -> int | None:
         """The token that `encode` puts before every text, if any."""
-        probe = self._tokenizer.encode("a")
-        return int(probe.ids[0]) if probe.ids and probe.sequence_ids[0] is None else None
+        first = self.encode("a")[:1]
+        return first[0] if first != self.encode("a", add_special=False)[:1] else None
 
     def end_id(self) -> int | None:
         token = self._special_tokens().get("eos_token")

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, normalizers, processors
 
 import halfbyte
-from tiny_language import START, log_softmax, random_ids, write_model
+from tiny_language import OPENING, edit_json, log_softmax, random_ids, write_model
 
 TEXT = "Four bits make half a byte.\nDeux moitiés font un octet.\n"
 
@@ -30,9 +29,7 @@ def test_perplexity_and_kl_follow_their_formulas_window_by_window(context, tmp_p
 
 
 def test_each_window_opens_with_the_token_that_the_tokenizer_puts_first(tmp_path):
-    tokenizer = Tokenizer.from_file(str(write_model(tmp_path) / "tokenizer.json"))
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    edit_json(write_model(tmp_path) / "tokenizer.json", post_processor=OPENING)
     model = halfbyte.load(tmp_path, dtype="f32")
     halves = [model.perplexity(half)["perplexity"] for half in ("abcd", "efgh")]
     assert model.perplexity("abcdefgh", context=4)["perplexity"] == pytest.approx(np.sqrt(np.prod(halves)), rel=1e-5)
@@ -66,10 +63,7 @@ def test_models_that_cannot_be_compared_are_refused(tmp_path):
     model = halfbyte.load(write_model(tmp_path / "model"))
     with pytest.raises(halfbyte.Error, match=r"258.*300"):
         model.perplexity(TEXT, reference=halfbyte.load(write_model(tmp_path / "larger", vocab_size=300)))
-    path = str(write_model(tmp_path / "lower") / "tokenizer.json")
-    tokenizer = Tokenizer.from_file(path)
-    tokenizer.normalizer = normalizers.Lowercase()
-    tokenizer.save(path)
+    edit_json(write_model(tmp_path / "lower") / "tokenizer.json", normalizer={"type": "Lowercase"})
     with pytest.raises(halfbyte.Error, match="different tokens"):
         model.perplexity(TEXT, reference=halfbyte.load(tmp_path / "lower"))
     with pytest.raises(halfbyte.Error, match="1024"):

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-import tokenizers
 
 import halfbyte
 from halfbyte._text import TextStream, Tokenizer
-from tiny_language import edit_json, write_tokenizer
+from tiny_language import OPENING, START, edit_json, write_tokenizer
 
 MESSAGES = [
     {"role": "system", "content": " Be <brief> & kind. "},
@@ -72,28 +71,32 @@ def test_a_damaged_file_is_named(file, tmp_path):
 
 def test_saved_truncation_does_not_cut_a_prompt(tmp_path):
     write_tokenizer(tmp_path)
-    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    saved.enable_truncation(4)
-    saved.save(str(tmp_path / "tokenizer.json"))
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    edit_json(tmp_path / "tokenizer.json", truncation=truncation)
     assert len(Tokenizer(tmp_path).encode("0123456789")) == 10
 
 
 def write_sentencepiece_tokenizer(folder):
     """As Llama 2's: spaces belong to words, the first is dropped, and unknown characters become bytes."""
-    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁naveok,d"]
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", *"▁naveok,d"]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.add_special_tokens(["<s>"])
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    steps = tokenizers.decoders
-    tokenizer.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    write_tokenizer(folder)
+    edit_json(
+        folder / "tokenizer.json",
+        model={"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+        pre_tokenizer={"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+        post_processor=OPENING,
+        decoder={"type": "Sequence", "decoders": decoders},
     )
-    tokenizer.save(str(folder / "tokenizer.json"))
 
 
-@pytest.mark.parametrize(("write", "opening_id"), [(write_tokenizer, None), (write_sentencepiece_tokenizer, 0)])
+@pytest.mark.parametrize(("write", "opening_id"), [(write_tokenizer, None), (write_sentencepiece_tokenizer, START)])
 def test_streaming_splits_no_character_and_loses_no_space(write, opening_id, tmp_path):
     write(tmp_path)
     tokenizer = Tokenizer(tmp_path)

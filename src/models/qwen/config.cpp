@@ -1,8 +1,7 @@
 #include "models/qwen/config.h"
 
-#include <algorithm>
-
 #include "core/error.h"
+#include "models/qwen/settings.h"
 #include "ops/attention.h"
 
 namespace halfbyte::models::qwen {
@@ -25,10 +24,8 @@ int64_t count_or(const Json& value, int64_t fallback, int64_t most = kMaxWidth) 
 /// Qwen3's window: 0 unless it is switched on. A missing size means 4096, but a null one means none.
 int64_t window_size(const Json& config) {
   if (!config["use_sliding_window"].boolean_or(false)) return 0;
-  const Json::Object& members = config.object();
-  const bool is_given =
-      std::any_of(members.begin(), members.end(), [](const auto& member) { return member.first == "sliding_window"; });
-  return count_or(config["sliding_window"], is_given ? 0 : 4096, INT32_MAX);
+  const Json* size = find_setting({&config}, "sliding_window");
+  return size == nullptr ? 4096 : count_or(*size, 0, INT32_MAX);
 }
 
 std::vector<int64_t> read_windows(const Json& config, int64_t layers) {
@@ -72,8 +69,7 @@ Config Config::read(const Json& config) {
   model.head_dim = count_or(config["head_dim"], is_qwen3 ? 128 : model.hidden / model.query_heads);
   require(model.head_dim > 0 && model.head_dim % 2 == 0 && model.head_dim <= ops::kMaxHeadDim, config.where(),
           ": head_dim is ", model.head_dim, ", but must be even and 2 to ", ops::kMaxHeadDim);
-  model.eps = static_cast<float>(config["rms_norm_eps"].number_or(1e-6));
-  require(model.eps >= 0 && model.eps < 1, config["rms_norm_eps"].where(), " is ", model.eps, ", but must be 0 to 1");
+  model.eps = static_cast<float>(number_setting(find_setting({&config}, "rms_norm_eps"), 1e-6, 0, 1));
   model.head_norms = is_qwen3;
   model.attention_bias = config["attention_bias"].boolean_or(false);
   model.mlp_bias = !is_qwen3 && config["mlp_bias"].boolean_or(false);

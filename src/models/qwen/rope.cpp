@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "core/error.h"
+#include "models/qwen/settings.h"
 
 namespace halfbyte::models::qwen {
 namespace {
@@ -76,10 +77,8 @@ Rope read_rope(const Json& config, int64_t channels, int64_t max_positions) {
   // Users add `rope_scaling` to configs of either spelling, and transformers then lets it win.
   const Json& scaling = config["rope_scaling"];
   const Json& parameters = scaling.is_null() || scaling.object().empty() ? config["rope_parameters"] : scaling;
-  const Json& base =
-      either(parameters["rope_theta"], either(config["rope_theta"], config["rope_parameters"]["rope_theta"]));
-  const double theta = base.number_or(10000);
-  require(theta > 1, base.where(), " is ", theta, ", but must be above 1");
+  const double theta =
+      number_setting(find_setting({&parameters, &config, &config["rope_parameters"]}, "rope_theta"), 10000, 2, 1e30);
   const Json& share = either(parameters["partial_rotary_factor"], config["partial_rotary_factor"]);
   require(share.number_or(1) == 1, share.where(), " is ", share.number_or(1), ", but this family turns whole heads");
 
