@@ -27,7 +27,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_layout(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--layout", help="who wrote a checkpoint that does not say; the refusal lists the choices")
+    parser.add_argument(
+        "--layout",
+        choices=["auto", "modelopt", "comfy", "modelopt-swizzled", "modelopt-swapped"],
+        help="the byte order of NVFP4 in a checkpoint that does not say",
+    )
 
 
 def add_h3(parser: argparse.ArgumentParser) -> None:

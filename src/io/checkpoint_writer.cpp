@@ -5,6 +5,7 @@
 
 #include "io/dialects/dialects.h"
 #include "io/mapped_file.h"
+#include "io/side_files.h"
 
 namespace halfbyte::io {
 namespace {
@@ -156,7 +157,7 @@ void CheckpointWriter::add_shards(const CheckpointPlan& plan, std::vector<Tensor
 }
 
 void CheckpointWriter::write_json(const std::string& name, const Json& json) const {
-  write_text_file(cat(folder_->path(), "/", name), json.dump(2) + "\n");
+  write_text_file(cat(folder_->path(), "/", name), dump_config(json));
 }
 
 void CheckpointWriter::write_configs(const CheckpointPlan& plan) const {

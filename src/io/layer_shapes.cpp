@@ -101,7 +101,9 @@ void check_block_scales(const TensorFiles& files, const StoredLayer& layer) {
   if (block_scales_fit(files, layer, layer.swizzled)) return;
   const TensorEntry& scales = files.entry(layer.block_scales);
   const char* hint = "";
-  if (block_scales_fit(files, layer, !layer.swizzled) && layer.info.dialect != Dialect::compressed_tensors) {
+  const bool has_layouts =
+      layer.info.format != Format::mxfp4 && layer.block_scales.ends_with(".weight_scale") && !layer.reciprocal;
+  if (has_layouts && block_scales_fit(files, layer, !layer.swizzled)) {
     hint = layer.swizzled ? ". That shape suggests row-major scales: try --layout modelopt"
                           : ". That shape suggests swizzled scales: try --layout comfy or --layout modelopt-swizzled";
   } else if (layer.info.format == Format::nvfp4 && scales.bytes * kMxBlock == layer.stored_rows * layer.stored_cols) {

@@ -6,6 +6,8 @@
 #include <array>
 #include <filesystem>
 
+#include "io/mapped_file.h"
+
 namespace halfbyte::io {
 namespace {
 
@@ -31,7 +33,24 @@ constexpr std::array kPatterns{"tokenizer*",
                                "*processing_*.py",
                                "additional_chat_templates/*"};
 
+// The largest double stands in for the word. It is valid inside a string and outside, and is written as it was read.
+constexpr std::string_view kInfinity = "Infinity";
+constexpr std::string_view kLargestDouble = "1.7976931348623157e+308";
+
+std::string replace_all(std::string text, std::string_view from, std::string_view to) {
+  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
+    text.replace(at, from.size(), to);
+  }
+  return text;
+}
+
 }  // namespace
+
+Json read_config_for_copy(const std::string& path) {
+  return Json::parse(replace_all(std::string(MappedFile(path).contents()), kInfinity, kLargestDouble), path);
+}
+
+std::string dump_config(const Json& config) { return replace_all(config.dump(2), kLargestDouble, kInfinity) + "\n"; }
 
 std::vector<std::string> side_files(const TensorFiles& files) {
   // A lone file often lies among strangers, as in a folder of downloads.

@@ -30,12 +30,12 @@ class Planner {
     choose_container(output);
     for (const std::string& name : source_.layers()) plan_layer(source_.stored(name));
     plan_head();
+    note_unshared_scales();
     for (const std::string& name : source_.names()) {
       if (!planned_.contains(name)) plan_other(name);
     }
-    require(format_ == Format::dense || !plan_.output.layers.empty(), source_.path(), " has no layer that ",
-            name_of(plan_.output.dialect), " can hold", format_ ? cat(" as ", name_of(*format_)) : " as it is",
-            ": that takes a matrix named *.weight whose rows are whole blocks. Try another --to or --dialect");
+    require(format_ == Format::dense || !plan_.layers.empty(), source_.path(), " has no layer that can become ",
+            name_of(extra_format()), ": that takes a matrix named *.weight whose rows are whole blocks");
     if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
     plan_.notes = source_.notes();
     for (const auto& [what, names] : remarks_)
@@ -68,7 +68,7 @@ class Planner {
             "the comfy dialect has no MXFP4. Use --to nvfp4, which keeps MXFP4's values, or another --dialect");
     require(format_ != Format::dense || (!options_.quantize_head && !options_.quantize_embedding),
             "--to bf16 quantises nothing, so it cannot quantise the head or the embedding");
-    out.config = source_.config();
+    if (!source_.config().is_null()) out.config = io::read_config_for_copy(source_.folder() + "/config.json");
     out.shard_bytes = options_.shard_bytes;
     out.metadata = source_.metadata();
     for (const char* key : {"_quantization_metadata", "quantization_config"}) out.metadata.erase(key);
@@ -82,10 +82,17 @@ class Planner {
   // bands, which is also what a file without that config is taken to have.
   void choose_qkv_order() {
     const Json& class_name = source_.config()["_class_name"];
-    if (!class_name.is_string() || class_name.string() != "MiniMaxH3DiTModel") return;
-    const bool is_banded = source_.dialect() == Dialect::comfy || source_.has("adaln_t_table");
-    makes_bands_ = !is_banded && (plan_.output.dialect == Dialect::comfy || plan_.output.single_file);
-    if (is_banded || makes_bands_) plan_.output.config = {};
+    const bool is_original = class_name.is_string() && class_name.string() == "MiniMaxH3DiTModel";
+    const bool is_comfy = source_.dialect() == Dialect::comfy;
+    const bool wants_bands = plan_.output.dialect == Dialect::comfy || plan_.output.single_file;
+    if (source_.has("adaln_t_table") || !(is_original || source_.has_layer("blocks.0.adaln_proj.linear"))) return;
+    require(
+        is_original ? !(is_comfy && source_.is_single_file()) : is_comfy || source_.is_single_file() || !wants_bands,
+        source_.path(),
+        ": the order of MiniMax-H3's q, k and v rows is in doubt. Keep MiniMax's own files in a "
+        "folder with their config.json, and name a ComfyUI file by itself, away from that config");
+    makes_bands_ = is_original && wants_bands;
+    if (makes_bands_) plan_.output.config = {};
   }
 
   int64_t interleaved_head_rows(const StoredLayer& layer) {
@@ -249,6 +256,19 @@ class Planner {
     if (Json text = config["text_config"]; text.is_object()) {
       text.set("tie_word_embeddings", false);
       config.set("text_config", text);
+    }
+  }
+
+  // Kept codes keep their scales, but a runtime that joins layers may apply just one of them.
+  void note_unshared_scales() {
+    std::map<std::string, float> first_in_group;
+    for (const LayerStep& step : plan_.layers) {
+      if (!step.keeps_codes() || step.target.info.format != Format::nvfp4 || step.target.info.dialect == Dialect::comfy)
+        continue;
+      const float scale = io::LayerReader(source_.files(), *step.source, 0, threads_).part_scales().at(0);
+      if (first_in_group.emplace(fusion_group_of(step.target.name), scale).first->second != scale) {
+        remark("layer(s) keep a global scale unlike those of the layers that vLLM joins them with", step.target.name);
+      }
     }
   }
 

@@ -57,10 +57,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _in_block_order(layer: Mapping[str, Any]) -> list[str]:
+    return [word.zfill(9) if word.isdigit() else word for word in layer["name"].split(".")]
+
+
 def _print(report: Mapping[str, Any]) -> None:
     rows = [
         (layer["name"], f"{layer['rows']} x {layer['cols']}", layer["from"], layer["format"], f"{layer['error']:.4f}")
-        for layer in report["layers"]
+        for layer in sorted(report["layers"], key=_in_block_order)
     ]
     if rows:
         _console.print_table(["layer", "shape", "from", "to", "error"], rows, numeric=["error"])
