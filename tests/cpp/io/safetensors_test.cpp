@@ -1,0 +1,74 @@
+#include "io/safetensors.h"
+
+#include <fstream>
+
+#include "io/staging.h"
+#include "support/scratch_folder.h"
+#include "support/support.h"
+
+namespace halfbyte::io {
+namespace {
+
+using test::same_bits;
+
+TEST(Safetensors, GivesBackWhatWasWrittenAlignedAndAfterTheFileIsClosed) {
+  const test::ScratchFolder folder;
+  const std::vector<NamedTensor> tensors{{"a.bytes", Tensor::zeros({3}, DType::e4m3)},
+                                         {"b.\"half\" é", test::random_normal({5}, DType::bf16)},
+                                         {"c.scalar", test::random_normal({})},
+                                         {"d.columns", test::random_normal({4, 9}).slice_cols(2, 7)},
+                                         {"e.empty", Tensor::empty({0, 4}, DType::i64)}};
+  write_safetensors(folder / "file", tensors, {{"key", "value"}});
+  EXPECT_EQ(SafetensorsFile(folder / "file").metadata(), (Metadata{{"key", "value"}}));
+  for (const auto& [name, tensor] : tensors) {
+    const Tensor read = SafetensorsFile(folder / "file").tensor(name);
+    EXPECT_EQ(read.shape(), tensor.shape()) << name;
+    EXPECT_TRUE(same_bits(read, tensor)) << name;
+    EXPECT_EQ(SafetensorsFile(folder / "file").find(name)->offset % element_bytes(tensor.dtype()), 0) << name;
+  }
+}
+
+TEST(Safetensors, ReadsAnUnalignedTensorBeyondFourGibibytes) {
+  const test::ScratchFolder folder;
+  std::string header = R"({"far": {"dtype": "F32", "shape": [2], "data_offsets": [5000000001, 5000000009]}})";
+  header.resize(96, ' ');
+  const Tensor values = Tensor::from(std::vector<float>{1.5F, -2});
+  std::ofstream file(folder / "sparse", std::ios::binary);
+  file << std::string("\x60\0\0\0\0\0\0\0", 8) << header;
+  file.seekp(5'000'000'001, std::ios::cur).write(values.data<char>(), values.bytes()).flush();
+  const Tensor read = SafetensorsFile(folder / "sparse").tensor("far");
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(read.data()) % alignof(float), 0U);
+  EXPECT_TRUE(same_bits(read, values));
+}
+
+TEST(Safetensors, AFileAppearsOnlyWhenPublishedAndPiecesMayComeInAnyOrder) {
+  const test::ScratchFolder folder;
+  const Tensor values = test::random_normal({6, 4});
+  SafetensorsWriter writer(folder / "file", {TensorEntry::of("x", DType::f32, {6, 4})});
+  writer.write("x", values.slice_rows(2, 6), values.slice_rows(0, 2).bytes());
+  writer.write("x", values.slice_rows(0, 2));
+  EXPECT_FALSE(std::filesystem::exists(folder / "file"));
+  writer.publish();
+  EXPECT_TRUE(same_bits(SafetensorsFile(folder / "file").tensor("x"), values));
+}
+
+TEST(Safetensors, AWriterThatStopsLeavesNothing) {
+  const test::ScratchFolder folder;
+  const TensorEntry small = TensorEntry::of("x", DType::f32, {4});
+  { const SafetensorsWriter abandoned(folder / "new/folder/file", {small}); }
+  EXPECT_TRUE(test::fails_with([&] { SafetensorsWriter(folder / "file", {small, small}); }, {"two tensors", "x"}));
+  const TensorEntry vast = TensorEntry::of("x", DType::f32, {int64_t{1} << 55});
+  EXPECT_TRUE(test::fails_with([&] { SafetensorsWriter(folder / "file", {vast}); }, {"cannot write"}));
+  EXPECT_TRUE(folder.is_empty());
+}
+
+TEST(Staging, AFolderDoesNotReplaceOneThatWasFilledMeanwhile) {
+  const test::ScratchFolder folder;
+  Staging staging(folder / "out/", Staging::Kind::folder);
+  write_text_file(folder / "out/mine", "text");
+  EXPECT_TRUE(test::fails_with([&] { staging.publish(); }, {"cannot write", "out"}));
+  EXPECT_EQ(std::filesystem::file_size(folder / "out/mine"), 4U);
+}
+
+}  // namespace
+}  // namespace halfbyte::io
