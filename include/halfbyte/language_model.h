@@ -8,20 +8,10 @@
 #include <vector>
 
 #include "halfbyte/error.h"
+#include "halfbyte/load_options.h"
 #include "halfbyte/sampling.h"
 
 namespace halfbyte {
-
-/// How to run, in the words of the command's flags. An empty string takes the model's default for the device.
-struct LoadOptions {
-  std::string device{};     ///< "auto", "cpu", "cuda" or "cuda:N"
-  std::string dtype{};      ///< "f32" or "bf16"
-  std::string precision{};  ///< "w4a16", "w4a8" or "w4a4"
-  std::string recipe{};     ///< which w4a8: "int8-block", "int8-hadamard" or "e4m3-token"
-  std::string kernels{};    ///< "best", "portable", "generic" or "reference"
-  std::string layout{};     ///< settles a checkpoint whose tensors fit several dialects
-  int threads = 0;          ///< 0 for every core
-};
 
 struct GenerateOptions {
   Sampling sampling{};

@@ -12,6 +12,8 @@
 namespace halfbyte::python {
 namespace {
 
+namespace h3 = models::h3;
+
 using jobs::Progress;
 using jobs::ResidentDenoiser;
 using jobs::SampleJob;
@@ -124,8 +126,7 @@ void define_model(nb::module_& module) {
 const Bindings kH3([](nb::module_& module) {
   define_request(module);
   define_model(module);
-  module.def("require_writable",
-             [](const std::string& path) { const io::Staging trial(path, io::Staging::Kind::file); });
+  module.def("require_writable", &io::require_writable);
   module.def("write_text_file", &io::write_text_file);
 });
 

@@ -1,22 +1,9 @@
 #include "halfbyte/language_model.h"
 
+#include "api/choices.h"
 #include "jobs/generate.h"
 
 namespace halfbyte {
-namespace {
-
-jobs::Choices choices_of(const LoadOptions& options) {
-  const auto given = [](const std::string& word) { return word.empty() ? std::nullopt : std::optional(word); };
-  return {.device = given(options.device),
-          .dtype = given(options.dtype),
-          .precision = given(options.precision),
-          .recipe = given(options.recipe),
-          .kernels = given(options.kernels),
-          .layout = given(options.layout),
-          .threads = options.threads};
-}
-
-}  // namespace
 
 struct LanguageModel::State {
   State(const std::string& path, const jobs::Choices& choices)
@@ -26,7 +13,7 @@ struct LanguageModel::State {
 };
 
 LanguageModel::LanguageModel(const std::string& path, const LoadOptions& options)
-    : state_(std::make_unique<State>(path, choices_of(options))) {}
+    : state_(std::make_unique<State>(path, api::choices_of(options))) {}
 
 LanguageModel::LanguageModel(LanguageModel&& other) noexcept = default;
 LanguageModel& LanguageModel::operator=(LanguageModel&& other) noexcept = default;

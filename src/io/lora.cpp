@@ -83,6 +83,7 @@ class AlphaRules {
  public:
   AlphaRules(const SafetensorsFile& file, std::optional<double> chosen) : file_(file), chosen_(chosen) {
     require(std::isfinite(chosen.value_or(0)), "a LoRA's alpha must be finite");
+    for (const TensorEntry& entry : file.entries()) has_alpha_tensors_ |= entry.name.ends_with(".alpha");
     const fs::path config = fs::path(file.path()).replace_filename("adapter_config.json");
     std::error_code ignored;
     if (const auto found = file.metadata().find("lora_adapter_metadata"); found != file.metadata().end()) {
@@ -130,7 +131,7 @@ class AlphaRules {
     if (module.alpha) return {module.alpha.floats()[0], "the .alpha tensors"};
     if (const std::optional<double> alpha = peft_alpha(module)) return {alpha, peft_source_};
     const auto found = file_.metadata().find("alpha");
-    if (found == file_.metadata().end()) return {std::nullopt, "no alpha in the file, so alpha = rank"};
+    if (found == file_.metadata().end() || has_alpha_tensors_) return {std::nullopt, "no alpha given, so alpha = rank"};
     char* end = nullptr;
     const double alpha = std::strtod(found->second.c_str(), &end);
     require(!found->second.empty() && *end == '\0' && std::isfinite(alpha), file_.path(), ": the metadata's alpha is '",
@@ -140,6 +141,7 @@ class AlphaRules {
 
   const SafetensorsFile& file_;
   std::optional<double> chosen_;
+  bool has_alpha_tensors_ = false;
   Json peft_;
   std::string peft_source_;
 };

@@ -30,7 +30,8 @@ struct LoraFile {
 };
 
 /// `path` is a safetensors file, or a folder that PEFT or diffusers saved. Alpha is the first of: `alpha`; the module's
-/// `.alpha`; PEFT's configuration, in the metadata or beside the file; the metadata's `alpha`; the rank.
+/// `.alpha`; PEFT's configuration, in the metadata or beside the file; the metadata's `alpha`, if no module has its
+/// own; the rank.
 LoraFile read_lora(const std::string& path, std::optional<double> alpha = {});
 
 }  // namespace halfbyte::io

@@ -102,6 +102,8 @@ void require_absent(const std::string& path) {
   require(!fs::exists(path, problem), path, " already exists; remove it or choose another output");
 }
 
+void require_writable(const std::string& path) { const Staging trial(path, Staging::Kind::file); }
+
 void write_text_file(const std::string& path, std::string_view text) {
   Staging staging(path, Staging::Kind::file);
   std::ofstream file(staging.path(), std::ios::binary);

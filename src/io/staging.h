@@ -35,6 +35,9 @@ class Staging {
 /// For outputs that must not replace anything.
 void require_absent(const std::string& path);
 
+/// Throws now if a file could not be written at `path` later.
+void require_writable(const std::string& path);
+
 /// Writes `text` to `path` atomically.
 void write_text_file(const std::string& path, std::string_view text);
 

@@ -16,7 +16,7 @@ constexpr Defaults kH3Defaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8
                                .gpu = {DType::bf16, Precision::w4a8, Recipe::int8_hadamard}};
 
 constexpr std::array kFamilies{
-    Family{"h3", "video", h3::is_h3, kH3Defaults},
+    Family{"h3", "video", models::h3::is_h3, kH3Defaults},
     Family{"llama", "language", models::qwen::is_llama, kLanguageDefaults, models::qwen::load},
     Family{"qwen3", "language", models::qwen::is_qwen3, kLanguageDefaults, models::qwen::load},
 };

@@ -170,6 +170,8 @@ BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& po
   const h3::RowTimes times = row_times(timesteps, segments, positions.rows());
   resident.model().block(index);
   inputs_ = h3::block_inputs(resident.model(), index, positions, times);
+  // Out of the arena, where they would keep a later run from having it in one piece.
+  for (Tensor* tensor : {&inputs_.adaln, &inputs_.adaln_rows, &inputs_.rotation}) *tensor = tensor->clone();
 }
 
 Tensor BlockCall::operator()(const Tensor& hidden, const nn::Probe& probe) const {

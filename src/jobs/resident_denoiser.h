@@ -12,6 +12,8 @@
 
 namespace halfbyte::jobs {
 
+namespace h3 = models::h3;
+
 /// Names of loaded LoRAs with their strengths, in the order in which they are stacked.
 using LoraStrengths = std::vector<std::pair<std::string, double>>;
 

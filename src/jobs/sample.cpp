@@ -60,6 +60,25 @@ Json settings_of(const SampleRequest& request, h3::Schedule schedule, const h3::
                       {"conditions", conditions}};
 }
 
+std::string file_name(std::string path) {
+  while (path.ends_with('/')) path.pop_back();
+  return path.substr(path.rfind('/') + 1);
+}
+
+/// Latents are passed on, so this names the model and the LoRAs without saying where this machine keeps them.
+Json full_settings(const SampleJob& job, const Json& report) {
+  Json settings = job.settings;
+  for (const char* key : {"device", "dtype", "precision", "recipes", "kernels", "attention"})
+    settings.set(key, report["run"][key]);
+  settings.set("model", file_name(report["model"]["path"].string()));
+  settings.set("qkv_order", report["model"]["qkv_order"]);
+  Json::Array loras = report["loras"].array();
+  for (Json& lora : loras) lora.set("file", file_name(lora["file"].string()));
+  settings.set("loras", loras);
+  settings.set("halfbyte", HALFBYTE_VERSION);
+  return settings;
+}
+
 void require_finite(const h3::LatentRows& velocity, int64_t step) {
   const bool is_video_finite = h3::is_finite(velocity.video);
   require(is_video_finite && h3::is_finite(velocity.audio), "step ", step + 1, " gave NaN or infinity in the ",
@@ -172,28 +191,13 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const h3::
   report.set("step_seconds", Json::Array(step_seconds.begin(), step_seconds.end()));
   report.set("seconds", std::accumulate(step_seconds.begin(), step_seconds.end(), 0.0));
   report.set("run", resident.describe_run());
-  return {h3::from_rows(trajectory.rows(), size), report};
+  return {h3::from_rows(trajectory.rows(), size), full_settings(job, report), report};
 }
 
 void save_latents(const std::string& path, const SampleResult& result) {
-  // Files are passed on, so they name the model and the LoRAs without saying where this machine keeps them.
-  const auto file_name = [](std::string name) {
-    while (name.ends_with('/')) name.pop_back();
-    return name.substr(name.rfind('/') + 1);
-  };
-  Json settings = result.report;
-  for (const char* key : {"plan", "peak_bytes", "setup_seconds", "step_seconds", "seconds", "run"}) settings.erase(key);
-  for (const char* key : {"device", "dtype", "precision", "recipes", "kernels", "attention"})
-    settings.set(key, result.report["run"][key]);
-  settings.set("model", file_name(result.report["model"]["path"].string()));
-  settings.set("qkv_order", result.report["model"]["qkv_order"]);
-  Json::Array loras = result.report["loras"].array();
-  for (Json& lora : loras) lora.set("file", file_name(lora["file"].string()));
-  settings.set("loras", loras);
-  settings.set("halfbyte", HALFBYTE_VERSION);
-
   io::Metadata metadata;
-  for (const auto& [key, value] : settings.object()) metadata[key] = value.is_string() ? value.string() : value.dump();
+  for (const auto& [key, value] : result.settings.object())
+    metadata[key] = value.is_string() ? value.string() : value.dump();
   io::write_safetensors(path, {{"video", result.latents.video}, {"audio", result.latents.audio}}, metadata);
 }
 

@@ -38,8 +38,9 @@ struct SampleJob {
 
 struct SampleResult {
   h3::Latents latents;
-  /// The settings, with `rows`, `loras`, `plan`, `peak_bytes`, `setup_seconds`, `step_seconds`, their sum `seconds`,
-  /// and `run`.
+  Json settings;  ///< all that decided the latents
+  /// The job's settings, with `model`, `rows`, `loras`, `plan`, `peak_bytes`, `setup_seconds`, `step_seconds`, their
+  /// sum `seconds`, and `run`.
   Json report;
 };
 

@@ -5,6 +5,8 @@
 
 namespace halfbyte::jobs {
 
+namespace h3 = models::h3;
+
 /// A few megabytes, with the real head size, latent channels and layout.
 inline constexpr h3::Config kTinyH3{
     .hidden = 256, .blocks = 4, .refiner_blocks = 1, .heads = 3, .ffn = 512, .text_width = 64};

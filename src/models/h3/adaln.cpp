@@ -8,7 +8,7 @@
 #include "ops/linear.h"
 #include "ops/prepare.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 constexpr float kLongestPeriod = 10000;
@@ -122,4 +122,4 @@ Tensor AdalnTables::Step::of_block(int64_t index) const {
   return blocks.slice_rows(index, index + 1).reshape({blocks.dim(1), blocks.dim(2)});
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -5,7 +5,7 @@
 
 #include "models/h3/model.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// AdaLN's input at some timesteps.
 struct TimeFeatures {
@@ -44,4 +44,4 @@ class AdalnTables {
   Tensor final_;
 };
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -8,7 +8,7 @@
 #include "io/lora.h"
 #include "models/h3/latents.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 constexpr std::string_view kGridTensor = "silu_t_emb_grid";
@@ -195,4 +195,4 @@ void Adapter::add_to(Updates& updates, std::string_view module, float strength) 
   for (const Offset& offset : found->second.offsets) updates.offsets.emplace_back(offset).scale *= strength;
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -10,7 +10,7 @@
 #include "models/h3/reader.h"
 #include "nn/adapter.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 struct AdapterOptions {
   std::optional<double> alpha{};        ///< for every module, whatever the file says
@@ -59,4 +59,4 @@ struct ActiveAdapter {
   float strength = 1;
 };
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -6,7 +6,7 @@
 #include "nn/fusion.h"
 #include "ops/attention.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 /// The AdaLN vectors of attention (half 0) or of the MLP (half 1).
@@ -73,4 +73,4 @@ Tensor Block::forward(Context& ctx, const Tensor& x, const BlockInputs& inputs, 
   return probe(ctx, "out", nn::add_layer(ctx, probe, "fc2", residual, layers_.fc2, activated, sum));
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -5,7 +5,7 @@
 #include "nn/probe.h"
 #include "nn/weight_store.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// The frozen layers of a block: nearly all of its bytes, and all that the weight store moves.
 struct BlockLayers final : nn::Weights {
@@ -57,4 +57,4 @@ class Block {
   BlockFittings fittings_;
 };
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

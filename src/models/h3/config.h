@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// Vectors that AdaLN gives a block for one row: shift, scale and gate for attention, then for the MLP.
 constexpr int64_t kBlockVectors = 6;
@@ -39,4 +39,4 @@ struct Config {
   int64_t adaln_width() const { return kTags * kBlockVectors * hidden; }
 };
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -9,7 +9,7 @@
 #include "ops/elementwise.h"
 #include "ops/prepare.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 Tensor upload_rotation(const Model& model, const Tensor& positions) {
@@ -166,4 +166,4 @@ BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positi
           upload_rotation(model, positions), ctx.options().attention};
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

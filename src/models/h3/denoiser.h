@@ -5,7 +5,7 @@
 #include "models/h3/adaln.h"
 #include "models/h3/packing.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// All that conditions a run, on the host in f32.
 struct Prompt {
@@ -64,4 +64,4 @@ class Denoiser {
 ///   positions: host [rows, 3]   adaln_rows: for each row, `kTags` * its index in `timesteps` + its tag
 BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

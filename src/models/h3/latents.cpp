@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/scalar.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 constexpr int64_t kPixelsPerLatent = 16;
@@ -116,4 +116,4 @@ Latents from_rows(const LatentRows& rows, const LatentSize& size) {
   return latents;
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

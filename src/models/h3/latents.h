@@ -6,7 +6,7 @@
 #include "core/tensor.h"
 #include "models/h3/config.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// A condition may lack either stream.
 struct Latents {
@@ -45,4 +45,4 @@ bool is_finite(const Tensor& values);
 LatentRows to_rows(const Latents& latents);
 Latents from_rows(const LatentRows& rows, const LatentSize& size);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 constexpr int64_t kMostBlocks = 1024;
@@ -220,4 +220,4 @@ Layout find_layout(const io::Checkpoint& checkpoint, std::optional<QkvOrder> cho
   return layout;
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -7,7 +7,7 @@
 #include "io/checkpoint.h"
 #include "models/h3/modules.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 struct Layout {
   std::string prefix{};  ///< before every name, such as "model.diffusion_model."
@@ -25,4 +25,4 @@ void require_h3(const io::Checkpoint& checkpoint);
 /// Throws for another model, for a variant that is not supported, and for a QKV order that nothing settles.
 Layout find_layout(const io::Checkpoint& checkpoint, std::optional<QkvOrder> chosen_order);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

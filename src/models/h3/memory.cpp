@@ -12,7 +12,7 @@
 #include "kernels/recipes.h"
 #include "models/h3/denoiser.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 /// A context, the kernels' code and cuBLAS, on an H100.
@@ -237,4 +237,4 @@ int64_t parse_bytes(std::string_view text) {
   return std::llround(bytes);
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

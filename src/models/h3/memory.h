@@ -4,7 +4,7 @@
 #include "core/json.h"
 #include "models/h3/model.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 struct Workload {
   int64_t rows = 0;
@@ -51,4 +51,4 @@ class MemoryMeter {
 /// Reads a size such as "8G", "7.5GB", "512M" or "8GiB". G is 10^9 and Gi is 2^30.
 int64_t parse_bytes(std::string_view text);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

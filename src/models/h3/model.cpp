@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "ops/attention.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 using nn::WeightStore;
@@ -168,4 +168,4 @@ nn::Linear Model::layer(std::string_view name) const {
 
 Tensor Model::gain(std::string_view name) const { return ctx_.upload(read_gain(name)); }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

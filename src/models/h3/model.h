@@ -9,7 +9,7 @@
 #include "models/h3/block.h"
 #include "models/h3/reader.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// Called between pieces of work. It may be empty, and may throw to stop the run.
 using Poll = std::function<void()>;
@@ -69,4 +69,4 @@ class Model {
   std::vector<Recipe> recipes_;
 };
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -4,7 +4,7 @@
 
 #include "core/choice.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 using enum Module::Kind;
@@ -92,4 +92,4 @@ std::vector<RowRun> reordering(const Module& module, const Config& config, bool 
   return runs;
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

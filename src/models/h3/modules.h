@@ -8,7 +8,7 @@
 
 #include "models/h3/config.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// How the rows of a fused QKV weight run: [q; k; v], or q, k and v of each head in turn.
 enum class QkvOrder : uint8_t { banded, interleaved };
@@ -60,4 +60,4 @@ struct RowRun {
 /// The runs that, joined, put a file's rows of `module` in our order: banded, and [gate; value]. Empty if they are.
 std::vector<RowRun> reordering(const Module& module, const Config& config, bool has_diffusers_name, QkvOrder order);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

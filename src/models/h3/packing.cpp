@@ -6,7 +6,7 @@
 
 #include "core/choice.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 /// Time is counted in audio steps, 40 a second, and there are 24 frames a second.
@@ -179,4 +179,4 @@ Tensor rope_rotation(const Tensor& positions, const std::vector<float>& frequenc
   return rotation;
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

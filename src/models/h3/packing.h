@@ -8,7 +8,7 @@
 #include "models/h3/latents.h"
 #include "models/h3/schedule.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// Which AdaLN vectors a row takes. Text rows that hold a picture are tagged as video.
 enum class Tag : uint8_t { video, text, audio };
@@ -76,4 +76,4 @@ float timestep_of(Role role, const Sigmas& sigmas);
 /// A host `HeadTransform::rotation` for `positions` [rows, 3]: each axis in turn at every one of `frequencies`.
 Tensor rope_rotation(const Tensor& positions, const std::vector<float>& frequencies, ThreadPool& threads);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

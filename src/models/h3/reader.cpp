@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 /// ComfyUI pads FP4 matrices to multiples of this.
@@ -83,8 +83,7 @@ void Reader::check_shapes(const Module& module) const {
     require(found == expected || is_padded, checkpoint_.path(), ": ", name, ".weight is ", found,
             ", but the model's other tensors need ", expected);
     if (is_gain) continue;
-    require(is_layer, checkpoint_.path(), ": ", name, ".weight is ", checkpoint_.entry(name + ".weight").type,
-            " with no scales");
+    require(is_layer, checkpoint_.path(), ": ", name, ".weight is neither floating-point nor quantised with scales");
     require(!module.has_bias() || checkpoint_.info(name).has_bias, checkpoint_.path(), ": ", name, ".bias is missing");
   }
 }
@@ -184,4 +183,4 @@ Tensor Reader::dense(std::string_view name, ThreadPool& threads) const {
   return join_rows(parts);
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

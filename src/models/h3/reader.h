@@ -4,7 +4,7 @@
 
 #include "models/h3/layout.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// A checkpoint of any layout, read under the original names, with banded QKV and fc1 as [gate; value].
 /// It may be partial. Results are on the host.
@@ -50,4 +50,4 @@ class Reader {
 /// The rows of `tensor` in the order of `runs`; `tensor` itself if there are none or it is absent.
 Tensor reorder_rows(const Tensor& tensor, const std::vector<RowRun>& runs);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

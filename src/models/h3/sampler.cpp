@@ -5,7 +5,7 @@
 
 #include "core/choice.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 std::string_view name_of(Sampler sampler) { return sampler == Sampler::euler ? "euler" : "res_multistep"; }
 
@@ -61,4 +61,4 @@ void Trajectory::apply(const Mix& mix, double sigma, const Tensor& velocity, Str
   }
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -6,7 +6,7 @@
 #include "models/h3/latents.h"
 #include "models/h3/schedule.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 enum class Sampler : uint8_t { euler, res_multistep };
 
@@ -51,4 +51,4 @@ class Trajectory {
   Stream audio_;
 };
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -4,7 +4,7 @@
 
 #include "core/choice.h"
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 namespace {
 
 constexpr int64_t kLevels = 1000;
@@ -47,4 +47,4 @@ Sigmas sigmas_at(double video, const Shifts& shifts) {
   return {video, shift(video, shifts.audio / shifts.video)};
 }
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-namespace halfbyte::h3 {
+namespace halfbyte::models::h3 {
 
 /// `linspace` is diffusers' spacing; `simple` is ComfyUI's, which picks from 1000 levels.
 enum class Schedule : uint8_t { linspace, simple };
@@ -30,4 +30,4 @@ std::vector<Sigmas> make_schedule(Schedule schedule, int64_t steps, const Shifts
 /// The moment at which the video's sigma is `video`.
 Sigmas sigmas_at(double video, const Shifts& shifts);
 
-}  // namespace halfbyte::h3
+}  // namespace halfbyte::models::h3

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "halfbyte/error.h"
+#include "halfbyte/load_options.h"
+
+namespace halfbyte {
+
+/// As `LoadOptions`, for the flags that only H3 has.
+struct H3Options {
+  std::string attention{};   ///< "exact", "int8" or "int8-fp8"
+  std::string qkv_order{};   ///< "banded" or "interleaved"
+  std::string max_memory{};  ///< such as "8G"
+};
+
+struct LoraOptions {
+  double strength = 1;
+  std::optional<double> alpha{};  ///< overrides the file's
+  std::string qkv_order{};        ///< of the rows of a fused B
+  std::string time_grid{};        ///< the file that full-width AdaLN pairs need on a pruned model
+};
+
+/// The flags of the `sample` command.
+struct H3SampleOptions {
+  int64_t width = 1344;
+  int64_t height = 768;
+  int64_t frames = 124;
+  int64_t steps = 20;
+  uint64_t seed = 0;
+  std::string sampler = "res_multistep";  ///< or "euler"
+  std::string schedule{};                 ///< "simple" or "linspace"; empty for the sampler's usual one
+  double shift_video = 12;
+  double shift_audio = 3;
+  std::string text{};         ///< a safetensors file of embeddings
+  int64_t text_tokens = 100;  ///< rows of random text, without `text`
+  std::string output{};       ///< a safetensors file to write the latents to
+  /// Gets the number of steps done, after each. It may throw to stop the run.
+  std::function<void(int64_t done)> on_step{};
+};
+
+struct H3Latents {
+  std::vector<float> video;
+  std::vector<int64_t> video_shape;  ///< 1, channels, frames, height, width
+  std::vector<float> audio;
+  std::vector<int64_t> audio_shape;  ///< 1, channels, 2, steps
+  std::string report;                ///< the JSON object that `halfbyte sample --json` prints
+};
+
+/// A MiniMax-H3 denoiser. Its blocks reach the device in the first run, and stay. One thread uses it at a time.
+/// Bad input throws `Error`.
+class H3Model {
+ public:
+  explicit H3Model(const std::string& path, const LoadOptions& options = {}, const H3Options& h3_options = {});
+  H3Model(H3Model&& other) noexcept;
+  H3Model& operator=(H3Model&& other) noexcept;
+  ~H3Model();
+
+  /// Stacks a LoRA on the active ones, and returns its receipt as a JSON object.
+  std::string load_lora(const std::string& name, const std::string& path, const LoraOptions& options = {});
+  /// Makes exactly these of the loaded LoRAs active, at these strengths.
+  void set_loras(const std::vector<std::pair<std::string, double>>& strengths);
+
+  H3Latents sample(const H3SampleOptions& options = {});
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace halfbyte

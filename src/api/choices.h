@@ -1,0 +1,23 @@
+#pragma once
+
+#include "halfbyte/load_options.h"
+#include "jobs/run.h"
+
+namespace halfbyte::api {
+
+/// The public structs leave a choice open with an empty string.
+inline std::optional<std::string> given(const std::string& word) {
+  return word.empty() ? std::nullopt : std::optional(word);
+}
+
+inline jobs::Choices choices_of(const LoadOptions& options) {
+  return {.device = given(options.device),
+          .dtype = given(options.dtype),
+          .precision = given(options.precision),
+          .recipe = given(options.recipe),
+          .kernels = given(options.kernels),
+          .layout = given(options.layout),
+          .threads = options.threads};
+}
+
+}  // namespace halfbyte::api

@@ -1,0 +1,72 @@
+#include "halfbyte/h3_model.h"
+
+#include "api/choices.h"
+#include "io/staging.h"
+#include "jobs/families.h"
+#include "jobs/sample.h"
+
+namespace halfbyte {
+namespace {
+
+namespace h3 = models::h3;
+
+jobs::SampleRequest request_of(const H3SampleOptions& options) {
+  jobs::SampleRequest request{.width = options.width,
+                              .height = options.height,
+                              .frames = options.frames,
+                              .steps = options.steps,
+                              .seed = options.seed,
+                              .sampler = h3::parse_sampler(options.sampler),
+                              .shifts = {options.shift_video, options.shift_audio},
+                              .text_tokens = options.text_tokens};
+  if (!options.schedule.empty()) request.schedule = h3::parse_schedule(options.schedule);
+  if (!options.text.empty()) jobs::read_text(options.text, request);
+  return request;
+}
+
+}  // namespace
+
+struct H3Model::State {
+  State(const std::string& path, const jobs::Choices& choices)
+      : resident(jobs::open_checkpoint(path, choices), choices) {}
+
+  jobs::ResidentDenoiser resident;
+};
+
+H3Model::H3Model(const std::string& path, const LoadOptions& options, const H3Options& h3_options) {
+  jobs::Choices choices = api::choices_of(options);
+  choices.attention = api::given(h3_options.attention);
+  choices.qkv_order = api::given(h3_options.qkv_order);
+  choices.max_memory = api::given(h3_options.max_memory);
+  state_ = std::make_unique<State>(path, choices);
+}
+
+H3Model::H3Model(H3Model&& other) noexcept = default;
+H3Model& H3Model::operator=(H3Model&& other) noexcept = default;
+H3Model::~H3Model() = default;
+
+std::string H3Model::load_lora(const std::string& name, const std::string& path, const LoraOptions& options) {
+  h3::AdapterOptions binding{.alpha = options.alpha, .time_grid = options.time_grid};
+  if (!options.qkv_order.empty()) binding.qkv_order = h3::parse_qkv_order(options.qkv_order);
+  return state_->resident.load_lora(name, path, options.strength, binding).dump();
+}
+
+void H3Model::set_loras(const std::vector<std::pair<std::string, double>>& strengths) {
+  state_->resident.set_loras(strengths);
+}
+
+H3Latents H3Model::sample(const H3SampleOptions& options) {
+  if (!options.output.empty()) io::require_writable(options.output);
+  jobs::ResidentDenoiser& resident = state_->resident;
+  const jobs::SampleJob job = jobs::make_job(resident, request_of(options));
+  int64_t reported = 0;
+  const auto on_block = [&](int64_t done, int64_t /*total*/) {
+    if (options.on_step && std::exchange(reported, done) != done) options.on_step(done);
+  };
+  const jobs::SampleResult result = jobs::sample(resident, job, jobs::plan_job(resident, job), on_block);
+  if (!options.output.empty()) jobs::save_latents(options.output, result);
+  const auto& [video, audio] = result.latents;
+  return {video.floats(), video.shape(), audio.floats(), audio.shape(), result.report.dump()};
+}
+
+}  // namespace halfbyte

@@ -1,0 +1,294 @@
+// Whole H3 runs on a small synthetic model, on every backend. The Python tests compare the model with diffusers.
+#include <unistd.h>
+
+#include <cmath>
+#include <filesystem>
+
+#include "core/arena.h"
+#include "core/error.h"
+#include "halfbyte/h3_model.h"
+#include "jobs/compare_fusion.h"
+#include "jobs/synth_h3.h"
+#include "kernels/recipes.h"
+#include "kernels/reference/reference.h"
+#include "nn/fusion.h"
+#include "support/support.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+using test::fails_with;
+using test::relative_error;
+using test::same_bits;
+
+constexpr h3::Config small(int64_t blocks) {
+  return {.hidden = 256, .blocks = blocks, .refiner_blocks = 1, .heads = 2, .ffn = 256, .text_width = 64};
+}
+
+/// Written once for all tests.
+struct Files {
+  Files() {
+    synth(describe_h3(small(2)), model);
+    synth(describe_h3(small(8)), deep_model);
+    synth(describe_h3_lora(small(2), 12), lora);
+  }
+  ~Files() { std::filesystem::remove_all(folder); }
+
+  std::string folder = cat(::testing::TempDir(), "halfbyte-sample-", getpid());
+  std::string model = folder + "/model.safetensors";
+  std::string deep_model = folder + "/deep.safetensors";
+  std::string lora = folder + "/lora.safetensors";
+};
+
+const Files& files() {
+  static const Files kFiles;
+  return kFiles;
+}
+
+/// 35 rows. Three steps, as two never leave Euler.
+SampleRequest short_clip() { return {.width = 96, .height = 64, .frames = 5, .steps = 3, .seed = 7, .text_tokens = 7}; }
+
+h3::Latents run(ResidentDenoiser& resident, const SampleRequest& request = short_clip(), const nn::Probe& probe = {}) {
+  const SampleJob job = make_job(resident, request);
+  return sample(resident, job, plan_job(resident, job), {}, probe).latents;
+}
+
+bool same_bits(const h3::Latents& a, const h3::Latents& b) {
+  return same_bits(a.video, b.video) && same_bits(a.audio, b.audio);
+}
+
+Json compare(ResidentDenoiser& resident, std::string_view fusion) {
+  return compare_fusion(resident, make_job(resident, short_clip()), fusion, 0).report;
+}
+
+class Sample : public test::BackendTest {
+ protected:
+  static Choices choices(const char* dtype, const char* precision) {
+    return {.device = name_of(device()),
+            .dtype = dtype,
+            .precision = precision,
+            .kernels = std::string(name_of(GetParam().kernels))};
+  }
+};
+
+TEST_P(Sample, MatchesTheReferenceKernels) {
+  ResidentDenoiser exact(io::Checkpoint(files().model), {.precision = "w4a16", .kernels = "reference"});
+  exact.load_lora("style", files().lora, 1, {});
+  const h3::Latents expected = run(exact);
+  // In f32 only the order of sums differs. bf16 rounds about twenty times by 0.2%, and 8 bits eight times by 1%.
+  for (const auto& [dtype, precision, bound] :
+       {std::tuple{"f32", "w4a16", 2e-5}, {"bf16", "w4a16", 1e-2}, {"bf16", "w4a8", 3e-2}}) {
+    ResidentDenoiser resident(io::Checkpoint(files().model), choices(dtype, precision));
+    resident.load_lora("style", files().lora, 1, {});
+    const h3::Latents latents = run(resident);
+    EXPECT_LE(relative_error(latents.video, expected.video), bound) << dtype << " " << precision;
+    EXPECT_LE(relative_error(latents.audio, expected.audio), bound) << dtype << " " << precision;
+  }
+}
+
+TEST_P(Sample, EveryFusionIsBitExact) {
+  for (const char* precision : {"w4a8", "w4a4"}) {
+    for (const char* dtype : {"f32", "bf16"}) {
+      ResidentDenoiser resident(io::Checkpoint(files().model), choices(dtype, precision));
+      for (const std::string_view fusion : {nn::kModulateFusion, nn::kSwigluFusion, nn::kLoraProducerFusion}) {
+        if (fusion == nn::kLoraProducerFusion) resident.load_lora("style", files().lora, 1, {});
+        EXPECT_TRUE(compare(resident, fusion)["equal"].boolean()) << fusion << " " << dtype << " " << precision;
+        EXPECT_TRUE(resident.fusion(fusion));
+      }
+    }
+  }
+}
+
+TEST_P(Sample, StreamingGivesTheSameBitsWithinTheLimit) {
+  ResidentDenoiser resident(io::Checkpoint(files().deep_model), choices("bf16", "w4a8"));
+  resident.load_lora("style", files().lora, 1, {});
+  const h3::Latents expected = run(resident);
+  const SampleJob job = make_job(resident, short_clip());
+  const h3::MemoryPlan whole = plan_job(resident, job);
+  ASSERT_EQ(whole.resident_blocks, 8);
+  for (const int64_t fewer : {1, 5, 0}) {
+    const int64_t limit = whole.total_bytes() - fewer * whole.weight_bytes / 8;
+    resident.set_max_memory(cat(limit));
+    const h3::MemoryPlan plan = plan_job(resident, job);
+    EXPECT_EQ(plan.resident_blocks<8, fewer> 0);
+    EXPECT_LE(plan.total_bytes(), limit);
+    EXPECT_TRUE(same_bits(run(resident), expected)) << plan.resident_blocks << " blocks resident";
+    EXPECT_LE(resident.model().store().bytes_held(), plan.weight_bytes);
+  }
+}
+
+TEST_P(Sample, TheArenaNeverOutgrowsThePlan) {
+  // Enough rows that the activations, and not the plan's slack, decide.
+  const SampleRequest request{.width = 512, .height = 384, .frames = 22, .steps = 1};
+  for (const auto& [precision, is_fused] : {std::pair{"w4a16", true}, {"w4a8", true}, {"w4a8", false}}) {
+    ResidentDenoiser resident(io::Checkpoint(files().model), choices("bf16", precision));
+    resident.set_fusion(nn::kSwigluFusion, is_fused);
+    if (!is_fused) resident.load_lora("style", files().lora, 1, {});
+    const h3::MemoryPlan plan = plan_job(resident, make_job(resident, request));
+    run(resident, request);
+    EXPECT_EQ(resident.ctx().arena().reserved_bytes(), plan.work_bytes) << precision;
+    EXPECT_LE(resident.model().fitting_bytes_held(), plan.adapter_bytes);
+  }
+}
+
+/// How much of `expected` is in `with` - `without`: 1 if the update keeps its whole effect. Rounding noise averages
+/// out.
+double share_kept(const Tensor& with, const Tensor& without, const std::vector<double>& expected) {
+  const std::vector<float> a = with.floats();
+  const std::vector<float> b = without.floats();
+  double overlap = 0;
+  double size = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    overlap += (a[i] - b[i]) * expected[i];
+    size += expected[i] * expected[i];
+  }
+  return overlap / size;
+}
+
+std::vector<double> product(const std::vector<double>& x, const Tensor& weight, double scale = 1) {
+  const std::vector<float> w = weight.floats();
+  const int64_t cols = weight.cols();
+  std::vector<double> y;
+  for (int64_t begin = 0; begin < std::ssize(x); begin += cols) {
+    for (int64_t n = 0; n < weight.rows(); ++n) {
+      double sum = 0;
+      for (int64_t k = 0; k < cols; ++k) sum += x[begin + k] * w[n * cols + k];
+      y.push_back(scale * sum);
+    }
+  }
+  return y;
+}
+
+TEST_P(Sample, AnUpdateOfOnePerCentKeepsItsWholeEffectInEveryPrecision) {
+  constexpr double kStrength = 0.1;  // of a LoRA that is a tenth of the weight
+  const io::SafetensorsFile lora(files().lora);
+  const Tensor x = test::random_normal({40, 256}, DType::bf16);
+  const std::vector<float> values = x.floats();
+  const std::string key = "diffusion_model.blocks.1.mlp.fc1.lora_";
+  const std::vector<double> expected = product(product({values.begin(), values.end()}, lora.tensor(key + "A.weight")),
+                                               lora.tensor(key + "B.weight"), kStrength);
+  for (const char* precision : {"w4a16", "w4a8", "w4a4"}) {
+    for (const char* dtype : {"f32", "bf16"}) {
+      ResidentDenoiser resident(io::Checkpoint(files().model), choices(dtype, precision));
+      const Tensor without = resident.linear("blocks.1.mlp.fc1", x);
+      resident.load_lora("faint", files().lora, kStrength, {});
+      const Tensor with = resident.linear("blocks.1.mlp.fc1", x);
+      EXPECT_NEAR(relative_error(with, without), 0.01, 0.002);
+      // bf16's rounding is a quarter of the update, over 20,480 values.
+      EXPECT_NEAR(share_kept(with, without, expected), 1, 0.01) << dtype << " " << precision;
+    }
+  }
+}
+
+TEST_P(Sample, SwitchingLorasOffRestoresTheBaseBits) {
+  ResidentDenoiser resident(io::Checkpoint(files().model), choices("bf16", "w4a8"));
+  const h3::Latents base = run(resident);
+  resident.load_lora("style", files().lora, 1, {});
+  const h3::Latents styled = run(resident);
+  EXPECT_GT(relative_error(styled.video, base.video), 0.01);
+  resident.set_loras({{"style", 0}});
+  EXPECT_TRUE(same_bits(run(resident), base));
+  resident.set_loras({{"style", 1}});
+  EXPECT_TRUE(same_bits(run(resident), styled));
+  resident.unload_lora("style");
+  EXPECT_TRUE(same_bits(run(resident), base));
+}
+
+TEST_P(Sample, AStoppedRunLeavesTheModelUsable) {
+  ResidentDenoiser resident(io::Checkpoint(files().model), choices("bf16", "w4a8"));
+  const h3::Latents expected = run(resident);
+  const SampleJob job = make_job(resident, short_clip());
+  int calls_in_step = 0;
+  const Progress stop = [&](int64_t done, int64_t /*total*/) { require(done == 0 || ++calls_in_step < 2, "stop"); };
+  EXPECT_TRUE(fails_with([&] { compare_fusion(resident, job, nn::kSwigluFusion, 0, stop); }, {"stop"}));
+  EXPECT_TRUE(resident.fusion(nn::kSwigluFusion));
+  EXPECT_TRUE(same_bits(run(resident), expected));
+}
+
+HB_TEST_ON_EVERY_BACKEND(Sample);
+
+/// The reference, but for a fused SwiGLU of its own that may skip the rounding after SiLU.
+class OwnSwiglu final : public kernels::Reference {
+ public:
+  explicit OwnSwiglu(bool rounds_silu) : rounds_silu_(rounds_silu) {}
+
+  void prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const override {
+    if (source.kind != RowSource::Kind::swiglu || form.recipe == Recipe::wide) {
+      Reference::prepare(ctx, source, form, out);
+      return;
+    }
+    std::vector<float> rows = source.x.slice_cols(0, out.cols).floats();
+    const std::vector<float> values = source.x.slice_cols(out.cols, 2 * out.cols).floats();
+    for (size_t i = 0; i < rows.size(); ++i)
+      rows[i] = (rounds_silu_ ? RoundToBf16()(silu(rows[i])) : silu(rows[i])) * values[i];
+    Reference::prepare(ctx, RowSource::plain(Tensor::from(rows, {out.rows, out.cols}).to(DType::bf16)), form, out);
+  }
+
+ private:
+  bool rounds_silu_;
+};
+
+TEST(CompareFusion, FailsWhenAFusedKernelDropsOneRounding) {
+  for (const bool rounds_silu : {true, false}) {
+    const OwnSwiglu kernels(rounds_silu);
+    ResidentDenoiser resident(io::Checkpoint(files().model), {.device = "cpu", .dtype = "bf16", .precision = "w4a8"});
+    kernels::substitute(resident.ctx(), kernels);
+    const Json report = compare(resident, nn::kSwigluFusion);
+    for (const char* key : {"equal", "video_equal", "audio_equal"}) EXPECT_EQ(report[key].boolean(), rounds_silu);
+    EXPECT_EQ(report["video_max_abs"].number() == 0, rounds_silu);
+    EXPECT_EQ(report["reference_checksums"].dump() == report["candidate_checksums"].dump(), rounds_silu);
+  }
+}
+
+TEST(CompareFusion, RefusesAFusionThatAnotherSwitchHides) {
+  ResidentDenoiser resident(io::Checkpoint(files().model), {.device = "cpu", .precision = "w4a8"});
+  resident.load_lora("style", files().lora, 1, {});
+  resident.set_fusion(nn::kLoraProducerFusion, false);
+  EXPECT_TRUE(fails_with([&] { compare(resident, nn::kModulateFusion); }, {"applied to no layer"}));
+}
+
+TEST(SynthH3, HasTheRealFilesInventory) {
+  const SynthInventory inventory = describe_h3({});
+  EXPECT_EQ(inventory.tensors.size() + 4 * inventory.layers.size(), 1132U);
+  int64_t bytes = 0;
+  for (const SynthTensor& tensor : inventory.tensors)
+    bytes += element_count(tensor.shape) * element_bytes(tensor.dtype);
+  // Codes, block scales, the global scale and ComfyUI's marker.
+  for (const SynthLayer& layer : inventory.layers) bytes += layer.rows * layer.cols * 9 / 16 + 4 + 19;
+  constexpr int64_t kHeaderBytes = 116'008;
+  EXPECT_EQ(bytes + kHeaderBytes, 12'528'636'800);
+}
+
+TEST(SynthH3, EachOfFiftyBlocksMovesItsInputAndStaysFinite) {
+  const std::string path = files().folder + "/fifty.safetensors";
+  synth(describe_h3(small(50)), path);
+  ResidentDenoiser resident(io::Checkpoint(path), {.device = "cpu"});
+  std::vector<std::string> stages{"hidden"};
+  for (int index = 0; index < 50; ++index) stages.push_back(cat("blocks.", index, ".out"));
+  nn::Recorder recorder(stages);
+  run(resident, short_clip(), nn::Probe(recorder));
+  for (size_t i = 1; i < stages.size(); ++i) {
+    const double change = relative_error(recorder.result(stages[i]), recorder.result(stages[i - 1]));
+    EXPECT_TRUE(change >= 0.05 && change < 1) << stages[i] << ": " << change;
+  }
+}
+
+TEST(H3Api, GivesTheJobsLatents) {
+  H3Model model(files().model, {.device = "cpu"});
+  const Json receipt = Json::parse(model.load_lora("style", files().lora, {.strength = 0.5}), "receipt");
+  EXPECT_EQ(receipt["tensors_bound"].integer(), 16);
+  std::vector<int64_t> steps;
+  const H3Latents latents = model.sample(
+      {.width = 96, .height = 64, .frames = 5, .steps = 3, .seed = 7, .text_tokens = 7, .on_step = [&](int64_t done) {
+         steps.push_back(done);
+       }});
+  EXPECT_EQ(steps, (std::vector<int64_t>{1, 2, 3}));
+  ResidentDenoiser resident(io::Checkpoint(files().model), {.device = "cpu"});
+  resident.load_lora("style", files().lora, 0.5, {});
+  const h3::Latents expected = run(resident);
+  EXPECT_EQ(latents.video, expected.video.floats());
+  EXPECT_EQ(latents.audio_shape, expected.audio.shape());
+}
+
+}  // namespace
+}  // namespace halfbyte::jobs
