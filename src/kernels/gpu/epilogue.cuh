@@ -1,0 +1,57 @@
+#pragma once
+
+#include "kernels/gpu/rows.cuh"
+#include "kernels/operands.h"
+
+namespace halfbyte::kernels {
+
+/// An `Epilogue` with the operands' scales and the output, applied one value at a time.
+struct EpilogueView {
+  const float* x_scales;  ///< may be null
+  const float* w_scales;
+  const float* bias;
+  Rows branch_input;
+  Rows branch_weight;
+  int rank;
+  bool swiglu;
+  Rows base;
+  Rows gate;
+  const int32_t* table_rows;
+  Rows out;
+  int64_t out_rows;
+  int64_t out_cols;
+
+  EpilogueView(const Tensor& x_scales, const Tensor& w_scales, const Epilogue& epilogue, const Tensor& out)
+      : x_scales(x_scales.data<float>()),
+        w_scales(w_scales.data<float>()),
+        bias(epilogue.bias.data<float>()),
+        branch_input(epilogue.branch_input),
+        branch_weight(epilogue.branch_weight),
+        rank(static_cast<int>(epilogue.branch_input.cols())),
+        swiglu(epilogue.swiglu),
+        base(epilogue.residual.base),
+        gate(epilogue.residual.gate),
+        table_rows(epilogue.residual.table_rows.data<int32_t>()),
+        out(out),
+        out_rows(out.rows()),
+        out_cols(out.cols()) {}
+
+  __device__ __forceinline__ float branch(int64_t m, int64_t n) const {
+    float sum = 0;
+    for (int r = 0; r < rank; ++r) sum = fmaf(branch_input.load(m, r), branch_weight.load(n, r), sum);
+    return sum;
+  }
+
+  /// The layer's output, rounded.
+  __device__ __forceinline__ float output(int64_t m, int64_t n, float sum, float branch_sum) const {
+    const float scaled = sum * w_scales[n] * (x_scales != nullptr ? x_scales[m] : 1);
+    return out(scaled + branch_sum + (bias != nullptr ? bias[n] : 0));
+  }
+
+  /// Stores `y`, after the residual if there is one.
+  __device__ __forceinline__ void store(int64_t m, int64_t n, float y) const {
+    out.store(m, n, base ? add_gated(base.load(m, n), gate ? gate.load(table_rows[m], n) : 1, y, out) : y);
+  }
+};
+
+}  // namespace halfbyte::kernels

@@ -1,0 +1,33 @@
+// FP4 weights to rotated int8, by the activations' own quantiser.
+#include "kernels/gpu/generic/generic.h"
+#include "kernels/gpu/generic/quantizers.cuh"
+#include "kernels/gpu/weights.cuh"
+
+namespace halfbyte::kernels {
+namespace {
+
+struct WeightRow {
+  using Args = MatrixView;
+
+  const MatrixView& w;
+  int64_t row;
+
+  __device__ WeightRow(const MatrixView& w, int64_t row, int /*col*/) : w(w), row(row) {}
+  __device__ Chunk first(int col) const { return at(col); }
+  __device__ Chunk at(int col) const { return col < w.cols ? load_fp4_chunk(w, row, col) : Chunk{}; }
+  __device__ void finish(const SinkArgs& sink, int col) const {
+    if (col == 0) sink.row_scales[row] *= w.global_scales[row];
+  }
+};
+
+}  // namespace
+
+DenseOperand generic::expand_rotated(Context& ctx, const QuantMatrix& w) {
+  const int64_t cols = padded_cols(Recipe::int8_hadamard, w.cols);
+  DenseOperand expanded{ctx.empty({w.rows, cols}, DType::i8), ctx.empty({w.rows}, DType::f32)};
+  launch_quantizer<WeightRow, Int8HadamardSink>(ctx, w.rows, w.view(),
+                                                {.values = expanded.values, .row_scales = expanded.scales.data<float>(), .cols = static_cast<int>(cols)});
+  return expanded;
+}
+
+}  // namespace halfbyte::kernels

@@ -1,0 +1,158 @@
+// One kernel computes a row and stores it in a recipe's form. A block takes a row and a thread one chunk of it, so
+// the row crosses memory once. A source makes the chunks and a sink stores them; since every pairing runs this same
+// code, fused and unfused passes give the same bits.
+#pragma once
+
+#include <algorithm>
+
+#include "formats/hadamard.h"
+#include "kernels/gpu/launch.h"
+#include "kernels/gpu/reduce.cuh"
+#include "kernels/gpu/rows.cuh"
+
+namespace halfbyte::kernels {
+
+/// The tensors of a `Prepared`.
+struct SinkArgs {
+  Rows values, block_scales;
+  float* row_scales;
+  int cols;            ///< with the recipe's padding
+  float global_scale;  ///< nvfp4: the stored scale, or 0 to use `tensor_amax`
+  float* tensor_amax;
+};
+
+/// What a sink need not define. The whole block calls `transform` and `store`, also for chunks past the row's end.
+struct SinkDefaults {
+  static constexpr bool kNeedsRowAmax = false;
+  __device__ static void transform(Chunk& /*chunk*/) {}
+};
+
+struct WideSink : SinkDefaults {
+  __device__ static void store(const SinkArgs& args, int64_t row, int col, const Chunk& chunk, float /*amax*/) {
+    if (col < args.cols) args.values.store_chunk(row, col, chunk);
+  }
+};
+
+struct Int8BlockSink : SinkDefaults {
+  __device__ static void store(const SinkArgs& args, int64_t row, int col, const Chunk& chunk, float /*amax*/) {
+    const Int8Scale scale(reduce_lanes<Amax>(amax_of(chunk), kInt8Block / kChunk));
+    if (col >= args.cols) return;
+    *reinterpret_cast<uint4*>(args.values.at<int8_t>(row, col)) = encode_int8_chunk(chunk, scale);
+    if (col % kInt8Block == 0) *args.block_scales.at<float>(row, col / kInt8Block) = scale.scale;
+  }
+};
+
+/// `rotate_groups` of 256 with the same additions: two steps inside each thread, then two across 16 lanes.
+struct Int8HadamardSink {
+  static_assert(kHadamardGroup == kChunk * kChunk);
+  static constexpr bool kNeedsRowAmax = true;
+  static constexpr float kNorm = 1.0F / kChunk;
+
+  __device__ static void transform(Chunk& chunk) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) hadamard4(chunk[4 * i], chunk[4 * i + 1], chunk[4 * i + 2], chunk[4 * i + 3]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) hadamard4(chunk[i], chunk[i + 4], chunk[i + 8], chunk[i + 12]);
+#pragma unroll
+    for (int step = 1; step <= 4; step *= 4) {
+#pragma unroll
+      for (float& value : chunk.values) {
+        const float pair = value + shuffle_xor(value, step);
+        value = fmaf(-2, value, pair + shuffle_xor(pair, 2 * step));
+      }
+    }
+  }
+
+  __device__ static void store(const SinkArgs& args, int64_t row, int col, const Chunk& chunk, float amax) {
+    if (col >= args.cols) return;
+    Int8Scale scale(amax * kNorm);
+    scale.inverse *= kNorm;
+    // Each step across lanes left its four results in reverse order.
+    *reinterpret_cast<uint4*>(args.values.at<int8_t>(row, col ^ (kHadamardGroup - kChunk))) = encode_int8_chunk(chunk, scale);
+    if (col == 0) args.row_scales[row] = scale.scale;
+  }
+};
+
+struct E4m3Sink : SinkDefaults {
+  static constexpr bool kNeedsRowAmax = true;
+
+  __device__ static void store(const SinkArgs& args, int64_t row, int col, const Chunk& chunk, float amax) {
+    if (col >= args.cols) return;
+    const E4m3Scale scale(amax);
+    *reinterpret_cast<uint4*>(args.values.at<uint8_t>(row, col)) = encode_e4m3_chunk(chunk, scale.inverse);
+    if (col == 0) args.row_scales[row] = scale.scale;
+  }
+};
+
+/// NVFP4 if there are row scales, and otherwise MXFP4.
+struct Fp4Sink : SinkDefaults {
+  __device__ static void store(const SinkArgs& args, int64_t row, int col, const Chunk& chunk, float /*amax*/) {
+    const bool is_nvfp4 = args.row_scales != nullptr;
+    const int block = is_nvfp4 ? kNvfp4Block : kMxBlock;
+    const float amax = reduce_lanes<Amax>(amax_of(chunk), block / kChunk);
+    if (col >= args.cols) return;
+    const float global_scale = args.tensor_amax != nullptr ? nvfp4_global_scale(*args.tensor_amax) : args.global_scale;
+    const uint8_t scale = is_nvfp4 ? nvfp4_block_scale(amax, global_scale) : mxfp4_block_scale(amax);
+    const float step = is_nvfp4 ? global_scale * decode_e4m3(scale) : decode_e8m0(scale);
+    uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) words[i / 8] |= static_cast<uint32_t>(fp4_code(chunk[i], step)) << (i % 8 * 4);
+    *reinterpret_cast<uint2*>(args.values.at<uint8_t>(row, col / 2)) = make_uint2(words[0], words[1]);
+    if (col % block == 0) *args.block_scales.at<uint8_t>(row, col / block) = scale;
+    if (col == 0 && is_nvfp4) args.row_scales[row] = global_scale;
+  }
+};
+
+/// Stores nothing but the largest size. Sizes order as their bits do, and an integer maximum is the same in any order.
+struct TensorAmaxSink : SinkDefaults {
+  static constexpr bool kNeedsRowAmax = true;
+
+  __device__ static void store(const SinkArgs& args, int64_t /*row*/, int col, const Chunk& /*chunk*/, float amax) {
+    if (col == 0) atomicMax(reinterpret_cast<uint32_t*>(args.tensor_amax), to_bits(amax));
+  }
+};
+
+template <class Source>
+struct QuantizeArgs {
+  typename Source::Args source;
+  SinkArgs sink;
+};
+
+constexpr int kMostQuantizerThreads = 1024;
+
+/// A `Source` is made by the whole block for its row; `first` then gives each thread's first chunk, `at` a later one,
+/// and both give zeros past the row's end. Later chunks, of rows over 16,384 long, are computed twice.
+template <class Source, class Sink>
+__global__ void __launch_bounds__(kMostQuantizerThreads) quantize_rows(const __grid_constant__ QuantizeArgs<Source> args) {
+  await_earlier_kernels();
+  const int64_t row = blockIdx.x;
+  const int col = threadIdx.x * kChunk;
+  const int span = blockDim.x * kChunk;
+  Source source(args.source, row, col);
+  const auto later = [&](int offset) {
+    Chunk chunk = source.at(offset + col);
+    Sink::transform(chunk);
+    return chunk;
+  };
+  Chunk first = source.first(col);
+  Sink::transform(first);
+  float amax = 0;
+  if constexpr (Sink::kNeedsRowAmax) {
+    amax = amax_of(first);
+#pragma unroll 1
+    for (int offset = span; offset < args.sink.cols; offset += span) amax = device_grow_amax(amax, amax_of(later(offset)));
+    amax = reduce_block<Amax>(amax);
+  }
+  Sink::store(args.sink, row, col, first, amax);
+#pragma unroll 1
+  for (int offset = span; offset < args.sink.cols; offset += span) Sink::store(args.sink, row, offset + col, later(offset), amax);
+  source.finish(args.sink, col);
+}
+
+template <class Source, class Sink>
+void launch_quantizer(Context& ctx, int64_t rows, const typename Source::Args& source, const SinkArgs& sink) {
+  const auto threads = static_cast<int>(std::min<int64_t>(kMostQuantizerThreads, round_up(sink.cols / kChunk, kWarpSize)));
+  launch(ctx, quantize_rows<Source, Sink>, {.blocks_x = rows, .threads = threads}, QuantizeArgs<Source>{source, sink});
+}
+
+}  // namespace halfbyte::kernels

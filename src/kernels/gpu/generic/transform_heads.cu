@@ -1,0 +1,73 @@
+// The norm and RoPE of q and k, in place. Bound by memory.
+#include "kernels/gpu/generic/generic.h"
+#include "kernels/gpu/head_transform.cuh"
+#include "kernels/gpu/launch.h"
+
+namespace halfbyte::kernels {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct TransformArgs {
+  Rows q, k;
+  int q_cols, k_cols;
+  HeadTransformView transform;
+};
+
+// A thread takes the same chunk of q and of k, so that both loads are in flight together.
+__global__ void __launch_bounds__(kThreads) transform_chunks(const TransformArgs args) {
+  await_earlier_kernels();
+  const int spans = (args.q_cols + kThreads * kChunk - 1) / (kThreads * kChunk);
+  const int64_t row = blockIdx.x / spans;
+  const int col = (blockIdx.x % spans * kThreads + threadIdx.x) * kChunk;
+  const int channel = col & (args.transform.head_dim - 1);
+  Chunk q = col < args.q_cols ? args.q.load_chunk(row, col) : Chunk{};
+  Chunk k = col < args.k_cols ? args.k.load_chunk(row, col) : Chunk{};
+  q = args.transform.apply(q, args.transform.q_gain, row, channel);
+  if (col < args.q_cols) args.q.store_chunk(row, col, q);
+  k = args.transform.apply(k, args.transform.k_gain, row, channel);
+  if (col < args.k_cols) args.k.store_chunk(row, col, k);
+}
+
+// Heads of any size: a block takes one head of one row through shared memory.
+__global__ void transform_ragged_heads(const TransformArgs args) {
+  extern __shared__ float head[];
+  await_earlier_kernels();
+  const auto& [q_gain, k_gain, rotation, eps, pairs, head_dim] = args.transform;
+  const int64_t row = blockIdx.x;
+  const bool is_query = blockIdx.y * head_dim < args.q_cols;
+  const Rows x = is_query ? args.q : args.k;
+  const float* gain = is_query ? q_gain : k_gain;
+  const int first = blockIdx.y * head_dim - (is_query ? 0 : args.q_cols);
+  float squares = 0;
+  for (int d = threadIdx.x; d < head_dim; d += kThreads) {
+    head[d] = x.load(row, first + d);
+    squares = fmaf(head[d], head[d], squares);
+  }
+  const float inverse_rms = 1 / sqrtf(reduce_block<Sum>(squares) / head_dim + eps);
+  for (int d = threadIdx.x; d < head_dim && gain != nullptr; d += kThreads) head[d] = normalize(head[d], inverse_rms, gain[d], KeepF32{});
+  __syncthreads();
+  for (int d = threadIdx.x; d < head_dim; d += kThreads) {
+    float value = head[d];
+    if (d < 2 * pairs) {
+      const float* turn = rotation + 2 * (row * pairs + d % pairs);
+      value = fmaf(d < pairs ? -head[d + pairs] : head[d - pairs], turn[1], value * turn[0]);
+    }
+    x.store(row, first + d, value);
+  }
+}
+
+}  // namespace
+
+void Generic::transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform) const {
+  const TransformArgs args{heads.q, heads.k, static_cast<int>(heads.q.cols()), static_cast<int>(heads.k.cols()), {transform, heads.head_dim}};
+  if (HeadTransformView::fits(heads, transform)) {
+    launch(ctx, transform_chunks, {.blocks_x = heads.q.rows() * ceil_div(args.q_cols, kThreads * kChunk), .threads = kThreads}, args);
+    return;
+  }
+  launch(ctx, transform_ragged_heads,
+         {.blocks_x = heads.q.rows(), .blocks_y = heads.query_heads() + heads.key_heads(), .threads = kThreads,
+          .shared_bytes = static_cast<int>(heads.head_dim * sizeof(float))}, args);
+}
+
+}  // namespace halfbyte::kernels

@@ -1,0 +1,61 @@
+#include "kernels/gpu/launch.h"
+
+#include <array>
+#include <unordered_map>
+
+#include "core/cuda_check.h"
+
+namespace halfbyte::kernels {
+namespace {
+
+struct KernelFacts {
+  bool has_hopper_code = false;
+  int shared_limit_bytes = 0;
+};
+
+struct KnownKernels {
+  std::unordered_map<const void*, KernelFacts> facts;
+};
+
+KernelFacts& facts_of(Context& ctx, const void* kernel) {
+  gpu::select(ctx.device().gpu_index);
+  auto& known = ctx.backend_state<KnownKernels>().facts;
+  if (const auto found = known.find(kernel); found != known.end()) return found->second;
+  cudaFuncAttributes attributes{};
+  gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  // The card's age does not tell: a new card may be running PTX that was compiled for sm_80.
+  return known[kernel] = {attributes.ptxVersion >= 90, attributes.maxDynamicSharedSizeBytes};
+}
+
+}  // namespace
+
+bool has_hopper_code(Context& ctx, const void* kernel) { return facts_of(ctx, kernel).has_hopper_code; }
+
+void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args) {
+  constexpr int64_t kMostBlocksYZ = 65535;
+  require(grid.blocks_x <= INT32_MAX && grid.blocks_y <= kMostBlocksYZ && grid.blocks_z <= kMostBlocksYZ,
+          "the operands are too large for one GPU launch: ", Shape{grid.blocks_x, grid.blocks_y, grid.blocks_z}, " blocks");
+  KernelFacts& facts = facts_of(ctx, kernel);
+  if (grid.shared_bytes > facts.shared_limit_bytes) {
+    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes), "reserving shared memory");
+    facts.shared_limit_bytes = grid.shared_bytes;
+  }
+  HB_ASSERT(grid.cluster_x == 1 || facts.has_hopper_code);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_x), 1, 1};
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(grid.blocks_x, grid.blocks_y, grid.blocks_z);
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = gpu::native(ctx.stream());
+  config.attrs = attributes.data();
+  config.numAttrs = !facts.has_hopper_code ? 0 : grid.cluster_x > 1 ? 2 : 1;
+  void* pointer = const_cast<void*>(args);
+  gpu::check(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
+}
+
+}  // namespace halfbyte::kernels

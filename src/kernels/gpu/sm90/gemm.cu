@@ -1,0 +1,347 @@
+// A dense product in bf16, int8 or E4M3 with the layer's whole epilogue. At large sizes the card's power limit binds it.
+//
+// Persistent blocks take tiles of 128 rows by 256 outputs, 128 bytes of depth at a time. Two blocks with the same
+// outputs form a cluster, and each loads half of the weights for both. An adapter's branch is a few more bf16 stages
+// on the same ring, added to the scaled sums in the same registers.
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/launch.h"
+#include "kernels/gpu/sm90/sm90.h"
+#include "kernels/gpu/sm90/wgmma.cuh"
+
+namespace halfbyte::kernels::sm90 {
+namespace {
+
+constexpr int kMathsGroups = 2;
+constexpr int kMathsWarps = 4 * kMathsGroups;
+constexpr int kThreads = (kMathsGroups + 1) * kWarpgroupSize;
+constexpr int kCluster = 2;
+constexpr int kRows = 64 * kMathsGroups;
+constexpr int kOutputs = 256;
+constexpr int kHalf = kOutputs / 2;
+constexpr int kStages = 4;
+constexpr int kSlabCols = kBoxBytes / 2;  // results leave in slabs of 16 rows by this
+
+struct Stage {
+  Box<64> x[kMathsGroups];
+  Box<kHalf> w[2];
+};
+
+struct SharedStorage {
+  Stage stages[kStages];
+  Box<16> slabs[kMathsWarps][2];
+  float2 w_scales[kMathsGroups][kOutputs / 2];
+  Ring<kStages, kCluster> ring;
+};
+static_assert(sizeof(SharedStorage) <= kMostSharedBytes);
+
+struct GemmArgs {
+  CUtensorMap x, w, branch_input, branch_weight, out;
+  EpilogueView epilogue;
+  int outputs;
+  int depth_stages, branch_stages;
+  int row_tiles, output_tiles;  ///< a row tile is a whole cluster's
+  int band_tiles;
+};
+
+struct Tile {
+  int row, out_col;
+  int halves[2];  ///< the first weight row of each half. With SwiGLU they are gate and value.
+
+  // Tiles go down a band of rows before they go across, so the blocks at work share operands that stay in L2.
+  __device__ Tile(const GemmArgs& args, int index) {
+    const int band = index / (args.band_tiles * args.output_tiles);
+    const int within = index - band * args.band_tiles * args.output_tiles;
+    const int height = min(args.band_tiles, args.row_tiles - band * args.band_tiles);
+    const int across = band % 2 == 0 ? within / height : args.output_tiles - 1 - within / height;
+    row = ((band * args.band_tiles + within % height) * kCluster + blockIdx.x % kCluster) * kRows;
+    out_col = across * (args.epilogue.swiglu ? kHalf : kOutputs);
+    halves[0] = out_col;
+    halves[1] = out_col + (args.epilogue.swiglu ? args.outputs / 2 : kHalf);
+  }
+};
+
+template <class Work>
+__device__ __forceinline__ void for_each_tile(const GemmArgs& args, Work work) {
+  for (int index = blockIdx.x / kCluster; index < args.row_tiles * args.output_tiles; index += gridDim.x / kCluster) work(Tile(args, index));
+}
+
+__device__ void load_tiles(const GemmArgs& args, SharedStorage& shared) {
+  const int half = blockIdx.x % kCluster;
+  Cursor<kStages> cursor;
+  for_each_tile(args, [&](const Tile& tile) {
+    for (int depth = 0; depth < args.depth_stages + args.branch_stages; ++depth, cursor.advance()) {
+      const bool is_branch = depth >= args.depth_stages;
+      const int byte = (is_branch ? depth - args.depth_stages : depth) * kBoxBytes;
+      Stage& stage = shared.stages[cursor.stage];
+      Barrier& filled = shared.ring.claim(cursor, sizeof(Stage));
+      load_box(stage.x, is_branch ? args.branch_input : args.x, byte, tile.row, filled);
+      load_box<kCluster>(&stage.w[half], is_branch ? args.branch_weight : args.w, byte, half == 0 ? tile.halves[0] : tile.halves[1], filled);
+    }
+  });
+}
+
+using Outputs = Sums<float, kOutputs>;
+
+/// A maths warpgroup's reader of the ring.
+struct Multiplier {
+  SharedStorage& shared;
+  int group;
+  Cursor<kStages> cursor{};
+
+  /// Starts the MMAs of the next stage, and returns that stage.
+  template <class Number>
+  __device__ __forceinline__ int start_stage(Sums<Number, kOutputs>& sums, bool adds) {
+    const int stage = cursor.stage;
+    const uint64_t x = describe(&shared.stages[stage].x[group]);
+    const uint64_t w = describe(shared.stages[stage].w);
+    shared.ring.await(cursor);
+    begin_mmas();
+#pragma unroll
+    for (int step = 0; step < kStepsPerBox; ++step) {
+      if constexpr (std::is_integral_v<Number>) {
+        mma_int8(sums, advance(x, 32 * step), advance(w, 32 * step), adds || step > 0);
+      } else {
+        mma_bf16(sums, advance(x, 32 * step), advance(w, 32 * step), adds || step > 0);
+      }
+    }
+    commit_mmas();
+    cursor.advance();
+    return stage;
+  }
+
+  /// Runs `count` stages into `sums`, each queued behind the one before. The first stands outside the loop so that
+  /// the compiler sees that it overwrites the sums; otherwise it keeps a second set alive.
+  template <class Number>
+  __device__ __forceinline__ void accumulate(Sums<Number, kOutputs>& sums, int count, bool adds) {
+    if (adds) sums.pin();
+    int running = start_stage(sums, adds);
+#pragma unroll 1
+    for (int started = 1; started < count; ++started) {
+      const int queued = start_stage(sums, true);
+      await_mmas<1>();
+      shared.ring.release(running);
+      running = queued;
+    }
+    await_mmas<0>();
+    sums.pin();
+    shared.ring.release(running);
+  }
+
+  /// Each stage's sum moves to f32 registers, while the other warpgroup keeps the tensor cores busy.
+  __device__ __forceinline__ void accumulate_e4m3(Outputs& sums, int count) {
+    sums = {};
+    for (int done = 0; done < count; ++done, cursor.advance()) {
+      const uint64_t x = describe(&shared.stages[cursor.stage].x[group]);
+      shared.ring.await(cursor);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint64_t w = describe(&shared.stages[cursor.stage].w[half]);
+        Sums<float, kHalf> part;
+        begin_mmas();
+#pragma unroll
+        for (int step = 0; step < kStepsPerBox; ++step) mma_e4m3(part, advance(x, 32 * step), advance(w, 32 * step), step > 0);
+        commit_mmas();
+        await_mmas<0>();
+        part.pin();
+        if (half == 1) shared.ring.release(cursor.stage);
+#pragma unroll
+        for (int i = 0; i < part.kSize; ++i) sums[half * part.kSize + i] += part[i];
+        sums.pin();
+      }
+    }
+  }
+
+  template <DType kOperand>
+  __device__ __forceinline__ Outputs multiply(int count) {
+    Outputs y;
+    if constexpr (kOperand == DType::i8) {
+      Sums<int32_t, kOutputs> exact;
+      accumulate(exact, count, false);
+#pragma unroll
+      for (int i = 0; i < y.kSize; ++i) y[i] = static_cast<float>(exact[i]);
+    } else if constexpr (kOperand == DType::e4m3) {
+      accumulate_e4m3(y, count);
+    } else {
+      accumulate(y, count, false);
+    }
+    return y;
+  }
+};
+
+/// A warp's 16 rows of a tile, from sums to global memory. It is made before the product, so that what it loads
+/// arrives in the meantime.
+class Finisher {
+ public:
+  __device__ Finisher(const GemmArgs& args, SharedStorage& shared, const Tile& tile, int group)
+      : args_(args), epilogue_(args.epilogue), shared_(shared), tile_(tile), group_(group), lane_(threadIdx.x % kWarpSize),
+        warp_(threadIdx.x / kWarpSize), first_row_(tile.row + warp_ * 16) {
+    const int col = threadIdx.x % kWarpgroupSize * 2;
+    w_scales_ = make_float2(epilogue_.w_scales[weight_row(col)], epilogue_.w_scales[weight_row(col + 1)]);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) x_scales_[h] = epilogue_.x_scales != nullptr ? epilogue_.x_scales[row(lane_ / 4 + 8 * h)] : 1;
+    if (epilogue_.gate) table_row_ = epilogue_.table_rows[row(lane_ % 16)];
+#pragma unroll
+    for (int i = 0; i < 2 && epilogue_.base; ++i) prefetch_to_l2(epilogue_.base.at<uint16_t>(row(lane_ % 16), out_col(2 * i + lane_ / 16, 0)));
+  }
+
+  __device__ __forceinline__ void scale(Outputs& y) const {
+    float2* w_scales = shared_.w_scales[group_];
+    sync_named(1 + group_, kWarpgroupSize);
+    w_scales[threadIdx.x % kWarpgroupSize] = w_scales_;
+    sync_named(1 + group_, kWarpgroupSize);
+#pragma unroll
+    for (int i = 0; i < y.kSize; i += 2) {
+      const float2 pair = w_scales[i / 4 * 4 + lane_ % 4];
+      y[i] = y[i] * pair.x * x_scales_[i / 2 % 2];
+      y[i + 1] = y[i + 1] * pair.y * x_scales_[i / 2 % 2];
+    }
+  }
+
+  __device__ __forceinline__ void store(Outputs& y) const {
+    if (epilogue_.bias != nullptr) {
+#pragma unroll
+      for (int i = 0; i < y.kSize; ++i) y[i] += epilogue_.bias[weight_row(i / 4 * 8 + lane_ % 4 * 2 + i % 2)];
+    }
+    uint32_t pairs[kOutputs / 4];
+#pragma unroll
+    for (int i = 0; i < kOutputs / 4; ++i) pairs[i] = pack_bf16(y[2 * i], y[2 * i + 1]);
+    if (epilogue_.swiglu) return store_swiglu(pairs);
+    if (epilogue_.base) return store_with_residual(pairs);
+#pragma unroll
+    for (int slab = 0; slab < kOutputs / kSlabCols; ++slab) send(fill(pairs, slab), slab);
+  }
+
+ private:
+  using Pairs = uint32_t[kOutputs / 4];
+
+  // Indices outside the matrices are clamped; TMA drops the results that they give.
+  __device__ int row(int offset) const { return min(first_row_ + offset, static_cast<int>(epilogue_.out_rows) - 1); }
+  __device__ int weight_row(int col) const { return min((col < kHalf ? tile_.halves[0] : tile_.halves[1]) + col % kHalf, args_.outputs - 1); }
+  __device__ int out_col(int slab, int piece) const { return min(tile_.out_col + slab * kSlabCols + piece * 8, args_.outputs - 8); }
+
+  __device__ __forceinline__ Box<16>& fill(const Pairs& pairs, int slab) const {
+    Box<16>& box = shared_.slabs[warp_][slab % 2];
+    if (lane_ == 0) await_stores<1>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* four = &pairs[slab * 16 + 4 * i];
+      store_matrices(box.at(lane_ % 16, 2 * i + lane_ / 16), four[0], four[1], four[2], four[3]);
+    }
+    return box;
+  }
+
+  __device__ __forceinline__ void send(Box<16>& box, int slab) const {
+    publish_to_tma();
+    __syncwarp();
+    if (lane_ == 0) store_box(&box, args_.out, (tile_.out_col + slab * kSlabCols) * 2, first_row_);
+  }
+
+  __device__ __forceinline__ void store_swiglu(Pairs& pairs) const {
+#pragma unroll
+    for (int slab = 0; slab < kHalf / kSlabCols; ++slab) {
+#pragma unroll
+      for (int i = slab * 16; i < slab * 16 + 16; ++i) {
+        const uint32_t activated = pack_bf16(silu(low_bf16(pairs[i])), silu(high_bf16(pairs[i])));
+        pairs[i] = multiply_bf16_pairs(activated, pairs[i + kHalf / 4]);
+      }
+      send(fill(pairs, slab), slab);
+    }
+  }
+
+  // In shared memory a slab is row-major, so the residual and its gate can be read 16 bytes at a time.
+  __device__ __forceinline__ void store_with_residual(const Pairs& pairs) const {
+    constexpr int kSlabs = kOutputs / kSlabCols;
+    constexpr uint32_t kOnes = 0x3F803F80;
+    const int piece = lane_ % 8;
+    uint4 bases[kSlabs][4];
+#pragma unroll
+    for (int i = 0; i < kSlabs * 4; ++i) {
+      bases[i / 4][i % 4] = *reinterpret_cast<const uint4*>(epilogue_.base.at<uint16_t>(row(i % 4 * 4 + lane_ / 8), out_col(i / 4, piece)));
+    }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      uint4 gates[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int entry = shuffle_from(table_row_, i * 4 + lane_ / 8);
+        gates[i] = epilogue_.gate ? *reinterpret_cast<const uint4*>(epilogue_.gate.at<uint16_t>(entry, out_col(slab, piece))) : make_uint4(kOnes, kOnes, kOnes, kOnes);
+      }
+      Box<16>& box = fill(pairs, slab);
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto gated = [](uint32_t base, uint32_t gate, uint32_t y) { return add_bf16_pairs(base, multiply_bf16_pairs(gate, y)); };
+        uint4& target = *box.at(i * 4 + lane_ / 8, piece);
+        const uint4 y = target, base = bases[slab][i], gate = gates[i];
+        target = make_uint4(gated(base.x, gate.x, y.x), gated(base.y, gate.y, y.y), gated(base.z, gate.z, y.z), gated(base.w, gate.w, y.w));
+      }
+      send(box, slab);
+    }
+  }
+
+  const GemmArgs& args_;
+  const EpilogueView& epilogue_;
+  SharedStorage& shared_;
+  const Tile& tile_;
+  int group_, lane_, warp_, first_row_;
+  int table_row_ = 0;
+  float2 w_scales_;
+  float x_scales_[2];
+};
+
+template <DType kOperand>
+__device__ void multiply_tiles(const GemmArgs& args, SharedStorage& shared, int group) {
+  Multiplier multiplier{shared, group};
+  for_each_tile(args, [&](const Tile& tile) {
+    const Finisher finisher(args, shared, tile, group);
+    Outputs y = multiplier.multiply<kOperand>(args.depth_stages);
+    finisher.scale(y);
+    if (args.branch_stages > 0) multiplier.accumulate(y, args.branch_stages, true);
+    finisher.store(y);
+  });
+  await_stores<0>();
+}
+
+template <DType kOperand>
+__global__ void __launch_bounds__(kThreads, 1) gemm_tiles(const __grid_constant__ GemmArgs args) {
+  auto& shared = shared_storage<SharedStorage>();
+  if (threadIdx.x == 0) shared.ring.init(kMathsWarps);
+  publish_barriers();
+  await_earlier_kernels();
+  const int group = warpgroup_index();
+  if (group == kMathsGroups) {
+    give_up_registers<40>();
+    if (threadIdx.x % kWarpgroupSize == 0) load_tiles(args, shared);
+    __syncwarp();
+  } else {
+    claim_registers<232>();
+    multiply_tiles<kOperand>(args, shared, group);
+  }
+  // A block must outlive its twin's last arrival at its barriers.
+  sync_cluster();
+}
+
+}  // namespace
+
+void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) {
+  const DType operand = x.values.dtype();
+  ctx.note_use(operand == DType::i8 ? "sm90.gemm_int8" : operand == DType::e4m3 ? "sm90.gemm_e4m3" : "sm90.gemm_bf16");
+  const auto stages = [](const Tensor& matrix) { return static_cast<int>(ceil_div(matrix.cols() * element_bytes(matrix.dtype()), kBoxBytes)); };
+  const auto outputs = static_cast<int>(w.values.rows());
+  const auto row_tiles = static_cast<int>(ceil_div(out.rows(), kCluster * kRows));
+  const auto output_tiles = static_cast<int>(ceil_div(outputs, kOutputs));
+  int band_tiles = 8;
+  if (const char* forced = std::getenv("HB_BAND")) band_tiles = std::atoi(forced);  // TUNING
+  const GemmArgs args{make_tensor_map(x.values, kRows), make_tensor_map(w.values, kHalf), make_tensor_map(epilogue.branch_input, kRows),
+                      make_tensor_map(epilogue.branch_weight, kHalf), make_tensor_map(out, 16), {x.scales, w.scales, epilogue, out},
+                      outputs, stages(x.values), stages(epilogue.branch_input), row_tiles, output_tiles, band_tiles};
+  const int clusters = std::min(row_tiles * output_tiles, ctx.card().multiprocessors / kCluster);
+  launch(ctx, operand == DType::i8 ? gemm_tiles<DType::i8> : operand == DType::e4m3 ? gemm_tiles<DType::e4m3> : gemm_tiles<DType::bf16>,
+         {.blocks_x = clusters * kCluster, .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .cluster_x = kCluster}, args);
+}
+
+}  // namespace halfbyte::kernels::sm90

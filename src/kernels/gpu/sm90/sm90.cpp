@@ -1,0 +1,67 @@
+#include "kernels/gpu/sm90/sm90.h"
+
+#include "core/scalar.h"
+#include "kernels/gpu/alignment.h"
+#include "kernels/gpu/sm80/cublas.h"
+
+namespace halfbyte::kernels {
+namespace {
+
+/// Our GEMM has one tile size. In bf16, cuBLASLt has better ones for a product that would leave the card half empty
+/// or a tile mostly unused.
+bool prefers_own_gemm(const Context& ctx, DType operand, int64_t rows, int64_t outputs) {
+  if (operand == DType::f32) return false;
+  const bool fills_card = outputs >= 256 && ceil_div(rows, 128) * ceil_div(outputs, 256) >= ctx.card().multiprocessors;
+  return operand != DType::bf16 || fills_card || !cublas::is_installed();
+}
+
+bool tma_can_reach(const Epilogue& epilogue, int64_t outputs) {
+  const int64_t out_cols = epilogue.swiglu ? outputs / 2 : outputs;
+  return out_cols % 8 == 0 && is_aligned(epilogue.branch_input) && is_aligned(epilogue.branch_weight) &&
+         is_aligned(epilogue.residual.base) && is_aligned(epilogue.residual.gate);
+}
+
+bool tma_can_write(const Tensor& out) { return out.dtype() == DType::bf16 && is_aligned(out); }
+
+}  // namespace
+
+void Sm90::linear(Context& ctx, const Product& product) const {
+  const auto& [x, w, epilogue, out] = product;
+  const bool keeps_e4m3 = x.recipe == Recipe::e4m3_token && !reads_packed(x, w) && x.dtype == DType::bf16 &&
+                          tma_can_reach(epilogue, w.rows) && tma_can_write(out);
+  if (keeps_e4m3) return linear_expanded(ctx, product, DType::e4m3);
+  Sm80::linear(ctx, product);
+}
+
+bool Sm90::fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
+  if (reads_packed(x, w)) return Sm80::fuses(ctx, x, w, epilogue);
+  const DType operand = operand_dtype(x);
+  return x.dtype == DType::bf16 && tma_can_reach(epilogue, w.rows) && w.rows <= outputs_per_expansion(x, operand) &&
+         prefers_own_gemm(ctx, x.recipe == Recipe::e4m3_token ? DType::e4m3 : operand, x.rows, w.rows);
+}
+
+void Sm90::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) const {
+  const bool is_possible = is_aligned(x.values) && is_aligned(w.values) && tma_can_reach(epilogue, w.values.rows()) && tma_can_write(out) &&
+                           (!epilogue.branch_input || epilogue.branch_input.dtype() == DType::bf16);
+  if (is_possible && prefers_own_gemm(ctx, x.values.dtype(), out.rows(), w.values.rows())) return sm90::gemm(ctx, x, w, epilogue, out);
+  Sm80::dense_product(ctx, x, w, epilogue, out);
+}
+
+bool Sm90::offers(AttentionMode mode, DType dtype, int64_t head_dim) const {
+  return mode == AttentionMode::exact || (dtype == DType::bf16 && head_dim == sm90::kHeadDim);
+}
+
+void Sm90::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode, const Tensor& out) const {
+  if (!offers(AttentionMode::int8, heads.q.dtype(), heads.head_dim)) return Sm80::attention(ctx, heads, transform, mode, out);
+  const Heads readable{aligned(ctx, heads.q), aligned(ctx, heads.k), aligned(ctx, heads.v), heads.head_dim};
+  const bool is_exact = mode == AttentionMode::exact;
+  const bool fuses_transform = !is_exact && sm90::can_fuse_transform(readable, transform);
+  if (!fuses_transform && !transform.is_identity()) transform_heads(ctx, readable, transform);
+  constexpr int64_t kHeadBytes = int64_t{2} * sm90::kHeadDim;
+  const sm90::AttentionOperands operands =
+      is_exact ? sm90::AttentionOperands{{readable.q, 0, kHeadBytes}, {readable.k, 0, kHeadBytes}, {readable.v, 0, kHeadBytes}}
+               : sm90::quantize_heads(ctx, readable, fuses_transform ? transform : HeadTransform{}, mode);
+  sm90::attend(ctx, readable, operands, mode, out);
+}
+
+}  // namespace halfbyte::kernels

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "kernels/gpu/sm80/sm80.h"
+
+namespace halfbyte::kernels {
+
+/// Hopper's own kernels: warp-specialised, fed by TMA, on `wgmma`.
+class Sm90 : public Sm80 {
+ public:
+  void linear(Context& ctx, const Product& product) const override;
+  bool fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const override;
+  void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode, const Tensor& out) const override;
+  bool offers(AttentionMode mode, DType dtype, int64_t head_dim) const override;
+
+ protected:
+  void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) const override;
+};
+
+namespace sm90 {
+
+constexpr int kHeadDim = 128;
+
+/// `Generic::dense_product` for bf16, i8 or e4m3 operands and a bf16 result. Every matrix is aligned.
+void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
+
+/// One of q, k and v as the attention kernel reads it. A head starts `head_rows` rows and `head_bytes` bytes after
+/// the one before, so heads may lie side by side or one after another.
+struct HeadMatrix {
+  Tensor values;
+  int64_t head_rows = 0;
+  int64_t head_bytes = 0;
+};
+
+/// `kernels/attention_recipe.h` says what the 8-bit forms hold. Their rows are padded to whole tiles with zeros.
+struct AttentionOperands {
+  HeadMatrix q;
+  HeadMatrix k;
+  HeadMatrix v;       ///< in E4M3, each tile is [channel][`key_slot`]
+  Tensor q_scales{};  ///< f32 [heads, padded rows]
+  Tensor k_scales{};  ///< f32 [key heads, padded rows], in the order of `key_slot`
+  Tensor v_means{};   ///< f32 [key heads * head_dim]
+  Tensor v_amax{};    ///< likewise, after the mean is removed
+};
+
+/// Applies `transform`, which `HeadTransformView` can take, and quantises in the same pass. Changes none of `heads`.
+AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode);
+bool can_fuse_transform(const Heads& heads, const HeadTransform& transform);
+
+/// `heads` gives the sizes alone.
+void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands, AttentionMode mode, const Tensor& out);
+
+}  // namespace sm90
+}  // namespace halfbyte::kernels
