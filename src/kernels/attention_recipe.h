@@ -4,7 +4,8 @@
 //   int8      Q and K have a scale for each row. P and V are bf16.
 //   int8-fp8  Q has a scale for each row. The 32 keys of a tile that one thread scores share a scale, which saves a
 //             multiplication for each score. V less its mean is E4M3 with a scale for each channel; the mean returns
-//             in the output. P is e4m3(448 * 2^(logit - largest so far)), with tiles taken from the last to the first.
+//             in the output. P is e4m3(448 * 2^(logit - largest so far)), with tiles taken from the last to the first,
+//             and the largest starting at 0.
 // Any vector would serve as a mean, so both are taken from a few evenly spaced rows.
 #pragma once
 

@@ -10,7 +10,9 @@
 namespace halfbyte::kernels {
 
 /// What turns a dot product into a base-2 logit.
-inline float log2_score_scale(int64_t head_dim) { return static_cast<float>(std::numbers::log2e / std::sqrt(head_dim)); }
+inline float log2_score_scale(int64_t head_dim) {
+  return static_cast<float>(std::numbers::log2e / std::sqrt(head_dim));
+}
 
 /// Cached or unmasked attention in one form, so that one kernel serves both.
 struct AttentionView {
@@ -43,24 +45,32 @@ struct AttentionView {
   }
 
   /// Row `row` sees the keys from `first_key` up to, but not including, `end_key`.
-  __device__ __forceinline__ int end_key(int row) const { return positions != nullptr ? positions[row] + 1 : key_count; }
+  __device__ __forceinline__ int end_key(int row) const {
+    return positions != nullptr ? positions[row] + 1 : key_count;
+  }
   __device__ __forceinline__ int first_key(int row) const { return window > 0 ? max(0, end_key(row) - window) : 0; }
 
   __device__ __forceinline__ Rows keys_of(int row, int head) const { return select(keys, row, head); }
   __device__ __forceinline__ Rows values_of(int row, int head) const { return select(values, row, head); }
 
  private:
-  AttentionView(const Tensor& q, const Tensor& k, const Tensor& v, int64_t key_heads, int64_t head_dim, const Tensor& out)
-      : q(q), out(out), keys(k), values(v),
+  AttentionView(const Tensor& q, const Tensor& k, const Tensor& v, int64_t key_heads, int64_t head_dim,
+                const Tensor& out)
+      : q(q),
+        out(out),
+        keys(k),
+        values(v),
         rows(static_cast<int>(q.rows())),
         heads(static_cast<int>(q.cols() / head_dim)),
         heads_per_key(static_cast<int>(heads / key_heads)),
         head_dim(static_cast<int>(head_dim)),
         score_scale(log2_score_scale(head_dim)),
-        is_aligned(head_dim % kChunk == 0 && kernels::is_aligned(q) && kernels::is_aligned(k) && kernels::is_aligned(v)) {}
+        is_aligned(head_dim % kChunk == 0 && kernels::is_aligned(q) && kernels::is_aligned(k) &&
+                   kernels::is_aligned(v)) {}
 
   __device__ __forceinline__ Rows select(Rows all, int row, int head) const {
-    all.data += head / heads_per_key * head_stride_bytes + (sequences != nullptr ? sequences[row] * sequence_stride_bytes : 0);
+    all.data +=
+        head / heads_per_key * head_stride_bytes + (sequences != nullptr ? sequences[row] * sequence_stride_bytes : 0);
     return all;
   }
 };

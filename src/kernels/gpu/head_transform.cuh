@@ -45,7 +45,8 @@ struct HeadTransformView {
     const bool is_first = channel < pairs;
     const bool turns = channel < 2 * pairs;
     const int partner = static_cast<int>(threadIdx.x % kWarpSize) + (turns ? (is_first ? pairs : -pairs) / kChunk : 0);
-    const auto* table = reinterpret_cast<const float4*>(rotation + 2 * (row * pairs + (is_first ? channel : channel - pairs)));
+    const auto* table =
+        reinterpret_cast<const float4*>(rotation + 2 * (row * pairs + (is_first ? channel : channel - pairs)));
     const float sign = is_first ? -1 : 1;
 #pragma unroll
     for (int i = 0; i < kChunk; i += 2) {

@@ -34,10 +34,12 @@ bool has_hopper_code(Context& ctx, const void* kernel) { return facts_of(ctx, ke
 void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args) {
   constexpr int64_t kMostBlocksYZ = 65535;
   require(grid.blocks_x <= INT32_MAX && grid.blocks_y <= kMostBlocksYZ && grid.blocks_z <= kMostBlocksYZ,
-          "the operands are too large for one GPU launch: ", Shape{grid.blocks_x, grid.blocks_y, grid.blocks_z}, " blocks");
+          "the operands are too large for one GPU launch: ", Shape{grid.blocks_x, grid.blocks_y, grid.blocks_z},
+          " blocks");
   KernelFacts& facts = facts_of(ctx, kernel);
   if (grid.shared_bytes > facts.shared_limit_bytes) {
-    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes), "reserving shared memory");
+    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+               "reserving shared memory");
     facts.shared_limit_bytes = grid.shared_bytes;
   }
   HB_ASSERT(grid.cluster_x == 1 || facts.has_hopper_code);

@@ -31,7 +31,9 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 /// Two bf16 in a word, `low` first in memory.
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
@@ -43,11 +45,13 @@ __device__ __forceinline__ float high_bf16(uint32_t pair) { return __uint_as_flo
 
 /// Each result equals the f32 result rounded to bf16, so these stand in for the shared formulas bit for bit.
 __device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
-  const __nv_bfloat162 product = __hmul2_rn(*reinterpret_cast<const __nv_bfloat162*>(&a), *reinterpret_cast<const __nv_bfloat162*>(&b));
+  const __nv_bfloat162 product =
+      __hmul2_rn(*reinterpret_cast<const __nv_bfloat162*>(&a), *reinterpret_cast<const __nv_bfloat162*>(&b));
   return *reinterpret_cast<const uint32_t*>(&product);
 }
 __device__ __forceinline__ uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
-  const __nv_bfloat162 sum = __hadd2_rn(*reinterpret_cast<const __nv_bfloat162*>(&a), *reinterpret_cast<const __nv_bfloat162*>(&b));
+  const __nv_bfloat162 sum =
+      __hadd2_rn(*reinterpret_cast<const __nv_bfloat162*>(&a), *reinterpret_cast<const __nv_bfloat162*>(&b));
   return *reinterpret_cast<const uint32_t*>(&sum);
 }
 

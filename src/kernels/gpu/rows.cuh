@@ -55,7 +55,8 @@ __device__ __forceinline__ float sum_of_squares(const Chunk& chunk) {
 
 __device__ __forceinline__ uint4 encode_int8_chunk(const Chunk& chunk, const Int8Scale& scale) {
   const auto four = [&](int i) {
-    return pack_low_bytes(scale.encode(chunk[i]), scale.encode(chunk[i + 1]), scale.encode(chunk[i + 2]), scale.encode(chunk[i + 3]));
+    return pack_low_bytes(scale.encode(chunk[i]), scale.encode(chunk[i + 1]), scale.encode(chunk[i + 2]),
+                          scale.encode(chunk[i + 3]));
   };
   return make_uint4(four(0), four(4), four(8), four(12));
 }
@@ -75,7 +76,9 @@ struct Rows {
 
   Rows() = default;
   Rows(const Tensor& tensor)
-      : data(tensor.data<char>()), stride_bytes(tensor.row_stride() * element_bytes(tensor.dtype())), is_bf16(tensor.dtype() == DType::bf16) {}
+      : data(tensor.data<char>()),
+        stride_bytes(tensor.row_stride() * element_bytes(tensor.dtype())),
+        is_bf16(tensor.dtype() == DType::bf16) {}
 
   __host__ __device__ explicit operator bool() const { return data != nullptr; }
 
@@ -95,7 +98,9 @@ struct Rows {
     }
   }
   /// Rounds to this matrix's dtype, so a `Rows` serves as the `round` of the shared formulas.
-  __device__ __forceinline__ float operator()(float value) const { return is_bf16 ? DeviceRoundToBf16{}(value) : value; }
+  __device__ __forceinline__ float operator()(float value) const {
+    return is_bf16 ? DeviceRoundToBf16{}(value) : value;
+  }
 
   __device__ __forceinline__ Chunk load_chunk(int64_t row, int64_t col) const {
     return is_bf16 ? load_bf16_chunk(at<uint16_t>(row, col)) : load_f32_chunk(at<float>(row, col));
@@ -111,7 +116,8 @@ struct Rows {
     } else {
 #pragma unroll
       for (int i = 0; i < kChunk; i += 4) {
-        *reinterpret_cast<float4*>(at<float>(row, col + i)) = make_float4(chunk[i], chunk[i + 1], chunk[i + 2], chunk[i + 3]);
+        *reinterpret_cast<float4*>(at<float>(row, col + i)) =
+            make_float4(chunk[i], chunk[i + 1], chunk[i + 2], chunk[i + 3]);
       }
     }
   }

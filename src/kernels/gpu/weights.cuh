@@ -28,7 +28,8 @@ __device__ __forceinline__ Chunk decode_e2m1_chunk(uint32_t first, uint32_t seco
 __device__ __forceinline__ Chunk load_fp4_chunk(const MatrixView& w, int64_t row, int64_t col) {
   const uint32_t* words = static_cast<const uint32_t*>(w.codes) + w.word_index(row, col);
   const bool is_nvfp4 = w.format == Format::nvfp4;
-  const uint8_t scale = static_cast<const uint8_t*>(w.block_scales)[w.fp4_scale_index(row, is_nvfp4 ? col / kNvfp4Block : col / kMxBlock)];
+  const uint8_t scale = static_cast<const uint8_t*>(
+      w.block_scales)[w.fp4_scale_index(row, is_nvfp4 ? col / kNvfp4Block : col / kMxBlock)];
   return decode_e2m1_chunk(words[0], words[kTileRows], is_nvfp4 ? decode_e4m3(scale) : decode_e8m0(scale));
 }
 
@@ -55,7 +56,9 @@ __device__ __forceinline__ Chunk load_weight_chunk(const MatrixView& w, int64_t 
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
     const auto byte = static_cast<uint8_t>(words[i / 4] >> (i % 4 * 8));
-    const float code = w.code_dtype == DType::i8 ? static_cast<int8_t>(byte) : w.code_dtype == DType::e4m3 ? decode_e4m3(byte) : decode_e5m2(byte);
+    const float code = w.code_dtype == DType::i8     ? static_cast<int8_t>(byte)
+                       : w.code_dtype == DType::e4m3 ? decode_e4m3(byte)
+                                                     : decode_e5m2(byte);
     chunk[i] = code * scale;
   }
   return chunk;

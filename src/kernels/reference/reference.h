@@ -37,5 +37,8 @@ struct ScaledRow {
 ScaledRow input_row(const Prepared& x, int64_t row);
 ScaledRow weight_row(const QuantMatrix& w, int64_t row, Recipe recipe);
 
+/// Unmasked attention of host operands as an 8-bit `mode` rounds them; see `kernels/attention_recipe.h`. Gives f32.
+Tensor quantized_attention(const Heads& heads, AttentionMode mode, ThreadPool& threads);
+
 }  // namespace reference
 }  // namespace halfbyte::kernels

@@ -22,7 +22,8 @@ struct AttendArgs {
   float* parts;  ///< [rows, heads, splits, head_dim + 2]: weighted values, the largest logit, the sum of weights
 };
 
-__device__ __forceinline__ Chunk load_channels(const AttentionView& view, const Rows& rows, int64_t row, int64_t first, int channel) {
+__device__ __forceinline__ Chunk load_channels(const AttentionView& view, const Rows& rows, int64_t row, int64_t first,
+                                               int channel) {
   if (channel >= view.head_dim) return {};
   if (view.is_aligned) return rows.load_chunk(row, first + channel);
   Chunk chunk;
@@ -130,7 +131,8 @@ __global__ void __launch_bounds__(kThreads) join_splits(const __grid_constant__ 
 void run(Context& ctx, const AttentionView& view, int splits) {
   static_assert(kLargestHead / kChunk <= kWarpSize, "a head must fit one warp");
   ctx.note_use("generic.attention");
-  const Tensor parts = splits > 1 ? ctx.empty({view.rows, view.heads, splits, view.head_dim + 2}, DType::f32) : Tensor();
+  const Tensor parts =
+      splits > 1 ? ctx.empty({view.rows, view.heads, splits, view.head_dim + 2}, DType::f32) : Tensor();
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(view.head_dim, kChunk))));
   const AttendArgs args{view, lanes, splits, parts.data<float>()};
   launch(ctx, attend, {.blocks_x = view.rows, .blocks_y = view.heads, .blocks_z = splits, .threads = kThreads}, args);
@@ -139,11 +141,13 @@ void run(Context& ctx, const AttentionView& view, int splits) {
 
 }  // namespace
 
-void Generic::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window, const Tensor& out) const {
+void Generic::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,
+                               int64_t window, const Tensor& out) const {
   run(ctx, {q, places, cache, window, out}, q.rows() <= kMostDecodeRows ? kDecodeSplits : 1);
 }
 
-void Generic::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode /*mode*/, const Tensor& out) const {
+void Generic::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode /*mode*/,
+                        const Tensor& out) const {
   if (!transform.is_identity()) transform_heads(ctx, heads, transform);
   run(ctx, {heads, out}, 1);
 }

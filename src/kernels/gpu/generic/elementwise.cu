@@ -19,7 +19,9 @@ __global__ void for_each(const Operation operation) {
 
 template <class Operation>
 void launch_for_each(Context& ctx, int64_t rows, const Operation& operation) {
-  launch(ctx, for_each<Operation>, {.blocks_x = rows, .blocks_y = ceil_div(operation.cols, kThreads * Operation::kStep), .threads = kThreads}, operation);
+  launch(ctx, for_each<Operation>,
+         {.blocks_x = rows, .blocks_y = ceil_div(operation.cols, kThreads * Operation::kStep), .threads = kThreads},
+         operation);
 }
 
 struct Embed {
@@ -56,7 +58,8 @@ struct AddResidual {
 
   __device__ void operator()(int64_t row, int64_t col) const {
     if constexpr (kWidth == 1) {
-      out.store(row, col, add_gated(base.load(row, col), gate ? gate.load(table_rows[row], col) : 1, y.load(row, col), out));
+      out.store(row, col,
+                add_gated(base.load(row, col), gate ? gate.load(table_rows[row], col) : 1, y.load(row, col), out));
     } else {
       Chunk sum = base.load_chunk(row, col);
       const Chunk values = y.load_chunk(row, col);
@@ -136,26 +139,32 @@ void Generic::map(Context& ctx, Unary function, const Tensor& x, const Tensor& o
 }
 
 void Generic::rotate_groups(Context& ctx, const Tensor& x, int64_t group, const Tensor& out) const {
-  launch(ctx, rotate_spans, {.blocks_x = x.rows(), .blocks_y = ceil_div(x.cols(), kRotatedSpan)}, RotateArgs{x, out, x.cols(), static_cast<int>(group)});
+  launch(ctx, rotate_spans, {.blocks_x = x.rows(), .blocks_y = ceil_div(x.cols(), kRotatedSpan)},
+         RotateArgs{x, out, x.cols(), static_cast<int>(group)});
 }
 
 void Generic::add_residual(Context& ctx, const Residual& residual, const Tensor& y, const Tensor& out) const {
   const int32_t* table_rows = residual.table_rows.data<int32_t>();
-  if (out.cols() % kChunk == 0 && is_aligned(residual.base) && is_aligned(residual.gate) && is_aligned(y) && is_aligned(out)) {
+  if (out.cols() % kChunk == 0 && is_aligned(residual.base) && is_aligned(residual.gate) && is_aligned(y) &&
+      is_aligned(out)) {
     launch_for_each(ctx, out.rows(), AddResidual<kChunk>{out.cols(), residual.base, residual.gate, y, out, table_rows});
   } else {
     launch_for_each(ctx, out.rows(), AddResidual<1>{out.cols(), residual.base, residual.gate, y, out, table_rows});
   }
 }
 
-void Generic::rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude, const Tensor& out) const {
-  launch_for_each(ctx, out.rows(), RopeTable{frequencies.size(), positions.data<int32_t>(), frequencies.data<float>(), amplitude, out.data<float2>()});
+void Generic::rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude,
+                         const Tensor& out) const {
+  launch_for_each(ctx, out.rows(),
+                  RopeTable{frequencies.size(), positions.data<int32_t>(), frequencies.data<float>(), amplitude,
+                            out.data<float2>()});
 }
 
 void Generic::append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, const KvCache& cache) const {
-  launch_for_each(ctx, heads.k.rows(),
-                  AppendToCache{heads.k.cols(), heads.k, heads.v, cache.keys, cache.values, places.sequences.data<int32_t>(),
-                                places.positions.data<int32_t>(), cache.keys.dim(2), static_cast<int>(heads.head_dim)});
+  launch_for_each(
+      ctx, heads.k.rows(),
+      AppendToCache{heads.k.cols(), heads.k, heads.v, cache.keys, cache.values, places.sequences.data<int32_t>(),
+                    places.positions.data<int32_t>(), cache.keys.dim(2), static_cast<int>(heads.head_dim)});
 }
 
 }  // namespace halfbyte::kernels

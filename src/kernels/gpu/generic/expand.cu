@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) expand_chunks(const ExpandArgs args)
 
 __global__ void expand_values(const ExpandArgs args) {
   await_earlier_kernels();
-  for (int64_t col = threadIdx.x; col < args.cols; col += blockDim.x) args.values.store(blockIdx.x, col, args.w.unscaled(blockIdx.x, col));
+  for (int64_t col = threadIdx.x; col < args.cols; col += blockDim.x)
+    args.values.store(blockIdx.x, col, args.w.unscaled(blockIdx.x, col));
 }
 
 struct WidenArgs {
@@ -58,8 +59,9 @@ __global__ void widen_rows(const WidenArgs args) {
   Chunk chunk;
   if (args.recipe == Recipe::nvfp4 || args.recipe == Recipe::mxfp4) {
     const uint2 words = *reinterpret_cast<const uint2*>(args.codes.at<uint8_t>(row, col / 2));
-    const float scale = args.recipe == Recipe::nvfp4 ? decode_e4m3(*args.block_scales.at<uint8_t>(row, col / kNvfp4Block))
-                                                     : decode_e8m0(*args.block_scales.at<uint8_t>(row, col / kMxBlock));
+    const float scale = args.recipe == Recipe::nvfp4
+                            ? decode_e4m3(*args.block_scales.at<uint8_t>(row, col / kNvfp4Block))
+                            : decode_e8m0(*args.block_scales.at<uint8_t>(row, col / kMxBlock));
     chunk = decode_e2m1_chunk(words.x, words.y, scale);
   } else {
     const uint4 bytes = *reinterpret_cast<const uint4*>(args.codes.at<uint8_t>(row, col));
@@ -82,10 +84,16 @@ DenseOperand generic::expand(Context& ctx, const QuantMatrix& w, Recipe recipe, 
   if (recipe == Recipe::int8_hadamard) return expand_rotated(ctx, w);
   const bool is_e4m3 = recipe == Recipe::e4m3_token;
   const int64_t cols = padded_cols(recipe, w.cols);
-  DenseOperand expanded{ctx.empty({w.rows, cols}, operand), is_e4m3 ? ctx.empty({w.rows}, DType::f32) : w.global_scales};
-  const ExpandArgs args{w.view(), expanded.values, cols, is_e4m3 ? expanded.scales.data<float>() : nullptr, operand == DType::e4m3};
+  DenseOperand expanded{ctx.empty({w.rows, cols}, operand),
+                        is_e4m3 ? ctx.empty({w.rows}, DType::f32) : w.global_scales};
+  const ExpandArgs args{w.view(), expanded.values, cols, is_e4m3 ? expanded.scales.data<float>() : nullptr,
+                        operand == DType::e4m3};
   if (has_whole_chunks(args.w)) {
-    launch(ctx, expand_chunks, {.blocks_x = ceil_div(cols, kChunksPerBlock * kChunk), .blocks_y = ceil_div(w.rows, kTileRows), .threads = kThreads}, args);
+    launch(ctx, expand_chunks,
+           {.blocks_x = ceil_div(cols, kChunksPerBlock * kChunk),
+            .blocks_y = ceil_div(w.rows, kTileRows),
+            .threads = kThreads},
+           args);
   } else {
     launch(ctx, expand_values, {.blocks_x = w.rows, .threads = kThreads}, args);
   }

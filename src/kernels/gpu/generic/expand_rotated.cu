@@ -25,8 +25,9 @@ struct WeightRow {
 DenseOperand generic::expand_rotated(Context& ctx, const QuantMatrix& w) {
   const int64_t cols = padded_cols(Recipe::int8_hadamard, w.cols);
   DenseOperand expanded{ctx.empty({w.rows, cols}, DType::i8), ctx.empty({w.rows}, DType::f32)};
-  launch_quantizer<WeightRow, Int8HadamardSink>(ctx, w.rows, w.view(),
-                                                {.values = expanded.values, .row_scales = expanded.scales.data<float>(), .cols = static_cast<int>(cols)});
+  launch_quantizer<WeightRow, Int8HadamardSink>(
+      ctx, w.rows, w.view(),
+      {.values = expanded.values, .row_scales = expanded.scales.data<float>(), .cols = static_cast<int>(cols)});
   return expanded;
 }
 

@@ -108,9 +108,10 @@ void Generic::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Ten
          GemmArgs{a, b, sums, a.rows(), b.rows(), a.cols()});
 }
 
-void generic::finish(Context& ctx, const Tensor& sums, const Tensor& branch_sums, const Tensor& x_scales, const Tensor& w_scales,
-                     const Epilogue& epilogue, const Tensor& out) {
-  launch(ctx, finish_sums, {.blocks_x = out.rows(), .blocks_y = ceil_div(out.cols(), kFinishCols), .threads = kFinishThreads},
+void generic::finish(Context& ctx, const Tensor& sums, const Tensor& branch_sums, const Tensor& x_scales,
+                     const Tensor& w_scales, const Epilogue& epilogue, const Tensor& out) {
+  launch(ctx, finish_sums,
+         {.blocks_x = out.rows(), .blocks_y = ceil_div(out.cols(), kFinishCols), .threads = kFinishThreads},
          FinishArgs{sums, branch_sums, sums.dtype() == DType::i32, {x_scales, w_scales, epilogue, out}});
 }
 

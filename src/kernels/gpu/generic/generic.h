@@ -39,7 +39,8 @@ class Generic : public Kernels {
   void linear_expanded(Context& ctx, const Product& product, DType operand) const;
 
   /// out = epilogue(x w^T). This version goes through `multiply` and a buffer of sums.
-  virtual void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) const;
+  virtual void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
+                             const Tensor& out) const;
 
   /// sums = a b^T, in f32 for f32 and bf16 operands and in i32 for i8.
   virtual void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const;

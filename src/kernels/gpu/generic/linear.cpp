@@ -17,8 +17,12 @@ int64_t rows_within(int64_t bytes, int64_t row_bytes) {
   return std::max(kWholeTiles, bytes / row_bytes / kWholeTiles * kWholeTiles);
 }
 
-Tensor rows_of(const Tensor& tensor, int64_t begin, int64_t end) { return tensor ? tensor.slice_rows(begin, end) : tensor; }
-Tensor cols_of(const Tensor& tensor, int64_t begin, int64_t end) { return tensor ? tensor.slice_cols(begin, end) : tensor; }
+Tensor rows_of(const Tensor& tensor, int64_t begin, int64_t end) {
+  return tensor ? tensor.slice_rows(begin, end) : tensor;
+}
+Tensor cols_of(const Tensor& tensor, int64_t begin, int64_t end) {
+  return tensor ? tensor.slice_cols(begin, end) : tensor;
+}
 
 Epilogue for_rows(Epilogue epilogue, int64_t begin, int64_t end) {
   epilogue.branch_input = rows_of(epilogue.branch_input, begin, end);
@@ -52,8 +56,10 @@ void Generic::linear(Context& ctx, const Product& product) const {
 
 void Generic::linear_expanded(Context& ctx, const Product& product, DType operand) const {
   const auto& [x, w, epilogue, out] = product;
-  const int64_t outputs_at_once = w.codes.dtype() == operand && w.format == Format::dense ? w.rows : outputs_per_expansion(x, operand);
-  const int64_t rows_at_once = x.values.dtype() == operand ? x.rows : rows_within(kRowScratchBytes, x.cols * element_bytes(operand));
+  const int64_t outputs_at_once =
+      w.codes.dtype() == operand && w.format == Format::dense ? w.rows : outputs_per_expansion(x, operand);
+  const int64_t rows_at_once =
+      x.values.dtype() == operand ? x.rows : rows_within(kRowScratchBytes, x.cols * element_bytes(operand));
   const bool is_whole = outputs_at_once >= w.rows;
   HB_ASSERT(is_whole || !epilogue.swiglu);
   for (int64_t first = 0; first < w.rows; first += outputs_at_once) {
@@ -63,12 +69,14 @@ void Generic::linear_expanded(Context& ctx, const Product& product, DType operan
     const Tensor target = is_whole ? out : out.slice_cols(first, last);
     for (int64_t begin = 0; begin < x.rows; begin += rows_at_once) {
       const int64_t end = std::min(x.rows, begin + rows_at_once);
-      dense_product(ctx, generic::widen(ctx, x, begin, end, operand), weights, for_rows(part, begin, end), target.slice_rows(begin, end));
+      dense_product(ctx, generic::widen(ctx, x, begin, end, operand), weights, for_rows(part, begin, end),
+                    target.slice_rows(begin, end));
     }
   }
 }
 
-void Generic::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) const {
+void Generic::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
+                            const Tensor& out) const {
   const int64_t outputs = w.values.rows();
   const int64_t rows_at_once = rows_within(kRowScratchBytes, outputs * (epilogue.branch_input ? 8 : 4));
   for (int64_t begin = 0; begin < out.rows(); begin += rows_at_once) {

@@ -27,12 +27,14 @@ class ProducedRow {
   __device__ ProducedRow(const Args& args, int64_t row, int col) : args_(args), row_(row), first_(load(col)) {
     if (col < args.cols && row + kPrefetchRows < gridDim.x) {
       prefetch_to_l2(args.x.at<Element>(row + kPrefetchRows, col));
-      if (args.kind == RowSource::Kind::swiglu) prefetch_to_l2(args.x.at<Element>(row + kPrefetchRows, args.cols + col));
+      if (args.kind == RowSource::Kind::swiglu)
+        prefetch_to_l2(args.x.at<Element>(row + kPrefetchRows, args.cols + col));
     }
     if (args.kind != RowSource::Kind::norm) return;
     float squares = sum_of_squares(first_);
 #pragma unroll 1
-    for (int later = col + blockDim.x * kChunk; later < args.cols; later += blockDim.x * kChunk) squares += sum_of_squares(load(later));
+    for (int later = col + blockDim.x * kChunk; later < args.cols; later += blockDim.x * kChunk)
+      squares += sum_of_squares(load(later));
     inverse_rms_ = 1 / sqrtf(reduce_block<Sum>(squares) / args.cols + args.eps);
   }
 
@@ -96,13 +98,16 @@ __global__ void produce_ragged_rows(const RaggedArgs args) {
   const Rows& x = source.x;
   const int64_t row = blockIdx.x;
   float squares = 0;
-  for (int col = threadIdx.x; col < source.cols; col += blockDim.x) squares = fmaf(x.load(row, col), x.load(row, col), squares);
+  for (int col = threadIdx.x; col < source.cols; col += blockDim.x)
+    squares = fmaf(x.load(row, col), x.load(row, col), squares);
   const float inverse_rms = 1 / sqrtf(reduce_block<Sum>(squares) / source.cols + source.eps);
   for (int col = threadIdx.x; col < source.cols; col += blockDim.x) {
     float value = x.load(row, col);
     if (source.kind == RowSource::Kind::swiglu) value = swiglu(value, x.load(row, source.cols + col), x);
     if (source.kind == RowSource::Kind::norm) value = normalize(value, inverse_rms, source.gain[col], x);
-    if (source.scale) value = modulate(value, source.scale.load(source.table_rows[row], col), source.shift.load(source.table_rows[row], col), x);
+    if (source.scale)
+      value = modulate(value, source.scale.load(source.table_rows[row], col),
+                       source.shift.load(source.table_rows[row], col), x);
     if (source.kept) source.kept.store(row, col, value);
     args.out.store(row, col, source.channel_scales != nullptr ? value * source.channel_scales[col] : value);
   }
@@ -110,7 +115,8 @@ __global__ void produce_ragged_rows(const RaggedArgs args) {
 
 template <class Source>
 void quantize(Context& ctx, const ProducerArgs& source, const InputForm& form, const Prepared& out) {
-  SinkArgs sink{out.values, out.block_scales, out.row_scales.data<float>(), static_cast<int>(padded_cols(out.recipe, out.cols)), form.global_scale};
+  SinkArgs sink{out.values, out.block_scales, out.row_scales.data<float>(),
+                static_cast<int>(padded_cols(out.recipe, out.cols)), form.global_scale};
   Tensor tensor_amax;
   if (out.recipe == Recipe::nvfp4 && form.global_scale == 0) {
     tensor_amax = ctx.empty({1}, DType::f32);
@@ -145,8 +151,16 @@ void Generic::prepare(Context& ctx, const RowSource& source, const InputForm& fo
   const Tensor shift = readable(source.modulation.shift);
   const Tensor gain = readable(source.gain);
   const Tensor channel_scales = readable(form.channel_scales);
-  const ProducerArgs args{source.kind, x, scale, shift, out.source, gain.data<float>(), source.modulation.table_rows.data<int32_t>(),
-                          channel_scales.data<float>(), source.eps, static_cast<int>(out.cols)};
+  const ProducerArgs args{source.kind,
+                          x,
+                          scale,
+                          shift,
+                          out.source,
+                          gain.data<float>(),
+                          source.modulation.table_rows.data<int32_t>(),
+                          channel_scales.data<float>(),
+                          source.eps,
+                          static_cast<int>(out.cols)};
   if (is_ragged) {
     launch(ctx, produce_ragged_rows, {.blocks_x = out.rows}, RaggedArgs{args, out.values});
   } else if (out.dtype == DType::bf16) {

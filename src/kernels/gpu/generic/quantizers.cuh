@@ -68,7 +68,8 @@ struct Int8HadamardSink {
     Int8Scale scale(amax * kNorm);
     scale.inverse *= kNorm;
     // Each step across lanes left its four results in reverse order.
-    *reinterpret_cast<uint4*>(args.values.at<int8_t>(row, col ^ (kHadamardGroup - kChunk))) = encode_int8_chunk(chunk, scale);
+    *reinterpret_cast<uint4*>(args.values.at<int8_t>(row, col ^ (kHadamardGroup - kChunk))) =
+        encode_int8_chunk(chunk, scale);
     if (col == 0) args.row_scales[row] = scale.scale;
   }
 };
@@ -123,7 +124,8 @@ constexpr int kMostQuantizerThreads = 1024;
 /// A `Source` is made by the whole block for its row; `first` then gives each thread's first chunk, `at` a later one,
 /// and both give zeros past the row's end. Later chunks, of rows over 16,384 long, are computed twice.
 template <class Source, class Sink>
-__global__ void __launch_bounds__(kMostQuantizerThreads) quantize_rows(const __grid_constant__ QuantizeArgs<Source> args) {
+__global__ void __launch_bounds__(kMostQuantizerThreads)
+    quantize_rows(const __grid_constant__ QuantizeArgs<Source> args) {
   await_earlier_kernels();
   const int64_t row = blockIdx.x;
   const int col = threadIdx.x * kChunk;
@@ -140,18 +142,21 @@ __global__ void __launch_bounds__(kMostQuantizerThreads) quantize_rows(const __g
   if constexpr (Sink::kNeedsRowAmax) {
     amax = amax_of(first);
 #pragma unroll 1
-    for (int offset = span; offset < args.sink.cols; offset += span) amax = device_grow_amax(amax, amax_of(later(offset)));
+    for (int offset = span; offset < args.sink.cols; offset += span)
+      amax = device_grow_amax(amax, amax_of(later(offset)));
     amax = reduce_block<Amax>(amax);
   }
   Sink::store(args.sink, row, col, first, amax);
 #pragma unroll 1
-  for (int offset = span; offset < args.sink.cols; offset += span) Sink::store(args.sink, row, offset + col, later(offset), amax);
+  for (int offset = span; offset < args.sink.cols; offset += span)
+    Sink::store(args.sink, row, offset + col, later(offset), amax);
   source.finish(args.sink, col);
 }
 
 template <class Source, class Sink>
 void launch_quantizer(Context& ctx, int64_t rows, const typename Source::Args& source, const SinkArgs& sink) {
-  const auto threads = static_cast<int>(std::min<int64_t>(kMostQuantizerThreads, round_up(sink.cols / kChunk, kWarpSize)));
+  const auto threads =
+      static_cast<int>(std::min<int64_t>(kMostQuantizerThreads, round_up(sink.cols / kChunk, kWarpSize)));
   launch(ctx, quantize_rows<Source, Sink>, {.blocks_x = rows, .threads = threads}, QuantizeArgs<Source>{source, sink});
 }
 

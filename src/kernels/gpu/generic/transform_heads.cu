@@ -45,7 +45,8 @@ __global__ void transform_ragged_heads(const TransformArgs args) {
     squares = fmaf(head[d], head[d], squares);
   }
   const float inverse_rms = 1 / sqrtf(reduce_block<Sum>(squares) / head_dim + eps);
-  for (int d = threadIdx.x; d < head_dim && gain != nullptr; d += kThreads) head[d] = normalize(head[d], inverse_rms, gain[d], KeepF32{});
+  for (int d = threadIdx.x; d < head_dim && gain != nullptr; d += kThreads)
+    head[d] = normalize(head[d], inverse_rms, gain[d], KeepF32{});
   __syncthreads();
   for (int d = threadIdx.x; d < head_dim; d += kThreads) {
     float value = head[d];
@@ -60,14 +61,22 @@ __global__ void transform_ragged_heads(const TransformArgs args) {
 }  // namespace
 
 void Generic::transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform) const {
-  const TransformArgs args{heads.q, heads.k, static_cast<int>(heads.q.cols()), static_cast<int>(heads.k.cols()), {transform, heads.head_dim}};
+  const TransformArgs args{heads.q,
+                           heads.k,
+                           static_cast<int>(heads.q.cols()),
+                           static_cast<int>(heads.k.cols()),
+                           {transform, heads.head_dim}};
   if (HeadTransformView::fits(heads, transform)) {
-    launch(ctx, transform_chunks, {.blocks_x = heads.q.rows() * ceil_div(args.q_cols, kThreads * kChunk), .threads = kThreads}, args);
+    launch(ctx, transform_chunks,
+           {.blocks_x = heads.q.rows() * ceil_div(args.q_cols, kThreads * kChunk), .threads = kThreads}, args);
     return;
   }
   launch(ctx, transform_ragged_heads,
-         {.blocks_x = heads.q.rows(), .blocks_y = heads.query_heads() + heads.key_heads(), .threads = kThreads,
-          .shared_bytes = static_cast<int>(heads.head_dim * sizeof(float))}, args);
+         {.blocks_x = heads.q.rows(),
+          .blocks_y = heads.query_heads() + heads.key_heads(),
+          .threads = kThreads,
+          .shared_bytes = static_cast<int>(heads.head_dim * sizeof(float))},
+         args);
 }
 
 }  // namespace halfbyte::kernels

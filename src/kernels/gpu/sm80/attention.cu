@@ -61,7 +61,8 @@ struct WarpAttention {
     for (int piece = 0; piece < kHeadDim / 8; piece += 2) {
       uint32_t q[kSlabs][4];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) load_matrices(q[slab], shared.q.at(first_query + slab * 16 + lane % 16, piece + lane / 16));
+      for (int slab = 0; slab < kSlabs; ++slab)
+        load_matrices(q[slab], shared.q.at(first_query + slab * 16 + lane % 16, piece + lane / 16));
 #pragma unroll
       for (int eight = 0; eight < kKeys / 8; eight += 2) {
         uint32_t k[4];
@@ -138,7 +139,8 @@ struct WarpAttention {
 #pragma unroll
       for (int piece = 0; piece < kHeadDim / 8; ++piece) {
         const float* two = &sums[line / 2][piece][line % 2 * 2];
-        *view.out.at<uint32_t>(row, (head * kHeadDim + piece * 8) / 2 + lane % 4) = pack_bf16(two[0] * inverse, two[1] * inverse);
+        *view.out.at<uint32_t>(row, (head * kHeadDim + piece * 8) / 2 + lane % 4) =
+            pack_bf16(two[0] * inverse, two[1] * inverse);
       }
     }
   }
@@ -180,19 +182,24 @@ bool try_tiled(Context& ctx, const AttentionView& view) {
   ctx.note_use("sm80.attention");
   const bool is_narrow = view.head_dim == 64;
   launch(ctx, is_narrow ? attend_in_tiles<64> : attend_in_tiles<128>,
-         {.blocks_x = ceil_div(view.rows, kQueries), .blocks_y = view.heads, .threads = kThreads,
-          .shared_bytes = static_cast<int>(is_narrow ? sizeof(SharedStorage<64>) : sizeof(SharedStorage<128>))}, view);
+         {.blocks_x = ceil_div(view.rows, kQueries),
+          .blocks_y = view.heads,
+          .threads = kThreads,
+          .shared_bytes = static_cast<int>(is_narrow ? sizeof(SharedStorage<64>) : sizeof(SharedStorage<128>))},
+         view);
   return true;
 }
 
 }  // namespace
 
-void Sm80::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window, const Tensor& out) const {
+void Sm80::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,
+                            int64_t window, const Tensor& out) const {
   if (places.one_run && q.rows() >= kFewestCachedRows && try_tiled(ctx, {q, places, cache, window, out})) return;
   Generic::cached_attention(ctx, q, places, cache, window, out);
 }
 
-void Sm80::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode, const Tensor& out) const {
+void Sm80::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
+                     const Tensor& out) const {
   if (!transform.is_identity()) transform_heads(ctx, heads, transform);
   if (!try_tiled(ctx, {heads, out})) Generic::attention(ctx, heads, {}, mode, out);
 }

@@ -26,14 +26,16 @@ void* library() {
 }
 
 void* find_symbol(const char* name) {
-  require(is_installed(), library_name(), " was not found, and large products on this GPU need it: install halfbyte[cuda], put the CUDA "
+  require(is_installed(), library_name(),
+          " was not found, and large products on this GPU need it: install halfbyte[cuda], put the CUDA "
           "toolkit's libraries on LD_LIBRARY_PATH, or run slowly with --kernels generic");
   void* symbol = dlsym(library(), name);
   require(symbol != nullptr, library_name(), " has no ", name);
   return symbol;
 }
 
-#define HB_CUBLAS(function) decltype(&::function) function = reinterpret_cast<decltype(&::function)>(find_symbol(#function))
+#define HB_CUBLAS(function) \
+  decltype(&::function) function = reinterpret_cast<decltype(&::function)>(find_symbol(#function))
 
 struct Functions {
   HB_CUBLAS(cublasLtCreate);
@@ -66,7 +68,8 @@ cudaDataType_t type_of(const Tensor& tensor) {
 }
 
 uint32_t alignment_of(const Tensor& tensor) {
-  const uint64_t bits = reinterpret_cast<uintptr_t>(tensor.data()) | tensor.row_stride() * element_bytes(tensor.dtype()) | 256U;
+  const uint64_t bits =
+      reinterpret_cast<uintptr_t>(tensor.data()) | tensor.row_stride() * element_bytes(tensor.dtype()) | 256U;
   return static_cast<uint32_t>(bits & -bits);
 }
 
@@ -88,7 +91,8 @@ class Session {
     const std::array operands{&b, &a, &out};
     Shape key{scales ? 1 : 0};
     for (const Tensor* operand : operands) {
-      key.insert(key.end(), {type_of(*operand), operand->rows(), operand->cols(), operand->row_stride(), alignment_of(*operand)});
+      key.insert(key.end(),
+                 {type_of(*operand), operand->rows(), operand->cols(), operand->row_stride(), alignment_of(*operand)});
     }
     auto known = plans_.find(key);
     if (known == plans_.end()) known = plans_.emplace(key, make_plan(operands, static_cast<bool>(scales))).first;
@@ -101,9 +105,11 @@ class Session {
     const int32_t zero = 0;
     const void* one = out.dtype() == DType::i32 ? static_cast<const void*>(&integer_one) : &float_one;
     auto& [b_layout, a_layout, out_layout] = plan->layouts;
-    check(functions_.cublasLtMatmul(handle_, &plan->operation, scales ? scales.data() : one, b.data(), &b_layout, a.data(), &a_layout,
-                                    &zero, out.data(), &out_layout, out.data(), &out_layout, &plan->choice.algo, workspace.data(),
-                                    plan->choice.workspaceSize, gpu::native(ctx.stream())), "a product");
+    check(functions_.cublasLtMatmul(handle_, &plan->operation, scales ? scales.data() : one, b.data(), &b_layout,
+                                    a.data(), &a_layout, &zero, out.data(), &out_layout, out.data(), &out_layout,
+                                    &plan->choice.algo, workspace.data(), plan->choice.workspaceSize,
+                                    gpu::native(ctx.stream())),
+          "a product");
     return true;
   }
 
@@ -111,23 +117,28 @@ class Session {
   std::unique_ptr<Plan> make_plan(const std::array<const Tensor*, 3>& operands, bool has_scales) const {
     auto plan = std::make_unique<Plan>();
     const bool is_integer = operands[2]->dtype() == DType::i32;
-    check(functions_.cublasLtMatmulDescInit_internal(&plan->operation, sizeof plan->operation, is_integer ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
-                                                     is_integer ? CUDA_R_32I : CUDA_R_32F), "describing a product");
+    check(functions_.cublasLtMatmulDescInit_internal(&plan->operation, sizeof plan->operation,
+                                                     is_integer ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
+                                                     is_integer ? CUDA_R_32I : CUDA_R_32F),
+          "describing a product");
     const auto describe = [&](cublasLtMatmulDescAttributes_t attribute, int32_t value) {
-      check(functions_.cublasLtMatmulDescSetAttribute(&plan->operation, attribute, &value, sizeof value), "describing a product");
+      check(functions_.cublasLtMatmulDescSetAttribute(&plan->operation, attribute, &value, sizeof value),
+            "describing a product");
     };
     describe(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     if (has_scales) describe(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_ZERO);
     for (size_t i = 0; i < operands.size(); ++i) {
       const Tensor& operand = *operands[i];
-      check(functions_.cublasLtMatrixLayoutInit_internal(&plan->layouts[i], sizeof plan->layouts[i], type_of(operand), operand.cols(),
-                                                         operand.rows(), operand.row_stride()), "describing a matrix");
+      check(functions_.cublasLtMatrixLayoutInit_internal(&plan->layouts[i], sizeof plan->layouts[i], type_of(operand),
+                                                         operand.cols(), operand.rows(), operand.row_stride()),
+            "describing a matrix");
     }
 
     cublasLtMatmulPreferenceOpaque_t preference;
     check(functions_.cublasLtMatmulPreferenceInit_internal(&preference, sizeof preference), "choosing a kernel");
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-      check(functions_.cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value), "choosing a kernel");
+      check(functions_.cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
+            "choosing a kernel");
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
     // The other schemes for a split sum use atomics or the output's precision.
@@ -138,8 +149,9 @@ class Session {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(*operands[2]));
     auto& [b_layout, a_layout, out_layout] = plan->layouts;
     int found = 0;
-    const cublasStatus_t status = functions_.cublasLtMatmulAlgoGetHeuristic(handle_, &plan->operation, &b_layout, &a_layout, &out_layout,
-                                                                            &out_layout, &preference, 1, &plan->choice, &found);
+    const cublasStatus_t status =
+        functions_.cublasLtMatmulAlgoGetHeuristic(handle_, &plan->operation, &b_layout, &a_layout, &out_layout,
+                                                  &out_layout, &preference, 1, &plan->choice, &found);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choosing a kernel");
     return found > 0 ? std::move(plan) : nullptr;
   }

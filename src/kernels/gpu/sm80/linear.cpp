@@ -22,7 +22,8 @@ bool Sm80::fuses(Context& /*ctx*/, const Prepared& x, const QuantMatrix& w, cons
   return reads_packed(x, w) && (!epilogue.swiglu || w.rows / 2 % kTileRows == 0);
 }
 
-void Sm80::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) const {
+void Sm80::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
+                         const Tensor& out) const {
   const bool is_scaling_alone = epilogue.is_plain() && !epilogue.bias && !epilogue.branch_input && !x.scales;
   if (is_scaling_alone && cublas::try_multiply(ctx, x.values, w.values, w.scales, out)) return;
   Generic::dense_product(ctx, x, w, epilogue, out);

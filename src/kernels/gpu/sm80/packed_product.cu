@@ -84,7 +84,9 @@ struct Decoder<Format::mxfp4> {
     constexpr uint32_t kScaleOfByteZero = 0x00400040;
     return __hmax2(as_pair(__byte_perm(bytes, 0, half == 0 ? 0x4140 : 0x4342) << 7), as_pair(kScaleOfByteZero));
   }
-  __device__ static Pair weights(uint32_t spread, Pair scale) { return __hmul2(__hmul2(as_pair(spread), power_of_two(126)), scale); }
+  __device__ static Pair weights(uint32_t spread, Pair scale) {
+    return __hmul2(__hmul2(as_pair(spread), power_of_two(126)), scale);
+  }
 };
 
 /// Rounds to E4M3's four significant bits, with subnormals below `smallest_normal`: adding 24 times a value's leading
@@ -102,7 +104,10 @@ class WarpProduct {
   using Decode = Decoder<kFormat>;
 
   __device__ WarpProduct(const PackedArgs& args, const int (&tiles)[kTiles], int share, int shares, Stage* ring)
-      : args_(args), ring_(ring), lane_(threadIdx.x % kWarpSize), steps_(static_cast<int>(args.w.padded_cols / kTileCols)) {
+      : args_(args),
+        ring_(ring),
+        lane_(threadIdx.x % kWarpSize),
+        steps_(static_cast<int>(args.w.padded_cols / kTileCols)) {
     const int stages = (steps_ + kSteps - 1) / kSteps;
     begin_ = stages * share / shares;
     end_ = stages * (share + 1) / shares;
@@ -116,7 +121,8 @@ class WarpProduct {
       }
     }
     const int scale_tile = lane_ / kScaleCopies % kTiles == 0 ? tiles[0] : tiles[1];
-    scales_ = static_cast<const uint4*>(args.w.block_scales) + int64_t{scale_tile} * steps_ * (kScaleCopies / kSteps) + lane_ % kScaleCopies;
+    scales_ = static_cast<const uint4*>(args.w.block_scales) + int64_t{scale_tile} * steps_ * (kScaleCopies / kSteps) +
+              lane_ % kScaleCopies;
 #pragma unroll
     for (int ahead = 0; ahead < kStages - 1; ++ahead) start_copy(begin_ + ahead, ring_[ahead]);
   }
@@ -157,14 +163,17 @@ class WarpProduct {
   };
 
   // Both the copy's order and the decoder's then touch each bank once.
-  __device__ static int swizzled(int column_word, int row_quad) { return column_word * 8 + (row_quad ^ 2 * column_word); }
+  __device__ static int swizzled(int column_word, int row_quad) {
+    return column_word * 8 + (row_quad ^ 2 * column_word);
+  }
 
   __device__ void start_copy(int stage, Stage& target) const {
     if (stage < end_) {
 #pragma unroll
       for (int i = 0; i < kTiles * kSteps; ++i) {
         const int step = stage * kSteps + i % kSteps;
-        copy_async(&target.codes[i / kSteps][i % kSteps][swizzled(lane_ / 8, lane_ % 8)], codes_[i / kSteps] + step * kWarpSize, step < steps_);
+        copy_async(&target.codes[i / kSteps][i % kSteps][swizzled(lane_ / 8, lane_ % 8)],
+                   codes_[i / kSteps] + step * kWarpSize, step < steps_);
       }
       if (lane_ < kTiles * kScaleCopies) {
         const int part = lane_ % kScaleCopies;
@@ -182,7 +191,8 @@ class WarpProduct {
       const int row = (blockIdx.y * kGroups + i % kGroups) * kGroupRows + lane_ / 4;
       const int col = stage * kStageCols + i / kGroups * kTileCols + lane_ % 4 * kCodesPerWord;
       const bool is_inside = row < static_cast<int>(args_.epilogue.out_rows) && col < static_cast<int>(args_.w.cols);
-      inputs.columns[i / kGroups][i % kGroups] = is_inside ? *reinterpret_cast<const uint4*>(args_.x.at<uint16_t>(row, col)) : uint4{};
+      inputs.columns[i / kGroups][i % kGroups] =
+          is_inside ? *reinterpret_cast<const uint4*>(args_.x.at<uint16_t>(row, col)) : uint4{};
     }
     return inputs;
   }
@@ -200,7 +210,8 @@ class WarpProduct {
     for (int tile = 0; tile < kTiles; ++tile) {
       const uint4 four = stage.codes[tile][step][swizzled(lane_ % 4, lane_ / 4)];
       const uint32_t words[] = {four.x, four.y, four.z, four.w};
-      const uint32_t scale_bytes = stage.scales[tile][(step * kTileCols + lane_ % 4 * kCodesPerWord) / Decode::kBlock][lane_ / 4];
+      const uint32_t scale_bytes =
+          stage.scales[tile][(step * kTileCols + lane_ % 4 * kCodesPerWord) / Decode::kBlock][lane_ / 4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Pair both = Decode::scales(scale_bytes, half);
@@ -215,7 +226,8 @@ class WarpProduct {
             weights[i] = as_bits(kRoundsToE4m3 ? round_to_e4m3(decoded, smallest_normals_[tile][row]) : decoded);
           }
 #pragma unroll
-          for (int group = 0; group < kGroups; ++group) mma_bf16(sums_[tile][half][group], weights, x[group][pair], x[group][pair + 1]);
+          for (int group = 0; group < kGroups; ++group)
+            mma_bf16(sums_[tile][half][group], weights, x[group][pair], x[group][pair + 1]);
         }
       }
     }
@@ -256,7 +268,8 @@ __device__ void exchange_sums(Storage& shared, int sums, int split, int splits) 
 }
 
 template <Format kFormat, int kGroups, bool kRoundsToE4m3>
-__global__ void __launch_bounds__(kThreads, kGroups > 2 ? 3 : 5) multiply_packed(const __grid_constant__ PackedArgs args) {
+__global__ void __launch_bounds__(kThreads, kGroups > 2 ? 3 : 5)
+    multiply_packed(const __grid_constant__ PackedArgs args) {
   __shared__ SharedStorage<kGroups> shared;
   const EpilogueView& epilogue = args.epilogue;
   const int split = blockIdx.x % args.splits;
@@ -266,7 +279,8 @@ __global__ void __launch_bounds__(kThreads, kGroups > 2 ? 3 : 5) multiply_packed
   const int second_tile = pair + gridDim.x / args.splits;
   const int tiles[] = {pair, min(second_tile, last_tile)};
   const int warp = threadIdx.x / kWarpSize;
-  WarpProduct<kFormat, kGroups, kRoundsToE4m3> product(args, tiles, split * kWarps + warp, args.splits * kWarps, shared.rings[warp]);
+  WarpProduct<kFormat, kGroups, kRoundsToE4m3> product(args, tiles, split * kWarps + warp, args.splits * kWarps,
+                                                       shared.rings[warp]);
 #if __CUDA_ARCH__ >= 900
   // No block may write to another's inbox before that block has started.
   if (args.splits > 1) cooperative_groups::this_cluster().barrier_arrive();
@@ -284,9 +298,12 @@ __global__ void __launch_bounds__(kThreads, kGroups > 2 ? 3 : 5) multiply_packed
     float2 sum = shared.inbox[first];
     for (int other = 1; other < args.splits; ++other) sum = add(sum, shared.inbox[first + other]);
     const int m = first_row + (first + split) / kTileRows;
-    const int n[] = {pair * kTileRows + (first + split) % kTileRows, second_tile * kTileRows + (first + split) % kTileRows};
+    const int n[] = {pair * kTileRows + (first + split) % kTileRows,
+                     second_tile * kTileRows + (first + split) % kTileRows};
     const auto output = [&](int index, float value) {
-      return n[index] < args.w.rows ? epilogue.output(m, n[index], value * Decoder<kFormat>::kFactor, epilogue.branch(m, n[index])) : 0;
+      return n[index] < args.w.rows
+                 ? epilogue.output(m, n[index], value * Decoder<kFormat>::kFactor, epilogue.branch(m, n[index]))
+                 : 0;
     };
     const float y[] = {output(0, sum.x), output(1, sum.y)};
     if (n[0] < epilogue.out_cols) epilogue.store(m, n[0], epilogue.swiglu ? swiglu(y[0], y[1], epilogue.out) : y[0]);
@@ -308,7 +325,9 @@ int choose_splits(int64_t pairs, int64_t cols, int multiprocessors) {
   if (const char* forced = std::getenv("HB_SPLITS")) return std::atoi(forced);  // TUNING
   constexpr int kBlocksPerMultiprocessor = 5;
   int splits = 1;
-  while (splits < kMostSplits && pairs * splits * 2 <= multiprocessors * kBlocksPerMultiprocessor && cols >= splits * 2 * kWarps * 2 * kStageCols) splits *= 2;
+  while (splits < kMostSplits && pairs * splits * 2 <= multiprocessors * kBlocksPerMultiprocessor &&
+         cols >= splits * 2 * kWarps * 2 * kStageCols)
+    splits *= 2;
   return splits;
 }
 
@@ -319,14 +338,21 @@ void sm80::packed_product(Context& ctx, const Product& product) {
   ctx.note_use("sm80.packed_product");
   const int groups = x.rows <= kGroupRows ? 1 : x.rows <= 2 * kGroupRows ? 2 : 4;
   const bool is_e4m3 = x.recipe == Recipe::e4m3_token;
-  const Kernel kernel = w.format == Format::nvfp4
-                            ? (is_e4m3 ? kernel_for<Format::nvfp4, true>(groups) : kernel_for<Format::nvfp4, false>(groups))
-                            : (is_e4m3 ? kernel_for<Format::mxfp4, true>(groups) : kernel_for<Format::mxfp4, false>(groups));
+  const Kernel kernel =
+      w.format == Format::nvfp4
+          ? (is_e4m3 ? kernel_for<Format::nvfp4, true>(groups) : kernel_for<Format::nvfp4, false>(groups))
+          : (is_e4m3 ? kernel_for<Format::mxfp4, true>(groups) : kernel_for<Format::mxfp4, false>(groups));
   const DenseOperand wide = generic::widen(ctx, x, 0, x.rows, DType::bf16);
   const Tensor rows = aligned(ctx, wide.values);
   const int64_t pairs = ceil_div(w.rows, kTiles * kTileRows);
-  const int splits = has_hopper_code(ctx, reinterpret_cast<const void*>(kernel)) ? choose_splits(pairs, w.cols, ctx.card().multiprocessors) : 1;
-  launch(ctx, kernel, {.blocks_x = pairs * splits, .blocks_y = ceil_div(x.rows, groups * kGroupRows), .threads = kThreads, .cluster_x = splits},
+  const int splits = has_hopper_code(ctx, reinterpret_cast<const void*>(kernel))
+                         ? choose_splits(pairs, w.cols, ctx.card().multiprocessors)
+                         : 1;
+  launch(ctx, kernel,
+         {.blocks_x = pairs * splits,
+          .blocks_y = ceil_div(x.rows, groups * kGroupRows),
+          .threads = kThreads,
+          .cluster_x = splits},
          PackedArgs{rows, w.view(), splits, {wide.scales, w.global_scales, epilogue, out}});
 }
 

@@ -16,7 +16,8 @@
 namespace halfbyte::kernels::sm90 {
 namespace {
 
-template <AttentionMode kMode, int kMathsGroups, bool kOverlapsOwn, int kTurnKind, int kClusterSize = 2, bool kHoldsQ = false>
+template <AttentionMode kMode, int kMathsGroups, bool kOverlapsOwn, int kTurnKind, int kClusterSize = 2,
+          bool kHoldsQ = false>
 struct Tiling {
   static constexpr bool kInt8Scores = kMode != AttentionMode::exact;
   static constexpr bool kFp8Values = kMode == AttentionMode::int8_fp8;
@@ -62,7 +63,8 @@ struct AttentionArgs {
 
 /// Each block of the cluster loads its share of the rows for all.
 template <class Tile, int kBoxes>
-__device__ void load_tile(Box<kKeyTile> (&boxes)[kBoxes], const OperandMap& operand, int head, int tile, Barrier& filled) {
+__device__ void load_tile(Box<kKeyTile> (&boxes)[kBoxes], const OperandMap& operand, int head, int tile,
+                          Barrier& filled) {
   const int first = blockIdx.x % Tile::kCluster * (kKeyTile / Tile::kCluster);
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box) {
@@ -77,7 +79,8 @@ __device__ void load_tiles(const AttentionArgs& args, SharedStorage<Tile>& share
   const int key_head = head / args.heads_per_key;
   shared.q_filled.arrive_expecting(sizeof shared.q);
   for (int box = 0; box < Tile::kQkBoxes; ++box) {
-    load_box(&shared.q[box], args.q.map, head * args.q.head_bytes + box * kBoxBytes, head * args.q.head_rows + blockIdx.x * Tile::kQueries, shared.q_filled);
+    load_box(&shared.q[box], args.q.map, head * args.q.head_bytes + box * kBoxBytes,
+             head * args.q.head_rows + blockIdx.x * Tile::kQueries, shared.q_filled);
   }
   constexpr int kScaleBytes = Tile::kInt8Scores ? sizeof shared.k_scales[0] : 0;
   Cursor<Tile::kStages> k_cursor, v_cursor;
@@ -86,11 +89,14 @@ __device__ void load_tiles(const AttentionArgs& args, SharedStorage<Tile>& share
     if (tile >= 0) {
       Barrier& filled = shared.k_ring.claim(k_cursor, sizeof shared.k[0] + kScaleBytes);
       load_tile<Tile>(shared.k[k_cursor.stage], args.k, key_head, tile, filled);
-      if (Tile::kInt8Scores) load_bytes(shared.k_scales[k_cursor.stage], args.k_scales + key_head * args.k.head_rows + tile * kKeyTile, kScaleBytes, filled);
+      if (Tile::kInt8Scores)
+        load_bytes(shared.k_scales[k_cursor.stage], args.k_scales + key_head * args.k.head_rows + tile * kKeyTile,
+                   kScaleBytes, filled);
       k_cursor.advance();
     }
     if (tile + 1 < args.tiles) {
-      load_tile<Tile>(shared.v[v_cursor.stage], args.v, key_head, tile + 1, shared.v_ring.claim(v_cursor, sizeof shared.v[0]));
+      load_tile<Tile>(shared.v[v_cursor.stage], args.v, key_head, tile + 1,
+                      shared.v_ring.claim(v_cursor, sizeof shared.v[0]));
       v_cursor.advance();
     }
   }
@@ -100,10 +106,12 @@ __device__ void load_tiles(const AttentionArgs& args, SharedStorage<Tile>& share
 template <class Tile>
 class Attender {
  public:
-  __device__ Attender(const AttentionArgs& args, SharedStorage<Tile>& shared, int group) : args_(args), shared_(shared), group_(group) {
+  __device__ Attender(const AttentionArgs& args, SharedStorage<Tile>& shared, int group)
+      : args_(args), shared_(shared), group_(group) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float q_scale = Tile::kInt8Scores ? args.q_scales[blockIdx.y * args.q.head_rows + min(query(h), args.queries - 1)] : 1;
+      const float q_scale =
+          Tile::kInt8Scores ? args.q_scales[blockIdx.y * args.q.head_rows + min(query(h), args.queries - 1)] : 1;
       // Above zero, so that a masked score stays minus infinity when it is scaled.
       row_scales_[h] = device_grow_amax(1e-18F, q_scale * args.score_scale);
     }
@@ -116,7 +124,9 @@ class Attender {
     shared_.q_filled.wait(0);
     if constexpr (Tile::kQInRegisters) {
 #pragma unroll
-      for (int step = 0; step < kStepsPerBox; ++step) load_matrices(q_[step], shared_.q[0].at(threadIdx.x / kWarpSize * 16 + threadIdx.x % 16, 2 * step + threadIdx.x / 16 % 2));
+      for (int step = 0; step < kStepsPerBox; ++step)
+        load_matrices(q_[step], shared_.q[0].at(threadIdx.x / kWarpSize * 16 + threadIdx.x % 16,
+                                                2 * step + threadIdx.x / 16 % 2));
     }
     open();
     for (int done = 1; done < args_.tiles; ++done) {
@@ -135,7 +145,9 @@ class Attender {
   using Scores = Sums<float, kKeyTile>;
 
   __device__ static int key_class() { return threadIdx.x % 4; }
-  __device__ static int query(int h) { return blockIdx.x * Tile::kQueries + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * h; }
+  __device__ static int query(int h) {
+    return blockIdx.x * Tile::kQueries + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * h;
+  }
   /// Where a thread's `i`th value of row `h` lies in `Sums`.
   __device__ static constexpr int place(int h, int i) { return i / 2 * 4 + 2 * h + i % 2; }
 
@@ -156,7 +168,7 @@ class Attender {
     const int valid = args_.keys - (args_.tiles - 1) * kKeyTile - 2 * key_class();
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) scores[i] = i / 4 * 8 + i % 2 < valid ? scores[i] : -INFINITY;
-    exponentiate(scores);
+    exponentiate(raw, scores);
     pack_weights(scores);
   }
 
@@ -179,7 +191,7 @@ class Attender {
       await_mmas<0>();
     }
     Scores scores = end_scores(raw);
-    exponentiate(scores);
+    exponentiate(raw, scores);
     if constexpr (Tile::kOverlaps) {
       scores.pin();
       await_mmas<0>();
@@ -197,7 +209,8 @@ class Attender {
 #pragma unroll
     for (int step = 0; step < Tile::kQkBoxes * kStepsPerBox; ++step) {
       const int box = step / kStepsPerBox, byte = step % kStepsPerBox * 32;
-      const uint64_t a = advance(q, box * sizeof shared_.q[0] + byte), b = advance(k, box * sizeof(Box<kKeyTile>) + byte);
+      const uint64_t a = advance(q, box * sizeof shared_.q[0] + byte),
+                     b = advance(k, box * sizeof(Box<kKeyTile>) + byte);
       if constexpr (Tile::kQInRegisters) {
         mma_int8(raw, q_[step], b, step > 0);
       } else if constexpr (Tile::kInt8Scores) {
@@ -231,16 +244,35 @@ class Attender {
     return scores;
   }
 
-  __device__ float scale(int h) const { return Tile::kFp8Values ? row_scales_[h] * device_grow_amax(1e-18F, class_scale_) : row_scales_[h]; }
+  __device__ float scale(int h) const {
+    return Tile::kFp8Values ? row_scales_[h] * device_grow_amax(1e-18F, class_scale_) : row_scales_[h];
+  }
 
-  __device__ __forceinline__ void exponentiate(Scores& scores) {
-    constexpr float kLog2Peak = Tile::kFp8Values ? 8.807354922F : 0;  // the largest weight is 448 in E4M3
+  /// The largest of a thread's scores in row `h`. With K's mean removed a row's largest logit is not negative, so the
+  /// 8-bit modes may start from 0. Floats then order as integers do, and Hopper compares three integers at once.
+  __device__ __forceinline__ float top_score(const RawScores& raw, const Scores& scores, int h) const {
+    if constexpr (Tile::kInt8Scores) {
+      const auto bits = [&](int i) {
+        return Tile::kFp8Values ? raw[place(h, i)] : __float_as_int(scores[place(h, i)]);
+      };
+      int tops[2] = {};
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
+      for (int i = 0; i < scores.kSize / 2; i += 2)
+        tops[i / 2 % 2] = __vimax3_s32(tops[i / 2 % 2], bits(i), bits(i + 1));
+      return Tile::kFp8Values ? static_cast<float>(max(tops[0], tops[1])) : __int_as_float(max(tops[0], tops[1]));
+    } else {
       float tops[] = {scores[place(h, 0)], scores[place(h, 1)]};
 #pragma unroll
       for (int i = 2; i < scores.kSize / 2; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[place(h, i)]);
-      const float raised = fmaxf(largest_[h], reduce_lanes<Max>(fmaxf(tops[0], tops[1]) * scale(h), 4));
+      return fmaxf(tops[0], tops[1]);
+    }
+  }
+
+  __device__ __forceinline__ void exponentiate(const RawScores& raw, Scores& scores) {
+    constexpr float kLog2Peak = Tile::kFp8Values ? 8.807354922F : 0;  // the largest weight is 448 in E4M3
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float raised = fmaxf(largest_[h], reduce_lanes<Max>(top_score(raw, scores, h) * scale(h), 4));
       earlier_[h] = fast_exp2(largest_[h] - raised);
       largest_[h] = raised;
     }
@@ -249,7 +281,8 @@ class Attender {
       const float factor = scale(h), offset = kLog2Peak - largest_[h];
       totals_[h] *= earlier_[h];
 #pragma unroll
-      for (int i = 0; i < scores.kSize / 2; ++i) totals_[h] += scores[place(h, i)] = fast_exp2(fmaf(scores[place(h, i)], factor, offset));
+      for (int i = 0; i < scores.kSize / 2; ++i)
+        totals_[h] += scores[place(h, i)] = fast_exp2(fmaf(scores[place(h, i)], factor, offset));
     }
   }
 
@@ -257,7 +290,9 @@ class Attender {
 #pragma unroll
     for (int i = 0; i < Tile::kValueSteps * 4; ++i) {
       const int at = i / 2 * 8 + i % 2 * 2;
-      weights_[i / 4][i % 4] = Tile::kFp8Values ? pack_e4m3(p[at % 64], p[(at + 1) % 64], p[(at + 4) % 64], p[(at + 5) % 64]) : pack_bf16(p[2 * i], p[2 * i + 1]);
+      weights_[i / 4][i % 4] = Tile::kFp8Values
+                                   ? pack_e4m3(p[at % 64], p[(at + 1) % 64], p[(at + 4) % 64], p[(at + 5) % 64])
+                                   : pack_bf16(p[2 * i], p[2 * i + 1]);
     }
   }
 
@@ -295,7 +330,8 @@ class Attender {
   __device__ __forceinline__ float4 with_flushed(int j) const {
     const float4 kept = shared_.flushed[j][threadIdx.x];
     return make_float4(fmaf(kept.x, since_flush_[0], sums_[4 * j]), fmaf(kept.y, since_flush_[0], sums_[4 * j + 1]),
-                       fmaf(kept.z, since_flush_[1], sums_[4 * j + 2]), fmaf(kept.w, since_flush_[1], sums_[4 * j + 3]));
+                       fmaf(kept.z, since_flush_[1], sums_[4 * j + 2]),
+                       fmaf(kept.w, since_flush_[1], sums_[4 * j + 3]));
   }
 
   __device__ __forceinline__ void flush() {
@@ -324,7 +360,8 @@ class Attender {
                                 pack_bf16(fmaf(sum.z, inverses[1], mean.x), fmaf(sum.w, inverses[1], mean.y))};
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        if (query(h) < args_.queries) *args_.out.at<uint32_t>(query(h), (blockIdx.y * kHeadDim + channel) / 2) = pairs[h];
+        if (query(h) < args_.queries)
+          *args_.out.at<uint32_t>(query(h), (blockIdx.y * kHeadDim + channel) / 2) = pairs[h];
       }
     }
   }
@@ -371,15 +408,29 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attend_in_tiles(const __gri
 template <class Tile>
 void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out) {
   const auto map = [](const HeadMatrix& matrix, int box_rows) {
-    return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows), static_cast<int>(matrix.head_bytes)};
+    return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows),
+                      static_cast<int>(matrix.head_bytes)};
   };
-  const AttentionArgs args{map(operands.q, Tile::kQueries), map(operands.k, kKeyTile / Tile::kCluster), map(operands.v, kKeyTile / Tile::kCluster), out,
-                           operands.q_scales.data<float>(), operands.k_scales.data<float>(), operands.v_means.data<float>(), operands.v_amax.data<float>(),
-                           static_cast<int>(heads.q.rows()), static_cast<int>(heads.k.rows()), static_cast<int>(ceil_div(heads.k.rows(), kKeyTile)),
-                           static_cast<int>(heads.query_heads() / heads.key_heads()), log2_score_scale(kHeadDim)};
+  const AttentionArgs args{map(operands.q, Tile::kQueries),
+                           map(operands.k, kKeyTile / Tile::kCluster),
+                           map(operands.v, kKeyTile / Tile::kCluster),
+                           out,
+                           operands.q_scales.data<float>(),
+                           operands.k_scales.data<float>(),
+                           operands.v_means.data<float>(),
+                           operands.v_amax.data<float>(),
+                           static_cast<int>(heads.q.rows()),
+                           static_cast<int>(heads.k.rows()),
+                           static_cast<int>(ceil_div(heads.k.rows(), kKeyTile)),
+                           static_cast<int>(heads.query_heads() / heads.key_heads()),
+                           log2_score_scale(kHeadDim)};
   launch(ctx, attend_in_tiles<Tile>,
-         {.blocks_x = round_up(ceil_div(args.queries, Tile::kQueries), Tile::kCluster), .blocks_y = heads.query_heads(), .threads = Tile::kThreads,
-          .shared_bytes = sizeof(SharedStorage<Tile>), .cluster_x = Tile::kCluster}, args);
+         {.blocks_x = round_up(ceil_div(args.queries, Tile::kQueries), Tile::kCluster),
+          .blocks_y = heads.query_heads(),
+          .threads = Tile::kThreads,
+          .shared_bytes = sizeof(SharedStorage<Tile>),
+          .cluster_x = Tile::kCluster},
+         args);
 }
 
 template <AttentionMode kMode>
@@ -387,19 +438,25 @@ void launch_variant(Context& ctx, const Heads& heads, const AttentionOperands& o
   const char* forced = std::getenv("HB_ATT");
   constexpr bool kInt8 = kMode != AttentionMode::exact;
   switch (forced ? std::atoi(forced) : 0) {
-    case 0: return launch_tiles<Tiling<kMode, 3, false, 0>>(ctx, heads, operands, out);
-    case 1: return launch_tiles<Tiling<kMode, 3, false, 1>>(ctx, heads, operands, out);
-    case 2: return launch_tiles<Tiling<kMode, 3, false, 2>>(ctx, heads, operands, out);
-    case 3: return launch_tiles<Tiling<kMode, 2, true, 1, 2, kInt8>>(ctx, heads, operands, out);
-    case 4: return launch_tiles<Tiling<kMode, 3, false, 1, 1>>(ctx, heads, operands, out);
-    case 5: if constexpr (kMode == AttentionMode::int8_fp8) launch_tiles<Tiling<kMode, 3, true, 1>>(ctx, heads, operands, out); return;
-    case 6: if constexpr (kMode == AttentionMode::int8_fp8) launch_tiles<Tiling<kMode, 3, true, 0>>(ctx, heads, operands, out); return;
+    case 0:
+      return launch_tiles<Tiling<kMode, 3, false, 0>>(ctx, heads, operands, out);
+    case 1:
+      return launch_tiles<Tiling<kMode, 3, false, 1>>(ctx, heads, operands, out);
+    case 2:
+      return launch_tiles<Tiling<kMode, 3, false, 2>>(ctx, heads, operands, out);
+    case 3:
+      return launch_tiles<Tiling<kMode, 2, true, 1, 2, kInt8>>(ctx, heads, operands, out);
+    case 4:
+      return launch_tiles<Tiling<kMode, 3, false, 1, 1>>(ctx, heads, operands, out);
+    case 5:
+      return launch_tiles<Tiling<kMode, 2, true, 0, 2, kInt8>>(ctx, heads, operands, out);
   }
 }
 
 }  // namespace
 
-void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands, AttentionMode mode, const Tensor& out) {
+void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands, AttentionMode mode,
+            const Tensor& out) {
   switch (mode) {
     case AttentionMode::exact:
       ctx.note_use("sm90.attention_exact");

@@ -1,4 +1,5 @@
-// A dense product in bf16, int8 or E4M3 with the layer's whole epilogue. At large sizes the card's power limit binds it.
+// A dense product in bf16, int8 or E4M3 with the layer's whole epilogue. At large sizes the card's power limit binds
+// it.
 //
 // Persistent blocks take tiles of 128 rows by 256 outputs, 128 bytes of depth at a time. Two blocks with the same
 // outputs form a cluster, and each loads half of the weights for both. An adapter's branch is a few more bf16 stages
@@ -65,7 +66,8 @@ struct Tile {
 
 template <class Work>
 __device__ __forceinline__ void for_each_tile(const GemmArgs& args, Work work) {
-  for (int index = blockIdx.x / kCluster; index < args.row_tiles * args.output_tiles; index += gridDim.x / kCluster) work(Tile(args, index));
+  for (int index = blockIdx.x / kCluster; index < args.row_tiles * args.output_tiles; index += gridDim.x / kCluster)
+    work(Tile(args, index));
 }
 
 __device__ void load_tiles(const GemmArgs& args, SharedStorage& shared) {
@@ -78,7 +80,8 @@ __device__ void load_tiles(const GemmArgs& args, SharedStorage& shared) {
       Stage& stage = shared.stages[cursor.stage];
       Barrier& filled = shared.ring.claim(cursor, sizeof(Stage));
       load_box(stage.x, is_branch ? args.branch_input : args.x, byte, tile.row, filled);
-      load_box<kCluster>(&stage.w[half], is_branch ? args.branch_weight : args.w, byte, half == 0 ? tile.halves[0] : tile.halves[1], filled);
+      load_box<kCluster>(&stage.w[half], is_branch ? args.branch_weight : args.w, byte,
+                         half == 0 ? tile.halves[0] : tile.halves[1], filled);
     }
   });
 }
@@ -142,7 +145,8 @@ struct Multiplier {
         Sums<float, kHalf> part;
         begin_mmas();
 #pragma unroll
-        for (int step = 0; step < kStepsPerBox; ++step) mma_e4m3(part, advance(x, 32 * step), advance(w, 32 * step), step > 0);
+        for (int step = 0; step < kStepsPerBox; ++step)
+          mma_e4m3(part, advance(x, 32 * step), advance(w, 32 * step), step > 0);
         commit_mmas();
         await_mmas<0>();
         part.pin();
@@ -176,15 +180,23 @@ struct Multiplier {
 class Finisher {
  public:
   __device__ Finisher(const GemmArgs& args, SharedStorage& shared, const Tile& tile, int group)
-      : args_(args), epilogue_(args.epilogue), shared_(shared), tile_(tile), group_(group), lane_(threadIdx.x % kWarpSize),
-        warp_(threadIdx.x / kWarpSize), first_row_(tile.row + warp_ * 16) {
+      : args_(args),
+        epilogue_(args.epilogue),
+        shared_(shared),
+        tile_(tile),
+        group_(group),
+        lane_(threadIdx.x % kWarpSize),
+        warp_(threadIdx.x / kWarpSize),
+        first_row_(tile.row + warp_ * 16) {
     const int col = threadIdx.x % kWarpgroupSize * 2;
     w_scales_ = make_float2(epilogue_.w_scales[weight_row(col)], epilogue_.w_scales[weight_row(col + 1)]);
 #pragma unroll
-    for (int h = 0; h < 2; ++h) x_scales_[h] = epilogue_.x_scales != nullptr ? epilogue_.x_scales[row(lane_ / 4 + 8 * h)] : 1;
+    for (int h = 0; h < 2; ++h)
+      x_scales_[h] = epilogue_.x_scales != nullptr ? epilogue_.x_scales[row(lane_ / 4 + 8 * h)] : 1;
     if (epilogue_.gate) table_row_ = epilogue_.table_rows[row(lane_ % 16)];
 #pragma unroll
-    for (int i = 0; i < 2 && epilogue_.base; ++i) prefetch_to_l2(epilogue_.base.at<uint16_t>(row(lane_ % 16), out_col(2 * i + lane_ / 16, 0)));
+    for (int i = 0; i < 2 && epilogue_.base; ++i)
+      prefetch_to_l2(epilogue_.base.at<uint16_t>(row(lane_ % 16), out_col(2 * i + lane_ / 16, 0)));
   }
 
   __device__ __forceinline__ void scale(Outputs& y) const {
@@ -219,8 +231,12 @@ class Finisher {
 
   // Indices outside the matrices are clamped; TMA drops the results that they give.
   __device__ int row(int offset) const { return min(first_row_ + offset, static_cast<int>(epilogue_.out_rows) - 1); }
-  __device__ int weight_row(int col) const { return min((col < kHalf ? tile_.halves[0] : tile_.halves[1]) + col % kHalf, args_.outputs - 1); }
-  __device__ int out_col(int slab, int piece) const { return min(tile_.out_col + slab * kSlabCols + piece * 8, args_.outputs - 8); }
+  __device__ int weight_row(int col) const {
+    return min((col < kHalf ? tile_.halves[0] : tile_.halves[1]) + col % kHalf, args_.outputs - 1);
+  }
+  __device__ int out_col(int slab, int piece) const {
+    return min(tile_.out_col + slab * kSlabCols + piece * 8, args_.outputs - 8);
+  }
 
   __device__ __forceinline__ Box<16>& fill(const Pairs& pairs, int slab) const {
     Box<16>& box = shared_.slabs[warp_][slab % 2];
@@ -260,7 +276,8 @@ class Finisher {
     uint4 bases[kSlabs][4];
 #pragma unroll
     for (int i = 0; i < kSlabs * 4; ++i) {
-      bases[i / 4][i % 4] = *reinterpret_cast<const uint4*>(epilogue_.base.at<uint16_t>(row(i % 4 * 4 + lane_ / 8), out_col(i / 4, piece)));
+      bases[i / 4][i % 4] = *reinterpret_cast<const uint4*>(
+          epilogue_.base.at<uint16_t>(row(i % 4 * 4 + lane_ / 8), out_col(i / 4, piece)));
     }
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -268,16 +285,21 @@ class Finisher {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int entry = shuffle_from(table_row_, i * 4 + lane_ / 8);
-        gates[i] = epilogue_.gate ? *reinterpret_cast<const uint4*>(epilogue_.gate.at<uint16_t>(entry, out_col(slab, piece))) : make_uint4(kOnes, kOnes, kOnes, kOnes);
+        gates[i] = epilogue_.gate
+                       ? *reinterpret_cast<const uint4*>(epilogue_.gate.at<uint16_t>(entry, out_col(slab, piece)))
+                       : make_uint4(kOnes, kOnes, kOnes, kOnes);
       }
       Box<16>& box = fill(pairs, slab);
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto gated = [](uint32_t base, uint32_t gate, uint32_t y) { return add_bf16_pairs(base, multiply_bf16_pairs(gate, y)); };
+        const auto gated = [](uint32_t base, uint32_t gate, uint32_t y) {
+          return add_bf16_pairs(base, multiply_bf16_pairs(gate, y));
+        };
         uint4& target = *box.at(i * 4 + lane_ / 8, piece);
         const uint4 y = target, base = bases[slab][i], gate = gates[i];
-        target = make_uint4(gated(base.x, gate.x, y.x), gated(base.y, gate.y, y.y), gated(base.z, gate.z, y.z), gated(base.w, gate.w, y.w));
+        target = make_uint4(gated(base.x, gate.x, y.x), gated(base.y, gate.y, y.y), gated(base.z, gate.z, y.z),
+                            gated(base.w, gate.w, y.w));
       }
       send(box, slab);
     }
@@ -330,18 +352,36 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_tiles(const __grid_constant_
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) {
   const DType operand = x.values.dtype();
   ctx.note_use(operand == DType::i8 ? "sm90.gemm_int8" : operand == DType::e4m3 ? "sm90.gemm_e4m3" : "sm90.gemm_bf16");
-  const auto stages = [](const Tensor& matrix) { return static_cast<int>(ceil_div(matrix.cols() * element_bytes(matrix.dtype()), kBoxBytes)); };
+  const auto stages = [](const Tensor& matrix) {
+    return static_cast<int>(ceil_div(matrix.cols() * element_bytes(matrix.dtype()), kBoxBytes));
+  };
   const auto outputs = static_cast<int>(w.values.rows());
   const auto row_tiles = static_cast<int>(ceil_div(out.rows(), kCluster * kRows));
   const auto output_tiles = static_cast<int>(ceil_div(outputs, kOutputs));
   int band_tiles = 8;
   if (const char* forced = std::getenv("HB_BAND")) band_tiles = std::atoi(forced);  // TUNING
-  const GemmArgs args{make_tensor_map(x.values, kRows), make_tensor_map(w.values, kHalf), make_tensor_map(epilogue.branch_input, kRows),
-                      make_tensor_map(epilogue.branch_weight, kHalf), make_tensor_map(out, 16), {x.scales, w.scales, epilogue, out},
-                      outputs, stages(x.values), stages(epilogue.branch_input), row_tiles, output_tiles, band_tiles};
+  const GemmArgs args{make_tensor_map(x.values, kRows),
+                      make_tensor_map(w.values, kHalf),
+                      make_tensor_map(epilogue.branch_input, kRows),
+                      make_tensor_map(epilogue.branch_weight, kHalf),
+                      make_tensor_map(out, 16),
+                      {x.scales, w.scales, epilogue, out},
+                      outputs,
+                      stages(x.values),
+                      stages(epilogue.branch_input),
+                      row_tiles,
+                      output_tiles,
+                      band_tiles};
   const int clusters = std::min(row_tiles * output_tiles, ctx.card().multiprocessors / kCluster);
-  launch(ctx, operand == DType::i8 ? gemm_tiles<DType::i8> : operand == DType::e4m3 ? gemm_tiles<DType::e4m3> : gemm_tiles<DType::bf16>,
-         {.blocks_x = clusters * kCluster, .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .cluster_x = kCluster}, args);
+  launch(ctx,
+         operand == DType::i8     ? gemm_tiles<DType::i8>
+         : operand == DType::e4m3 ? gemm_tiles<DType::e4m3>
+                                  : gemm_tiles<DType::bf16>,
+         {.blocks_x = clusters * kCluster,
+          .threads = kThreads,
+          .shared_bytes = sizeof(SharedStorage),
+          .cluster_x = kCluster},
+         args);
 }
 
 }  // namespace halfbyte::kernels::sm90

@@ -19,7 +19,9 @@ struct Box {
 };
 
 /// Uniform over the warp in a way that the compiler can see, so that addresses made from it stay in uniform registers.
-__device__ __forceinline__ int warpgroup_index() { return shuffle_from(static_cast<int>(threadIdx.x) / kWarpgroupSize, 0); }
+__device__ __forceinline__ int warpgroup_index() {
+  return shuffle_from(static_cast<int>(threadIdx.x) / kWarpgroupSize, 0);
+}
 
 template <int kRegisters>
 __device__ __forceinline__ void give_up_registers() {
@@ -31,28 +33,43 @@ __device__ __forceinline__ void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-__device__ __forceinline__ void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
 
 /// Barrier 0 is `__syncthreads`'s.
-__device__ __forceinline__ void sync_named(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-__device__ __forceinline__ void arrive_named(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+__device__ __forceinline__ void sync_named(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void arrive_named(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 /// A phase ends when its arrivals and its expected bytes have all come.
 struct Barrier {
   uint64_t state;
 
-  __device__ void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory"); }
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
   /// Arrives at this barrier's twin in `block` of the cluster.
   __device__ void arrive_in(int block) {
-    asm volatile("{\n.reg .b32 twin;\nmapa.shared::cluster.u32 twin, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, [twin];\n}"
-                 ::"r"(shared_address(this)), "r"(block) : "memory");
+    asm volatile(
+        "{\n.reg .b32 twin;\nmapa.shared::cluster.u32 twin, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, "
+        "[twin];\n}" ::"r"(shared_address(this)),
+        "r"(block)
+        : "memory");
   }
   __device__ void wait(int parity) {
-    asm volatile("{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
-                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}" ::
+            "r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -100,25 +117,36 @@ struct Ring {
 template <int kBlocks = 1>
 __device__ __forceinline__ void load_box(void* shared, const CUtensorMap& map, int byte, int row, Barrier& barrier) {
   if constexpr (kBlocks == 1) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            shared_address(shared)),
+        "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier))
+        : "memory");
   } else {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)), "h"(uint16_t{(1 << kBlocks) - 1}) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, "
+        "{%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+        "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)), "h"(uint16_t{(1 << kBlocks) - 1})
+        : "memory");
   }
 }
 
 __device__ __forceinline__ void load_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
 }
 
 /// Each thread that wrote shared memory calls this before TMA may read it.
 __device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ __forceinline__ void store_box(const void* shared, const CUtensorMap& map, int byte, int row) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];\ncp.async.bulk.commit_group;"
-               ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];\ncp.async.bulk.commit_group;" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(byte), "r"(row)
+      : "memory");
 }
 
 /// Waits until at most `kPending` of this thread's stores are still reading shared memory.
@@ -129,7 +157,9 @@ __device__ __forceinline__ void await_stores() {
 
 /// The inverse of `load_matrices`.
 __device__ __forceinline__ void store_matrices(void* shared, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared)), "r"(a),
+               "r"(b), "r"(c), "r"(d)
+               : "memory");
 }
 
 }  // namespace halfbyte::kernels::sm90

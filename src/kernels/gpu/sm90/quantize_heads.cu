@@ -35,7 +35,8 @@ __device__ __forceinline__ Chunk load_head(const Operand& operand, int row, int 
 }
 
 // Rounded as `transform_heads` would store it.
-__device__ __forceinline__ Chunk transformed(const QuantizeArgs& args, const Chunk& chunk, const float* gain, int row, int channel) {
+__device__ __forceinline__ Chunk transformed(const QuantizeArgs& args, const Chunk& chunk, const float* gain, int row,
+                                             int channel) {
   Chunk result = args.transform.apply(chunk, gain, row, channel);
 #pragma unroll
   for (float& value : result.values) value = DeviceRoundToBf16{}(value);
@@ -83,9 +84,11 @@ __global__ void __launch_bounds__(kThreads) quantize_queries_and_keys(const __gr
   const int first_head = blockIdx.x * kHeadsPerBlock;
   const int end_head = min(operand.heads, first_head + kHeadsPerBlock);
   if (row >= operand.padded_rows) return;
-  for (int head = first_head + 1; head < end_head; ++head) prefetch_to_l2(operand.x.at<uint16_t>(source_row, head * kHeadDim + channel));
+  for (int head = first_head + 1; head < end_head; ++head)
+    prefetch_to_l2(operand.x.at<uint16_t>(source_row, head * kHeadDim + channel));
   for (int head = first_head; head < end_head; ++head) {
-    Chunk chunk = transformed(args, load_head(operand, source_row, head, channel), is_key ? args.transform.k_gain : args.transform.q_gain, source_row, channel);
+    Chunk chunk = transformed(args, load_head(operand, source_row, head, channel),
+                              is_key ? args.transform.k_gain : args.transform.q_gain, source_row, channel);
     if (is_key) {
       const Chunk mean = load_f32_chunk(operand.means + head * kHeadDim + channel);
 #pragma unroll
@@ -122,7 +125,8 @@ __global__ void measure_values(const __grid_constant__ Operand v) {
   const Chunk known = load_f32_chunk(v.scales + col);  // may be stale, which only costs an atomic
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    if (to_bits(amax[i]) > to_bits(known[i])) atomicMax(reinterpret_cast<uint32_t*>(v.scales + col + i), to_bits(amax[i]));
+    if (to_bits(amax[i]) > to_bits(known[i]))
+      atomicMax(reinterpret_cast<uint32_t*>(v.scales + col + i), to_bits(amax[i]));
   }
 }
 
@@ -136,7 +140,8 @@ __global__ void __launch_bounds__(kThreads) quantize_values(const __grid_constan
   const int first_key = blockIdx.y * kKeyTile + run * 16;
   uint2 keys[16];
 #pragma unroll
-  for (int j = 0; j < 16; ++j) keys[j] = *reinterpret_cast<const uint2*>(v.x.at<uint16_t>(min(first_key + j, v.rows - 1), col));
+  for (int j = 0; j < 16; ++j)
+    keys[j] = *reinterpret_cast<const uint2*>(v.x.at<uint16_t>(min(first_key + j, v.rows - 1), col));
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     const float mean = v.means[col + c];
@@ -149,7 +154,8 @@ __global__ void __launch_bounds__(kThreads) quantize_values(const __grid_constan
     tile[lane * 4 + c][run ^ lane % 8] = encode_e4m3_chunk(slots, E4m3Scale(v.scales[col + c]).inverse);
   }
   __syncthreads();
-  auto* target = reinterpret_cast<uint4*>(v.codes + (int64_t{blockIdx.x} * v.padded_rows + blockIdx.y * kKeyTile) * kHeadDim);
+  auto* target =
+      reinterpret_cast<uint4*>(v.codes + (int64_t{blockIdx.x} * v.padded_rows + blockIdx.y * kKeyTile) * kHeadDim);
   for (int i = threadIdx.x; i < kHeadDim * 8; i += kThreads) target[i] = tile[i / 8][i % 8 ^ i / 32 % 8];
 }
 
@@ -159,13 +165,20 @@ HeadMatrix allocate_codes(Context& ctx, const Tensor& x, DType dtype) {
 }
 
 Operand operand_of(const Tensor& x, const HeadMatrix& codes, const Tensor& scales, const Tensor& means) {
-  return {x, static_cast<int>(x.rows()), static_cast<int>(codes.head_rows), static_cast<int>(x.cols() / kHeadDim),
-          codes.values.data<uint8_t>(), scales.data<float>(), means.data<float>()};
+  return {x,
+          static_cast<int>(x.rows()),
+          static_cast<int>(codes.head_rows),
+          static_cast<int>(x.cols() / kHeadDim),
+          codes.values.data<uint8_t>(),
+          scales.data<float>(),
+          means.data<float>()};
 }
 
 }  // namespace
 
-bool can_fuse_transform(const Heads& heads, const HeadTransform& transform) { return HeadTransformView::fits(heads, transform); }
+bool can_fuse_transform(const Heads& heads, const HeadTransform& transform) {
+  return HeadTransformView::fits(heads, transform);
+}
 
 AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode) {
   static_assert(kKeyTile == kHeadDim, "a transposed tile of V has as many rows as a tile of K");
@@ -179,15 +192,26 @@ AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTra
     out.v_means = ctx.empty({heads.v.cols()}, DType::f32);
     out.v_amax = ctx.empty({heads.v.cols()}, DType::f32);
   }
-  const QuantizeArgs args{operand_of(heads.q, out.q, out.q_scales, {}), operand_of(heads.k, out.k, out.k_scales, k_means),
-                          operand_of(heads.v, out.v, out.v_amax, out.v_means), {transform, kHeadDim}, is_fp8};
+  const QuantizeArgs args{operand_of(heads.q, out.q, out.q_scales, {}),
+                          operand_of(heads.k, out.k, out.k_scales, k_means),
+                          operand_of(heads.v, out.v, out.v_amax, out.v_means),
+                          {transform, kHeadDim},
+                          is_fp8};
   launch(ctx, sample_means, {.blocks_x = args.k.heads, .blocks_y = is_fp8 ? 2 : 1, .threads = kThreads}, args);
   launch(ctx, quantize_queries_and_keys,
-         {.blocks_x = ceil_div(args.q.heads, kHeadsPerBlock), .blocks_y = std::max(args.q.padded_rows, args.k.padded_rows) / kRowsAtOnce,
-          .blocks_z = 2, .threads = kThreads}, args);
+         {.blocks_x = ceil_div(args.q.heads, kHeadsPerBlock),
+          .blocks_y = std::max(args.q.padded_rows, args.k.padded_rows) / kRowsAtOnce,
+          .blocks_z = 2,
+          .threads = kThreads},
+         args);
   if (is_fp8) {
-    launch(ctx, measure_values, {.blocks_x = ceil_div(heads.v.cols(), 64 * kChunk), .blocks_y = ceil_div(args.v.rows, kAmaxRows), .threads = 64}, args.v);
-    launch(ctx, quantize_values, {.blocks_x = args.v.heads, .blocks_y = args.v.padded_rows / kKeyTile, .threads = kThreads}, args.v);
+    launch(ctx, measure_values,
+           {.blocks_x = ceil_div(heads.v.cols(), 64 * kChunk),
+            .blocks_y = ceil_div(args.v.rows, kAmaxRows),
+            .threads = 64},
+           args.v);
+    launch(ctx, quantize_values,
+           {.blocks_x = args.v.heads, .blocks_y = args.v.padded_rows / kKeyTile, .threads = kThreads}, args.v);
   }
   return out;
 }

@@ -40,10 +40,13 @@ bool Sm90::fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Ep
          prefers_own_gemm(ctx, x.recipe == Recipe::e4m3_token ? DType::e4m3 : operand, x.rows, w.rows);
 }
 
-void Sm90::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) const {
-  const bool is_possible = is_aligned(x.values) && is_aligned(w.values) && tma_can_reach(epilogue, w.values.rows()) && tma_can_write(out) &&
+void Sm90::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
+                         const Tensor& out) const {
+  const bool is_possible = is_aligned(x.values) && is_aligned(w.values) && tma_can_reach(epilogue, w.values.rows()) &&
+                           tma_can_write(out) &&
                            (!epilogue.branch_input || epilogue.branch_input.dtype() == DType::bf16);
-  if (is_possible && prefers_own_gemm(ctx, x.values.dtype(), out.rows(), w.values.rows())) return sm90::gemm(ctx, x, w, epilogue, out);
+  if (is_possible && prefers_own_gemm(ctx, x.values.dtype(), out.rows(), w.values.rows()))
+    return sm90::gemm(ctx, x, w, epilogue, out);
   Sm80::dense_product(ctx, x, w, epilogue, out);
 }
 
@@ -51,15 +54,19 @@ bool Sm90::offers(AttentionMode mode, DType dtype, int64_t head_dim) const {
   return mode == AttentionMode::exact || (dtype == DType::bf16 && head_dim == sm90::kHeadDim);
 }
 
-void Sm90::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode, const Tensor& out) const {
-  if (!offers(AttentionMode::int8, heads.q.dtype(), heads.head_dim)) return Sm80::attention(ctx, heads, transform, mode, out);
+void Sm90::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
+                     const Tensor& out) const {
+  if (!offers(AttentionMode::int8, heads.q.dtype(), heads.head_dim))
+    return Sm80::attention(ctx, heads, transform, mode, out);
   const Heads readable{aligned(ctx, heads.q), aligned(ctx, heads.k), aligned(ctx, heads.v), heads.head_dim};
   const bool is_exact = mode == AttentionMode::exact;
   const bool fuses_transform = !is_exact && sm90::can_fuse_transform(readable, transform);
   if (!fuses_transform && !transform.is_identity()) transform_heads(ctx, readable, transform);
   constexpr int64_t kHeadBytes = int64_t{2} * sm90::kHeadDim;
   const sm90::AttentionOperands operands =
-      is_exact ? sm90::AttentionOperands{{readable.q, 0, kHeadBytes}, {readable.k, 0, kHeadBytes}, {readable.v, 0, kHeadBytes}}
+      is_exact ? sm90::AttentionOperands{{readable.q, 0, kHeadBytes},
+                                         {readable.k, 0, kHeadBytes},
+                                         {readable.v, 0, kHeadBytes}}
                : sm90::quantize_heads(ctx, readable, fuses_transform ? transform : HeadTransform{}, mode);
   sm90::attend(ctx, readable, operands, mode, out);
 }

@@ -56,59 +56,71 @@ __device__ __forceinline__ void await_mmas() {
 #define HB_SUMS_16(c, i) HB_SUMS_4(c, i), HB_SUMS_4(c, (i) + 4), HB_SUMS_4(c, (i) + 8), HB_SUMS_4(c, (i) + 12)
 #define HB_SUMS_64(c, i) HB_SUMS_16(c, i), HB_SUMS_16(c, (i) + 16), HB_SUMS_16(c, (i) + 32), HB_SUMS_16(c, (i) + 48)
 #define HB_SUMS_128(c, i) HB_SUMS_64(c, i), HB_SUMS_64(c, (i) + 64)
-#define HB_NAMES_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define HB_NAMES_64                                                                  \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define HB_NAMES_128 HB_NAMES_64 ", " \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define HB_WGMMA(kind, sums, operands, adds, flags) \
-  "{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\nwgmma.mma_async.sync.aligned." kind " {" sums "}, " operands ", adds" flags ";\n}"
+#define HB_NAMES_128                                                                                 \
+  HB_NAMES_64                                                                                        \
+      ", "                                                                                           \
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
+      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define HB_WGMMA(kind, sums, operands, adds, flags)                                                                  \
+  "{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\nwgmma.mma_async.sync.aligned." kind " {" sums "}, " operands \
+  ", adds" flags ";\n}"
 
 __device__ __forceinline__ void mma_bf16(Sums<float, 256>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n256k16.f32.bf16.bf16", HB_NAMES_128, "%128, %129", "%130", ", 1, 1, 0, 0")
-               : HB_SUMS_128("+f", 0) : "l"(a), "l"(b), "r"(int{adds}));
+               : HB_SUMS_128("+f", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
 }
 
 __device__ __forceinline__ void mma_bf16(Sums<float, 128>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n128k16.f32.bf16.bf16", HB_NAMES_64, "%64, %65", "%66", ", 1, 1, 0, 0")
-               : HB_SUMS_64("+f", 0) : "l"(a), "l"(b), "r"(int{adds}));
+               : HB_SUMS_64("+f", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
 }
 
 /// b is stored transposed, as [16, N].
-__device__ __forceinline__ void mma_bf16_transposed(Sums<float, 128>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+__device__ __forceinline__ void mma_bf16_transposed(Sums<float, 128>& d, const uint32_t (&a)[4], uint64_t b,
+                                                    bool adds) {
   asm volatile(HB_WGMMA("m64n128k16.f32.bf16.bf16", HB_NAMES_64, "{%64, %65, %66, %67}, %68", "%69", ", 1, 1, 1")
-               : HB_SUMS_64("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+               : HB_SUMS_64("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
 __device__ __forceinline__ void mma_int8(Sums<int32_t, 256>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n256k32.s32.s8.s8", HB_NAMES_128, "%128, %129", "%130", "")
-               : HB_SUMS_128("+r", 0) : "l"(a), "l"(b), "r"(int{adds}));
+               : HB_SUMS_128("+r", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
 }
 
 __device__ __forceinline__ void mma_int8(Sums<int32_t, 128>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n128k32.s32.s8.s8", HB_NAMES_64, "%64, %65", "%66", "")
-               : HB_SUMS_64("+r", 0) : "l"(a), "l"(b), "r"(int{adds}));
+               : HB_SUMS_64("+r", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
 }
 
 __device__ __forceinline__ void mma_int8(Sums<int32_t, 128>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n128k32.s32.s8.s8", HB_NAMES_64, "{%64, %65, %66, %67}, %68", "%69", "")
-               : HB_SUMS_64("+r", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+               : HB_SUMS_64("+r", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
 /// The tensor core keeps about 14 bits of an E4M3 sum and truncates the rest, so long sums must leave it often.
 __device__ __forceinline__ void mma_e4m3(Sums<float, 128>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n128k32.f32.e4m3.e4m3", HB_NAMES_64, "%64, %65", "%66", ", 1, 1")
-               : HB_SUMS_64("+f", 0) : "l"(a), "l"(b), "r"(int{adds}));
+               : HB_SUMS_64("+f", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
 }
 
 __device__ __forceinline__ void mma_e4m3(Sums<float, 128>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n128k32.f32.e4m3.e4m3", HB_NAMES_64, "{%64, %65, %66, %67}, %68", "%69", ", 1, 1")
-               : HB_SUMS_64("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+               : HB_SUMS_64("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
 #undef HB_SUMS_4

@@ -1,0 +1,89 @@
+"""Random FP4 weights, timers and error measures for the GPU benchmarks."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from halfbyte import _core
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+
+
+@dataclass
+class Fp4Weight:
+    """Codes with the even column in the low nibble, and row-major scale bytes, on the GPU."""
+
+    format: str
+    codes: torch.Tensor
+    block_scales: torch.Tensor
+    global_scale: float
+
+    @staticmethod
+    def quantize(weights: torch.Tensor, format: str = "nvfp4") -> "Fp4Weight":
+        """Plain absmax, so that codes and scales are distributed as in a real file."""
+        blocks = weights.float().unflatten(1, (-1, 16 if format == "nvfp4" else 32))
+        amax = blocks.abs().amax(-1)
+        if format == "nvfp4":
+            global_scale = amax.max().item() / (6 * 448)
+            stored = (amax / 6 / global_scale).to(torch.float8_e4m3fn)
+        else:
+            global_scale = 1.0
+            stored = (amax / 6).log2().ceil().exp2().to(torch.float8_e8m0fnu)
+        scaled = (blocks / (stored.float() * global_scale)[..., None]).flatten(1)
+        midpoints = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], device=weights.device)
+        codes = (torch.bucketize(scaled.abs(), midpoints) + 8 * (scaled < 0)).to(torch.uint8)
+        return Fp4Weight(format, codes[:, 0::2] | codes[:, 1::2] << 4, stored.view(torch.uint8), global_scale)
+
+    def dense(self) -> torch.Tensor:
+        """The dequantised weights in float32."""
+        codes = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(1)
+        values = torch.tensor(E2M1, device=codes.device)[codes.int()].unflatten(1, (self.block_scales.shape[1], -1))
+        scales = self.block_scales.view(torch.float8_e4m3fn if self.format == "nvfp4" else torch.float8_e8m0fnu)
+        return (values * (scales.float() * self.global_scale)[..., None]).flatten(1)
+
+    def packed(self, ops: _core.Ops) -> _core.Matrix:
+        """halfbyte's own form, on the host."""
+        return ops.pack(self.format, self.codes.cpu(), self.block_scales.cpu(), self.global_scale)
+
+
+def normal(*shape: int, mean: float = 0) -> torch.Tensor:
+    return (torch.randn(shape, device="cuda") + mean).bfloat16()
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    expected = expected.double()
+    return float((actual.to(expected) - expected).norm() / expected.norm())
+
+
+def require(error: float, bound: float, what: str) -> None:
+    if not error <= bound:
+        raise SystemExit(f"{what} is wrong: relative error {error:.2e}, over {bound:.0e}")
+
+
+def _seconds_per_call(work: Callable[[], object], calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def sustained_ms(work: Callable[[], object], seconds: float) -> float:
+    """The mean over the second half of `seconds` of calls, by when the card has settled at its power limit."""
+    work()
+    calls = max(2, round(seconds / 2 / _seconds_per_call(work, 1)))
+    _seconds_per_call(work, calls)
+    return 1e3 * _seconds_per_call(work, calls)
+
+
+def replay_us(replay: Callable[[], object]) -> float:
+    """The median time of a graph."""
+    return 1e6 * statistics.median(_seconds_per_call(replay, 10) for _ in range(9))
+
+
+def print_card() -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")

@@ -1,0 +1,55 @@
+// Single operations on the caller's tensors, for the benchmarks. Work is ordered with CUDA's default stream.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "core/choice.h"
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/prepare.h"
+
+namespace halfbyte::python {
+namespace {
+
+void open_context(Context* self, const std::string& device, const std::string& kernels) {
+  new (self) Context({.device = parse_device(device), .kernels = parse_kernel_set(kernels)});
+}
+
+QuantMatrix pack(Context& ctx, const std::string& format, const Tensor& codes, const Tensor& block_scales,
+                 float global_scale) {
+  const Format parsed = parse_choice("format", format, {Format::nvfp4, Format::mxfp4});
+  return QuantMatrix::pack({parsed, codes, block_scales, Tensor::from(std::vector<float>(codes.rows(), global_scale))},
+                           ctx.threads());
+}
+
+void linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const std::string& recipe, const Tensor& out) {
+  const InputForm form{recipe == name_of(Recipe::wide) ? Recipe::wide : parse_eight_bit_recipe(recipe)};
+  ops::linear(ctx, ops::prepare(ctx, RowSource::plain(x), form), w, {}, out);
+}
+
+std::function<void()> record_linears(Context& ctx, const Tensor& x, const std::vector<QuantMatrix>& weights,
+                                     const std::string& recipe, const Tensor& out) {
+  return ctx.record([=, &ctx] {
+    for (const QuantMatrix& w : weights) linear(ctx, x, w, recipe, out);
+  });
+}
+
+Tensor attention(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim,
+                 const std::string& mode) {
+  return ops::attention(ctx, {q, k, v, head_dim}, {}, parse_attention_mode(mode));
+}
+
+const Bindings kOps([](nb::module_& module) {
+  nb::class_<QuantMatrix>(module, "Matrix")
+      .def("to", [](const QuantMatrix& w, const std::string& device) { return w.to(parse_device(device)); })
+      .def("bytes", &QuantMatrix::bytes);
+  nb::class_<Context>(module, "Ops")
+      .def("__init__", &open_context, nb::arg("device"), nb::arg("kernels") = "best")
+      .def("pack", &pack, "A host matrix from low-first codes and row-major scale bytes.")
+      .def("linear", &linear)
+      .def("record_linears", &record_linears, "One graph that multiplies x by each weight in turn.")
+      .def("attention", &attention);
+});
+
+}  // namespace
+}  // namespace halfbyte::python
