@@ -200,7 +200,8 @@ void note_disagreements(const Declarations& declared, Survey& found) {
     const auto matches = [&layer = layer](const std::string& pattern) {
       return fnmatch(pattern.c_str(), layer.name.c_str(), 0) == 0;
     };
-    if (std::ranges::any_of(declared.exclusions, matches)) excluded.push_back(name);
+    if (layer.info.dialect == found.dialect && std::ranges::any_of(declared.exclusions, matches))
+      excluded.push_back(name);
     has_fp4 |= is_fp4(layer.info.format);
     group_size_seen |= layer.block_cols == declared.group_size;
     if (layer.is_microscaled() && layer.info.cols % layer.block_cols != 0) {

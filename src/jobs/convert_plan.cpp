@@ -19,11 +19,16 @@ class Planner {
  public:
   Planner(const io::Checkpoint& source, const ConvertOptions& options, ThreadPool& threads)
       : source_(source), options_(options), threads_(threads), format_(options.format) {
+    bool is_quantised = false;
     for (const std::string& name : source.layers()) {
-      is_quantised_ |= source.info(name).format != Format::dense;
       has_blocks_ |= role_of(name) == LayerRole::in_block;
     }
-    if (!format_ && !is_quantised_) format_ = Format::nvfp4;
+    for (const std::string& name : source.layers()) {
+      if (source.info(name).format == Format::dense) continue;
+      is_quantised = true;
+      bulk_is_quantised_ |= is_bulk(name);
+    }
+    if (!format_ && !is_quantised) format_ = Format::nvfp4;
   }
 
   ConvertPlan plan(const std::string& output) {
@@ -44,6 +49,10 @@ class Planner {
   }
 
  private:
+  bool is_bulk(const std::string& layer) const {
+    return role_of(layer) == (has_blocks_ ? LayerRole::in_block : LayerRole::outside);
+  }
+
   bool has_format(Format format) const {
     return std::ranges::any_of(source_.layers(),
                                [&](const std::string& name) { return source_.info(name).format == format; });
@@ -119,10 +128,10 @@ class Planner {
         (role == LayerRole::embedding && options_.quantize_embedding)) {
       return extra_format();
     }
-    const bool is_bulk = role == LayerRole::in_block || (role == LayerRole::outside && !has_blocks_);
+
     // Whoever quantised a model chose to leave its dense layers dense.
-    if (layer.info.format == Format::dense) return is_bulk && !is_quantised_ ? format_ : std::nullopt;
-    return is_bulk || is_fp4(layer.info.format) || format_ == Format::dense ? format_ : std::nullopt;
+    if (layer.info.format == Format::dense) return is_bulk(layer.name) && !bulk_is_quantised_ ? format_ : std::nullopt;
+    return is_bulk(layer.name) || is_fp4(layer.info.format) || format_ == Format::dense ? format_ : std::nullopt;
   }
 
   bool is_tied() const {
@@ -234,6 +243,9 @@ class Planner {
         target.info.dialect != Dialect::comfy) {
       remark("layer(s) lost their full_precision_matrix_mult mark, which only the comfy dialect has", target.name);
     }
+    if (step.source->info.has_input_scale && target.info.format != Format::dense && !target.info.has_input_scale) {
+      remark("activation scale(s) were left out, being unset or made for another format", step.source->input_scale);
+    }
     plan_.layers.push_back(step);
   }
 
@@ -292,7 +304,7 @@ class Planner {
   const ConvertOptions& options_;
   ThreadPool& threads_;
   std::optional<Format> format_;
-  bool is_quantised_ = false;
+  bool bulk_is_quantised_ = false;
   bool has_blocks_ = false;
   bool makes_bands_ = false;
   ConvertPlan plan_;

@@ -113,6 +113,23 @@ def test_a_pre_quant_scale_is_carried_folded_or_refused_but_never_dropped(comman
     assert command("convert", model, "-o", tmp_path / "out", "--dialect", "quark").refused("pre_quant_scale")
 
 
+@pytest.mark.parametrize(
+    "sample", [files.mxfp4().having(input_scale=f32(1)), files.modelopt().having(input_scale=f32(0))]
+)
+def test_an_activation_scale_that_cannot_serve_is_left_out_with_a_note(convert, tmp_path, sample):
+    out, report = convert(sample.write(tmp_path / "model"), "--dialect", "compressed-tensors")
+    assert not any("input" in name for name in read_tensors(out))
+    assert f"{LAYER}.input_scale" in report["notes"][0]
+
+
+def test_kept_scales_that_a_runtime_would_want_shared_get_a_note(convert, tmp_path):
+    sample = files.modelopt()
+    sample.layer = "mlp.gate_proj"
+    sample.extra = {f"mlp.up_proj{suffix}": tensor for suffix, tensor in files.modelopt(scale=1).tensors.items()}
+    [note] = convert(sample.write(tmp_path / "model"), "--dialect", "quark")[1]["notes"]
+    assert "mlp.up_proj" in note
+
+
 def test_layers_that_runtimes_join_share_a_global_scale(convert, tmp_path):
     model = write_model(tmp_path / "model")
     louder = ["model.layers.0.self_attn.k_proj.weight", "model.layers.0.mlp.up_proj.weight"]

@@ -101,6 +101,8 @@ Claim claim(const TensorFiles& files, const std::string& tensor) {
 }
 
 bool spell(StoredLayer& layer) {
+  // MX formats take their activation scales from each input, and have no place for a stored one.
+  if (layer.info.format == Format::mxfp4 || layer.info.format == Format::mxfp8) layer.info.has_input_scale = false;
   modelopt::spell_shared(layer);
   if (is_fp4(layer.info.format)) layer.codes = layer.name + ".weight_packed";
   if (layer.info.format == Format::nvfp4) {
