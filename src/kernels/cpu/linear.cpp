@@ -6,6 +6,7 @@ namespace {
 
 // Rows that are packed at a time, which bounds the scratch memory.
 constexpr int64_t kSlabRows = 2 * kMostProductRows;
+constexpr int64_t kFewRows = 4;
 // Fewer rows than this would not repay the decoding of their weights.
 constexpr int64_t kFewestSplitRows = 24;
 
@@ -38,23 +39,37 @@ Packed pack(Context& ctx, const PreparedRows& x, int64_t rows, Method method, in
   return packed;
 }
 
-// Tasks are runs of tiles, so that each reads one stream of weights. Rows are split only to give every thread work.
-void multiply(Context& ctx, const ProductArgs& args) {
+// A few rows are bound by memory, which wants long streams: each thread first takes one long run of tiles, and the
+// short runs that follow even out the finish.
+void multiply_few_rows(Context& ctx, const ProductArgs& args) {
+  const Routines& simd = routines(ctx);
+  const int64_t tiles = ceil_div(args.w.rows, kTileRows);
+  const int64_t long_runs = std::min<int64_t>(tiles, ctx.threads().size());
+  // Two for each thread, which together are a quarter of the work, unless they would be single streams.
+  const int64_t short_run_tiles = tiles / (8 * long_runs);
+  const int64_t short_runs = long_runs > 1 && short_run_tiles > 1 ? 2 * long_runs : 0;
+  const int64_t short_tiles = short_runs * short_run_tiles;
+  const int64_t long_tiles = tiles - short_tiles;
+  ctx.threads().run(long_runs + short_runs, [&](int64_t task, int /*worker*/) {
+    const bool is_long = task < long_runs;
+    const Range own =
+        is_long ? part_of(long_tiles, long_runs, task) : part_of(short_tiles, short_runs, task - long_runs);
+    const int64_t first = is_long ? 0 : long_tiles;
+    simd.multiply(args, {0, args.x.rows}, {first + own.begin, first + own.end});
+  });
+}
+
+// Rows are split as far as a task's sums need it, and further only to give every thread work.
+void multiply_many_rows(Context& ctx, const ProductArgs& args) {
   const Routines& simd = routines(ctx);
   const int64_t rows = args.x.rows;
   const int64_t threads = ctx.threads().size();
   const int64_t tiles = ceil_div(args.w.rows, kTileRows);
-  const bool is_few = rows < kFewestSplitRows;
-  // A few rows are bound by memory, which wants long streams; many rows gain more from tasks that end together.
-  const int64_t unit = is_few && tiles >= kStreams * threads ? kStreams : 1;
-  const int64_t units = ceil_div(tiles, unit);
-  const int64_t tile_parts = std::min(units, threads * (is_few ? 2 : 32));
+  const int64_t tile_parts = std::min(tiles, 32 * threads);
   const int64_t row_parts =
       std::max(ceil_div(rows, kMostProductRows), std::min(rows / kFewestSplitRows, ceil_div(8 * threads, tile_parts)));
   ctx.threads().run(row_parts * tile_parts, [&](int64_t task, int /*worker*/) {
-    const Range own = part_of(units, tile_parts, task % tile_parts);
-    simd.multiply(args, part_of(rows, row_parts, task / tile_parts),
-                  {own.begin * unit, std::min(tiles, own.end * unit)});
+    simd.multiply(args, part_of(rows, row_parts, task / tile_parts), part_of(tiles, tile_parts, task % tile_parts));
   });
 }
 
@@ -72,6 +87,7 @@ void Cpu::linear(Context& ctx, const Product& product) const {
     const Packed input = pack(ctx, x, rows, method, w.block_cols);
     const PreparedRows branch_rows{Recipe::wide, rank, rows_of(epilogue.branch_input, first), {}, nullptr};
     const Packed branch = rank > 0 ? pack(ctx, branch_rows, rows, Method::dense, 0) : Packed{};
+    const auto multiply = rows <= kFewRows ? multiply_few_rows : multiply_many_rows;
     multiply(ctx, {.x = input.input,
                    .recipe = x.recipe,
                    .row_scales = x.row_scales,

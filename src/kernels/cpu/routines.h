@@ -114,10 +114,6 @@ struct PackedInput {
 /// The most rows that one call of `Routines::multiply` takes.
 constexpr int64_t kMostProductRows = 256;
 
-/// Tiles that a product of a few rows reads side by side. One core of Zen 3 gets 13 GB/s from one stream of memory,
-/// with any prefetch distance, and 18 GB/s from four.
-constexpr int64_t kStreams = 4;
-
 struct ProductArgs {
   PackedInput x;
   Recipe recipe;

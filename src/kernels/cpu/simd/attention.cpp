@@ -8,7 +8,7 @@
 namespace halfbyte::kernels::cpu::HB_ISA {
 namespace {
 
-constexpr int64_t kPrefetchKeys = 8;
+constexpr int64_t kMostInPlaceQueries = 8;
 
 class Attention {
  public:
@@ -64,43 +64,64 @@ class Attention {
     }
   }
 
-  // Calls `use(channel, values)` for each vector of a key or a value. Keys before every row's window count as zeros.
+  // Calls `use(channel, values)` for each vector of a key or a value and its padding. Without a head they are zeros.
   template <class Use>
-  HB_HD void read_head(Rows rows, int64_t key, bool exists, Use use) const {
-    int64_t d = 0;
-    if (exists) {
-      const std::byte* head = rows.row(key);
-      prefetch(head, kPrefetchKeys * rows.stride_bytes, head_bytes_);
-      for_each_vector(args_.head_dim, [&](int64_t k, int64_t lanes)
-                                          HB_INLINE_LAMBDA { use(k, load_part(head, rows.dtype, k, lanes)); });
-      d = round_up(args_.head_dim, kLanes);
-    }
-    for (; d < channels_; d += kLanes) use(d, Floats{});
+  HB_HD void read_head(const std::byte* head, Use use) const {
+    const DType dtype = args_.keys.dtype;
+    const int64_t count = head != nullptr ? args_.head_dim : 0;
+    for_each_vector(count,
+                    [&](int64_t d, int64_t lanes) HB_INLINE_LAMBDA { use(d, load_part(head, dtype, d, lanes)); });
+    for (int64_t d = round_up(count, kLanes); d < channels_; d += kLanes) use(d, Floats{});
   }
 
-  // Fills a panel [channels, kTileRows] with the keys from `first`.
-  void transpose_keys(int64_t first, Range present) const {
-    const int64_t channels = channels_;
-    float* staged = staged_;
-    float* panel = panels_;
-    for (int64_t j = 0; j < kTileRows; ++j) {
-      read_head(args_.keys, first + j, first + j >= present.begin && first + j < present.end,
-                [&](int64_t d, Floats values) HB_INLINE_LAMBDA { store(values, staged + j * channels + d); });
-    }
-    for (int64_t j = 0; j < kTileRows; j += kLanes) {
-      for (int64_t d = 0; d < channels; d += 4) {
-        Floats quads[4];
-        HB_UNROLL for (int64_t i = 0; i < 4; ++i) quads[i] = load_quads(staged + (j + i) * channels + d, 4 * channels);
-        transpose_quads(quads);
-        HB_UNROLL for (int64_t i = 0; i < 4; ++i) store(quads[i], panel + (d + i) * kTileRows + j);
+  // Writes `kLanes` rows of `bytes`, a multiple of 16, as columns of a panel. A pair of bf16 moves as one element.
+  // Meanwhile it asks memory for the next keys and for these keys' values, which as two streams arrive faster.
+  void transpose(const Rows& source, int64_t bytes, int64_t first_key, float* panel) const {
+    const Rows rows = source;
+    const int64_t head_bytes = head_bytes_;
+    for (int64_t offset = 0, fetched = 0; offset < bytes; offset += sizeof(Quad)) {
+      for (; fetched * bytes <= offset * kLanes; ++fetched) {
+        prefetch(args_.keys.data, (first_key + kLanes + fetched) * args_.keys.stride_bytes, head_bytes);
+        prefetch(args_.values.data, (first_key + fetched) * args_.values.stride_bytes, head_bytes);
+      }
+      Floats quads[4];
+      HB_UNROLL for (int64_t i = 0; i < 4; ++i) quads[i] = load_quads(rows.row(i) + offset, 4 * rows.stride_bytes);
+      transpose_quads(quads);
+      const auto append = [&](Floats values) {
+        store(values, panel);
+        panel += kTileRows;
+      };
+      HB_UNROLL for (const Floats elements : quads) {
+        if (rows.dtype == DType::bf16) {
+          append(as_floats(shift_left(as_ints(elements), 16)));
+          append(as_floats(as_ints(elements) & ~0xFFFF));
+        } else {
+          append(elements);
+        }
       }
     }
   }
 
+  // Keys that no row may see are never read. A ragged group of keys is first copied among zeros.
+  void transpose_keys(int64_t first, Range present, float* panel) const {
+    const Rows& keys = args_.keys;
+    if (first >= present.begin && first + kLanes <= present.end && head_bytes_ % sizeof(Quad) == 0) {
+      transpose({keys.row(first), keys.stride_bytes, keys.dtype}, head_bytes_, first, panel);
+      return;
+    }
+    const Rows staged{reinterpret_cast<std::byte*>(staged_), channels_ * int64_t{sizeof(float)}, DType::f32};
+    for (int64_t key = first; key < first + kLanes; ++key) {
+      read_head(key >= present.begin && key < present.end ? keys.row(key) : nullptr,
+                [row = staged.row<float>(key - first)](int64_t d, Floats values) { store(values, row + d); });
+    }
+    transpose(staged, staged.stride_bytes, first, panel);
+  }
+
   void compute_scores(Range keys) const {
+    const Range present{visible_keys(0).begin, keys.end};
     for (int64_t j = 0; j < keys.size(); j += kTileRows) {
-      transpose_keys(keys.begin + j, {visible_keys(0).begin, keys.end});
-      multiply_panel({queries_, channels_, panels_, args_.head_dim, scores_ + j, kKeyChunk, false}, count_);
+      for (int64_t n = 0; n < kTileRows; n += kLanes) transpose_keys(keys.begin + j + n, present, panels_ + n);
+      multiply_panel({queries_, channels_, panels_, kTileRows, args_.head_dim, scores_ + j, kKeyChunk, false}, count_);
     }
   }
 
@@ -131,17 +152,22 @@ class Attention {
     state = {total, largest};
   }
 
-  // The values form one panel [keys, kTileRows] for each `kTileRows` channels.
-  void add_values(Range keys) const {
-    const int64_t first_visible = visible_keys(0).begin;
-    for (int64_t j = 0; j < keys.size(); ++j) {
-      float* row = panels_ + j * kTileRows;
-      read_head(args_.values, keys.begin + j, keys.begin + j >= first_visible,
-                [row](uint64_t d, Floats values)
-                    HB_INLINE_LAMBDA { store(values, row + (d - d % kTileRows) * kKeyChunk + d % kTileRows); });
+  // The values form one panel for each `kTileRows` channels. A few queries read f32 values where they lie.
+  void add_values(Range chunk) const {
+    const Range keys{greatest(chunk.begin, visible_keys(0).begin), chunk.end};
+    const Rows& values = args_.values;
+    const bool in_place = count_ <= kMostInPlaceQueries && values.dtype == DType::f32 && channels_ == args_.head_dim;
+    for (int64_t j = 0; j < keys.size() && !in_place; ++j) {
+      read_head(values.row(keys.begin + j), [row = panels_ + j * kTileRows](uint64_t d, Floats part) {
+        store(part, row + (d - d % kTileRows) * kKeyChunk + d % kTileRows);
+      });
     }
-    for (int64_t d = 0; d < channels_; d += kTileRows)
-      multiply_panel({scores_, kKeyChunk, panels_ + d * kKeyChunk, keys.size(), sums_ + d, channels_, true}, count_);
+    const float* weights = scores_ + (keys.begin - chunk.begin);
+    const int64_t stride = in_place ? values.stride_bytes / int64_t{sizeof(float)} : kTileRows;
+    for (int64_t d = 0; d < channels_; d += kTileRows) {
+      const float* panel = in_place ? values.row<float>(keys.begin) + d : panels_ + d * kKeyChunk;
+      multiply_panel({weights, kKeyChunk, panel, stride, keys.size(), sums_ + d, channels_, true}, count_);
+    }
   }
 
   void store_results() const {

@@ -49,8 +49,8 @@ HB_HD Floats load_e4m3_over_256(const void* source) {
   return _mm256_cvtph_ps(reinterpret_cast<__m128i>(e4m3_as_f16(bytes)));
 }
 
-HB_HD Floats load_quads(const float* source, int64_t stride) {
-  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(source)), _mm_loadu_ps(source + stride), 1);
+HB_HD Floats load_quads(const std::byte* source, int64_t stride_bytes) {
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(load_quad(source)), load_quad(source + stride_bytes), 1);
 }
 
 HB_HD Floats zip_low(Floats a, Floats b) { return _mm256_unpacklo_ps(a, b); }

@@ -43,11 +43,11 @@ HB_HD Floats load_e4m3_over_256(const void* source) {
   return _mm512_cvtph_ps(reinterpret_cast<__m256i>(e4m3_as_f16(bytes)));
 }
 
-HB_HD Floats load_quads(const float* source, int64_t stride) {
-  __m512 quads = _mm512_castps128_ps512(_mm_loadu_ps(source));
-  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(source + stride), 1);
-  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(source + 2 * stride), 2);
-  return _mm512_insertf32x4(quads, _mm_loadu_ps(source + 3 * stride), 3);
+HB_HD Floats load_quads(const std::byte* source, int64_t stride_bytes) {
+  __m512 quads = _mm512_castps128_ps512(load_quad(source));
+  quads = _mm512_insertf32x4(quads, load_quad(source + stride_bytes), 1);
+  quads = _mm512_insertf32x4(quads, load_quad(source + 2 * stride_bytes), 2);
+  return _mm512_insertf32x4(quads, load_quad(source + 3 * stride_bytes), 3);
 }
 
 HB_HD Floats zip_low(Floats a, Floats b) { return _mm512_unpacklo_ps(a, b); }

@@ -13,6 +13,8 @@ constexpr int64_t kAheadBytes = 512;  // measured on Zen 3
 constexpr int64_t kWidenedOutputs = 8;
 
 struct StoredBf16 {
+  static constexpr int64_t kStepCols = kCacheLineBytes / 2;
+
   const std::byte* first;
   int64_t stride_bytes;
 
@@ -23,6 +25,8 @@ struct StoredBf16 {
 };
 
 struct Widened {
+  static constexpr int64_t kStepCols = kLanes;
+
   const float* first;
 
   HB_HD Floats at(int64_t output, int64_t col) const { return in_register(load(first + output * kChunkCols + col)); }
@@ -33,14 +37,14 @@ struct Widened {
 template <int kRows, class Weights, class Add>
 HB_HD void add_dots(const float* x, const Weights& weights, int64_t count, Add add) {
   Floats sums[kRows][kOutputs] = {};
-  for (int64_t col = 0; col < count; col += kTileCols) {
+  HB_NO_UNROLL for (int64_t col = 0; col < count; col += Weights::kStepCols) {
     HB_UNROLL for (int64_t n = 0; n < kOutputs; ++n) weights.fetch(n, col);
-    HB_UNROLL for (int64_t k = 0; k < kTileCols; k += kLanes) {
+    HB_UNROLL for (int64_t k = 0; k < Weights::kStepCols; k += kLanes) {
+      Floats inputs[kRows];
+      HB_UNROLL for (int64_t r = 0; r < kRows; ++r) inputs[r] = in_register(load(x + r * kChunkCols + col + k));
       HB_UNROLL for (int64_t n = 0; n < kOutputs; ++n) {
         const Floats w = weights.at(n, col + k);
-        HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
-          sums[r][n] = mul_add(load(x + r * kChunkCols + col + k), w, sums[r][n]);
-        }
+        HB_UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r][n] = mul_add(inputs[r], w, sums[r][n]);
       }
     }
   }
@@ -68,6 +72,22 @@ void widen_weights(const MatrixView& w, const Rows& codes, int64_t output, Range
   }
 }
 
+// Four runs of `length` outputs from the tile's first. The runs lie `pitch` outputs apart, and their sums `sums_pitch`.
+void add_stored_bf16(const ProductArgs& args, const TileSums& tile, int64_t length, int64_t pitch, int64_t sums_pitch) {
+  for_each_row_group<kDirectRows>(tile.rows, [&]<int kRows>(int64_t row) {
+    for (int64_t n = 0; n < length; ++n) {
+      for (int64_t col = 0; col < args.w.cols; col += kChunkCols) {
+        const StoredBf16 weights{args.codes.row(tile.first_output + n) + 2 * col, pitch * args.codes.stride_bytes};
+        add_dots<kRows>(args.x.at<float>(row, col), weights, least(kChunkCols, args.w.cols - col),
+                        [&](int64_t r, Quad sums) HB_INLINE_LAMBDA {
+                          HB_UNROLL for (int64_t s = 0; s < kOutputs; ++s) tile.row(row + r)[s * sums_pitch + n] +=
+                              sums[s];
+                        });
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile) {
@@ -78,7 +98,7 @@ void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, con
       for (int64_t n = 0; n < kWidenedOutputs; ++n)
         widen_weights(w, codes, tile.first_output + first + n, cols, widened + n * kChunkCols);
       for_each_row_group<kDenseRows>(tile.rows, [&]<int kRows>(int64_t row) {
-        _Pragma("GCC unroll 1") for (int64_t n = 0; n < kWidenedOutputs; n += kOutputs) {
+        HB_NO_UNROLL for (int64_t n = 0; n < kWidenedOutputs; n += kOutputs) {
           float* target = tile.row(row) + first + n;
           add_dots<kRows>(x.at<float>(row, col), Widened{widened + n * kChunkCols}, round_up(cols.size(), kTileCols),
                           [target](int64_t r, Quad sums) HB_INLINE_LAMBDA {
@@ -90,20 +110,15 @@ void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, con
   }
 }
 
-void stream_bf16(const ProductArgs& args, const TileSums (&tiles)[kStreams]) {
-  static_assert(kStreams == kOutputs, "each stream gives one of the outputs");
-  const int64_t pitch_bytes = (tiles[1].first_output - tiles[0].first_output) * args.codes.stride_bytes;
-  for_each_row_group<kDirectRows>(tiles[0].rows, [&]<int kRows>(int64_t row) {
-    for (int64_t n = 0; n < kTileRows; ++n) {
-      for (int64_t col = 0; col < args.w.cols; col += kChunkCols) {
-        const StoredBf16 weights{args.codes.row(tiles[0].first_output + n) + 2 * col, pitch_bytes};
-        add_dots<kRows>(args.x.at<float>(row, col), weights, least(kChunkCols, args.w.cols - col),
-                        [&](int64_t r, Quad sums) HB_INLINE_LAMBDA {
-                          HB_UNROLL for (int64_t s = 0; s < kStreams; ++s) tiles[s].row(row + r)[n] += sums[s];
-                        });
-      }
-    }
-  });
+void stream_bf16(const ProductArgs& args, const Streams& streams) {
+  if (streams.count == kOutputs) {
+    const TileSums& first = streams.tiles[0];
+    add_stored_bf16(args, first, kTileRows, streams.pitch, streams.tiles[1].sums - first.sums);
+    return;
+  }
+  // With fewer tiles, the streams are the quarters of one.
+  constexpr int64_t kQuarter = kTileRows / kOutputs;
+  for (int64_t s = 0; s < streams.count; ++s) add_stored_bf16(args, streams.tiles[s], kQuarter, kQuarter, kQuarter);
 }
 
 }  // namespace halfbyte::kernels::cpu::HB_ISA

@@ -12,8 +12,8 @@ namespace {
 constexpr int64_t kChunkCols = chunk_cols(Method::fp4_int8);
 constexpr int64_t kChunkSteps = kChunkCols / kTileCols;
 constexpr int64_t kQuadsPerStep = kTileCols / 4;
-// Measured on Zen 3. Further ahead, the requests crowd out those of the processor's own prefetcher.
-constexpr int64_t kCodesAheadCols = 32;
+// Shared among the streams, and measured on Zen 3. More would crowd out the processor's own prefetcher.
+constexpr int64_t kCodesAheadCols = 128;
 constexpr int64_t kScalesAheadCols = 128;
 
 // Both kinds of weights give 32 columns a step, as quads: the even or the odd columns of one word.
@@ -97,41 +97,51 @@ void add_tile(const ProductArgs& args, const TileSums& tile) {
     decode_panel(stored, cols / kTileCols, panel);
     int64_t fetched = 0;
     for_each_row_group<kInt8Rows>(tile.rows, [&]<int kRows>(int64_t row) {
-      if (fetched < cols) stored.fetch({kChunkCols + fetched, kChunkCols + fetched + fetch_cols});
+      if (fetched < cols) stored.fetch(kChunkCols + fetched, fetch_cols);
       fetched += fetch_cols;
       add_panel<kRows>(panel, args.x.at<Int8Block>(row, col), cols / kTileCols, tile.row(row));
     });
   }
 }
 
-// The tiles take one step each in turn. Memory answers best when requests alternate between them line by line, so
-// every turn asks for a quarter of each tile's coming codes.
+// The streams take one step each in turn. Memory answers best when requests alternate between them line by line, so
+// every turn asks for some of each stream's coming codes: these columns, counted from the first stream's.
+struct FetchPlan {
+  static constexpr int64_t kLineCols = 2 * kCacheLineBytes / kTileRows;
+  static constexpr int64_t kLinesPerTurn = kTileCols / kLineCols;
+
+  int64_t cols[kMostStreams * kLinesPerTurn] = {};
+
+  FetchPlan(int64_t streams, int64_t pitch_cols) {
+    const int64_t ahead = round_up(kCodesAheadCols / streams, kLineCols);
+    for (int64_t line = 0; line < kLinesPerTurn; ++line) {
+      for (int64_t s = 0; s < streams; ++s) cols[line * streams + s] = s * pitch_cols + ahead + line * kLineCols;
+    }
+  }
+};
+
 template <int kRows, int64_t kBlockCols>
-void stream_tiles(const ProductArgs& args, const TileSums (&tiles)[kStreams]) {
-  constexpr int64_t kLineCols = 2 * kCacheLineBytes / kTileRows;
-  constexpr int64_t kTurnCols = kTileCols / kStreams;
-  const int64_t pitch = (tiles[1].first_output - tiles[0].first_output) / kTileRows * args.w.padded_cols;
+void stream_tiles(const ProductArgs& args, const Streams& streams) {
+  const int64_t count = streams.count;
+  const int64_t pitch_cols = streams.pitch / kTileRows * args.w.padded_cols;
+  const FetchPlan plan(count, pitch_cols);
   for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
-    const Int8Block* x = args.x.at<Int8Block>(tiles[0].rows.begin, col);
+    const Int8Block* x = args.x.at<Int8Block>(streams.tiles[0].rows.begin, col);
     const int64_t steps = least(kChunkCols, args.w.padded_cols - col) / kTileCols;
-    StoredWeights<kBlockCols> first(args.w, tiles[0].first_output, col);
-    Floats sums[kStreams][kRows][kTileVectors] = {};
+    StoredWeights<kBlockCols> first(args.w, streams.tiles[0].first_output, col);
+    Floats sums[kMostStreams][kRows][kTileVectors] = {};
     for (int64_t step = 0; step < steps; ++step, first.advance()) {
-      _Pragma("GCC unroll 1") for (int64_t turn = 0; turn < kStreams; ++turn) {
-        HB_UNROLL for (int64_t line = 0; line < kTurnCols; line += kLineCols) {
-          HB_UNROLL for (int64_t s = 0; s < kStreams; ++s) {
-            StoredWeights<kBlockCols> ahead = first;
-            ahead.advance(s * pitch + turn * kTurnCols);
-            ahead.fetch_codes({kCodesAheadCols + line, kCodesAheadCols + line + kLineCols});
-          }
+      HB_NO_UNROLL for (int64_t turn = 0; turn < count; ++turn) {
+        HB_UNROLL for (int64_t line = 0; line < FetchPlan::kLinesPerTurn; ++line) {
+          first.fetch_codes(plan.cols[turn * FetchPlan::kLinesPerTurn + line], FetchPlan::kLineCols);
         }
         StoredWeights<kBlockCols> weights = first;
-        weights.advance(turn * pitch);
-        weights.fetch_scales({kScalesAheadCols, kScalesAheadCols + kTileCols});
-        add_step<kRows, kBlockCols>(weights, x + step, sums[turn]);
+        weights.advance(turn * pitch_cols);
+        weights.fetch_scales(kScalesAheadCols, kTileCols);
+        add_step<kRows, kBlockCols>(weights, read_anew(x + step), sums[turn]);
       }
     }
-    for (int64_t s = 0; s < kStreams; ++s) add_to_tile(sums[s], tiles[s].sums);
+    for (int64_t s = 0; s < count; ++s) add_to_tile(sums[s], streams.tiles[s].sums);
   }
 }
 
@@ -141,9 +151,9 @@ void add_fp4_int8(const ProductArgs& args, const TileSums& tile) {
   (args.w.format == Format::nvfp4 ? add_tile<kNvfp4Block> : add_tile<kMxBlock>)(args, tile);
 }
 
-void stream_fp4_int8(const ProductArgs& args, const TileSums (&tiles)[kStreams]) {
-  for_each_row_group<kDirectRows>(tiles[0].rows, [&]<int kRows>(int64_t /*first*/) {
-    (args.w.format == Format::nvfp4 ? stream_tiles<kRows, kNvfp4Block> : stream_tiles<kRows, kMxBlock>)(args, tiles);
+void stream_fp4_int8(const ProductArgs& args, const Streams& streams) {
+  for_each_row_group<kDirectRows>(streams.tiles[0].rows, [&]<int kRows>(int64_t /*first*/) {
+    (args.w.format == Format::nvfp4 ? stream_tiles<kRows, kNvfp4Block> : stream_tiles<kRows, kMxBlock>)(args, streams);
   });
 }
 

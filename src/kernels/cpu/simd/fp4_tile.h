@@ -24,20 +24,20 @@ class Fp4Tile {
     return kBlockCols == kNvfp4Block ? load_e4m3_over_256(bytes) : load_e8m0(bytes);
   }
 
-  /// Asks for the codes or the scales of `cols`, which may lie in the tiles that follow.
-  HB_HD void fetch_codes(Range cols) const {
-    prefetch(words_, cols.begin * kTileRows / 2, cols.size() * kTileRows / 2);
+  /// Asks for the codes or the scales of `count` columns from `col`, which may lie in the tiles that follow.
+  HB_HD void fetch_codes(int64_t col, int64_t count) const {
+    prefetch(words_, col * (kTileRows / 2), count * (kTileRows / 2));
   }
-  HB_HD void fetch_scales(Range cols) const {
-    prefetch(scales_, cols.begin * kTileRows / kBlockCols, cols.size() * kTileRows / kBlockCols);
+  HB_HD void fetch_scales(int64_t col, int64_t count) const {
+    prefetch(scales_, col * (kTileRows / kBlockCols), count * (kTileRows / kBlockCols));
   }
-  HB_HD void fetch(Range cols) const {
-    fetch_codes(cols);
-    fetch_scales(cols);
+  HB_HD void fetch(int64_t col, int64_t count) const {
+    fetch_codes(col, count);
+    fetch_scales(col, count);
   }
 
   /// Moves on by `cols`, into the tiles that follow if need be.
-  HB_HD void advance(uint64_t cols = kTileCols) {
+  HB_HD void advance(int64_t cols = kTileCols) {
     words_ += cols * (kTileRows / kCodesPerWord);
     scales_ += cols * (kTileRows / kBlockCols);
   }

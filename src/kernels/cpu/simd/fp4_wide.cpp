@@ -15,17 +15,16 @@ HB_HD void decode(Fp4Tile<kBlockCols> stored, int64_t count, Use use) {
   constexpr int64_t kWordsPerBlock = kBlockCols / kCodesPerWord;
   Floats scales[kTileVectors] = {};
   for (int64_t col = 0; col < count; col += kTileCols, stored.advance()) {
-    stored.fetch({kPrefetchCols, kPrefetchCols + kTileCols});
-    _Pragma("GCC unroll 1") for (int64_t word = 0; word < kTileCols / kCodesPerWord; ++word) {
+    stored.fetch(kPrefetchCols, kTileCols);
+    HB_NO_UNROLL for (int64_t word = 0; word < kTileCols / kCodesPerWord; ++word) {
       if (word % kWordsPerBlock == 0) {
         HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
           scales[v] = stored.scales(word / kWordsPerBlock, v) * fp4_unit(kBlockCols);
         }
       }
-      HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-        const Ints words = stored.words(word, v);
-        HB_UNROLL for (int j = 0; j < kCodesPerWord; ++j) {
-          use(col + word * kCodesPerWord + j, v, doubled_code(words, j) * scales[v]);
+      HB_UNROLL for (int j = 0; j < kCodesPerWord; ++j) {
+        HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
+          use(col + word * kCodesPerWord + j, v, doubled_code(stored.words(word, v), j) * scales[v]);
         }
       }
     }
@@ -37,7 +36,7 @@ void add_directly(Fp4Tile<kBlockCols> stored, const float* x, int64_t count, flo
   Floats sums[kRows][kTileVectors] = {};
   decode(stored, count, [&](int64_t col, int64_t v, Floats weights) HB_INLINE_LAMBDA {
     HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
-      sums[r][v] = mul_add(splat(x[r * kChunkCols + col]), weights, sums[r][v]);
+      sums[r][v] = in_register(mul_add(splat(x[r * kChunkCols + col]), weights, sums[r][v]));
     }
   });
   add_to_tile(sums, target);
@@ -62,8 +61,9 @@ HB_HD void change_panel(float* panel, int64_t count, Change change) {
 }
 
 void add_panel(const ProductArgs& args, const TileSums& tile, const float* panel, int64_t col, int64_t count) {
-  multiply_panel({args.x.at<float>(tile.rows.begin, col), kChunkCols, panel, count, tile.sums, kTileRows, true},
-                 tile.rows.size());
+  multiply_panel(
+      {args.x.at<float>(tile.rows.begin, col), kChunkCols, panel, kTileRows, count, tile.sums, kTileRows, true},
+      tile.rows.size());
 }
 
 template <int64_t kBlockCols>

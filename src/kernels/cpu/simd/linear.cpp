@@ -37,11 +37,11 @@ struct OutputScales {
 
   OutputScales(const MatrixView& w, int64_t first_output) {
     widen(w.global_scales + first_output, DType::f32, least(kTileRows, w.rows - first_output), values);
-    prefetch(w.global_scales + first_output, sizeof values, sizeof values);
   }
 };
 
-TileSums begin_tile(Range rows, int64_t index, float* sums) {
+TileSums begin_tile(const ProductArgs& args, Range rows, int64_t index, float* sums) {
+  prefetch(args.w.global_scales + index * kTileRows, 0, sizeof(OutputScales));
   memset(sums, 0, rows.size() * kTileRows * sizeof(float));
   return {rows, index * kTileRows, sums};
 }
@@ -52,27 +52,33 @@ void finish_tile(const ProductArgs& args, const TileSums& tile, const OutputScal
   store_sums(tile, least(kTileRows, args.w.rows - tile.first_output), args.bias, args.out);
 }
 
-// Returns how many of the first tiles it has filled.
+// Returns the first tile that it has left.
 int64_t multiply_streams(const ProductArgs& args, Range rows, Range tiles, float* sums) {
   const bool is_bf16 = args.codes.dtype == DType::bf16 && args.w.cols % kTileCols == 0;
-  if (rows.size() > kDirectRows || (args.x.method != Method::fp4_int8 && !is_bf16)) return 0;
-  const int64_t length = (least(tiles.end, args.w.rows / kTileRows) - tiles.begin) / kStreams;
-  for (int64_t index = tiles.begin; index < tiles.begin + length; ++index) {
-    TileSums group[kStreams];
-    for (int64_t s = 0; s < kStreams; ++s)
-      group[s] = begin_tile(rows, index + s * length, sums + s * kDirectRows * kTileRows);
-    (is_bf16 ? stream_bf16 : stream_fp4_int8)(args, group);
-    for (const TileSums& tile : group) finish_tile(args, tile, {args.w, tile.first_output});
+  if (rows.size() > kDirectRows || (args.x.method != Method::fp4_int8 && !is_bf16)) return tiles.begin;
+  if (is_bf16) tiles.end = least(tiles.end, args.w.rows / kTileRows);
+  while (tiles.size() > 0) {
+    // Five tiles go as three and two, not as four and one.
+    const int64_t count = ceil_div(tiles.size(), ceil_div(tiles.size(), kMostStreams));
+    const int64_t length = tiles.size() / count;
+    Streams streams{{}, count, length * kTileRows};
+    for (int64_t index = tiles.begin; index < tiles.begin + length; ++index) {
+      for (int64_t s = 0; s < count; ++s)
+        streams.tiles[s] = begin_tile(args, rows, index + s * length, sums + s * kDirectRows * kTileRows);
+      (is_bf16 ? stream_bf16 : stream_fp4_int8)(args, streams);
+      for (int64_t s = 0; s < count; ++s) finish_tile(args, streams.tiles[s], {args.w, streams.tiles[s].first_output});
+    }
+    tiles.begin += count * length;
   }
-  return length * kStreams;
+  return tiles.begin;
 }
 
 }  // namespace
 
 void multiply(const ProductArgs& args, Range rows, Range tiles) {
   alignas(kCacheLineBytes) float sums[kMostProductRows * kTileRows];
-  for (int64_t index = tiles.begin + multiply_streams(args, rows, tiles, sums); index < tiles.end; ++index) {
-    const TileSums tile = begin_tile(rows, index, sums);
+  for (int64_t index = multiply_streams(args, rows, tiles, sums); index < tiles.end; ++index) {
+    const TileSums tile = begin_tile(args, rows, index, sums);
     OutputScales scales(args.w, tile.first_output);
     if (args.x.method == Method::fp4_int8) add_fp4_int8(args, tile);
     if (args.x.method == Method::fp4_wide) add_fp4_wide(args, tile, scales.values);

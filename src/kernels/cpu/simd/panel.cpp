@@ -10,7 +10,7 @@ HB_HD void multiply_rows(const PanelProduct& product, int64_t first_row) {
   Floats sums[kRows][kTileVectors] = {};
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < product.depth; ++k) {
     HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-      const Floats weights = in_register(load(product.panel + k * kTileRows + v * kLanes));
+      const Floats weights = in_register(load(product.panel + k * product.panel_stride + v * kLanes));
       HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
         sums[r][v] = mul_add(splat(x[r * product.x_stride + k]), weights, sums[r][v]);
       }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -74,9 +75,11 @@ HB_HD Floats load_e4m3_over_256(const void* source) {
   return reinterpret_cast<Floats>(bits | (size == 0x7F) | (bytes & INT32_MIN));
 }
 
-/// Each run of four lanes, a quad, comes from `stride` floats after the one before.
-HB_HD Floats load_quads(const float* source, int64_t /*stride*/) {
-  return Floats{source[0], source[1], source[2], source[3]};
+/// Each run of four lanes, a quad, comes from `stride_bytes` after the one before.
+HB_HD Floats load_quads(const std::byte* source, int64_t /*stride_bytes*/) {
+  Floats quad;
+  memcpy(&quad, source, sizeof quad);
+  return quad;
 }
 
 /// Interleaves the lower or upper halves of each quad.

@@ -30,6 +30,7 @@ struct PanelProduct {
   const float* x;
   int64_t x_stride;
   const float* panel;
+  int64_t panel_stride;
   int64_t depth;
   float* sums;
   int64_t sums_stride;
@@ -53,8 +54,19 @@ void add_fp4_wide(const ProductArgs& args, const TileSums& tile, float* output_s
 /// `codes` are those of `w`, at any stride.
 void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile);
 
-/// The same sums for up to `kDirectRows` rows, in whole tiles at equal distances. bf16 needs a multiple of 32 columns.
-void stream_fp4_int8(const ProductArgs& args, const TileSums (&tiles)[kStreams]);
-void stream_bf16(const ProductArgs& args, const TileSums (&tiles)[kStreams]);
+/// Tiles that a product of a few rows reads side by side. One core of Zen 3 gets 13 GB/s from one stream of memory,
+/// with any prefetch distance, and 18 GB/s from four.
+constexpr int64_t kMostStreams = 4;
+
+/// Tiles with the same rows, at most `kDirectRows`. Both their outputs and their sums lie at equal distances.
+struct Streams {
+  TileSums tiles[kMostStreams];
+  int64_t count;
+  int64_t pitch;  ///< outputs from one tile to the next
+};
+
+/// The same sums as above. bf16 needs whole tiles and a multiple of 32 columns.
+void stream_fp4_int8(const ProductArgs& args, const Streams& streams);
+void stream_bf16(const ProductArgs& args, const Streams& streams);
 
 }  // namespace halfbyte::kernels::cpu::HB_ISA

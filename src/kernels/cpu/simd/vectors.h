@@ -12,6 +12,7 @@
 
 /// For loops over registers: an array stays in them only if every index is a constant.
 #define HB_UNROLL _Pragma("GCC unroll 16")
+#define HB_NO_UNROLL _Pragma("GCC unroll 1")
 #define HB_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace halfbyte::kernels::cpu::HB_ISA {
@@ -53,6 +54,13 @@ HB_HD Vector load(const void* source) {
 template <class Vector>
 HB_HD void store(Vector values, void* target) {
   memcpy(target, &values, sizeof values);
+}
+
+/// Keeps loads from `address` inside a loop. Hoisted, a broadcast costs two vector operations instead of none.
+template <class Element>
+HB_HD const Element* read_anew(const Element* address) {
+  asm volatile("" : "+r"(address));
+  return address;
 }
 
 /// Asks for the cache lines of `bytes` that begin `ahead` past `address`. They need not exist.

@@ -10,6 +10,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/scalar.h"
@@ -17,6 +18,8 @@
 namespace halfbyte::kernels::cpu::HB_ISA {
 
 HB_HD __m128i load_128(const void* source) { return _mm_loadu_si128(static_cast<const __m128i*>(source)); }
+
+HB_HD __m128 load_quad(const void* source) { return _mm_castsi128_ps(load_128(source)); }
 
 template <class Vector>
 HB_HD Vector in_register(Vector values) {
