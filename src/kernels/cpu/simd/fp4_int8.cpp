@@ -47,8 +47,9 @@ void decode_panel(StoredWeights<kBlockCols> weights, int64_t steps, DecodedWeigh
   }
 }
 
-template <int kRows, int64_t kBlockCols, class Weights>
-HB_HD void add_block(const Weights& weights, const Int8Block* x, int64_t block, Floats (&sums)[kRows][kTileVectors]) {
+// Calls `use(row, vector, sums, weight scales)` with the exact sums of one block of a step.
+template <int kRows, int64_t kBlockCols, class Weights, class Use>
+HB_HD void sum_block(const Weights& weights, const Int8Block* x, int64_t block, Use use) {
   constexpr int64_t kQuads = kBlockCols / 4;
   Ints exact[kRows][kTileVectors];
   HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
@@ -65,28 +66,39 @@ HB_HD void add_block(const Weights& weights, const Int8Block* x, int64_t block, 
   }
   HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
     const Floats scales = weights.scales(block, v);
-    HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
-      sums[r][v] = mul_add(to_floats(finish_sums(exact[r][v])), scales * x[r * kChunkSteps].scales[block], sums[r][v]);
-    }
+    HB_UNROLL for (int64_t r = 0; r < kRows; ++r) use(r, v, to_floats(finish_sums(exact[r][v])), scales);
   }
 }
 
-template <int kRows, int64_t kBlockCols, class Weights>
+// `kInputCols` is the activations' block. Where it spans two of the weights', its scale is applied once to both.
+template <int kRows, int64_t kBlockCols, int64_t kInputCols, class Weights>
 HB_HD void add_step(const Weights& weights, const Int8Block* x, Floats (&sums)[kRows][kTileVectors]) {
-  HB_UNROLL for (int64_t block = 0; block < kTileCols / kBlockCols; ++block) {
-    add_block<kRows, kBlockCols>(weights, x, block, sums);
+  if constexpr (kInputCols == kBlockCols) {
+    HB_UNROLL for (int64_t block = 0; block < kTileCols / kBlockCols; ++block) {
+      sum_block<kRows, kBlockCols>(weights, x, block, [&](int64_t r, int64_t v, Floats exact, Floats scales) {
+        sums[r][v] = mul_add(exact, scales * x[r * kChunkSteps].scales[block], sums[r][v]);
+      });
+    }
+  } else {
+    Floats first[kRows][kTileVectors];
+    sum_block<kRows, kBlockCols>(weights, x, 0, [&](int64_t r, int64_t v, Floats exact, Floats scales) {
+      first[r][v] = exact * scales;
+    });
+    sum_block<kRows, kBlockCols>(weights, x, 1, [&](int64_t r, int64_t v, Floats exact, Floats scales) {
+      sums[r][v] = mul_add(mul_add(exact, scales, first[r][v]), splat(x[r * kChunkSteps].scales[0]), sums[r][v]);
+    });
   }
 }
 
-template <int kRows, int64_t kBlockCols>
+template <int kRows, int64_t kBlockCols, int64_t kInputCols>
 __attribute__((noinline)) void add_panel(const DecodedWeights<kBlockCols>* panel, const Int8Block* x, int64_t steps,
                                          float* target) {
   Floats sums[kRows][kTileVectors] = {};
-  for (int64_t step = 0; step < steps; ++step) add_step<kRows, kBlockCols>(panel[step], x + step, sums);
+  for (int64_t step = 0; step < steps; ++step) add_step<kRows, kBlockCols, kInputCols>(panel[step], x + step, sums);
   add_to_tile(sums, target);
 }
 
-template <int64_t kBlockCols>
+template <int64_t kBlockCols, int64_t kInputCols>
 void add_tile(const ProductArgs& args, const TileSums& tile) {
   DecodedWeights<kBlockCols> panel[kChunkSteps];
   // The next chunk is fetched a little before each group of rows. All at once, it would stall the core.
@@ -99,7 +111,7 @@ void add_tile(const ProductArgs& args, const TileSums& tile) {
     for_each_row_group<kInt8Rows>(tile.rows, [&]<int kRows>(int64_t row) {
       if (fetched < cols) stored.fetch(kChunkCols + fetched, fetch_cols);
       fetched += fetch_cols;
-      add_panel<kRows>(panel, args.x.at<Int8Block>(row, col), cols / kTileCols, tile.row(row));
+      add_panel<kRows, kBlockCols, kInputCols>(panel, args.x.at<Int8Block>(row, col), cols / kTileCols, tile.row(row));
     });
   }
 }
@@ -120,7 +132,7 @@ struct FetchPlan {
   }
 };
 
-template <int kRows, int64_t kBlockCols>
+template <int kRows, int64_t kBlockCols, int64_t kInputCols>
 void stream_tiles(const ProductArgs& args, const Streams& streams) {
   const int64_t count = streams.count;
   const int64_t pitch_cols = streams.pitch / kTileRows * args.w.padded_cols;
@@ -138,22 +150,36 @@ void stream_tiles(const ProductArgs& args, const Streams& streams) {
         StoredWeights<kBlockCols> weights = first;
         weights.advance(turn * pitch_cols);
         weights.fetch_scales(kScalesAheadCols, kTileCols);
-        add_step<kRows, kBlockCols>(weights, read_anew(x + step), sums[turn]);
+        add_step<kRows, kBlockCols, kInputCols>(weights, read_anew(x + step), sums[turn]);
       }
     }
     for (int64_t s = 0; s < count; ++s) add_to_tile(sums[s], streams.tiles[s].sums);
   }
 }
 
+// Calls `body` with the two operands' blocks as template arguments.
+template <class Body>
+void with_blocks(const ProductArgs& args, Body body) {
+  if (args.w.format == Format::mxfp4) {
+    body.template operator()<kMxBlock, kMxBlock>();
+  } else if (args.recipe == Recipe::nvfp4) {
+    body.template operator()<kNvfp4Block, kNvfp4Block>();
+  } else {
+    body.template operator()<kNvfp4Block, kInt8Block>();
+  }
+}
+
 }  // namespace
 
 void add_fp4_int8(const ProductArgs& args, const TileSums& tile) {
-  (args.w.format == Format::nvfp4 ? add_tile<kNvfp4Block> : add_tile<kMxBlock>)(args, tile);
+  with_blocks(args, [&]<int64_t kBlockCols, int64_t kInputCols>() { add_tile<kBlockCols, kInputCols>(args, tile); });
 }
 
 void stream_fp4_int8(const ProductArgs& args, const Streams& streams) {
-  for_each_row_group<kDirectRows>(streams.tiles[0].rows, [&]<int kRows>(int64_t /*first*/) {
-    (args.w.format == Format::nvfp4 ? stream_tiles<kRows, kNvfp4Block> : stream_tiles<kRows, kMxBlock>)(args, streams);
+  with_blocks(args, [&]<int64_t kBlockCols, int64_t kInputCols>() {
+    for_each_row_group<kDirectRows>(streams.tiles[0].rows, [&]<int kRows>(int64_t /*first*/) {
+      stream_tiles<kRows, kBlockCols, kInputCols>(args, streams);
+    });
   });
 }
 
