@@ -13,3 +13,11 @@ target_link_libraries(halfbyte_tests PRIVATE halfbyte GTest::gtest_main)
 # The tests' time is in the library; optimising them would only lengthen the build.
 target_compile_options(halfbyte_tests PRIVATE -O0)
 add_test(NAME halfbyte_tests COMMAND halfbyte_tests --gtest_brief=1)
+
+foreach(set avx2 avx512)
+  if(TARGET halfbyte_${set})
+    add_test(NAME ${set}_keeps_to_its_namespace
+             COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" -DSET=${set} "-DOBJECTS=$<TARGET_OBJECTS:halfbyte_${set}>" -P
+                     "${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_symbols.cmake")
+  endif()
+endforeach()

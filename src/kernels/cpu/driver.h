@@ -17,6 +17,7 @@ class Cpu final : public Reference {
  public:
   void prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const override;
   void linear(Context& ctx, const Product& product) const override;
+  void embed(Context& ctx, const Tensor& ids, const QuantMatrix& table, const Tensor& out) const override;
   void map(Context& ctx, Unary function, const Tensor& x, const Tensor& out) const override;
   void rotate_groups(Context& ctx, const Tensor& x, int64_t group, const Tensor& out) const override;
   void add_residual(Context& ctx, const Residual& residual, const Tensor& y, const Tensor& out) const override;

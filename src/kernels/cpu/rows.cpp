@@ -40,6 +40,20 @@ void Cpu::prepare(Context& ctx, const RowSource& source, const InputForm& form, 
                  [&](Range rows, int worker) { simd.prepare(args, rows, scratch.of(worker)); });
 }
 
+void Cpu::embed(Context& ctx, const Tensor& ids, const QuantMatrix& table, const Tensor& out) const {
+  const Routines& simd = routines(ctx);
+  QuantMatrix unrotated = table;
+  unrotated.rotation_group = 0;
+  const Scratch scratch(ctx, out.cols());
+  for_row_ranges(ctx, out.rows(), out.cols(), [&](Range rows, int worker) {
+    const Rows values{reinterpret_cast<std::byte*>(scratch.of(worker)), /*stride_bytes=*/0, DType::f32};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      unrotated.dequantize_row(ids.data<int32_t>()[row], scratch.of(worker));
+      simd.convert(values, rows_of(out), out.cols(), /*silu=*/false, {row, row + 1});
+    }
+  });
+}
+
 void Cpu::map(Context& ctx, Unary function, const Tensor& x, const Tensor& out) const {
   const Routines& simd = routines(ctx);
   for_row_ranges(ctx, out.rows(), out.cols(), [&](Range rows, int /*worker*/) {

@@ -88,6 +88,7 @@ TEST_P(CpuKernels, ARowOfAProductHasTheSameBitsInAnyBatchAndOnAnyThreads) {
       const Tensor alone = product(one_thread, part, w, recipe, some);
       const std::string what = cat(name_of(format), " ", name_of(recipe), " ", rows, " rows");
       EXPECT_TRUE(same_bits(alone, y.slice_rows(begin - rows, begin))) << what;
+      EXPECT_TRUE(same_bits(alone, product(many_threads, part, w, recipe, some))) << what;
       // The same quantised values on both sides, so only the order of 608 additions differs.
       if (rows % 7 == 1) {
         EXPECT_LE(relative_error(alone, product(reference, part, w, recipe, some)), 1e-6) << what;

@@ -1,7 +1,7 @@
 // Row-major weights of 8 to 32 bits times f32. A few rows are bound by memory, many by the multiply-add units.
 //
-// Lanes run along the columns, so nothing is transposed, and are added up after each chunk. A few rows read bf16 where
-// it lies; all else is widened, a few outputs at a time, into the first-level cache. The bits are the same.
+// Lanes run along the columns, so nothing is transposed, and are added up after each chunk. A few rows stream bf16
+// where it lies; all else is widened, a few outputs at a time, into the first-level cache. The bits are the same.
 #include "kernels/cpu/simd/simd.h"
 
 namespace halfbyte::kernels::cpu::HB_ISA {

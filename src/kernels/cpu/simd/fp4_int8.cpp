@@ -81,9 +81,8 @@ HB_HD void add_step(const Weights& weights, const Int8Block* x, Floats (&sums)[k
     }
   } else {
     Floats first[kRows][kTileVectors];
-    sum_block<kRows, kBlockCols>(weights, x, 0, [&](int64_t r, int64_t v, Floats exact, Floats scales) {
-      first[r][v] = exact * scales;
-    });
+    sum_block<kRows, kBlockCols>(
+        weights, x, 0, [&](int64_t r, int64_t v, Floats exact, Floats scales) { first[r][v] = exact * scales; });
     sum_block<kRows, kBlockCols>(weights, x, 1, [&](int64_t r, int64_t v, Floats exact, Floats scales) {
       sums[r][v] = mul_add(mul_add(exact, scales, first[r][v]), splat(x[r * kChunkSteps].scales[0]), sums[r][v]);
     });
