@@ -169,6 +169,7 @@ class Chat:
     """A conversation with a model. `messages` is its history, and may be edited between turns."""
 
     def __init__(self, model: LanguageModel, system: str | None) -> None:
+        model._tokenizer.require_chat_template()
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._model = model
         with model._lock:

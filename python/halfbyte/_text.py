@@ -91,10 +91,13 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template_source is not None
 
-    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        """The conversation as the model was trained to see it, up to the start of its next answer."""
+    def require_chat_template(self) -> None:
         if self._template_source is None:
             raise Error(f"{self._folder} has no chat template, so it can only continue a plain prompt")
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        """The conversation as the model was trained to see it, up to the start of its next answer."""
+        self.require_chat_template()
         given = {"tools": None, "documents": None, **self._special_tokens(), **(variables or {})}
         try:
             return self._template.render(given, messages=messages, add_generation_prompt=True)
