@@ -29,13 +29,11 @@ $(DEMO_MODEL): | package
 	@halfbyte convert $(DEMO_SOURCE) --to nvfp4 -o $@ > $@.txt
 	@tail -n 1 $@.txt
 
-test: TESTS = ON
 test: $(EXTRAS:%=$(VENV)/.has-%) package
 	cmake --build $(BUILD)
-	$(BUILD)/tests/cpp/halfbyte_tests --gtest_brief=1
+	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
 
-lint: TESTS = ON
 lint: $(VENV)/.has-dev package
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check .
@@ -52,7 +50,7 @@ package: configure
 
 configure: $(VENV)/.has-base
 	CMAKE_GENERATOR=Ninja cmake -B $(BUILD) -DPython_EXECUTABLE="$(BIN)/python" -DHALFBYTE_PYTHON=ON \
-		-DHALFBYTE_CUDA=$(CUDA) -DHALFBYTE_TESTS=$(or $(TESTS),OFF) $(CMAKE_FLAGS)
+		-DHALFBYTE_CUDA=$(CUDA) -DHALFBYTE_TESTS=$(if $(filter test lint,$(MAKECMDGOALS)),ON,OFF) $(CMAKE_FLAGS)
 
 # Installs the requirements that a Python expression picks from pyproject.toml, which it knows as `toml`.
 install_from_pyproject = "$(BIN)/python" -c 'import tomllib; toml = tomllib.load(open("pyproject.toml", "rb")); \
