@@ -10,7 +10,7 @@
 namespace halfbyte::jobs {
 namespace {
 
-constexpr int64_t kMostTextTokens = 1 << 20;
+constexpr int64_t kMostTextTokens = 1 << 16;
 
 std::vector<h3::Tag> tags_of(const Tensor& text_tags, int64_t rows) {
   if (!text_tags) return std::vector<h3::Tag>(rows, h3::Tag::text);

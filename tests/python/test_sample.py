@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import halfbyte
 from halfbyte import _cli
+from halfbyte._commands import sample as sample_command
 
 CLIP = {"width": 96, "height": 64, "frames": 20, "steps": 3, "seed": 5, "text_tokens": 7}
 REPORT_KEYS = {
@@ -114,6 +115,16 @@ def test_the_comparison_reports_every_key(sample, files, tmp_path, device):
     assert report.keys() >= REPORT_KEYS
     assert (report["equal"], report["video_max_abs"], report["frames"], report["resolution"]) == (True, 0, 22, [96, 64])
     assert report["reference_checksums"] == report["candidate_checksums"]
+
+
+def test_unequal_latents_exit_with_1_and_keep_the_report(sample, tmp_path, monkeypatch):
+    # The C++ tests plant a faulty kernel to get such a report.
+    compare = sample_command._sample
+    monkeypatch.setattr(sample_command, "_sample", lambda *args: compare(*args) | {"equal": False})
+    outcome = sample("--compare-fusion", "swiglu_fusion", "--report", tmp_path / "report.json")
+    assert outcome.status == 1
+    assert "DIFFER" in outcome.stdout
+    assert json.loads((tmp_path / "report.json").read_text())["equal"] is False
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,7 @@ Adapter::Adapter(const std::string& path, const Reader& model, const AdapterOpti
     Binding{file.path, entry, target, model.config(), order}.bind(grid, updates_[target.module->name]);
     if (target.module->kind == Module::Kind::qkv && !target.has_diffusers_name) fused_order = name_of(order);
     if (entry.down || dialect.empty()) dialect = dialect_of(entry, target);
+    bytes_ += entry.down.bytes() + entry.up.bytes() + entry.diff.bytes();
     bound += std::ssize(entry.keys);
   }
   receipt_ = Json::Object{{"file", file.path},      {"dialect", dialect},       {"tensors_found", file.tensors},

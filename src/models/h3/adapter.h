@@ -46,12 +46,15 @@ class Adapter {
   /// `file`, `dialect`, `tensors_found`, `tensors_bound`, `qkv_order` (of a fused B, else null) and `groups`: for each
   /// distinct `rank`, `scale` and `scale_source`, the number of `modules`.
   const Json& receipt() const { return receipt_; }
+  /// The host memory of its factors.
+  int64_t bytes() const { return bytes_; }
   /// Appends what this adapter does to `module`, times `strength`.
   void add_to(Updates& updates, std::string_view module, float strength) const;
 
  private:
   std::map<std::string, Updates, std::less<>> updates_;
   Json receipt_;
+  int64_t bytes_ = 0;
 };
 
 struct ActiveAdapter {

@@ -40,11 +40,18 @@ class WorkBound {
     return lasting() + passing + kSlackBytes;
   }
 
+  /// What a run keeps on the host beside the arena: the AdaLN tables, the LoRAs as they were loaded, and six copies
+  /// of the latents between the noise and the result.
+  int64_t host_bytes() const {
+    int64_t bytes = table_timesteps() * tables_of_timestep() + 6 * workload_.rows * config_.video_row_width() * 4;
+    for (const ActiveAdapter& active : model_.adapters()) bytes += active.adapter->bytes();
+    return bytes;
+  }
+
+ private:
   int64_t table_timesteps() const { return 2 * std::min(workload_.steps, kTableSteps) + 2; }
   int64_t tables_of_step() const { return kMostTimesteps * tables_of_timestep(); }
   int64_t tables_of_timestep() const { return config_.blocks * wide(1, config_.adaln_width()) + 8 * config_.hidden; }
-
- private:
   int64_t wide(int64_t rows, int64_t cols) const { return rows * cols * element_bytes(options_.dtype); }
   int64_t hidden(int64_t rows) const { return wide(rows, config_.hidden); }
   int64_t rank(std::string_view layer) const { return nn::joint_rank(model_.updates(layer).pairs); }
@@ -178,14 +185,11 @@ MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max
   const nn::WeightStore& store = model.store();
   const WorkBound work(model, workload);
   const int64_t available = available_bytes(model);
-  // The noise, the latents, the velocity, the last estimate and the result.
-  const int64_t sampler_bytes = workload.rows * model.config().video_row_width() * 4 * 6;
   MemoryPlan plan{.rows = workload.rows,
                   .blocks = store.size(),
                   .adapter_bytes = model.fitting_bytes(),
                   .work_bytes = round_up(work.bytes(), kSlackBytes),
-                  .runtime_bytes =
-                      device.is_gpu() ? kCudaBytes : sampler_bytes + work.table_timesteps() * work.tables_of_timestep(),
+                  .runtime_bytes = device.is_gpu() ? kCudaBytes : work.host_bytes(),
                   .limit_bytes = max_bytes > 0 ? std::min(max_bytes, available) : available};
   int64_t least = INT64_MAX;
   for (plan.resident_blocks = plan.blocks; plan.resident_blocks >= 0; --plan.resident_blocks) {

@@ -20,7 +20,7 @@ struct MemoryPlan {
   int64_t weight_bytes = 0;   ///< resident blocks, and the slots that the others pass through
   int64_t adapter_bytes = 0;  ///< with the blocks' norms
   int64_t work_bytes = 0;     ///< the arena: activations, tables and kernel scratch
-  int64_t runtime_bytes = 0;  ///< CUDA's own share of a GPU; on the CPU, the sampler's buffers and the AdaLN tables
+  int64_t runtime_bytes = 0;  ///< CUDA's own share of a GPU; on the CPU, all that a GPU run would keep on the host
   int64_t pinned_bytes = 0;   ///< streamed blocks in host memory, which are not part of the total
   int64_t limit_bytes = 0;
 

@@ -31,6 +31,7 @@ class Model {
   /// The recipes of the blocks loaded so far.
   const std::vector<Recipe>& recipes() const { return recipes_; }
 
+  const std::vector<ActiveAdapter>& adapters() const { return adapters_; }
   void set_adapters(std::vector<ActiveAdapter> adapters);
   Updates updates(std::string_view module) const;
   /// A bound on the device memory of all blocks' norms and adapter branches; and what they hold now.
