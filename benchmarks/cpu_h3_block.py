@@ -13,6 +13,7 @@ import diffusers
 import torch
 from cpu_common import available_cores, check, interleave, processor_name, relative_error, seconds, synthesize
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3RotaryPosEmbed, MiniMaxH3TransformerBlock
+from torch.utils.dlpack import from_dlpack
 
 import halfbyte
 
@@ -83,7 +84,7 @@ def diffusers_block(weights: dict[str, torch.Tensor], time: torch.Tensor, dtype:
 def our_block(path: Path, dtype_name: str, args: argparse.Namespace) -> Block:
     model = halfbyte.load(path, device="cpu", dtype=dtype_name, precision="w4a8", threads=args.threads)
     block = model.block(0, position_ids=position_ids(args.rows), timesteps=[0.0], segments=segments(args.rows))
-    return lambda hidden: torch.from_dlpack(block(hidden.to(DTYPES[dtype_name])))
+    return lambda hidden: from_dlpack(block(hidden.to(DTYPES[dtype_name])))
 
 
 def worthwhile_peers(peer: Callable[[torch.dtype, int], Block], hidden: torch.Tensor) -> list[str]:

@@ -73,9 +73,7 @@ def write_gguf(checkpoint: Path, target: Path, dense_dtype: torch.dtype) -> None
     writer.close()
 
 
-@llama_cpp.llama_log_callback
-def _ignore_log(_level: int, _text: bytes, _data: ctypes.c_void_p) -> None:
-    pass
+_ignore_log = llama_cpp.llama_log_callback(lambda _level, _text, _data: None)
 
 
 def build_description() -> str:

@@ -16,5 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c)
   halfbyte_add_instruction_set(avx2 ${avx2_flags})
   halfbyte_add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  # Linters see the shared sources once, not three times.
+  set_target_properties(halfbyte_portable halfbyte_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   set_source_files_properties(instruction_sets.cpp TARGET_DIRECTORY halfbyte PROPERTIES COMPILE_DEFINITIONS HB_X86)
 endif()
