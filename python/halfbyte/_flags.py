@@ -34,11 +34,12 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_h3(parser: argparse.ArgumentParser) -> None:
+def add_h3(parser: argparse.ArgumentParser, *, streams: bool = True) -> None:
     """The flags of every command that runs the H3 denoiser."""
     group = parser.add_argument_group("MiniMax-H3")
     group.add_argument("--qkv-order", choices=["banded", "interleaved"], help="default: from the file's evidence")
-    group.add_argument("--max-memory", metavar="SIZE", help="such as 8G: blocks that do not fit are streamed")
+    if streams:
+        group.add_argument("--max-memory", metavar="SIZE", help="such as 8G: blocks that do not fit are streamed")
     group.add_argument("--attention", metavar="{exact,int8,int8-fp8}", help="in the blocks; default: exact")
 
 

@@ -12,10 +12,11 @@ _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.+))?")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"]
 
 
-def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+def resolve(model: str | os.PathLike[str], revision: str | None = None, layers: range | None = None) -> Path:
     """The path of `model`: a folder, a file, or `owner/name[/folder or file]` on the Hugging Face Hub.
 
     From the Hub come the configuration, the tokenizer and the weights of that one folder, and nothing else.
+    With `layers`, only the shards that hold a part of those layers do.
     """
     path = Path(model).expanduser()
     if path.exists() and str(model):
@@ -26,7 +27,7 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
     if name is None or ".." in path.parts or name["repository"].endswith(".safetensors"):
         raise Error(f"{model}: no such file or folder")
     try:
-        return _fetch(name["repository"], name["inside"] or "", revision)
+        return _fetch(name["repository"], name["inside"] or "", revision, layers)
     except (Error, MemoryError):
         raise
     except Exception as error:  # the Hub client raises its HTTP library's errors too, and that library varies
@@ -34,7 +35,7 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
         raise Error(f"{model}: no such file or folder, and the Hugging Face Hub did not serve it: {reason}") from error
 
 
-def _fetch(repository: str, inside: str, revision: str | None) -> Path:
+def _fetch(repository: str, inside: str, revision: str | None, layers: range | None) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -53,14 +54,20 @@ def _fetch(repository: str, inside: str, revision: str | None) -> Path:
 
     snapshot = download(_SMALL_FILES, revision)
     # A snapshot's folder is named after its commit, which keeps both halves from the same one.
-    return download(_weight_patterns(snapshot / inside), snapshot.name) / inside
+    return download(_weight_patterns(snapshot / inside, layers), snapshot.name) / inside
 
 
-def _weight_patterns(folder: Path) -> list[str]:
+def _is_in(layers: range | None, tensor: str) -> bool:
+    return layers is None or any(int(number) in layers for number in re.findall(r"\.(\d+)\.", tensor)[:1])
+
+
+def _weight_patterns(folder: Path, layers: range | None) -> list[str]:
     """The shards that an index names, since many repositories hold the same weights a second time."""
     for index in sorted(folder.glob("*.safetensors.index.json")):
         try:
-            return sorted({glob.escape(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
+            shards = json.loads(index.read_bytes())["weight_map"]
+            wanted = {shard for tensor, shard in shards.items() if _is_in(layers, tensor)}
+            return sorted(map(glob.escape, wanted or list(shards.values())[:1]))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Error(f"{index} is not an index of shards: {error!r}") from error
     return ["*.safetensors"]

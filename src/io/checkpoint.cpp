@@ -33,8 +33,8 @@ bool size_fits(int64_t wanted, int64_t known, int64_t stored, int64_t padded_to,
 }  // namespace
 
 struct Checkpoint::State {
-  State(const std::string& path, Layout layout)
-      : files(path), declared(read_declarations(files)), found(survey(files, declared, layout)) {
+  State(const std::string& path, Layout layout, Shards shards)
+      : files(path, shards), declared(read_declarations(files)), found(survey(files, declared, layout)) {
     for (const auto& [name, layer] : found.layers) layer_names.push_back(name);
     used.insert(declared.old_fp8_flag);
   }
@@ -52,7 +52,8 @@ struct Checkpoint::State {
   std::set<std::string, std::less<>> used;
 };
 
-Checkpoint::Checkpoint(const std::string& path, Layout layout) : state_(std::make_shared<State>(path, layout)) {}
+Checkpoint::Checkpoint(const std::string& path, Layout layout, Shards shards)
+    : state_(std::make_shared<State>(path, layout, shards)) {}
 
 const std::string& Checkpoint::path() const { return state_->files.path(); }
 const std::string& Checkpoint::folder() const { return state_->files.folder(); }

@@ -50,7 +50,7 @@ class Checkpoint {
  public:
   /// `path` is a safetensors file, or a folder of them with or without an index; links are followed.
   /// Reads only headers, configs and markers, and refuses whatever they show to be wrong.
-  explicit Checkpoint(const std::string& path, Layout layout = Layout::automatic);
+  explicit Checkpoint(const std::string& path, Layout layout = Layout::automatic, Shards shards = Shards::all);
 
   const std::string& path() const;
   /// Where the config and the tokenizer lie: `path`, or the folder of a single file.

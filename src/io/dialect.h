@@ -26,4 +26,8 @@ Dialect parse_dialect(std::string_view text);
 /// "auto", "modelopt", "comfy", "modelopt-swizzled" or "modelopt-swapped".
 Layout parse_layout(std::string_view text);
 
+/// Whether a folder must hold every shard that its index names. With `some`, a block or layer that has a tensor in an
+/// absent shard is left out whole.
+enum class Shards : bool { all, some };
+
 }  // namespace halfbyte::io

@@ -52,9 +52,18 @@ bool stays_in_folder(const std::string& name) {
          std::none_of(path.begin(), path.end(), [](const fs::path& part) { return part == ".."; });
 }
 
+/// The block of a tensor, such as "model.layers.3", or else its layer.
+std::string_view owner_of(std::string_view name) {
+  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
+    const size_t end = name.find_first_not_of("0123456789", dot + 1);
+    if (end != std::string_view::npos && end > dot + 1 && name[end] == '.') return name.substr(0, end);
+  }
+  return name.substr(0, name.rfind('.'));
+}
+
 }  // namespace
 
-TensorFiles::TensorFiles(const std::string& path) : path_(path), folder_(path) {
+TensorFiles::TensorFiles(const std::string& path, Shards needed) : path_(path), folder_(path), needed_(needed) {
   require(!path.empty(), "the model's path is empty");
   std::error_code problem;
   if (fs::is_directory(path, problem)) {
@@ -85,6 +94,11 @@ void TensorFiles::open_index(const std::string& index_path) {
   const Json index = Json::read_file(index_path);
   std::map<std::string, size_t> opened;
   for (const auto& [tensor, shard] : index.at("weight_map").object()) {
+    if (needed_ == Shards::some && stays_in_folder(shard.string()) &&
+        !path_exists(fs::path(folder_) / shard.string())) {
+      left_out_.emplace(owner_of(tensor));
+      continue;
+    }
     const auto [known, is_new] = opened.emplace(fs::path(shard.string()).lexically_normal(), shards_.size());
     if (is_new) {
       require(stays_in_folder(shard.string()), index_path, " names the shard '", shard.string(),
@@ -102,9 +116,12 @@ void TensorFiles::open_index(const std::string& index_path) {
 void TensorFiles::list_tensors() {
   for (const SafetensorsFile& file : shards_) {
     metadata_.insert(file.metadata().begin(), file.metadata().end());
-    for (const TensorEntry& entry : file.entries()) places_.push_back({&file, &entry});
+    for (const TensorEntry& entry : file.entries()) {
+      if (!left_out_.contains(owner_of(entry.name))) places_.push_back({&file, &entry});
+    }
   }
-  require(!places_.empty(), path_, " holds no tensors");
+  require(!places_.empty(), path_,
+          left_out_.empty() ? " holds no tensors" : " holds too few of its shards for a whole layer");
   std::ranges::stable_sort(places_, {}, [](const Place& place) { return std::string_view(place.entry->name); });
   for (const Place& place : places_) {
     if (!names_.empty() && names_.back() == place.entry->name) {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/error.h"
+#include "io/dialect.h"
 #include "io/safetensors.h"
 
 namespace halfbyte::io {
@@ -12,7 +14,7 @@ namespace halfbyte::io {
 /// The tensors of one file, or of all the shards in a folder, under one set of names.
 class TensorFiles {
  public:
-  explicit TensorFiles(const std::string& path);
+  explicit TensorFiles(const std::string& path, Shards needed = Shards::all);
 
   const std::string& path() const { return path_; }
   const std::string& folder() const { return folder_; }
@@ -58,6 +60,8 @@ class TensorFiles {
 
   std::string path_;
   std::string folder_;
+  Shards needed_;
+  std::set<std::string, std::less<>> left_out_;  ///< blocks and layers that reach into an absent shard
   bool is_single_file_ = false;
   std::vector<SafetensorsFile> shards_;
   Metadata metadata_;

@@ -16,8 +16,8 @@ constexpr auto kModelOrder = std::to_array<std::string_view>(
     {"input_ids", "position_ids", "timesteps", "segments", "adaln_rows", "embedded", "hidden", kNumbered, kUnknown,
      "norm", "logits", "velocity.video", "velocity.audio", "video", "audio"});
 constexpr auto kBlockOrder =
-    std::to_array<std::string_view>({"norm1", "qkv", "q", "k", "v", "attention", "attention_out", "post_attention",
-                                     "norm2", "fc1", "activated", "fc2", kUnknown, "out"});
+    std::to_array<std::string_view>({"norm1", "qkv", "q", "k", "v", "mixed", "attention", "attention_out",
+                                     "post_attention", "norm2", "fc1", "activated", "fc2", kUnknown, "out"});
 
 template <class Order>
 int64_t place_in(const Order& order, std::string_view name) {

@@ -33,6 +33,8 @@ void select_device(const Context& ctx) {
   if (ctx.device().is_gpu()) gpu::select(ctx.device().gpu_index);
 }
 
+}  // namespace
+
 h3::RowTimes row_times(const Tensor& timesteps, const Tensor& segments, int64_t rows) {
   const Tensor table = host_floats(segments, "segments");
   require(table.rank() == 2 && table.cols() == 3, "segments is ", table.shape(),
@@ -50,8 +52,6 @@ h3::RowTimes row_times(const Tensor& timesteps, const Tensor& segments, int64_t 
   require(std::ssize(times.adaln_rows) == rows, "segments cover ", times.adaln_rows.size(), " of ", rows, " rows");
   return times;
 }
-
-}  // namespace
 
 Tensor host_floats(const Tensor& tensor, std::string_view what) {
   require(static_cast<bool>(tensor), what, " is missing");

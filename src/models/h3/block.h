@@ -44,8 +44,8 @@ class Block {
  public:
   Block(const Config& config, BlockLayers layers, BlockFittings fittings);
 
-  /// x: [rows, hidden]. The result goes to `out` if that is given; it may be x. The stages are "norm1", "attention",
-  /// "post_attention", "norm2", "fc1", "activated", "fc2" and "out".
+  /// x: [rows, hidden]. The result goes to `out` if that is given; it may be x. The stages are "norm1", "qkv", "mixed",
+  /// "attention" (after out_proj), "post_attention", "norm2", "fc1", "activated", "fc2" and "out".
   Tensor forward(Context& ctx, const Tensor& x, const BlockInputs& inputs, const nn::Probe& probe,
                  const Tensor& out = {}) const;
 

@@ -151,7 +151,7 @@ LatentRows Denoiser::velocity(const LatentRows& noisy, int64_t step, const nn::P
   return result;
 }
 
-BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times) {
+void check_block_inputs(const Tensor& positions, const RowTimes& times) {
   const int64_t rows = std::ssize(times.adaln_rows);
   require(rows > 0 && positions.shape() == Shape{rows, 3} && is_finite(positions), "position_ids is ",
           positions.shape(), ", but ", rows, " rows need finite ", Shape{rows, 3});
@@ -161,6 +161,10 @@ BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positi
     require(row >= 0 && row < kTags * std::ssize(times.timesteps), "there is no AdaLN row ", row, " among the ",
             kTags * std::ssize(times.timesteps), " of ", times.timesteps.size(), " timesteps");
   }
+}
+
+BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times) {
+  check_block_inputs(positions, times);
   Context& ctx = model.context();
   return {block_adaln(model, index, time_features(model, times.timesteps)), ctx.upload(Tensor::from(times.adaln_rows)),
           upload_rotation(model, positions), ctx.options().attention};

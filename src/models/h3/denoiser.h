@@ -63,5 +63,7 @@ class Denoiser {
 /// What one block needs beside its hidden rows, as another runtime would record it.
 ///   positions: host [rows, 3]   adaln_rows: for each row, `kTags` * its index in `timesteps` + its tag
 BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times);
+/// Throws as `block_inputs` would.
+void check_block_inputs(const Tensor& positions, const RowTimes& times);
 
 }  // namespace halfbyte::models::h3

@@ -14,9 +14,9 @@ Tensor last_rows(const Tensor& tensor, int64_t count) {
 
 class Model final : public LanguageModel {
  public:
-  Model(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress)
-      : config_(Config::read(checkpoint.config())),
-        weights_(Weights::load(ctx, checkpoint, config_, progress)),
+  Model(Context& ctx, Config config, Weights weights)
+      : config_(std::move(config)),
+        weights_(std::move(weights)),
         frequencies_(Tensor::from(config_.rope.frequencies).to(ctx.device())) {}
 
   int64_t vocabulary() const override { return config_.vocabulary; }
@@ -93,7 +93,14 @@ bool is_llama(const io::Checkpoint& checkpoint) { return has_type(checkpoint, "l
 bool is_qwen3(const io::Checkpoint& checkpoint) { return has_type(checkpoint, "qwen3"); }
 
 std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress) {
-  return std::make_unique<Model>(ctx, checkpoint, progress);
+  const Config config = Config::read(checkpoint.config());
+  return std::make_unique<Model>(ctx, config, Weights::load(ctx, checkpoint, config, progress));
+}
+
+std::unique_ptr<LanguageModel> load_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index) {
+  Config config = Config::read(checkpoint.config());
+  config.windows = {config.windows.at(static_cast<size_t>(index))};
+  return std::make_unique<Model>(ctx, config, Weights::load_layer(ctx, checkpoint, config, index));
 }
 
 }  // namespace halfbyte::models::qwen

@@ -17,4 +17,8 @@ bool is_qwen3(const io::Checkpoint& checkpoint);
 /// The model on the context's device, with the recipes of its precision.
 std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress = {});
 
+/// Layer `index` as a model of one layer, read from its own tensors alone. Its only token id is 0, so the caller
+/// replaces "embedded"; it has no `logits`.
+std::unique_ptr<LanguageModel> load_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index);
+
 }  // namespace halfbyte::models::qwen

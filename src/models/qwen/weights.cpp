@@ -46,6 +46,13 @@ class Loader {
     return std::move(weights_);
   }
 
+  Weights load_layer(int64_t index) {
+    const std::string layer = cat(root_, "layers.", index, ".");
+    weights_.layers.push_back({attention(layer), mlp(layer)});
+    weights_.embedding = QuantMatrix::dense(Tensor::zeros({1, config_.hidden}, DType::bf16)).to(ctx_.device());
+    return std::move(weights_);
+  }
+
  private:
   struct Part {
     const char* name;
@@ -135,6 +142,10 @@ class Loader {
 Weights Weights::load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config,
                       const LoadProgress& progress) {
   return Loader(ctx, checkpoint, config).load(progress);
+}
+
+Weights Weights::load_layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, int64_t index) {
+  return Loader(ctx, checkpoint, config).load_layer(index);
 }
 
 }  // namespace halfbyte::models::qwen

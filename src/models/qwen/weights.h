@@ -42,6 +42,8 @@ struct Weights {
   /// error.
   static Weights load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config,
                       const LoadProgress& progress);
+  /// Layer `index` alone, with an embedding of one row of zeros and no head.
+  static Weights load_layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, int64_t index);
 };
 
 }  // namespace halfbyte::models::qwen

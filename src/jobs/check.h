@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+
+#include "io/checkpoint.h"
+#include "jobs/run.h"
+
+namespace halfbyte::jobs {
+
+struct CheckOptions {
+  /// Inclusive. Without them, every layer that the checkpoint holds.
+  std::optional<int64_t> first_layer{};
+  std::optional<int64_t> last_layer{};
+  int64_t rows = 160;  ///< more than one tile of any kernel, and no whole number of them
+};
+
+/// Runs each layer as `choices` say on seeded random rows, and holds every stage against f32 on the CPU. One layer
+/// is in memory at a time, so the checkpoint may be partial. The report is `diff`'s, with `layers` and `run`.
+Json check(const io::Checkpoint& checkpoint, const Choices& choices, const CheckOptions& options = {},
+           const Progress& progress = {});
+
+}  // namespace halfbyte::jobs

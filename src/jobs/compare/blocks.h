@@ -1,0 +1,20 @@
+// Each family's block as a graph. Only that block's tensors are read.
+#pragma once
+
+#include "jobs/compare/graph.h"
+#include "models/h3/adaln.h"
+#include "models/h3/packing.h"
+
+namespace halfbyte::jobs::compare {
+
+/// `time` is AdaLN's input [timesteps, time_width]. Tensors are on the host.
+Graph h3_block(const models::h3::Reader& reader, int64_t index, const Tensor& hidden, const Tensor& positions,
+               const Tensor& time, const std::vector<int32_t>& adaln_rows, ThreadPool& threads);
+
+/// A Llama or Qwen3 layer on the rows of one sequence, from position 0.
+Graph qwen_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index, const Tensor& hidden);
+
+/// The layers of a Llama or Qwen3 model that the checkpoint holds.
+std::vector<int64_t> qwen_layers(const io::Checkpoint& checkpoint);
+
+}  // namespace halfbyte::jobs::compare

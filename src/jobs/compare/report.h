@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+
+#include "jobs/compare/mistakes.h"
+#include "jobs/compare/noise.h"
+#include "jobs/compare/tally.h"
+
+namespace halfbyte::jobs::compare {
+
+/// What `diff` and `check` return, a stage at a time. docs/verifying.md lists its keys.
+class Report {
+ public:
+  Report(std::string actual, std::string expected);
+
+  /// `judged` is the tally that the verdict came from, if that is not the one `shown`.
+  void add(const std::string& name, const Shape& shape, const Tally& shown, const Tally* judged, bool diverges,
+           const Modalities& modalities);
+  void skip(const std::string& name) { skipped_.emplace_back(name); }
+  /// True from the first stage that diverges until `set_cause`.
+  bool wants_cause() const { return !first_divergence_.is_null() && cause_.is_null(); }
+  void set_cause(const Cause& cause);
+  bool is_empty() const { return stages_.empty(); }
+
+  Json json(const Numbers& assumed) const;
+
+ private:
+  std::string actual_;
+  std::string expected_;
+  Json::Array stages_;
+  Json::Array skipped_;
+  Json first_divergence_;
+  Json heat_map_;
+  Json cause_;
+  Json cause_kind_;
+};
+
+/// The rows' modalities, from an H3 trace's "segments" or "adaln_rows"; empty without either.
+Modalities modalities_of(const io::TraceSource& source);
+
+}  // namespace halfbyte::jobs::compare

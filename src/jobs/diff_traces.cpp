@@ -1,0 +1,228 @@
+// Without the model a stage's floor is what it inherits, as measured, and what the steps since then can add.
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <tuple>
+#include <utility>
+
+#include "core/error.h"
+#include "jobs/compare/patterns.h"
+#include "jobs/compare/report.h"
+#include "jobs/diff.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+using namespace compare;
+
+constexpr int64_t kChunkElements = 1 << 20;
+/// A stage reads no further back than this many, unless through the residual stream, which the norms carry on.
+constexpr size_t kInheritedStages = 4;
+
+/// Work done so far in a run.
+struct Depth {
+  double steps = 0;
+  double products = 0;
+  double attentions = 0;
+};
+
+struct Role {
+  std::string_view name;
+  Depth in_block;
+};
+
+constexpr auto kRoles = std::to_array<Role>({{"norm1", {1, 0, 0}},
+                                             {"qkv", {2, 1, 0}},
+                                             {"q", {3, 1, 0}},
+                                             {"k", {3, 1, 0}},
+                                             {"v", {3, 1, 0}},
+                                             {"mixed", {5, 1, 1}},
+                                             {"attention", {6, 2, 1}},
+                                             {"attention_out", {6, 3, 1}},
+                                             {"post_attention", {7, 3, 1}},
+                                             {"norm2", {8, 3, 1}},
+                                             {"fc1", {9, 4, 1}},
+                                             {"activated", {10, 4, 1}},
+                                             {"fc2", {11, 5, 1}},
+                                             {"out", {12, 5, 1}}});
+constexpr auto kOutputs =
+    std::to_array<std::string_view>({"norm", "logits", "velocity.video", "velocity.audio", "video", "audio"});
+constexpr auto kInputs = std::to_array<std::string_view>(
+    {"input_ids", "position_ids", "timesteps", "segments", "adaln_rows", "embedded", "weight"});
+/// The blocks supposed before an output of which the trace shows no block.
+constexpr double kUsualBlocks = 32;
+
+Depth after_blocks(double blocks, const Depth& more) {
+  const Depth block = kRoles.back().in_block;
+  return {blocks * block.steps + more.steps, blocks * block.products + more.products,
+          blocks * block.attentions + more.attentions};
+}
+
+/// Tells from their names how much work lies between one stage and the next.
+class Walk {
+ public:
+  Depth advance(std::string_view name) {
+    if (std::ranges::find(kInputs, name) != kInputs.end()) return {1, 0, 0};
+    const bool is_output = std::ranges::find(kOutputs, name) != kOutputs.end();
+    // The blocks after the last one shown are unknown too, but errors add in squares, so one stands for several.
+    if (is_output) return after_blocks(reached_.steps > 0 ? 1 : kUsualBlocks, {});
+    const auto* role = std::ranges::find(kRoles, role_of(name), &Role::name);
+    if (role == kRoles.end()) return {2, 1, 0};
+    int64_t block = 0;
+    const std::string_view number = role_of(name.substr(0, name.rfind('.')));
+    std::from_chars(number.data(), number.data() + number.size(), block);
+    const Depth from = std::exchange(reached_, after_blocks(static_cast<double>(block), role->in_block));
+    return {std::max(reached_.steps - from.steps, 1.0), std::max(reached_.products - from.products, 0.0),
+            std::max(reached_.attentions - from.attentions, 0.0)};
+  }
+
+ private:
+  Depth reached_;
+};
+
+Shape squeezed(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+/// One stage of both traces, read in the rows of the expected one.
+class StagePair {
+ public:
+  StagePair(const io::TraceSource& actual, const io::TraceSource& expected, const std::string& name)
+      : actual_(actual), expected_(expected), got_(actual.stage(name)), wanted_(expected.stage(name)) {
+    require(squeezed(got_.shape) == squeezed(wanted_.shape), got_.where, " has the shape ", got_.shape, ", but ",
+            wanted_.where, " has ", wanted_.shape);
+  }
+
+  const io::TraceStage& stage() const { return wanted_; }
+  int64_t chunk_rows() const {
+    // Where only one side's last axis is 1, chunks must still end on the rows of both.
+    if (got_.cols() > wanted_.cols()) return std::max<int64_t>(kChunkElements / got_.cols(), 1) * got_.cols();
+    return std::max<int64_t>(kChunkElements / std::max<int64_t>(wanted_.cols(), 1), 1);
+  }
+  Tensor expected(int64_t begin, int64_t end) const { return expected_.rows(wanted_.name, begin, end); }
+  Tensor actual(int64_t begin, int64_t end) const {
+    return actual_.rows(got_.name, own_row(begin), own_row(end)).reshape({end - begin, wanted_.cols()});
+  }
+  DType rounded_type() const {
+    return coarser(compare::rounded_type(actual_, got_), compare::rounded_type(expected_, wanted_));
+  }
+  bool has_same_bits(int64_t begin, int64_t end) const {
+    const bool is_one_type = got_.dtype == wanted_.dtype;
+    const Tensor got = is_one_type ? actual_.stored_rows(got_.name, own_row(begin), own_row(end)) : actual(begin, end);
+    const Tensor wanted = is_one_type ? expected_.stored_rows(wanted_.name, begin, end) : expected(begin, end);
+    return std::memcmp(got.data(), wanted.data(), static_cast<size_t>(got.bytes())) == 0;
+  }
+
+  /// Looks at the chunk that holds the worst element.
+  Cause find_cause(const Tally& tally) const {
+    const int64_t begin = tally.worst_row() / chunk_rows() * chunk_rows();
+    const int64_t end = std::min(begin + chunk_rows(), wanted_.rows());
+    Floor floor{tally.floor().relative};
+    if (const std::vector<float>& by_row = tally.floor().by_row; std::ssize(by_row) == wanted_.rows())
+      floor.by_row.assign(by_row.begin() + begin, by_row.begin() + end);
+    const std::string_view role = role_of(wanted_.name);
+    const io::TraceStage* fc1 = actual_.find(wanted_.name.substr(0, wanted_.name.size() - role.size()) + "fc1");
+    const bool has_fc1 =
+        role == "activated" && fc1 != nullptr && fc1->rows() == wanted_.rows() && fc1->cols() == 2 * wanted_.cols();
+    Cause cause = find_pattern(wanted_.name, actual(begin, end), expected(begin, end),
+                               has_fc1 ? actual_.rows(fc1->name, begin, end) : Tensor(), floor);
+    if (end - begin < wanted_.rows() && cause.kind != "unknown")
+      cause.phrase += cat(", judging by rows ", begin, "-", end - 1);
+    return cause;
+  }
+
+ private:
+  int64_t own_row(int64_t row) const { return row * wanted_.cols() / got_.cols(); }
+
+  const io::TraceSource& actual_;
+  const io::TraceSource& expected_;
+  const io::TraceStage& got_;
+  const io::TraceStage& wanted_;
+};
+
+Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const Numbers& numbers, DType stage_type,
+                  int64_t rows) {
+  if (step_noise(stage_type) == 0) return {};
+  const double attention = std::hypot(score_noise(numbers.attention), mixing_noise(numbers.attention));
+  const double own =
+      std::sqrt(work.steps * std::pow(step_noise(coarser(numbers.dtype, stage_type)), 2) +
+                work.products * std::pow(quantizing_noise(numbers), 2) + work.attentions * attention * attention);
+  // A softmax turns relative errors of q and k into absolute ones of logits, which are usually larger than 1.
+  const double gain = work.attentions > 0 ? 2 : 1;
+  Floor floor{own};
+  for (const Floor& earlier : inherited) {
+    floor.relative = std::max(floor.relative, std::hypot(own, gain * earlier.relative));
+    if (std::ssize(earlier.by_row) != rows) continue;
+    floor.by_row.resize(earlier.by_row.size());
+    for (int64_t row = 0; row < rows; ++row)
+      floor.by_row[row] = std::max(floor.by_row[row], static_cast<float>(std::hypot(own, gain * earlier.by_row[row])));
+  }
+  return floor;
+}
+
+/// A few large rows can hide the others' error from the total, and a norm brings it out again.
+Floor measured(const Tally& tally) {
+  Floor error{std::isfinite(tally.relative()) ? tally.relative() : 0, tally.error_by_row()};
+  if (error.by_row.empty()) return error;
+  std::vector<float> sorted = error.by_row;
+  std::ranges::nth_element(sorted, sorted.begin() + std::ssize(sorted) / 2);
+  error.relative = std::max<double>(error.relative, sorted[sorted.size() / 2]);
+  return error;
+}
+
+Numbers noisier(Numbers first, const Numbers& second) {
+  if (quantizing_noise(second) > quantizing_noise(first))
+    std::tie(first.precision, first.recipe) = std::tie(second.precision, second.recipe);
+  return {coarser(first.dtype, second.dtype), first.precision, first.recipe,
+          std::max(first.attention, second.attention)};
+}
+
+}  // namespace
+
+Json diff_traces(const io::TraceSource& actual, const io::TraceSource& expected, const Choices& choices, bool exact,
+                 const Progress& progress) {
+  const Numbers numbers = chosen_numbers(choices, noisier(declared_numbers(actual), declared_numbers(expected)));
+  Numbers assumed = numbers;
+  const Modalities modalities = modalities_of(actual.has("segments") || actual.has("adaln_rows") ? actual : expected);
+  const bool follows_expected = !actual.metadata().contains("order") && expected.metadata().contains("order");
+  const io::TraceSource& ordered = follows_expected ? expected : actual;
+  Report report(actual.path(), expected.path());
+  for (const io::TraceSource* source : {&actual, &expected}) {
+    for (const io::TraceStage& stage : source->stages()) {
+      if (!actual.has(stage.name) || !expected.has(stage.name)) report.skip(stage.name);
+    }
+  }
+
+  Walk walk;
+  std::deque<Floor> inherited;
+  for (const io::TraceStage& next : ordered.stages()) {
+    if (!actual.has(next.name) || !expected.has(next.name)) continue;
+    const StagePair pair(actual, expected, next.name);
+    const io::TraceStage& stage = pair.stage();
+    const int64_t rows = stage.cols() > 0 ? stage.rows() : 0;
+    const DType type = pair.rounded_type();
+    Tally tally(rows, stage.cols(),
+                exact ? Floor{} : floor_after(inherited, walk.advance(stage.name), numbers, type, rows));
+    bool has_unequal_bits = false;
+    for (int64_t begin = 0; begin < rows; begin += pair.chunk_rows()) {
+      const int64_t end = std::min(begin + pair.chunk_rows(), rows);
+      tally.add(pair.actual(begin, end), pair.expected(begin, end));
+      has_unequal_bits = has_unequal_bits || (exact && !pair.has_same_bits(begin, end));
+      if (progress) progress(&next - ordered.stages().data(), std::ssize(ordered.stages()));
+    }
+    report.add(stage.name, stage.shape, tally, nullptr, has_unequal_bits || tally.diverges(), modalities);
+    if (report.wants_cause()) report.set_cause(pair.find_cause(tally));
+    if (tally.relative() > 0) assumed.dtype = coarser(assumed.dtype, type);
+    inherited.push_back(measured(tally));
+    if (inherited.size() > kInheritedStages) inherited.pop_front();
+  }
+  require(!report.is_empty(), actual.path(), " and ", expected.path(), " have no stage in common",
+          actual.stages().empty() ? "" : cat(": the second has no ", actual.stages().back().name));
+  return report.json(assumed);
+}
+
+}  // namespace halfbyte::jobs
