@@ -52,7 +52,7 @@ def render(report: Mapping[str, Any]) -> str:
         labelled=_labelled(stages, first),
         colour=_colour,
     )
-    return page.encode(errors="backslashreplace").decode()
+    return page.lstrip().encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True)

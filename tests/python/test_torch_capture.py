@@ -14,7 +14,7 @@ from tiny_language import random_ids, relative_error, write_case, write_model
 # Both sides are float32, so only the order of sums differs.
 F32_BOUND = 2e-5
 LAYER = ["norm1", "qkv", "q", "k", "attention", "attention_out", "norm2", "fc1", "activated", "fc2", "out"]
-BLOCK = ["norm1", "attention", "post_attention", "norm2", "fc1", "activated", "fc2", "out"]
+BLOCK = ["norm1", "qkv", "mixed", "attention", "post_attention", "norm2", "fc1", "activated", "fc2", "out"]
 IDS = random_ids(12)
 
 
@@ -49,20 +49,61 @@ def test_prompt_and_decoded_tokens_give_our_stages(torch, transformers, command,
         assert relative_error(theirs[stage], ours[stage]) <= F32_BOUND, stage
 
 
-def test_h3_call_gives_our_stages(command, tmp_path):
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_h3_call_gives_our_stages(command, tmp_path, is_fused):
     import tiny_h3
 
     model, case = tiny_h3.make_model(), tiny_h3.Case([("first", (1, 4, 6), 0)])
+    checkpoint = tiny_h3.save_as(model, "single", tmp_path)
+    if is_fused:
+        model.fuse_qkv_projections()
     with halfbyte.torch.capture(model) as run:
         case.their_velocity(model)
     blocks = [f"blocks.{index}.{stage}" for index in range(2) for stage in BLOCK]
     assert list(run) == ["position_ids", "timesteps", "segments", "adaln_rows", "hidden", *blocks]
     order = [stage for stage in run if stage != "segments"]
-    ours = case.trace(command, tmp_path, tiny_h3.save_as(model, "single", tmp_path), order, kind="forward", sigma=0.8)
+    ours = case.trace(command, tmp_path, checkpoint, order, kind="forward", sigma=0.8)
     for stage in order:
         assert relative_error(run[stage], ours[stage]) <= F32_BOUND, stage
     spelled_out = [row for start, stop, row in run["segments"].tolist() for _ in range(start, stop)]
     assert spelled_out == ours["adaln_rows"].tolist()
+
+
+def verdict(command, run, folder, *against):
+    run.save(folder / "theirs.safetensors")
+    outcome = command("diff", folder / "theirs.safetensors", *against, "--json")
+    assert outcome.status != 2, outcome.stderr
+    return json.loads(outcome.stdout)["first_divergence"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_diff_passes_an_honest_llama_and_finds_a_wrong_rope(torch, llama, command, tmp_path, monkeypatch, dtype):
+    model = type(llama).from_pretrained(tmp_path / "model", dtype=getattr(torch, dtype))
+
+    def first_divergence():
+        with halfbyte.torch.capture(model) as run:
+            model(torch.tensor([IDS]))
+        return verdict(command, run, tmp_path, "--model", tmp_path / "model")
+
+    assert first_divergence() is None
+    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x.flip(-1))
+    assert first_divergence() == "layers.0.q"
+
+
+def test_diff_passes_an_honest_h3_and_finds_a_wrong_activation(torch, command, tmp_path):
+    import tiny_h3
+
+    model = tiny_h3.make_model()
+    checkpoint = tiny_h3.save_as(model, "single", tmp_path)
+
+    def first_divergence():
+        with halfbyte.torch.capture(model) as run:
+            tiny_h3.Case().their_velocity(model)
+        return verdict(command, run, tmp_path, "--model", checkpoint)
+
+    assert first_divergence() is None
+    model.transformer_blocks[1].ff.net[0].activation = torch.nn.GELU()
+    assert first_divergence() == "blocks.1.activated"
 
 
 def test_saved_trace_keeps_the_order_the_types_and_the_bits(torch, llama, tmp_path):

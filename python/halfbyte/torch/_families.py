@@ -56,9 +56,12 @@ def _h3(model: Any, taps: Taps) -> None:
     taps.argument("adaln_rows", first, "adaln_indices")
     taps.argument("segments", first, "adaln_indices", _segments)
     for index, block in enumerate(model.transformer_blocks):
-        scope = f"blocks.{index}."
-        taps.argument(scope + "norm1", block.attn)
-        taps.output(scope + "attention", block.attn)
+        scope, attention = f"blocks.{index}.", block.attn
+        bands = ["to_qkv"] if getattr(attention, "fused_projections", False) else ["to_q", "to_k", "to_v"]
+        taps.argument(scope + "norm1", attention)
+        taps.output(scope + "qkv", *(getattr(attention, band) for band in bands))
+        taps.argument(scope + "mixed", attention.to_out[0])
+        taps.output(scope + "attention", attention)
         taps.argument(scope + "post_attention", block.norm2)
         taps.argument(scope + "norm2", block.ff)
         taps.output(scope + "fc1", block.ff.net[0].proj, view=_gate_first)
