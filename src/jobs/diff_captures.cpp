@@ -45,6 +45,7 @@ Arithmetic captured_arithmetic(const io::TraceSource& captures, const std::strin
   // A run that does not describe itself is most likely ComfyUI's.
   run.rounds_global_scale =
       run.numbers.dtype == DType::bf16 && (run.rounding == Rounding::comfy || !captures.metadata().contains("run"));
+  run.may_move_ties = true;
   return run;
 }
 

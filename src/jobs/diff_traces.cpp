@@ -22,6 +22,9 @@ constexpr int64_t kChunkElements = 1 << 20;
 /// A stage reads no further back than this many, unless through the residual stream, which the norms carry on.
 constexpr size_t kInheritedStages = 4;
 
+/// Trained weights have outliers, which steer inherited error into a few places. Measured on SmolLM2-135M.
+constexpr double kTail = 5;
+
 /// Work done so far in a run.
 struct Depth {
   double steps = 0;
@@ -61,6 +64,14 @@ Depth after_blocks(double blocks, const Depth& more) {
           blocks * block.attentions + more.attentions};
 }
 
+/// N of "blocks.N.fc1", or 0.
+int64_t block_of(std::string_view name) {
+  int64_t block = 0;
+  const std::string_view number = role_of(name.substr(0, name.rfind('.')));
+  std::from_chars(number.data(), number.data() + number.size(), block);
+  return block;
+}
+
 /// Tells from their names how much work lies between one stage and the next.
 class Walk {
  public:
@@ -71,10 +82,7 @@ class Walk {
     if (is_output) return after_blocks(reached_.steps > 0 ? 1 : kUsualBlocks, {});
     const auto* role = std::ranges::find(kRoles, role_of(name), &Role::name);
     if (role == kRoles.end()) return {2, 1, 0};
-    int64_t block = 0;
-    const std::string_view number = role_of(name.substr(0, name.rfind('.')));
-    std::from_chars(number.data(), number.data() + number.size(), block);
-    const Depth from = std::exchange(reached_, after_blocks(static_cast<double>(block), role->in_block));
+    const Depth from = std::exchange(reached_, after_blocks(static_cast<double>(block_of(name)), role->in_block));
     return {std::max(reached_.steps - from.steps, 1.0), std::max(reached_.products - from.products, 0.0),
             std::max(reached_.attentions - from.attentions, 0.0)};
   }
@@ -117,25 +125,54 @@ class StagePair {
     return std::memcmp(got.data(), wanted.data(), static_cast<size_t>(got.bytes())) == 0;
   }
 
+  /// The expected rows plus the error that earlier stages hand down, where that needs no weights: through SwiGLU, and
+  /// into a language model's residual stream. Outliers and cancellation make these steps amplify without bound.
+  Tensor handed_down(int64_t begin, int64_t end) const {
+    const bool is_swiglu = role_of(wanted_.name) == "activated";
+    std::vector<std::string> terms;
+    if (is_swiglu) terms = {sibling("fc1")};
+    if (role_of(wanted_.name) == "out" && wanted_.name.starts_with("layers."))
+      terms = {cat("layers.", block_of(wanted_.name) - 1, ".out"), sibling("attention_out"), sibling("fc2")};
+    Tensor sum;
+    for (const std::string& term : terms) {
+      const int64_t cols = (is_swiglu ? 2 : 1) * wanted_.cols();
+      if (!has_rows(actual_, term, cols) || !has_rows(expected_, term, cols)) continue;
+      if (!sum) sum = expected(begin, end);
+      for (const io::TraceSource* source : {&actual_, &expected_}) {
+        const Tensor rows = source->rows(term, begin, end);
+        const Tensor values = is_swiglu ? activate(Mistake::none, rows) : rows;
+        const float sign = source == &actual_ ? 1 : -1;
+        for (int64_t i = 0; i < sum.size(); ++i) sum.data<float>()[i] += sign * values.data<float>()[i];
+      }
+    }
+    return sum;
+  }
+
   /// Looks at the chunk that holds the worst element.
   Cause find_cause(const Tally& tally) const {
     const int64_t begin = tally.worst_row() / chunk_rows() * chunk_rows();
     const int64_t end = std::min(begin + chunk_rows(), wanted_.rows());
-    Floor floor{tally.floor().relative};
+    Floor floor = tally.floor();
+    floor.by_row.clear();
     if (const std::vector<float>& by_row = tally.floor().by_row; std::ssize(by_row) == wanted_.rows())
       floor.by_row.assign(by_row.begin() + begin, by_row.begin() + end);
-    const std::string_view role = role_of(wanted_.name);
-    const io::TraceStage* fc1 = actual_.find(wanted_.name.substr(0, wanted_.name.size() - role.size()) + "fc1");
-    const bool has_fc1 =
-        role == "activated" && fc1 != nullptr && fc1->rows() == wanted_.rows() && fc1->cols() == 2 * wanted_.cols();
+    const std::string fc1 = sibling("fc1");
+    const bool has_fc1 = role_of(wanted_.name) == "activated" && has_rows(actual_, fc1, 2 * wanted_.cols());
     Cause cause = find_pattern(wanted_.name, actual(begin, end), expected(begin, end),
-                               has_fc1 ? actual_.rows(fc1->name, begin, end) : Tensor(), floor);
+                               has_fc1 ? actual_.rows(fc1, begin, end) : Tensor(), floor);
     if (end - begin < wanted_.rows() && cause.kind != "unknown")
       cause.phrase += cat(", judging by rows ", begin, "-", end - 1);
     return cause;
   }
 
  private:
+  std::string sibling(std::string_view role) const {
+    return cat(wanted_.name.substr(0, wanted_.name.size() - role_of(wanted_.name).size()), role);
+  }
+  bool has_rows(const io::TraceSource& source, const std::string& name, int64_t cols) const {
+    const io::TraceStage* stage = source.find(name);
+    return stage != nullptr && stage->rows() == wanted_.rows() && stage->cols() == cols;
+  }
   int64_t own_row(int64_t row) const { return row * wanted_.cols() / got_.cols(); }
 
   const io::TraceSource& actual_;
@@ -152,14 +189,17 @@ Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const N
       std::sqrt(work.steps * std::pow(step_noise(coarser(numbers.dtype, stage_type)), 2) +
                 work.products * std::pow(quantizing_noise(numbers), 2) + work.attentions * attention * attention);
   // A softmax turns relative errors of q and k into absolute ones of logits, which are usually larger than 1.
+  // In a row that attends sharply they count for more again.
   const double gain = work.attentions > 0 ? 2 : 1;
-  Floor floor{own};
+  Floor floor{.relative = own, .even = step_noise(coarser(numbers.dtype, stage_type)), .tail = kTail};
   for (const Floor& earlier : inherited) {
     floor.relative = std::max(floor.relative, std::hypot(own, gain * earlier.relative));
     if (std::ssize(earlier.by_row) != rows) continue;
     floor.by_row.resize(earlier.by_row.size());
+    // Attention may hand any row the error of the worst one.
+    if (work.attentions > 0 && rows > 0) floor.relative = std::max<double>(floor.relative, std::ranges::max(earlier.by_row));
     for (int64_t row = 0; row < rows; ++row)
-      floor.by_row[row] = std::max(floor.by_row[row], static_cast<float>(std::hypot(own, gain * earlier.by_row[row])));
+      floor.by_row[row] = std::max(floor.by_row[row], static_cast<float>(std::hypot(own, gain * gain * earlier.by_row[row])));
   }
   return floor;
 }
@@ -210,7 +250,7 @@ Json diff_traces(const io::TraceSource& actual, const io::TraceSource& expected,
     bool has_unequal_bits = false;
     for (int64_t begin = 0; begin < rows; begin += pair.chunk_rows()) {
       const int64_t end = std::min(begin + pair.chunk_rows(), rows);
-      tally.add(pair.actual(begin, end), pair.expected(begin, end));
+      tally.add(pair.actual(begin, end), pair.expected(begin, end), exact ? Tensor() : pair.handed_down(begin, end));
       has_unequal_bits = has_unequal_bits || (exact && !pair.has_same_bits(begin, end));
       if (progress) progress(&next - ordered.stages().data(), std::ssize(ordered.stages()));
     }

@@ -12,6 +12,8 @@ namespace {
 
 /// A few units in f32's last place: all that a reciprocal in place of a division changes.
 constexpr float kNudge = 0x1p-21F;
+/// Moving every tie is the worst case and not a sample, so it takes next to none of the verdict's margin.
+constexpr float kShareOfTies = 0.45F;
 /// Hopper's FP8 tensor cores keep about 14 bits of a sum between promotions to f32.
 constexpr double kFp8SumNoise = 0x1p-11;
 
@@ -116,10 +118,10 @@ Tensor Lane::noisy_linear(const Step& step, Tensor x, Mistake mistake) {
   }
   const Tensor y = bench_.compute(step, {x}, arithmetic, mistake);
   Tensor noisy = perturb(y, noise, step.name);
-  if (!uses(Recipe::nvfp4) || !is_fed) return noisy;
+  if (!uses(Recipe::nvfp4) || !is_fed || !arithmetic.may_move_ties) return noisy;
   for (const float nudge : {1 - kNudge, 1 + kNudge}) {
     const Tensor moved = compute(bench_.ctx(), bench_.graph(), step, {x}, arithmetic, mistake, nudge);
-    for (int64_t i = 0; i < y.size(); ++i) noisy.data<float>()[i] += moved.data<float>()[i] - y.data<float>()[i];
+    for (int64_t i = 0; i < y.size(); ++i) noisy.data<float>()[i] += kShareOfTies * (moved.data<float>()[i] - y.data<float>()[i]);
   }
   return noisy;
 }

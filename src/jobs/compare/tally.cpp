@@ -75,6 +75,10 @@ double mean_square(const float* values, int64_t count) {
   return sum / static_cast<double>(std::max<int64_t>(count, 1));
 }
 
+double Floor::gathering(double row_floor) const {
+  return row_floor > even ? 1 + (tail * tail - 1) * (1 - std::pow(even / row_floor, 2)) : 1;
+}
+
 void Tally::Sums::operator+=(const Sums& other) {
   error += other.error;
   expected += other.expected;
@@ -127,7 +131,7 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
   const int64_t group = next_row_ / rows_in_group_;
   const double relative = std::max<double>(floor_.relative, floor_.by_row.empty() ? 0 : floor_.by_row[group]);
   const double half_variance = relative * relative / 2;
-  const double place_limit = squared_limit(std::min(kBlock, cols_), rows_ * ceil_div(cols_, kBlock));
+  const double place_limit = floor_.gathering(relative) * squared_limit(std::min(kBlock, cols_), rows_ * ceil_div(cols_, kBlock));
   for (int64_t block = 0; block * kBlock < cols_; ++block) {
     Sums place;
     for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) {
@@ -188,7 +192,7 @@ std::vector<int64_t> Tally::bad_rows() const {
 
 // A weight's rounding is the same in every row, so a column's errors count as few draws however many rows there are.
 std::vector<int64_t> Tally::bad_columns() const {
-  const double limit = squared_limit(std::min(rows_, kBlock), cols_);
+  const double limit = std::sqrt(floor_.gathering(floor_.relative)) * squared_limit(std::min(rows_, kBlock), cols_);
   std::vector<int64_t> found;
   for (int64_t col = 0; col < cols_; ++col) {
     if (by_column_[col].is_beyond(limit)) found.push_back(col);

@@ -13,6 +13,12 @@ namespace halfbyte::jobs::compare {
 struct Floor {
   double relative = 0;
   std::vector<float> by_row{};  ///< where more; empty, or as `Tally::error_by_row` gives it
+  /// Of the floor, `even` is spread so. The rest may gather in one place or column, to `tail` times its share.
+  double even = 0;
+  double tail = 1;
+
+  /// By how much that raises the variance of such a place, in a row whose floor is `row_floor`.
+  double gathering(double row_floor) const;
 };
 
 /// For each row, what it holds, such as "video"; empty if that is not known.
