@@ -3,25 +3,22 @@
 #include "bindings.h"
 #include "jobs/check.h"
 #include "jobs/diff.h"
+#include "jobs/families.h"
 
 namespace halfbyte::python {
 namespace {
 
-io::Checkpoint open_partial(const std::string& model, const jobs::Choices& choices) {
-  return io::Checkpoint(model, io::parse_layout(choices.layout.value_or("auto")), io::Shards::some);
-}
-
 Json diff_captures(const io::TraceSource& captures, const std::string& model, const jobs::Choices& choices,
                    bool reference_input, bool isolate, bool exact, bool allow_missing,
                    const std::optional<std::string>& rounding, const jobs::Progress& progress) {
-  return jobs::diff_captures(captures, open_partial(model, choices), choices,
+  return jobs::diff_captures(captures, jobs::open_checkpoint(model, choices, io::Shards::some), choices,
                              {reference_input, isolate, exact, allow_missing, rounding}, progress);
 }
 
 Json check(const std::string& model, const jobs::Choices& choices, std::optional<int64_t> first_layer,
            std::optional<int64_t> last_layer, std::optional<int64_t> rows, const jobs::Progress& progress) {
   const jobs::CheckOptions options{first_layer, last_layer, rows.value_or(jobs::CheckOptions{}.rows)};
-  return jobs::check(open_partial(model, choices), choices, options, progress);
+  return jobs::check(jobs::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);
 }
 
 const Bindings kCompare([](nb::module_& module) {

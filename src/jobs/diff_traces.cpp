@@ -185,21 +185,27 @@ Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const N
                   int64_t rows) {
   if (step_noise(stage_type) == 0) return {};
   const double attention = std::hypot(score_noise(numbers.attention), mixing_noise(numbers.attention));
+  const double step = step_noise(coarser(numbers.dtype, stage_type));
+  // Over several blocks that the trace does not show, some rows gather much more error than others.
+  const double unseen = work.attentions > 1 ? 2 : 1;
   const double own =
-      std::sqrt(work.steps * std::pow(step_noise(coarser(numbers.dtype, stage_type)), 2) +
-                work.products * std::pow(quantizing_noise(numbers), 2) + work.attentions * attention * attention);
+      unseen * std::sqrt(work.steps * step * step + work.products * std::pow(quantizing_noise(numbers), 2) +
+                         work.attentions * attention * attention);
   // A softmax turns relative errors of q and k into absolute ones of logits, which are usually larger than 1.
   // In a row that attends sharply they count for more again.
   const double gain = work.attentions > 0 ? 2 : 1;
-  Floor floor{.relative = own, .even = step_noise(coarser(numbers.dtype, stage_type)), .tail = kTail};
+  // The latest roundings, and the input's last one, have passed through too little to gather.
+  Floor floor{.relative = own, .even = step * std::sqrt(std::min(work.steps, 2.0) + 0.3), .tail = kTail};
   for (const Floor& earlier : inherited) {
     floor.relative = std::max(floor.relative, std::hypot(own, gain * earlier.relative));
     if (std::ssize(earlier.by_row) != rows) continue;
     floor.by_row.resize(earlier.by_row.size());
     // Attention may hand any row the error of the worst one.
-    if (work.attentions > 0 && rows > 0) floor.relative = std::max<double>(floor.relative, std::ranges::max(earlier.by_row));
+    if (work.attentions > 0 && rows > 0)
+      floor.relative = std::max<double>(floor.relative, std::ranges::max(earlier.by_row));
     for (int64_t row = 0; row < rows; ++row)
-      floor.by_row[row] = std::max(floor.by_row[row], static_cast<float>(std::hypot(own, gain * gain * earlier.by_row[row])));
+      floor.by_row[row] =
+          std::max(floor.by_row[row], static_cast<float>(std::hypot(own, gain * gain * earlier.by_row[row])));
   }
   return floor;
 }

@@ -23,8 +23,8 @@ constexpr std::array kFamilies{
 
 }  // namespace
 
-io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices) {
-  return io::Checkpoint(path, io::parse_layout(choices.layout.value_or("auto")));
+io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices, io::Shards shards) {
+  return io::Checkpoint(path, io::parse_layout(choices.layout.value_or("auto")), shards);
 }
 
 const Family& family_of(const io::Checkpoint& checkpoint) {

@@ -23,7 +23,7 @@ struct Family {
 };
 
 /// Opens `path` under the layout that the user chose.
-io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices);
+io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices, io::Shards shards = io::Shards::all);
 
 /// Throws, naming what was found and what is supported, if no family recognises the checkpoint.
 const Family& family_of(const io::Checkpoint& checkpoint);

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+
 from checkpoint_files import E2M1, E4M3, Tensors, f32, marker, pack, swizzle, write_tensors
 
 ROWS, HIDDEN, FFN, TIME_WIDTH = 40, 128, 192, 8

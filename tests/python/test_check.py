@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+
 import tiny_language
 from checkpoint_files import read_tensors, write_tensors
-from other_runtime import Model
-
 from halfbyte import _cli, _hub
+from other_runtime import Model
 
 MODES = [
     "--dtype f32 --precision w4a16",
@@ -27,7 +27,9 @@ MODES = [
 def models(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
     folder = tmp_path_factory.mktemp("check")
     assert _cli.main(["synth", "h3-tiny", "-o", str(folder / "h3.safetensors"), "--layers", "2"]) == 0
-    return {"h3": folder / "h3.safetensors"} | {name: Model(name, folder / name).path.parent for name in ("llama", "qwen3")}
+    return {"h3": folder / "h3.safetensors"} | {
+        name: Model(name, folder / name).path.parent for name in ("llama", "qwen3")
+    }
 
 
 @pytest.mark.parametrize("family", ["h3", "llama", "qwen3"])

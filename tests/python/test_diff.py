@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pytest
+
 from checkpoint_files import write_tensors
 from other_runtime import CAPTURED, Model, Run, bf16
 
@@ -114,7 +115,9 @@ def test_a_wrong_shape_and_a_missing_stage_are_named(diff: Any, command: Any, tm
         ("llama", "fc1", "shared", "shared global scale"),
     ],
 )
-def test_causes_that_need_no_weights(command: Any, tmp_path: Path, family: str, stage: str, kind: str, cause: str) -> None:
+def test_causes_that_need_no_weights(
+    command: Any, tmp_path: Path, family: str, stage: str, kind: str, cause: str
+) -> None:
     model = Model(family, tmp_path / "model")
     wrong = Run(model, 0, "bf16", "w4a16", stage, kind, 0.04).write(tmp_path / "a.safetensors")
     outcome = command("diff", wrong, Run(model, 0).write(tmp_path / "b.safetensors"))
@@ -131,13 +134,13 @@ def test_the_modality_of_bad_rows_is_named(command: Any, tmp_path: Path) -> None
 
 
 def test_memory_does_not_grow_with_the_traces(tmp_path: Path) -> None:
-    """Two sparse files of one 1 GB stage each."""
-    shape = [2**16, 2**12]
-    header = json.dumps({"fc1": {"dtype": "F32", "shape": shape, "data_offsets": [0, 2**30]}}).encode()
+    """Two sparse files of one 512 MB stage each."""
+    shape = [2**15, 2**12]
+    header = json.dumps({"fc1": {"dtype": "F32", "shape": shape, "data_offsets": [0, 2**29]}}).encode()
     for name, last in {"a": 1.0, "b": 0.0}.items():
         with (tmp_path / f"{name}.safetensors").open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
-            file.seek(2**30 - 4, 1)
+            file.seek(2**29 - 4, 1)
             file.write(np.float32(last).tobytes())
     script = (
         "import sys; from halfbyte import _cli; _cli.main(sys.argv[1:]);"

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import pytest
-from other_runtime import CAPTURED, Model, Run
 
 from halfbyte import _core, _traces
+from other_runtime import CAPTURED, Model, Run
 
 MODES = [("bf16", "w4a16"), ("bf16", "w4a8"), ("bf16", "w4a4"), ("f32", "w4a8"), ("f32", "w4a4"), ("f32", "w4a16")]
 CAUSES = {
@@ -75,7 +75,8 @@ def planted(models: list[Model]) -> list[Run]:
     random = np.random.default_rng(5)
     small = ["factor", "rows", "blocks", "shared"]
     runs = []
-    for seed, kind in enumerate([kind for kind in CAUSES for _ in range(36 if kind in small else 10)]):
+    kinds = [kind for kind in CAUSES for _ in range(36 if kind in small else 10)]
+    for seed, kind in enumerate(kinds):
         sites = [(model, stage) for model in models for stage in places(model, kind)]
         modes = [mode for mode in MODES if {"quantised": "w4a16", "unquantised": "w4a4"}.get(kind, mode[1]) == mode[1]]
         (model, stage), mode = (options[random.integers(len(options))] for options in (sites, modes))
@@ -105,7 +106,8 @@ def test_planted_faults_are_located_and_named(models: list[Model], tmp_path: Pat
         if not is_named:
             missed.append((run.model.family, run.dtype, run.precision, run.stage, run.kind, is_sparse, report["cause"]))
     print(*sorted(count.items()), *missed, sep="\n")
-    assert count["faults"] >= 200 and 2 * count["small"] >= count["faults"]
+    assert count["faults"] >= 200
+    assert 2 * count["small"] >= count["faults"]
     assert count["located"] >= 0.95 * count["faults"], missed
     assert count["known named"] >= 0.9 * count["known"], missed
     assert count["misnamed"] == 0, missed
@@ -116,5 +118,9 @@ def test_honest_runs_raise_no_alarm(models: list[Model], tmp_path: Path) -> None
     for seed, (model, mode, stages, _) in enumerate(itertools.product(models, MODES[:5], [None, CAPTURED], range(8))):
         run = Run(model, 1000 + seed, *mode)
         for report in (against_model(run, tmp_path / "c.safetensors", stages), against_trace(run, tmp_path, stages)):
-            alarms += [(model.family, mode, "run" in report, s["name"], s["where"]["summary"]) for s in report["stages"] if s["diverges"]]
+            alarms += [
+                (model.family, mode, "run" in report, s["name"], s["where"]["summary"])
+                for s in report["stages"]
+                if s["diverges"]
+            ]
     assert not alarms, "\n".join(map(str, alarms))

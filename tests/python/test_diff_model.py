@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytest
+
 from checkpoint_files import read_tensors
 from other_runtime import CAPTURED, Model, Run
 
@@ -59,7 +60,9 @@ def test_a_mistake_in_a_stage_that_was_not_captured_is_named(diff: Any, h3: Mode
     assert report["cause"].endswith("(at attention)")
 
 
-def test_a_missing_file_and_a_wrong_shape_are_named(command: Any, diff: Any, h3: Model, torch: Any, tmp_path: Path) -> None:
+def test_a_missing_file_and_a_wrong_shape_are_named(
+    command: Any, diff: Any, h3: Model, torch: Any, tmp_path: Path
+) -> None:
     folder = save_captures(torch, Run(h3, 0, "bf16"), tmp_path / "captures")
     assert diff(folder)["first_divergence"] is None
     torch.save(torch.zeros(40, 100), folder / "block0_mlp_fc1.pt")
@@ -73,7 +76,9 @@ def test_a_missing_file_and_a_wrong_shape_are_named(command: Any, diff: Any, h3:
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("precision", ["w4a16", "w4a4"])
-def test_comfy_kitchen_is_reproduced(diff: Any, h3: Model, torch: Any, tmp_path: Path, dtype: str, precision: str) -> None:
+def test_comfy_kitchen_is_reproduced(
+    diff: Any, h3: Model, torch: Any, tmp_path: Path, dtype: str, precision: str
+) -> None:
     eager = pytest.importorskip("comfy_kitchen.backends.eager.quantization", reason="needs the [reference] extra")
     stored = {name: torch.tensor(values) for name, (_, values) in read_tensors(h3.path.parent).items()}
     wide = torch.bfloat16 if dtype == "bf16" else torch.float32
@@ -108,7 +113,6 @@ def test_comfy_kitchen_is_reproduced(diff: Any, h3: Model, torch: Any, tmp_path:
 
 def test_diffusers_roundings_are_reproduced(diff: Any, torch: Any, tmp_path: Path) -> None:
     import tiny_h3
-
     from halfbyte.torch import capture
 
     path = tiny_h3.save_as(tiny_h3.make_model(), "diffusers", tmp_path)

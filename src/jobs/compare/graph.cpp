@@ -48,7 +48,8 @@ class Computation {
     std::vector<float> inverse(x.rows());
     for (int64_t row = 0; row < x.rows(); ++row) inverse[row] = inverse_rms(x.row<float>(row), x.cols(), step_.eps);
     return tabulate(ctx_, x.rows(), x.cols(), [&](int64_t row, int64_t col) {
-      const float normed = normalize(x.row<float>(row)[col], inverse[row], step_.gain.data<float>()[col], round_);
+      const float normed =
+          normalize(x.row<float>(row)[col], inverse[row], round_(step_.gain.data<float>()[col]), round_);
       if (!adaln) return normed;
       const float* shift = adaln_vector(adaln, row, x.cols());
       return modulate(normed, shift[x.cols() + col], shift[col], round_);
@@ -126,7 +127,7 @@ class Computation {
     if (step_.gain) {
       const float inverse = inverse_rms(head, graph_.head_dim, step_.eps);
       for (int64_t d = 0; d < graph_.head_dim; ++d)
-        head[d] = normalize(head[d], inverse, step_.gain.data<float>()[d], round_);
+        head[d] = normalize(head[d], inverse, round_(step_.gain.data<float>()[d]), round_);
     }
     const int64_t pairs = mistake_ == rope_dropped ? 0 : graph_.rotation.cols() / 2;
     const auto* turns = graph_.rotation.row<float>(row);

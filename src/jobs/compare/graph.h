@@ -63,7 +63,7 @@ struct Arithmetic {
   Numbers numbers{};
   Rounding rounding = Rounding::none;
   bool rounds_global_scale = false;  ///< NVFP4 activations', to bf16, as comfy-kitchen does
-  bool may_move_ties = false;  ///< the run may quantise by a reciprocal, where we divide
+  bool may_move_ties = false;        ///< the run may quantise by a reciprocal, where we divide
 
   bool operator==(const Arithmetic&) const = default;
 };

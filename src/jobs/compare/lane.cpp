@@ -121,7 +121,8 @@ Tensor Lane::noisy_linear(const Step& step, Tensor x, Mistake mistake) {
   if (!uses(Recipe::nvfp4) || !is_fed || !arithmetic.may_move_ties) return noisy;
   for (const float nudge : {1 - kNudge, 1 + kNudge}) {
     const Tensor moved = compute(bench_.ctx(), bench_.graph(), step, {x}, arithmetic, mistake, nudge);
-    for (int64_t i = 0; i < y.size(); ++i) noisy.data<float>()[i] += kShareOfTies * (moved.data<float>()[i] - y.data<float>()[i]);
+    for (int64_t i = 0; i < y.size(); ++i)
+      noisy.data<float>()[i] += kShareOfTies * (moved.data<float>()[i] - y.data<float>()[i]);
   }
   return noisy;
 }

@@ -40,7 +40,8 @@ Tensor suppose(Mistake mistake, std::string_view role, const Tensor& expected, c
 
 std::string_view role_of(std::string_view stage) { return stage.substr(stage.rfind('.') + 1); }
 
-bool explains(const Tally& left, double error) { return !left.diverges() && left.relative() <= error / 2; }
+// Quantised activations that were not captured leave much of their error even to the right guess.
+bool explains(const Tally& left, double error) { return !left.diverges() && left.relative() <= 0.75 * error; }
 
 Cause find_pattern(std::string_view stage, const Tensor& actual, const Tensor& expected, const Tensor& fc1,
                    const Floor& floor) {

@@ -94,6 +94,7 @@ Tally::Tally(int64_t rows, int64_t cols, Floor floor)
       rows_in_group_(std::max<int64_t>(ceil_div(rows, kMostRowGroups), 1)),
       rows_per_cell_(std::max<int64_t>(ceil_div(rows, kHeatRows), 1)),
       blocks_per_cell_(std::max<int64_t>(ceil_div(cols, kBlock * kHeatCols), 1)),
+      place_limit_(squared_limit(std::min(kBlock, cols), rows * ceil_div(cols, kBlock))),
       by_row_(ceil_div(rows, rows_in_group_)),
       by_column_(cols),
       cells_(kHeatRows * kHeatCols),
@@ -131,7 +132,8 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
   const int64_t group = next_row_ / rows_in_group_;
   const double relative = std::max<double>(floor_.relative, floor_.by_row.empty() ? 0 : floor_.by_row[group]);
   const double half_variance = relative * relative / 2;
-  const double place_limit = floor_.gathering(relative) * squared_limit(std::min(kBlock, cols_), rows_ * ceil_div(cols_, kBlock));
+  const double place_limit =
+      floor_.gathering(relative) * place_limit_;
   for (int64_t block = 0; block * kBlock < cols_; ++block) {
     Sums place;
     for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) {

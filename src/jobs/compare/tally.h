@@ -75,6 +75,7 @@ class Tally {
   int64_t rows_in_group_;
   int64_t rows_per_cell_;
   int64_t blocks_per_cell_;
+  double place_limit_;
   int64_t next_row_ = 0;
 
   Sums total_;
