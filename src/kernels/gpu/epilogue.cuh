@@ -42,10 +42,12 @@ struct EpilogueView {
     return sum;
   }
 
-  /// The layer's output, rounded.
+  /// The layer's output, rounded, from a sum that has the weight's scale already.
+  __device__ __forceinline__ float scaled_output(int64_t m, int64_t n, float sum, float branch_sum) const {
+    return out(sum * (x_scales != nullptr ? x_scales[m] : 1) + branch_sum + (bias != nullptr ? bias[n] : 0));
+  }
   __device__ __forceinline__ float output(int64_t m, int64_t n, float sum, float branch_sum) const {
-    const float scaled = sum * w_scales[n] * (x_scales != nullptr ? x_scales[m] : 1);
-    return out(scaled + branch_sum + (bias != nullptr ? bias[n] : 0));
+    return scaled_output(m, n, sum * w_scales[n], branch_sum);
   }
 
   /// Stores `y`, after the residual if there is one.

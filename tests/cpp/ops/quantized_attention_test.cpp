@@ -78,7 +78,7 @@ TEST(ReferenceQuantizedAttention, StaysNearExactAttentionEvenWhenKeysAndValuesHa
   const auto run = [&](AttentionMode mode) {
     return kernels::reference::quantized_attention(heads, mode, ctx.threads());
   };
-  // Rounding noise: 0.65% for each int8 operand, 2.7% for each E4M3 one.
+  // Rounding noise: 0.65% for each int8 operand, 2.7% for V and 3.1% for P in E4M3.
   EXPECT_LE(relative_error(run(AttentionMode::int8), exact), 0.011);
   add_to(heads.v, 20);
   const Tensor shifted = run(AttentionMode::int8_fp8);

@@ -4,15 +4,13 @@
 // A block takes two tiles, 64 outputs. Its four warps split the columns, each streaming its share through a ring of
 // its own with no block-wide barrier. On Hopper a cluster of blocks splits them further, so that a narrow layer still
 // fills the card, and the first loads start while the previous kernel is ending.
-#include <cooperative_groups.h>
-
 #include <algorithm>
 #include <cstdlib>
 
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/launch.h"
-#include "kernels/gpu/sm80/ptx.cuh"
+#include "kernels/gpu/sm80/inbox.cuh"
 #include "kernels/gpu/sm80/sm80.h"
 #include "kernels/gpu/weights.cuh"
 
@@ -41,13 +39,15 @@ struct SharedStorage {
     Stage rings[kWarps][kStages];
     float2 warp_sums[kWarps][kSums];
   };
-  float2 inbox[kSums];  ///< each block's part of the sums that this block finishes
+  Inbox<kSums + kMostSplits> inbox;  ///< each block's part of the sums that this block finishes
+  float w_scales[kTiles][kTileRows];
 };
 
 struct PackedArgs {
   Rows x;
   MatrixView w;
   int splits;
+  int split_reciprocal;  ///< 2^16 / splits, rounded up
   EpilogueView epilogue;
 };
 
@@ -104,16 +104,21 @@ class WarpProduct {
   using Decode = Decoder<kFormat>;
 
   __device__ WarpProduct(const PackedArgs& args, const int (&tiles)[kTiles], int share, int shares, Stage* ring)
-      : args_(args),
-        ring_(ring),
-        lane_(threadIdx.x % kWarpSize),
-        steps_(static_cast<int>(args.w.padded_cols / kTileCols)) {
-    const int stages = (steps_ + kSteps - 1) / kSteps;
-    begin_ = stages * share / shares;
-    end_ = stages * (share + 1) / shares;
+      : ring_(ring), lane_(threadIdx.x % kWarpSize) {
+    const auto steps = static_cast<int>(args.w.padded_cols / kTileCols);
+    const int stages = (steps + kSteps - 1) / kSteps;
+    const int first_step = stages * share / shares * kSteps;
+    steps_left_ = steps_to_copy_ = min(steps, stages * (share + 1) / shares * kSteps) - first_step;
+    const int first_col = first_step * kTileCols + lane_ % 4 * kCodesPerWord;
+    cols_to_load_ = min(static_cast<int>(args.w.cols), (first_step + steps_left_) * kTileCols) - first_col;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const int row = (blockIdx.y * kGroups + group) * kGroupRows + lane_ / 4;
+      x_[group] = reinterpret_cast<const uint4*>(args.x.at<uint16_t>(min(row, static_cast<int>(args.epilogue.out_rows) - 1), first_col));
+    }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      codes_[i] = static_cast<const uint4*>(args.w.codes) + int64_t{tiles[i]} * steps_ * kWarpSize + lane_;
+      codes_[i] = static_cast<const uint4*>(args.w.codes) + (int64_t{tiles[i]} * steps + first_step) * kWarpSize + lane_;
 #pragma unroll
       for (int r = 0; r < 4 && kRoundsToE4m3; ++r) {
         const float unit = args.w.e4m3_units[min(int64_t{tiles[i]} * kTileRows + lane_ / 4 * 4 + r, args.w.rows - 1)];
@@ -121,24 +126,26 @@ class WarpProduct {
       }
     }
     const int scale_tile = lane_ / kScaleCopies % kTiles == 0 ? tiles[0] : tiles[1];
-    scales_ = static_cast<const uint4*>(args.w.block_scales) + int64_t{scale_tile} * steps_ * (kScaleCopies / kSteps) +
-              lane_ % kScaleCopies;
+    scales_ = static_cast<const uint4*>(args.w.block_scales) + (int64_t{scale_tile} * steps + first_step) * (kScaleCopies / kSteps) + lane_ % kScaleCopies;
 #pragma unroll
-    for (int ahead = 0; ahead < kStages - 1; ++ahead) start_copy(begin_ + ahead, ring_[ahead]);
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) start_next_copy(ring_[ahead]);
   }
 
   __device__ void run() {
-    Inputs next = load_inputs(begin_);
-    int slot = 0;
-    for (int stage = begin_; stage < end_; ++stage) {
-      const Inputs inputs = next;
-      await_copies<kStages - 2>();
-      __syncwarp();
-      start_copy(stage + kStages - 1, ring_[slot == 0 ? kStages - 1 : slot - 1]);
-      next = load_inputs(stage + 1);
+    Inputs next = load_next_inputs();
+    while (steps_left_ > 0) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) multiply_step(ring_[slot], step, inputs);
-      slot = slot == kStages - 1 ? 0 : slot + 1;
+      for (int slot = 0; slot < kStages; ++slot) {
+        if (steps_left_ <= 0) break;
+        const Inputs inputs = paired(next);
+        await_copies<kStages - 2>();
+        __syncwarp();
+        start_next_copy(ring_[(slot + kStages - 1) % kStages]);
+        next = load_next_inputs();
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) multiply_step(ring_[slot], step, inputs);
+        steps_left_ -= kSteps;
+      }
     }
     await_copies<0>();
   }
@@ -167,45 +174,48 @@ class WarpProduct {
     return column_word * 8 + (row_quad ^ 2 * column_word);
   }
 
-  __device__ void start_copy(int stage, Stage& target) const {
-    if (stage < end_) {
+  // A step past the end of the share becomes zeros.
+  __device__ void start_next_copy(Stage& target) {
 #pragma unroll
-      for (int i = 0; i < kTiles * kSteps; ++i) {
-        const int step = stage * kSteps + i % kSteps;
-        copy_async(&target.codes[i / kSteps][i % kSteps][swizzled(lane_ / 8, lane_ % 8)],
-                   codes_[i / kSteps] + step * kWarpSize, step < steps_);
-      }
-      if (lane_ < kTiles * kScaleCopies) {
-        const int part = lane_ % kScaleCopies;
-        copy_async(reinterpret_cast<uint4*>(target.scales[lane_ / kScaleCopies]) + part, scales_ + stage * kScaleCopies,
-                   stage * kSteps + part / (kScaleCopies / kSteps) < steps_);
-      }
+    for (int i = 0; i < kTiles * kSteps; ++i) {
+      const int tile = i / kSteps, step = i % kSteps;
+      copy_async(&target.codes[tile][step][swizzled(lane_ / 8, lane_ % 8)], codes_[tile] + step * kWarpSize, step < steps_to_copy_);
+    }
+    const int part = lane_ % kScaleCopies;
+    if (lane_ < kTiles * kScaleCopies) {
+      copy_async(reinterpret_cast<uint4*>(target.scales[lane_ / kScaleCopies]) + part, scales_, part / (kScaleCopies / kSteps) < steps_to_copy_);
     }
     commit_copies();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) codes_[tile] += kSteps * kWarpSize;
+    scales_ += kScaleCopies;
+    steps_to_copy_ -= kSteps;
   }
 
-  __device__ Inputs load_inputs(int stage) const {
+  __device__ Inputs load_next_inputs() {
+    constexpr int kLoadsPerStep = kTileCols / kCodesPerWord;
     Inputs inputs;
 #pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) inputs.columns[step][group] = step * kTileCols < cols_to_load_ ? x_[group][step * kLoadsPerStep] : uint4{};
+      x_[group] += kSteps * kLoadsPerStep;
+    }
+    cols_to_load_ -= kStageCols;
+    return inputs;
+  }
+
+  // Codes decode in pairs of columns j and j + 4, so x is paired likewise.
+  __device__ static Inputs paired(Inputs inputs) {
+#pragma unroll
     for (int i = 0; i < kSteps * kGroups; ++i) {
-      const int row = (blockIdx.y * kGroups + i % kGroups) * kGroupRows + lane_ / 4;
-      const int col = stage * kStageCols + i / kGroups * kTileCols + lane_ % 4 * kCodesPerWord;
-      const bool is_inside = row < static_cast<int>(args_.epilogue.out_rows) && col < static_cast<int>(args_.w.cols);
-      inputs.columns[i / kGroups][i % kGroups] =
-          is_inside ? *reinterpret_cast<const uint4*>(args_.x.at<uint16_t>(row, col)) : uint4{};
+      uint4& x = inputs.columns[i / kGroups][i % kGroups];
+      x = make_uint4(__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632), __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632));
     }
     return inputs;
   }
 
   __device__ void multiply_step(const Stage& stage, int step, const Inputs& inputs) {
-    // Codes decode in pairs of columns j and j + 4, so x is paired likewise.
-    uint32_t x[kGroups][4];
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const uint4& in = inputs.columns[step][group];
-      x[group][0] = __byte_perm(in.x, in.z, 0x5410), x[group][1] = __byte_perm(in.x, in.z, 0x7632);
-      x[group][2] = __byte_perm(in.y, in.w, 0x5410), x[group][3] = __byte_perm(in.y, in.w, 0x7632);
-    }
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const uint4 four = stage.codes[tile][step][swizzled(lane_ % 4, lane_ / 4)];
@@ -226,16 +236,18 @@ class WarpProduct {
             weights[i] = as_bits(kRoundsToE4m3 ? round_to_e4m3(decoded, smallest_normals_[tile][row]) : decoded);
           }
 #pragma unroll
-          for (int group = 0; group < kGroups; ++group)
-            mma_bf16(sums_[tile][half][group], weights, x[group][pair], x[group][pair + 1]);
+          for (int group = 0; group < kGroups; ++group) {
+            const uint4& x = inputs.columns[step][group];
+            mma_bf16(sums_[tile][half][group], weights, pair == 0 ? x.x : x.z, pair == 0 ? x.y : x.w);
+          }
         }
       }
     }
   }
 
-  const PackedArgs& args_;
   Stage* ring_;
-  int lane_, steps_, begin_, end_;
+  int lane_, steps_left_, steps_to_copy_, cols_to_load_;
+  const uint4* x_[kGroups];
   const uint4* codes_[kTiles];
   const uint4* scales_;
   Pair smallest_normals_[kTiles][4];
@@ -244,71 +256,73 @@ class WarpProduct {
 
 __device__ __forceinline__ float2 add(float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); }
 
-/// Sends each of the block's sums to the inbox of the block that finishes it: sum i goes to block i % splits.
+/// What a block takes. Sum i of a cluster is finished by its block i % splits.
+struct Share {
+  int split, first_row, sums;
+  int tiles[kTiles];  ///< the second lies half the matrix after the first, where SwiGLU finds its value
+
+  __device__ Share(const PackedArgs& args, int most_rows) : split(blockIdx.x % args.splits), first_row(blockIdx.y * most_rows) {
+    sums = min(most_rows, static_cast<int>(args.epilogue.out_rows) - first_row) * kTileRows;
+    tiles[0] = blockIdx.x / args.splits;
+    tiles[1] = tiles[0] + static_cast<int>(ceil_div(args.w.rows, kTiles * kTileRows));
+  }
+};
+
 template <class Storage>
-__device__ void exchange_sums(Storage& shared, int sums, int split, int splits) {
-#if __CUDA_ARCH__ >= 900
-  auto cluster = cooperative_groups::this_cluster();
-  if (splits > 1) cluster.barrier_wait();
-#endif
-  for (int i = threadIdx.x; i < sums; i += kThreads) {
+__device__ void exchange_sums(const PackedArgs& args, const Share& share, Storage& shared) {
+  shared.inbox.await_all_open(args.splits);
+  for (int i = threadIdx.x; i < share.sums; i += kThreads) {
     float2 sum = shared.warp_sums[0][i];
 #pragma unroll
     for (int warp = 1; warp < kWarps; ++warp) sum = add(sum, shared.warp_sums[warp][i]);
-    float2* slot = &shared.inbox[i - i % splits + split];
-#if __CUDA_ARCH__ >= 900
-    if (splits > 1) slot = cluster.map_shared_rank(slot, i % splits);
-#endif
-    *slot = sum;
+    const int first = (i * args.split_reciprocal >> 16) * args.splits;
+    shared.inbox.send(args.splits, i - first, first + share.split, sum);
   }
-#if __CUDA_ARCH__ >= 900
-  if (splits > 1) return cluster.sync();
-#endif
-  __syncthreads();
+  shared.inbox.await_mail(args.splits);
 }
 
-template <Format kFormat, int kGroups, bool kRoundsToE4m3>
-__global__ void __launch_bounds__(kThreads, kGroups > 2 ? 3 : 5)
-    multiply_packed(const __grid_constant__ PackedArgs args) {
-  __shared__ SharedStorage<kGroups> shared;
+template <class Storage>
+__device__ void finish_sums(const PackedArgs& args, const Share& share, const Storage& shared, float factor) {
   const EpilogueView& epilogue = args.epilogue;
-  const int split = blockIdx.x % args.splits;
-  const int pair = blockIdx.x / args.splits;
-  // The second tile lies half the matrix after the first, where SwiGLU finds its value.
-  const int last_tile = static_cast<int>(args.w.rows - 1) / kTileRows;
-  const int second_tile = pair + gridDim.x / args.splits;
-  const int tiles[] = {pair, min(second_tile, last_tile)};
-  const int warp = threadIdx.x / kWarpSize;
-  WarpProduct<kFormat, kGroups, kRoundsToE4m3> product(args, tiles, split * kWarps + warp, args.splits * kWarps,
-                                                       shared.rings[warp]);
-#if __CUDA_ARCH__ >= 900
-  // No block may write to another's inbox before that block has started.
-  if (args.splits > 1) cooperative_groups::this_cluster().barrier_arrive();
-#endif
-  await_earlier_kernels();
-  product.run();
-  __syncthreads();
-  product.store_sums(shared.warp_sums[warp]);
-  __syncthreads();
-
-  const int first_row = blockIdx.y * kGroups * kGroupRows;
-  const int sums = min(kGroups * kGroupRows, static_cast<int>(epilogue.out_rows) - first_row) * kTileRows;
-  exchange_sums(shared, sums, split, args.splits);
-  for (int first = threadIdx.x * args.splits; first < sums; first += kThreads * args.splits) {
-    float2 sum = shared.inbox[first];
-    for (int other = 1; other < args.splits; ++other) sum = add(sum, shared.inbox[first + other]);
-    const int m = first_row + (first + split) / kTileRows;
-    const int n[] = {pair * kTileRows + (first + split) % kTileRows,
-                     second_tile * kTileRows + (first + split) % kTileRows};
-    const auto output = [&](int index, float value) {
-      return n[index] < args.w.rows
-                 ? epilogue.output(m, n[index], value * Decoder<kFormat>::kFactor, epilogue.branch(m, n[index]))
-                 : 0;
+  for (int first = threadIdx.x * args.splits; first + share.split < share.sums; first += kThreads * args.splits) {
+    float2 sum{};
+#pragma unroll
+    for (int other = 0; other < kMostSplits; ++other) {
+      if (other < args.splits) sum = add(sum, shared.inbox.slots[first + other]);
+    }
+    const int m = share.first_row + (first + share.split) / kTileRows;
+    const int row = (first + share.split) % kTileRows;
+    const int n[] = {share.tiles[0] * kTileRows + row, share.tiles[1] * kTileRows + row};
+    const auto output = [&](int tile, float value) {
+      if (n[tile] >= args.w.rows) return 0.0F;
+      return epilogue.scaled_output(m, n[tile], value * factor * shared.w_scales[tile][row], epilogue.branch(m, n[tile]));
     };
     const float y[] = {output(0, sum.x), output(1, sum.y)};
     if (n[0] < epilogue.out_cols) epilogue.store(m, n[0], epilogue.swiglu ? swiglu(y[0], y[1], epilogue.out) : y[0]);
     if (n[1] < epilogue.out_cols) epilogue.store(m, n[1], y[1]);
   }
+}
+
+template <Format kFormat, int kGroups, bool kRoundsToE4m3>
+__global__ void __launch_bounds__(kThreads, kGroups > 2 ? 2 : kGroups == 2 ? 4 : 5) multiply_packed(const __grid_constant__ PackedArgs args) {
+  __shared__ SharedStorage<kGroups> shared;
+  const Share share(args, kGroups * kGroupRows);
+  const int warp = threadIdx.x / kWarpSize;
+  const int last_row = static_cast<int>(args.w.rows) - 1;
+  shared.inbox.open(args.splits, ((share.sums - share.split + args.splits - 1) * args.split_reciprocal >> 16) * args.splits);
+  WarpProduct<kFormat, kGroups, kRoundsToE4m3> product(args, {share.tiles[0], min(share.tiles[1], last_row / kTileRows)},
+                                                       share.split * kWarps + warp, args.splits * kWarps, shared.rings[warp]);
+  if (warp < kTiles) {
+    const int row = threadIdx.x % kTileRows;
+    shared.w_scales[warp][row] = args.w.global_scales[min((warp == 0 ? share.tiles[0] : share.tiles[1]) * kTileRows + row, last_row)];
+  }
+  await_earlier_kernels();
+  product.run();
+  __syncthreads();
+  product.store_sums(shared.warp_sums[warp]);
+  __syncthreads();
+  exchange_sums(args, share, shared);
+  finish_sums(args, share, shared, Decoder<kFormat>::kFactor);
 }
 
 using Kernel = void (*)(PackedArgs);
@@ -353,7 +367,7 @@ void sm80::packed_product(Context& ctx, const Product& product) {
           .blocks_y = ceil_div(x.rows, groups * kGroupRows),
           .threads = kThreads,
           .cluster_x = splits},
-         PackedArgs{rows, w.view(), splits, {wide.scales, w.global_scales, epilogue, out}});
+         PackedArgs{rows, w.view(), splits, static_cast<int>(ceil_div(1 << 16, splits)), {wide.scales, w.global_scales, epilogue, out}});
 }
 
 }  // namespace halfbyte::kernels

@@ -33,9 +33,8 @@ __device__ __forceinline__ void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
+/// Orders no memory access, and so waits for none.
+__device__ __forceinline__ void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
 
 /// Barrier 0 is `__syncthreads`'s.
 __device__ __forceinline__ void sync_named(int barrier, int threads) {
@@ -76,6 +75,7 @@ struct Barrier {
 /// Makes new barriers visible to TMA and to the rest of the cluster. All threads call it.
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
   sync_cluster();
 }
 

@@ -1,4 +1,4 @@
-// The operands of 8-bit attention. The norm, RoPE and the quantisers of q and k are one pass, bound by memory.
+// Q and K in int8 for 8-bit attention. Their norm, RoPE and quantisers are one pass, bound by memory.
 #include <algorithm>
 
 #include "kernels/attention_recipe.h"
@@ -11,53 +11,56 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLanesPerHead = kHeadDim / kChunk;
-constexpr int kRowsAtOnce = kThreads / kLanesPerHead;
-constexpr int kHeadsPerBlock = 4;  // they share the rows' angles in L1
-constexpr int kAmaxRows = 64;
+constexpr int kTeams = kThreads / kLanesPerHead;
+// Neighbouring teams take neighbouring heads of one row, so they read one run of memory and the same angles.
+constexpr int kHeadsPerBlock = 8;
+constexpr int kRowsPerBlock = kTeams / kHeadsPerBlock;
 
-/// q, k or v.
 struct Operand {
   Rows x;
   int rows, padded_rows, heads;
-  uint8_t* codes;
-  float* scales;  ///< for v, each channel's amax
-  float* means;   ///< null for q
+  int8_t* codes;
+  float* scales;
+
+  /// Rows and heads past the end read the last one.
+  __device__ Chunk load(int row, int head, int channel) const {
+    return load_bf16_chunk(x.at<uint16_t>(min(row, rows - 1), min(head, heads - 1) * kHeadDim + channel));
+  }
+
+  __device__ void store(const Chunk& chunk, int row, int head, int channel, int scale_slot, float scale_factor) const {
+    const Int8Scale scale(reduce_lanes<Amax>(amax_of(chunk), kLanesPerHead));
+    if (row >= padded_rows || head >= heads) return;
+    const int64_t first = int64_t{head} * padded_rows;
+    *reinterpret_cast<uint4*>(codes + (first + row) * kHeadDim + channel) = row < rows ? encode_int8_chunk(chunk, scale) : uint4{};
+    if (channel == 0) scales[first + scale_slot] = scale.scale * scale_factor;
+  }
 };
 
 struct QuantizeArgs {
-  Operand q, k, v;
+  Operand q, k;
+  float* k_means;
   HeadTransformView transform;
-  bool keys_share_scales;
 };
 
-__device__ __forceinline__ Chunk load_head(const Operand& operand, int row, int head, int channel) {
-  return load_bf16_chunk(operand.x.at<uint16_t>(row, head * kHeadDim + channel));
-}
-
 // Rounded as `transform_heads` would store it.
-__device__ __forceinline__ Chunk transformed(const QuantizeArgs& args, const Chunk& chunk, const float* gain, int row,
-                                             int channel) {
-  Chunk result = args.transform.apply(chunk, gain, row, channel);
+__device__ __forceinline__ Chunk transformed(const QuantizeArgs& args, const Chunk& chunk, const float* gain, int row, int channel) {
+  Chunk result = args.transform.apply(chunk, gain, min(row, args.k.rows - 1), channel);
 #pragma unroll
-  for (float& value : result.values) value = DeviceRoundToBf16{}(value);
+  for (int i = 0; i < kChunk; ++i) result[i] = DeviceRoundToBf16{}(result[i]);
   return result;
 }
 
-// A block takes one head of k, or of v if its y is 1.
-__global__ void __launch_bounds__(kThreads) sample_means(const __grid_constant__ QuantizeArgs args) {
-  __shared__ float sums[kRowsAtOnce][kHeadDim];
+__global__ void __launch_bounds__(kThreads) sample_key_means(const __grid_constant__ QuantizeArgs args) {
+  __shared__ float sums[kTeams][kHeadDim];
   await_earlier_kernels();
-  const bool is_key = blockIdx.y == 0;
-  const Operand& operand = is_key ? args.k : args.v;
   const int channel = threadIdx.x % kLanesPerHead * kChunk;
   const int team = threadIdx.x / kLanesPerHead;
-  const auto samples = static_cast<int>(sample_count(operand.rows));
+  const auto samples = static_cast<int>(sample_count(args.k.rows));
   Chunk sum{};
 #pragma unroll 4
-  for (int sample = team; sample < kMeanSamples; sample += kRowsAtOnce) {
-    const auto row = static_cast<int>(sampled_row(min(sample, samples - 1), operand.rows));
-    Chunk chunk = load_head(operand, row, blockIdx.x, channel);
-    if (is_key) chunk = transformed(args, chunk, args.transform.k_gain, row, channel);
+  for (int sample = team; sample < kMeanSamples; sample += kTeams) {
+    const auto row = static_cast<int>(sampled_row(sample, args.k.rows));
+    const Chunk chunk = transformed(args, args.k.load(row, blockIdx.x, channel), args.transform.k_gain, row, channel);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) sum[i] += sample < samples ? chunk[i] : 0;
   }
@@ -66,153 +69,47 @@ __global__ void __launch_bounds__(kThreads) sample_means(const __grid_constant__
   __syncthreads();
   if (threadIdx.x >= kHeadDim) return;
   float total = 0;
-  for (int other = 0; other < kRowsAtOnce; ++other) total += sums[other][threadIdx.x];
-  operand.means[blockIdx.x * kHeadDim + threadIdx.x] = total / samples;
-  if (!is_key) operand.scales[blockIdx.x * kHeadDim + threadIdx.x] = 0;
+  for (int other = 0; other < kTeams; ++other) total += sums[other][threadIdx.x];
+  args.k_means[blockIdx.x * kHeadDim + threadIdx.x] = total / samples;
 }
 
-// A block takes the 32 rows of one class of one tile, in a few heads of q, or of k if its z is 1.
-__global__ void __launch_bounds__(kThreads) quantize_queries_and_keys(const __grid_constant__ QuantizeArgs args) {
-  static_assert(kRowsAtOnce * 4 == kKeyTile);
+__global__ void __launch_bounds__(kThreads, 4) quantize_queries_and_keys(const __grid_constant__ QuantizeArgs args) {
   await_earlier_kernels();
-  const bool is_key = blockIdx.z == 1;
-  const Operand& operand = is_key ? args.k : args.q;
+  const int head_groups = (args.q.heads + kHeadsPerBlock - 1) / kHeadsPerBlock;
   const int channel = threadIdx.x % kLanesPerHead * kChunk;
   const int team = threadIdx.x / kLanesPerHead;
-  const int row = blockIdx.y / 4 * kKeyTile + team / 2 * 8 + blockIdx.y % 4 * 2 + team % 2;
-  const int source_row = min(row, operand.rows - 1);
-  const int first_head = blockIdx.x * kHeadsPerBlock;
-  const int end_head = min(operand.heads, first_head + kHeadsPerBlock);
-  if (row >= operand.padded_rows) return;
-  for (int head = first_head + 1; head < end_head; ++head)
-    prefetch_to_l2(operand.x.at<uint16_t>(source_row, head * kHeadDim + channel));
-  for (int head = first_head; head < end_head; ++head) {
-    Chunk chunk = transformed(args, load_head(operand, source_row, head, channel),
-                              is_key ? args.transform.k_gain : args.transform.q_gain, source_row, channel);
-    if (is_key) {
-      const Chunk mean = load_f32_chunk(operand.means + head * kHeadDim + channel);
+  const int row = blockIdx.x / head_groups * kRowsPerBlock + team / kHeadsPerBlock;
+  const int head = blockIdx.x % head_groups * kHeadsPerBlock + team % kHeadsPerBlock;
+  const Chunk q = args.q.load(row, head, channel);
+  Chunk k = args.k.load(row, head, channel);
+  args.q.store(transformed(args, q, args.transform.q_gain, row, channel), row, head, channel, row, 1);
+  k = transformed(args, k, args.transform.k_gain, row, channel);
+  const Chunk mean = load_f32_chunk(args.k_means + min(head, args.k.heads - 1) * kHeadDim + channel);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) chunk[i] -= mean[i];
-    }
-    if (row >= operand.rows) chunk = {};
-    float amax = amax_of(chunk);
-    if (is_key && args.keys_share_scales) {
-      amax = reduce_block<Amax>(amax);
-      __syncthreads();
-    } else {
-      amax = reduce_lanes<Amax>(amax, kLanesPerHead);
-    }
-    const Int8Scale scale(amax);
-    const int64_t head_row = int64_t{head} * operand.padded_rows;
-    *reinterpret_cast<uint4*>(operand.codes + (head_row + row) * kHeadDim + channel) = encode_int8_chunk(chunk, scale);
-    if (channel == 0) operand.scales[head_row + (is_key ? key_slot(row) : row)] = scale.scale;
-  }
+  for (int i = 0; i < kChunk; ++i) k[i] -= mean[i];
+  args.k.store(k, row, head, channel, key_slot(row), kKeyScaleFactor);
 }
 
-// Sizes order as their bits do, and an integer maximum is the same in any order.
-__global__ void measure_values(const __grid_constant__ Operand v) {
-  await_earlier_kernels();
-  const int col = (blockIdx.x * blockDim.x + threadIdx.x) * kChunk;
-  if (col >= v.heads * kHeadDim) return;
-  const Chunk mean = load_f32_chunk(v.means + col);
-  Chunk amax{};
-#pragma unroll 4
-  for (int offset = 0; offset < kAmaxRows; ++offset) {
-    const Chunk chunk = load_head(v, min(static_cast<int>(blockIdx.y) * kAmaxRows + offset, v.rows - 1), 0, col);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) amax[i] = device_grow_amax(amax[i], chunk[i] - mean[i]);
-  }
-  const Chunk known = load_f32_chunk(v.scales + col);  // may be stale, which only costs an atomic
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    if (to_bits(amax[i]) > to_bits(known[i]))
-      atomicMax(reinterpret_cast<uint32_t*>(v.scales + col + i), to_bits(amax[i]));
-  }
-}
-
-// A block transposes one tile of one head; a thread takes 16 keys of 4 channels.
-__global__ void __launch_bounds__(kThreads) quantize_values(const __grid_constant__ Operand v) {
-  __shared__ uint4 tile[kHeadDim][kKeyTile / 16];
-  await_earlier_kernels();
-  const int lane = threadIdx.x % kWarpSize;
-  const int run = threadIdx.x / kWarpSize;
-  const int col = blockIdx.x * kHeadDim + lane * 4;
-  const int first_key = blockIdx.y * kKeyTile + run * 16;
-  uint2 keys[16];
-#pragma unroll
-  for (int j = 0; j < 16; ++j)
-    keys[j] = *reinterpret_cast<const uint2*>(v.x.at<uint16_t>(min(first_key + j, v.rows - 1), col));
-#pragma unroll
-  for (int c = 0; c < 4; ++c) {
-    const float mean = v.means[col + c];
-    Chunk slots;
-#pragma unroll
-    for (int j = 0; j < 16; ++j) {
-      const uint32_t pair = c < 2 ? keys[j].x : keys[j].y;
-      slots[key_slot(j)] = first_key + j < v.rows ? (c % 2 == 0 ? low_bf16(pair) : high_bf16(pair)) - mean : 0;
-    }
-    tile[lane * 4 + c][run ^ lane % 8] = encode_e4m3_chunk(slots, E4m3Scale(v.scales[col + c]).inverse);
-  }
-  __syncthreads();
-  auto* target =
-      reinterpret_cast<uint4*>(v.codes + (int64_t{blockIdx.x} * v.padded_rows + blockIdx.y * kKeyTile) * kHeadDim);
-  for (int i = threadIdx.x; i < kHeadDim * 8; i += kThreads) target[i] = tile[i / 8][i % 8 ^ i / 32 % 8];
-}
-
-HeadMatrix allocate_codes(Context& ctx, const Tensor& x, DType dtype) {
+Operand allocate(Context& ctx, const Tensor& x, HeadMatrix& codes, Tensor& scales) {
+  const int64_t heads = x.cols() / kHeadDim;
   const int64_t padded_rows = round_up(x.rows(), kKeyTile);
-  return {ctx.empty({x.cols() / kHeadDim * padded_rows, kHeadDim}, dtype), padded_rows, 0};
-}
-
-Operand operand_of(const Tensor& x, const HeadMatrix& codes, const Tensor& scales, const Tensor& means) {
-  return {x,
-          static_cast<int>(x.rows()),
-          static_cast<int>(codes.head_rows),
-          static_cast<int>(x.cols() / kHeadDim),
-          codes.values.data<uint8_t>(),
-          scales.data<float>(),
-          means.data<float>()};
+  codes = {ctx.empty({heads * padded_rows, kHeadDim}, DType::i8), padded_rows, 0};
+  scales = ctx.empty({heads, padded_rows}, DType::f32);
+  return {x, static_cast<int>(x.rows()), static_cast<int>(padded_rows), static_cast<int>(heads), codes.values.data<int8_t>(), scales.data<float>()};
 }
 
 }  // namespace
 
-bool can_fuse_transform(const Heads& heads, const HeadTransform& transform) {
-  return HeadTransformView::fits(heads, transform);
-}
+bool can_fuse_transform(const Heads& heads, const HeadTransform& transform) { return HeadTransformView::fits(heads, transform); }
 
 AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode) {
-  static_assert(kKeyTile == kHeadDim, "a transposed tile of V has as many rows as a tile of K");
-  const bool is_fp8 = mode == AttentionMode::int8_fp8;
-  AttentionOperands out{allocate_codes(ctx, heads.q, DType::i8), allocate_codes(ctx, heads.k, DType::i8),
-                        is_fp8 ? allocate_codes(ctx, heads.v, DType::e4m3) : HeadMatrix{heads.v, 0, 2 * kHeadDim}};
-  out.q_scales = ctx.empty({heads.query_heads(), out.q.head_rows}, DType::f32);
-  out.k_scales = ctx.empty({heads.key_heads(), out.k.head_rows}, DType::f32);
+  AttentionOperands out{.v = {heads.v, 0, 2 * kHeadDim}};
   const Tensor k_means = ctx.empty({heads.k.cols()}, DType::f32);
-  if (is_fp8) {
-    out.v_means = ctx.empty({heads.v.cols()}, DType::f32);
-    out.v_amax = ctx.empty({heads.v.cols()}, DType::f32);
-  }
-  const QuantizeArgs args{operand_of(heads.q, out.q, out.q_scales, {}),
-                          operand_of(heads.k, out.k, out.k_scales, k_means),
-                          operand_of(heads.v, out.v, out.v_amax, out.v_means),
-                          {transform, kHeadDim},
-                          is_fp8};
-  launch(ctx, sample_means, {.blocks_x = args.k.heads, .blocks_y = is_fp8 ? 2 : 1, .threads = kThreads}, args);
-  launch(ctx, quantize_queries_and_keys,
-         {.blocks_x = ceil_div(args.q.heads, kHeadsPerBlock),
-          .blocks_y = std::max(args.q.padded_rows, args.k.padded_rows) / kRowsAtOnce,
-          .blocks_z = 2,
-          .threads = kThreads},
-         args);
-  if (is_fp8) {
-    launch(ctx, measure_values,
-           {.blocks_x = ceil_div(heads.v.cols(), 64 * kChunk),
-            .blocks_y = ceil_div(args.v.rows, kAmaxRows),
-            .threads = 64},
-           args.v);
-    launch(ctx, quantize_values,
-           {.blocks_x = args.v.heads, .blocks_y = args.v.padded_rows / kKeyTile, .threads = kThreads}, args.v);
-  }
+  const QuantizeArgs args{allocate(ctx, heads.q, out.q, out.q_scales), allocate(ctx, heads.k, out.k, out.k_scales), k_means.data<float>(), {transform, kHeadDim}};
+  const int64_t row_groups = std::max(args.q.padded_rows, args.k.padded_rows) / kRowsPerBlock;
+  launch(ctx, sample_key_means, {.blocks_x = args.k.heads, .threads = kThreads}, args);
+  launch(ctx, quantize_queries_and_keys, {.blocks_x = row_groups * ceil_div(args.q.heads, kHeadsPerBlock), .threads = kThreads}, args);
+  if (mode == AttentionMode::int8_fp8) quantize_values(ctx, heads.v, out);
   return out;
 }
 

@@ -22,6 +22,12 @@ namespace sm90 {
 
 constexpr int kHeadDim = 128;
 
+/// Part of the factor that turns a logit into an f32 subnormal, whose bits are then the rounded integer.
+constexpr float kKeyScaleFactor = 0x1p-64F;
+
+/// Reorders each run of 16 keys so that the four whose scores one thread holds are neighbours, as an 8-bit MMA wants.
+HB_HD constexpr int key_slot(int key) { return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2; }
+
 /// `Generic::dense_product` for bf16, i8 or e4m3 operands and a bf16 result. Every matrix is aligned.
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
 
@@ -39,14 +45,18 @@ struct AttentionOperands {
   HeadMatrix k;
   HeadMatrix v;       ///< in E4M3, each tile is [channel][`key_slot`]
   Tensor q_scales{};  ///< f32 [heads, padded rows]
-  Tensor k_scales{};  ///< f32 [key heads, padded rows], in the order of `key_slot`
+  Tensor k_scales{};  ///< f32 [key heads, padded rows], in the order of `key_slot`, times `kKeyScaleFactor`
   Tensor v_means{};   ///< f32 [key heads * head_dim]
-  Tensor v_amax{};    ///< likewise, after the mean is removed
+  Tensor v_scales{};  ///< likewise
+  Tensor v_sums{};    ///< likewise, i64: the sum of a channel's codes, in units of 2^-9
 };
 
 /// Applies `transform`, which `HeadTransformView` can take, and quantises in the same pass. Changes none of `heads`.
 AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode);
 bool can_fuse_transform(const Heads& heads, const HeadTransform& transform);
+
+/// The E4M3 part of `quantize_heads`.
+void quantize_values(Context& ctx, const Tensor& v, AttentionOperands& operands);
 
 /// `heads` gives the sizes alone.
 void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands, AttentionMode mode, const Tensor& out);

@@ -104,12 +104,6 @@ __device__ __forceinline__ void mma_int8(Sums<int32_t, 128>& d, uint64_t a, uint
                : "l"(a), "l"(b), "r"(int{adds}));
 }
 
-__device__ __forceinline__ void mma_int8(Sums<int32_t, 128>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
-  asm volatile(HB_WGMMA("m64n128k32.s32.s8.s8", HB_NAMES_64, "{%64, %65, %66, %67}, %68", "%69", "")
-               : HB_SUMS_64("+r", 0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
-}
-
 /// The tensor core keeps about 14 bits of an E4M3 sum and truncates the rest, so long sums must leave it often.
 __device__ __forceinline__ void mma_e4m3(Sums<float, 128>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n128k32.f32.e4m3.e4m3", HB_NAMES_64, "%64, %65", "%66", ", 1, 1")
@@ -120,6 +114,12 @@ __device__ __forceinline__ void mma_e4m3(Sums<float, 128>& d, uint64_t a, uint64
 __device__ __forceinline__ void mma_e4m3(Sums<float, 128>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n128k32.f32.e4m3.e4m3", HB_NAMES_64, "{%64, %65, %66, %67}, %68", "%69", ", 1, 1")
                : HB_SUMS_64("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
+__device__ __forceinline__ void mma_e4m3(Sums<float, 8>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n8k32.f32.e4m3.e4m3", "%0, %1, %2, %3", "{%4, %5, %6, %7}, %8", "%9", ", 1, 1")
+               : HB_SUMS_4("+f", 0)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
