@@ -29,8 +29,8 @@ def attention(ops: _core.Ops, qkv: torch.Tensor, mode: str) -> Callable[[], torc
 
 
 def sampled_error(qkv: torch.Tensor, result: torch.Tensor) -> float:
-    """Against float64, on 256 rows up to the last of every eleventh head."""
-    rows = torch.linspace(0, len(qkv) - 1, 256).long()
+    """Against float64, on 2,048 rows up to the last of every eleventh head."""
+    rows = torch.linspace(0, len(qkv) - 1, 2048).long()
     q, k, v = (split_heads(x)[::11].double() for x in qkv.chunk(3, 1))
     exact = torch.softmax(q[:, rows] @ k.mT / HEAD_DIM**0.5, -1) @ v
     return relative_error(split_heads(result)[::11, rows], exact)

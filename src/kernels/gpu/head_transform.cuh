@@ -33,28 +33,37 @@ struct HeadTransformView {
            is_aligned(transform.q_gain) && is_aligned(transform.k_gain) && is_aligned(transform.rotation);
   }
 
-  /// `chunk` starts at `channel` of a head in `row`. The result is not rounded. The whole warp must call it.
-  __device__ __forceinline__ Chunk apply(Chunk chunk, const float* gain, int64_t row, int channel) const {
-    if (gain != nullptr) {
-      const float inverse_rms = 1 / sqrtf(reduce_lanes<Sum>(sum_of_squares(chunk), head_dim / kChunk) / head_dim + eps);
-      const Chunk gains = load_f32_chunk(gain + channel);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) chunk[i] = normalize(chunk[i], inverse_rms, gains[i], KeepF32{});
+  /// Both chunks start at `channel` of a head in `row`, so they share their angles. The results are not rounded.
+  /// The whole warp must call it.
+  __device__ __forceinline__ void apply(Chunk& q, Chunk& k, int64_t row, int channel) const {
+    if (q_gain != nullptr) {
+      normalize_head(q, q_gain + channel);
+      normalize_head(k, k_gain + channel);
     }
-    if (pairs == 0) return chunk;
+    if (pairs == 0) return;
     const bool is_first = channel < pairs;
     const bool turns = channel < 2 * pairs;
     const int partner = static_cast<int>(threadIdx.x % kWarpSize) + (turns ? (is_first ? pairs : -pairs) / kChunk : 0);
     const auto* table =
         reinterpret_cast<const float4*>(rotation + 2 * (row * pairs + (is_first ? channel : channel - pairs)));
-    const float sign = is_first ? -1 : 1;
 #pragma unroll
     for (int i = 0; i < kChunk; i += 2) {
-      const float4 turn = turns ? table[i / 2] : make_float4(1, 0, 1, 0);
-      chunk[i] = fmaf(sign * shuffle_from(chunk[i], partner), turn.y, chunk[i] * turn.x);
-      chunk[i + 1] = fmaf(sign * shuffle_from(chunk[i + 1], partner), turn.w, chunk[i + 1] * turn.z);
+      const float4 two = turns ? table[i / 2] : make_float4(1, 0, 1, 0);
+      const auto turn = [&](float& value, float cosine, float sine) {
+        value = fmaf(shuffle_from(value, partner), is_first ? -sine : sine, value * cosine);
+      };
+      turn(q[i], two.x, two.y), turn(q[i + 1], two.z, two.w);
+      turn(k[i], two.x, two.y), turn(k[i + 1], two.z, two.w);
     }
-    return chunk;
+  }
+
+ private:
+  __device__ __forceinline__ void normalize_head(Chunk& chunk, const float* gain) const {
+    const float squares = reduce_lanes<Sum>(sum_of_squares(chunk), head_dim / kChunk);
+    const float inverse_rms = rsqrtf(__fdividef(squares, head_dim) + eps);
+    const Chunk gains = load_f32_chunk(gain);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) chunk[i] = normalize(chunk[i], inverse_rms, gains[i], KeepF32{});
   }
 };
 

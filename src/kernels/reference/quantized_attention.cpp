@@ -20,7 +20,8 @@ void subtract_sampled_mean(const Tensor& k) {
   for (int64_t d = 0; d < k.cols(); ++d) {
     double sum = 0;
     for (int64_t sample = 0; sample < samples; ++sample) sum += k.row<float>(sampled_row(sample, k.rows()))[d];
-    for (int64_t row = 0; row < k.rows(); ++row) k.row<float>(row)[d] -= static_cast<float>(sum / static_cast<double>(samples));
+    for (int64_t row = 0; row < k.rows(); ++row)
+      k.row<float>(row)[d] -= static_cast<float>(sum / static_cast<double>(samples));
   }
 }
 
@@ -28,7 +29,8 @@ void round_rows_to_int8(const Tensor& x) {
   for (int64_t row = 0; row < x.rows(); ++row) {
     auto* values = x.row<float>(row);
     const Int8Scale scale(amax_of(values, x.cols()));
-    for (int64_t d = 0; d < x.cols(); ++d) values[d] = static_cast<float>(static_cast<int8_t>(scale.encode(values[d]))) * scale.scale;
+    for (int64_t d = 0; d < x.cols(); ++d)
+      values[d] = static_cast<float>(static_cast<int8_t>(scale.encode(values[d]))) * scale.scale;
   }
 }
 
@@ -61,7 +63,8 @@ std::vector<double> e4m3_weights(const std::vector<double>& logits) {
   double offset = 0;
   for (int64_t first = (keys - 1) / kKeyTile * kKeyTile, done = 0; first >= 0; first -= kKeyTile, ++done) {
     const int64_t end = std::min(keys, first + kKeyTile);
-    const double peak = std::rint(kBytesPerDoubling * std::max(0.0, *std::max_element(logits.begin() + first, logits.begin() + end)));
+    const double peak =
+        std::rint(kBytesPerDoubling * std::max(0.0, *std::max_element(logits.begin() + first, logits.begin() + end)));
     if (done % kTilesPerWindow == 0 || peak + offset > kHighestByte) offset = kPeakByte - peak;
     for (int64_t key = first; key < end; ++key) {
       const auto byte = static_cast<uint8_t>(std::max(0.0, std::rint(kBytesPerDoubling * logits[key] + offset)));
@@ -73,7 +76,8 @@ std::vector<double> e4m3_weights(const std::vector<double>& logits) {
 
 void attend(const float* q, const Tensor& k, const Tensor& v, AttentionMode mode, float* out) {
   std::vector<double> logits(k.rows());
-  for (int64_t key = 0; key < k.rows(); ++key) logits[key] = dot(q, k.row<float>(key), k.cols()) * std::numbers::log2e / std::sqrt(k.cols());
+  for (int64_t key = 0; key < k.rows(); ++key)
+    logits[key] = dot(q, k.row<float>(key), k.cols()) * std::numbers::log2e / std::sqrt(k.cols());
   const std::vector<double> weights = mode == AttentionMode::int8_fp8 ? e4m3_weights(logits) : exact_weights(logits);
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   std::vector<double> sums(v.cols());
@@ -97,7 +101,9 @@ Tensor quantized_attention(const Heads& heads, AttentionMode mode, ThreadPool& t
     round_rows_to_int8(q);
     round_rows_to_int8(k);
     if (mode == AttentionMode::int8_fp8) round_channels_to_e4m3(v);
-    threads.run(q.rows(), [&](int64_t row, int /*worker*/) { attend(q.row<float>(row), k, v, mode, out.row<float>(row) + head * heads.head_dim); });
+    threads.run(q.rows(), [&](int64_t row, int /*worker*/) {
+      attend(q.row<float>(row), k, v, mode, out.row<float>(row) + head * heads.head_dim);
+    });
   }
   return out;
 }

@@ -30,7 +30,7 @@ std::vector<RowSource> producers(int64_t rows, int64_t cols, DType dtype, Device
 class PrepareOp : public BackendTest {};
 
 TEST_P(PrepareOp, QuantisersGiveTheCodesAndScalesOfTheReference) {
-  for (const int64_t cols : {32, 48, 576, 17408}) {
+  for (const int64_t cols : {32, 48, 576, 17408, 33024}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       const Tensor x = random_normal({4, cols}, dtype);
       copy(Tensor::zeros({1, cols}, dtype), x.slice_rows(1, 2));
@@ -57,7 +57,7 @@ TEST_P(PrepareOp, AppliesChannelScalesAndAStoredGlobalScale) {
 }
 
 TEST_P(PrepareOp, ProducersMatchTheReference) {
-  for (const int64_t cols : {5, 40, 576, 17408}) {
+  for (const int64_t cols : {5, 40, 576, 17408, 33024}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       const std::vector<RowSource> actual = producers(6, cols, dtype, device());
       const std::vector<RowSource> expected = producers(6, cols, dtype, Device::cpu());
@@ -72,7 +72,7 @@ TEST_P(PrepareOp, ProducersMatchTheReference) {
 }
 
 TEST_P(PrepareOp, FusedProducersGiveTheBitsOfTwoPasses) {
-  for (const int64_t cols : {96, 1376, 17408}) {
+  for (const int64_t cols : {96, 1376, 33024}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       for (const RowSource& source : producers(3, cols, dtype, device())) {
         const Tensor rows = ops::materialize(ctx(), source);

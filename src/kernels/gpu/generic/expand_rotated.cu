@@ -12,11 +12,13 @@ struct WeightRow {
   const MatrixView& w;
   int64_t row;
 
-  __device__ WeightRow(const MatrixView& w, int64_t row, int /*col*/) : w(w), row(row) {}
-  __device__ Chunk first(int col) const { return at(col); }
-  __device__ Chunk at(int col) const { return col < w.cols ? load_fp4_chunk(w, row, col) : Chunk{}; }
-  __device__ void finish(const SinkArgs& sink, int col) const {
-    if (col == 0) sink.row_scales[row] *= w.global_scales[row];
+  __device__ WeightRow(const MatrixView& w, int64_t row) : w(w), row(row) {}
+  __device__ Chunk load(int col) const { return col < w.cols ? load_fp4_chunk(w, row, col) : Chunk{}; }
+  __device__ static bool needs_squares() { return false; }
+  __device__ static void measure(float /*squares*/) {}
+  __device__ static void produce(Chunk& /*chunk*/, int /*col*/) {}
+  __device__ void finish(const SinkArgs& sink) const {
+    if (threadIdx.x == 0) sink.row_scales[row] *= w.global_scales[row];
   }
 };
 

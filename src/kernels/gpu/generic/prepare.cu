@@ -7,7 +7,7 @@ namespace halfbyte::kernels {
 namespace {
 
 // A block asks L2 for the row that starts about one wave of blocks later. Measured on an H100 at H3's widths.
-constexpr int kPrefetchRows = 384;
+constexpr int kPrefetchRows = 512;
 
 struct ProducerArgs {
   RowSource::Kind kind;
@@ -24,52 +24,32 @@ class ProducedRow {
  public:
   using Args = ProducerArgs;
 
-  __device__ ProducedRow(const Args& args, int64_t row, int col) : args_(args), row_(row), first_(load(col)) {
-    if (col < args.cols && row + kPrefetchRows < gridDim.x) {
-      prefetch_to_l2(args.x.at<Element>(row + kPrefetchRows, col));
-      if (args.kind == RowSource::Kind::swiglu)
-        prefetch_to_l2(args.x.at<Element>(row + kPrefetchRows, args.cols + col));
-    }
-    if (args.kind != RowSource::Kind::norm) return;
-    float squares = sum_of_squares(first_);
+  __device__ ProducedRow(const Args& args, int64_t row)
+      : args_(args), row_(row), entry_(args.scale ? args.table_rows[row] : 0) {
+    const int width = args.kind == RowSource::Kind::swiglu ? 2 * args.cols : args.cols;
+    if (row + kPrefetchRows >= gridDim.x) return;
 #pragma unroll 1
-    for (int later = col + blockDim.x * kChunk; later < args.cols; later += blockDim.x * kChunk)
-      squares += sum_of_squares(load(later));
-    inverse_rms_ = 1 / sqrtf(reduce_block<Sum>(squares) / args.cols + args.eps);
-  }
-
-  __device__ Chunk first(int col) const { return produce(first_, col); }
-  __device__ Chunk at(int col) const { return produce(load(col), col); }
-  __device__ void finish(const SinkArgs& /*sink*/, int /*col*/) const {}
-
- private:
-  static constexpr bool kIsBf16 = !std::is_same_v<Round, KeepF32>;
-  using Element = std::conditional_t<kIsBf16, uint16_t, float>;
-
-  __device__ static Rows typed(Rows rows) {
-    rows.is_bf16 = kIsBf16;
-    return rows;
+    for (int col = threadIdx.x * kPrefetchCols; col < width; col += blockDim.x * kPrefetchCols)
+      prefetch_to_l2(args.x.at<Element>(row + kPrefetchRows, col));
   }
 
   __device__ Chunk load(int col) const { return col < args_.cols ? typed(args_.x).load_chunk(row_, col) : Chunk{}; }
+  __device__ bool needs_squares() const { return args_.kind == RowSource::Kind::norm; }
+  __device__ void measure(float squares) {
+    inverse_rms_ = 1 / sqrtf(reduce_block<Sum>(squares) / args_.cols + args_.eps);
+  }
+  __device__ void finish(const SinkArgs& /*sink*/) const {}
 
-  __device__ Chunk produce(Chunk x, int col) const {
-    if (col >= args_.cols) return x;
+  __device__ void produce(Chunk& x, int col) const {
+    if (col >= args_.cols) return;
     if (args_.kind == RowSource::Kind::swiglu) {
       const Chunk value = typed(args_.x).load_chunk(row_, args_.cols + col);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) x[i] = swiglu(x[i], value[i], Round{});
     }
     if (args_.kind == RowSource::Kind::norm) {
-      const Chunk gain = load_f32_chunk(args_.gain + col);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) x[i] = normalize(x[i], inverse_rms_, gain[i], Round{});
-    }
-    if (args_.scale) {
-      const Chunk scale = typed(args_.scale).load_chunk(args_.table_rows[row_], col);
-      const Chunk shift = typed(args_.shift).load_chunk(args_.table_rows[row_], col);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) x[i] = modulate(x[i], scale[i], shift[i], Round{});
+      for (int i = 0; i < kChunk; i += 8) normalize_eight(&x[i], col + i);
     }
     if (args_.kept) typed(args_.kept).store_chunk(row_, col, x);
     if (args_.channel_scales != nullptr) {
@@ -77,12 +57,50 @@ class ProducedRow {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) x[i] = Round{}(x[i] * scales[i]);
     }
-    return x;
+  }
+
+ private:
+  static constexpr bool kIsBf16 = !std::is_same_v<Round, KeepF32>;
+  using Element = std::conditional_t<kIsBf16, uint16_t, float>;
+  static constexpr int kPrefetchCols = 64 / sizeof(Element);
+
+  __device__ static Rows typed(Rows rows) {
+    rows.is_bf16 = kIsBf16;
+    return rows;
+  }
+
+  /// The norm and its modulation. In bf16 the modulation runs on pairs, which round as `modulate` does.
+  __device__ __forceinline__ void normalize_eight(float* x, int col) const {
+    const float4 low = *reinterpret_cast<const float4*>(args_.gain + col),
+                 high = *reinterpret_cast<const float4*>(args_.gain + col + 4);
+    const float gains[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] = normalize(x[i], inverse_rms_, gains[i], KeepF32{});
+    if (kIsBf16 && args_.scale) {
+      constexpr uint32_t kOnes = 0x3F803F80;
+      const uint4 scale = *reinterpret_cast<const uint4*>(args_.scale.at<Element>(entry_, col));
+      const uint4 shift = *reinterpret_cast<const uint4*>(args_.shift.at<Element>(entry_, col));
+      const uint32_t scales[] = {scale.x, scale.y, scale.z, scale.w}, shifts[] = {shift.x, shift.y, shift.z, shift.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t pair = add_bf16_pairs(
+            multiply_bf16_pairs(pack_bf16(x[2 * i], x[2 * i + 1]), add_bf16_pairs(kOnes, scales[i])), shifts[i]);
+        x[2 * i] = low_bf16(pair), x[2 * i + 1] = high_bf16(pair);
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      x[i] = Round{}(x[i]);
+      if (args_.scale)
+        x[i] =
+            modulate(x[i], *args_.scale.at<float>(entry_, col + i), *args_.shift.at<float>(entry_, col + i), Round{});
+    }
   }
 
   const Args& args_;
   int64_t row_;
-  Chunk first_;
+  int entry_;
   float inverse_rms_ = 0;
 };
 

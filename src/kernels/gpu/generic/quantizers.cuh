@@ -1,4 +1,4 @@
-// One kernel computes a row and stores it in a recipe's form. A block takes a row and a thread one chunk of it, so
+// One kernel computes a row and stores it in a recipe's form. A block takes a row and a thread two chunks of it, so
 // the row crosses memory once. A source makes the chunks and a sink stores them; since every pairing runs this same
 // code, fused and unfused passes give the same bits.
 #pragma once
@@ -120,44 +120,69 @@ struct QuantizeArgs {
 };
 
 constexpr int kMostQuantizerThreads = 1024;
+constexpr int kChunksPerThread = 2;
 
-/// A `Source` is made by the whole block for its row; `first` then gives each thread's first chunk, `at` a later one,
-/// and both give zeros past the row's end. Later chunks, of rows over 16,384 long, are computed twice.
+// A `Source` is made for one row. `load` gives a chunk as stored, or zeros past the row's end; the whole block hands
+// `measure` each thread's sum of their squares if it `needs_squares`; and `produce` finishes a loaded chunk.
+
 template <class Source, class Sink>
 __global__ void __launch_bounds__(kMostQuantizerThreads)
     quantize_rows(const __grid_constant__ QuantizeArgs<Source> args) {
   await_earlier_kernels();
-  const int64_t row = blockIdx.x;
-  const int col = threadIdx.x * kChunk;
-  const int span = blockDim.x * kChunk;
-  Source source(args.source, row, col);
-  const auto later = [&](int offset) {
-    Chunk chunk = source.at(offset + col);
-    Sink::transform(chunk);
-    return chunk;
-  };
-  Chunk first = source.first(col);
-  Sink::transform(first);
+  Source source(args.source, blockIdx.x);
+  const auto col = [](int i) { return static_cast<int>(i * blockDim.x + threadIdx.x) * kChunk; };
+  Chunk chunks[kChunksPerThread];
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) chunks[i] = source.load(col(i));
+  if (source.needs_squares()) source.measure(sum_of_squares(chunks[0]) + sum_of_squares(chunks[1]));
   float amax = 0;
-  if constexpr (Sink::kNeedsRowAmax) {
-    amax = amax_of(first);
-#pragma unroll 1
-    for (int offset = span; offset < args.sink.cols; offset += span)
-      amax = device_grow_amax(amax, amax_of(later(offset)));
-    amax = reduce_block<Amax>(amax);
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    source.produce(chunks[i], col(i));
+    Sink::transform(chunks[i]);
+    amax = device_grow_amax(amax, amax_of(chunks[i]));
   }
-  Sink::store(args.sink, row, col, first, amax);
+  if (Sink::kNeedsRowAmax) amax = reduce_block<Amax>(amax);
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) Sink::store(args.sink, blockIdx.x, col(i), chunks[i], amax);
+  source.finish(args.sink);
+}
+
+/// Rows too long for a block's registers are read again for each pass.
+template <class Source, class Sink>
+__global__ void __launch_bounds__(kMostQuantizerThreads)
+    quantize_long_rows(const __grid_constant__ QuantizeArgs<Source> args) {
+  await_earlier_kernels();
+  Source source(args.source, blockIdx.x);
+  const auto end = static_cast<int>(round_up(args.sink.cols, kMostQuantizerThreads * kChunk));
+  if (source.needs_squares()) {
+    float squares = 0;
 #pragma unroll 1
-  for (int offset = span; offset < args.sink.cols; offset += span)
-    Sink::store(args.sink, row, offset + col, later(offset), amax);
-  source.finish(args.sink, col);
+    for (int col = threadIdx.x * kChunk; col < end; col += kMostQuantizerThreads * kChunk)
+      squares += sum_of_squares(source.load(col));
+    source.measure(squares);
+  }
+  float amax = 0;
+#pragma unroll 1
+  for (int pass = Sink::kNeedsRowAmax ? 0 : 1; pass < 2; ++pass) {
+#pragma unroll 1
+    for (int col = threadIdx.x * kChunk; col < end; col += kMostQuantizerThreads * kChunk) {
+      Chunk chunk = source.load(col);
+      source.produce(chunk, col);
+      Sink::transform(chunk);
+      if (pass == 0) amax = device_grow_amax(amax, amax_of(chunk));
+      if (pass == 1) Sink::store(args.sink, blockIdx.x, col, chunk, amax);
+    }
+    if (pass == 0) amax = reduce_block<Amax>(amax);
+  }
+  source.finish(args.sink);
 }
 
 template <class Source, class Sink>
 void launch_quantizer(Context& ctx, int64_t rows, const typename Source::Args& source, const SinkArgs& sink) {
-  const auto threads =
-      static_cast<int>(std::min<int64_t>(kMostQuantizerThreads, round_up(sink.cols / kChunk, kWarpSize)));
-  launch(ctx, quantize_rows<Source, Sink>, {.blocks_x = rows, .threads = threads}, QuantizeArgs<Source>{source, sink});
+  const auto threads = static_cast<int>(round_up(ceil_div(sink.cols, kChunksPerThread * kChunk), kWarpSize));
+  launch(ctx, threads <= kMostQuantizerThreads ? quantize_rows<Source, Sink> : quantize_long_rows<Source, Sink>,
+         {.blocks_x = rows, .threads = std::min(threads, kMostQuantizerThreads)}, QuantizeArgs<Source>{source, sink});
 }
 
 }  // namespace halfbyte::kernels

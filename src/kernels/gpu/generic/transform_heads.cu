@@ -23,9 +23,8 @@ __global__ void __launch_bounds__(kThreads) transform_chunks(const TransformArgs
   const int channel = col & (args.transform.head_dim - 1);
   Chunk q = col < args.q_cols ? args.q.load_chunk(row, col) : Chunk{};
   Chunk k = col < args.k_cols ? args.k.load_chunk(row, col) : Chunk{};
-  q = args.transform.apply(q, args.transform.q_gain, row, channel);
+  args.transform.apply(q, k, row, channel);
   if (col < args.q_cols) args.q.store_chunk(row, col, q);
-  k = args.transform.apply(k, args.transform.k_gain, row, channel);
   if (col < args.k_cols) args.k.store_chunk(row, col, k);
 }
 

@@ -16,8 +16,11 @@ struct Inbox {
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
     if (threadIdx.x == 0) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\nmbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-                   "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)), "r"(expected_slots * 8) : "memory");
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;\nmbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+          "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
+          "r"(expected_slots * 8)
+          : "memory");
     }
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -34,9 +37,13 @@ struct Inbox {
     if (blocks == 1) slots[slot] = value;
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
-    asm volatile("{\n.reg .b32 slot, barrier;\nmapa.shared::cluster.u32 slot, %0, %2;\nmapa.shared::cluster.u32 barrier, %1, %2;\n"
-                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, [barrier];\n}"
-                 ::"r"(shared_address(&slots[slot])), "r"(shared_address(&barrier)), "r"(block), "f"(value.x), "f"(value.y) : "memory");
+    asm volatile(
+        "{\n.reg .b32 slot, barrier;\nmapa.shared::cluster.u32 slot, %0, %2;\nmapa.shared::cluster.u32 barrier, %1, "
+        "%2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, [barrier];\n}" ::"r"(
+            shared_address(&slots[slot])),
+        "r"(shared_address(&barrier)), "r"(block), "f"(value.x), "f"(value.y)
+        : "memory");
 #endif
   }
 
@@ -44,8 +51,10 @@ struct Inbox {
     if (blocks == 1) __syncthreads();
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
-    asm volatile("{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0;\n@!done bra again;\n}"
-                 ::"r"(shared_address(&barrier)) : "memory");
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0;\n@!done bra again;\n}" ::
+            "r"(shared_address(&barrier))
+        : "memory");
 #endif
   }
 };

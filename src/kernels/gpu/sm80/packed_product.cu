@@ -5,7 +5,6 @@
 // its own with no block-wide barrier. On Hopper a cluster of blocks splits them further, so that a narrow layer still
 // fills the card, and the first loads start while the previous kernel is ending.
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/epilogue.cuh"
@@ -114,11 +113,13 @@ class WarpProduct {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const int row = (blockIdx.y * kGroups + group) * kGroupRows + lane_ / 4;
-      x_[group] = reinterpret_cast<const uint4*>(args.x.at<uint16_t>(min(row, static_cast<int>(args.epilogue.out_rows) - 1), first_col));
+      x_[group] = reinterpret_cast<const uint4*>(
+          args.x.at<uint16_t>(min(row, static_cast<int>(args.epilogue.out_rows) - 1), first_col));
     }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      codes_[i] = static_cast<const uint4*>(args.w.codes) + (int64_t{tiles[i]} * steps + first_step) * kWarpSize + lane_;
+      codes_[i] =
+          static_cast<const uint4*>(args.w.codes) + (int64_t{tiles[i]} * steps + first_step) * kWarpSize + lane_;
 #pragma unroll
       for (int r = 0; r < 4 && kRoundsToE4m3; ++r) {
         const float unit = args.w.e4m3_units[min(int64_t{tiles[i]} * kTileRows + lane_ / 4 * 4 + r, args.w.rows - 1)];
@@ -126,7 +127,8 @@ class WarpProduct {
       }
     }
     const int scale_tile = lane_ / kScaleCopies % kTiles == 0 ? tiles[0] : tiles[1];
-    scales_ = static_cast<const uint4*>(args.w.block_scales) + (int64_t{scale_tile} * steps + first_step) * (kScaleCopies / kSteps) + lane_ % kScaleCopies;
+    scales_ = static_cast<const uint4*>(args.w.block_scales) +
+              (int64_t{scale_tile} * steps + first_step) * (kScaleCopies / kSteps) + lane_ % kScaleCopies;
 #pragma unroll
     for (int ahead = 0; ahead < kStages - 1; ++ahead) start_next_copy(ring_[ahead]);
   }
@@ -179,11 +181,13 @@ class WarpProduct {
 #pragma unroll
     for (int i = 0; i < kTiles * kSteps; ++i) {
       const int tile = i / kSteps, step = i % kSteps;
-      copy_async(&target.codes[tile][step][swizzled(lane_ / 8, lane_ % 8)], codes_[tile] + step * kWarpSize, step < steps_to_copy_);
+      copy_async(&target.codes[tile][step][swizzled(lane_ / 8, lane_ % 8)], codes_[tile] + step * kWarpSize,
+                 step < steps_to_copy_);
     }
     const int part = lane_ % kScaleCopies;
     if (lane_ < kTiles * kScaleCopies) {
-      copy_async(reinterpret_cast<uint4*>(target.scales[lane_ / kScaleCopies]) + part, scales_, part / (kScaleCopies / kSteps) < steps_to_copy_);
+      copy_async(reinterpret_cast<uint4*>(target.scales[lane_ / kScaleCopies]) + part, scales_,
+                 part / (kScaleCopies / kSteps) < steps_to_copy_);
     }
     commit_copies();
 #pragma unroll
@@ -198,7 +202,8 @@ class WarpProduct {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) inputs.columns[step][group] = step * kTileCols < cols_to_load_ ? x_[group][step * kLoadsPerStep] : uint4{};
+      for (int step = 0; step < kSteps; ++step)
+        inputs.columns[step][group] = step * kTileCols < cols_to_load_ ? x_[group][step * kLoadsPerStep] : uint4{};
       x_[group] += kSteps * kLoadsPerStep;
     }
     cols_to_load_ -= kStageCols;
@@ -210,7 +215,8 @@ class WarpProduct {
 #pragma unroll
     for (int i = 0; i < kSteps * kGroups; ++i) {
       uint4& x = inputs.columns[i / kGroups][i % kGroups];
-      x = make_uint4(__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632), __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632));
+      x = make_uint4(__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632), __byte_perm(x.y, x.w, 0x5410),
+                     __byte_perm(x.y, x.w, 0x7632));
     }
     return inputs;
   }
@@ -261,7 +267,8 @@ struct Share {
   int split, first_row, sums;
   int tiles[kTiles];  ///< the second lies half the matrix after the first, where SwiGLU finds its value
 
-  __device__ Share(const PackedArgs& args, int most_rows) : split(blockIdx.x % args.splits), first_row(blockIdx.y * most_rows) {
+  __device__ Share(const PackedArgs& args, int most_rows)
+      : split(blockIdx.x % args.splits), first_row(blockIdx.y * most_rows) {
     sums = min(most_rows, static_cast<int>(args.epilogue.out_rows) - first_row) * kTileRows;
     tiles[0] = blockIdx.x / args.splits;
     tiles[1] = tiles[0] + static_cast<int>(ceil_div(args.w.rows, kTiles * kTileRows));
@@ -295,7 +302,8 @@ __device__ void finish_sums(const PackedArgs& args, const Share& share, const St
     const int n[] = {share.tiles[0] * kTileRows + row, share.tiles[1] * kTileRows + row};
     const auto output = [&](int tile, float value) {
       if (n[tile] >= args.w.rows) return 0.0F;
-      return epilogue.scaled_output(m, n[tile], value * factor * shared.w_scales[tile][row], epilogue.branch(m, n[tile]));
+      return epilogue.scaled_output(m, n[tile], value * factor * shared.w_scales[tile][row],
+                                    epilogue.branch(m, n[tile]));
     };
     const float y[] = {output(0, sum.x), output(1, sum.y)};
     if (n[0] < epilogue.out_cols) epilogue.store(m, n[0], epilogue.swiglu ? swiglu(y[0], y[1], epilogue.out) : y[0]);
@@ -303,18 +311,22 @@ __device__ void finish_sums(const PackedArgs& args, const Share& share, const St
   }
 }
 
-template <Format kFormat, int kGroups, bool kRoundsToE4m3>
-__global__ void __launch_bounds__(kThreads, kGroups > 2 ? 2 : kGroups == 2 ? 4 : 5) multiply_packed(const __grid_constant__ PackedArgs args) {
+/// `kResident` blocks fit a multiprocessor.
+template <Format kFormat, int kGroups, bool kRoundsToE4m3, int kResident>
+__global__ void __launch_bounds__(kThreads, kResident) multiply_packed(const __grid_constant__ PackedArgs args) {
   __shared__ SharedStorage<kGroups> shared;
   const Share share(args, kGroups * kGroupRows);
   const int warp = threadIdx.x / kWarpSize;
   const int last_row = static_cast<int>(args.w.rows) - 1;
-  shared.inbox.open(args.splits, ((share.sums - share.split + args.splits - 1) * args.split_reciprocal >> 16) * args.splits);
-  WarpProduct<kFormat, kGroups, kRoundsToE4m3> product(args, {share.tiles[0], min(share.tiles[1], last_row / kTileRows)},
-                                                       share.split * kWarps + warp, args.splits * kWarps, shared.rings[warp]);
+  shared.inbox.open(args.splits,
+                    ((share.sums - share.split + args.splits - 1) * args.split_reciprocal >> 16) * args.splits);
+  WarpProduct<kFormat, kGroups, kRoundsToE4m3> product(
+      args, {share.tiles[0], min(share.tiles[1], last_row / kTileRows)}, share.split * kWarps + warp,
+      args.splits * kWarps, shared.rings[warp]);
   if (warp < kTiles) {
     const int row = threadIdx.x % kTileRows;
-    shared.w_scales[warp][row] = args.w.global_scales[min((warp == 0 ? share.tiles[0] : share.tiles[1]) * kTileRows + row, last_row)];
+    shared.w_scales[warp][row] =
+        args.w.global_scales[min((warp == 0 ? share.tiles[0] : share.tiles[1]) * kTileRows + row, last_row)];
   }
   await_earlier_kernels();
   product.run();
@@ -325,24 +337,27 @@ __global__ void __launch_bounds__(kThreads, kGroups > 2 ? 2 : kGroups == 2 ? 4 :
   finish_sums(args, share, shared, Decoder<kFormat>::kFactor);
 }
 
-using Kernel = void (*)(PackedArgs);
+struct Variant {
+  void (*kernel)(PackedArgs);
+  int groups;
+  int resident;
+};
 
 template <Format kFormat, bool kRoundsToE4m3>
-Kernel kernel_for(int groups) {
-  if (groups == 1) return multiply_packed<kFormat, 1, kRoundsToE4m3>;
-  return groups == 2 ? multiply_packed<kFormat, 2, kRoundsToE4m3> : multiply_packed<kFormat, 4, kRoundsToE4m3>;
+Variant choose_variant(int64_t rows, int64_t pairs, int multiprocessors) {
+  if (rows <= kGroupRows) return {multiply_packed<kFormat, 1, kRoundsToE4m3, 5>, 1, 5};
+  if (rows > 2 * kGroupRows) return {multiply_packed<kFormat, 4, kRoundsToE4m3, 3>, 4, 3};
+  // With fewer registers a block waits longer for x. That pays only where it saves a second wave of blocks.
+  if (pairs > 4 * multiprocessors && pairs <= 5 * multiprocessors)
+    return {multiply_packed<kFormat, 2, kRoundsToE4m3, 5>, 2, 5};
+  return {multiply_packed<kFormat, 2, kRoundsToE4m3, 4>, 2, 4};
 }
 
-/// The most splits that keep all blocks resident at once and leave each warp a few stages. It does not depend on the
-/// rows, so a row's result does not depend on its batch.
-int choose_splits(int64_t pairs, int64_t cols, int multiprocessors) {
-  if (const char* forced = std::getenv("HB_SPLITS")) return std::atoi(forced);  // TUNING
-  constexpr int kBlocksPerMultiprocessor = 5;
-  int splits = 1;
-  while (splits < kMostSplits && pairs * splits * 2 <= multiprocessors * kBlocksPerMultiprocessor &&
-         cols >= splits * 2 * kWarps * 2 * kStageCols)
-    splits *= 2;
-  return splits;
+/// The most splits that keep all blocks resident at once and leave each warp a few stages.
+int choose_splits(int64_t blocks, int64_t cols, int resident_blocks) {
+  // Whole clusters leave gaps: an H100 holds about 87% as many blocks in them.
+  const int64_t fitting = resident_blocks * 87 / 100 / blocks;
+  return static_cast<int>(std::clamp<int64_t>(std::min(fitting, cols / (kWarps * 2 * kStageCols)), 1, kMostSplits));
 }
 
 }  // namespace
@@ -350,24 +365,25 @@ int choose_splits(int64_t pairs, int64_t cols, int multiprocessors) {
 void sm80::packed_product(Context& ctx, const Product& product) {
   const auto& [x, w, epilogue, out] = product;
   ctx.note_use("sm80.packed_product");
-  const int groups = x.rows <= kGroupRows ? 1 : x.rows <= 2 * kGroupRows ? 2 : 4;
   const bool is_e4m3 = x.recipe == Recipe::e4m3_token;
-  const Kernel kernel =
-      w.format == Format::nvfp4
-          ? (is_e4m3 ? kernel_for<Format::nvfp4, true>(groups) : kernel_for<Format::nvfp4, false>(groups))
-          : (is_e4m3 ? kernel_for<Format::mxfp4, true>(groups) : kernel_for<Format::mxfp4, false>(groups));
+  const auto choose = w.format == Format::nvfp4
+                          ? (is_e4m3 ? choose_variant<Format::nvfp4, true> : choose_variant<Format::nvfp4, false>)
+                          : (is_e4m3 ? choose_variant<Format::mxfp4, true> : choose_variant<Format::mxfp4, false>);
+  const int multiprocessors = ctx.card().multiprocessors;
+  const int64_t pairs = ceil_div(w.rows, kTiles * kTileRows);
+  const Variant variant = choose(x.rows, pairs, multiprocessors);
+  const int64_t passes = ceil_div(x.rows, variant.groups * kGroupRows);
+  const bool has_clusters = has_hopper_code(ctx, reinterpret_cast<const void*>(variant.kernel));
+  const int splits = has_clusters ? choose_splits(pairs * passes, w.cols, variant.resident * multiprocessors) : 1;
   const DenseOperand wide = generic::widen(ctx, x, 0, x.rows, DType::bf16);
   const Tensor rows = aligned(ctx, wide.values);
-  const int64_t pairs = ceil_div(w.rows, kTiles * kTileRows);
-  const int splits = has_hopper_code(ctx, reinterpret_cast<const void*>(kernel))
-                         ? choose_splits(pairs, w.cols, ctx.card().multiprocessors)
-                         : 1;
-  launch(ctx, kernel,
-         {.blocks_x = pairs * splits,
-          .blocks_y = ceil_div(x.rows, groups * kGroupRows),
-          .threads = kThreads,
-          .cluster_x = splits},
-         PackedArgs{rows, w.view(), splits, static_cast<int>(ceil_div(1 << 16, splits)), {wide.scales, w.global_scales, epilogue, out}});
+  launch(ctx, variant.kernel,
+         {.blocks_x = pairs * splits, .blocks_y = passes, .threads = kThreads, .cluster_x = splits},
+         PackedArgs{rows,
+                    w.view(),
+                    splits,
+                    static_cast<int>(ceil_div(1 << 16, splits)),
+                    {wide.scales, w.global_scales, epilogue, out}});
 }
 
 }  // namespace halfbyte::kernels

@@ -4,8 +4,6 @@
 // A loading warp streams tiles of 128 keys and values, shared across a cluster. Each of three maths warpgroups holds
 // 64 queries; they take turns at the tensor cores, so that one's softmax runs under the others' products. Tiles go
 // from the last to the first, so only the opening one needs a mask.
-#include <cstdlib>
-
 #include "kernels/gpu/attention_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/softmax.cuh"
@@ -13,16 +11,15 @@
 namespace halfbyte::kernels::sm90 {
 namespace {
 
+constexpr int kCluster = 2;
 constexpr int kGroups = 3;
 constexpr int kMathsThreads = kGroups * kWarpgroupSize;
 constexpr int kQueries = 64 * kGroups;
 
-template <AttentionMode kMode, int kTurnKind, int kClusterSize = 2>
+template <AttentionMode kMode>
 struct Tiling {
   static constexpr bool kInt8Scores = kMode != AttentionMode::exact;
   static constexpr bool kFp8Values = kMode == AttentionMode::int8_fp8;
-  static constexpr int kTurns = kTurnKind;
-  static constexpr int kCluster = kClusterSize;
   static constexpr int kQkBoxes = kInt8Scores ? 1 : 2;
   static constexpr int kValueBoxes = kFp8Values ? 1 : 2;
   static constexpr int kStages = kInt8Scores ? 3 : 2;
@@ -36,7 +33,7 @@ struct SharedStorage {
   Box<kKeyTile> v[Tile::kStages][Tile::kValueBoxes];
   typename Tile::Softmax::Storage softmax;
   float4 k_scales[Tile::kStages][kKeyTile / 4];
-  Ring<Tile::kStages, Tile::kCluster> k_ring, v_ring;
+  Ring<Tile::kStages, kCluster> ring;  ///< a stage is the keys of one tile and the values of the tile before
   Barrier q_filled;
 };
 
@@ -55,14 +52,14 @@ struct AttentionArgs {
 };
 
 /// Each block of the cluster loads its share of the rows for all.
-template <class Tile, int kBoxes>
+template <int kBoxes>
 __device__ void load_tile(Box<kKeyTile> (&boxes)[kBoxes], const OperandMap& operand, int head, int tile,
                           Barrier& filled) {
-  const int first = blockIdx.x % Tile::kCluster * (kKeyTile / Tile::kCluster);
+  const int first = blockIdx.x % kCluster * (kKeyTile / kCluster);
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box) {
-    load_box<Tile::kCluster>(boxes[box].pieces[first], operand.map, head * operand.head_bytes + box * kBoxBytes,
-                             head * operand.head_rows + tile * kKeyTile + first, filled);
+    load_box<kCluster>(boxes[box].pieces[first], operand.map, head * operand.head_bytes + box * kBoxBytes,
+                       head * operand.head_rows + tile * kKeyTile + first, filled);
   }
 }
 
@@ -76,22 +73,16 @@ __device__ void load_tiles(const AttentionArgs& args, SharedStorage<Tile>& share
              head * args.q.head_rows + blockIdx.x * kQueries, shared.q_filled);
   }
   constexpr int kScaleBytes = Tile::kInt8Scores ? sizeof shared.k_scales[0] : 0;
-  Cursor<Tile::kStages> k_cursor, v_cursor;
-  // Keys run one tile ahead of values, as they are used.
-  for (int tile = args.tiles - 1; tile >= -1; --tile) {
-    if (tile >= 0) {
-      Barrier& filled = shared.k_ring.claim(k_cursor, sizeof shared.k[0] + kScaleBytes);
-      load_tile<Tile>(shared.k[k_cursor.stage], args.k, key_head, tile, filled);
-      if (Tile::kInt8Scores)
-        load_bytes(shared.k_scales[k_cursor.stage], args.k_scales + key_head * args.k.head_rows + tile * kKeyTile,
-                   kScaleBytes, filled);
-      k_cursor.advance();
-    }
-    if (tile + 1 < args.tiles) {
-      load_tile<Tile>(shared.v[v_cursor.stage], args.v, key_head, tile + 1,
-                      shared.v_ring.claim(v_cursor, sizeof shared.v[0]));
-      v_cursor.advance();
-    }
+  Cursor<Tile::kStages> cursor;
+  for (int tile = args.tiles - 1; tile >= -1; --tile, cursor.advance()) {
+    const bool has_keys = tile >= 0, has_values = tile + 1 < args.tiles;
+    Barrier& filled = shared.ring.claim(
+        cursor, (has_keys ? sizeof shared.k[0] + kScaleBytes : 0) + (has_values ? sizeof shared.v[0] : 0));
+    if (has_values) load_tile(shared.v[cursor.stage], args.v, key_head, tile + 1, filled);
+    if (has_keys) load_tile(shared.k[cursor.stage], args.k, key_head, tile, filled);
+    if (has_keys && Tile::kInt8Scores)
+      load_bytes(shared.k_scales[cursor.stage], args.k_scales + key_head * args.k.head_rows + tile * kKeyTile,
+                 kScaleBytes, filled);
   }
 }
 
@@ -105,11 +96,20 @@ class Attender {
   __device__ __forceinline__ void run() {
     if (group_ == kGroups - 1) pass_turn();
     shared_.q_filled.wait(0);
-    open();
-    for (int done = 1; done < args_.tiles; ++done) step(done);
-    shared_.v_ring.await(cursor_);
-    start_values();
-    end_values();
+    Scores scores = open();
+    for (int done = 1; done < args_.tiles; ++done) {
+      add_values(scores);
+      // The stored windows take many registers to join, so that comes before the next scores and outside the turn.
+      const bool ends_window = Tile::Softmax::kHasWindows && done % kTilesPerWindow == 0;
+      if (ends_window) {
+        pass_turn();
+        softmax_.end_window();
+      }
+      scores = score(!ends_window);
+      softmax_.make_room_for(scores);
+    }
+    add_values(scores);
+    pass_turn();
     if (group_ == 0) await_turn();
     softmax_.finish();
     store();
@@ -118,7 +118,9 @@ class Attender {
  private:
   using RawScores = Sums<std::conditional_t<Tile::kInt8Scores, int32_t, float>, kKeyTile>;
 
-  __device__ static int query(int h) { return blockIdx.x * kQueries + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * h; }
+  __device__ static int query(int h) {
+    return blockIdx.x * kQueries + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * h;
+  }
 
   /// What turns a score of row `h` into a base-2 logit. It is above zero, so that a masked score stays minus infinity.
   __device__ static float row_scale(const AttentionArgs& args, int h) {
@@ -127,43 +129,27 @@ class Attender {
     return device_grow_amax(0x1p-60F, q_scale * args.score_scale) / kKeyScaleFactor;
   }
 
-  __device__ void await_turn() const {
-    if (Tile::kTurns > 0) sync_named(1 + group_, 2 * kWarpgroupSize);
-  }
-  __device__ void pass_turn() const {
-    if (Tile::kTurns > 0) arrive_named(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupSize);
-  }
+  __device__ void await_turn() const { sync_named(1 + group_, 2 * kWarpgroupSize); }
+  __device__ void pass_turn() const { arrive_named(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupSize); }
 
-  __device__ __forceinline__ void open() {
-    RawScores raw;
-    shared_.k_ring.await(cursor_);
+  __device__ __forceinline__ Scores open() {
+    shared_.ring.await(cursor_);
     await_turn();
-    start_scores(raw);
-    pass_turn();
-    Scores scores = end_scores(raw);
+    Scores scores = score(true);
     const int valid = args_.keys - (args_.tiles - 1) * kKeyTile - threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) scores[i] = i / 4 * 8 + i % 2 < valid ? scores[i] : -INFINITY;
-    softmax_.weigh(scores);
+    softmax_.make_room_for(scores);
+    return scores;
   }
 
-  /// Adds the values of one tile and weighs the keys of the next.
-  __device__ __forceinline__ void step(int tiles_done) {
-    RawScores raw;
-    shared_.v_ring.await(cursor_);
-    await_turn();
-    start_values();
-    if (Tile::kTurns == 1) pass_turn();
-    const int value_stage = cursor_.stage;
-    cursor_.advance();
-    shared_.k_ring.await(cursor_);
-    end_values();
-    start_scores(raw);
-    if (Tile::kTurns == 2) pass_turn();
-    shared_.v_ring.release(value_stage);
-    softmax_.start_tile(tiles_done);
-    Scores scores = end_scores(raw);
+  __device__ __forceinline__ void add_values(const Scores& scores) {
     softmax_.weigh(scores);
+    shared_.ring.await(cursor_);
+    await_turn();
+    softmax_.start_values(shared_.v[cursor_.stage]);
+    await_mmas<0>();
+    softmax_.end_values();
   }
 
   __device__ __forceinline__ void start_scores(RawScores& raw) {
@@ -173,7 +159,8 @@ class Attender {
 #pragma unroll
     for (int step = 0; step < Tile::kQkBoxes * kStepsPerBox; ++step) {
       const int box = step / kStepsPerBox, byte = step % kStepsPerBox * 32;
-      const uint64_t a = advance(q, box * sizeof shared_.q[0] + byte), b = advance(k, box * sizeof(Box<kKeyTile>) + byte);
+      const uint64_t a = advance(q, box * sizeof shared_.q[0] + byte),
+                     b = advance(k, box * sizeof(Box<kKeyTile>) + byte);
       if constexpr (Tile::kInt8Scores) {
         mma_int8(raw, a, b, step > 0);
       } else {
@@ -183,7 +170,12 @@ class Attender {
     commit_mmas();
   }
 
-  __device__ __forceinline__ Scores end_scores(RawScores& raw) {
+  __device__ __forceinline__ Scores score(bool passes_turn) {
+    RawScores raw;
+    start_scores(raw);
+    if (passes_turn) pass_turn();
+    const float4* key_scales = &shared_.k_scales[cursor_.stage][threadIdx.x % 4];
+    float4 next = Tile::kInt8Scores ? key_scales[0] : float4{};
     await_mmas<0>();
     raw.pin();
     Scores scores;
@@ -192,22 +184,16 @@ class Attender {
     if constexpr (Tile::kInt8Scores) {
 #pragma unroll
       for (int run = 0; run < kKeyTile / 16; ++run) {
-        const float4 four = shared_.k_scales[cursor_.stage][4 * run + threadIdx.x % 4];
-        const float key_scales[] = {four.x, four.y, four.z, four.w};
+        const float four[] = {next.x, next.y, next.z, next.w};
+        if (run + 1 < kKeyTile / 16) next = key_scales[4 * (run + 1)];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) scores[place(i / 4, 4 * run + i % 4)] *= key_scales[i % 4];
+        for (int i = 0; i < 8; ++i) scores[place(i / 4, 4 * run + i % 4)] *= four[i % 4];
       }
       __syncwarp();
     }
-    shared_.k_ring.release(cursor_.stage);
+    shared_.ring.release(cursor_.stage);
+    cursor_.advance();
     return scores;
-  }
-
-  __device__ __forceinline__ void start_values() { softmax_.start_values(shared_.v[cursor_.stage]); }
-
-  __device__ __forceinline__ void end_values() {
-    await_mmas<0>();
-    softmax_.end_values();
   }
 
   __device__ __forceinline__ void store() const {
@@ -219,11 +205,13 @@ class Attender {
       for (int e = 0; e < 2 && Tile::kFp8Values; ++e) {
         const int col = blockIdx.y / args_.heads_per_key * kHeadDim + channel + e;
         scales[e] = args_.v_scales[col];
-        means[e] = args_.v_means[col] - static_cast<float>(args_.v_sums[col]) * __fdividef(0x1p-9F, args_.keys) * scales[e];
+        means[e] =
+            args_.v_means[col] - static_cast<float>(args_.v_sums[col]) * __fdividef(0x1p-9F, args_.keys) * scales[e];
       }
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const uint32_t pair = pack_bf16(fmaf(softmax_.output(h, i), scales[0], means[0]), fmaf(softmax_.output(h, i + 1), scales[1], means[1]));
+        const uint32_t pair = pack_bf16(fmaf(softmax_.output(h, i), scales[0], means[0]),
+                                        fmaf(softmax_.output(h, i + 1), scales[1], means[1]));
         if (query(h) < args_.queries) *args_.out.at<uint32_t>(query(h), (blockIdx.y * kHeadDim + channel) / 2) = pair;
       }
     }
@@ -232,17 +220,17 @@ class Attender {
   const AttentionArgs& args_;
   SharedStorage<Tile>& shared_;
   const int group_;
-  Cursor<Tile::kStages> cursor_;  ///< at the tile that was weighed last
+  Cursor<Tile::kStages> cursor_;
   typename Tile::Softmax softmax_;
 };
 
 template <class Tile>
-__global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1) attend_in_tiles(const __grid_constant__ AttentionArgs args) {
+__global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
+    attend_in_tiles(const __grid_constant__ AttentionArgs args) {
   static_assert(sizeof(SharedStorage<Tile>) <= kMostSharedBytes);
   auto& shared = shared_storage<SharedStorage<Tile>>();
   if (threadIdx.x == 0) {
-    shared.k_ring.init(4 * kGroups);
-    shared.v_ring.init(4 * kGroups);
+    shared.ring.init(4 * kGroups);
     shared.q_filled.init(1);
   }
   shared.softmax.init();
@@ -264,27 +252,30 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1) attend_in_t
 template <class Tile>
 void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out) {
   const auto map = [](const HeadMatrix& matrix, int box_rows) {
-    return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows), static_cast<int>(matrix.head_bytes)};
+    return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows),
+                      static_cast<int>(matrix.head_bytes)};
   };
-  const AttentionArgs args{map(operands.q, kQueries), map(operands.k, kKeyTile / Tile::kCluster), map(operands.v, kKeyTile / Tile::kCluster), out,
-                           operands.q_scales.data<float>(), operands.k_scales.data<float>(), operands.v_means.data<float>(), operands.v_scales.data<float>(),
+  const AttentionArgs args{map(operands.q, kQueries),
+                           map(operands.k, kKeyTile / kCluster),
+                           map(operands.v, kKeyTile / kCluster),
+                           out,
+                           operands.q_scales.data<float>(),
+                           operands.k_scales.data<float>(),
+                           operands.v_means.data<float>(),
+                           operands.v_scales.data<float>(),
                            operands.v_sums.data<int64_t>(),
-                           static_cast<int>(heads.q.rows()), static_cast<int>(heads.k.rows()), static_cast<int>(ceil_div(heads.k.rows(), kKeyTile)),
-                           static_cast<int>(heads.query_heads() / heads.key_heads()), log2_score_scale(kHeadDim)};
+                           static_cast<int>(heads.q.rows()),
+                           static_cast<int>(heads.k.rows()),
+                           static_cast<int>(ceil_div(heads.k.rows(), kKeyTile)),
+                           static_cast<int>(heads.query_heads() / heads.key_heads()),
+                           log2_score_scale(kHeadDim)};
   launch(ctx, attend_in_tiles<Tile>,
-         {.blocks_x = round_up(ceil_div(args.queries, kQueries), Tile::kCluster), .blocks_y = heads.query_heads(), .threads = kMathsThreads + kWarpgroupSize,
-          .shared_bytes = sizeof(SharedStorage<Tile>), .cluster_x = Tile::kCluster}, args);
-}
-
-template <AttentionMode kMode>
-void launch_variant(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out) {  // TUNING
-  const char* forced = std::getenv("HB_ATT");
-  switch (forced ? std::atoi(forced) : 2) {
-    case 0: return launch_tiles<Tiling<kMode, 0>>(ctx, heads, operands, out);
-    case 1: return launch_tiles<Tiling<kMode, 1>>(ctx, heads, operands, out);
-    case 2: return launch_tiles<Tiling<kMode, 2>>(ctx, heads, operands, out);
-    case 3: return launch_tiles<Tiling<kMode, 2, 1>>(ctx, heads, operands, out);
-  }
+         {.blocks_x = round_up(ceil_div(args.queries, kQueries), kCluster),
+          .blocks_y = heads.query_heads(),
+          .threads = kMathsThreads + kWarpgroupSize,
+          .shared_bytes = sizeof(SharedStorage<Tile>),
+          .cluster_x = kCluster},
+         args);
 }
 
 }  // namespace
@@ -294,13 +285,13 @@ void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands,
   switch (mode) {
     case AttentionMode::exact:
       ctx.note_use("sm90.attention_exact");
-      return launch_variant<AttentionMode::exact>(ctx, heads, operands, out);
+      return launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, operands, out);
     case AttentionMode::int8:
       ctx.note_use("sm90.attention_int8");
-      return launch_variant<AttentionMode::int8>(ctx, heads, operands, out);
+      return launch_tiles<Tiling<AttentionMode::int8>>(ctx, heads, operands, out);
     case AttentionMode::int8_fp8:
       ctx.note_use("sm90.attention_int8_fp8");
-      return launch_variant<AttentionMode::int8_fp8>(ctx, heads, operands, out);
+      return launch_tiles<Tiling<AttentionMode::int8_fp8>>(ctx, heads, operands, out);
   }
 }
 

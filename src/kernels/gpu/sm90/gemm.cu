@@ -5,7 +5,6 @@
 // outputs form a cluster, and each loads half of the weights for both. An adapter's branch is a few more bf16 stages
 // on the same ring, added to the scaled sums in the same registers.
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/launch.h"
@@ -23,6 +22,7 @@ constexpr int kRows = 64 * kMathsGroups;
 constexpr int kOutputs = 256;
 constexpr int kHalf = kOutputs / 2;
 constexpr int kStages = 4;
+constexpr int kBandTiles = 8;             // best of 4, 8 and 16 on an H100 at H3's shapes
 constexpr int kSlabCols = kBoxBytes / 2;  // results leave in slabs of 16 rows by this
 
 struct Stage {
@@ -44,7 +44,6 @@ struct GemmArgs {
   int outputs;
   int depth_stages, branch_stages;
   int row_tiles, output_tiles;  ///< a row tile is a whole cluster's
-  int band_tiles;
 };
 
 struct Tile {
@@ -53,11 +52,11 @@ struct Tile {
 
   // Tiles go down a band of rows before they go across, so the blocks at work share operands that stay in L2.
   __device__ Tile(const GemmArgs& args, int index) {
-    const int band = index / (args.band_tiles * args.output_tiles);
-    const int within = index - band * args.band_tiles * args.output_tiles;
-    const int height = min(args.band_tiles, args.row_tiles - band * args.band_tiles);
+    const int band = index / (kBandTiles * args.output_tiles);
+    const int within = index - band * kBandTiles * args.output_tiles;
+    const int height = min(kBandTiles, args.row_tiles - band * kBandTiles);
     const int across = band % 2 == 0 ? within / height : args.output_tiles - 1 - within / height;
-    row = ((band * args.band_tiles + within % height) * kCluster + blockIdx.x % kCluster) * kRows;
+    row = ((band * kBandTiles + within % height) * kCluster + blockIdx.x % kCluster) * kRows;
     out_col = across * (args.epilogue.swiglu ? kHalf : kOutputs);
     halves[0] = out_col;
     halves[1] = out_col + (args.epilogue.swiglu ? args.outputs / 2 : kHalf);
@@ -358,8 +357,6 @@ void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epil
   const auto outputs = static_cast<int>(w.values.rows());
   const auto row_tiles = static_cast<int>(ceil_div(out.rows(), kCluster * kRows));
   const auto output_tiles = static_cast<int>(ceil_div(outputs, kOutputs));
-  int band_tiles = 8;
-  if (const char* forced = std::getenv("HB_BAND")) band_tiles = std::atoi(forced);  // TUNING
   const GemmArgs args{make_tensor_map(x.values, kRows),
                       make_tensor_map(w.values, kHalf),
                       make_tensor_map(epilogue.branch_input, kRows),
@@ -370,8 +367,7 @@ void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epil
                       stages(x.values),
                       stages(epilogue.branch_input),
                       row_tiles,
-                      output_tiles,
-                      band_tiles};
+                      output_tiles};
   const int clusters = std::min(row_tiles * output_tiles, ctx.card().multiprocessors / kCluster);
   launch(ctx,
          operand == DType::i8     ? gemm_tiles<DType::i8>

@@ -34,7 +34,9 @@ __device__ __forceinline__ void claim_registers() {
 }
 
 /// Orders no memory access, and so waits for none.
-__device__ __forceinline__ void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
 
 /// Barrier 0 is `__syncthreads`'s.
 __device__ __forceinline__ void sync_named(int barrier, int threads) {

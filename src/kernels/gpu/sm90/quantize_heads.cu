@@ -15,6 +15,7 @@ constexpr int kTeams = kThreads / kLanesPerHead;
 // Neighbouring teams take neighbouring heads of one row, so they read one run of memory and the same angles.
 constexpr int kHeadsPerBlock = 8;
 constexpr int kRowsPerBlock = kTeams / kHeadsPerBlock;
+constexpr int kPrefetchRows = 384;  // a little more than one wave of blocks, at 56 heads on an H100
 
 struct Operand {
   Rows x;
@@ -31,7 +32,8 @@ struct Operand {
     const Int8Scale scale(reduce_lanes<Amax>(amax_of(chunk), kLanesPerHead));
     if (row >= padded_rows || head >= heads) return;
     const int64_t first = int64_t{head} * padded_rows;
-    *reinterpret_cast<uint4*>(codes + (first + row) * kHeadDim + channel) = row < rows ? encode_int8_chunk(chunk, scale) : uint4{};
+    *reinterpret_cast<uint4*>(codes + (first + row) * kHeadDim + channel) =
+        row < rows ? encode_int8_chunk(chunk, scale) : uint4{};
     if (channel == 0) scales[first + scale_slot] = scale.scale * scale_factor;
   }
 };
@@ -42,13 +44,17 @@ struct QuantizeArgs {
   HeadTransformView transform;
 };
 
-// Rounded as `transform_heads` would store it.
-__device__ __forceinline__ Chunk transformed(const QuantizeArgs& args, const Chunk& chunk, const float* gain, int row, int channel) {
-  Chunk result = args.transform.apply(chunk, gain, min(row, args.k.rows - 1), channel);
+/// One chunk of q and of k, transformed, and rounded as `transform_heads` would store them.
+struct Chunks {
+  Chunk q, k;
+
+  __device__ __forceinline__ Chunks(const QuantizeArgs& args, int row, int head, int channel)
+      : q(args.q.load(row, head, channel)), k(args.k.load(row, head, channel)) {
+    args.transform.apply(q, k, min(row, args.k.rows - 1), channel);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) result[i] = DeviceRoundToBf16{}(result[i]);
-  return result;
-}
+    for (int i = 0; i < kChunk; ++i) q[i] = DeviceRoundToBf16{}(q[i]), k[i] = DeviceRoundToBf16{}(k[i]);
+  }
+};
 
 __global__ void __launch_bounds__(kThreads) sample_key_means(const __grid_constant__ QuantizeArgs args) {
   __shared__ float sums[kTeams][kHeadDim];
@@ -60,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) sample_key_means(const __grid_consta
 #pragma unroll 4
   for (int sample = team; sample < kMeanSamples; sample += kTeams) {
     const auto row = static_cast<int>(sampled_row(sample, args.k.rows));
-    const Chunk chunk = transformed(args, args.k.load(row, blockIdx.x, channel), args.transform.k_gain, row, channel);
+    const Chunk chunk = Chunks(args, row, blockIdx.x, channel).k;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) sum[i] += sample < samples ? chunk[i] : 0;
   }
@@ -80,10 +86,15 @@ __global__ void __launch_bounds__(kThreads, 4) quantize_queries_and_keys(const _
   const int team = threadIdx.x / kLanesPerHead;
   const int row = blockIdx.x / head_groups * kRowsPerBlock + team / kHeadsPerBlock;
   const int head = blockIdx.x % head_groups * kHeadsPerBlock + team % kHeadsPerBlock;
-  const Chunk q = args.q.load(row, head, channel);
-  Chunk k = args.k.load(row, head, channel);
-  args.q.store(transformed(args, q, args.transform.q_gain, row, channel), row, head, channel, row, 1);
-  k = transformed(args, k, args.transform.k_gain, row, channel);
+  const int later_row = min(row + kPrefetchRows, min(args.q.rows, args.k.rows) - 1);
+  if (head < args.k.heads) {
+    prefetch_to_l2(args.q.x.at<uint16_t>(later_row, head * kHeadDim + channel));
+    prefetch_to_l2(args.k.x.at<uint16_t>(later_row, head * kHeadDim + channel));
+    if (channel < args.transform.pairs * 2)
+      prefetch_to_l2(args.transform.rotation + int64_t{later_row} * args.transform.pairs * 2 + channel);
+  }
+  auto [q, k] = Chunks(args, row, head, channel);
+  args.q.store(q, row, head, channel, row, 1);
   const Chunk mean = load_f32_chunk(args.k_means + min(head, args.k.heads - 1) * kHeadDim + channel);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) k[i] -= mean[i];
@@ -95,20 +106,31 @@ Operand allocate(Context& ctx, const Tensor& x, HeadMatrix& codes, Tensor& scale
   const int64_t padded_rows = round_up(x.rows(), kKeyTile);
   codes = {ctx.empty({heads * padded_rows, kHeadDim}, DType::i8), padded_rows, 0};
   scales = ctx.empty({heads, padded_rows}, DType::f32);
-  return {x, static_cast<int>(x.rows()), static_cast<int>(padded_rows), static_cast<int>(heads), codes.values.data<int8_t>(), scales.data<float>()};
+  return {x,
+          static_cast<int>(x.rows()),
+          static_cast<int>(padded_rows),
+          static_cast<int>(heads),
+          codes.values.data<int8_t>(),
+          scales.data<float>()};
 }
 
 }  // namespace
 
-bool can_fuse_transform(const Heads& heads, const HeadTransform& transform) { return HeadTransformView::fits(heads, transform); }
+bool can_fuse_transform(const Heads& heads, const HeadTransform& transform) {
+  return HeadTransformView::fits(heads, transform);
+}
 
 AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode) {
   AttentionOperands out{.v = {heads.v, 0, 2 * kHeadDim}};
   const Tensor k_means = ctx.empty({heads.k.cols()}, DType::f32);
-  const QuantizeArgs args{allocate(ctx, heads.q, out.q, out.q_scales), allocate(ctx, heads.k, out.k, out.k_scales), k_means.data<float>(), {transform, kHeadDim}};
+  const QuantizeArgs args{allocate(ctx, heads.q, out.q, out.q_scales),
+                          allocate(ctx, heads.k, out.k, out.k_scales),
+                          k_means.data<float>(),
+                          {transform, kHeadDim}};
   const int64_t row_groups = std::max(args.q.padded_rows, args.k.padded_rows) / kRowsPerBlock;
   launch(ctx, sample_key_means, {.blocks_x = args.k.heads, .threads = kThreads}, args);
-  launch(ctx, quantize_queries_and_keys, {.blocks_x = row_groups * ceil_div(args.q.heads, kHeadsPerBlock), .threads = kThreads}, args);
+  launch(ctx, quantize_queries_and_keys,
+         {.blocks_x = row_groups * ceil_div(args.q.heads, kHeadsPerBlock), .threads = kThreads}, args);
   if (mode == AttentionMode::int8_fp8) quantize_values(ctx, heads.v, out);
   return out;
 }

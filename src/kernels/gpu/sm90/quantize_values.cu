@@ -30,7 +30,8 @@ struct Run {
     const int first = tile * kKeyTile + threadIdx.x / kWarpSize * 16;
     valid = args.rows - first;
 #pragma unroll
-    for (int j = 0; j < 16; ++j) keys[j] = j < valid ? *args.v.at<uint2>(first + j, blockIdx.x * kWarpSize + threadIdx.x % kWarpSize) : uint2{};
+    for (int j = 0; j < 16; ++j)
+      keys[j] = j < valid ? *args.v.at<uint2>(first + j, blockIdx.x * kWarpSize + threadIdx.x % kWarpSize) : uint2{};
   }
 
   __device__ float value(int key, int channel) const {
@@ -49,7 +50,8 @@ __global__ void __launch_bounds__(kThreads) measure_parts(const __grid_constant_
   for (int tile = 0; tile < kTilesPerMeasure; ++tile) {
     const Run run(args, blockIdx.y * kTilesPerMeasure + tile);
 #pragma unroll
-    for (int i = 0; i < 64; ++i) own[i % 4] = join(own[i % 4], make_float2(run.value(i / 4, i % 4), run.value(i / 4, i % 4)));
+    for (int i = 0; i < 64; ++i)
+      own[i % 4] = join(own[i % 4], make_float2(run.value(i / 4, i % 4), run.value(i / 4, i % 4)));
   }
 #pragma unroll
   for (int c = 0; c < 4; ++c) measures[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize * 4 + c] = own[c];
@@ -106,8 +108,10 @@ __global__ void __launch_bounds__(kThreads, 4) round_and_transpose(const __grid_
     code_sums[warp][lane * 4 + c] = sum_of_codes(codes);
   }
   __syncthreads();
-  auto* target = reinterpret_cast<uint4*>(args.codes + (int64_t{blockIdx.x} * args.padded_rows + blockIdx.y * kKeyTile) * kHeadDim);
-  for (int i = threadIdx.x; i < kHeadDim * kWarps; i += kThreads) target[i] = tile[i / kWarps][i % kWarps ^ i / kWarps / 4 % 8];
+  auto* target = reinterpret_cast<uint4*>(args.codes +
+                                          (int64_t{blockIdx.x} * args.padded_rows + blockIdx.y * kKeyTile) * kHeadDim);
+  for (int i = threadIdx.x; i < kHeadDim * kWarps; i += kThreads)
+    target[i] = tile[i / kWarps][i % kWarps ^ i / kWarps / 4 % 8];
   if (threadIdx.x >= kHeadDim) return;
   long long sum = 0;
   for (int other = 0; other < kWarps; ++other) sum += code_sums[other][threadIdx.x];
@@ -126,9 +130,16 @@ void quantize_values(Context& ctx, const Tensor& v, AttentionOperands& operands)
   operands.v_scales = ctx.empty({v.cols()}, DType::f32);
   operands.v_sums = ctx.empty({v.cols()}, DType::i64);
   const Tensor part_measures = ctx.empty({parts, v.cols(), 2}, DType::f32);
-  const ValueArgs args{v, static_cast<int>(v.rows()), static_cast<int>(v.cols()), static_cast<int>(tiles * kKeyTile), static_cast<int>(parts),
-                       part_measures.data<float2>(), operands.v_means.data<float>(), operands.v_scales.data<float>(),
-                       operands.v_sums.data<unsigned long long>(), operands.v.values.data<uint8_t>()};
+  const ValueArgs args{v,
+                       static_cast<int>(v.rows()),
+                       static_cast<int>(v.cols()),
+                       static_cast<int>(tiles * kKeyTile),
+                       static_cast<int>(parts),
+                       part_measures.data<float2>(),
+                       operands.v_means.data<float>(),
+                       operands.v_scales.data<float>(),
+                       operands.v_sums.data<unsigned long long>(),
+                       operands.v.values.data<uint8_t>()};
   launch(ctx, measure_parts, {.blocks_x = heads, .blocks_y = parts, .threads = kThreads}, args);
   launch(ctx, join_parts, {.blocks_x = heads, .threads = kHeadDim}, args);
   launch(ctx, round_and_transpose, {.blocks_x = heads, .blocks_y = tiles, .threads = kThreads}, args);

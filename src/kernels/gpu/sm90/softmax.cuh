@@ -1,6 +1,6 @@
 // The running softmax of a maths warpgroup, with the sum of weighted values that it normalises. A thread holds two
-// rows, h = 0 and 1. Both kinds are used alike: for each tile `start_tile`, `weigh`, `start_values` and, once those
-// MMAs have ended, `end_values`; then `finish`.
+// rows, h = 0 and 1. Both kinds are used alike. For each tile: `make_room_for` its scores, `weigh` them,
+// `start_values`, and `end_values` once those MMAs have ended. After each window `end_window`, and at last `finish`.
 //
 // A logit is score * scale + offset. The offset is not the running maximum: it moves only when a weight would grow
 // too large, so that most tiles need no exchange between threads and no rescaling.
@@ -22,14 +22,14 @@ __device__ constexpr int place(int h, int i) { return i / 2 * 4 + 2 * h + i % 2;
 /// search may start from 0. Floats then order as integers do, and Hopper compares three integers at once.
 template <bool kIsCentred>
 __device__ __forceinline__ float top_score(const Scores& scores, int h) {
-  float tops[] = {kIsCentred ? 0 : -INFINITY, kIsCentred ? 0 : -INFINITY};
-#pragma unroll
-  for (int i = 0; i < scores.kSize / 2; i += 2) {
-    float& top = tops[i / 2 % 2];
-    const float a = scores[place(h, i)], b = scores[place(h, i + 1)];
-    top = kIsCentred ? __int_as_float(__vimax3_s32(__float_as_int(top), __float_as_int(a), __float_as_int(b))) : fmaxf(top, fmaxf(a, b));
-  }
-  return fmaxf(tops[0], tops[1]);
+  const auto top = [&](float a, float b, float c) {
+    return kIsCentred ? __int_as_float(__vimax3_s32(__float_as_int(a), __float_as_int(b), __float_as_int(c)))
+                      : fmaxf(a, fmaxf(b, c));
+  };
+  const auto three = [&](int i) { return top(scores[place(h, i)], scores[place(h, i + 1)], scores[place(h, i + 2)]); };
+  const auto nine = [&](int i) { return top(three(i), three(i + 3), three(i + 6)); };
+  const float last_five = top(three(27), scores[place(h, 30)], scores[place(h, 31)]);
+  return top(top(nine(0), nine(9), nine(18)), last_five, kIsCentred ? 0 : last_five);
 }
 
 /// What the two kinds share. `Range` gives the highest logit allowed, where a new offset puts a tile's peak, and
@@ -44,8 +44,8 @@ struct RunningSums {
   template <bool kIsCentred>
   __device__ __forceinline__ void make_room_for(const Scores& scores) {
     const float peaks[] = {top_score<kIsCentred>(scores, 0) * scales[0], top_score<kIsCentred>(scores, 1) * scales[1]};
-    // Written so that NaN, which a masked score gives before the first offset, takes the slow path.
-    if (__all_sync(0xFFFFFFFFU, peaks[0] + offsets[0] <= Range::kHighest && peaks[1] + offsets[1] <= Range::kHighest)) return;
+    if (__all_sync(0xFFFFFFFFU, peaks[0] + offsets[0] <= Range::kHighest && peaks[1] + offsets[1] <= Range::kHighest))
+      return;
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -59,20 +59,29 @@ struct RunningSums {
     for (int i = 0; i < kHeadDim / 2; ++i) sums[i] *= factors[i / 2 % 2];
   }
 
-  __device__ __forceinline__ float logit(const Scores& scores, int index) const { return fmaf(scores[index], scales[index / 2 % 2], offsets[index / 2 % 2]); }
+  __device__ __forceinline__ float logit(const Scores& scores, int index) const {
+    return fmaf(scores[index], scales[index / 2 % 2], offsets[index / 2 % 2]);
+  }
 };
 
 template <bool kIsCentred>
 class Bf16Softmax {
  public:
+  static constexpr int kSteps = kKeyTile / 16;
+  static constexpr bool kHasWindows = false;
+
   struct Storage {
     __device__ void init() {}
   };
 
-  __device__ Bf16Softmax(Storage& /*storage*/, float first_scale, float second_scale) : state_{.scales = {first_scale, second_scale}} {}
+  __device__ Bf16Softmax(Storage& /*storage*/, float first_scale, float second_scale)
+      : state_{.scales = {first_scale, second_scale}} {}
+
+  __device__ __forceinline__ void make_room_for(const Scores& scores) {
+    state_.template make_room_for<kIsCentred>(scores);
+  }
 
   __device__ __forceinline__ void weigh(const Scores& scores) {
-    state_.template make_room_for<kIsCentred>(scores);
 #pragma unroll
     for (int i = 0; i < scores.kSize; i += 2) {
       const float even = fast_exp2(state_.logit(scores, i)), odd = fast_exp2(state_.logit(scores, i + 1));
@@ -87,12 +96,13 @@ class Bf16Softmax {
     state_.sums.pin();
     begin_mmas();
 #pragma unroll
-    for (int step = 0; step < kKeyTile / 16; ++step) mma_bf16_transposed(state_.sums, weights_[step], advance(v, step * 16 * kBoxBytes), true);
+    for (int step = 0; step < kSteps; ++step)
+      mma_bf16_transposed(state_.sums, weights_[step], advance(v, step * 16 * kBoxBytes), true);
     commit_mmas();
   }
 
   __device__ __forceinline__ void end_values() { state_.sums.pin(); }
-  __device__ __forceinline__ void start_tile(int /*tiles_done*/) {}
+  __device__ __forceinline__ void end_window() {}
 
   __device__ __forceinline__ void finish() {
 #pragma unroll
@@ -109,7 +119,7 @@ class Bf16Softmax {
   };
 
   RunningSums<Range> state_;
-  uint32_t weights_[kKeyTile / 16][4];
+  uint32_t weights_[kSteps][4];
   float inverse_totals_[2];
 };
 
@@ -118,6 +128,9 @@ class Bf16Softmax {
 template <int kThreads>
 class E4m3Softmax {
  public:
+  static constexpr int kSteps = kKeyTile / 32;
+  static constexpr bool kHasWindows = true;
+
   /// It must start on a multiple of 1024 bytes.
   struct Storage {
     Box<8> ones;
@@ -133,15 +146,17 @@ class E4m3Softmax {
   };
 
   __device__ E4m3Softmax(Storage& storage, float first_scale, float second_scale)
-      : storage_(storage), state_{.scales = {first_scale * kBytesPerDoubling * kUnit, second_scale * kBytesPerDoubling * kUnit}} {
+      : storage_(storage),
+        state_{.scales = {first_scale * kBytesPerDoubling * kUnit, second_scale * kBytesPerDoubling * kUnit}} {
 #pragma unroll
     for (int j = 0; j < kHeadDim / 8; ++j) storage.sums[j][threadIdx.x] = {};
 #pragma unroll
     for (int h = 0; h < 2; ++h) storage.offset_and_total[h][threadIdx.x] = make_float2(INFINITY, 0);
   }
 
+  __device__ __forceinline__ void make_room_for(const Scores& scores) { state_.template make_room_for<true>(scores); }
+
   __device__ __forceinline__ void weigh(const Scores& scores) {
-    state_.template make_room_for<true>(scores);
 #pragma unroll
     for (int i = 0; i < scores.kSize / 4; ++i) {
       const int first = i / 2 * 8 + i % 2 * 2;
@@ -155,10 +170,11 @@ class E4m3Softmax {
     state_.sums.pin();
     begin_mmas();
 #pragma unroll
-    for (int step = 0; step < kStepsPerBox; ++step) mma_e4m3(state_.sums, weights_[step], advance(v, step * 32), true);
-    // A sum of positive terms would lose most in the short accumulator, so it starts anew with every tile.
+    for (int step = 0; step < kSteps; ++step) mma_e4m3(state_.sums, weights_[step], advance(v, step * 32), true);
+      // A sum of positive terms would lose most in the short accumulator, so it starts anew with every tile.
 #pragma unroll
-    for (int step = 0; step < kStepsPerBox; ++step) mma_e4m3(tile_totals_, weights_[step], describe(&storage_.ones), step > 0);
+    for (int step = 0; step < kSteps; ++step)
+      mma_e4m3(tile_totals_, weights_[step], describe(&storage_.ones), step > 0);
     commit_mmas();
   }
 
@@ -169,12 +185,12 @@ class E4m3Softmax {
     for (int h = 0; h < 2; ++h) state_.totals[h] += tile_totals_[place(h, 0)];
   }
 
-  __device__ __forceinline__ void start_tile(int tiles_done) {
-    if (tiles_done % kTilesPerWindow != 0) return;
+  __device__ __forceinline__ void end_window() {
     join_windows();
 #pragma unroll
     for (int j = 0; j < kHeadDim / 8; ++j) {
-      storage_.sums[j][threadIdx.x] = make_float4(state_.sums[4 * j], state_.sums[4 * j + 1], state_.sums[4 * j + 2], state_.sums[4 * j + 3]);
+      storage_.sums[j][threadIdx.x] =
+          make_float4(state_.sums[4 * j], state_.sums[4 * j + 1], state_.sums[4 * j + 2], state_.sums[4 * j + 3]);
     }
     // The infinite offsets make the next tile multiply the sums and totals by zero.
 #pragma unroll
@@ -198,13 +214,16 @@ class E4m3Softmax {
   struct Range {
     static constexpr float kHighest = kHighestByte * kUnit;
     static constexpr float kPeak = kPeakByte * kUnit;
-    __device__ static float doublings(float difference) { return difference * 0x1p100F * (0x1p49F / kBytesPerDoubling); }
+    __device__ static float doublings(float difference) {
+      return difference * 0x1p100F * (0x1p49F / kBytesPerDoubling);
+    }
   };
 
   /// Shifts in the bytes of scores `index` and `index` + 1. A negative logit gives 0, and NaN gives E4M3's NaN.
   __device__ __forceinline__ uint32_t push_bytes(uint32_t bytes, const Scores& scores, int index) const {
     asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
-        : "+r"(bytes) : "r"(__float_as_int(state_.logit(scores, index + 1))), "r"(__float_as_int(state_.logit(scores, index))));
+        : "+r"(bytes)
+        : "r"(__float_as_int(state_.logit(scores, index + 1))), "r"(__float_as_int(state_.logit(scores, index))));
     return bytes;
   }
 
@@ -225,13 +244,14 @@ class E4m3Softmax {
       const float4 four = storage_.sums[j][threadIdx.x];
       const float earlier[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) state_.sums[4 * j + i] = fmaf(state_.sums[4 * j + i], own[i / 2], earlier[i] * stored[i / 2]);
+      for (int i = 0; i < 4; ++i)
+        state_.sums[4 * j + i] = fmaf(state_.sums[4 * j + i], own[i / 2], earlier[i] * stored[i / 2]);
     }
   }
 
   Storage& storage_;
   RunningSums<Range> state_;
-  uint32_t weights_[kStepsPerBox][4];
+  uint32_t weights_[kSteps][4];
   Sums<float, 8> tile_totals_;
   float inverse_totals_[2];
 };
