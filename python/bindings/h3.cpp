@@ -36,6 +36,7 @@ void define_request(nb::module_& module) {
       .def_rw("steps", &SampleRequest::steps)
       .def_rw("seed", &SampleRequest::seed)
       .def_rw("text_tokens", &SampleRequest::text_tokens)
+      .def_rw("audit", &SampleRequest::audit)
       .def_rw("text", &SampleRequest::text)
       .def_rw("text_tags", &SampleRequest::text_tags)
       .def_prop_rw(

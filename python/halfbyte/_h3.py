@@ -31,6 +31,7 @@ class SampleOptions(TypedDict, total=False):
     text_tags: Array | None
     text_tokens: int | None
     conditions: Sequence[tuple[str, FilePath | Mapping[str, Array]]] | None
+    audit: bool | None
 
 
 class H3Model:

@@ -63,6 +63,7 @@ Tensor host_floats(const Tensor& tensor, std::string_view what) {
 
 ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices)
     : ctx_(options_for(checkpoint, choices)), meter_(ctx_), model_(ctx_, checkpoint, chosen_order(choices)) {
+  may_change_recipes_ = !choices.recipe;
   set_max_memory(choices.max_memory);
 }
 

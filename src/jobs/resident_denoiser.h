@@ -31,6 +31,8 @@ class ResidentDenoiser {
   /// See `jobs::describe_run`; it also has the `attention` mode.
   Json describe_run();
 
+  /// False if the user named the recipe.
+  bool may_change_recipes() const { return may_change_recipes_; }
   /// 0 for as much as the device has.
   int64_t max_memory() const { return max_memory_; }
   void set_max_memory(const std::optional<std::string>& size);
@@ -54,6 +56,7 @@ class ResidentDenoiser {
   Context ctx_;
   h3::MemoryMeter meter_;
   h3::Model model_;
+  bool may_change_recipes_ = true;
   int64_t max_memory_ = 0;
   std::map<std::string, std::shared_ptr<const h3::Adapter>> loaded_;
   LoraStrengths active_;

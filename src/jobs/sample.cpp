@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "jobs/audit.h"
 #include "jobs/measure.h"
 
 namespace halfbyte::jobs {
@@ -145,7 +146,8 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
   add_condition_noise(prompt.conditions, random);
   const h3::Latents noise{random.fork("video").normal_tensor(size.video_shape(config.video_channels)),
                           random.fork("audio").normal_tensor(size.audio_shape(config.audio_channels))};
-  return {prompt, noise, request.sampler, request.shifts, levels, settings_of(request, schedule, prompt)};
+  return {prompt,       noise, request.sampler, request.shifts, levels, settings_of(request, schedule, prompt),
+          request.audit};
 }
 
 h3::MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job) {
@@ -169,11 +171,15 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const h3::
   h3::apply_plan(resident.model(), plan, poll);
   h3::Denoiser denoiser(resident.model(), job.prompt, size, {job.levels.begin(), job.levels.end() - 1}, poll);
   h3::Trajectory trajectory(job.sampler, job.levels, job.shifts, h3::to_rows(job.noise));
+  Audit audit(h3::Packing(job.prompt.text_tags, job.prompt.conditions, size).segments(), resident.may_change_recipes(),
+              job.audit);
   const double setup_seconds = setup.seconds();
   ctx.forget_uses();
   for (int64_t step = 0; step < steps; ++step) {
     const Stopwatch watch;
-    const h3::LatentRows velocity = denoiser.velocity(trajectory.rows(), step, probe);
+    const h3::LatentRows velocity =
+        denoiser.velocity(trajectory.rows(), step, probe.is_on() ? probe : nn::Probe(audit));
+    audit.end_first_step();
     require_finite(velocity, step);
     trajectory.advance(velocity);
     step_seconds.push_back(watch.seconds());
@@ -190,6 +196,8 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const h3::
   report.set("setup_seconds", setup_seconds);
   report.set("step_seconds", Json::Array(step_seconds.begin(), step_seconds.end()));
   report.set("seconds", std::accumulate(step_seconds.begin(), step_seconds.end(), 0.0));
+  report.set("guarded", audit.guarded());
+  if (job.audit) report.set("audit", audit.report());
   report.set("run", resident.describe_run());
   return {h3::from_rows(trajectory.rows(), size), full_settings(job, report), report};
 }

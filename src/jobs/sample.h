@@ -24,6 +24,7 @@ struct SampleRequest {
   Tensor text_tags{};                       ///< 1 for text and 0 for a picture's rows; all 1 if absent
   int64_t text_tokens = 100;                ///< rows of random text
   std::vector<h3::Condition> conditions{};  ///< clean latents
+  bool audit = false;                       ///< see `Audit`
 };
 
 /// A run with nothing left to choose or to draw.
@@ -34,13 +35,14 @@ struct SampleJob {
   h3::Shifts shifts;
   std::vector<h3::Sigmas> levels;
   Json settings{};  ///< how it was asked for
+  bool audit = false;
 };
 
 struct SampleResult {
   h3::Latents latents;
   Json settings;  ///< all that decided the latents
   /// The job's settings, with `model`, `rows`, `loras`, `plan`, `peak_bytes`, `setup_seconds`, `step_seconds`, their
-  /// sum `seconds`, and `run`.
+  /// sum `seconds`, `run`, the `guarded` layers and, if asked for, the `audit`.
   Json report;
 };
 
@@ -59,6 +61,7 @@ h3::MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
 
 /// Loads what `plan` says and samples. `progress` gets the steps done, after every block and whenever else the run
 /// can stop. Beside the denoiser's stages, the probe can read "sigmas", "step.N.video" and "step.N.audio".
+/// A run that is probed has neither the guard nor the audit.
 SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const h3::MemoryPlan& plan,
                     const Progress& progress = {}, const nn::Probe& probe = {});
 

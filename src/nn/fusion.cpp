@@ -1,9 +1,21 @@
 #include "nn/fusion.h"
 
+#include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/prepare.h"
 
 namespace halfbyte::nn {
+namespace {
+
+/// Calls `use` with the layer as the probe's observer wants it run.
+template <class Use>
+auto with_observed(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x,
+                   const Use& use) {
+  const std::optional<Recipe> recipe = probe.before_layer(ctx, name, layer, x);
+  return recipe ? use(layer.with_recipe(*recipe)) : use(layer);
+}
+
+}  // namespace
 
 bool take_fusion(Context& ctx, RowSource::Kind producer, bool has_adapter) {
   const Fusions& allowed = ctx.options().fusions;
@@ -18,15 +30,29 @@ RowSource stage(Context& ctx, const Probe& probe, std::string_view name, const R
   return probe.wants(name) ? RowSource::plain(probe(ctx, name, ops::materialize(ctx, rows))) : rows;
 }
 
+Tensor apply_layer(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x) {
+  return with_observed(ctx, probe, name, layer, x,
+                       [&](const Linear& chosen) { return probe(ctx, name, chosen(ctx, x)); });
+}
+
+Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
+                 const HeadTransform& transform, AttentionMode mode) {
+  probe.before_attention(ctx, name, heads, transform, mode);
+  return probe(ctx, name, ops::attention(ctx, heads, transform, mode));
+}
+
 Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,
                  const RowSource& x, const Tensor& out) {
-  if (!probe.wants(name)) return layer.add_to(ctx, residual, x, out);
-  return ops::add_residual(ctx, residual, probe(ctx, name, layer(ctx, x)), out);
+  return with_observed(ctx, probe, name, layer, x, [&](const Linear& chosen) {
+    if (!probe.wants(name)) return chosen.add_to(ctx, residual, x, out);
+    return ops::add_residual(ctx, residual, probe(ctx, name, chosen(ctx, x)), out);
+  });
 }
 
 RowSource swiglu(Context& ctx, const Probe& probe, const Linear& fc1, const RowSource& x) {
-  const RowSource activated =
-      probe.wants("fc1") ? RowSource::swiglu(probe(ctx, "fc1", fc1(ctx, x))) : fc1.swiglu(ctx, x);
+  const RowSource activated = with_observed(ctx, probe, "fc1", fc1, x, [&](const Linear& chosen) {
+    return probe.wants("fc1") ? RowSource::swiglu(probe(ctx, "fc1", chosen(ctx, x))) : chosen.swiglu(ctx, x);
+  });
   return stage(ctx, probe, "activated", activated);
 }
 

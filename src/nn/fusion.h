@@ -19,6 +19,13 @@ bool take_fusion(Context& ctx, RowSource::Kind producer, bool has_adapter);
 /// Names `rows` as a stage. They stay uncomputed unless the probe wants them.
 RowSource stage(Context& ctx, const Probe& probe, std::string_view name, const RowSource& rows);
 
+/// layer(x) as the stage `name`.
+Tensor apply_layer(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x);
+
+/// `ops::attention` as the stage `name`.
+Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
+                 const HeadTransform& transform, AttentionMode mode);
+
 /// `residual` applied to layer(x), with layer(x) as the stage `name`. `out` may be the residual's base.
 Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,
                  const RowSource& x, const Tensor& out = {});

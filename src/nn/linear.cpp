@@ -65,6 +65,14 @@ std::vector<Recipe> Linear::recipes() const {
   return found;
 }
 
+Linear Linear::with_recipe(Recipe recipe) const {
+  Linear changed = *this;
+  for (Group& group : changed.groups_) {
+    if (group.form.recipe != Recipe::wide) group.form.recipe = recipe;
+  }
+  return changed;
+}
+
 void Linear::set_branch(const Branch& branch) {
   HB_ASSERT(!branch.up ||
             (branch.down.cols == inputs() && branch.up.rows() == outputs_ && branch.up.cols() == branch.down.rows));

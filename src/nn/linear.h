@@ -25,6 +25,8 @@ class Linear {
   int64_t outputs() const { return outputs_; }
   /// The distinct recipes of the parts.
   std::vector<Recipe> recipes() const;
+  /// The same layer, sharing its weights, with `recipe` for the parts that quantise their input.
+  Linear with_recipe(Recipe recipe) const;
   bool has_branch() const { return static_cast<bool>(branch_.up); }
   /// `branch` is on the device that the layer runs on. An empty one removes it.
   void set_branch(const Branch& branch);

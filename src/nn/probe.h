@@ -2,13 +2,17 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/context.h"
+#include "kernels/operands.h"
 
 namespace halfbyte::nn {
+
+class Linear;
 
 /// Sees the named intermediates of a run, and may replace them.
 class Observer {
@@ -17,6 +21,15 @@ class Observer {
   virtual bool wants(const std::string& stage) const = 0;
   /// Returns what the run goes on with. Later operations may overwrite `value`, so keep only a copy.
   virtual Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) = 0;
+
+  /// These see the operands of the layer or the attention that gives `stage`, wanted or not. The layer runs in the
+  /// recipe that is returned, if any.
+  virtual std::optional<Recipe> before_layer(Context& /*ctx*/, const std::string& /*stage*/, const Linear& /*layer*/,
+                                             const RowSource& /*x*/) {
+    return {};
+  }
+  virtual void before_attention(Context& /*ctx*/, const std::string& /*stage*/, const Heads& /*heads*/,
+                                const HeadTransform& /*transform*/, AttentionMode /*mode*/) {}
 };
 
 /// A model passes each intermediate through a probe under its name. Without an observer that costs one branch.
@@ -32,6 +45,14 @@ class Probe {
   bool wants(std::string_view stage) const { return is_on() && observer_->wants(full_name(stage)); }
   Tensor operator()(Context& ctx, std::string_view stage, const Tensor& value) const {
     return wants(stage) ? observer_->observe(ctx, full_name(stage), value) : value;
+  }
+  std::optional<Recipe> before_layer(Context& ctx, std::string_view stage, const Linear& layer,
+                                     const RowSource& x) const {
+    return is_on() ? observer_->before_layer(ctx, full_name(stage), layer, x) : std::nullopt;
+  }
+  void before_attention(Context& ctx, std::string_view stage, const Heads& heads, const HeadTransform& transform,
+                        AttentionMode mode) const {
+    if (is_on()) observer_->before_attention(ctx, full_name(stage), heads, transform, mode);
   }
 
  private:

@@ -76,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--compare-fusion", choices=_FUSIONS, help="sample with it off and on; exit 1 if they differ")
     group.add_argument("--warmup-steps", type=_flags.integer(0), default=1, metavar="N", help="each way; default: 1")
+    about = "in the first step, check sampled rows of every 8-bit operation; exit 1 if one is out of bounds"
+    parser.add_argument("--audit", action="store_true", help=about)
     parser.add_argument("--report", metavar="FILE", help="write the JSON report here, even if the run fails")
     _flags.add_h3(parser)
     _flags.add_compute(parser)
@@ -131,11 +133,12 @@ def run(args: argparse.Namespace) -> int:
         raise
     _write_report(args, report)
     _console.note_run(report["run"])
+    _note_accuracy(report)
     if args.json:
         _console.print_json(report)
     else:
         _print_result(report)
-    return 0 if report.get("equal", True) else 1
+    return 0 if report.get("equal", True) and not report.get("audit", {}).get("first_out_of_bounds") else 1
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -218,6 +221,29 @@ def _note_plan(settings: Mapping[str, Any], run: Mapping[str, Any], plan: Mappin
     note(f"  adapters     {size['adapter']:>9}  with the norms")
     note(f"  activations  {size['work']:>9}")
     note(f"  runtime      {size['runtime']:>9}")
+
+
+def _note_accuracy(report: Report) -> None:
+    def errors(stage: Report) -> str:
+        return ", ".join(
+            f"{rows} {'NaN' if error is None else f'{error:.1%}'}" for rows, error in stage["errors"].items()
+        )
+
+    for layer in report["guarded"]:
+        note(f"{layer['name']} is out of bounds in int8-hadamard ({errors(layer)}), and ran in {layer['recipe']}")
+    if not (audit := report.get("audit")):
+        return
+    note(f"audit: {len(audit['stages'])} 8-bit operations checked in {audit['seconds']:.2f} s")
+    for mode in dict.fromkeys(stage["mode"] for stage in audit["stages"]):
+        stages = [stage for stage in audit["stages"] if stage["mode"] == mode]
+        worst = max(stages, key=lambda stage: max(error or 0 for error in stage["errors"].values()))
+        note(f"  worst in {mode}: {worst['name']} ({errors(worst)}; bound {worst['bound']:.0%})")
+    for stage in audit["stages"]:
+        if stage["name"] == audit["first_out_of_bounds"]:
+            remedy = (
+                "--attention exact" if stage["name"].endswith(".mixed") else "--recipe e4m3-token or --precision w4a16"
+            )
+            note(f"  first out of bounds: {stage['name']} in {stage['mode']} ({errors(stage)}); try {remedy}")
 
 
 class _StepPrinter:

@@ -4,7 +4,6 @@
 
 #include "nn/adapter.h"
 #include "nn/fusion.h"
-#include "ops/attention.h"
 
 namespace halfbyte::models::h3 {
 namespace {
@@ -51,10 +50,10 @@ Block::Block(const Config& config, BlockLayers layers, BlockFittings fittings)
 }
 
 Tensor Block::attend(Context& ctx, const RowSource& norm1, const BlockInputs& inputs, const nn::Probe& probe) const {
-  const Tensor qkv = probe(ctx, "qkv", layers_.qkv(ctx, nn::stage(ctx, probe, "norm1", norm1)));
+  const Tensor qkv = nn::apply_layer(ctx, probe, "qkv", layers_.qkv, nn::stage(ctx, probe, "norm1", norm1));
   const auto band = [&, inner = config_.inner()](int64_t i) { return qkv.slice_cols(i * inner, (i + 1) * inner); };
-  return ops::attention(ctx, {band(0), band(1), band(2), config_.head_dim},
-                        {fittings_.q_norm, fittings_.k_norm, config_.qk_norm_eps, inputs.rotation}, inputs.attention);
+  return nn::attention(ctx, probe, "mixed", {band(0), band(1), band(2), config_.head_dim},
+                       {fittings_.q_norm, fittings_.k_norm, config_.qk_norm_eps, inputs.rotation}, inputs.attention);
 }
 
 Tensor Block::forward(Context& ctx, const Tensor& x, const BlockInputs& inputs, const nn::Probe& probe,
@@ -63,7 +62,7 @@ Tensor Block::forward(Context& ctx, const Tensor& x, const BlockInputs& inputs, 
   const HalfVectors first = vectors_of(inputs, 0);
   const RowSource norm1 = RowSource::norm(x, fittings_.norm1, config_.norm_eps, first.modulation);
   const Tensor sum = nn::add_layer(ctx, probe, "attention", {x, first.gate, inputs.adaln_rows}, layers_.out_proj,
-                                   RowSource::plain(probe(ctx, "mixed", attend(ctx, norm1, inputs, probe))), out);
+                                   RowSource::plain(attend(ctx, norm1, inputs, probe)), out);
   const Tensor post_attention = probe(ctx, "post_attention", sum);
 
   const HalfVectors second = vectors_of(inputs, 1);
