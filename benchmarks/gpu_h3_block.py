@@ -73,8 +73,8 @@ def main() -> None:
     parser.add_argument("--no-compiled", action="store_true", help="leave out the rival that takes long to compile")
     args = parser.parse_args()
     print_card()
-    models = {precision: halfbyte.load(args.model, device="cuda", precision=precision) for precision, _ in MODES}
-    weights = models["w4a16"]
+    models = {mode: halfbyte.load(args.model, device="cuda", precision=mode[0], attention=mode[1]) for mode in MODES}
+    weights = models[MODES[0]]
     print(f"{'rows':>6} {'block':16}{'ms':>8}{'ratio':>7}{'error':>8}")
     for rows in args.rows:
         sequence = h3_torch.sequence_of(rows)
@@ -87,8 +87,7 @@ def main() -> None:
         if not args.no_compiled:
             blocks["compiled FP8"] = torch.compile(with_linears(dense, Fp8Linear), dynamic=False)
         for precision, attention in MODES:
-            models[precision].set_attention(attention)
-            blocks[f"{precision} {attention}"] = models[precision].block(0, **sequence)
+            blocks[f"{precision} {attention}"] = models[precision, attention].block(0, **sequence)
         times = {}
         for name, block in blocks.items():
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

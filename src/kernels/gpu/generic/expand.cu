@@ -79,9 +79,9 @@ __global__ void widen_rows(const WidenArgs args) {
 
 }  // namespace
 
-DenseOperand generic::expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) {
+DenseOperand Generic::expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const {
   if (w.format == Format::dense && w.codes.dtype() == operand) return {w.codes, w.global_scales};
-  if (recipe == Recipe::int8_hadamard) return expand_rotated(ctx, w);
+  if (recipe == Recipe::int8_hadamard) return generic::expand_rotated(ctx, w);
   const bool is_e4m3 = recipe == Recipe::e4m3_token;
   const int64_t cols = padded_cols(recipe, w.cols);
   DenseOperand expanded{ctx.empty({w.rows, cols}, operand),

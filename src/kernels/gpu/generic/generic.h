@@ -38,6 +38,9 @@ class Generic : public Kernels {
   /// Expands the weight into bounded scratch as `operand`, widens x likewise, and hands them to `dense_product`.
   void linear_expanded(Context& ctx, const Product& product, DType operand) const;
 
+  /// The weight as `recipe` rounds it, as a dense matrix of `operand`. A dense weight of that type is not copied.
+  virtual DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const;
+
   /// out = epilogue(x w^T). This version goes through `multiply` and a buffer of sums.
   virtual void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                              const Tensor& out) const;
@@ -48,9 +51,7 @@ class Generic : public Kernels {
 
 namespace generic {
 
-/// The weight as `recipe` rounds it, as a dense matrix of `operand`. A dense weight of that type is not copied.
-DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand);
-/// The int8-hadamard case of `expand`.
+/// The int8-hadamard case of `Generic::expand`.
 DenseOperand expand_rotated(Context& ctx, const QuantMatrix& w);
 
 /// Rows `begin` to `end` of x with their block scales multiplied in, as `operand`. Values of that type are not copied.

@@ -64,7 +64,7 @@ void Generic::linear_expanded(Context& ctx, const Product& product, DType operan
   HB_ASSERT(is_whole || !epilogue.swiglu);
   for (int64_t first = 0; first < w.rows; first += outputs_at_once) {
     const int64_t last = std::min(w.rows, first + outputs_at_once);
-    const DenseOperand weights = generic::expand(ctx, w.slice_rows(first, last), x.recipe, operand);
+    const DenseOperand weights = expand(ctx, w.slice_rows(first, last), x.recipe, operand);
     const Epilogue part = is_whole ? epilogue : for_outputs(epilogue, first, last);
     const Tensor target = is_whole ? out : out.slice_cols(first, last);
     for (int64_t begin = 0; begin < x.rows; begin += rows_at_once) {

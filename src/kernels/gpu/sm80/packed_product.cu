@@ -54,7 +54,7 @@ using Pair = __nv_bfloat162;
 
 __device__ __forceinline__ Pair as_pair(uint32_t bits) { return *reinterpret_cast<const Pair*>(&bits); }
 __device__ __forceinline__ uint32_t as_bits(Pair pair) { return *reinterpret_cast<const uint32_t*>(&pair); }
-__device__ __forceinline__ Pair power_of_two(int exponent) { return as_pair((exponent + 127) * 0x00800080U); }
+__device__ __forceinline__ Pair power_of_two(int exponent) { return as_pair(bf16_pair_of_power(exponent)); }
 
 /// Decoding gives the unscaled weight over `kFactor`, exactly.
 template <Format kFormat>
@@ -67,9 +67,7 @@ struct Decoder<Format::nvfp4> {
 
   /// Bytes 2 * `half` and the next, times 2^119: the most that leaves 448 finite.
   __device__ static Pair scales(uint32_t bytes, int half) {
-    uint32_t extended;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(half == 0 ? 0x9180 : 0xB3A2));
-    return __hmul2(__hmul2(as_pair(extended << 4 & 0x87F087F0U), power_of_two(120)), power_of_two(119));
+    return __hmul2(as_pair(decode_e4m3_pair(bytes, half)), power_of_two(119));
   }
   __device__ static Pair weights(uint32_t spread, Pair scale) { return __hmul2(as_pair(spread), scale); }
 };
@@ -79,10 +77,7 @@ struct Decoder<Format::mxfp4> {
   static constexpr int kBlock = kMxBlock;
   static constexpr float kFactor = 1;
 
-  __device__ static Pair scales(uint32_t bytes, int half) {
-    constexpr uint32_t kScaleOfByteZero = 0x00400040;
-    return __hmax2(as_pair(__byte_perm(bytes, 0, half == 0 ? 0x4140 : 0x4342) << 7), as_pair(kScaleOfByteZero));
-  }
+  __device__ static Pair scales(uint32_t bytes, int half) { return as_pair(decode_e8m0_pair(bytes, half)); }
   __device__ static Pair weights(uint32_t spread, Pair scale) {
     return __hmul2(__hmul2(as_pair(spread), power_of_two(126)), scale);
   }

@@ -55,6 +55,23 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&matrices)[4]
                : "memory");
 }
 
+/// 2^`exponent` twice, in bf16.
+__device__ constexpr uint32_t bf16_pair_of_power(int exponent) { return (exponent + 127) * 0x00800080U; }
+
+/// Bytes 2 * `half` and the next as a pair of bf16, exactly. NaN bytes, which no loaded matrix has, do not give NaN.
+__device__ __forceinline__ uint32_t decode_e4m3_pair(uint32_t bytes, int half) {
+  uint32_t sign_extended;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(bytes), "r"(half == 0 ? 0x9180 : 0xB3A2));
+  return multiply_bf16_pairs(sign_extended << 4 & 0x87F087F0U, bf16_pair_of_power(120));
+}
+
+__device__ __forceinline__ uint32_t decode_e8m0_pair(uint32_t bytes, int half) {
+  uint32_t pair = __byte_perm(bytes, 0, half == 0 ? 0x4140 : 0x4342) << 7;
+  constexpr uint32_t kScaleOfByteZero = 0x00400040;
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(kScaleOfByteZero));
+  return pair;
+}
+
 __device__ __forceinline__ float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

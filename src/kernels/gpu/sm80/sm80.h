@@ -19,6 +19,7 @@ class Sm80 : public Generic {
   /// True if the product reads the packed weight, and does not expand it.
   static bool reads_packed(const Prepared& x, const QuantMatrix& w);
 
+  DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const override;
   void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                      const Tensor& out) const override;
   void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const override;
