@@ -214,13 +214,15 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
   const std::vector<int64_t> layers = chosen_layers(subject->layers(), options, checkpoint.path());
   const Options how = resolve(choices, family.defaults);
   Context fast(how);
-  // The reference never runs on the kernels under test.
+  // The verdict never rests on the kernels under test; the figures beside it may take the fastest.
   const KernelSet others = how.device.is_gpu()              ? KernelSet::best
                            : how.kernels == KernelSet::best ? KernelSet::portable
                                                             : KernelSet::reference;
   Context exact({.kernels = others, .threads = how.threads});
 
   Replay replay{.run = {{how.dtype, how.precision, how.eight_bit_recipe, how.attention}}};
+  Context figures({.threads = how.threads});
+  replay.figures = &figures;
   replay.modalities = subject->modalities(options.rows);
   int64_t done = 0;
   if (progress) replay.poll = [&] { progress(done, std::ssize(layers)); };

@@ -25,8 +25,8 @@ bool fits(const Shape& shape, int64_t rows, int64_t cols) {
 
 }  // namespace
 
-Bench::Bench(Context& ctx, const Graph& graph, const io::TraceSource& captures, std::string prefix)
-    : ctx_(ctx), graph_(graph), captures_(captures), prefix_(std::move(prefix)) {
+Bench::Bench(const Graph& graph, const io::TraceSource& captures, std::string prefix)
+    : graph_(graph), captures_(captures), prefix_(std::move(prefix)) {
   for (const Step& step : graph.steps) {
     const io::TraceStage* found = stage(step.name);
     if (found == nullptr) continue;
@@ -47,17 +47,17 @@ void Bench::keep_captured(const std::set<std::string>& steps) {
   std::erase_if(captured_, [&](const auto& entry) { return !steps.contains(entry.first); });
 }
 
-Tensor Bench::compute(const Step& step, const std::vector<Tensor>& inputs, const Arithmetic& arithmetic,
+Tensor Bench::compute(Context& ctx, const Step& step, const std::vector<Tensor>& inputs, const Arithmetic& arithmetic,
                       Mistake mistake) {
   const auto is_same = [](const Tensor& first, const Tensor& second) { return first.data() == second.data(); };
   for (const Result& result : results_) {
-    if (result.step == &step && result.arithmetic == arithmetic && result.mistake == mistake &&
+    if (result.ctx == &ctx && result.step == &step && result.arithmetic == arithmetic && result.mistake == mistake &&
         std::ranges::equal(result.inputs, inputs, is_same)) {
       return result.value;
     }
   }
-  const Tensor value = compare::compute(ctx_, graph_, step, inputs, arithmetic, mistake);
-  results_.push_back({&step, inputs, arithmetic, mistake, value});
+  const Tensor value = compare::compute(ctx, graph_, step, inputs, arithmetic, mistake);
+  results_.push_back({&ctx, &step, inputs, arithmetic, mistake, value});
   return value;
 }
 
@@ -77,8 +77,8 @@ Tensor Lane::output(const Step& step) {
   inputs.reserve(step.inputs.size());
   for (const std::string& name : step.inputs) inputs.push_back(input(name));
   const Mistake mistake = plan_.mistaken.contains(step.name) ? plan_.mistake : Mistake::none;
-  return outputs_[step.name] =
-             is_noisy_ ? noisy_output(step, inputs, mistake) : bench_.compute(step, inputs, plan_.arithmetic, mistake);
+  return outputs_[step.name] = is_noisy_ ? noisy_output(step, inputs, mistake)
+                                         : bench_.compute(ctx_, step, inputs, plan_.arithmetic, mistake);
 }
 
 Tensor Lane::noisy_output(const Step& step, std::vector<Tensor> inputs, Mistake mistake) {
@@ -92,7 +92,7 @@ Tensor Lane::noisy_output(const Step& step, std::vector<Tensor> inputs, Mistake 
           perturb(inputs[operand], std::hypot(noise, score_noise(numbers.attention)), step.inputs[operand]);
     noise = std::hypot(noise, mixing_noise(numbers.attention));
   }
-  return perturb(bench_.compute(step, inputs, plan_.arithmetic, mistake), noise, step.name);
+  return perturb(bench_.compute(ctx_, step, inputs, plan_.arithmetic, mistake), noise, step.name);
 }
 
 Tensor Lane::noisy_linear(const Step& step, Tensor x, Mistake mistake) {
@@ -116,11 +116,11 @@ Tensor Lane::noisy_linear(const Step& step, Tensor x, Mistake mistake) {
     const double step_size = quantizing_noise({DType::f32, Precision::w4a8, Recipe::int8_block}) * std::sqrt(12.0);
     noise = std::hypot(noise, step_size / std::sqrt(static_cast<double>(x.cols())));
   }
-  const Tensor y = bench_.compute(step, {x}, arithmetic, mistake);
+  const Tensor y = bench_.compute(ctx_, step, {x}, arithmetic, mistake);
   Tensor noisy = perturb(y, noise, step.name);
   if (!uses(Recipe::nvfp4) || !is_fed || !arithmetic.may_move_ties) return noisy;
   for (const float nudge : {1 - kNudge, 1 + kNudge}) {
-    const Tensor moved = compute(bench_.ctx(), bench_.graph(), step, {x}, arithmetic, mistake, nudge);
+    const Tensor moved = compute(ctx_, bench_.graph(), step, {x}, arithmetic, mistake, nudge);
     for (int64_t i = 0; i < y.size(); ++i)
       noisy.data<float>()[i] += kShareOfTies * (moved.data<float>()[i] - y.data<float>()[i]);
   }
@@ -131,7 +131,7 @@ Tensor Lane::noisy_linear(const Step& step, Tensor x, Mistake mistake) {
 Tensor Lane::perturb(const Tensor& x, double relative, std::string_view seed) const {
   const Random random = Random(0).fork(cat(seed, relative));
   Tensor out = Tensor::empty(x.shape(), DType::f32);
-  bench_.ctx().threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
+  ctx_.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
     const auto* values = x.row<float>(row);
     const double usual = mean_square(values, x.cols());
     for (int64_t col = 0; col < x.cols(); ++col) {

@@ -14,16 +14,16 @@ namespace halfbyte::jobs::compare {
 class Bench {
  public:
   /// The captured stage of a step is named `prefix` + its name. Throws for one of the wrong shape.
-  Bench(Context& ctx, const Graph& graph, const io::TraceSource& captures, std::string prefix);
+  Bench(const Graph& graph, const io::TraceSource& captures, std::string prefix);
 
-  Context& ctx() const { return ctx_; }
   const Graph& graph() const { return graph_; }
   /// Null if it was not captured.
   const io::TraceStage* stage(const std::string& step) const { return captures_.find(prefix_ + step); }
   Tensor captured(const std::string& step);
 
   /// `compare::compute`, once for the same arguments.
-  Tensor compute(const Step& step, const std::vector<Tensor>& inputs, const Arithmetic& arithmetic, Mistake mistake);
+  Tensor compute(Context& ctx, const Step& step, const std::vector<Tensor>& inputs, const Arithmetic& arithmetic,
+                 Mistake mistake);
   /// Drops those results, or only the ones after the first `kept`.
   void forget_results(size_t kept = 0) { results_.resize(kept); }
   size_t results() const { return results_.size(); }
@@ -31,6 +31,7 @@ class Bench {
 
  private:
   struct Result {
+    const Context* ctx = nullptr;
     const Step* step = nullptr;
     std::vector<Tensor> inputs;
     Arithmetic arithmetic;
@@ -38,7 +39,6 @@ class Bench {
     Tensor value;
   };
 
-  Context& ctx_;
   const Graph& graph_;
   const io::TraceSource& captures_;
   std::string prefix_;
@@ -57,7 +57,8 @@ struct LanePlan {
 class Lane {
  public:
   /// A noisy lane adds, at each step, random error of the size that the arithmetic's dtype and modes explain.
-  Lane(Bench& bench, LanePlan plan, bool is_noisy) : bench_(bench), plan_(std::move(plan)), is_noisy_(is_noisy) {}
+  Lane(Context& ctx, Bench& bench, LanePlan plan, bool is_noisy)
+      : ctx_(ctx), bench_(bench), plan_(std::move(plan)), is_noisy_(is_noisy) {}
 
   Tensor output(const Step& step);
   void keep(const std::set<std::string>& steps);
@@ -68,6 +69,7 @@ class Lane {
   Tensor noisy_output(const Step& step, std::vector<Tensor> inputs, Mistake mistake);
   Tensor perturb(const Tensor& x, double relative, std::string_view seed) const;
 
+  Context& ctx_;
   Bench& bench_;
   LanePlan plan_;
   bool is_noisy_;

@@ -16,7 +16,7 @@ using Names = std::set<std::string>;
 class Replayer {
  public:
   Replayer(Context& ctx, const Graph& graph, const io::TraceSource& captures, const Replay& replay)
-      : bench_(ctx, graph, captures, replay.prefix), graph_(graph), replay_(replay) {
+      : ctx_(ctx), bench_(graph, captures, replay.prefix), graph_(graph), replay_(replay) {
     for (const Step& step : graph.steps) {
       const io::TraceStage* stage = bench_.stage(step.name);
       // A stage stored in 8 bits is not what the run went on with.
@@ -27,8 +27,10 @@ class Replayer {
   void run(Report& report) {
     Names fed = replay_.feeding == Feeding::all ? captured_ : Names{};
     if (replay_.feeding == Feeding::norm2) fed.insert("norm2");
-    std::array lanes{Lane(bench_, {replay_.reference, fed}, false), Lane(bench_, {replay_.run, fed}, true),
-                     Lane(bench_, {replay_.run, captured_}, false), Lane(bench_, {replay_.run, captured_}, true)};
+    Context& figures = replay_.figures != nullptr ? *replay_.figures : ctx_;
+    std::array lanes{
+        Lane(figures, bench_, {replay_.reference, fed}, false), Lane(figures, bench_, {replay_.run, fed}, true),
+        Lane(ctx_, bench_, {replay_.run, captured_}, false), Lane(ctx_, bench_, {replay_.run, captured_}, true)};
     const Step* end = graph_.steps.data() + graph_.steps.size();
     while (end != graph_.steps.data() && bench_.stage(end[-1].name) == nullptr) --end;
     for (const Step* step = graph_.steps.data(); step != end; ++step) {
@@ -57,7 +59,7 @@ class Replayer {
   /// The stage against one plan, from its captured inputs.
   Tally try_plan(const Step& step, const LanePlan& plan) {
     replay_.poll();
-    return tally(step, Lane(bench_, plan, false).output(step), Lane(bench_, plan, true).output(step));
+    return tally(step, Lane(ctx_, bench_, plan, false).output(step), Lane(ctx_, bench_, plan, true).output(step));
   }
 
   void judge(const Step& step, const std::array<Tensor, 4>& values, Report& report) {
@@ -123,6 +125,7 @@ class Replayer {
     return find_pattern(step.name, bench_.captured(step.name), expected, {}, own.floor());
   }
 
+  Context& ctx_;
   Bench bench_;
   const Graph& graph_;
   const Replay& replay_;

@@ -20,6 +20,7 @@ struct Replay {
   std::string prefix{};        ///< of the block's stages in the captures
   std::string shown_prefix{};  ///< and in the report
   Modalities modalities{};
+  Context* figures = nullptr;  ///< where the figures are computed, if not where the verdict is
   std::function<void()> poll = [] {};
 };
 

@@ -132,8 +132,7 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
   const int64_t group = next_row_ / rows_in_group_;
   const double relative = std::max<double>(floor_.relative, floor_.by_row.empty() ? 0 : floor_.by_row[group]);
   const double half_variance = relative * relative / 2;
-  const double place_limit =
-      floor_.gathering(relative) * place_limit_;
+  const double place_limit = floor_.gathering(relative) * place_limit_;
   for (int64_t block = 0; block * kBlock < cols_; ++block) {
     Sums place;
     for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) {
