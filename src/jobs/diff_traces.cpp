@@ -30,6 +30,7 @@ struct Depth {
   double steps = 0;
   double products = 0;
   double attentions = 0;
+  bool is_diluted = false;  ///< it ends just after one attention's residual sum
 };
 
 struct Role {
@@ -83,8 +84,12 @@ class Walk {
     const auto* role = std::ranges::find(kRoles, role_of(name), &Role::name);
     if (role == kRoles.end()) return {2, 1, 0};
     const Depth from = std::exchange(reached_, after_blocks(static_cast<double>(block_of(name)), role->in_block));
-    return {std::max(reached_.steps - from.steps, 1.0), std::max(reached_.products - from.products, 0.0),
-            std::max(reached_.attentions - from.attentions, 0.0)};
+    Depth work{std::max(reached_.steps - from.steps, 1.0), std::max(reached_.products - from.products, 0.0),
+               std::max(reached_.attentions - from.attentions, 0.0)};
+    // Attention joins the residual stream as a small part of it, and its roundings shrink with it.
+    work.is_diluted = (role->name == "norm2" || role->name == "post_attention") && work.attentions == 1;
+    if (work.is_diluted) work.steps = std::min(work.steps, 4.0);
+    return work;
   }
 
  private:
@@ -193,7 +198,7 @@ Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const N
                          work.attentions * attention * attention);
   // A softmax turns relative errors of q and k into absolute ones of logits, which are usually larger than 1.
   // In a row that attends sharply they count for more again.
-  const double gain = work.attentions > 0 ? 2 : 1;
+  const double gain = work.attentions > 0 && !work.is_diluted ? 2 : 1;
   // The latest roundings, and the input's last one, have passed through too little to gather.
   Floor floor{.relative = own, .even = step * std::sqrt(std::min(work.steps, 2.0) + 0.3), .tail = kTail};
   for (const Floor& earlier : inherited) {
