@@ -137,9 +137,9 @@ class H3Model:
         `position_ids` is [rows, 3] of (time, y, x). `timesteps` are the distinct 1 - sigma. `segments` are runs of
         (start, stop, 3 * index in `timesteps` + tag), where the tags are 0 for video, 1 for text and 2 for audio.
 
-        The result is finished when the call returns, and has the input's dtype and device: a NumPy array for f32 on
-        the CPU, and otherwise an object for `from_dlpack`. Work that writes the input must be on the default stream,
-        or finished.
+        The result has the input's dtype and device: a NumPy array for f32 on the CPU, and otherwise an object for
+        `from_dlpack`. On a GPU the call is ordered with CUDA's default stream and may return before its work has ended,
+        as a PyTorch operation does. Work on other streams must be synchronised with it.
         """
         with self._lock:
             native = _core.H3Block(self._native, index, _array(position_ids), _array(timesteps), _array(segments))

@@ -189,7 +189,6 @@ Tensor BlockCall::operator()(const Tensor& hidden, const nn::Probe& probe) const
   const Tensor x = ops::cast(ctx, is_here ? hidden : ctx.upload(hidden), ctx.dtype());
   const Tensor y = resident_.model().block(index_).forward(ctx, x, inputs, probe.scope("blocks", index_));
   const Tensor out = ops::cast(ctx, y, hidden.dtype());
-  ctx.synchronize();
   return is_here ? out : ctx.download(out);
 }
 

@@ -69,7 +69,7 @@ class BlockCall {
   BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& position_ids, const Tensor& timesteps,
             const Tensor& segments);
 
-  /// The block's output, finished, in the dtype and on the device of `hidden`, which is left as it is. Its stages
+  /// The block's output, queued on the context's stream, in the dtype and on the device of `hidden`, which is left as it is. Its stages
   /// are under "blocks.N".
   Tensor operator()(const Tensor& hidden, const nn::Probe& probe = {}) const;
 

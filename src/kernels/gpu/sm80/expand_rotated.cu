@@ -23,24 +23,31 @@ struct RotateArgs {
   MatrixView w;
   Rows codes;
   float* scales;
-  int groups;
 };
 
 /// The sign bits of H[row][first] and H[row][second], placed as in a pair of bf16.
 __device__ uint32_t hadamard_signs(int row, int first, int second) {
-  const auto is_negative = [row](int col) { return uint32_t{(row / 4 + col / 4 == 3) != (row % 4 + col % 4 == 3)}; };
-  return is_negative(first) << 15 | is_negative(second) << 31;
+  // H[i][j] depends on i ^ j alone: it is negative where exactly one of that number's two base-4 digits is 3.
+  constexpr uint32_t kIsNegative = 0x7888;
+  return (kIsNegative >> (row ^ first) & 1) << 15 | kIsNegative >> (row ^ second) << 31;
 }
+
+/// `rotated[half]` are a thread's columns of block g + 8 * half.
+using Rotated = float[2][4];
 
 /// A warp's four rows. With g = lane / 4 and t = lane % 4, a thread decodes four codes each of blocks g and g + 8, and
 /// ends with columns 4t to 4t + 3 of the same two blocks.
+template <Format kFormat>
 class WarpRotation {
  public:
-  /// `rotated[half]` are a thread's columns of block g + 8 * half.
-  using Rotated = float[2][4];
-
   __device__ WarpRotation(const MatrixView& w, int64_t first_row)
-      : w_(w), first_row_(first_row), g_(threadIdx.x % kWarpSize / 4), t_(threadIdx.x % 4) {
+      : g_(threadIdx.x % kWarpSize / 4),
+        t_(threadIdx.x % 4),
+        cols_(static_cast<int>(w.cols)),
+        words_(static_cast<const uint32_t*>(w.codes) +
+               w.word_index(first_row, g_ * kNvfp4Block + t_ / 2 * kCodesPerWord)),
+        scales_(static_cast<const uint8_t*>(w.block_scales) +
+                w.fp4_scale_index(first_row, 2 * t_ * kNvfp4Block / kBlock)) {
     constexpr uint32_t kOnes = 0x3F803F80;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -51,27 +58,53 @@ class WarpRotation {
     }
   }
 
-  /// Calls `use(row, rotated)` for each of the four rows.
+  /// Calls `use(group, row, rotated)` for each of the four rows, in this warp's share of the groups.
   template <class Use>
-  __device__ __forceinline__ void rotate(int group, Use use) const {
-    const int first_col = group * kHadamardGroup;
-    uint32_t words[2][kWarpRows], scales[4];
+  __device__ __forceinline__ void for_each_group(int first_group, Use use) const {
+    Stored next = load(first_group);
+#pragma unroll 1
+    for (int group = first_group; group * kHadamardGroup < cols_; group += kWarpsAlongRow) {
+      const Stored stored = next;
+      next = load(group + kWarpsAlongRow);
+      rotate(stored, [&](int row, const Rotated& rotated) { use(group, row, rotated); });
+    }
+  }
+
+ private:
+  static constexpr int kBlock = kFormat == Format::nvfp4 ? kNvfp4Block : kMxBlock;
+
+  /// The thread's codes, and the scales of blocks 2t, 2t + 1, 2t + 8 and 2t + 9, for all four rows.
+  struct Stored {
+    uint32_t words[2][kWarpRows];
+    uint32_t scales[4];
+  };
+
+  __device__ __forceinline__ Stored load(int group) const {
+    const int blocks_left = cols_ / kNvfp4Block - group * (kHadamardGroup / kNvfp4Block);
+    const uint32_t* words = words_ + group * (kHadamardGroup / kCodesPerWord * kTileRows);
+    const uint8_t* scales = scales_ + group * (kHadamardGroup / kBlock * kTileRows);
+    Stored stored;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int col = first_col + (g_ + 8 * half) * kNvfp4Block + t_ / 2 * kCodesPerWord;
       const auto* address =
-          reinterpret_cast<const uint4*>(static_cast<const uint32_t*>(w_.codes) + w_.word_index(first_row_, col));
-      const uint4 four = col < w_.cols ? *address : uint4{};
-      words[half][0] = four.x, words[half][1] = four.y, words[half][2] = four.z, words[half][3] = four.w;
+          reinterpret_cast<const uint4*>(words + half * (kHadamardGroup / 2 / kCodesPerWord * kTileRows));
+      const uint4 four = g_ + 8 * half < blocks_left ? *address : uint4{};
+      stored.words[half][0] = four.x, stored.words[half][1] = four.y, stored.words[half][2] = four.z,
+      stored.words[half][3] = four.w;
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int col = first_col + (2 * t_ + i % 2 + i / 2 * 8) * kNvfp4Block;
-      const int64_t index =
-          w_.fp4_scale_index(first_row_, w_.format == Format::nvfp4 ? col / kNvfp4Block : col / kMxBlock);
-      scales[i] =
-          col < w_.cols ? *reinterpret_cast<const uint32_t*>(static_cast<const uint8_t*>(w_.block_scales) + index) : 0;
+      const int block = i % 2 + i / 2 * 8;
+      stored.scales[i] = 2 * t_ + block < blocks_left
+                             ? *reinterpret_cast<const uint32_t*>(scales + block * kNvfp4Block / kBlock * kTileRows)
+                             : 0;
     }
+    return stored;
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void rotate(const Stored& stored, Use use) const {
+    const auto& [words, scales] = stored;
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       float within[2][4] = {}, across[2][4] = {};
@@ -94,45 +127,43 @@ class WarpRotation {
     }
   }
 
- private:
   __device__ static uint32_t decode_pair(uint32_t word, int index) {
     return multiply_bf16_pairs(spread_e2m1_pair(word, index), bf16_pair_of_power(126));
   }
 
   /// Byte `row` of each word.
-  __device__ uint32_t scale_pair(uint32_t first, uint32_t second, int row) const {
+  __device__ static uint32_t scale_pair(uint32_t first, uint32_t second, int row) {
     const uint32_t bytes = __byte_perm(first, second, row | (4 + row) << 4);
-    return w_.format == Format::nvfp4 ? decode_e4m3_pair(bytes, 0) : decode_e8m0_pair(bytes, 0);
+    return kFormat == Format::nvfp4 ? decode_e4m3_pair(bytes, 0) : decode_e8m0_pair(bytes, 0);
   }
 
-  const MatrixView& w_;
-  int64_t first_row_;
-  int g_, t_;
+  int g_, t_, cols_;
+  const uint32_t* words_;
+  const uint8_t* scales_;
   uint32_t within_blocks_[4];
   uint32_t across_signs_[4];
 };
 
+template <Format kFormat>
 __global__ void __launch_bounds__(kThreads, 3) rotate_weights(const __grid_constant__ RotateArgs args) {
   __shared__ float warp_amax[kBlockRows][kWarpsAlongRow];
-  await_earlier_kernels();
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int first = warp % 2 * kWarpRows;
   const int64_t first_row = int64_t{blockIdx.x} * kBlockRows + first;
-  const WarpRotation rotation(args.w, first_row);
+  const WarpRotation<kFormat> rotation(args.w, first_row);
 
   float amax[kWarpRows] = {};
-  for (int group = warp / 2; group < args.groups; group += kWarpsAlongRow) {
-    rotation.rotate(group, [&](int row, const WarpRotation::Rotated& rotated) {
+  rotation.for_each_group(warp / 2, [&](int /*group*/, int row, const Rotated& rotated) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) amax[row] = device_grow_amax(amax[row], rotated[i / 4][i % 4]);
-    });
-  }
+    for (int i = 0; i < 8; ++i) amax[row] = device_grow_amax(amax[row], rotated[i / 4][i % 4]);
+  });
 #pragma unroll
   for (int row = 0; row < kWarpRows; ++row) {
     amax[row] = reduce_lanes<Amax>(amax[row]);
     if (lane == 0) warp_amax[first + row][warp / 2] = amax[row];
   }
   __syncthreads();
+  await_earlier_kernels();
   Int8Scale scales[] = {Int8Scale(0), Int8Scale(0), Int8Scale(0), Int8Scale(0)};
 #pragma unroll
   for (int row = 0; row < kWarpRows; ++row) {
@@ -142,29 +173,30 @@ __global__ void __launch_bounds__(kThreads, 3) rotate_weights(const __grid_const
       args.scales[first_row + row] = scales[row].scale * args.w.global_scales[first_row + row];
   }
 
-  for (int group = warp / 2; group < args.groups; group += kWarpsAlongRow) {
-    rotation.rotate(group, [&](int row, const WarpRotation::Rotated& rotated) {
-      const Int8Scale& scale = scales[row];
+  // The codes have whole blocks of rows, so no store needs a guard.
+  uint32_t* targets[kWarpRows];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float(&four)[4] = rotated[half];
-        const uint32_t word =
-            pack_low_bytes(scale.encode(four[0]), scale.encode(four[1]), scale.encode(four[2]), scale.encode(four[3]));
-        if (first_row + row < args.w.rows)
-          *args.codes.at<uint32_t>(first_row + row, (2 * group + half) * kWarpSize + lane) = word;
-      }
-    });
-  }
+  for (int row = 0; row < kWarpRows; ++row) targets[row] = args.codes.at<uint32_t>(first_row + row, lane);
+  rotation.for_each_group(warp / 2, [&](int group, int row, const Rotated& rotated) {
+    const Int8Scale& scale = scales[row];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float(&four)[4] = rotated[half];
+      targets[row][(2 * group + half) * kWarpSize] =
+          pack_low_bytes(scale.encode(four[0]), scale.encode(four[1]), scale.encode(four[2]), scale.encode(four[3]));
+    }
+  });
 }
 
 }  // namespace
 
 DenseOperand Sm80::expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const {
   if (recipe != Recipe::int8_hadamard) return Generic::expand(ctx, w, recipe, operand);
-  const int64_t groups = ceil_div(w.cols, kHadamardGroup);
-  DenseOperand expanded{ctx.empty({w.rows, groups * kHadamardGroup}, DType::i8), ctx.empty({w.rows}, DType::f32)};
-  launch(ctx, rotate_weights, {.blocks_x = ceil_div(w.rows, kBlockRows), .threads = kThreads},
-         RotateArgs{w.view(), expanded.values, expanded.scales.data<float>(), static_cast<int>(groups)});
+  const Tensor codes = ctx.empty({round_up(w.rows, kBlockRows), padded_cols(recipe, w.cols)}, DType::i8);
+  DenseOperand expanded{codes.slice_rows(0, w.rows), ctx.empty({w.rows}, DType::f32)};
+  launch(ctx, w.format == Format::nvfp4 ? rotate_weights<Format::nvfp4> : rotate_weights<Format::mxfp4>,
+         {.blocks_x = codes.rows() / kBlockRows, .threads = kThreads},
+         RotateArgs{w.view(), codes, expanded.scales.data<float>()});
   return expanded;
 }
 
