@@ -18,6 +18,8 @@ target_compile_options(_core PRIVATE -O0)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Keeps our CUDA runtime and our own symbols apart from those of other extensions, such as PyTorch's.
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  # Where the [cuda] extra puts cuBLASLt.
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib")
 endif()
 nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
 

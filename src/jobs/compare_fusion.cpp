@@ -89,9 +89,9 @@ void add_comparison(const SampleResult& baseline, SampleResult& candidate) {
 
 }  // namespace
 
-h3::MemoryPlan plan_comparison(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion) {
+MemoryPlan plan_comparison(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion) {
   const Switched off(resident, fusion, false);
-  const h3::MemoryPlan plan = plan_job(resident, job);
+  const MemoryPlan plan = plan_job(resident, job);
   require_applicable(resident, fusion);
   return plan;
 }
@@ -99,7 +99,7 @@ h3::MemoryPlan plan_comparison(ResidentDenoiser& resident, const SampleJob& job,
 SampleResult compare_fusion(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion,
                             int64_t warmup_steps, const Progress& progress) {
   require(warmup_steps >= 0, "the number of warm-up steps cannot be ", warmup_steps);
-  const h3::MemoryPlan plan = plan_comparison(resident, job, fusion);
+  const MemoryPlan plan = plan_comparison(resident, job, fusion);
   const int64_t steps = std::ssize(job.levels) - 1;
   warmup_steps = std::min(warmup_steps, steps);
   int64_t steps_before = 0;

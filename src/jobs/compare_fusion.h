@@ -9,7 +9,7 @@ namespace halfbyte::jobs {
 
 /// The plan that both ways share: that of the run without the fusion, which needs more.
 /// Throws if the options, the checkpoint or the active LoRAs leave the fusion nothing to do.
-h3::MemoryPlan plan_comparison(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion);
+MemoryPlan plan_comparison(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion);
 
 /// Runs the first `warmup_steps` both ways, then the whole job with `fusion` off and with it on. The result is the
 /// last run's. Its report gains `device`, `resolution`, `feature`, `baseline_seconds`, `candidate_seconds`,

@@ -91,7 +91,7 @@ Json ResidentDenoiser::describe_run() {
 }
 
 void ResidentDenoiser::set_max_memory(const std::optional<std::string>& size) {
-  max_memory_ = size ? h3::parse_bytes(*size) : 0;
+  max_memory_ = size ? parse_bytes(*size) : 0;
 }
 
 void ResidentDenoiser::set_attention(std::string_view mode) {

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "jobs/memory_plan.h"
 #include "jobs/run.h"
 #include "models/h3/denoiser.h"
-#include "models/h3/memory.h"
 
 namespace halfbyte::jobs {
 
@@ -25,7 +25,7 @@ class ResidentDenoiser {
 
   Context& ctx() { return ctx_; }
   h3::Model& model() { return model_; }
-  const h3::MemoryMeter& meter() const { return meter_; }
+  const MemoryMeter& meter() const { return meter_; }
   /// The layout, the sizes, and the QKV order with its evidence.
   Json describe() const;
   /// See `jobs::describe_run`; it also has the `attention` mode.
@@ -54,7 +54,7 @@ class ResidentDenoiser {
 
  private:
   Context ctx_;
-  h3::MemoryMeter meter_;
+  MemoryMeter meter_;
   h3::Model model_;
   bool may_change_recipes_ = true;
   int64_t max_memory_ = 0;
@@ -69,8 +69,8 @@ class BlockCall {
   BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& position_ids, const Tensor& timesteps,
             const Tensor& segments);
 
-  /// The block's output, queued on the context's stream, in the dtype and on the device of `hidden`, which is left as it is. Its stages
-  /// are under "blocks.N".
+  /// The block's output, queued on the context's stream, in the dtype and on the device of `hidden`, which is left as
+  /// it is. Its stages are under "blocks.N".
   Tensor operator()(const Tensor& hidden, const nn::Probe& probe = {}) const;
 
  private:

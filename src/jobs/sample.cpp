@@ -33,15 +33,14 @@ void add_condition_noise(std::vector<h3::Condition>& conditions, const Random& r
   }
 }
 
-h3::MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Prompt& prompt, const h3::LatentSize& size,
-                        int64_t steps) {
+MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Prompt& prompt, const h3::LatentSize& size, int64_t steps) {
   h3::Model& model = resident.model();
   model.reader().require_whole();
-  const h3::Workload workload{.rows = h3::packed_rows(prompt.text.rows(), prompt.conditions, size),
-                              .text_rows = prompt.text.rows(),
-                              .refines_text = prompt.text.cols() != model.config().hidden,
-                              .steps = steps};
-  return h3::plan_memory(model, workload, resident.max_memory());
+  const Workload workload{.rows = h3::packed_rows(prompt.text.rows(), prompt.conditions, size),
+                          .text_rows = prompt.text.rows(),
+                          .refines_text = prompt.text.cols() != model.config().hidden,
+                          .steps = steps};
+  return plan_memory(model, workload, resident.max_memory());
 }
 
 Json settings_of(const SampleRequest& request, h3::Schedule schedule, const h3::Prompt& prompt) {
@@ -150,12 +149,12 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
           request.audit};
 }
 
-h3::MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job) {
+MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job) {
   return plan_run(resident, job.prompt, h3::size_of(job.noise), std::ssize(job.levels) - 1);
 }
 
-SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const h3::MemoryPlan& plan,
-                    const Progress& progress, const nn::Probe& probe) {
+SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan, const Progress& progress,
+                    const nn::Probe& probe) {
   Context& ctx = resident.ctx();
   const int64_t steps = std::ssize(job.levels) - 1;
   const h3::LatentSize size = h3::size_of(job.noise);
@@ -168,7 +167,7 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const h3::
   probe(ctx, "sigmas", Tensor::from(sigmas));
 
   const Stopwatch setup;
-  h3::apply_plan(resident.model(), plan, poll);
+  apply_plan(resident.model(), plan, poll);
   h3::Denoiser denoiser(resident.model(), job.prompt, size, {job.levels.begin(), job.levels.end() - 1}, poll);
   h3::Trajectory trajectory(job.sampler, job.levels, job.shifts, h3::to_rows(job.noise));
   Audit audit(h3::Packing(job.prompt.text_tags, job.prompt.conditions, size).segments(), resident.may_change_recipes(),

@@ -57,12 +57,12 @@ h3::Prompt make_prompt(const Tensor& text, const Tensor& text_tags, const std::v
 /// Checks the request and that it fits in memory, then draws the noise, the random text, and the little noise that
 /// visual conditions take. The draws depend on the seed alone, so every device starts from the same values.
 SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request);
-h3::MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
+MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
 
 /// Loads what `plan` says and samples. `progress` gets the steps done, after every block and whenever else the run
 /// can stop. Beside the denoiser's stages, the probe can read "sigmas", "step.N.video" and "step.N.audio".
 /// A run that is probed has neither the guard nor the audit.
-SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const h3::MemoryPlan& plan,
+SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan,
                     const Progress& progress = {}, const nn::Probe& probe = {});
 
 /// Writes `video` and `audio`, with all that decided them as metadata. The same run gives the same bytes.

@@ -52,7 +52,7 @@ SampleJob read_job(const TraceCase& job, const h3::Config& config) {
 
 h3::Latents forward(ResidentDenoiser& resident, const SampleJob& job, const nn::Probe& probe, const h3::Poll& poll) {
   const h3::LatentSize size = h3::size_of(job.noise);
-  h3::apply_plan(resident.model(), plan_job(resident, job), poll);
+  apply_plan(resident.model(), plan_job(resident, job), poll);
   h3::Denoiser denoiser(resident.model(), job.prompt, size, {job.levels[0]}, poll);
   return h3::from_rows(denoiser.velocity(h3::to_rows(job.noise), 0, probe), size);
 }

@@ -32,6 +32,7 @@ class WeightStore {
 
   /// Where a streamed block waits. A copy in host memory saves nothing when the device is the CPU itself.
   enum class Source : uint8_t { host_copy, loader };
+  static Source usual_source(Device device) { return device.is_gpu() ? Source::host_copy : Source::loader; }
 
   /// Tensors in one allocation start at multiples of this.
   static constexpr int64_t kAlignment = 256;

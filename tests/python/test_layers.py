@@ -34,6 +34,6 @@ def test_public_headers_and_examples_need_no_private_header():
     assert private == []
 
 
-def test_models_reach_kernels_only_through_operations():
-    pattern = re.compile(r'kernels::|"kernels/(kernels\.h|cpu|gpu|reference)')
+def test_models_know_no_device_and_no_kernel():
+    pattern = re.compile(r'is_gpu|gpu::|kernels::|"kernels/(kernels\.h|cpu|gpu|reference)')
     assert [path.name for path in sources("src/models") if pattern.search(path.read_text())] == []

@@ -36,7 +36,7 @@ Model::Model(Context& ctx, const io::Checkpoint& checkpoint, std::optional<QkvOr
       reader_(checkpoint, qkv_order),
       store_(
           ctx, block_bytes(reader_), [this](int64_t index) { return load_block(index); },
-          ctx.device().is_gpu() ? WeightStore::Source::host_copy : WeightStore::Source::loader),
+          WeightStore::usual_source(ctx.device())),
       fittings_(config().blocks) {
   ops::check_attention_mode(ctx, ctx.options().attention, ctx.dtype(), config().head_dim);
 }

@@ -104,12 +104,12 @@ TEST_P(Sample, StreamingGivesTheSameBitsWithinTheLimit) {
   resident.load_lora("style", files().lora, 1, {});
   const h3::Latents expected = run(resident);
   const SampleJob job = make_job(resident, short_clip());
-  const h3::MemoryPlan whole = plan_job(resident, job);
+  const MemoryPlan whole = plan_job(resident, job);
   ASSERT_EQ(whole.resident_blocks, 8);
   for (const int64_t fewer : {1, 5, 0}) {
     const int64_t limit = whole.total_bytes() - fewer * whole.weight_bytes / 8;
     resident.set_max_memory(cat(limit));
-    const h3::MemoryPlan plan = plan_job(resident, job);
+    const MemoryPlan plan = plan_job(resident, job);
     EXPECT_EQ(plan.resident_blocks<8, fewer> 0);
     EXPECT_LE(plan.total_bytes(), limit);
     EXPECT_TRUE(same_bits(run(resident), expected)) << plan.resident_blocks << " blocks resident";
@@ -124,7 +124,7 @@ TEST_P(Sample, TheArenaNeverOutgrowsThePlan) {
     ResidentDenoiser resident(io::Checkpoint(files().model), choices("bf16", precision));
     resident.set_fusion(nn::kSwigluFusion, is_fused);
     if (!is_fused) resident.load_lora("style", files().lora, 1, {});
-    const h3::MemoryPlan plan = plan_job(resident, make_job(resident, request));
+    const MemoryPlan plan = plan_job(resident, make_job(resident, request));
     run(resident, request);
     EXPECT_EQ(resident.ctx().arena().reserved_bytes(), plan.work_bytes) << precision;
     EXPECT_LE(resident.model().fitting_bytes_held(), plan.adapter_bytes);

@@ -1,4 +1,4 @@
-#include "models/h3/memory.h"
+#include "jobs/memory_plan.h"
 
 #include <unistd.h>
 
@@ -12,7 +12,10 @@
 #include "kernels/recipes.h"
 #include "models/h3/denoiser.h"
 
-namespace halfbyte::models::h3 {
+namespace halfbyte::jobs {
+
+using namespace h3;
+
 namespace {
 
 /// A context, the kernels' code and cuBLAS, on an H100.
@@ -241,4 +244,4 @@ int64_t parse_bytes(std::string_view text) {
   return std::llround(bytes);
 }
 
-}  // namespace halfbyte::models::h3
+}  // namespace halfbyte::jobs

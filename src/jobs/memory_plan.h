@@ -4,7 +4,9 @@
 #include "core/json.h"
 #include "models/h3/model.h"
 
-namespace halfbyte::models::h3 {
+namespace halfbyte::jobs {
+
+namespace h3 = models::h3;
 
 struct Workload {
   int64_t rows = 0;
@@ -30,10 +32,10 @@ struct MemoryPlan {
 
 /// Keeps as many blocks resident as fit both `max_bytes` (0 for no limit) and the device. It follows the context's
 /// present options and the model's present adapters. Throws, with the size that would do, if the run cannot fit.
-MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max_bytes);
+MemoryPlan plan_memory(const h3::Model& model, const Workload& workload, int64_t max_bytes);
 
 /// Loads or moves the blocks and reserves the arena, so that the run allocates no more.
-void apply_plan(Model& model, const MemoryPlan& plan, const Poll& poll = {});
+void apply_plan(h3::Model& model, const MemoryPlan& plan, const h3::Poll& poll = {});
 
 /// Measures a model's share of its device from the moment it is made.
 class MemoryMeter {
@@ -42,7 +44,7 @@ class MemoryMeter {
 
   /// On a GPU, the driver's figure for what has been taken since, plus CUDA's own share. Nothing is given back within
   /// a run, so after one this is its peak. On the CPU, what the weights, the arena and the sampler hold.
-  int64_t bytes_in_use(const Model& model, const MemoryPlan& plan) const;
+  int64_t bytes_in_use(const h3::Model& model, const MemoryPlan& plan) const;
 
  private:
   int64_t free_at_start_ = 0;
@@ -51,4 +53,4 @@ class MemoryMeter {
 /// Reads a size such as "8G", "7.5GB", "512M" or "8GiB". G is 10^9 and Gi is 2^30.
 int64_t parse_bytes(std::string_view text);
 
-}  // namespace halfbyte::models::h3
+}  // namespace halfbyte::jobs
