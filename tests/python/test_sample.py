@@ -184,7 +184,11 @@ def test_ctrl_c_stops_within_a_step_and_leaves_nothing(files, tmp_path):
     words = ["sample", files[0], "-o", tmp_path / "out", "--device", "cpu", "--threads", "1", "--frames", "345"]
     environment = os.environ | {"PYTHONPATH": str(Path(halfbyte.__file__).parents[1])}
     with subprocess.Popen(
-        [sys.executable, "-m", "halfbyte", *words], stderr=subprocess.PIPE, text=True, env=environment
+        [sys.executable, "-m", "halfbyte", *words],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
     ) as run:
         try:
             assert any("runtime" in line for line in run.stderr)
