@@ -58,12 +58,39 @@ class Planner {
                                [&](const std::string& name) { return source_.info(name).format == format; });
   }
 
+  // Under any prefix, and in any block.
+  bool has_tensor_ending(std::string_view end) const {
+    return std::ranges::any_of(source_.names(), [&](const std::string& name) { return name.ends_with(end); });
+  }
+
+  bool has_layer_ending(std::string_view end) const {
+    return std::ranges::any_of(source_.layers(), [&](const std::string& name) { return name.ends_with(end); });
+  }
+
+  bool has_minimax_config() const {
+    const Json& class_name = source_.config()["_class_name"];
+    return class_name.is_string() && class_name.string() == "MiniMaxH3DiTModel";
+  }
+
+  // A pruned MiniMax-H3 is always in bands; only a full one has two possible orders.
+  bool is_full_h3() const {
+    return !has_tensor_ending("adaln_t_table") &&
+           (has_minimax_config() || (has_layer_ending("adaln_proj.linear") && has_layer_ending("attn.qkv_proj")));
+  }
+
+  // Nothing tells the order of such a file's q, k and v rows, but ComfyUI's markers would vouch for bands.
+  bool is_h3_extract() const {
+    return is_full_h3() && !has_minimax_config() && source_.is_single_file() && source_.dialect() != Dialect::comfy &&
+           !(has_layer_ending("video_patch_proj") && has_layer_ending("final_layer.video_out"));
+  }
+
   Dialect default_dialect() const {
     const Dialect own = source_.dialect();
     const bool has_mxfp4 = format_ ? format_ == Format::mxfp4 : has_format(Format::mxfp4);
     if (plan_.output.single_file) return Dialect::comfy;
     if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
-    if (own == Dialect::comfy || source_.config().is_null()) return has_mxfp4 ? Dialect::modelopt : Dialect::comfy;
+    if (own == Dialect::comfy || source_.config().is_null())
+      return has_mxfp4 || is_h3_extract() ? Dialect::modelopt : Dialect::comfy;
     return Dialect::compressed_tensors;
   }
 
@@ -90,11 +117,14 @@ class Planner {
   // MiniMax-H3's original files interleave q, k and v by head, and only their config says so. ComfyUI wants three
   // bands, which is also what a file without that config is taken to have.
   void choose_qkv_order() {
-    const Json& class_name = source_.config()["_class_name"];
-    const bool is_original = class_name.is_string() && class_name.string() == "MiniMaxH3DiTModel";
+    if (!is_full_h3()) return;
+    const bool is_original = has_minimax_config();
     const bool is_comfy = source_.dialect() == Dialect::comfy;
     const bool wants_bands = plan_.output.dialect == Dialect::comfy || plan_.output.single_file;
-    if (source_.has("adaln_t_table") || !(is_original || source_.has_layer("blocks.0.adaln_proj.linear"))) return;
+    require(plan_.output.dialect != Dialect::comfy || !is_h3_extract(), source_.path(),
+            ": the order of MiniMax-H3's q, k and v rows is in doubt, as it holds only part of a model, and the comfy "
+            "dialect would declare it banded. Convert to a folder with --dialect modelopt, which leaves the order to "
+            "--qkv-order");
     require(
         is_original ? !(is_comfy && source_.is_single_file()) : is_comfy || source_.is_single_file() || !wants_bands,
         source_.path(),

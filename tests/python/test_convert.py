@@ -1,6 +1,7 @@
 """`convert`, checked by its own reader, by formulas, and by the libraries that read each dialect."""
 
 import json
+import signal
 import subprocess
 import sys
 
@@ -194,6 +195,32 @@ def test_minimax_h3_rows_are_put_in_comfyui_order(command, convert, tmp_path):
         assert np.array_equal(stored_weight(command, out, name, 32), banded)
 
 
+@pytest.mark.parametrize("block", ["blocks.0", "blocks.7", "model.diffusion_model.blocks.0"])
+def test_part_of_minimax_h3_does_not_gain_a_qkv_order(command, convert, tmp_path, block):
+    def write(name, *others):
+        layers = [f"{block}.attn.qkv_proj", f"{block}.adaln_proj.linear"]
+        names = [*(f"{layer}.weight" for layer in layers), *(block.split("blocks")[0] + other for other in others)]
+        write_tensors(tmp_path / name, dict.fromkeys(names, f32(np.ones((96, 32)))))
+        return tmp_path / name
+
+    part = write("part.safetensors")
+    assert convert(part)[1]["dialect"] == "modelopt"
+    assert convert(part, "--to", "bf16", name="dense.safetensors")[1]["dialect"] == "plain"
+    assert command("convert", part, "-o", tmp_path / "no", "--dialect", "comfy").refused("in doubt", "modelopt")
+    assert command("convert", part, "-o", tmp_path / "no.safetensors").refused("in doubt", "modelopt")
+    whole = write("whole.safetensors", "video_patch_proj.weight", "final_layer.video_out.weight")
+    assert convert(whole, name="whole")[1]["dialect"] == "comfy"
+    assert convert(write("pruned.safetensors", "adaln_t_table"), name="pruned")[1]["dialect"] == "comfy"
+
+
+def test_a_device_may_be_named_as_for_the_other_commands(command, tmp_path):
+    model = gaussian(32, 32).write(tmp_path / "model")
+    cpu, cuda = (command("convert", model, "-o", tmp_path / name, "--device", name) for name in ("cpu", "cuda"))
+    assert (cpu.status, cuda.status, "on the CPU" in cpu.stderr, "on the CPU" in cuda.stderr) == (0, 0, False, True)
+    assert (tmp_path / "cpu/model.safetensors").read_bytes() == (tmp_path / "cuda/model.safetensors").read_bytes()
+    assert command("convert", model, "-o", tmp_path / "tpu", "--device", "tpu").refused("tpu", "cuda:N")
+
+
 def test_the_thread_count_changes_no_byte(convert, tmp_path):
     model = gaussian().write(tmp_path / "model")
     one, three = (convert(model, "--threads", threads, name=threads)[0] for threads in "13")
@@ -221,6 +248,24 @@ def test_a_failure_or_an_interrupt_leaves_nothing_behind(command, tmp_path):
         _core.convert(str(model), str(output), **defaults, threads=0, progress=interrupt)
     edit_weights(model, {"model.layers.1.mlp.up_proj.weight": np.full((160, 96), np.nan, np.float32)})
     assert command("convert", model, "-o", output).refused("model.layers.1.mlp.up_proj.weight", "NaN")
+    assert list(tmp_path.iterdir()) == [model]
+
+
+@pytest.mark.parametrize("words", [["convert", "model"], ["synth", "h3-tiny"]])
+def test_sigterm_leaves_nothing_behind(tmp_path, words):
+    model = write_model(tmp_path / "model")
+    script = """if True:
+        import contextlib, os, signal, sys
+        from halfbyte import _cli, _console
+        def terminate(done, total):
+            if any(name.endswith(".partial") for name in os.listdir()):
+                signal.raise_signal(signal.SIGTERM)
+        _console.progress = lambda label: contextlib.nullcontext(terminate)
+        os.chdir(sys.argv[1])
+        sys.exit(_cli.main(sys.argv[2:]))
+    """
+    stopped = subprocess.run([sys.executable, "-c", script, tmp_path, *words, "-o", "out"], capture_output=True)
+    assert (stopped.returncode, stopped.stderr) == (128 + signal.SIGTERM, b"")
     assert list(tmp_path.iterdir()) == [model]
 
 

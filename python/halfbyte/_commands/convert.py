@@ -4,10 +4,11 @@ The output appears whole or not at all, with the tokenizer and the config, and r
 """
 
 import argparse
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from halfbyte import _console, _core, _flags
+from halfbyte import _console, _core, _flags, _signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +32,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also the token embedding, and a head tied to it; other runtimes may not read that",
     )
+    parser.add_argument("--device", type=_device, metavar="{auto,cpu,cuda[:N]}", help="it always quantises on the CPU")
     _flags.add_threads(parser)
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"unknown device {text!r}: expected auto, cpu, cuda or cuda:N")
+    return text
+
+
 def run(args: argparse.Namespace) -> int:
+    if args.device not in (None, "auto", "cpu"):
+        _console.note(f"note: convert runs on the CPU, not on {args.device}; its output serves every device")
     path = str(_flags.model_path(args))
-    with _console.progress("converting") as progress:
+    with _signals.unwinding_on_sigterm(), _console.progress("converting") as progress:
         report = _core.convert(
             path,
             args.output,

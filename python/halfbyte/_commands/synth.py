@@ -5,7 +5,7 @@ Use it to try a machine's speed and memory before a download. Its output means n
 
 import argparse
 
-from halfbyte import _console, _core, _flags
+from halfbyte import _console, _core, _flags, _signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with _console.progress("writing") as progress:
+    with _signals.unwinding_on_sigterm(), _console.progress("writing") as progress:
         report = _core.synth(
             args.preset,
             args.output,
