@@ -8,6 +8,7 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from halfbyte import Error, __version__, _commands
 
@@ -32,6 +33,7 @@ def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script, whatever the locale
     try:
@@ -54,6 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("halfbyte: out of host memory", file=sys.stderr)
         return BAD_INPUT
     return status
+
+
+def _open_closed_streams() -> None:
+    """A daemon may start us without them. Python then has None, and would print stderr's lines on stdout."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (for the life of the process)
 
 
 def _require_text(word: str) -> None:

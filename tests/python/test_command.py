@@ -53,6 +53,16 @@ def test_a_path_that_is_no_model_is_refused(tmp_path, command):
     assert command("bench", tmp_path).refused("config.json")
 
 
+def test_closed_standard_streams_are_harmless(tmp_path):
+    def generate(closing, *flags):
+        words = [sys.executable, "-m", "halfbyte", "generate", write_model(tmp_path), "--max-tokens", "2", *flags]
+        return subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *words], capture_output=True, check=True).stdout
+
+    assert generate("<&-") == b""
+    assert generate(">&-", "--prompt", "a") == b""
+    assert json.loads(generate("2>&-", "--prompt", "a", "--json"))["token_ids"]
+
+
 def test_defaults_follow_the_device(tmp_path, command, device):
     def run(*flags):
         found = command("bench", write_model(tmp_path), *QUICK, "--device", device, "--json", *flags).json()["run"]
