@@ -146,6 +146,16 @@ class AlphaRules {
   std::string peft_source_;
 };
 
+// Factors under names that we do not know would otherwise be reported as absent.
+void check_spelling(const LoraFile& lora, const Draft& module) {
+  if (module.down && module.up) return;
+  for (const std::string& key : lora.unknown_keys) {
+    require(!key.starts_with(module.name + "."), lora.path, ": ", key,
+            " binds to nothing: factors are named lora_A.weight and lora_B.weight, or lora_down.weight and "
+            "lora_up.weight");
+  }
+}
+
 void check_factors(const std::string& path, const Draft& module) {
   if (!module.down && !module.up) {
     require(!module.alpha, path, ": ", module.name, ".alpha has no A and B to scale");
@@ -186,6 +196,7 @@ LoraFile read_lora(const std::string& path, std::optional<double> alpha) {
   }
   const AlphaRules rules(file, alpha);
   for (auto& [name, module] : drafts) {
+    check_spelling(lora, module);
     check_factors(lora.path, module);
     if (module.down) rules.set_scale(module);
     lora.modules.push_back(static_cast<const LoraModule&>(module));

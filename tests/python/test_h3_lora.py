@@ -159,6 +159,8 @@ def test_the_row_order_of_a_fused_b_can_be_overruled(tmp_path, theirs, paths):
         ({f"{FC2}.hada_w1_a": torch.ones(1)}, "hada_w1_a"),
         ({f"{FC2}.dora_scale": torch.ones(128)}, "DoRA"),
         ({f"{FC2}.lora_B.weight": None}, "A but no B"),
+        ({f"{FC2}.lora_B.weight": None, f"{FC2}.lora_B": torch.ones(128, 4)}, "fc2.lora_B binds to nothing"),
+        ({"blocks.1.mlp.fc2.alpha": torch.tensor(1.0), "blocks.1.mlp.fc2.lokr_w1": torch.ones(1)}, "lokr_w1 binds"),
         ({f"{FC2}.lora_B.weight": torch.ones(128, 5)}, r"A \[4, 192\] and B \[128, 5\]"),
         ({f"{FC2}.lora_B.weight": torch.ones(64, 4)}, r"\[64, 192\].*\[128, 192\]"),
         ({f"{FC2}.lora_B.weight": torch.full((128, 4), torch.nan)}, "lora_B.weight holds NaN"),
