@@ -10,6 +10,7 @@
 #include "jobs/compare/patterns.h"
 #include "jobs/compare/replay.h"
 #include "jobs/families.h"
+#include "kernels/kernels.h"
 #include "models/qwen/config.h"
 #include "models/qwen/model.h"
 
@@ -214,6 +215,7 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
   const std::vector<int64_t> layers = chosen_layers(subject->layers(), options, checkpoint.path());
   const Options how = resolve(choices, family.defaults);
   Context fast(how);
+  if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
   // The verdict never rests on the kernels under test; the figures beside it may take the fastest.
   const KernelSet others = how.device.is_gpu()              ? KernelSet::best
                            : how.kernels == KernelSet::best ? KernelSet::portable

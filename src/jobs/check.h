@@ -5,13 +5,18 @@
 #include "io/checkpoint.h"
 #include "jobs/run.h"
 
+namespace halfbyte::kernels {
+class Kernels;
+}  // namespace halfbyte::kernels
+
 namespace halfbyte::jobs {
 
 struct CheckOptions {
   /// Inclusive. Without them, every layer that the checkpoint holds.
   std::optional<int64_t> first_layer{};
   std::optional<int64_t> last_layer{};
-  int64_t rows = 160;  ///< more than one tile of any kernel, and no whole number of them
+  int64_t rows = 160;                         ///< more than one tile of any kernel, and no whole number of them
+  const kernels::Kernels* kernels = nullptr;  ///< the set under test, in place of the chosen one
 };
 
 /// Runs each layer as `choices` say on seeded random rows, and holds every stage against f32 on the CPU. One layer
