@@ -55,7 +55,7 @@ constexpr auto kRoles = std::to_array<Role>({{"norm1", {1, 0, 0}},
 constexpr auto kOutputs =
     std::to_array<std::string_view>({"norm", "logits", "velocity.video", "velocity.audio", "video", "audio"});
 constexpr auto kInputs = std::to_array<std::string_view>(
-    {"input_ids", "position_ids", "timesteps", "segments", "adaln_rows", "embedded", "weight"});
+    {"input_ids", "position_ids", "timesteps", "segments", "adaln_rows", "embedded", "weight", "sigmas"});
 /// The blocks supposed before an output of which the trace shows no block.
 constexpr double kUsualBlocks = 32;
 
@@ -101,6 +101,15 @@ Shape squeezed(Shape shape) {
   return shape;
 }
 
+/// A few values, such as a schedule or a loss, cannot show how they were rounded, so the trace's last stage tells.
+DType type_in(const io::TraceSource& source, const io::TraceStage& stage) {
+  constexpr int64_t kFewValues = 16;
+  const DType own = rounded_type(source, stage);
+  if (own != DType::f32 || element_count(stage.shape) > kFewValues) return own;
+  const DType last = rounded_type(source, source.stages().back());
+  return is_eight_bit_float(last) ? own : coarser(own, last);
+}
+
 /// One stage of both traces, read in the rows of the expected one.
 class StagePair {
  public:
@@ -120,9 +129,8 @@ class StagePair {
   Tensor actual(int64_t begin, int64_t end) const {
     return actual_.rows(got_.name, own_row(begin), own_row(end)).reshape({end - begin, wanted_.cols()});
   }
-  DType rounded_type() const {
-    return coarser(compare::rounded_type(actual_, got_), compare::rounded_type(expected_, wanted_));
-  }
+  DType rounded_type() const { return coarser(type_in(actual_, got_), type_in(expected_, wanted_)); }
+  bool holds_one_integer_type() const { return got_.dtype == wanted_.dtype && step_noise(got_.dtype) == 0; }
   bool has_same_bits(int64_t begin, int64_t end) const {
     const bool is_one_type = got_.dtype == wanted_.dtype;
     const Tensor got = is_one_type ? actual_.stored_rows(got_.name, own_row(begin), own_row(end)) : actual(begin, end);
@@ -186,6 +194,12 @@ class StagePair {
   const io::TraceStage& wanted_;
 };
 
+/// FP4 activations' scales and codes lie on a coarse grid. An input rounded to 16 bits sends some to the next point.
+double grid_noise(std::string_view stage, DType run_type) {
+  if (step_noise(run_type) <= step_noise(DType::f32)) return 0;
+  return stage == "act_block_scales" ? step_noise(DType::e4m3) : stage == "act_values" ? step_noise(DType::e5m2) : 0;
+}
+
 Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const Numbers& numbers, DType stage_type,
                   int64_t rows) {
   if (step_noise(stage_type) == 0) return {};
@@ -200,7 +214,8 @@ Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const N
   // In a row that attends sharply they count for more again.
   const double gain = work.attentions > 0 && !work.is_diluted ? 2 : 1;
   // The latest roundings, and the input's last one, have passed through too little to gather.
-  Floor floor{.relative = own, .even = step * std::sqrt(std::min(work.steps, 2.0) + 0.3), .tail = kTail};
+  Floor floor{
+      .relative = own, .even = step * std::sqrt(std::min(work.steps, 2.0) + 0.3), .tail = kTail, .is_guess = true};
   for (const Floor& earlier : inherited) {
     floor.relative = std::max(floor.relative, std::hypot(own, gain * earlier.relative));
     if (std::ssize(earlier.by_row) != rows) continue;
@@ -256,13 +271,16 @@ Json diff_traces(const io::TraceSource& actual, const io::TraceSource& expected,
     const io::TraceStage& stage = pair.stage();
     const int64_t rows = stage.cols() > 0 ? stage.rows() : 0;
     const DType type = pair.rounded_type();
-    Tally tally(rows, stage.cols(),
-                exact ? Floor{} : floor_after(inherited, walk.advance(stage.name), numbers, type, rows));
+    Floor floor = floor_after(inherited, walk.advance(stage.name), numbers, type, rows);
+    floor.relative = std::max(floor.relative, grid_noise(stage.name, assumed.dtype));
+    Tally tally(rows, stage.cols(), exact ? Floor{} : std::move(floor));
+    // The tally reads f32, which merges neighbouring integers beyond 2^24.
+    const bool needs_equal_bits = exact || pair.holds_one_integer_type();
     bool has_unequal_bits = false;
     for (int64_t begin = 0; begin < rows; begin += pair.chunk_rows()) {
       const int64_t end = std::min(begin + pair.chunk_rows(), rows);
       tally.add(pair.actual(begin, end), pair.expected(begin, end), exact ? Tensor() : pair.handed_down(begin, end));
-      has_unequal_bits = has_unequal_bits || (exact && !pair.has_same_bits(begin, end));
+      has_unequal_bits = has_unequal_bits || (needs_equal_bits && !pair.has_same_bits(begin, end));
       if (progress) progress(&next - ordered.stages().data(), std::ssize(ordered.stages()));
     }
     report.add(stage.name, stage.shape, tally, nullptr, has_unequal_bits || tally.diverges(), modalities);

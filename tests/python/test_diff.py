@@ -150,3 +150,54 @@ def test_memory_does_not_grow_with_the_traces(tmp_path: Path) -> None:
     report, kilobytes = subprocess.run(words, capture_output=True, text=True, check=True).stdout.splitlines()
     assert json.loads(report)["stages"][0]["where"]["worst"] == {"row": shape[0] - 1, "column": shape[1] - 1}
     assert int(kilobytes) < 200_000
+
+
+@pytest.mark.parametrize(
+    ("place", "key", "ranges"), [(np.s_[7:10], "rows", [[7, 10]]), (np.s_[:, 32:64], "scale_blocks", [[2, 4]])]
+)
+def test_three_percent_is_located_behind_a_whole_layer_of_bf16(diff: Any, place: Any, key: str, ranges: Any) -> None:
+    """The floor is over 1% there, so only the error's shape tells a wrong scale from noise of the same size."""
+    theirs = {"layers.0.out": STAGES["middle"]}
+    noise = RANDOM.normal(size=STAGES["middle"].shape)
+    report = diff({"layers.0.out": bf16((scaled(place) + 0.005 * noise).astype(np.float32))}, theirs=theirs)
+    assert report["stages"][-1]["where"][key]["ranges"] == ranges
+    noisy = STAGES["middle"] + 0.02 * noise
+    assert diff({"layers.0.out": bf16(noisy.astype(np.float32))}, theirs=theirs)["first_divergence"] is None
+
+
+def test_integers_too_large_for_f32_must_be_equal(command: Any, tmp_path: Path) -> None:
+    np.save(tmp_path / "a.npy", np.array([2**30, 5]))
+    np.save(tmp_path / "b.npy", np.array([2**30 + 1, 5]))
+    outcome = command("diff", tmp_path / "a.npy", tmp_path / "b.npy", "--json")
+    assert (outcome.status, json.loads(outcome.stdout)["cause"]) == (1, "unknown")
+    assert command("diff", tmp_path / "a.npy", tmp_path / "a.npy").status == 0
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        ["sigmas", "step.0.video", "step.0.audio", "step.1.video", "video", "audio"],
+        ["weight", "y", "act_global_scale", "act_block_scales", "act_values", "y_w4a4"],
+    ],
+)
+def test_a_trace_without_metadata_is_compared_in_execution_order(command: Any, tmp_path: Path, order: Any) -> None:
+    for name in order:
+        np.save(tmp_path / f"{name}.npy", np.ones(3))
+    assert [stage["name"] for stage in command("diff", tmp_path, tmp_path, "--json").json()["stages"]] == order
+
+
+def test_a_few_fp4_scales_may_move_one_step_in_bf16_only(diff: Any) -> None:
+    scales = np.full((64, 16), 128.0)
+    moved = scales.copy()
+    moved[::9, 3] = 144
+    theirs = {"act_block_scales": scales}
+    assert diff({"act_block_scales": moved}, theirs=theirs)["first_divergence"] == "act_block_scales"
+    assert diff({"act_block_scales": moved}, "--dtype", "bf16", theirs=theirs)["first_divergence"] is None
+    assert diff({"act_block_scales": scales * 1.125}, "--dtype", "bf16", theirs=theirs)["first_divergence"]
+
+
+def test_a_stage_too_short_to_show_its_rounding_takes_that_of_the_last(diff: Any) -> None:
+    short = np.array([1, 0.923, 0], np.float32)
+    assert diff({"first": bf16(short)}, theirs={"first": short})["first_divergence"] == "first"
+    rounded = {"first": bf16(short), "a last": bf16(STAGES["a last"])}
+    assert diff(rounded, theirs={"first": short})["first_divergence"] is None

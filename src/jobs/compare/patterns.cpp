@@ -41,7 +41,9 @@ Tensor suppose(Mistake mistake, std::string_view role, const Tensor& expected, c
 std::string_view role_of(std::string_view stage) { return stage.substr(stage.rfind('.') + 1); }
 
 // Quantised activations that were not captured leave much of their error even to the right guess.
-bool explains(const Tally& left, double error) { return !left.diverges() && left.relative() <= 0.75 * error; }
+bool explains(const Tally& left, double error) {
+  return error > 0 && !left.diverges() && left.relative() <= 0.75 * error;
+}
 
 Cause find_pattern(std::string_view stage, const Tensor& actual, const Tensor& expected, const Tensor& fc1,
                    const Floor& floor) {

@@ -83,6 +83,18 @@ void Tally::Sums::operator+=(const Sums& other) {
   error += other.error;
   expected += other.expected;
   noise += other.noise;
+  along += other.along;
+  growth += other.growth;
+}
+
+// An outlier alone can make an error look like a factor, so the signs of the other elements must agree as well.
+bool Tally::Sums::is_rescaled(int64_t count) const {
+  constexpr int64_t kEnough = 64;
+  constexpr double kAgreement = 0.75;
+  constexpr double kExplained = 0.85;
+  constexpr double kSquaredLimit = 2;
+  return count >= kEnough && is_beyond(kSquaredLimit) && along * along >= kExplained * error * expected &&
+         std::copysign(1.0, along) * static_cast<double>(growth) >= kAgreement * static_cast<double>(count);
 }
 
 bool Tally::Sums::is_beyond(int64_t count, int64_t groups) const { return is_beyond(squared_limit(count, groups)); }
@@ -144,8 +156,10 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
         continue;
       }
       const double seen = std::isfinite(honest[col]) ? honest[col] - wanted : 0;
+      const double along = (got - wanted) * wanted;
       const Sums element{error * error, wanted * wanted,
-                         std::max(half_variance * (wanted * wanted + mean_square), seen * seen)};
+                         std::max(half_variance * (wanted * wanted + mean_square), seen * seen), along,
+                         int64_t{along > 0} - int64_t{along < 0}};
       place += element;
       by_column_[col] += element;
       actual_squares_ += got * got;
@@ -186,7 +200,8 @@ std::vector<int64_t> Tally::bad_rows() const {
   const double limit = squared_limit(cols_ * rows_in_group_, std::ssize(by_row_));
   std::vector<int64_t> found;
   for (int64_t row = 0; row < std::ssize(by_row_); ++row) {
-    if (row_has_bad_place_[row] || by_row_[row].is_beyond(limit)) found.push_back(row);
+    const bool is_rescaled = floor_.is_guess && by_row_[row].is_rescaled(cols_ * rows_in_group_);
+    if (row_has_bad_place_[row] || by_row_[row].is_beyond(limit) || is_rescaled) found.push_back(row);
   }
   return found;
 }
@@ -207,7 +222,9 @@ std::vector<int64_t> Tally::bad_blocks() const {
   for (int64_t block = 0; block < blocks; ++block) {
     Sums sums;
     for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) sums += by_column_[col];
-    if (block_has_bad_place_[block] || sums.is_beyond(std::min(rows_, kBlock) * std::min(cols_, kBlock), blocks))
+    const bool is_rescaled = floor_.is_guess && cols_ >= kBlock && sums.is_rescaled(rows_ * kBlock);
+    if (block_has_bad_place_[block] || is_rescaled ||
+        sums.is_beyond(std::min(rows_, kBlock) * std::min(cols_, kBlock), blocks))
       found.push_back(block);
   }
   return found;

@@ -16,6 +16,8 @@ struct Floor {
   /// Of the floor, `even` is spread so. The rest may gather in one place or column, to `tail` times its share.
   double even = 0;
   double tail = 1;
+  /// A floor that is a guess needs a wide margin. Within that, a row or scale block off by one factor still counts.
+  bool is_guess = false;
 
   /// By how much that raises the variance of such a place, in a row whose floor is `row_floor`.
   double gathering(double row_floor) const;
@@ -56,11 +58,15 @@ class Tally {
     double error = 0;
     double expected = 0;
     double noise = 0;
+    double along = 0;    ///< of error times expected
+    int64_t growth = 0;  ///< how many elements came out larger, less how many smaller
 
     void operator+=(const Sums& other);
     /// `count` elements make this group, which is one of `groups` alike.
     bool is_beyond(int64_t count, int64_t groups) const;
     bool is_beyond(double squared_limit) const { return error > squared_limit * noise; }
+    /// True if the error is beyond the floor itself, and is one factor on nearly all of `count` elements.
+    bool is_rescaled(int64_t count) const;
   };
 
   void add_row(const float* actual, const float* expected, const float* honest, double mean_square);
