@@ -25,7 +25,8 @@ inline const Json* find_setting(std::initializer_list<const Json*> objects, std:
 /// would then be a guess.
 inline double number_setting(const Json* setting, double fallback, double least, double most) {
   if (setting == nullptr) return fallback;
-  require(!setting->is_null(), setting->where(), " is null or not finite; give a number, or leave it out for ", fallback);
+  require(!setting->is_null(), setting->where(), " is null or not finite; give a number, or leave it out for ",
+          fallback);
   require(setting->number() >= least && setting->number() <= most, setting->where(), " is ", setting->number(),
           ", but must be ", least, " to ", most);
   return setting->number();

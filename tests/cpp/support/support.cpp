@@ -138,12 +138,9 @@ void BackendTest::SetUp() {
 }
 
 std::vector<Backend> backends() {
-  return {{"cpu_best", Device::cpu(), KernelSet::best},
-          {"cpu_avx2", Device::cpu(), KernelSet::best, true},
-          {"cpu_portable", Device::cpu(), KernelSet::portable},
-          {"gpu_best", Device::gpu(), KernelSet::best},
-          {"gpu_portable", Device::gpu(), KernelSet::portable},
-          {"gpu_generic", Device::gpu(), KernelSet::generic}};
+  return {{"cpu_best", Device::cpu(), KernelSet::best},         {"cpu_avx2", Device::cpu(), KernelSet::best, true},
+          {"cpu_portable", Device::cpu(), KernelSet::portable}, {"gpu_best", Device::gpu(), KernelSet::best},
+          {"gpu_portable", Device::gpu(), KernelSet::portable}, {"gpu_generic", Device::gpu(), KernelSet::generic}};
 }
 
 }  // namespace halfbyte::test
