@@ -27,7 +27,8 @@ TEST_P(AttentionOp, RopeTableHoldsAtLargePositions) {
   const std::vector<float> table =
       ops::rope_table(ctx(), positions.to(device()), Tensor::from(frequencies).to(device()), 1.25F).floats();
   for (int i = 0; i < 9; ++i) {
-    const double angle = static_cast<float>(positions.data<int32_t>()[i / 3]) * frequencies[i % 3];
+    const int32_t position = positions.data<int32_t>()[i / 3];
+    const double angle = static_cast<float>(position) * frequencies[i % 3];
     EXPECT_NEAR(table[2L * i], 1.25 * std::cos(angle), 1e-6);
     EXPECT_NEAR(table[2L * i + 1], 1.25 * std::sin(angle), 1e-6);
   }

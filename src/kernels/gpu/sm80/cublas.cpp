@@ -34,8 +34,10 @@ void* find_symbol(const char* name) {
   return symbol;
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is also the member's name
 #define HB_CUBLAS(function) \
   decltype(&::function) function = reinterpret_cast<decltype(&::function)>(find_symbol(#function))
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Functions {
   HB_CUBLAS(cublasLtCreate);
