@@ -1,10 +1,12 @@
 """What the CPU benchmarks share: a description of the machine, its memory bandwidth, and interleaved timing."""
 
+import argparse
 import os
 import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +30,12 @@ def processor_name() -> str:
     if "model name" not in found:
         return platform.machine()
     return f"{found['model name']} (family {found.get('cpu family')}, model {found.get('model')})"
+
+
+def run_in_folder(run: Callable[[Path, argparse.Namespace], None], args: argparse.Namespace) -> None:
+    """Gives `run` the user's `--folder`, or else a temporary one."""
+    with tempfile.TemporaryDirectory() as temporary:
+        run(args.folder or Path(temporary), args)
 
 
 def synthesize(preset: str, path: Path, *flags: str) -> Path:

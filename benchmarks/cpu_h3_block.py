@@ -4,14 +4,22 @@ Needs `diffusers` and `torch`, and about 6 GB of memory.
 """
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import diffusers
 import torch
-from cpu_common import available_cores, check, interleave, processor_name, relative_error, seconds, synthesize
+from cpu_common import (
+    available_cores,
+    check,
+    interleave,
+    processor_name,
+    relative_error,
+    run_in_folder,
+    seconds,
+    synthesize,
+)
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3RotaryPosEmbed, MiniMaxH3TransformerBlock
 from torch.utils.dlpack import from_dlpack
 
@@ -120,11 +128,5 @@ def run(folder: Path, args: argparse.Namespace) -> None:
         print(f"{name:<22}{median:>9.3f}{fastest_peer / median:>7.2f}")
 
 
-def main() -> None:
-    args = parse_arguments()
-    with tempfile.TemporaryDirectory() as temporary:
-        run(args.folder or Path(temporary), args)
-
-
 if __name__ == "__main__":
-    main()
+    run_in_folder(run, parse_arguments())

@@ -5,14 +5,22 @@ Needs `gguf`, `safetensors`, `torch`, and `llama-cpp-python` built from source o
 
 import argparse
 import json
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from cpu_common import MemoryReader, available_cores, check, interleave, processor_name, relative_error, synthesize
+from cpu_common import (
+    MemoryReader,
+    available_cores,
+    check,
+    interleave,
+    processor_name,
+    relative_error,
+    run_in_folder,
+    synthesize,
+)
 from llama_cpp_peer import LlamaCpp, Settings, build_description, write_gguf
 
 import halfbyte
@@ -91,11 +99,5 @@ def run(folder: Path, args: argparse.Namespace) -> None:
         print(f"{label:<46}{speeds}  {share}")
 
 
-def main() -> None:
-    args = parse_arguments()
-    with tempfile.TemporaryDirectory() as temporary:
-        run(args.folder or Path(temporary), args)
-
-
 if __name__ == "__main__":
-    main()
+    run_in_folder(run, parse_arguments())

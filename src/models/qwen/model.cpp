@@ -63,7 +63,7 @@ class Model final : public LanguageModel {
   Heads project_heads(Context& ctx, const AttentionWeights& weights, const Tensor& h, const Tensor& rotation,
                       const nn::Probe& probe) const {
     const RowSource x = nn::stage(ctx, probe, "norm1", RowSource::norm(h, weights.norm, config_.eps));
-    const Tensor qkv = probe(ctx, "qkv", weights.qkv(ctx, x));
+    const Tensor qkv = nn::apply_layer(ctx, probe, "qkv", weights.qkv, x);
     const int64_t queries = config_.query_heads * config_.head_dim;
     const int64_t keys = config_.key_heads * config_.head_dim;
     const Heads heads{qkv.slice_cols(0, queries), qkv.slice_cols(queries, queries + keys),
