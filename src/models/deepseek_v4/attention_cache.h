@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/row_pages.h"
+#include "models/deepseek_v4/config.h"
+#include "nn/cache.h"
+
+namespace halfbyte::models::deepseek_v4 {
+
+/// What one attention layer remembers of several sequences, in the context's dtype or, with `fp8_cache`, in FP8.
+///
+/// Only the compressed rows and the indexer's keys grow. The window is a ring and the open blocks are running sums, so
+/// a sequence can go on from its end or start again at position 0, but cannot be cut back to a position between.
+class AttentionCache final : public nn::Cache {
+ public:
+  /// What one compressor keeps.
+  struct Compressed {
+    RowPages rows;  ///< capacity / ratio for each sequence in turn, and at least one
+    Tensor open;    ///< f32 [sequences, open rows, 3, width]: the softmax so far of each row that is not yet closed
+  };
+
+  /// It holds nothing until it grows.
+  AttentionCache(Config config, LayerConfig layer, int64_t sequences);
+
+  int64_t capacity() const override { return capacity_; }
+  void grow(Context& ctx, int64_t capacity) override;
+  int64_t bytes() const override;
+
+  int64_t sequences() const { return sequences_; }
+  /// `Config::window` rows for each sequence in turn; position p is at p % window.
+  const RowPages& window() const { return window_; }
+  const Compressed& compressed() const { return compressed_; }
+  const Compressed& index_keys() const { return index_keys_; }
+
+ private:
+  void grow_rows(Context& ctx, const RowFormat& format, int64_t capacity, Compressed& part) const;
+
+  Config config_;
+  LayerConfig layer_;
+  int64_t sequences_;
+  int64_t capacity_ = 0;
+  RowPages window_;
+  Compressed compressed_;
+  Compressed index_keys_;
+};
+
+}  // namespace halfbyte::models::deepseek_v4
