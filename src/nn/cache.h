@@ -9,7 +9,8 @@
 namespace halfbyte::nn {
 
 /// What a model remembers of several sequences between steps. Rows find their place in it through `RowPlaces`, so it
-/// keeps no lengths: writing a position again forgets what stood there and after.
+/// keeps no lengths. The rows of a step are one run of one sequence, or one row each of different sequences. A row at
+/// position 0 starts its sequence afresh.
 class Cache {
  public:
   virtual ~Cache() = default;
@@ -19,6 +20,12 @@ class Cache {
   /// Makes room for `capacity` positions and keeps the contents. A step recorded before is no longer valid.
   virtual void grow(Context& ctx, int64_t capacity) = 0;
   virtual int64_t bytes() const = 0;
+
+  /// True if writing any position again forgets what stood there and after. If not, a sequence can only go on from
+  /// its end, from position 0, or from where a copy of its `running_state` was taken and has been put back.
+  virtual bool can_rewind() const { return true; }
+  /// Views of all that later positions overwrite, or none if the cache offers no way back.
+  virtual std::vector<Tensor> running_state(int64_t /*sequence*/) const { return {}; }
 };
 
 /// The keys and values of attention layers that all have the same heads, in the context's dtype.

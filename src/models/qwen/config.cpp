@@ -52,8 +52,9 @@ std::vector<int64_t> read_windows(const Json& config, int64_t layers) {
 
 }  // namespace
 
-Config Config::read(const Json& config) {
-  const bool is_qwen3 = config.at("model_type").string() == "qwen3";
+Config Config::read(const Json& whole) {
+  const Json& config = whole["text_config"].is_null() ? whole : whole["text_config"];
+  const bool is_qwen3 = whole.at("model_type").string().starts_with("qwen3");
   const std::string activation = config["hidden_act"].string_or("silu");
   require(activation == "silu" || activation == "swish", config["hidden_act"].where(), " is '", activation,
           "', but only silu can run");
@@ -73,7 +74,7 @@ Config Config::read(const Json& config) {
   model.head_norms = is_qwen3;
   model.attention_bias = config["attention_bias"].boolean_or(false);
   model.mlp_bias = !is_qwen3 && config["mlp_bias"].boolean_or(false);
-  model.tied = config["tie_word_embeddings"].boolean_or(false);
+  model.tied = whole["tie_word_embeddings"].boolean_or(false);
 
   const int64_t layers = count(config.at("num_hidden_layers"), kMaxLayers);
   model.windows = is_qwen3 ? read_windows(config, layers) : std::vector<int64_t>(static_cast<size_t>(layers));

@@ -26,8 +26,9 @@ struct Config {
 
   int64_t layers() const { return static_cast<int64_t>(windows.size()); }
 
-  /// Reads and checks a `config.json`, with transformers' defaults for what it leaves out.
-  static Config read(const Json& config);
+  /// Reads and checks a `config.json`, with transformers' defaults for what it leaves out. A multimodal model's
+  /// gives its text model.
+  static Config read(const Json& whole);
 };
 
 }  // namespace halfbyte::models::qwen

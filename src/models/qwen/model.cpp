@@ -8,10 +8,6 @@
 namespace halfbyte::models::qwen {
 namespace {
 
-Tensor last_rows(const Tensor& tensor, int64_t count) {
-  return tensor.slice_rows(tensor.rows() - count, tensor.rows());
-}
-
 class Model final : public LanguageModel {
  public:
   Model(Context& ctx, Config config, Weights weights)
@@ -32,24 +28,11 @@ class Model final : public LanguageModel {
   Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const override {
     const Tensor rotation = ops::rope_table(ctx, rows.places.positions, frequencies_, config_.rope.amplitude);
     Tensor h = probe(ctx, "embedded", ops::embed(ctx, rows.ids, weights_.embedding));
-    RowPlaces places = rows.places;
     for (int64_t index = 0; index < config_.layers(); ++index) {
-      const nn::Probe inner = probe.scope("layers", index);
-      const LayerWeights& layer = weights_.layers[index];
-      const KvCache& past = dynamic_cast<nn::AttentionCache&>(cache).layer(index);
-
-      Heads heads = project_heads(ctx, layer.attention, h, rotation, inner);
-      ops::append_to_cache(ctx, heads, places, past);
-      if (index + 1 == config_.layers()) {
-        // No later layer reads the other rows, so their keys and values were all that they had left to give.
-        if (rows.wanted == 0) return {};
-        for (Tensor* tensor : {&h, &heads.q, &places.sequences, &places.positions})
-          *tensor = last_rows(*tensor, rows.wanted);
-      }
-      const Tensor mixed =
-          inner(ctx, "attention", ops::cached_attention(ctx, heads.q, places, past, config_.windows[index]));
-      h = nn::add_layer(ctx, inner, "attention_out", {h}, layer.attention.out, RowSource::plain(mixed));
-      h = inner(ctx, "out", add_mlp(ctx, layer.mlp, h, inner));
+      // No later layer reads the last one's other rows, so their place in the cache is all that they have to give.
+      const int64_t wanted = index + 1 == config_.layers() ? rows.wanted : h.rows();
+      const LayerInputs inputs{rotation, rows.places, wanted, dynamic_cast<nn::AttentionCache&>(cache).layer(index)};
+      h = weights_.layers[index].forward(ctx, h, inputs, probe.scope("layers", index));
     }
     return h;
   }
@@ -60,23 +43,6 @@ class Model final : public LanguageModel {
   }
 
  private:
-  Heads project_heads(Context& ctx, const AttentionWeights& weights, const Tensor& h, const Tensor& rotation,
-                      const nn::Probe& probe) const {
-    const RowSource x = nn::stage(ctx, probe, "norm1", RowSource::norm(h, weights.norm, config_.eps));
-    const Tensor qkv = nn::apply_layer(ctx, probe, "qkv", weights.qkv, x);
-    const int64_t queries = config_.query_heads * config_.head_dim;
-    const int64_t keys = config_.key_heads * config_.head_dim;
-    const Heads heads{qkv.slice_cols(0, queries), qkv.slice_cols(queries, queries + keys),
-                      qkv.slice_cols(queries + keys, queries + 2 * keys), config_.head_dim};
-    ops::transform_heads(ctx, heads, {weights.q_norm, weights.k_norm, config_.eps, rotation});
-    return {probe(ctx, "q", heads.q), probe(ctx, "k", heads.k), heads.v, heads.head_dim};
-  }
-
-  Tensor add_mlp(Context& ctx, const MlpWeights& weights, const Tensor& h, const nn::Probe& probe) const {
-    const RowSource x = nn::stage(ctx, probe, "norm2", RowSource::norm(h, weights.norm, config_.eps));
-    return nn::add_layer(ctx, probe, "fc2", {h}, weights.down, nn::swiglu(ctx, probe, weights.gate_up, x));
-  }
-
   Config config_;
   Weights weights_;
   Tensor frequencies_;
@@ -99,8 +65,9 @@ std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoi
 
 std::unique_ptr<LanguageModel> load_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index) {
   Config config = Config::read(checkpoint.config());
+  Weights weights = Weights::load_layer(ctx, checkpoint, config, index);
   config.windows = {config.windows.at(static_cast<size_t>(index))};
-  return std::make_unique<Model>(ctx, config, Weights::load_layer(ctx, checkpoint, config, index));
+  return std::make_unique<Model>(ctx, config, std::move(weights));
 }
 
 }  // namespace halfbyte::models::qwen

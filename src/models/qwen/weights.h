@@ -3,36 +3,15 @@
 #include <cstdint>
 #include <vector>
 
-#include "io/checkpoint.h"
 #include "models/language_model.h"
-#include "models/qwen/config.h"
-#include "nn/linear.h"
+#include "models/qwen/layer.h"
 
 namespace halfbyte::models::qwen {
 
-struct AttentionWeights {
-  Tensor norm;
-  nn::Linear qkv;
-  Tensor q_norm;  ///< absent in Llama, as is `k_norm`
-  Tensor k_norm;
-  nn::Linear out;
-};
-
-struct MlpWeights {
-  Tensor norm;
-  nn::Linear gate_up;
-  nn::Linear down;
-};
-
-struct LayerWeights {
-  AttentionWeights attention;
-  MlpWeights mlp;
-};
-
-/// A whole model on its device. Norms' gains are f32.
+/// A whole model on its device.
 struct Weights {
   QuantMatrix embedding;
-  std::vector<LayerWeights> layers;
+  std::vector<Layer> layers;
   Tensor norm;
   nn::Linear head;
   int64_t bytes = 0;            ///< a tied head counts once

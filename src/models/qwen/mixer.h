@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "nn/linear.h"
+#include "nn/probe.h"
+
+namespace halfbyte::models::qwen {
+
+/// What a layer needs of one step beside its rows.
+struct LayerInputs {
+  Tensor rotation;   ///< a `HeadTransform::rotation`
+  RowPlaces places;  ///< the positions order the rows; they need not be those that `rotation` was made from
+  int64_t wanted;    ///< how many of the last rows need a result; the others only fill the cache
+  KvCache past{};    ///< of an attention layer
+};
+
+/// A layer's weights, for moving and counting them.
+struct WeightList {
+  std::vector<Tensor*> tensors;  ///< some may be absent
+  std::vector<nn::Linear*> linears;
+};
+
+/// The half of a layer that carries information from row to row.
+class Mixer {
+ public:
+  virtual ~Mixer() = default;
+
+  /// h + mixer(x) for the wanted rows, or nothing if there are none. All rows enter the cache.
+  virtual Tensor add_to(Context& ctx, const Tensor& h, const RowSource& x, const LayerInputs& inputs,
+                        const nn::Probe& probe) const = 0;
+  virtual WeightList weights() = 0;
+};
+
+inline Tensor last_rows(const Tensor& tensor, int64_t count) {
+  return tensor.slice_rows(tensor.rows() - count, tensor.rows());
+}
+
+}  // namespace halfbyte::models::qwen
