@@ -18,6 +18,8 @@ class Layer {
  public:
   /// Reads "`root`layers.`index`.*". The layer is on the host until `move_to`.
   Layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, const std::string& root, int64_t index);
+  /// Layer `index` from a reader of its prefix.
+  Layer(const Reader& reader, const Config& config, int64_t index);
 
   /// The residual stream after the layer, for the wanted rows of h; absent if there are none.
   Tensor forward(Context& ctx, const Tensor& h, const LayerInputs& inputs, const nn::Probe& probe) const;
@@ -30,7 +32,6 @@ class Layer {
   std::vector<Recipe> recipes();
 
  private:
-  Layer(const Reader& reader, const Config& config, int64_t index);
   WeightList weights();
 
   float eps_;

@@ -23,16 +23,18 @@ class Reader {
 
   Reader(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, std::string prefix)
       : ctx_(ctx), checkpoint_(checkpoint), config_(config), prefix_(std::move(prefix)) {}
+  virtual ~Reader() = default;
 
   Context& ctx() const { return ctx_; }
+  const std::string& prefix() const { return prefix_; }
   const Config& config() const { return config_; }
 
   Tensor floats(std::string_view name, const Shape& shape) const;
   /// What the norm `name` multiplies by, in f32.
   Tensor gain(std::string_view name, int64_t size) const;
   LinearWeights weights(std::string_view name, int64_t rows, int64_t cols, bool bias = false) const;
-  /// Layers that read the same input, as one.
-  nn::Linear linear(std::initializer_list<Part> parts, int64_t cols, bool bias = false) const;
+  /// Layers that read the same input, as one. A subclass may fetch them in another way.
+  virtual nn::Linear linear(std::initializer_list<Part> parts, int64_t cols, bool bias) const;
 
  private:
   Context& ctx_;
