@@ -2,7 +2,9 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp formats/*.cpp io/*.cpp ke
      models/*.cpp jobs/*.cpp api/*.cpp)
 list(FILTER sources EXCLUDE REGEX "core/gpu_(cuda|absent)\\.cpp$")
 
-add_library(halfbyte STATIC ${sources} kernels/kernels.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+
+add_library(halfbyte STATIC ${sources} ${kernel_sources})
 add_library(halfbyte::halfbyte ALIAS halfbyte)
 target_compile_features(halfbyte PUBLIC cxx_std_20)
 target_compile_definitions(halfbyte PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
@@ -15,6 +17,7 @@ add_subdirectory(kernels/cpu)
 if(HALFBYTE_WITH_CUDA)
   target_sources(halfbyte PRIVATE core/gpu_cuda.cpp)
   target_link_libraries(halfbyte PRIVATE CUDA::cudart_static)
+  target_compile_definitions(halfbyte PRIVATE HALFBYTE_WITH_GPU)
   add_subdirectory(kernels/gpu)
 else()
   target_sources(halfbyte PRIVATE core/gpu_absent.cpp kernels/gpu/gpu_kernels_absent.cpp)

@@ -24,7 +24,7 @@ enum class AttentionMode : uint8_t { exact, int8, int8_fp8 };
 /// Work that may be joined into one kernel. No switch changes a bit of the result.
 struct Fusions {
   bool modulate = true;       ///< a norm, with its modulation, writes a linear layer's quantised input
-  bool swiglu = true;         ///< SwiGLU does so too, or runs in the epilogue of the product before it
+  bool swiglu = true;         ///< so do gates; SwiGLU may also run in the epilogue of the product before it
   bool lora_producer = true;  ///< both stay fused while an adapter reads the unquantised rows
 };
 
@@ -36,7 +36,9 @@ struct Options {
   KernelSet kernels = KernelSet::best;
   AttentionMode attention = AttentionMode::exact;
   Fusions fusions{};
-  int threads = 0;  ///< 0 for every core
+  int threads = 0;               ///< 0 for every core
+  bool fp8_cache = false;        ///< DeepSeek-V4 keeps its cache rows in E4M3
+  int64_t max_memory_bytes = 0;  ///< of a language model's weights on the device; 0 for no limit
 };
 
 std::string_view name_of(Precision precision);

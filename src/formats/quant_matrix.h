@@ -7,6 +7,7 @@
 #include "core/tensor.h"
 #include "core/thread_pool.h"
 #include "formats/matrix_view.h"
+#include "formats/pair_rotation.h"
 
 namespace halfbyte {
 
@@ -73,13 +74,14 @@ struct RowRange {
 /// A new host matrix of the given rows in order, with every code and scale kept: joins, splits and reorders.
 QuantMatrix gather_rows(const std::vector<RowRange>& ranges, ThreadPool& threads);
 
-/// All that a checkpoint holds for one linear layer: y = (x * pre_quant_scale) W^T + bias.
+/// All that a checkpoint holds for one linear layer: y = rotation(x * pre_quant_scale) W^T + bias.
 struct LinearWeights {
   QuantMatrix matrix;
   Tensor bias{};                ///< f32 [rows], or absent
   Tensor pre_quant_scale{};     ///< f32 [cols], or absent
   float input_scale = 0;        ///< multiplier of quantised activations, fixed at calibration; 0 if none is stored
   bool full_precision = false;  ///< the input is never quantised
+  PairRotation rotation{};      ///< ParoQuant; no layer has both this and `pre_quant_scale`
 };
 
 }  // namespace halfbyte

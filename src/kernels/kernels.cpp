@@ -3,6 +3,16 @@
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/gpu/gpu_kernels.h"
 #include "kernels/reference/reference.h"
+#include "kernels/tiers.h"
+
+namespace halfbyte {
+
+Prepared Prepared::copy(int index) const {
+  const auto slice = [&](const Tensor& all) { return all ? all.slice_rows(index * rows, (index + 1) * rows) : all; };
+  return {recipe, dtype, rows, cols, slice(values), slice(block_scales), slice(row_scales), source, {}, interleaved};
+}
+
+}  // namespace halfbyte
 
 namespace halfbyte::kernels {
 namespace {
@@ -13,14 +23,20 @@ struct Substitute {
 
 }  // namespace
 
+Tier tier_of(const Context& ctx) {
+  const KernelSet set = ctx.options().kernels;
+  if (!ctx.device().is_gpu()) return set == KernelSet::reference ? Tier::reference : Tier::cpu;
+  if (set == KernelSet::generic) return Tier::generic;
+  return set == KernelSet::best && ctx.card().capability == 90 ? Tier::sm90 : Tier::sm80;
+}
+
 void substitute(Context& ctx, const Kernels& kernels) { ctx.backend_state<Substitute>().kernels = &kernels; }
 
 const Kernels& select(Context& ctx) {
   if (const Kernels* substituted = ctx.backend_state<Substitute>().kernels) return *substituted;
-  const KernelSet set = ctx.options().kernels;
-  if (ctx.device().is_gpu()) return gpu_kernels(set, ctx.card());
+  if (ctx.device().is_gpu()) return gpu_kernels(tier_of(ctx));
   static const Reference kReference;
-  return set == KernelSet::reference ? kReference : cpu_kernels();
+  return tier_of(ctx) == Tier::reference ? kReference : cpu_kernels();
 }
 
 }  // namespace halfbyte::kernels

@@ -16,10 +16,17 @@ class Kernels {
 
   /// Fills every tensor of `out` that is present.
   virtual void prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const = 0;
+  /// True if `linear` is faster with an input of this recipe, dtype and size when that is interleaved.
+  virtual bool interleaves(const Prepared& /*x*/) const { return false; }
   /// Gets an epilogue that is not plain only if `fuses` accepted it.
   virtual void linear(Context& ctx, const Product& product) const = 0;
   virtual bool fuses(Context& /*ctx*/, const Prepared& /*x*/, const QuantMatrix& /*w*/,
                      const Epilogue& /*epilogue*/) const {
+    return false;
+  }
+  /// True if `linear` takes this input, which has several partitions, whole. Otherwise it gets one at a time.
+  virtual bool joins_partitions(Context& /*ctx*/, const Prepared& /*x*/, const QuantMatrix& /*w*/,
+                                const Epilogue& /*epilogue*/) const {
     return false;
   }
 

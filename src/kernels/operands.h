@@ -2,6 +2,8 @@
 // f32 or bf16, and a matrix may be a column slice of a wider one.
 #pragma once
 
+#include <array>
+
 #include "core/options.h"
 #include "core/tensor.h"
 #include "formats/quant_matrix.h"
@@ -17,13 +19,15 @@ struct Modulation {
 
 /// Rows that are described but not yet computed, so that one kernel can compute and quantise them.
 struct RowSource {
-  enum class Kind : uint8_t { plain, norm, swiglu };
+  enum class Kind : uint8_t { plain, norm, swiglu, add_norm, gate, gated_norm };
 
   Kind kind = Kind::plain;
   Tensor x{};
   Tensor gain{};
   float eps = 0;
   Modulation modulation{};
+  Tensor other{};  ///< a second operand, shaped and typed as x
+  Tensor sum{};    ///< likewise; a result that shares no memory with the operands
 
   static RowSource plain(const Tensor& x) { return {Kind::plain, x}; }
   /// x / sqrt(mean(x^2) + eps) * gain, then the modulation.  gain: f32 [cols]
@@ -32,9 +36,41 @@ struct RowSource {
   }
   /// silu(gate) * value, for x = [gate | value].
   static RowSource swiglu(const Tensor& x) { return {Kind::swiglu, x}; }
+  /// The norm of the unrounded u = x + residual. Computing the rows also writes u to `sum`.
+  static RowSource add_norm(const Tensor& x, const Tensor& residual, const Tensor& gain, float eps, const Tensor& sum) {
+    return {Kind::add_norm, x, gain, eps, {}, residual, sum};
+  }
+  /// x * sigmoid(gate).
+  static RowSource gate(const Tensor& x, const Tensor& gate) { return {Kind::gate, x, {}, 0, {}, gate}; }
+  /// The norm of each head of x, times silu(gate).  gain: f32 [head_dim], shared by the heads
+  static RowSource gated_norm(const Tensor& x, const Tensor& gate, const Tensor& gain, float eps) {
+    return {Kind::gated_norm, x, gain, eps, {}, gate};
+  }
 
   int64_t rows() const { return x.rows(); }
   int64_t cols() const { return kind == Kind::swiglu ? x.cols() / 2 : x.cols(); }
+};
+
+/// Merged layers with distinct rotations each read their own copy of the input: copy p feeds the outputs from
+/// ends[p - 1] to ends[p]. Inner ends are multiples of `kTileRows`. With one copy the end means nothing.
+struct Partitions {
+  static constexpr int kMost = 4;
+
+  int count = 1;
+  std::array<int64_t, kMost> ends{};
+};
+
+/// One `PairRotation` for each partition, from `pack_rotations`. The arithmetic is f32, with no rounding between the
+/// source's rows and the recipe's. Absent when `turns` is.
+struct Rotations {
+  Partitions partitions{};
+  Tensor channel_scales{};  ///< f32 [partitions, cols]
+  Tensor pairs{};           ///< u8 [partitions, rounds, cols]
+  Tensor turns{};           ///< f32 [partitions, rounds, cols]: cosine and sine of each pair
+  Tensor routes{};          ///< the same again for tuned GPU kernels (`routes.h`), or absent
+
+  explicit operator bool() const { return static_cast<bool>(turns); }
+  int64_t rounds() const { return turns.dim(1); }
 };
 
 /// How a linear layer wants its input.
@@ -43,6 +79,8 @@ struct InputForm {
   Tensor channel_scales{};   ///< f32 [cols], or absent: multiplied in, with one rounding, before quantising
   float global_scale = 0;    ///< nvfp4: the stored scale, or 0 to take it from the largest value of all rows
   bool keep_source = false;  ///< also give the rows as they were before scaling and quantising
+  Rotations rotations{};     ///< in place of `channel_scales`. Kernels get them with wide and e4m3-token only.
+  bool any_order = false;    ///< only `ops::linear` will read the values, so they may be `interleaved`
 };
 
 /// A linear layer's input: x[m, k] = values[m, k] * block_scales[m, k / block] * row_scales[m].
@@ -62,7 +100,12 @@ struct Prepared {
   Tensor values{};
   Tensor block_scales{};
   Tensor row_scales{};
-  Tensor source{};  ///< `dtype` [rows, cols], if the form asked for it
+  Tensor source{};           ///< `dtype` [rows, cols], if the form asked for it
+  Partitions partitions{};   ///< `values` and the scales hold one copy after another, of `rows` rows each
+  bool interleaved = false;  ///< column k of `values` stands at `interleaved_col(k)`
+
+  /// The copy that partition `index` reads, as an input of its own.
+  Prepared copy(int index) const;
 };
 
 /// y becomes base + gate[table_rows[m]] * y, or base + y without a gate. Absent when `base` is.

@@ -29,6 +29,10 @@ HB_HD constexpr int64_t padded_cols(Recipe recipe, int64_t cols) {
                                                         : 1);
 }
 
+/// Hopper's MMA gives a thread 4 of every 16 columns. In this order they come from one block of the weight.
+constexpr int kInterleavedGroup = 64;
+HB_HD constexpr int interleaved_col(int col) { return (col & ~0x3C) | (col & 0x30) >> 2 | (col & 0x0C) << 2; }
+
 /// max(amax, |value|) for amax >= 0. NaN wins, so that it reaches the scale and quantising cannot hide it.
 HB_HD float grow_amax(float amax, float value) {
   const uint32_t size = to_bits(value) & 0x7FFFFFFFU;
@@ -94,6 +98,31 @@ HB_HD float silu(float value) {
 template <class Round>
 HB_HD float swiglu(float gate, float value, Round round) {
   return round(round(silu(gate)) * value);
+}
+
+HB_HD float sigmoid(float value) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-value));
+#else
+  return 1 / (1 + expf(-value));
+#endif
+}
+
+template <class Round>
+HB_HD float sigmoid_gate(float value, float gate, Round round) {
+  return round(value * round(sigmoid(gate)));
+}
+
+template <class Round>
+HB_HD float normalize_gated(float value, float inverse_rms, float gain, float gate, Round round) {
+  return round(value * inverse_rms * gain * silu(gate));
+}
+
+/// One turn of a `PairRotation`.
+HB_HD void turn_pair(float& first, float& second, float cosine, float sine) {
+  const float turned = fmaf(cosine, first, sine * second);
+  second = fmaf(cosine, second, -sine * first);
+  first = turned;
 }
 
 template <class Round>

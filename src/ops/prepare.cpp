@@ -66,6 +66,7 @@ Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
     out.values = source.x;
   } else {
     allocate_results(ctx, out);
+    out.interleaved = form.any_order && kernels::select(ctx).interleaves(out);
     if (form.keep_source && !is_plain && !keeps_values) out.source = ctx.empty({out.rows, out.cols}, out.dtype);
     if (out.rows > 0) kernels::select(ctx).prepare(ctx, source, form, out);
   }

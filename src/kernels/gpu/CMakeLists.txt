@@ -1,5 +1,6 @@
-file(GLOB portable CONFIGURE_DEPENDS generic/*.cu generic/*.cpp sm80/*.cu sm80/*.cpp sm90/*.cpp)
-target_sources(halfbyte PRIVATE gpu_kernels.cpp launch.cpp ${portable})
+file(GLOB portable CONFIGURE_DEPENDS *.cpp generic/*.cu generic/*.cpp sm80/*.cu sm80/*.cpp sm90/*.cpp)
+list(FILTER portable EXCLUDE REGEX "_absent\\.cpp$")
+target_sources(halfbyte PRIVATE ${portable})
 
 file(GLOB hopper CONFIGURE_DEPENDS sm90/*.cu)
 add_library(halfbyte_sm90 OBJECT ${hopper})

@@ -4,12 +4,12 @@
 
 namespace halfbyte::kernels {
 
-const Kernels& gpu_kernels(KernelSet set, const gpu::Properties& card) {
+const Kernels& gpu_kernels(Tier tier) {
   static const Generic kGeneric;
   static const Sm80 kSm80;
   static const Sm90 kSm90;
-  if (set == KernelSet::generic) return kGeneric;
-  if (set == KernelSet::best && card.capability == 90) return kSm90;
+  if (tier == Tier::generic) return kGeneric;
+  if (tier == Tier::sm90) return kSm90;
   return kSm80;
 }
 

@@ -3,6 +3,6 @@
 
 namespace halfbyte::kernels {
 
-const Kernels& gpu_kernels(KernelSet /*set*/, const gpu::Properties& /*card*/) { fail(gpu::why_absent()); }
+const Kernels& gpu_kernels(Tier /*tier*/) { fail(gpu::why_absent()); }
 
 }  // namespace halfbyte::kernels

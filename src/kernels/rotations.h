@@ -1,0 +1,15 @@
+#pragma once
+
+#include <vector>
+
+#include "formats/pair_rotation.h"
+#include "kernels/operands.h"
+
+namespace halfbyte::kernels {
+
+/// The tables, on the host, of rotations that read the same rows. Rotation p feeds the outputs up to `ends[p]`.
+/// Their pairs have been checked. `with_routes` adds what the tuned GPU kernels read.
+Rotations pack_rotations(const std::vector<PairRotation>& rotations, const std::vector<int64_t>& ends,
+                         bool with_routes);
+
+}  // namespace halfbyte::kernels
