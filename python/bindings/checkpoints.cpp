@@ -28,10 +28,10 @@ Json convert(const std::string& path, const std::string& output, Name layout, Na
   return jobs::convert(open(path, layout), output, options, progress);
 }
 
-Json synth(const std::string& preset, const std::string& output, int64_t layers, const std::string& to, uint64_t seed,
-           int threads, const jobs::Progress& progress) {
+Json synth(const std::string& preset, const std::string& output, int64_t layers, int64_t experts, const std::string& to,
+           uint64_t seed, int threads, const jobs::Progress& progress) {
   const jobs::SynthResult result =
-      jobs::synth(preset, output, {layers, jobs::parse_target_format(to), seed, threads}, progress);
+      jobs::synth(preset, output, {layers, jobs::parse_target_format(to), seed, threads, experts}, progress);
   return Json::Object{
       {"path", result.path}, {"tensors", result.tensors}, {"weights", result.weights}, {"bytes", result.bytes}};
 }
@@ -49,8 +49,8 @@ const Bindings kCheckpoints([](nb::module_& module) {
   module.def("convert", &convert, "path"_a, "output"_a, nb::kw_only(), "layout"_a.none(), "to"_a.none(),
              "dialect"_a.none(), "quantize_head"_a, "quantize_embedding"_a, "threads"_a, "progress"_a.none(),
              ReleaseGil());
-  module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "to"_a, "seed"_a, "threads"_a,
-             "progress"_a.none(), ReleaseGil());
+  module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "experts"_a, "to"_a, "seed"_a,
+             "threads"_a, "progress"_a.none(), ReleaseGil());
   module.def("synth_presets", &synth_presets);
 });
 

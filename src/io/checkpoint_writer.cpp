@@ -162,7 +162,8 @@ void CheckpointWriter::write_json(const std::string& name, const Json& json) con
 
 void CheckpointWriter::write_configs(const CheckpointPlan& plan) const {
   Json config = plan.config;
-  config.erase("quantization_config");
+  // Layers of this dialect come as plain tensors, which the caller has described.
+  if (plan.dialect != Dialect::deepseek) config.erase("quantization_config");
   config.erase("compression_config");
   if (Json text = config["text_config"]; text.is_object()) {
     text.erase("quantization_config");

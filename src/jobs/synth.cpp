@@ -14,7 +14,6 @@ namespace {
 constexpr int64_t kPieceBytes = int64_t{1} << 19;  // stays in cache from drawing to writing
 constexpr int64_t kPiecesPerReport = 256;
 constexpr int64_t kMostLayers = 10'000;
-constexpr float kCodeDeviation = 2.926F;  // of 16 equally likely E2M1 codes
 constexpr uint8_t kFirstNvfp4Scale = 0x70;
 constexpr float kNvfp4ScaleDeviation = 187.6F;  // of the 8 bytes from that one: 128, 144, ... 240
 
@@ -46,24 +45,10 @@ Tensor draw_dense(const Random& random, const SynthTensor& tensor, int64_t first
     *value =
         tensor.mean + (static_cast<float>(static_cast<int32_t>((pairs + (pairs >> 16)) & 0xFFFFU)) - kSumMean) * unit;
   }
-  return values.to(tensor.dtype);
-}
-
-void add_dense(const SynthTensor& tensor, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
-  plan.tensors.push_back(io::TensorEntry::of(tensor.name, tensor.dtype, tensor.shape));
-  const int64_t size = element_count(tensor.shape);
-  const int64_t width = element_bytes(tensor.dtype);
-  if (tensor.values) {
-    pieces.push_back(
-        {size * width, [=](const auto& writer) { writer.write(tensor.name, tensor.values.to(tensor.dtype)); }});
-    return;
-  }
-  for (int64_t first = 0; first < size; first += kPieceBytes / 4) {
-    const int64_t count = std::min(kPieceBytes / 4, size - first);
-    pieces.push_back({count * width, [=](const auto& writer) {
-                        writer.write(tensor.name, draw_dense(random, tensor, first, count), first * width);
-                      }});
-  }
+  if (tensor.dtype != DType::e4m3) return values.to(tensor.dtype);
+  Tensor codes = Tensor::empty({count}, DType::e4m3);
+  std::transform(values.data<float>(), values.data<float>() + count, codes.data<uint8_t>(), encode_e4m3);
+  return codes;
 }
 
 // Turns random bytes into block scales. MXFP4 has no global scale, so it mixes two exponents to reach the deviation.
@@ -79,6 +64,32 @@ void shape_scales(const Tensor& scales, Format format, float deviation) {
   const float excess = std::ldexp(wanted, -exponent);
   const auto larger_below = static_cast<int>(256 * (excess * excess - 1) / 3);
   std::transform(begin, end, begin, [=](uint8_t byte) { return 127 + exponent + (byte < larger_below ? 1 : 0); });
+}
+
+Tensor draw_codes(const Random& random, const SynthTensor& tensor, int64_t first, int64_t count) {
+  Tensor bytes = draw_bytes(random, first, {count});
+  if (tensor.dtype == DType::e8m0) shape_scales(bytes, Format::mxfp4, tensor.deviation);
+  return bytes;
+}
+
+void add_dense(const SynthTensor& tensor, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
+  plan.tensors.push_back(io::TensorEntry::of(tensor.name, tensor.dtype, tensor.shape));
+  const int64_t size = element_count(tensor.shape);
+  const int64_t width = element_bytes(tensor.dtype);
+  if (tensor.values) {
+    pieces.push_back(
+        {size * width, [=](const auto& writer) { writer.write(tensor.name, tensor.values.to(tensor.dtype)); }});
+    return;
+  }
+  const bool is_raw = tensor.dtype == DType::i8 || tensor.dtype == DType::e8m0;
+  const auto draw = is_raw ? draw_codes : draw_dense;
+  const int64_t step = is_raw ? kPieceBytes : kPieceBytes / 4;
+  for (int64_t first = 0; first < size; first += step) {
+    const int64_t count = std::min(step, size - first);
+    pieces.push_back({count * width, [=](const auto& writer) {
+                        writer.write(tensor.name, draw(random, tensor, first, count), first * width);
+                      }});
+  }
 }
 
 void add_fp4(const io::StoredLayer& layer, float deviation, const Random& random, std::vector<Piece>& pieces) {
@@ -144,7 +155,7 @@ SynthResult synth(const SynthInventory& inventory, const std::string& output, co
   int64_t weights = 0;
   for (const SynthTensor& tensor : inventory.tensors) {
     add_dense(tensor, random.fork(tensor.name), plan, pieces);
-    weights += element_count(tensor.shape);
+    weights += element_count(tensor.shape) * (tensor.dtype == DType::i8 ? 2 : tensor.dtype == DType::e8m0 ? 0 : 1);
   }
   for (const SynthLayer& layer : inventory.layers) {
     add_layer(layer, options.format, random.fork(layer.name), plan, pieces);
@@ -165,9 +176,13 @@ SynthResult synth(std::string_view preset, const std::string& output, const Synt
           options.layers);
   std::string names;
   for (const SynthPreset& known : synth_presets()) {
-    if (known.name == preset)
-      return synth(known.describe(options.layers > 0 ? options.layers : known.layers), output, options, progress);
     names += cat(names.empty() ? "" : ", ", known.name);
+    if (known.name != preset) continue;
+    const int64_t layers = options.layers > 0 ? options.layers : known.layers;
+    if (known.describe_mixture != nullptr)
+      return synth(known.describe_mixture(layers, options), output, options, progress);
+    require(options.experts == 0, preset, " has no experts, so --experts does not apply");
+    return synth(known.describe(layers), output, options, progress);
   }
   fail("unknown preset '", preset, "': expected one of ", names);
 }

@@ -14,7 +14,10 @@
 
 namespace halfbyte::jobs {
 
+constexpr float kCodeDeviation = 2.926F;  ///< of 16 equally likely E2M1 codes
+
 /// A tensor that stays dense: `mean` plus bell-shaped noise of that `deviation`, or else exactly `values`.
+/// An i8 tensor is random bytes, and an e8m0 one the block scales that give random FP4 codes that `deviation`.
 struct SynthTensor {
   std::string name;
   Shape shape;
@@ -40,10 +43,14 @@ struct SynthInventory {
   std::vector<SynthLayer> layers{};
 };
 
+struct SynthOptions;
+
 struct SynthPreset {
   std::string_view name;
   int64_t layers;  ///< of the real model
   SynthInventory (*describe)(int64_t layers);
+  /// In place of `describe`, for a model with experts.
+  SynthInventory (*describe_mixture)(int64_t layers, const SynthOptions& options) = nullptr;
 };
 
 /// The table is in synth_presets.cpp.
@@ -54,6 +61,7 @@ struct SynthOptions {
   Format format = Format::nvfp4;  ///< nvfp4, mxfp4, or dense for bf16
   uint64_t seed = 0;
   int threads = 0;
+  int64_t experts = 0;  ///< in each layer; 0 for as many as the real model has
 };
 
 struct SynthResult {

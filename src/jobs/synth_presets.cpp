@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "jobs/synth.h"
+#include "jobs/synth_deepseek.h"
 #include "jobs/synth_h3.h"
 
 namespace halfbyte::jobs {
@@ -105,6 +106,8 @@ std::span<const SynthPreset> synth_presets() {
       SynthPreset{"qwen3-0.6b", 28, describe_decoder<kQwen3Small>},
       SynthPreset{"qwen3-8b", 36, describe_decoder<kQwen3Medium>},
       SynthPreset{"qwen3-32b", 64, describe_decoder<kQwen3Large>},
+      SynthPreset{"deepseek-v4-flash", 43, nullptr, describe_deepseek_v4_flash},
+      SynthPreset{"deepseek-v4-pro", 61, nullptr, describe_deepseek_v4_pro},
       SynthPreset{"h3", kRealH3.blocks, describe_denoiser<kRealH3>},
       SynthPreset{"h3-lora", kRealH3.blocks, describe_denoiser_lora<kRealH3>},
       SynthPreset{"h3-tiny", kTinyH3.blocks, describe_denoiser<kTinyH3>},
