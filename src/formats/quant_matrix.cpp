@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "formats/e4m3_unit.h"
 #include "formats/hadamard.h"
 
 namespace halfbyte {
@@ -40,13 +41,6 @@ void fill_tiles(const QuantMatrix& matrix, ThreadPool& threads, const Fill& fill
     const int64_t rows = std::min<int64_t>(kTileRows, matrix.rows - tile * kTileRows);
     for (int64_t r = 0; r < rows; ++r) fill(tile * kTileRows + r, words + r, scales + r);
   });
-}
-
-// A code is at most 6 and an E4M3 scale's significand at most 1.875: 6 * 64 and 6 * 1.875 * 32 stay under 448.
-float e4m3_unit(Format format, uint8_t largest_scale) {
-  if (format == Format::mxfp4) return std::ldexp(1.0F, std::max(std::min<int>(largest_scale, 254) - 127 - 6, -126));
-  if (largest_scale == 0 || is_nan_e4m3(largest_scale)) return 1;
-  return std::ldexp(1.0F, std::ilogb(decode_e4m3(largest_scale)) - 5);
 }
 
 Tensor gather(const std::vector<RowRange>& ranges, Tensor QuantMatrix::*member) {

@@ -2,16 +2,10 @@
 
 #include <cstring>
 
-#include "core/scalar.h"
-
 namespace halfbyte::io {
 namespace {
 
 constexpr int64_t kTileBytes = kSwizzleRows * kSwizzleCols;
-
-int64_t row_start(int64_t row, int64_t blocks) {
-  return row / kSwizzleRows * ceil_div(blocks, kSwizzleCols) * kTileBytes + row % 32 * 16 + row % kSwizzleRows / 32 * 4;
-}
 
 // Copies `blocks` bytes in runs of one tile's columns, which lie the given distances apart.
 void copy_runs(const uint8_t* source, int64_t source_step, uint8_t* target, int64_t target_step, int64_t blocks) {
@@ -32,14 +26,14 @@ Tensor swizzle(const Tensor& scales) {
   const int64_t blocks = scales.cols();
   Tensor swizzled = Tensor::zeros(swizzled_shape(scales.rows(), blocks), DType::u8);
   for (int64_t row = 0; row < scales.rows(); ++row) {
-    copy_runs(scales.row<uint8_t>(row), kSwizzleCols, swizzled.data<uint8_t>() + row_start(row, blocks), kTileBytes,
-              blocks);
+    copy_runs(scales.row<uint8_t>(row), kSwizzleCols, swizzled.data<uint8_t>() + swizzled_index(row, 0, blocks),
+              kTileBytes, blocks);
   }
   return swizzled;
 }
 
 void unswizzle_row(const uint8_t* swizzled, int64_t row, int64_t blocks, uint8_t* target) {
-  copy_runs(swizzled + row_start(row, blocks), kTileBytes, target, kSwizzleCols, blocks);
+  copy_runs(swizzled + swizzled_index(row, 0, blocks), kTileBytes, target, kSwizzleCols, blocks);
 }
 
 void swap_nibbles(uint8_t* codes, int64_t count) {

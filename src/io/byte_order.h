@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/scalar.h"
 #include "core/tensor.h"
 
 namespace halfbyte::io {
@@ -10,6 +11,12 @@ namespace halfbyte::io {
 /// cuBLAS reads block scales in tiles of 128 rows and 4 columns, padded with zero bytes.
 constexpr int64_t kSwizzleRows = 128;
 constexpr int64_t kSwizzleCols = 4;
+
+/// Where the scale of `row` and `block` lies in swizzled scales with `blocks` to a row.
+HB_HD int64_t swizzled_index(int64_t row, int64_t block, int64_t blocks) {
+  const int64_t tile = row / kSwizzleRows * ceil_div(blocks, kSwizzleCols) + block / kSwizzleCols;
+  return tile * kSwizzleRows * kSwizzleCols + row % 32 * 16 + row % kSwizzleRows / 32 * 4 + block % kSwizzleCols;
+}
 
 /// The stored shape of `rows` by `blocks` swizzled scales.
 Shape swizzled_shape(int64_t rows, int64_t blocks);

@@ -23,6 +23,8 @@ class LayerReader {
 
   /// One multiplier for each of the layer's `part_rows`.
   const std::vector<float>& part_scales() const { return part_scales_; }
+  /// The same for each of the rows `begin` to `end`, in f32.
+  Tensor row_scales(int64_t begin, int64_t end) const;
   /// A multiplier; 0 if there is none, or if calibration left it unset.
   float input_scale() const;
   /// f32 [cols], or absent.
@@ -34,7 +36,6 @@ class LayerReader {
   Tensor codes(int64_t begin, int64_t end) const;
   Tensor byte_scales(int64_t begin, int64_t end) const;
   Tensor grid_scales(int64_t begin, int64_t end) const;
-  Tensor row_scales(int64_t begin, int64_t end) const;
   void check_zero_scales(const QuantMatrix& matrix) const;
   void check_padding(const QuantMatrix& matrix, int64_t first_col, int64_t rows, int64_t cols) const;
 

@@ -1,0 +1,41 @@
+// One block for each tile of rows. Neighbouring threads take neighbouring rows, so their writes are contiguous.
+#include "kernels/gpu/launch.h"
+#include "kernels/gpu/platform.cuh"
+#include "kernels/repack.h"
+
+namespace halfbyte::kernels {
+namespace {
+
+constexpr int kTeams = 16;
+constexpr int kThreads = kTeams * kTileRows;
+
+__global__ void __launch_bounds__(kThreads) repack_tiles(const Repacking work) {
+  __shared__ uint32_t largest_of[kTeams][kTileRows];
+  await_earlier_kernels();
+  const int team = threadIdx.x / kTileRows;
+  const int place = threadIdx.x % kTileRows;
+  const int64_t row = int64_t{blockIdx.x} * kTileRows + place;
+  uint32_t largest = 0;
+  for (int64_t col = team * kTileCols; col < work.layout.cols; col += kTeams * kTileCols)
+    largest = max(largest, work.move(row, col));
+  largest_of[team][place] = largest;
+  __syncthreads();
+  if (team != 0) return;
+  for (int other = 1; other < kTeams; ++other) largest = max(largest, largest_of[other][place]);
+  work.units[row] = e4m3_unit(work.layout.format, static_cast<uint8_t>(largest));
+}
+
+class GenericRepack final : public RepackKernels {
+  void repack(Context& ctx, const Repacking& work) const override {
+    launch(ctx, repack_tiles, {.blocks_x = work.layout.rows / kTileRows, .threads = kThreads}, work);
+  }
+};
+
+}  // namespace
+
+const RepackKernels& RepackKernels::on_gpu(Tier /*tier*/) {
+  static const GenericRepack kKernels;
+  return kKernels;
+}
+
+}  // namespace halfbyte::kernels
