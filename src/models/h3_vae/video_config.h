@@ -39,6 +39,10 @@ struct VideoConfig {
   /// Pixels to a latent along a side, and frames to a latent.
   int64_t space_ratio() const;
   int64_t time_ratio() const;
+  /// The values that the decoder gives for one latent position.
+  int64_t patch_values() const;
+  /// A clip's latents. Its first stands for fewer frames than the others if `time_ratio` does not divide the clip.
+  int64_t clip_latents() const;
   /// The frames that decoding gives: 17n + 5 for 5n + 2 latents.
   int64_t frames_of(int64_t latent_frames) const;
   /// The latents that encoding gives: 5n + 2 for 17n + 5 frames, and one for one.

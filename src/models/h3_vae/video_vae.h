@@ -34,7 +34,7 @@ class VideoVae {
   const io::Checkpoint& checkpoint() const { return checkpoint_; }
   const VideoConfig& config() const { return config_; }
   bool has_diffusers_names() const { return has_diffusers_names_; }
-  /// For small test models: any tiling but the trained one leaves a visible grid.
+  /// In pixels. For small test models: any tiling but the trained one leaves a visible grid.
   void set_tiling(int64_t tile_size, int64_t tile_overlap);
 
   /// These read only headers, and throw, naming it, for a tensor that is missing, misshapen or unknown.
@@ -59,13 +59,14 @@ using FrameSink = std::function<void(int64_t first, const Tensor& frames)>;
 
 struct VideoDecodeOptions {
   DType pixels = DType::u8;  ///< u8 for round(255 x), or f32 in [0, 1]
-  int64_t max_bytes = 0;     ///< of device memory, weights included; 0 for no limit. The frames do not depend on it
+  int64_t max_bytes = 0;     ///< of device memory, weights included; 0 for no limit
   Progress progress{};
   /// Sees "tile0.tokens", "tile0.block.N" and "tile0.pixels" of the first chunk's first tile.
   nn::Probe probe{};
 };
 
-/// Runs in the context's dtype. Weights reach the device as the first chunk needs them, and leave with the decoder.
+/// Its products run in the context's dtype, and its residual stream in f32. Weights reach the device as the first
+/// chunk needs them, and leave with the decoder.
 class VideoDecoder {
  public:
   /// Calls `check_decoder`.
@@ -85,11 +86,11 @@ class VideoDecoder {
   std::unique_ptr<State> state_;
 };
 
-/// Runs in the context's dtype. The weights are on the device for as long as it lives.
+/// Weights reach the device as they are needed, and leave with the encoder.
 class VideoEncoder {
  public:
-  /// Calls `check_encoder`.
-  VideoEncoder(Context& ctx, const VideoVae& vae);
+  /// Calls `check_encoder`. It runs in `dtype`, whatever the context's; MiniMax's runs in f32.
+  VideoEncoder(Context& ctx, const VideoVae& vae, DType dtype = DType::f32);
   ~VideoEncoder();
   VideoEncoder(const VideoEncoder&) = delete;
   VideoEncoder& operator=(const VideoEncoder&) = delete;

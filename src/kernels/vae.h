@@ -1,0 +1,99 @@
+// The operations of H3's VAEs. Activations are matrices with a row for each position and a column for each channel.
+#pragma once
+
+#include "kernels/tiers.h"
+
+namespace halfbyte {
+
+/// How a convolution moves along one axis: tap j of output i reads position i * stride + j * dilation - before.
+struct WindowAxis {
+  int size = 1;  ///< of the input
+  int taps = 1;
+  int stride = 1;
+  int dilation = 1;
+  int before = 0;  ///< padding
+  int after = 0;
+  bool reflects = false;  ///< the padding mirrors the input about its edge, and is otherwise zero
+
+  int outputs() const { return (before + size + after - (taps - 1) * dilation - 1) / stride + 1; }
+};
+
+/// Rows are ordered by item of the batch, then time, y and x; taps by time, y and x.
+struct Window {
+  WindowAxis time{};
+  WindowAxis y{};
+  WindowAxis x{};
+
+  int64_t inputs() const { return int64_t{time.size} * y.size * x.size; }
+  int64_t outputs() const { return int64_t{time.outputs()} * y.outputs() * x.outputs(); }
+  int64_t taps() const { return int64_t{time.taps} * y.taps * x.taps; }
+};
+
+struct GroupNorm {
+  Tensor gain;  ///< f32 [channels]
+  Tensor bias;
+  int64_t groups;
+  float eps;
+};
+
+/// x + sin(x * frequency)^2 * amplitude, for each channel.
+struct Snake {
+  Tensor frequencies;  ///< f32 [channels]
+  Tensor amplitudes;
+};
+
+constexpr int kResamplingTaps = 12;
+
+/// A branch's result on its way into a residual stream: stream += scales * y.
+struct Update {
+  Tensor y;
+  Tensor scales;  ///< f32 [cols]
+};
+
+/// Equal tiles that cover a picture, row by row. A tile is `rows_per_tile` rows, of which the first are its tokens in
+/// the order (t, y, x), and a token is a patch [channel][frame][y][x].
+struct TileGrid {
+  Tensor tops;   ///< i32 [tiles down], in tokens, ascending from 0
+  Tensor lefts;  ///< i32 [tiles across]
+  int64_t tile_height;  ///< in tokens
+  int64_t tile_width;
+  int64_t rows_per_tile;
+  int64_t patch_frames = 1;
+  int64_t patch_side = 1;
+};
+
+/// RGB = value * deviation + mean.
+struct PixelScale {
+  float means[3];
+  float deviations[3];
+};
+
+namespace kernels {
+
+/// `ops/vae.h` documents each formula, and has checked the operands.
+class VaeKernels {
+ public:
+  static const VaeKernels& on_cpu(Tier tier);
+  static const VaeKernels& on_gpu(Tier tier);
+  virtual ~VaeKernels() = default;
+
+  virtual void convert(Context& ctx, const Tensor& x, const Tensor& out) const = 0;
+  virtual void unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const = 0;
+  virtual void group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
+                               const Tensor& out) const = 0;
+  /// Without a filter `out` has x's rows, and with one twice as many.
+  virtual void snake(Context& ctx, const Tensor& x, const Snake& snake, const Tensor& filter, int64_t length,
+                     const Tensor& out) const = 0;
+  virtual void halve_rate(Context& ctx, const Tensor& x, const Tensor& filter, int64_t length,
+                          const Tensor& out) const = 0;
+  /// The update's y may be absent, or else `gain` and `out`.
+  virtual void update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,
+                               const Tensor& out) const = 0;
+  virtual void stitch(Context& ctx, const Tensor& tiles, const TileGrid& grid, int64_t first_frame,
+                      const Tensor& out) const = 0;
+  virtual void finish_frames(Context& ctx, const Tensor& frames, const Tensor& fading, const PixelScale& scale,
+                             const Tensor& out, const Tensor& faults) const = 0;
+};
+
+}  // namespace kernels
+}  // namespace halfbyte

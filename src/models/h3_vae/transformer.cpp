@@ -1,0 +1,212 @@
+#include "models/h3_vae/transformer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <utility>
+
+#include "core/error.h"
+#include "models/h3/reader.h"
+#include "models/h3_vae/reading.h"
+#include "nn/upload.h"
+#include "nn/weight_store.h"
+#include "ops/batched_attention.h"
+#include "ops/elementwise.h"
+#include "ops/layer_norm.h"
+
+namespace halfbyte::models::h3_vae {
+namespace {
+
+using Runs = std::vector<h3::RowRun>;
+
+/// The runs of a fused layer's rows that, joined, give all of q, then k, then v.
+Runs banded_runs(const VideoConfig& config) {
+  Runs runs;
+  for (int64_t band = 0; band < 3; ++band) {
+    for (int64_t head = 0; head < config.heads; ++head)
+      runs.push_back({(3 * head + band) * config.head_dim, (3 * head + band + 1) * config.head_dim});
+  }
+  return runs;
+}
+
+/// Products in bf16 would round wider weights on every call; products in f32 take them as they are.
+DType kept_dtype(DType stored, DType activations) { return activations == DType::bf16 ? activations : stored; }
+
+/// Dense parts joined into one matrix, each with its rows in the order of `runs`. The device reorders and rounds them.
+QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& parts, const Runs& runs, DType dtype) {
+  const QuantMatrix& first = parts[0].matrix;
+  const bool is_ready = parts.size() == 1 && runs.size() == 1 && first.codes.dtype() == dtype;
+  if (is_ready && first.device() == ctx.device()) return first;
+  QuantMatrix joined = QuantMatrix::dense(Tensor::empty({std::ssize(parts) * first.rows, first.cols}, dtype, ctx.device()));
+  int64_t row = 0;
+  for (const LinearWeights& part : parts) {
+    const Tensor stored = nn::upload(ctx, part.matrix.codes);
+    for (const auto& [begin, end] : runs) {
+      const Tensor source = stored.slice_rows(begin, end), target = joined.codes.slice_rows(row, row + end - begin);
+      stored.dtype() == dtype ? ctx.copy(source, target) : ops::convert(ctx, source, target);
+      row += end - begin;
+    }
+  }
+  return joined;
+}
+
+/// The layers `names`, which have one shape, side by side on the device. `runs` reorders the rows of each.
+nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<std::string>& names,
+                      DType activations, Runs runs = {}) {
+  std::vector<LinearWeights> parts;
+  std::vector<Tensor> biases;
+  bool is_plain = true;
+  for (const std::string& name : names) {
+    LinearWeights& part = parts.emplace_back(checkpoint.linear(name, ctx.threads()));
+    part.full_precision = true;
+    biases.push_back(part.bias = h3::reorder_rows(part.bias, runs));
+    is_plain &= part.matrix.format == Format::dense && !part.pre_quant_scale && can_join(part.matrix, parts[0].matrix);
+  }
+  if (is_plain) {
+    if (runs.empty()) runs.push_back({0, parts[0].matrix.rows});
+    parts = {{join_dense(ctx, parts, runs, kept_dtype(parts[0].matrix.codes.dtype(), activations)), join_rows(biases)}};
+  } else if (!runs.empty()) {
+    std::vector<RowRange> ranges;
+    for (const auto& [begin, end] : runs) ranges.push_back({&parts[0].matrix, begin, end});
+    parts[0].matrix = gather_rows(ranges, ctx.threads());
+  }
+  nn::Linear layer(ctx, parts);
+  layer.move_to(ctx.device());
+  return layer;
+}
+
+/// One tile's `HeadTransform::rotation`. Each axis spans -1 to 1, and the rows after the tokens stand at 0.
+Tensor tile_rotation(const VideoConfig& config, const TileSize& size) {
+  const int64_t axis_pairs = config.rope_pairs / 3;
+  Tensor table = Tensor::empty({size.rows(config), config.rope_pairs, 2}, DType::f32);
+  const Shape lengths{size.frames, size.height, size.width}, steps{size.height * size.width, size.width, 1};
+  for (int64_t pair = 0; pair < config.rope_pairs; ++pair) {
+    const int64_t length = lengths[pair / axis_pairs], step = steps[pair / axis_pairs];
+    const double frequency = std::pow(config.rope_theta, -static_cast<double>(pair % axis_pairs) / axis_pairs);
+    for (int64_t row = 0; row < table.rows(); ++row) {
+      const double place = row < size.tokens() ? static_cast<double>(2 * (row / step % length) + 1) / length - 1 : 0;
+      table.row<float>(row)[2 * pair] = static_cast<float>(std::cos(2 * std::numbers::pi * place * frequency));
+      table.row<float>(row)[2 * pair + 1] = static_cast<float>(std::sin(2 * std::numbers::pi * place * frequency));
+    }
+  }
+  return table;
+}
+
+}  // namespace
+
+Transformer::Transformer(Context& ctx, const VideoVae& vae)
+    : ctx_(ctx),
+      vae_(vae),
+      config_(vae.config()),
+      names_{vae.has_diffusers_names()},
+      post_quant_(ctx, {read_convolution(vae.checkpoint(), "post_quant_conv", ctx.threads())}),
+      embedder_(load_layer(ctx, vae.checkpoint(), {names_.embedder()}, DType::f32)),
+      proj_out_(load_layer(ctx, vae.checkpoint(), {"decoder.proj_out"}, ctx.dtype())),
+      out_gain_(vector("decoder.norm_out.weight")),
+      out_bias_(vector("decoder.norm_out.bias")),
+      unit_gain_(Tensor::from(std::vector<float>(config_.head_dim, 1)).to(ctx.device())),
+      blocks_(config_.blocks) {
+  post_quant_.move_to(ctx.device());
+}
+
+int64_t Transformer::weight_bytes(const VideoVae& vae, const Options& options) {
+  int64_t total = 0;
+  for (const Parameter& parameter : video_decoder_inventory(vae.config(), {vae.has_diffusers_names()}).parameters) {
+    const std::string layer = parameter.name.substr(0, parameter.name.rfind('.'));
+    int64_t bytes = 4 * element_count(parameter.shape);
+    if (parameter.kind == Parameter::Kind::matrix && vae.checkpoint().has_layer(layer)) {
+      const io::LayerInfo& info = vae.checkpoint().info(layer);
+      const bool is_rounded = info.format == Format::dense && options.dtype == DType::bf16 && layer != VideoNames{vae.has_diffusers_names()}.embedder();
+      bytes = is_rounded ? bytes / 2 : info.resident_bytes;
+      total += 4 * info.rows;  // the global scales
+    }
+    total += nn::allocated_bytes(options.device, bytes);
+  }
+  return total;
+}
+
+// The stream, and at worst the norm, both halves of fc1, their product, its rotated copy and fc2's result.
+int64_t Transformer::row_bytes(const VideoConfig& config, DType dtype) {
+  const int64_t block = (6 * config.width() + 4 * config.ffn) * element_bytes(dtype);
+  return 4 * (config.width() + config.latent_channels + 2 * config.rope_pairs) + std::max(block, 8 * config.width());
+}
+
+// The widest weight in f32, as it arrives or as a product expands it; and a product's sums and workspace.
+int64_t Transformer::scratch_bytes(const VideoConfig& config) {
+  constexpr int64_t kProductBytes = int64_t{160} << 20;
+  return 4 * config.width() * std::max({2 * config.ffn, 3 * config.width(), config.patch_values()}) + kProductBytes;
+}
+
+Tensor Transformer::vector(const std::string& name) const {
+  return read_vector(vae_.checkpoint(), name).to(ctx_.device());
+}
+
+const Transformer::Block& Transformer::block(int64_t index) {
+  std::optional<Block>& block = blocks_[index];
+  if (block) return *block;
+  const std::string prefix = VideoNames::block(index);
+  const auto layer = [&](std::vector<std::string> names, const Runs& runs = {}) {
+    for (std::string& name : names) name.insert(0, prefix);
+    return load_layer(ctx_, vae_.checkpoint(), names, ctx_.dtype(), runs);
+  };
+  const Runs gate_first{{config_.ffn, 2 * config_.ffn}, {0, config_.ffn}};
+  return block.emplace(Block{layer(names_.qkv(), names_.is_diffusers ? Runs{} : banded_runs(config_)),
+                             layer({names_.out_proj()}), layer({names_.fc1()}, names_.is_diffusers ? gate_first : Runs{}),
+                             layer({names_.fc2()}), vector(prefix + "norm1.weight"), vector(prefix + "norm2.weight"),
+                             vector(prefix + "scale1"), vector(prefix + "scale2")});
+}
+
+Transformer::Constants Transformer::constants(const TileSize& size, int64_t tiles) const {
+  const auto repeated = [&](const Tensor& one) {
+    return nn::upload(ctx_, join_rows(std::vector<Tensor>(static_cast<size_t>(tiles), one)));
+  };
+  const Tensor suffix =
+      join_rows({read_vector(vae_.checkpoint(), "decoder.register_tokens"), Tensor::zeros({config_.width()}, DType::f32)});
+  return {size.rows(config_), repeated(tile_rotation(config_, size)), repeated(suffix.reshape({1, suffix.size()}))};
+}
+
+Tensor Transformer::embed(const Tensor& latents, const Constants& constants) const {
+  Tensor stream = ctx_.empty({latents.rows(), config_.width()}, DType::f32);
+  embedder_(ctx_, RowSource::plain(post_quant_(ctx_, RowSource::plain(latents))), stream);
+  const Tensor tiles = stream.reshape({latents.rows() / constants.tile_rows, constants.tile_rows * config_.width()});
+  ctx_.copy(constants.suffixes.slice_rows(0, tiles.rows()),
+            tiles.slice_cols(tiles.cols() - constants.suffixes.cols(), tiles.cols()));
+  return stream;
+}
+
+Tensor Transformer::attend(const Block& block, const Tensor& normed, const Constants& constants) const {
+  const Tensor qkv = block.qkv(ctx_, RowSource::plain(normed));
+  const auto band = [&, width = config_.width()](int64_t i) { return qkv.slice_cols(i * width, (i + 1) * width); };
+  const HeadTransform transform{unit_gain_, unit_gain_, config_.norm_eps, constants.rotation.slice_rows(0, qkv.rows())};
+  return ops::batched_attention(ctx_, {band(0), band(1), band(2), config_.head_dim}, transform, constants.tile_rows);
+}
+
+void Transformer::run_block(const Block& block, const Tensor& stream, Update& pending, const Constants& constants) const {
+  const auto norm = [&](const Tensor& gain) {
+    return ops::update_and_norm(ctx_, stream, std::exchange(pending, {}), gain, config_.norm_eps, ctx_.dtype());
+  };
+  pending = {block.out_proj(ctx_, RowSource::plain(attend(block, norm(block.norm1), constants))), block.scale1};
+  pending = {block.fc2(ctx_, block.fc1.swiglu(ctx_, RowSource::plain(norm(block.norm2)))), block.scale2};
+}
+
+void Transformer::forward(const Tensor& latents, const Constants& constants, const Tensor& out, const nn::Probe& probe,
+                          const std::function<void()>& after_block) {
+  const Tensor stream = embed(latents, constants);
+  Update pending;
+  const auto show = [&](const std::string& stage) {
+    if (!probe.wants(stage)) return;
+    ops::update_stream(ctx_, stream, std::exchange(pending, {}));
+    probe(ctx_, stage, stream.slice_rows(0, constants.tile_rows));
+  };
+  show("tile0.tokens");
+  for (int64_t index = 0; index < config_.blocks; ++index) {
+    run_block(block(index), stream, pending, constants);
+    show(cat("tile0.block.", index));
+    after_block();
+  }
+  ops::update_stream(ctx_, stream, std::exchange(pending, {}));
+  const Tensor normed = ops::cast(ctx_, ops::layer_norm(ctx_, stream, out_gain_, out_bias_, config_.norm_eps), ctx_.dtype());
+  proj_out_(ctx_, RowSource::plain(normed), out);
+}
+
+}  // namespace halfbyte::models::h3_vae
