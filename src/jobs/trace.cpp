@@ -21,6 +21,8 @@ constexpr std::array kCaseFamilies{
     CaseFamily{"linear", trace_linear},
     CaseFamily{"lm", trace_language},
     CaseFamily{"h3", trace_h3},
+    CaseFamily{"h3-video-vae", trace_h3_video_vae},
+    CaseFamily{"h3-audio-vae", trace_h3_audio_vae},
 };
 
 const CaseFamily& case_family(const Json& name) {

@@ -36,6 +36,8 @@ struct Trace {
 Trace trace_linear(const TraceCase& job, const Progress& progress);
 Trace trace_language(const TraceCase& job, const Progress& progress);
 Trace trace_h3(const TraceCase& job, const Progress& progress);
+Trace trace_h3_video_vae(const TraceCase& job, const Progress& progress);
+Trace trace_h3_audio_vae(const TraceCase& job, const Progress& progress);
 
 /// Runs the case in `folder` and writes its stages to `output` as f32. Reports `output`, `stages` and `run`.
 Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress = {});

@@ -60,7 +60,7 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
     LinearWeights& part = parts.emplace_back(checkpoint.linear(name, ctx.threads()));
     part.full_precision = true;
     biases.push_back(part.bias = h3::reorder_rows(part.bias, runs));
-    is_plain &= part.matrix.format == Format::dense && !part.pre_quant_scale && can_join(part.matrix, parts[0].matrix);
+    is_plain &= part.matrix.format == Format::dense && !part.pre_quant_scale && !part.rotation && can_join(part.matrix, parts[0].matrix);
   }
   if (is_plain) {
     if (runs.empty()) runs.push_back({0, parts[0].matrix.rows});

@@ -1,9 +1,10 @@
-// Unmasked attention on heads of 128, in bf16 or with 8-bit operands. The card's power limit binds it, so every
-// instruction spent on a score costs time even where the products hide it.
+// Unmasked attention on heads of 128, in bf16 or with 8-bit operands, and on heads of 64 in bf16. The card's power limit
+// binds it, so every instruction spent on a score costs time even where the products hide it.
 //
 // A loading warp streams tiles of 128 keys and values, shared across a cluster. Each of three maths warpgroups holds
 // 64 queries; they take turns at the tensor cores, so that one's softmax runs under the others' products. Tiles go
-// from the last to the first, so only the opening one needs a mask.
+// from the last to the first, so only the opening one needs a mask. In bf16 the grid's third axis counts sequences,
+// whose rows follow one another.
 #include "kernels/gpu/attention_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/softmax.cuh"
@@ -16,14 +17,15 @@ constexpr int kGroups = 3;
 constexpr int kMathsThreads = kGroups * kWarpgroupSize;
 constexpr int kQueries = 64 * kGroups;
 
-template <AttentionMode kMode>
+template <AttentionMode kMode, int kHeadChannels = kHeadDim>
 struct Tiling {
+  static constexpr int kChannels = kHeadChannels;
   static constexpr bool kInt8Scores = kMode != AttentionMode::exact;
   static constexpr bool kFp8Values = kMode == AttentionMode::int8_fp8;
-  static constexpr int kQkBoxes = kInt8Scores ? 1 : 2;
-  static constexpr int kValueBoxes = kFp8Values ? 1 : 2;
-  static constexpr int kStages = kInt8Scores ? 3 : 2;
-  using Softmax = std::conditional_t<kFp8Values, E4m3Softmax<kMathsThreads>, Bf16Softmax<kInt8Scores>>;
+  static constexpr int kQkBoxes = kChannels * (kInt8Scores ? 1 : 2) / kBoxBytes;
+  static constexpr int kValueBoxes = kChannels * (kFp8Values ? 1 : 2) / kBoxBytes;
+  static constexpr int kStages = kQkBoxes == 1 ? 3 : 2;
+  using Softmax = std::conditional_t<kFp8Values, E4m3Softmax<kMathsThreads>, Bf16Softmax<kInt8Scores, kChannels>>;
 };
 
 template <class Tile>
@@ -39,7 +41,9 @@ struct SharedStorage {
 
 struct OperandMap {
   CUtensorMap map;
-  int head_rows, head_bytes;
+  int head_rows, head_bytes, sequence_rows;
+
+  __device__ int first_row(int head) const { return head * head_rows + blockIdx.z * sequence_rows; }
 };
 
 struct AttentionArgs {
@@ -47,7 +51,7 @@ struct AttentionArgs {
   Rows out;
   const float *q_scales, *k_scales, *v_means, *v_scales;
   const int64_t* v_sums;
-  int queries, keys, tiles, heads_per_key;
+  int queries, keys, tiles, heads_per_key;  ///< of one sequence
   float score_scale;
 };
 
@@ -59,7 +63,7 @@ __device__ void load_tile(Box<kKeyTile> (&boxes)[kBoxes], const OperandMap& oper
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box) {
     load_box<kCluster>(boxes[box].pieces[first], operand.map, head * operand.head_bytes + box * kBoxBytes,
-                       head * operand.head_rows + tile * kKeyTile + first, filled);
+                       operand.first_row(head) + tile * kKeyTile + first, filled);
   }
 }
 
@@ -70,7 +74,7 @@ __device__ void load_tiles(const AttentionArgs& args, SharedStorage<Tile>& share
   shared.q_filled.arrive_expecting(sizeof shared.q);
   for (int box = 0; box < Tile::kQkBoxes; ++box) {
     load_box(&shared.q[box], args.q.map, head * args.q.head_bytes + box * kBoxBytes,
-             head * args.q.head_rows + blockIdx.x * kQueries, shared.q_filled);
+             args.q.first_row(head) + blockIdx.x * kQueries, shared.q_filled);
   }
   constexpr int kScaleBytes = Tile::kInt8Scores ? sizeof shared.k_scales[0] : 0;
   Cursor<Tile::kStages> cursor;
@@ -198,7 +202,7 @@ class Attender {
 
   __device__ __forceinline__ void store() const {
 #pragma unroll
-    for (int i = 0; i < kHeadDim / 4; i += 2) {
+    for (int i = 0; i < Tile::kChannels / 4; i += 2) {
       const int channel = 4 * i + threadIdx.x % 4 * 2;
       float scales[] = {1, 1}, means[] = {0, 0};
 #pragma unroll
@@ -212,7 +216,8 @@ class Attender {
       for (int h = 0; h < 2; ++h) {
         const uint32_t pair = pack_bf16(fmaf(softmax_.output(h, i), scales[0], means[0]),
                                         fmaf(softmax_.output(h, i + 1), scales[1], means[1]));
-        if (query(h) < args_.queries) *args_.out.at<uint32_t>(query(h), (blockIdx.y * kHeadDim + channel) / 2) = pair;
+        const int row = blockIdx.z * args_.queries + query(h);
+        if (query(h) < args_.queries) *args_.out.at<uint32_t>(row, (blockIdx.y * Tile::kChannels + channel) / 2) = pair;
       }
     }
   }
@@ -250,10 +255,10 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
 }
 
 template <class Tile>
-void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out) {
-  const auto map = [](const HeadMatrix& matrix, int box_rows) {
+void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out, int64_t sequences = 1) {
+  const auto map = [&](const HeadMatrix& matrix, int box_rows) {
     return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows),
-                      static_cast<int>(matrix.head_bytes)};
+                      static_cast<int>(matrix.head_bytes), static_cast<int>(matrix.values.rows() / sequences)};
   };
   const AttentionArgs args{map(operands.q, kQueries),
                            map(operands.k, kKeyTile / kCluster),
@@ -264,14 +269,15 @@ void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& ope
                            operands.v_means.data<float>(),
                            operands.v_scales.data<float>(),
                            operands.v_sums.data<int64_t>(),
-                           static_cast<int>(heads.q.rows()),
-                           static_cast<int>(heads.k.rows()),
-                           static_cast<int>(ceil_div(heads.k.rows(), kKeyTile)),
+                           static_cast<int>(heads.q.rows() / sequences),
+                           static_cast<int>(heads.k.rows() / sequences),
+                           static_cast<int>(ceil_div(heads.k.rows() / sequences, kKeyTile)),
                            static_cast<int>(heads.query_heads() / heads.key_heads()),
-                           log2_score_scale(kHeadDim)};
+                           log2_score_scale(Tile::kChannels)};
   launch(ctx, attend_in_tiles<Tile>,
          {.blocks_x = round_up(ceil_div(args.queries, kQueries), kCluster),
           .blocks_y = heads.query_heads(),
+          .blocks_z = sequences,
           .threads = kMathsThreads + kWarpgroupSize,
           .shared_bytes = sizeof(SharedStorage<Tile>),
           .cluster_x = kCluster},
@@ -282,17 +288,20 @@ void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& ope
 
 void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands, AttentionMode mode,
             const Tensor& out) {
-  switch (mode) {
-    case AttentionMode::exact:
-      ctx.note_use("sm90.attention_exact");
-      return launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, operands, out);
-    case AttentionMode::int8:
-      ctx.note_use("sm90.attention_int8");
-      return launch_tiles<Tiling<AttentionMode::int8>>(ctx, heads, operands, out);
-    case AttentionMode::int8_fp8:
-      ctx.note_use("sm90.attention_int8_fp8");
-      return launch_tiles<Tiling<AttentionMode::int8_fp8>>(ctx, heads, operands, out);
+  if (mode == AttentionMode::int8) {
+    ctx.note_use("sm90.attention_int8");
+    return launch_tiles<Tiling<AttentionMode::int8>>(ctx, heads, operands, out);
   }
+  ctx.note_use("sm90.attention_int8_fp8");
+  launch_tiles<Tiling<AttentionMode::int8_fp8>>(ctx, heads, operands, out);
+}
+
+void attend_in_sequences(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out) {
+  ctx.note_use("sm90.attention_exact");
+  const int64_t head_bytes = 2 * heads.head_dim;
+  const AttentionOperands operands{{heads.q, 0, head_bytes}, {heads.k, 0, head_bytes}, {heads.v, 0, head_bytes}};
+  if (heads.head_dim == kHeadDim) return launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, operands, out, sequences);
+  launch_tiles<Tiling<AttentionMode::exact, kNarrowHeadDim>>(ctx, heads, operands, out, sequences);
 }
 
 }  // namespace halfbyte::kernels::sm90

@@ -1,6 +1,5 @@
 #include "kernels/batched_attention.h"
 
-#include "kernels/gpu/alignment.h"
 #include "kernels/gpu/sm90/sm90.h"
 
 namespace halfbyte::kernels {
@@ -9,10 +8,7 @@ namespace {
 class InOneLaunch final : public BatchedAttention {
  public:
   void attend(Context& ctx, const Heads& heads, int64_t sequence_rows, const Tensor& out) const override {
-    const bool is_possible = out.dtype() == DType::bf16 && is_aligned(heads.q) && is_aligned(heads.k) &&
-                             is_aligned(heads.v) &&
-                             (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
-    if (!is_possible) return BatchedAttention::attend(ctx, heads, sequence_rows, out);
+    if (!sm90::attends_in_place(heads)) return BatchedAttention::attend(ctx, heads, sequence_rows, out);
     sm90::attend_in_sequences(ctx, heads, out.rows() / sequence_rows, out);
   }
 };

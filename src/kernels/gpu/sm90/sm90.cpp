@@ -23,6 +23,10 @@ bool tma_can_reach(const Epilogue& epilogue, int64_t outputs) {
 
 bool tma_can_write(const Tensor& out) { return out.dtype() == DType::bf16 && is_aligned(out); }
 
+bool has_own_attention(const Heads& heads) {
+  return heads.q.dtype() == DType::bf16 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
+}
+
 }  // namespace
 
 void Sm90::linear(Context& ctx, const Product& product) const {
@@ -56,19 +60,18 @@ bool Sm90::offers(AttentionMode mode, DType dtype, int64_t head_dim) const {
 
 void Sm90::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
                      const Tensor& out) const {
-  if (!offers(AttentionMode::int8, heads.q.dtype(), heads.head_dim))
-    return Sm80::attention(ctx, heads, transform, mode, out);
+  if (!has_own_attention(heads)) return Sm80::attention(ctx, heads, transform, mode, out);
   const Heads readable{aligned(ctx, heads.q), aligned(ctx, heads.k), aligned(ctx, heads.v), heads.head_dim};
   const bool is_exact = mode == AttentionMode::exact;
   const bool fuses_transform = !is_exact && sm90::can_fuse_transform(readable, transform);
   if (!fuses_transform && !transform.is_identity()) transform_heads(ctx, readable, transform);
-  constexpr int64_t kHeadBytes = int64_t{2} * sm90::kHeadDim;
-  const sm90::AttentionOperands operands =
-      is_exact ? sm90::AttentionOperands{{readable.q, 0, kHeadBytes},
-                                         {readable.k, 0, kHeadBytes},
-                                         {readable.v, 0, kHeadBytes}}
-               : sm90::quantize_heads(ctx, readable, fuses_transform ? transform : HeadTransform{}, mode);
-  sm90::attend(ctx, readable, operands, mode, out);
+  if (is_exact) return sm90::attend_in_sequences(ctx, readable, 1, out);
+  const HeadTransform fused = fuses_transform ? transform : HeadTransform{};
+  sm90::attend(ctx, readable, sm90::quantize_heads(ctx, readable, fused, mode), mode, out);
+}
+
+bool sm90::attends_in_place(const Heads& heads) {
+  return has_own_attention(heads) && is_aligned(heads.q) && is_aligned(heads.k) && is_aligned(heads.v);
 }
 
 }  // namespace halfbyte::kernels

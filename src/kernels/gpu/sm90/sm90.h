@@ -21,6 +21,7 @@ class Sm90 : public Sm80 {
 namespace sm90 {
 
 constexpr int kHeadDim = 128;
+constexpr int kNarrowHeadDim = 64;  ///< for exact attention alone
 
 /// Part of the factor that turns a logit into an f32 subnormal, whose bits are then the rounded integer.
 constexpr float kKeyScaleFactor = 0x1p-64F;
@@ -58,8 +59,13 @@ bool can_fuse_transform(const Heads& heads, const HeadTransform& transform);
 /// The E4M3 part of `quantize_heads`.
 void quantize_values(Context& ctx, const Tensor& v, AttentionOperands& operands);
 
-/// `heads` gives the sizes alone.
+/// The 8-bit modes. `heads` gives the sizes alone.
 void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands, AttentionMode mode, const Tensor& out);
+
+/// True if `attend_in_sequences` can take these heads.
+bool attends_in_place(const Heads& heads);
+/// Exact attention within each of `sequences` equal runs of the rows.
+void attend_in_sequences(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out);
 
 }  // namespace sm90
 }  // namespace halfbyte::kernels

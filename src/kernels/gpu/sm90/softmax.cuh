@@ -34,9 +34,9 @@ __device__ __forceinline__ float top_score(const Scores& scores, int h) {
 
 /// What the two kinds share. `Range` gives the highest logit allowed, where a new offset puts a tile's peak, and
 /// `doublings`, which turns a difference of logits into a power of two.
-template <class Range>
+template <class Range, int kChannels = kHeadDim>
 struct RunningSums {
-  Sums<float, kHeadDim> sums{};
+  Sums<float, kChannels> sums{};
   float scales[2];
   float offsets[2] = {INFINITY, INFINITY};
   float totals[2] = {};
@@ -56,7 +56,7 @@ struct RunningSums {
       totals[h] *= factors[h];
     }
 #pragma unroll
-    for (int i = 0; i < kHeadDim / 2; ++i) sums[i] *= factors[i / 2 % 2];
+    for (int i = 0; i < kChannels / 2; ++i) sums[i] *= factors[i / 2 % 2];
   }
 
   __device__ __forceinline__ float logit(const Scores& scores, int index) const {
@@ -64,7 +64,7 @@ struct RunningSums {
   }
 };
 
-template <bool kIsCentred>
+template <bool kIsCentred, int kChannels = kHeadDim>
 class Bf16Softmax {
  public:
   static constexpr int kSteps = kKeyTile / 16;
@@ -90,7 +90,7 @@ class Bf16Softmax {
     }
   }
 
-  /// `values` are [key][channel], in two boxes of 64 channels.
+  /// `values` are [key][channel], in boxes of 64 channels.
   __device__ __forceinline__ void start_values(const Box<kKeyTile>* values) {
     const uint64_t v = describe(values, sizeof *values);
     state_.sums.pin();
@@ -118,7 +118,7 @@ class Bf16Softmax {
     __device__ static float doublings(float difference) { return difference; }
   };
 
-  RunningSums<Range> state_;
+  RunningSums<Range, kChannels> state_;
   uint32_t weights_[kSteps][4];
   float inverse_totals_[2];
 };

@@ -54,11 +54,15 @@ __device__ __forceinline__ void await_mmas() {
 
 #define HB_SUMS_4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
 #define HB_SUMS_16(c, i) HB_SUMS_4(c, i), HB_SUMS_4(c, (i) + 4), HB_SUMS_4(c, (i) + 8), HB_SUMS_4(c, (i) + 12)
-#define HB_SUMS_64(c, i) HB_SUMS_16(c, i), HB_SUMS_16(c, (i) + 16), HB_SUMS_16(c, (i) + 32), HB_SUMS_16(c, (i) + 48)
+#define HB_SUMS_32(c, i) HB_SUMS_16(c, i), HB_SUMS_16(c, (i) + 16)
+#define HB_SUMS_64(c, i) HB_SUMS_32(c, i), HB_SUMS_32(c, (i) + 32)
 #define HB_SUMS_128(c, i) HB_SUMS_64(c, i), HB_SUMS_64(c, (i) + 64)
-#define HB_NAMES_64                                                                  \
+#define HB_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define HB_NAMES_64 \
+  HB_NAMES_32 \
+  ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define HB_NAMES_128                                                                             \
@@ -89,6 +93,12 @@ __device__ __forceinline__ void mma_bf16_transposed(Sums<float, 128>& d, const u
                                                     bool adds) {
   asm volatile(HB_WGMMA("m64n128k16.f32.bf16.bf16", HB_NAMES_64, "{%64, %65, %66, %67}, %68", "%69", ", 1, 1, 1")
                : HB_SUMS_64("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
+__device__ __forceinline__ void mma_bf16_transposed(Sums<float, 64>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n64k16.f32.bf16.bf16", HB_NAMES_32, "{%32, %33, %34, %35}, %36", "%37", ", 1, 1, 1")
+               : HB_SUMS_32("+f", 0)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
@@ -125,8 +135,10 @@ __device__ __forceinline__ void mma_e4m3(Sums<float, 8>& d, const uint32_t (&a)[
 
 #undef HB_SUMS_4
 #undef HB_SUMS_16
+#undef HB_SUMS_32
 #undef HB_SUMS_64
 #undef HB_SUMS_128
+#undef HB_NAMES_32
 #undef HB_NAMES_64
 #undef HB_NAMES_128
 #undef HB_WGMMA
