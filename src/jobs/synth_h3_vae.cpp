@@ -45,7 +45,8 @@ SynthTensor describe(const vae::Parameter& parameter, DType dtype) {
   return {name, shape, dtype, kind == Kind::gain ? 1.0F : kind == Kind::branch_scale ? 0.3F : 0.0F, 0.05F};
 }
 
-SynthInventory describe_vae(const vae::Inventory& decoder, const vae::Inventory& encoder, int64_t channels, DType dtype) {
+SynthInventory describe_vae(const vae::Inventory& decoder, const vae::Inventory& encoder, int64_t channels,
+                            DType dtype) {
   SynthInventory inventory{.dialect = io::Dialect::comfy};
   for (const vae::Inventory* half : {&decoder, &encoder}) {
     for (const vae::Parameter& parameter : half->parameters) inventory.tensors.push_back(describe(parameter, dtype));
@@ -70,8 +71,8 @@ SynthInventory describe_video_vae(const vae::VideoConfig& config) {
 }
 
 SynthInventory describe_audio_vae(const vae::AudioConfig& config) {
-  return describe_vae(vae::audio_decoder_inventory(config), vae::audio_encoder_inventory(config), config.latent_channels,
-                      DType::f32);
+  return describe_vae(vae::audio_decoder_inventory(config), vae::audio_encoder_inventory(config),
+                      config.latent_channels, DType::f32);
 }
 
 }  // namespace halfbyte::jobs

@@ -17,19 +17,23 @@ bool decodes(const TraceCase& job) {
   return op.string() == "decode";
 }
 
-void decode_video(Context& ctx, const TraceCase& job, const vae::VideoVae& model, const Progress& progress, Trace& trace) {
+void decode_video(Context& ctx, const TraceCase& job, const vae::VideoVae& model, const Progress& progress,
+                  Trace& trace) {
   nn::Recorder recorder(job.order);
-  trace.stages["frames"] = vae::VideoDecoder(ctx, model).decode_all(
-      job.input("latents"), {.pixels = DType::f32, .progress = progress, .probe = nn::Probe(recorder)});
+  trace.stages["frames"] =
+      vae::VideoDecoder(ctx, model)
+          .decode_all(job.input("latents"), {.pixels = DType::f32, .progress = progress, .probe = nn::Probe(recorder)});
   if (const Tensor pixels = recorder.result("tile0.pixels")) {
-    trace.stages["tile0.pixels"] = vae::transposed_items(pixels.reshape({1, pixels.size() / vae::kColours, vae::kColours}))
-                                       .reshape({vae::kColours, pixels.dim(0), pixels.dim(1), pixels.dim(2)});
+    trace.stages["tile0.pixels"] =
+        vae::transposed_items(pixels.reshape({1, pixels.size() / vae::kColours, vae::kColours}))
+            .reshape({vae::kColours, pixels.dim(0), pixels.dim(1), pixels.dim(2)});
   }
   for (const std::string& stage : job.order) trace.stages.try_emplace(stage, recorder.result(stage));
 }
 
 // Each input NAME gives the stages NAME.moments and NAME.latents.
-void encode_videos(Context& ctx, const TraceCase& job, const vae::VideoVae& model, const Progress& progress, Trace& trace) {
+void encode_videos(Context& ctx, const TraceCase& job, const vae::VideoVae& model, const Progress& progress,
+                   Trace& trace) {
   vae::VideoEncoder encoder(ctx, model, ctx.dtype());
   const io::SafetensorsFile inputs = job.open_inputs();
   for (const io::TensorEntry& input : inputs.entries()) {

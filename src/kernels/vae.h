@@ -53,8 +53,8 @@ struct Update {
 /// Equal tiles that cover a picture, row by row. A tile is `rows_per_tile` rows, of which the first are its tokens in
 /// the order (t, y, x), and a token is a patch [channel][frame][y][x].
 struct TileGrid {
-  Tensor tops;   ///< i32 [tiles down], in tokens, ascending from 0
-  Tensor lefts;  ///< i32 [tiles across]
+  Tensor tops;          ///< i32 [tiles down], in tokens, ascending from 0
+  Tensor lefts;         ///< i32 [tiles across]
   int64_t tile_height;  ///< in tokens
   int64_t tile_width;
   int64_t rows_per_tile;

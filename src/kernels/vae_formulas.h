@@ -140,7 +140,12 @@ struct HalveRate {
   int length;  ///< of the result
 
   HalveRate(const Tensor& x, const Tensor& filter, int64_t length, const Tensor& out)
-      : rows(out.rows()), cols(out.cols()), x(x), out(out), filter(filter.data<float>()), length(static_cast<int>(length)) {}
+      : rows(out.rows()),
+        cols(out.cols()),
+        x(x),
+        out(out),
+        filter(filter.data<float>()),
+        length(static_cast<int>(length)) {}
 
   HB_HD void operator()(int64_t row, int col) const {
     const int sample = static_cast<int>(row) % length;

@@ -77,7 +77,8 @@ class HostVae final : public FormulaKernels<OnThreads> {
     for_each_row(ctx, stream.rows(), cols, [&](int64_t row) {
       const Elements y(update.y), normed(out);
       auto* x = stream.row<float>(row);
-      for (int64_t col = 0; update.y && col < cols; ++col) x[col] += update.scales.data<float>()[col] * y.load(row, col);
+      for (int64_t col = 0; update.y && col < cols; ++col)
+        x[col] += update.scales.data<float>()[col] * y.load(row, col);
       if (!gain) return;
       const float inverse = reference::inverse_rms(x, cols, eps);
       for (int64_t col = 0; col < cols; ++col)

@@ -37,9 +37,11 @@ class Stage {
       : ctx_(ctx), layers_(layers), config_(config), index_(index), probe_(probe) {}
 
   Tensor forward(const Tensor& input) const {
-    const Tensor x = show("up.", layers_.upsample(cat("decoder.ups.", index_, ".0"), input, config_.decoder_rates[index_]));
+    const Tensor x =
+        show("up.", layers_.upsample(cat("decoder.ups.", index_, ".0"), input, config_.decoder_rates[index_]));
     const int64_t kinds = std::ssize(config_.block_taps);
-    const Tensor shares = nn::upload(ctx_, Tensor::from(std::vector<float>(x.cols(), 1.0F / static_cast<float>(kinds))));
+    const Tensor shares =
+        nn::upload(ctx_, Tensor::from(std::vector<float>(x.cols(), 1.0F / static_cast<float>(kinds))));
     const Tensor mean = ctx_.empty(x.shape(), DType::f32);
     ctx_.fill_zero(mean);
     for (int64_t kind = 0; kind < kinds; ++kind) ops::update_stream(ctx_, mean, {block(kind, x), shares});
@@ -88,7 +90,8 @@ Tensor AudioVae::decode(Context& ctx, const Tensor& latents, const Progress& pro
   x = layers.convolve("decoder.conv_post", layers.oversampled_snake("decoder.activation_post", x));
   Tensor waveform = ctx.download(x).reshape({latents.rows(), x.rows() / latents.rows()});
   auto* samples = waveform.data<float>();
-  std::transform(samples, samples + waveform.size(), samples, [](float sample) { return std::clamp(sample, -1.0F, 1.0F); });
+  std::transform(samples, samples + waveform.size(), samples,
+                 [](float sample) { return std::clamp(sample, -1.0F, 1.0F); });
   return waveform;
 }
 

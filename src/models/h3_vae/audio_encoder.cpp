@@ -66,7 +66,8 @@ LinearWeights pooling(const AudioConfig& config) {
   for (int64_t channel = 0; channel < channels; ++channel) {
     const int64_t begin = channel * head_dim / channels, count = ceil_div((channel + 1) * head_dim, channels) - begin;
     for (int64_t head = 0; head < config.heads; ++head)
-      std::fill_n(weights.row<float>(channel) + head * head_dim + begin, count, 1 / static_cast<float>(count * config.heads));
+      std::fill_n(weights.row<float>(channel) + head * head_dim + begin, count,
+                  1 / static_cast<float>(count * config.heads));
   }
   return {QuantMatrix::dense(weights)};
 }
@@ -105,7 +106,8 @@ Tensor AudioVae::encode(Context& ctx, const Tensor& waveform, const Progress& pr
   ctx.arena().reserve(work_bytes(config_, tracks * length));
 
   const AudioLayers layers(ctx, checkpoint_, tracks);
-  const Tensor x = probe(ctx, "trunk", trunk(layers, config_, nn::upload(ctx, padded.reshape({padded.size(), 1})), progress));
+  const Tensor x =
+      probe(ctx, "trunk", trunk(layers, config_, nn::upload(ctx, padded.reshape({padded.size(), 1})), progress));
   const Tensor qkv = layers.linear(read_qkv(checkpoint_, ctx.threads()), layers.layer_norm("pre_block.norm1", x));
   const Tensor pooled = layers.linear(pooling(config_), causal_attention(ctx, qkv, tracks, config_.heads));
   const Tensor y = layers.linear("pre_block.attn.proj", pooled,

@@ -26,7 +26,8 @@ int64_t AudioLayers::bytes(const Inventory& inventory, int64_t live_values) {
   int64_t largest = 0;
   for (const Parameter& parameter : inventory.parameters) {
     // An ordinary kernel in place of a transposed one is partly zeros.
-    largest = std::max(largest, element_count(parameter.shape) * (parameter.kind == Parameter::Kind::transposed ? 3 : 1));
+    largest =
+        std::max(largest, element_count(parameter.shape) * (parameter.kind == Parameter::Kind::transposed ? 3 : 1));
   }
   return 4 * (largest + live_values) + nn::kConvolutionScratchBytes;
 }
@@ -43,8 +44,12 @@ Tensor AudioLayers::slide(const LinearWeights& weights, const Tensor& x, int64_t
                           const Tensor& base) const {
   const int64_t taps = weights.matrix.cols / x.cols();
   const auto padding = static_cast<int>(ceil_div((taps - 1) * dilation + 1 - stride, 2));
-  const WindowAxis axis{static_cast<int>(x.rows() / tracks_), static_cast<int>(taps), static_cast<int>(stride),
-                        static_cast<int>(dilation), padding, padding};
+  const WindowAxis axis{static_cast<int>(x.rows() / tracks_),
+                        static_cast<int>(taps),
+                        static_cast<int>(stride),
+                        static_cast<int>(dilation),
+                        padding,
+                        padding};
   return nn::convolve(ctx_, place(weights), x, {.x = axis}, base);
 }
 

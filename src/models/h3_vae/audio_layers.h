@@ -35,7 +35,8 @@ class AudioLayers {
  private:
   Tensor vector(const std::string& name) const;
   nn::Linear place(const LinearWeights& weights) const;
-  Tensor slide(const LinearWeights& weights, const Tensor& x, int64_t stride, int64_t dilation, const Tensor& base) const;
+  Tensor slide(const LinearWeights& weights, const Tensor& x, int64_t stride, int64_t dilation,
+               const Tensor& base) const;
 
   Context& ctx_;
   const io::Checkpoint& checkpoint_;

@@ -68,7 +68,8 @@ bool is_audio_vae(const io::Checkpoint& checkpoint) {
 }
 
 AudioVae::AudioVae(io::Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {
-  require(is_audio_vae(checkpoint_), checkpoint_.path(), " is not H3's audio VAE: it has neither pre_block nor dec_in_proj");
+  require(is_audio_vae(checkpoint_), checkpoint_.path(),
+          " is not H3's audio VAE: it has neither pre_block nor dec_in_proj");
   const Settings settings = settings_of(checkpoint_);
   read_sizes(settings, config_);
   check_sizes(config_, checkpoint_.path());

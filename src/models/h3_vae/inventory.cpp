@@ -75,7 +75,8 @@ class Checker {
     require(checkpoint_.has(name), checkpoint_.path(), " has no whole ", part_, ": ", name, " is missing");
     const io::TensorEntry& entry = checkpoint_.entry(name);
     check_shape(name, entry.shape, shape);
-    if (!io::is_wide_float(entry)) checkpoint_.files().refuse(name, " is ", entry.type, ", but F32, F16 or BF16 is needed");
+    if (!io::is_wide_float(entry))
+      checkpoint_.files().refuse(name, " is ", entry.type, ", but F32, F16 or BF16 is needed");
     known_.insert(name);
   }
 
@@ -93,7 +94,8 @@ void add_audio_head(Builder& list, const AudioConfig& config) {
   for (const char* norm : {"pre_block.norm1", "pre_block.norm3"}) list.norm(norm, width);
   for (const char* norm : {"pre_block.norm2", "pre_block.mlp.norm"}) list.norm(norm, channels);
   list.add("pre_block.attn.qkv.weight", {3 * width, width}, Kind::matrix);
-  for (const char* bias : {"q_bias", "zero_k_bias", "v_bias"}) list.add(cat("pre_block.attn.", bias), {width}, Kind::bias);
+  for (const char* bias : {"q_bias", "zero_k_bias", "v_bias"})
+    list.add(cat("pre_block.attn.", bias), {width}, Kind::bias);
   list.linear("pre_block.attn.proj", channels, channels);
   list.linear("pre_block.proj", channels, width);
   for (const char* layer : {"pre_block.mlp.w0", "pre_block.mlp.w1"}) list.linear(layer, 2 * channels, channels);

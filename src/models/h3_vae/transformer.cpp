@@ -37,7 +37,8 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& parts, co
   const QuantMatrix& first = parts[0].matrix;
   const bool is_ready = parts.size() == 1 && runs.size() == 1 && first.codes.dtype() == dtype;
   if (is_ready && first.device() == ctx.device()) return first;
-  QuantMatrix joined = QuantMatrix::dense(Tensor::empty({std::ssize(parts) * first.rows, first.cols}, dtype, ctx.device()));
+  QuantMatrix joined =
+      QuantMatrix::dense(Tensor::empty({std::ssize(parts) * first.rows, first.cols}, dtype, ctx.device()));
   int64_t row = 0;
   for (const LinearWeights& part : parts) {
     const Tensor stored = nn::upload(ctx, part.matrix.codes);
@@ -60,7 +61,8 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
     LinearWeights& part = parts.emplace_back(checkpoint.linear(name, ctx.threads()));
     part.full_precision = true;
     biases.push_back(part.bias = h3::reorder_rows(part.bias, runs));
-    is_plain &= part.matrix.format == Format::dense && !part.pre_quant_scale && !part.rotation && can_join(part.matrix, parts[0].matrix);
+    is_plain &= part.matrix.format == Format::dense && !part.pre_quant_scale && !part.rotation &&
+                can_join(part.matrix, parts[0].matrix);
   }
   if (is_plain) {
     if (runs.empty()) runs.push_back({0, parts[0].matrix.rows});
@@ -116,7 +118,8 @@ int64_t Transformer::weight_bytes(const VideoVae& vae, const Options& options) {
     int64_t bytes = 4 * element_count(parameter.shape);
     if (parameter.kind == Parameter::Kind::matrix && vae.checkpoint().has_layer(layer)) {
       const io::LayerInfo& info = vae.checkpoint().info(layer);
-      const bool is_rounded = info.format == Format::dense && options.dtype == DType::bf16 && layer != VideoNames{vae.has_diffusers_names()}.embedder();
+      const bool is_rounded = info.format == Format::dense && options.dtype == DType::bf16 &&
+                              layer != VideoNames{vae.has_diffusers_names()}.embedder();
       bytes = is_rounded ? bytes / 2 : info.resident_bytes;
       total += 4 * info.rows;  // the global scales
     }
@@ -151,8 +154,9 @@ const Transformer::Block& Transformer::block(int64_t index) {
   };
   const Runs gate_first{{config_.ffn, 2 * config_.ffn}, {0, config_.ffn}};
   return block.emplace(Block{layer(names_.qkv(), names_.is_diffusers ? Runs{} : banded_runs(config_)),
-                             layer({names_.out_proj()}), layer({names_.fc1()}, names_.is_diffusers ? gate_first : Runs{}),
-                             layer({names_.fc2()}), vector(prefix + "norm1.weight"), vector(prefix + "norm2.weight"),
+                             layer({names_.out_proj()}),
+                             layer({names_.fc1()}, names_.is_diffusers ? gate_first : Runs{}), layer({names_.fc2()}),
+                             vector(prefix + "norm1.weight"), vector(prefix + "norm2.weight"),
                              vector(prefix + "scale1"), vector(prefix + "scale2")});
 }
 
@@ -160,8 +164,8 @@ Transformer::Constants Transformer::constants(const TileSize& size, int64_t tile
   const auto repeated = [&](const Tensor& one) {
     return nn::upload(ctx_, join_rows(std::vector<Tensor>(static_cast<size_t>(tiles), one)));
   };
-  const Tensor suffix =
-      join_rows({read_vector(vae_.checkpoint(), "decoder.register_tokens"), Tensor::zeros({config_.width()}, DType::f32)});
+  const Tensor suffix = join_rows(
+      {read_vector(vae_.checkpoint(), "decoder.register_tokens"), Tensor::zeros({config_.width()}, DType::f32)});
   return {size.rows(config_), repeated(tile_rotation(config_, size)), repeated(suffix.reshape({1, suffix.size()}))};
 }
 
@@ -181,7 +185,8 @@ Tensor Transformer::attend(const Block& block, const Tensor& normed, const Const
   return ops::batched_attention(ctx_, {band(0), band(1), band(2), config_.head_dim}, transform, constants.tile_rows);
 }
 
-void Transformer::run_block(const Block& block, const Tensor& stream, Update& pending, const Constants& constants) const {
+void Transformer::run_block(const Block& block, const Tensor& stream, Update& pending,
+                            const Constants& constants) const {
   const auto norm = [&](const Tensor& gain) {
     return ops::update_and_norm(ctx_, stream, std::exchange(pending, {}), gain, config_.norm_eps, ctx_.dtype());
   };
@@ -205,7 +210,8 @@ void Transformer::forward(const Tensor& latents, const Constants& constants, con
     after_block();
   }
   ops::update_stream(ctx_, stream, std::exchange(pending, {}));
-  const Tensor normed = ops::cast(ctx_, ops::layer_norm(ctx_, stream, out_gain_, out_bias_, config_.norm_eps), ctx_.dtype());
+  const Tensor normed =
+      ops::cast(ctx_, ops::layer_norm(ctx_, stream, out_gain_, out_bias_, config_.norm_eps), ctx_.dtype());
   proj_out_(ctx_, RowSource::plain(normed), out);
 }
 

@@ -39,8 +39,10 @@ struct Plan {
 
   /// A bound on what is taken from the arena. A chunk's frames exist stitched, finished and waiting for the sink.
   int64_t work_bytes(DType dtype, int64_t batch) const {
-    const int64_t chunk_bytes = tiles.count() * tile_rows() * (config.patch_values() * element_bytes(dtype) + 4 * config.latent_channels);
-    const int64_t frame_bytes = 4 * (config.clip_frames + config.frames_of(tail_latents)) * height * (width * kColours + 1);
+    const int64_t chunk_bytes =
+        tiles.count() * tile_rows() * (config.patch_values() * element_bytes(dtype) + 4 * config.latent_channels);
+    const int64_t frame_bytes =
+        4 * (config.clip_frames + config.frames_of(tail_latents)) * height * (width * kColours + 1);
     return chunk_bytes + 3 * frame_bytes + batch * tile_rows() * Transformer::row_bytes(config, dtype) +
            Transformer::scratch_bytes(config);
   }
@@ -101,7 +103,8 @@ class Decoding {
     std::vector<Delivery> waiting;
     for (int64_t chunk = 0; chunk <= chunks; ++chunk) {
       // A chunk is queued before the last one is fetched, so that a GPU works while the sink does.
-      std::vector<Delivery> queued = chunk < chunks ? decode_chunk(latents, chunk, chunk + 1 == chunks) : std::vector<Delivery>();
+      std::vector<Delivery> queued =
+          chunk < chunks ? decode_chunk(latents, chunk, chunk + 1 == chunks) : std::vector<Delivery>();
       for (const Delivery& delivery : std::exchange(waiting, std::move(queued))) deliver(delivery, sink, model_path);
     }
   }
@@ -125,8 +128,9 @@ class Decoding {
     TileGrid alone = grid_;
     alone.tops = alone.lefts = grid_.tops.slice_rows(0, 1);
     const int64_t side = config_.space_ratio();
-    return ops::stitch(ctx_, patches.slice_rows(0, plan_.tile_rows()), alone, 0,
-                       {plan_.tile.frames * config_.time_ratio(), plan_.tile.height * side, plan_.tile.width * side, kColours});
+    return ops::stitch(
+        ctx_, patches.slice_rows(0, plan_.tile_rows()), alone, 0,
+        {plan_.tile.frames * config_.time_ratio(), plan_.tile.height * side, plan_.tile.width * side, kColours});
   }
 
   std::vector<Delivery> decode_chunk(const Tensor& latents, int64_t chunk, bool is_last) {
@@ -136,7 +140,8 @@ class Decoding {
     const int64_t decoded_frames = config_.clip_latents() * config_.time_ratio();
     const auto stitch_clip = [&](int64_t clip, int64_t frames) {
       const int64_t first = (clip + 1) * decoded_frames - config_.clip_frames;
-      return frames > 0 ? ops::stitch(ctx_, patches, grid_, first, {frames, plan_.height, plan_.width, kColours}) : Tensor();
+      return frames > 0 ? ops::stitch(ctx_, patches, grid_, first, {frames, plan_.height, plan_.width, kColours})
+                        : Tensor();
     };
     std::vector<Delivery> deliveries;
     finish(stitch_clip(0, config_.clip_frames), std::exchange(tail_, {}), chunk * config_.clip_frames, deliveries);
@@ -157,8 +162,8 @@ class Decoding {
     const Tensor faults = delivery.faults.fetch();
     const auto* lines = faults.data<int32_t>();
     const int64_t line = std::find(lines, lines + faults.size(), 1) - lines;
-    require(line == faults.size(), "frame ", delivery.first + line / plan_.height, " decodes to NaN or infinity: ",
-            model_path, " may be damaged, or the latents far too large");
+    require(line == faults.size(), "frame ", delivery.first + line / plan_.height,
+            " decodes to NaN or infinity: ", model_path, " may be damaged, or the latents far too large");
     sink(delivery.first, delivery.pixels.fetch());
   }
 
@@ -212,7 +217,8 @@ class VideoDecoder::State {
     const int64_t weight_bytes = Transformer::weight_bytes(vae_, ctx_.options());
     while (batch > 0 && weight_bytes + plan.work_bytes(ctx_.dtype(), batch) > max_bytes) --batch;
     require(batch > 0, "decoding ", plan.width, "x", plan.height, " needs ",
-            format_bytes(weight_bytes + plan.work_bytes(ctx_.dtype(), 1)), ", but the limit is ", format_bytes(max_bytes));
+            format_bytes(weight_bytes + plan.work_bytes(ctx_.dtype(), 1)), ", but the limit is ",
+            format_bytes(max_bytes));
     return plan.tiles.batch(batch);
   }
 
@@ -231,7 +237,9 @@ void VideoDecoder::decode(const Tensor& latents, const FrameSink& sink, const Vi
 Tensor VideoDecoder::decode_all(const Tensor& latents, const VideoDecodeOptions& options) {
   Tensor all;
   const auto keep = [&](int64_t first, const Tensor& frames) {
-    if (!all) all = Tensor::empty({state_->config().frames_of(latents.dim(1)), frames.dim(1), frames.dim(2), kColours}, frames.dtype());
+    if (!all)
+      all = Tensor::empty({state_->config().frames_of(latents.dim(1)), frames.dim(1), frames.dim(2), kColours},
+                          frames.dtype());
     copy(frames, all.slice_rows(first, first + frames.rows()));
   };
   decode(latents, keep, options);

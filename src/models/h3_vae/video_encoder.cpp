@@ -70,9 +70,11 @@ class Network {
     const auto side = [&](int size) {
       return WindowAxis{size, kVideoTaps, static_cast<int>(space_stride), 1, space_stride == 1 ? 1 : 0, 1, true};
     };
-    const Window window{{h.frames, time_taps, static_cast<int>(time_stride), 1, time_taps - 1}, side(h.height), side(h.width)};
+    const Window window{
+        {h.frames, time_taps, static_cast<int>(time_stride), 1, time_taps - 1}, side(h.height), side(h.width)};
     const nn::Linear& weights = layer(name, (kVideoTaps - time_taps) * kVideoTaps * kVideoTaps);
-    return {nn::convolve(ctx_, weights, h.x, window, base), window.time.outputs(), window.y.outputs(), window.x.outputs()};
+    return {nn::convolve(ctx_, weights, h.x, window, base), window.time.outputs(), window.y.outputs(),
+            window.x.outputs()};
   }
 
   Tensor pointwise(const std::string& name, const Tensor& x) { return nn::convolve(ctx_, layer(name, 0), x, {}); }
@@ -107,7 +109,8 @@ struct Plan {
         height(ceil_div(size.height, config.space_ratio())),
         width(ceil_div(size.width, config.space_ratio())),
         tiles(config, height, width),
-        clip{size.frames == 1 ? 1 : config.clip_frames, tiles.height * config.space_ratio(), tiles.width * config.space_ratio()},
+        clip{size.frames == 1 ? 1 : config.clip_frames, tiles.height * config.space_ratio(),
+             tiles.width * config.space_ratio()},
         clip_latents(ceil_div(clip.frames, config.time_ratio())),
         batch(tiles.batch(kMostBatchPixels / tile_pixels())) {}
 
@@ -134,7 +137,8 @@ struct Plan {
   int64_t batch;
 };
 
-/// The normalised pixels of tiles `first` to `end` in the clip that starts at `first_frame`. The last frame is repeated.
+/// The normalised pixels of tiles `first` to `end` in the clip that starts at `first_frame`. The last frame is
+/// repeated.
 Tensor tile_pixels(const Plan& plan, const Tensor& frames, int64_t first_frame, int64_t first, int64_t end,
                    ThreadPool& threads) {
   const VideoSize& clip = plan.clip;
@@ -144,9 +148,11 @@ Tensor tile_pixels(const Plan& plan, const Tensor& frames, int64_t first_frame, 
   threads.run(lines.rows(), [&](int64_t line, int /*worker*/) {
     const int64_t tile = first + line / clip.height / clip.frames;
     const int64_t frame = std::min(first_frame + line / clip.height % clip.frames, frames.rows() - 1);
-    const int64_t pixel = (plan.tiles.top(tile) * side + line % clip.height) * frames.dim(2) + plan.tiles.left(tile) * side;
+    const int64_t pixel =
+        (plan.tiles.top(tile) * side + line % clip.height) * frames.dim(2) + plan.tiles.left(tile) * side;
     auto* values = lines.row<float>(line);
-    load_floats(frames.row<std::byte>(frame) + pixel * kColours * element_bytes(frames.dtype()), frames.dtype(), count, values);
+    load_floats(frames.row<std::byte>(frame) + pixel * kColours * element_bytes(frames.dtype()), frames.dtype(), count,
+                values);
     for (int64_t i = 0; i < count; ++i)
       values[i] = (values[i] / brightest - kPixelScale.means[i % kColours]) / kPixelScale.deviations[i % kColours];
   });
@@ -159,7 +165,8 @@ int64_t VideoVae::encoder_bytes(const Options& options, const VideoSize& size) c
   int64_t bytes = Plan(config_, size).work_bytes();
   for (const Parameter& parameter : video_encoder_inventory(config_, {has_diffusers_names_}).parameters) {
     const int64_t time_taps = parameter.kind == Parameter::Kind::kernel ? parameter.shape[2] : 1;
-    bytes += nn::allocated_bytes(options.device, 4 * element_count(parameter.shape) / (size.frames == 1 ? time_taps : 1));
+    bytes +=
+        nn::allocated_bytes(options.device, 4 * element_count(parameter.shape) / (size.frames == 1 ? time_taps : 1));
   }
   return bytes;
 }
@@ -176,12 +183,15 @@ class VideoEncoder::State {
     const Tensor frames = given.dtype() == DType::u8 ? given.to(Device::cpu()) : finite_input(given, "the frames");
     const Plan plan(config, {frames.rows(), frames.dim(1), frames.dim(2)});
     ctx_.arena().reserve(plan.work_bytes());
-    Tensor all = Tensor::empty({2 * config.latent_channels, config.latents_of(frames.rows()), plan.height, plan.width}, DType::f32);
-    const int64_t clips = ceil_div(frames.rows(), plan.clip.frames), clip_size = plan.clip_latents * plan.height * plan.width;
+    Tensor all = Tensor::empty({2 * config.latent_channels, config.latents_of(frames.rows()), plan.height, plan.width},
+                               DType::f32);
+    const int64_t clips = ceil_div(frames.rows(), plan.clip.frames),
+                  clip_size = plan.clip_latents * plan.height * plan.width;
     for (int64_t clip = 0; clip < clips; ++clip) {
-      const Tensor stitched = encode_clip(plan, frames, clip * plan.clip.frames, [&](int64_t tiles_done, int64_t tiles) {
-        if (progress) progress(clip * tiles + tiles_done, clips * tiles);
-      });
+      const Tensor stitched =
+          encode_clip(plan, frames, clip * plan.clip.frames, [&](int64_t tiles_done, int64_t tiles) {
+            if (progress) progress(clip * tiles + tiles_done, clips * tiles);
+          });
       const float* source = stitched.data<float>();
       for (int64_t i = clip * clip_size; i < std::min(all.cols(), (clip + 1) * clip_size); ++i) {
         for (int64_t channel = 0; channel < all.rows(); ++channel) all.row<float>(channel)[i] = *source++;
@@ -195,8 +205,8 @@ class VideoEncoder::State {
     require(frames.rank() == 4 && frames.dim(3) == kColours && frames.size() > 0, "the frames are ", frames.shape(),
             ", but [frames, height, width, 3] is needed");
     const int64_t ratio = vae_.config().space_ratio(), height = frames.dim(1), width = frames.dim(2);
-    require(height % ratio == 0 && width % ratio == 0 && std::min(height, width) > ratio, "frames of ", width, "x", height,
-            " cannot be encoded: both sides must be multiples of ", ratio, ", and at least ", 2 * ratio);
+    require(height % ratio == 0 && width % ratio == 0 && std::min(height, width) > ratio, "frames of ", width, "x",
+            height, " cannot be encoded: both sides must be multiples of ", ratio, ", and at least ", 2 * ratio);
   }
 
   /// On the host, as [latents, height, width, moments].
@@ -221,9 +231,12 @@ class VideoEncoder::State {
   Network network_;
 };
 
-VideoEncoder::VideoEncoder(Context& ctx, const VideoVae& vae, DType dtype) : state_(std::make_unique<State>(ctx, vae, dtype)) {}
+VideoEncoder::VideoEncoder(Context& ctx, const VideoVae& vae, DType dtype)
+    : state_(std::make_unique<State>(ctx, vae, dtype)) {}
 VideoEncoder::~VideoEncoder() = default;
 
-Tensor VideoEncoder::moments(const Tensor& frames, const Progress& progress) { return state_->moments(frames, progress); }
+Tensor VideoEncoder::moments(const Tensor& frames, const Progress& progress) {
+  return state_->moments(frames, progress);
+}
 
 }  // namespace halfbyte::models::h3_vae

@@ -46,7 +46,8 @@ void read_encoder(const Settings& settings, const io::Checkpoint& checkpoint, Vi
           "', but only 'reflect' is supported");
 
   const size_t levels = config.widths.size();
-  bool is_supported = levels <= kMostLevels && config.space_strides.size() == levels && config.time_strides.size() == levels;
+  bool is_supported =
+      levels <= kMostLevels && config.space_strides.size() == levels && config.time_strides.size() == levels;
   for (size_t level = 0; is_supported && level < levels; ++level)
     is_supported = config.space_strides[level] <= 2 && config.time_strides[level] <= config.space_strides[level];
   require(is_supported, checkpoint.path(), ": levels of the widths ", config.widths, " with the strides ",
@@ -106,7 +107,8 @@ Tensor normalized_latents(const VideoConfig& config, const Tensor& moments, cons
   Tensor latents = moments.slice_rows(0, config.latent_channels).clone();
   for (int64_t channel = 0; channel < latents.rows(); ++channel) {
     for (int64_t i = 0; i < latents.cols(); ++i)
-      latents.row<float>(channel)[i] = (function(channel, i) - config.latents_mean[channel]) / config.latents_std[channel];
+      latents.row<float>(channel)[i] =
+          (function(channel, i) - config.latents_mean[channel]) / config.latents_std[channel];
   }
   return latents;
 }
@@ -120,7 +122,8 @@ bool is_video_vae(const io::Checkpoint& checkpoint) {
 }
 
 VideoVae::VideoVae(io::Checkpoint checkpoint)
-    : checkpoint_(std::move(checkpoint)), has_diffusers_names_(checkpoint_.has(VideoNames::block(0) + "attn.to_q.weight")) {
+    : checkpoint_(std::move(checkpoint)),
+      has_diffusers_names_(checkpoint_.has(VideoNames::block(0) + "attn.to_q.weight")) {
   require(is_video_vae(checkpoint_), checkpoint_.path(), " is not H3's video VAE: it has no ", VideoNames::block(0),
           "attn.to_qkv or to_q");
   const Settings settings = settings_of(checkpoint_);
@@ -158,7 +161,8 @@ void VideoVae::check_encoder() const {
 }
 
 Tensor mean_latents(const VideoConfig& config, const Tensor& moments) {
-  return normalized_latents(config, moments, [&](int64_t channel, int64_t i) { return moments.row<float>(channel)[i]; });
+  return normalized_latents(config, moments,
+                            [&](int64_t channel, int64_t i) { return moments.row<float>(channel)[i]; });
 }
 
 Tensor sampled_latents(const VideoConfig& config, const Tensor& moments, const Tensor& noise) {

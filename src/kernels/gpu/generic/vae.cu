@@ -95,8 +95,8 @@ __global__ void __launch_bounds__(kThreads) join_slabs(const JoinArgs args) {
   await_earlier_kernels();
   const MeasureSlabs& slabs = args.slabs;
   const int cols = static_cast<int>(slabs.cols) / args.groups;
-  const float2* moments =
-      slabs.moments + int64_t{blockIdx.x / args.groups} * slabs.frame_slabs * slabs.cols + blockIdx.x % args.groups * cols;
+  const float2* moments = slabs.moments + int64_t{blockIdx.x / args.groups} * slabs.frame_slabs * slabs.cols +
+                          blockIdx.x % args.groups * cols;
   const auto mean_of = [&](auto function) {
     float sum = 0;
     for (int i = threadIdx.x; i < slabs.frame_slabs * cols; i += kThreads)
@@ -187,8 +187,12 @@ class GenericVae final : public FormulaKernels<InBlocks> {
     const int64_t frames = x.rows() / frame_rows, frame_slabs = ceil_div(frame_rows, kSlabRows);
     const Tensor moments = ctx.empty({frames * frame_slabs, x.cols(), 2}, DType::f32);
     const Tensor statistics = ctx.empty({frames * norm.groups, 2}, DType::f32);
-    const MeasureSlabs slabs{
-        moments.rows(), x.cols(), x, moments.data<float2>(), static_cast<int>(frame_rows), static_cast<int>(frame_slabs)};
+    const MeasureSlabs slabs{moments.rows(),
+                             x.cols(),
+                             x,
+                             moments.data<float2>(),
+                             static_cast<int>(frame_rows),
+                             static_cast<int>(frame_slabs)};
     InBlocks::run(ctx, slabs);
     launch(ctx, join_slabs, {.blocks_x = statistics.rows(), .threads = kThreads},
            JoinArgs{slabs, statistics.data<float2>(), static_cast<int>(norm.groups), norm.eps});

@@ -1,5 +1,5 @@
-// Unmasked attention on heads of 128, in bf16 or with 8-bit operands, and on heads of 64 in bf16. The card's power limit
-// binds it, so every instruction spent on a score costs time even where the products hide it.
+// Unmasked attention on heads of 128, in bf16 or with 8-bit operands, and on heads of 64 in bf16. The card's power
+// limit binds it, so every instruction spent on a score costs time even where the products hide it.
 //
 // A loading warp streams tiles of 128 keys and values, shared across a cluster. Each of three maths warpgroups holds
 // 64 queries; they take turns at the tensor cores, so that one's softmax runs under the others' products. Tiles go
@@ -255,7 +255,8 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
 }
 
 template <class Tile>
-void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out, int64_t sequences = 1) {
+void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out,
+                  int64_t sequences = 1) {
   const auto map = [&](const HeadMatrix& matrix, int box_rows) {
     return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows),
                       static_cast<int>(matrix.head_bytes), static_cast<int>(matrix.values.rows() / sequences)};
@@ -300,7 +301,8 @@ void attend_in_sequences(Context& ctx, const Heads& heads, int64_t sequences, co
   ctx.note_use("sm90.attention_exact");
   const int64_t head_bytes = 2 * heads.head_dim;
   const AttentionOperands operands{{heads.q, 0, head_bytes}, {heads.k, 0, head_bytes}, {heads.v, 0, head_bytes}};
-  if (heads.head_dim == kHeadDim) return launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, operands, out, sequences);
+  if (heads.head_dim == kHeadDim)
+    return launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, operands, out, sequences);
   launch_tiles<Tiling<AttentionMode::exact, kNarrowHeadDim>>(ctx, heads, operands, out, sequences);
 }
 

@@ -1,0 +1,103 @@
+"""H3's VAEs at their real sizes, with the video decoder beside the same one in eager fp16 PyTorch.
+
+    python benchmarks/gpu_vae.py FOLDER
+
+FOLDER gets synthetic VAEs, 5.8 GB, unless it has video.safetensors and audio.safetensors in ComfyUI's layout. Both
+decoders go from latents to 8-bit frames on the host. PSNR is that of float frames against PyTorch in float32.
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from gpu_common import print_card, relative_error, require
+from safetensors.torch import load_file
+from vae_torch import TorchDecoder
+
+from halfbyte import _core
+
+CHECKED_SIZE = (24, 7, 16, 28)  # one chunk of two tiles
+
+
+def seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def psnr(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return -10 * math.log10(float((actual.to(expected) - expected).square().mean()))
+
+
+def to_bytes(runs: Iterator[torch.Tensor]) -> None:
+    for frames in runs:
+        (255 * frames).round().byte().cpu()
+
+
+def time_first_calls(ours: _core.Vaes, video: str, audio: str, latents: torch.Tensor, frames: int) -> None:
+    """Each with the loading of its weights, from the page cache."""
+    free = torch.cuda.mem_get_info()[0]
+    first = seconds(lambda: (ours.open_decoder(video), ours.decode_video(latents, lambda *_: None)))
+    print(f"video, load and decode: {first:.2f} s, {(free - torch.cuda.mem_get_info()[0]) / 1e9:.1f} GB on the card")
+    sound = torch.randn(2, 32, round(frames * 40 / 24))
+    print(f"audio, load and decode: {seconds(lambda: ours.decode_audio(audio, sound)):.2f} s")
+    waveform = 0.1 * torch.randn(2, 800 * sound.shape[2])
+    print(f"audio, load and encode: {seconds(lambda: ours.encode_audio(audio, waveform)):.2f} s")
+    image = torch.randint(256, (1, 16 * latents.shape[2], 16 * latents.shape[3], 3), dtype=torch.uint8)
+    moments = {}
+    for dtype in ("f32", "bf16"):
+        taken = seconds(lambda dtype=dtype: moments.update({dtype: ours.encode_video(video, image, dtype)}))
+        print(f"keyframe, load and encode in {dtype}: {taken:.2f} s")
+    print(f"bf16 moments are {relative_error(*(torch.from_numpy(moments[key]) for key in ('bf16', 'f32'))):.2%} off")
+
+
+def check(ours: _core.Vaes, peer: TorchDecoder, exact: TorchDecoder) -> None:
+    latents = torch.randn(CHECKED_SIZE)
+    expected = torch.cat(list(exact.decode(latents.cuda())))
+    runs: list[torch.Tensor] = []
+    ours.decode_video(latents, lambda _, frames: runs.append(torch.from_numpy(frames)), as_floats=True)
+    require(relative_error(torch.cat(runs), expected), 1e-2, "the video decoder")
+    print(
+        f"PSNR: halfbyte {psnr(torch.cat(runs), expected):.1f} dB,",
+        f"PyTorch fp16 {psnr(torch.cat(list(peer.decode(latents.cuda()))), expected):.1f} dB,",
+        f"rounding to 8 bits {psnr((255 * expected).round() / 255, expected):.1f} dB",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--width", type=int, default=1344)
+    parser.add_argument("--height", type=int, default=768)
+    parser.add_argument("--frames", type=int, default=124, help="17n + 5")
+    parser.add_argument("--kernels", default="best")
+    parser.add_argument("--peer-batches", type=int, nargs="*", default=[1, 14], help="diffusers takes 1 tile at a time")
+    args = parser.parse_args()
+    video, audio = (str(args.folder / f"{part}.safetensors") for part in ("video", "audio"))
+    if not Path(video).exists():
+        args.folder.mkdir(parents=True, exist_ok=True)
+        _core.synth_vaes(video, audio)
+    print_card()
+    torch.manual_seed(0)
+    latents = torch.randn(24, args.frames // 17 * 5 + 2, args.height // 16, args.width // 16)
+    ours = _core.Vaes(_core.Choices(device="cuda", kernels=args.kernels))
+    time_first_calls(ours, video, audio, latents, args.frames)
+
+    tensors = load_file(video, device="cuda")
+    peer = TorchDecoder(tensors, torch.float16)
+    check(ours, peer, TorchDecoder(tensors, torch.float32))
+    own = seconds(lambda: ours.decode_video(latents, lambda *_: None))
+    print(f"video, decode: {own:.2f} s with {', '.join(ours.describe_run()['used'])}")
+    for batch in args.peer_batches:
+        to_bytes(peer.decode(latents[:, :7, :16].cuda() if batch == 1 else latents[:, :7].cuda(), batch))
+        theirs = seconds(lambda batch=batch: to_bytes(peer.decode(latents.cuda(), batch)))
+        print(f"PyTorch fp16, {batch} tiles at a time: {theirs:.2f} s; halfbyte is {theirs / own:.2f}x as fast")
+
+
+if __name__ == "__main__":
+    main()
