@@ -73,6 +73,7 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
     parts[0].matrix = gather_rows(ranges, ctx.threads());
   }
   nn::Linear layer(ctx, parts);
+  // This copy also waits for the rounding, which a product would not: it reads its weights early.
   layer.move_to(ctx.device());
   return layer;
 }

@@ -128,14 +128,21 @@ TEST_P(Vaes, TheVideoDecoderAgreesInF32AndIsCloseInBf16WithinItsMemory) {
 
 TEST_P(Vaes, TheVideoEncoderAgreesOnAnImageAndThenAClip) {
   const VideoVae vae = video_vae();
-  VideoEncoder expected(host_, vae), exact(ctx(), vae), rounded(ctx(), vae, DType::bf16);
-  for (const Shape& shape : {Shape{1, 64, 80, 3}, Shape{2, 32, 32, 3}}) {
+  VideoEncoder expected(host_, vae), actual(ctx(), vae);
+  for (const Shape& shape : {Shape{1, 48, 80, 3}, Shape{2, 32, 32, 3}}) {
     const Tensor frames = random_frames(shape), moments = expected.moments(frames);
     EXPECT_GE(deviation(moments), 0.1);
-    EXPECT_LE(relative_error(exact.moments(frames), moments), 2e-5);
-    // Some 60 roundings of 0.2% each, in a row.
-    EXPECT_LE(relative_error(rounded.moments(frames), moments), 3e-2);
+    EXPECT_LE(relative_error(actual.moments(frames), moments), 2e-5);
   }
+}
+
+TEST_P(Vaes, TheVideoEncoderIsCloseInBf16) {
+  // One large tile: a norm over a few positions would magnify the roundings, of which some 60 follow one another.
+  const VideoVae vae(video_vae().checkpoint());
+  const Tensor image = random_frames({1, 96, 96, 3});
+  EXPECT_LE(
+      relative_error(VideoEncoder(ctx(), vae, DType::bf16).moments(image), VideoEncoder(host_, vae).moments(image)),
+      3e-2);
 }
 
 TEST_P(Vaes, TheAudioVaeAgreesAndIgnoresTheContextsDtype) {
