@@ -12,7 +12,7 @@ namespace halfbyte {
 ///   encoding    values                                      scales
 ///   f32, bf16   as named                                    none
 ///   fp8_blocks  E4M3, but the last `rope_dim` ones in bf16  E8M0 for each 64 E4M3 values, padded to 8 bytes
-///   fp8_whole   E4M3                                        one f32
+///   fp8_whole   E4M3, padded to 4 bytes                     one f32
 enum class RowEncoding : uint8_t { f32, bf16, fp8_blocks, fp8_whole };
 
 constexpr int kFp8RowBlock = 64;
@@ -24,7 +24,8 @@ struct RowFormat {
 
   int value_bytes() const {
     if (encoding == RowEncoding::fp8_blocks) return width + rope_dim;
-    return width * (encoding == RowEncoding::f32 ? 4 : encoding == RowEncoding::bf16 ? 2 : 1);
+    if (encoding == RowEncoding::fp8_whole) return (width + 3) / 4 * 4;
+    return width * (encoding == RowEncoding::f32 ? 4 : 2);
   }
   int scale_bytes() const {
     constexpr int kValuesPerWord = 8 * kFp8RowBlock;

@@ -1,5 +1,7 @@
 #include "nn/probe.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace halfbyte::nn {
@@ -22,7 +24,16 @@ Tensor Recorder::observe(Context& ctx, const std::string& stage, const Tensor& v
 
 Tensor Recorder::result(const std::string& stage) const {
   const auto found = parts_.find(stage);
-  return found == parts_.end() || found->second.empty() ? Tensor() : join_rows(found->second);
+  if (found == parts_.end() || found->second.empty()) return {};
+  std::vector<Tensor> parts = found->second;
+  const int64_t cols = std::ranges::max(parts, {}, &Tensor::cols).cols();
+  for (Tensor& part : parts) {
+    if (part.cols() == cols) continue;
+    const Tensor padded = Tensor::zeros({part.rows(), cols}, DType::f32);
+    if (part.size() > 0) copy(part, padded.slice_cols(0, part.cols()));
+    part = padded;
+  }
+  return join_rows(parts);
 }
 
 }  // namespace halfbyte::nn

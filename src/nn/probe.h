@@ -70,7 +70,7 @@ class Recorder final : public Observer {
   bool wants(const std::string& stage) const override { return parts_.contains(stage); }
   Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) override;
 
-  /// Absent if the run never reached `stage`.
+  /// Absent if the run never reached `stage`. Rows that are narrower than others are padded with zeros.
   Tensor result(const std::string& stage) const;
 
  private:

@@ -142,6 +142,7 @@ struct AttentionArgs {
   const int32_t* positions;  ///< of the rows, rising; null to see all `key_count` keys
   int64_t key_count;
   int64_t window;
+  const float* sinks;  ///< for each head, the score of one more key whose value is zero; or null
 };
 
 /// Scratch floats for `queries` rows times heads: each one's query, sums, scores and state, then two chunks.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "kernels/row_pages.h"
 #include "models/deepseek_v4/config.h"
@@ -10,8 +11,7 @@ namespace halfbyte::models::deepseek_v4 {
 
 /// What one attention layer remembers of several sequences, in the context's dtype or, with `fp8_cache`, in FP8.
 ///
-/// Only the compressed rows and the indexer's keys grow. The window is a ring and the open blocks are running sums, so
-/// a sequence can go on from its end or start again at position 0, but cannot be cut back to a position between.
+/// Only the compressed rows and the indexer's keys grow. The window is a ring and the open blocks are running sums.
 class AttentionCache final : public nn::Cache {
  public:
   /// What one compressor keeps.
@@ -26,6 +26,8 @@ class AttentionCache final : public nn::Cache {
   int64_t capacity() const override { return capacity_; }
   void grow(Context& ctx, int64_t capacity) override;
   int64_t bytes() const override;
+  bool can_rewind() const override { return false; }
+  std::vector<Tensor> running_state(int64_t sequence) const override;
 
   int64_t sequences() const { return sequences_; }
   /// `Config::window` rows for each sequence in turn; position p is at p % window.

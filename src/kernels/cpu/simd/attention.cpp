@@ -61,6 +61,9 @@ class Attention {
       widen(head_of(args_.q, query), args_.q.dtype, args_.head_dim, values);
       for (int64_t d = 0; d < args_.head_dim; ++d) values[d] *= scale;
       states_[query] = {Floats{}, -__FLT_MAX__};
+      if (args_.sinks == nullptr) continue;
+      states_[query].total[0] = 1;
+      states_[query].largest_score = __builtin_fmaxf(args_.sinks[query % args_.heads], -__FLT_MAX__);
     }
   }
 

@@ -1,0 +1,202 @@
+#include "models/deepseek_v4/attention.h"
+
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+#include "models/deepseek_v4/attention_views.h"
+#include "models/qwen/rope.h"
+#include "nn/fusion.h"
+#include "ops/sparse_attention.h"
+
+namespace halfbyte::models::deepseek_v4 {
+namespace {
+
+struct CompressorWeights {
+  Tensor bias;
+  Tensor gain;
+};
+
+/// Hands out the outputs of merged layers in their order.
+class Columns {
+ public:
+  explicit Columns(Tensor all) : all_(std::move(all)) {}
+
+  Tensor take(int64_t count) {
+    taken_ += count;
+    return all_.slice_cols(taken_ - count, taken_);
+  }
+
+ private:
+  Tensor all_;
+  int64_t taken_ = 0;
+};
+
+std::vector<float> frequencies_of(const RopeConfig& rope, int64_t rope_dim) {
+  std::vector<float> frequencies = qwen::rope_frequencies(rope.theta, rope_dim);
+  if (rope.factor != 1) {
+    qwen::slow_by_yarn(frequencies, rope.theta,
+                       {rope.factor, rope.original_positions, rope.beta_fast, rope.beta_slow, rope.truncate});
+  }
+  return frequencies;
+}
+
+/// What a grouped product cannot take as it is stored becomes plain f32.
+QuantMatrix read_grouped(const Reader& reader, const Config& config) {
+  const LinearWeights layer = reader.weights("wo_a", config.output_groups * config.output_rank,
+                                             config.heads * config.head_dim / config.output_groups);
+  require(!layer.bias && !layer.pre_quant_scale, reader.checkpoint().path(), ": ", reader.stored_name("wo_a"),
+          " has a bias or a pre_quant_scale, but its groups read different inputs and can take neither");
+  const QuantMatrix& matrix = layer.matrix;
+  const bool is_usable = matrix.rotation_group == 0 && (!is_fp4(matrix.format) || config.output_rank % kTileRows == 0);
+  return reader.place(is_usable ? matrix : QuantMatrix::dense(matrix.dequantize(reader.context().threads())));
+}
+
+}  // namespace
+
+struct Attention::Weights {
+  Config config;
+  LayerConfig layer;
+  Tensor frequencies;
+  nn::Linear from_input;     ///< wq_a, wkv, then each compressor's wkv and wgate, then the indexer's weights_proj
+  nn::Linear from_low_rank;  ///< wq_b, then the indexer's
+  Tensor q_gain;
+  Tensor kv_gain;
+  CompressorWeights compressor;
+  CompressorWeights index_compressor;
+  Tensor sinks;
+  QuantMatrix wo_a;
+  nn::Linear wo_b;
+};
+
+/// One call's way from the input to the heads' results.
+class Attention::Step {
+ public:
+  Step(Context& ctx, const Weights& weights, AttentionCache& cache, const nn::Probe& probe)
+      : ctx_(ctx), weights_(weights), config_(weights.config), cache_(cache), probe_(probe) {}
+
+  Tensor run(const Tensor& x, const RowPlaces& places) {
+    Columns projected(weights_.from_input(ctx_, RowSource::plain(x)));
+    const RowSource low_rank = RowSource::norm(projected.take(config_.query_rank), weights_.q_gain, config_.eps);
+    visible_ = update_cache(projected, places);
+
+    Columns queries(weights_.from_low_rank(ctx_, low_rank));
+    const Tensor q = queries.take(config_.heads * config_.head_dim);
+    SparseAttention attention{q, {true, config_.eps, visible_.rotation}, {visible_.window}, weights_.sinks,
+                              visible_.rotation};
+    watch_queries(attention);
+    watch_cache();
+    if (weights_.layer.compresses()) attention.lists[1] = all_visible(cache_.compressed());
+    if (weights_.layer.has_indexer()) {
+      choose_rows({queries.take(config_.index_heads * config_.index_head_dim), projected.take(config_.index_heads),
+                   visible_.rotation, all_visible(cache_.index_keys())},
+                  attention.lists[1]);
+    }
+    return probe_(ctx_, "attn_unrotated", watch_result(ops::sparse_attention(ctx_, attention)));
+  }
+
+ private:
+  VisibleRows update_cache(Columns& projected, const RowPlaces& places) {
+    const auto compressor = [&](const CompressorWeights& weights, const AttentionCache::Compressed& kept) {
+      if (!weights.bias) return Compressor{};
+      const int64_t cols = weights.bias.cols();
+      return Compressor{projected.take(cols), projected.take(cols), weights.bias, weights.gain, kept.rows, kept.open};
+    };
+    update_ = {places,
+               weights_.frequencies,
+               config_.eps,
+               {projected.take(config_.head_dim), weights_.kv_gain, cache_.window(), config_.window},
+               {compressor(weights_.compressor, cache_.compressed()),
+                compressor(weights_.index_compressor, cache_.index_keys())}};
+    return ops::update_cache(ctx_, update_);
+  }
+
+  RowList all_visible(const AttentionCache::Compressed& kept) const {
+    return {kept.rows, visible_.compressed_spans, {}, kept.rows.rows() / cache_.sequences()};
+  }
+
+  void choose_rows(const IndexQuery& query, RowList& list) const {
+    watch_scores(ctx_, probe_, query);
+    const bool takes_all = list.most <= config_.index_topk;
+    if (takes_all && !probe_.wants("index_choices") && !probe_.wants("index_mask")) return;
+    list.indices = probe_(ctx_, "index_choices", ops::choose_keys(ctx_, query, config_.index_topk));
+    list.most = config_.index_topk;
+    watch_mask(ctx_, probe_, list.indices, list.spans);
+  }
+
+  void watch_cache() const {
+    watch_window(ctx_, probe_, update_, visible_);
+    watch_closed_rows(ctx_, probe_, "compressed_kv", update_.places, update_.compressors[0]);
+    watch_closed_rows(ctx_, probe_, "index_k", update_.places, update_.compressors[1]);
+  }
+
+  /// The kernel turns q as it reads it, so this stage is computed on the side, and used only if it is replaced.
+  void watch_queries(SparseAttention& attention) const {
+    if (!probe_.wants("q")) return;
+    const Tensor shown = ops::turn_heads(ctx_, attention.q, config_.head_dim, attention.turn);
+    if (const Tensor kept = probe_(ctx_, "q", shown); kept.data() != shown.data()) {
+      attention.q = kept;
+      attention.turn = {};
+    }
+  }
+
+  /// Likewise for the result before its inverse RoPE.
+  Tensor watch_result(const Tensor& unrotated) const {
+    if (!probe_.wants("attn_out")) return unrotated;
+    const Tensor shown = ops::turn_heads(ctx_, unrotated, config_.head_dim, {.rotation = visible_.rotation});
+    const Tensor kept = probe_(ctx_, "attn_out", shown);
+    if (kept.data() == shown.data()) return unrotated;
+    return ops::turn_heads(ctx_, kept, config_.head_dim, {.rotation = visible_.rotation, .inverse = true});
+  }
+
+  Context& ctx_;
+  const Weights& weights_;
+  const Config& config_;
+  AttentionCache& cache_;
+  const nn::Probe& probe_;
+  CacheUpdate update_;
+  VisibleRows visible_;
+};
+
+Attention::Attention(const Reader& reader, const Config& config, const LayerConfig& layer) {
+  const auto weights = std::make_shared<Weights>();
+  std::vector<Reader::Part> from_input{{"wq_a", config.query_rank}, {"wkv", config.head_dim}};
+  std::vector<Reader::Part> from_low_rank{{"wq_b", config.heads * config.head_dim}};
+  const auto read_compressor = [&](std::string_view prefix, int64_t width, int64_t cols) {
+    const Reader inner = reader.under(prefix);
+    return CompressorWeights{inner.floats("ape", {layer.ratio, cols}), inner.floats("norm.weight", {width})};
+  };
+  if (layer.compresses()) {
+    const int64_t cols = (layer.has_indexer() ? 2 : 1) * config.head_dim;
+    from_input.insert(from_input.end(), {{"compressor.wkv", cols}, {"compressor.wgate", cols}});
+    weights->compressor = read_compressor("compressor.", config.head_dim, cols);
+  }
+  if (layer.has_indexer()) {
+    const int64_t cols = 2 * config.index_head_dim;
+    from_input.insert(from_input.end(), {{"indexer.compressor.wkv", cols},
+                                         {"indexer.compressor.wgate", cols},
+                                         {"indexer.weights_proj", config.index_heads}});
+    from_low_rank.push_back({"indexer.wq_b", config.index_heads * config.index_head_dim});
+    weights->index_compressor = read_compressor("indexer.compressor.", config.index_head_dim, cols);
+  }
+  weights->config = config;
+  weights->layer = layer;
+  weights->frequencies = reader.place(Tensor::from(frequencies_of(config.rope(layer), config.rope_dim)));
+  weights->from_input = reader.linear(from_input, config.hidden);
+  weights->from_low_rank = reader.linear(from_low_rank, config.query_rank);
+  weights->q_gain = reader.floats("q_norm.weight", {config.query_rank});
+  weights->kv_gain = reader.floats("kv_norm.weight", {config.head_dim});
+  weights->sinks = reader.floats("attn_sink", {config.heads});
+  weights->wo_a = read_grouped(reader, config);
+  weights->wo_b = reader.linear({{"wo_b", config.hidden}}, config.output_groups * config.output_rank);
+  weights_ = weights;
+}
+
+Tensor Attention::forward(Context& ctx, const Tensor& x, const RowPlaces& places, AttentionCache& cache,
+                          const nn::Probe& probe) const {
+  Tensor heads = Step(ctx, *weights_, cache, probe).run(x, places);
+  const Tensor grouped = probe(ctx, "wo_a", ops::grouped_linear(ctx, std::exchange(heads, {}), weights_->wo_a));
+  return nn::apply_layer(ctx, probe, "wo_b", weights_->wo_b, RowSource::plain(grouped));
+}
+
+}  // namespace halfbyte::models::deepseek_v4
