@@ -47,31 +47,46 @@ double yarn_amplitude(const Json& parameters, double factor) {
   return positive_or(parameters["attention_factor"], above != 0 && below != 0 ? gain(above) / gain(below) : gain(1));
 }
 
-// The same idea as llama3's, with a ramp over the pairs' indices.
 void apply_yarn(Rope& rope, const Json& parameters, double trained_length, double theta) {
   const double factor = positive_or(parameters["factor"], static_cast<double>(rope.max_positions) / trained_length);
-  const auto pairs = static_cast<double>(rope.frequencies.size());
-  const auto pair_with = [&](double turns) {
-    return pairs * std::log(trained_length / (kTurn * turns)) / std::log(theta);
-  };
-  double first = pair_with(positive_or(parameters["beta_fast"], 32));
-  double last = pair_with(positive_or(parameters["beta_slow"], 1));
-  if (parameters["truncate"].boolean_or(true)) {
-    first = std::floor(first);
-    last = std::ceil(last);
-  }
-  first = std::max(first, 0.0);
-  last = std::min(last, 2 * pairs - 1);
-  const double width = last == first ? 1e-3 : last - first;
-  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
-    rope.frequencies[i] = blend(rope.frequencies[i], (static_cast<double>(i) - first) / width, factor);
-  }
+  slow_by_yarn(rope.frequencies, theta,
+               {factor, trained_length, positive_or(parameters["beta_fast"], 32),
+                positive_or(parameters["beta_slow"], 1), parameters["truncate"].boolean_or(true)});
   rope.amplitude = static_cast<float>(yarn_amplitude(parameters, factor));
   const double stretched = std::min<double>(trained_length * factor, INT32_MAX);
   rope.max_positions = std::max(rope.max_positions, static_cast<int64_t>(stretched));
 }
 
 }  // namespace
+
+std::vector<float> rope_frequencies(double theta, int64_t channels) {
+  std::vector<float> frequencies;
+  // In f32, as the models were trained: at position 100,000 a last bit of a frequency is visible in the angle.
+  for (int64_t i = 0; i < channels; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
+    frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
+  }
+  return frequencies;
+}
+
+// The same idea as llama3's, with a ramp over the pairs' indices.
+void slow_by_yarn(std::vector<float>& frequencies, double theta, const Yarn& yarn) {
+  const auto pairs = static_cast<double>(frequencies.size());
+  const auto pair_with = [&](double turns) {
+    return pairs * std::log(yarn.trained_length / (kTurn * turns)) / std::log(theta);
+  };
+  double first = pair_with(yarn.beta_fast);
+  double last = pair_with(yarn.beta_slow);
+  if (yarn.truncate) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, 2 * pairs - 1);
+  const double width = last == first ? 1e-3 : last - first;
+  for (size_t i = 0; i < frequencies.size(); ++i)
+    frequencies[i] = blend(frequencies[i], (static_cast<double>(i) - first) / width, yarn.factor);
+}
 
 Rope read_rope(const Json& config, int64_t channels, int64_t max_positions) {
   // Users add `rope_scaling` to configs of either spelling, and transformers then lets it win.
@@ -82,13 +97,7 @@ Rope read_rope(const Json& config, int64_t channels, int64_t max_positions) {
   const Json& share = either(parameters["partial_rotary_factor"], config["partial_rotary_factor"]);
   require(share.number_or(1) == 1, share.where(), " is ", share.number_or(1), ", but this family turns whole heads");
 
-  Rope rope{{}, 1, max_positions};
-  // In f32, as the models were trained: at position 100,000 a last bit of a frequency is visible in the angle.
-  for (int64_t i = 0; i < channels; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
-    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
-  }
-
+  Rope rope{rope_frequencies(theta, channels), 1, max_positions};
   const Json& kind = either(parameters["rope_type"], parameters["type"]);
   if (kind.string_or("default") == "default") return rope;
   const double trained_length =
