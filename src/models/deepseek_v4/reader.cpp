@@ -91,7 +91,7 @@ LinearWeights Reader::weights(std::string_view name, int64_t rows, int64_t cols)
   return checkpoint_.linear(stored_name(name), ctx_->threads(), {rows, cols});
 }
 
-nn::Linear Reader::linear(std::initializer_list<Part> parts, int64_t cols) const {
+nn::Linear Reader::linear(const std::vector<Part>& parts, int64_t cols) const {
   std::vector<LinearWeights> layers;
   for (const Part& part : parts) {
     layers.push_back(weights(part.name, part.rows, cols));

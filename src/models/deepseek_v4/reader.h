@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,7 +45,7 @@ class Reader {
   /// One layer on the host, in the format that its own tensors have.
   LinearWeights weights(std::string_view name, int64_t rows, int64_t cols) const;
   /// Layers that read the same input, side by side on the device. Each keeps its format and its global scale.
-  nn::Linear linear(std::initializer_list<Part> parts, int64_t cols) const;
+  nn::Linear linear(const std::vector<Part>& parts, int64_t cols) const;
 
   /// These move what is on the host to the device, and count it.
   nn::Linear place(const std::vector<LinearWeights>& parts) const;
