@@ -14,9 +14,9 @@ namespace halfbyte {
 
 /// The last `length` rows of each sequence.
 struct SlidingWindow {
-  Tensor x{};        ///< [rows, width], before the norm
-  Tensor gain{};     ///< f32 [width]
-  RowPages ring{};   ///< `length` rows for each sequence; position p is at p % length
+  Tensor x{};       ///< [rows, width], before the norm
+  Tensor gain{};    ///< f32 [width]
+  RowPages ring{};  ///< `length` rows for each sequence; position p is at p % length
   int64_t length = 0;
 };
 

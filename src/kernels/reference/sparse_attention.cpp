@@ -58,7 +58,8 @@ void gather(const ListView& list, int64_t query, std::vector<float>& values) {
     if (pages.fp8_width > 0) {
       for (int col = 0; col < pages.width; ++col) target[col] = pages.load(row, col);
     } else {
-      load_floats(pages.values(row), pages.encoding == RowEncoding::f32 ? DType::f32 : DType::bf16, pages.width, target);
+      load_floats(pages.values(row), pages.encoding == RowEncoding::f32 ? DType::f32 : DType::bf16, pages.width,
+                  target);
     }
   }
 }

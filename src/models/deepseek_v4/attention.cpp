@@ -82,8 +82,8 @@ class Attention::Step {
 
     Columns queries(weights_.from_low_rank(ctx_, low_rank));
     const Tensor q = queries.take(config_.heads * config_.head_dim);
-    SparseAttention attention{q, {true, config_.eps, visible_.rotation}, {visible_.window}, weights_.sinks,
-                              visible_.rotation};
+    SparseAttention attention{
+        q, {true, config_.eps, visible_.rotation}, {visible_.window}, weights_.sinks, visible_.rotation};
     watch_queries(attention);
     watch_cache();
     if (weights_.layer.compresses()) attention.lists[1] = all_visible(cache_.compressed());

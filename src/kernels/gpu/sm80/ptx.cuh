@@ -23,6 +23,20 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
                : "memory");
 }
 
+/// The same for 8 bytes, through L1.
+__device__ __forceinline__ void copy_eight_async(void* shared, const void* global, bool is_inside) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(is_inside ? 8 : 0)
+               : "memory");
+}
+
+/// Both the address and `bytes` are multiples of 16. It does nothing before Hopper.
+__device__ __forceinline__ void prefetch_bytes_to_l2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until at most `kPending` of this thread's committed groups are unfinished.

@@ -102,6 +102,18 @@ __device__ __forceinline__ void mma_bf16_transposed(Sums<float, 64>& d, const ui
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
+__device__ __forceinline__ void mma_bf16_transposed(Sums<float, 256>& d, uint64_t a, uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n256k16.f32.bf16.bf16", HB_NAMES_128, "%128, %129", "%130", ", 1, 1, 0, 1")
+               : HB_SUMS_128("+f", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
+}
+
+__device__ __forceinline__ void mma_bf16(Sums<float, 64>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n64k16.f32.bf16.bf16", HB_NAMES_32, "{%32, %33, %34, %35}, %36", "%37", ", 1, 1, 0")
+               : HB_SUMS_32("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
 __device__ __forceinline__ void mma_int8(Sums<int32_t, 256>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n256k32.s32.s8.s8", HB_NAMES_128, "%128, %129", "%130", "")
                : HB_SUMS_128("+r", 0)

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/gpu/sm80/sparse_attention.h"
+
+namespace halfbyte::kernels::sm90 {
+
+class SparseKernels final : public sm80::SparseKernels {
+ public:
+  void attend(Context& ctx, const SparseAttention& attention, const Tensor& out) const override;
+};
+
+}  // namespace halfbyte::kernels::sm90

@@ -1,0 +1,13 @@
+#include "kernels/gpu/sm90/sparse_attention.h"
+
+namespace halfbyte::kernels {
+
+const SparseAttentionKernels& SparseAttentionKernels::on_gpu(Tier tier) {
+  static const generic::SparseKernels kGeneric;
+  static const sm80::SparseKernels kSm80;
+  static const sm90::SparseKernels kSm90;
+  if (tier == Tier::sm90) return kSm90;
+  return tier == Tier::sm80 ? kSm80 : kGeneric;
+}
+
+}  // namespace halfbyte::kernels
