@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <vector>
 
 #include "halfbyte/error.h"
 
@@ -8,12 +10,15 @@ namespace halfbyte {
 
 /// What to write, in the words of the `convert` command's flags. An empty string takes the command's default.
 struct ConvertOptions {
-  std::string to{};       ///< "nvfp4", "mxfp4" or "bf16"
+  std::string to{};       ///< "nvfp4", "mxfp4", "paro-mxfp4" or "bf16"
   std::string dialect{};  ///< "modelopt", "compressed-tensors", "comfy" or "quark"
   std::string layout{};   ///< settles a source whose tensors fit several dialects
   bool quantize_head = false;
   bool quantize_embedding = false;
   int threads = 0;  ///< 0 for every core
+  /// For "paro-mxfp4": a ParoQuant checkpoint to borrow the rotations from, or else token ids to learn them on.
+  std::string rotations{};
+  std::vector<int32_t> calibration{};
 };
 
 /// Quantises the checkpoint at `source`, or changes its dialect. `output` appears whole or not at all.

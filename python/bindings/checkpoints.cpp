@@ -1,7 +1,9 @@
 // inspect, convert and synth.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "io/rotations.h"
 #include "jobs/convert.h"
 #include "jobs/inspect.h"
 #include "jobs/synth.h"
@@ -20,18 +22,25 @@ Json inspect(const std::string& path, Name layout, bool verify, int threads, con
 }
 
 Json convert(const std::string& path, const std::string& output, Name layout, Name to, Name dialect, bool quantize_head,
-             bool quantize_embedding, int threads, const jobs::Progress& progress) {
-  jobs::ConvertOptions options{
-      .quantize_head = quantize_head, .quantize_embedding = quantize_embedding, .threads = threads};
-  if (to) options.format = jobs::parse_target_format(*to);
+             bool quantize_embedding, Name rotations, const std::vector<int32_t>& calibration,
+             std::optional<int32_t> opening_id, Name device, std::optional<int64_t> steps, int threads,
+             const jobs::Progress& progress) {
+  jobs::ConvertOptions options{.quantize_head = quantize_head,
+                               .quantize_embedding = quantize_embedding,
+                               .threads = threads,
+                               .rotations = rotations.value_or(""),
+                               .calibration = {calibration, opening_id, device},
+                               .steps = steps};
+  if (to) options.set_target(jobs::parse_target(*to));
   if (dialect) options.dialect = io::parse_dialect(*dialect);
   return jobs::convert(open(path, layout), output, options, progress);
 }
 
 Json synth(const std::string& preset, const std::string& output, int64_t layers, int64_t experts, const std::string& to,
            uint64_t seed, int threads, const jobs::Progress& progress) {
+  const jobs::Target target = jobs::parse_target(to);
   const jobs::SynthResult result =
-      jobs::synth(preset, output, {layers, jobs::parse_target_format(to), seed, threads, experts}, progress);
+      jobs::synth(preset, output, {layers, target.format, seed, threads, experts, target.rotated}, progress);
   return Json::Object{
       {"path", result.path}, {"tensors", result.tensors}, {"weights", result.weights}, {"bytes", result.bytes}};
 }
@@ -47,10 +56,12 @@ const Bindings kCheckpoints([](nb::module_& module) {
   module.def("inspect", &inspect, "path"_a, nb::kw_only(), "layout"_a.none(), "verify"_a, "threads"_a,
              "progress"_a.none(), ReleaseGil());
   module.def("convert", &convert, "path"_a, "output"_a, nb::kw_only(), "layout"_a.none(), "to"_a.none(),
-             "dialect"_a.none(), "quantize_head"_a, "quantize_embedding"_a, "threads"_a, "progress"_a.none(),
+             "dialect"_a.none(), "quantize_head"_a, "quantize_embedding"_a, "rotations"_a.none(), "calibration"_a,
+             "opening_id"_a.none(), "device"_a.none(), "steps"_a.none(), "threads"_a, "progress"_a.none(),
              ReleaseGil());
   module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "experts"_a, "to"_a, "seed"_a,
              "threads"_a, "progress"_a.none(), ReleaseGil());
+  module.def("is_rotation_tensor", [](const std::string& name) { return io::layer_rotated_by(name).has_value(); });
   module.def("synth_presets", &synth_presets);
 });
 

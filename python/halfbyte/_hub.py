@@ -4,6 +4,8 @@ import glob
 import json
 import os
 import re
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from halfbyte._core import Error
@@ -12,22 +14,37 @@ _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.+))?")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"]
 
 
-def resolve(model: str | os.PathLike[str], revision: str | None = None, layers: range | None = None) -> Path:
+def resolve(model: str | os.PathLike[str], revision: str | None = None, layers: Container[int] | None = None) -> Path:
     """The path of `model`: a folder, a file, or `owner/name[/folder or file]` on the Hugging Face Hub.
 
     From the Hub come the configuration, the tokenizer and the weights of that one folder, and nothing else.
     With `layers`, only the shards that hold a part of those layers do.
     """
-    path = Path(model).expanduser()
-    if path.exists() and str(model):
+    name = hub_name(model)
+    if name is None:
         if revision is not None:
             raise Error(f"{model} is a local path, and --revision is only for Hub names")
-        return path
+        return Path(model).expanduser()
+    with explaining_failure(model):
+        return _fetch(name["repository"], name["inside"] or "", revision, layers)
+
+
+def hub_name(model: str | os.PathLike[str]) -> re.Match[str] | None:
+    """The `repository` of a Hub name and the path `inside` it, or None for a local path that exists."""
+    path = Path(model).expanduser()
+    if path.exists() and str(model):
+        return None
     name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
     if name is None or ".." in path.parts or name["repository"].endswith(".safetensors"):
         raise Error(f"{model}: no such file or folder")
+    return name
+
+
+@contextmanager
+def explaining_failure(model: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns whatever the Hub client raises into an `Error`."""
     try:
-        return _fetch(name["repository"], name["inside"] or "", revision, layers)
+        yield
     except (Error, MemoryError):
         raise
     except Exception as error:  # the Hub client raises its HTTP library's errors too, and that library varies
@@ -35,7 +52,7 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None, layers: 
         raise Error(f"{model}: no such file or folder, and the Hugging Face Hub did not serve it: {reason}") from error
 
 
-def _fetch(repository: str, inside: str, revision: str | None, layers: range | None) -> Path:
+def _fetch(repository: str, inside: str, revision: str | None, layers: Container[int] | None) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -57,11 +74,11 @@ def _fetch(repository: str, inside: str, revision: str | None, layers: range | N
     return download(_weight_patterns(snapshot / inside, layers), snapshot.name) / inside
 
 
-def _is_in(layers: range | None, tensor: str) -> bool:
+def _is_in(layers: Container[int] | None, tensor: str) -> bool:
     return layers is None or any(int(number) in layers for number in re.findall(r"\.(\d+)\.", tensor)[:1])
 
 
-def _weight_patterns(folder: Path, layers: range | None) -> list[str]:
+def _weight_patterns(folder: Path, layers: Container[int] | None) -> list[str]:
     """The shards that an index names, since many repositories hold the same weights a second time."""
     for index in sorted(folder.glob("*.safetensors.index.json")):
         try:

@@ -198,7 +198,7 @@ class Layer:
         return y
 
     def weight(self) -> "NDArray[np.float32]":
-        """W [outputs, inputs], dequantised."""
+        """W [outputs, inputs], dequantised as stored: a ParoQuant layer's is in its rotated basis."""
         with self._lock:
             weight: NDArray[np.float32] = self._native.weight()
         return weight

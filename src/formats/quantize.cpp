@@ -72,6 +72,16 @@ class Block {
     }
   }
 
+  /// The values that `encode`'s codes stand for. They may take the weights' place.
+  void round(float scale, float* values) const {
+    for (int v = 0; v < kSize / kLanes; ++v) {
+      Words signs;
+      std::memcpy(&signs, weights_ + v * kLanes, sizeof signs);
+      const Words bits = std::bit_cast<Words>(round_to_e2m1(sizes_[v] / scale) * scale) | (signs & 0x80000000U);
+      std::memcpy(values + v * kLanes, &bits, sizeof bits);
+    }
+  }
+
  private:
   const float* weights_;
   std::array<Floats, kSize / kLanes> sizes_{};
@@ -96,20 +106,26 @@ struct Mxfp4 {
   }
 };
 
+/// The scale byte of least squared error, and that error.
+template <class Kind>
+std::pair<int, double> search_scale(const Block<Kind::kBlock>& block) {
+  const auto [first, last] = Kind::candidates(block.amax());
+  int best = first;
+  double least = std::numeric_limits<double>::infinity();
+  for (int byte = first; byte <= last; ++byte) {
+    const double error = block.squared_error(Kind::decode(byte));
+    best = error < least ? byte : best;
+    least = std::min(error, least);
+  }
+  return {best, least};
+}
+
 template <class Kind>
 double quantize_row(const float* weights, int64_t cols, float global_scale, uint8_t* codes, uint8_t* scales) {
   double total = 0;
   for (int64_t col = 0; col < cols; col += Kind::kBlock) {
     const Block<Kind::kBlock> block(weights + col, 1 / global_scale);
-    const float amax = block.amax();
-    const auto [first, last] = Kind::candidates(amax);
-    int best = first;
-    double least = std::numeric_limits<double>::infinity();
-    for (int byte = first; byte <= last; ++byte) {
-      const double error = block.squared_error(Kind::decode(byte));
-      best = error < least ? byte : best;
-      least = std::min(error, least);
-    }
+    const auto [best, least] = search_scale<Kind>(block);
     block.encode(Kind::decode(best), codes + col / 2);
     scales[col / Kind::kBlock] = static_cast<uint8_t>(best);
     total += least;
@@ -180,6 +196,13 @@ Quantized quantize_rows(const Tensor& weights, Format format, float global_scale
                                                 rows.codes.row<uint8_t>(row), rows.block_scales.row<uint8_t>(row));
   });
   return {rows, std::accumulate(errors.begin(), errors.end(), 0.0)};
+}
+
+void round_to_mxfp4(float* values, int64_t count) {
+  for (float* begin = values; begin < values + count; begin += kMxBlock) {
+    const Block<kMxBlock> block(begin, 1);
+    block.round(Mxfp4::decode(search_scale<Mxfp4>(block).first), begin);
+  }
 }
 
 QuantMatrix quantize(const Tensor& weights, Format format, ThreadPool& threads) {

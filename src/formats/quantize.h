@@ -24,6 +24,9 @@ float nvfp4_global_scale(float amax);
 /// `global_scale` is NVFP4's, and 1 for MXFP4. The result does not depend on the thread count.
 Quantized quantize_rows(const Tensor& weights, Format format, float global_scale, ThreadPool& threads);
 
+/// Replaces `count` finite values, which are whole blocks, by those that `quantize_rows` gives them in MXFP4.
+void round_to_mxfp4(float* values, int64_t count);
+
 /// A whole host matrix of any wide float type, under its own global scale.
 QuantMatrix quantize(const Tensor& weights, Format format, ThreadPool& threads);
 

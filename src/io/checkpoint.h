@@ -29,6 +29,7 @@ struct LayerInfo {
   int64_t cols = 0;                  ///< ComfyUI's padding is counted, unless a `pre_quant_scale` shows the true number
   int64_t experts = 0;               ///< matrices in a stack; 0 for a lone matrix
   int64_t rotation_group = 0;
+  int64_t rotation_rounds = 0;  ///< ParoQuant's krot; 0 without a `PairRotation`
   bool has_bias = false;
   bool has_pre_quant_scale = false;
   bool has_input_scale = false;

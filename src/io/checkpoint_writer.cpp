@@ -106,6 +106,7 @@ std::optional<StoredLayer> plan_layer(Dialect dialect, StoredLayer layer) {
                      : dialect == Dialect::compressed_tensors ? compressed_tensors::spell
                      : dialect == Dialect::comfy              ? comfy::spell
                      : dialect == Dialect::quark              ? quark::spell
+                     : dialect == Dialect::paroquant          ? paroquant::spell
                                                               : nullptr;
   HB_ASSERT(spell != nullptr && layer.info.format != Format::dense);
   return spell(layer) ? std::optional(layer) : std::nullopt;
@@ -175,7 +176,9 @@ void CheckpointWriter::write_configs(const CheckpointPlan& plan) const {
       write_json("hf_quant_config.json", modelopt::write_sidecar(layers));
       if (!config.is_null()) config.set("quantization_config", modelopt::write_config(layers));
     } else if (plan.dialect != Dialect::comfy) {
-      const auto describe = plan.dialect == Dialect::quark ? quark::write_config : compressed_tensors::write_config;
+      const auto describe = plan.dialect == Dialect::quark       ? quark::write_config
+                            : plan.dialect == Dialect::paroquant ? paroquant::write_config
+                                                                 : compressed_tensors::write_config;
       config.set("quantization_config", describe(layers));
     }
   }

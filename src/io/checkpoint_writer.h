@@ -20,7 +20,7 @@ std::optional<StoredLayer> plan_layer(Dialect dialect, StoredLayer layer);
 struct CheckpointPlan {
   Dialect dialect = Dialect::plain;
   std::vector<StoredLayer> layers{};   ///< from `plan_layer`
-  std::vector<TensorEntry> tensors{};  ///< all others, the layers' biases and `pre_quant_scale`s among them
+  std::vector<TensorEntry> tensors{};  ///< all others, with the layers' biases, `pre_quant_scale`s and rotations
   Json config{};                       ///< gets its `quantization_config` here; may be null
   Metadata metadata{};
   bool single_file = false;  ///< the path names a file, and no config is written

@@ -16,7 +16,7 @@ struct Method {
   void (*read_config)(const Json& config, Declarations& declared);
 };
 
-constexpr std::array<Method, 9> kMethods{{
+constexpr std::array<Method, 10> kMethods{{
     {"modelopt", Dialect::modelopt, modelopt::read_config},
     {"modelopt_fp4", Dialect::modelopt, modelopt::read_config},
     {"modelopt_mixed", Dialect::modelopt, modelopt::read_config},
@@ -26,9 +26,10 @@ constexpr std::array<Method, 9> kMethods{{
     {"quark", Dialect::quark, quark::read_config},
     {"mxfp4", Dialect::gpt_oss, gpt_oss::read_config},
     {"fp8", Dialect::deepseek, deepseek::read_config},
+    {paroquant::kMethod, Dialect::paroquant, paroquant::read_config},
 }};
 
-void read_method(const Json& config, const std::string& origin, Declarations& declared) {
+void read_method(const TensorFiles& files, const Json& config, const std::string& origin, Declarations& declared) {
   if (config.is_null() || config.object().empty()) return;
   const bool by_modelopt = !config["quant_algo"].is_null() || !config["quantization"].is_null();
   require(by_modelopt || !config["quant_method"].is_null(), config.where(),
@@ -36,11 +37,10 @@ void read_method(const Json& config, const std::string& origin, Declarations& de
   const std::string written = config["quant_method"].string_or("modelopt");
   std::string name = written;
   std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  require(!name.starts_with("paroquant"), config.where(), ": ParoQuant (quant_method '", written,
-          "') is not supported");
+  paroquant::refuse_other_variants(files, config, name);
   const auto* method = std::ranges::find(kMethods, name, &Method::name);
   require(method != kMethods.end(), config.where(), ": the quant_method '", written,
-          "' is not supported; expected modelopt, compressed-tensors, quark, mxfp4 or fp8");
+          "' is not supported; expected modelopt, compressed-tensors, quark, mxfp4, fp8 or paroquant_mxfp4");
   method->read_config(config, declared);
   declared.swapped_nibbles |= config["swap_weight_nibbles"].boolean_or(false);
   if (declared.dialect != Dialect::plain) return;
@@ -61,12 +61,12 @@ Json read_if_present(const TensorFiles& files, std::string_view name) {
 
 Declarations read_declarations(const TensorFiles& files) {
   Declarations declared{.config = read_if_present(files, "config.json")};
-  read_method(declared.config["quantization_config"], "config.json", declared);
-  read_method(declared.config["text_config"]["quantization_config"], "config.json", declared);
-  read_method(declared.config["compression_config"], "config.json", declared);
-  read_method(read_if_present(files, "hf_quant_config.json"), "hf_quant_config.json", declared);
+  read_method(files, declared.config["quantization_config"], "config.json", declared);
+  read_method(files, declared.config["text_config"]["quantization_config"], "config.json", declared);
+  read_method(files, declared.config["compression_config"], "config.json", declared);
+  read_method(files, read_if_present(files, "hf_quant_config.json"), "hf_quant_config.json", declared);
   if (const auto found = files.metadata().find("quantization_config"); found != files.metadata().end()) {
-    read_method(Json::parse(found->second, files.where("quantization_config")), "the file's header", declared);
+    read_method(files, Json::parse(found->second, files.where("quantization_config")), "the file's header", declared);
     declared.config_in_header = true;
   }
   comfy::read_markers(files, declared);

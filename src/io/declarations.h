@@ -28,6 +28,7 @@ struct Declarations {
   bool config_in_header = false;
   bool swapped_nibbles = false;
   int64_t group_size = 0;
+  int64_t rotation_rounds = 0;            ///< ParoQuant's krot
   std::vector<std::string> exclusions{};  ///< shell patterns
   Shape fp8_block{128, 128};
   std::map<std::string, Marker, std::less<>> markers{};  ///< by layer

@@ -7,7 +7,8 @@
 namespace halfbyte::io {
 
 std::string_view name_of(Dialect dialect) {
-  constexpr std::array kNames{"plain", "modelopt", "compressed-tensors", "comfy", "quark", "gpt-oss", "deepseek"};
+  constexpr std::array kNames{"plain", "modelopt", "compressed-tensors", "comfy",
+                              "quark", "gpt-oss",  "deepseek",           "paroquant"};
   return kNames.at(static_cast<size_t>(dialect));
 }
 

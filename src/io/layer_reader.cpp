@@ -6,6 +6,7 @@
 
 #include "io/byte_order.h"
 #include "io/mapped_file.h"
+#include "io/rotations.h"
 
 namespace halfbyte::io {
 namespace {
@@ -197,7 +198,8 @@ void LayerReader::check_padding(const QuantMatrix& matrix, int64_t first_col, in
 }
 
 LinearWeights LayerReader::whole(int64_t rows, int64_t cols) const {
-  LinearWeights weights{this->rows(0, rows), {}, pre_quant_scale(), input_scale(), layer_.info.full_precision};
+  LinearWeights weights{this->rows(0, rows),        {},        pre_quant_scale(), input_scale(),
+                        layer_.info.full_precision, rotation()};
   if (rows < layer_.stored_rows) check_padding(this->rows(rows, layer_.stored_rows), 0, rows, cols);
   if (cols < layer_.stored_cols) check_padding(weights.matrix, cols, rows, cols);
   // Kernels take whole blocks only. The same values in f32 serve for the rare layer that ends inside one.
@@ -229,6 +231,10 @@ float LayerReader::input_scale() const {
 Tensor LayerReader::pre_quant_scale() const {
   if (layer_.pre_quant_scale.empty()) return {};
   return finite_floats(files_, layer_.pre_quant_scale).reshape({layer_.info.cols});
+}
+
+PairRotation LayerReader::rotation() const {
+  return layer_.info.rotation_rounds > 0 ? read_rotation(files_, layer_.name, layer_.stored_cols) : PairRotation();
 }
 
 Tensor finite_floats(const TensorFiles& files, std::string_view name) {

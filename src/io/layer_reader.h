@@ -29,6 +29,8 @@ class LayerReader {
   float input_scale() const;
   /// f32 [cols], or absent.
   Tensor pre_quant_scale() const;
+  /// Absent if the layer has none.
+  PairRotation rotation() const;
 
  private:
   std::vector<float> matrix_share(const std::string& name) const;

@@ -179,6 +179,8 @@ int64_t resident_bytes(const StoredLayer& layer) {
     bytes += info.rows * info.cols * std::min<int64_t>(element_bytes(layer.code_dtype), 4);
     bytes += info.rows * layer.blocks_per_row() * (layer.is_microscaled() ? 1 : 4);
   }
+  // A scale for each channel, and in each round its number and its pair's cosine or sine.
+  if (info.rotation_rounds > 0) bytes += info.cols * (4 + 5 * info.rotation_rounds);
   return bytes * layer.matrices();
 }
 

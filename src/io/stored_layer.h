@@ -20,7 +20,7 @@ struct StoredLayer {
   std::string input_scale{};
   std::string bias{};
   std::string pre_quant_scale{};
-  std::vector<std::string> others{};  ///< markers, and the like: accounted for, but not needed to load the layer
+  std::vector<std::string> others{};  ///< a rotation's tensors (`rotations.h`), markers and the like
 
   DType code_dtype = DType::u8;
   int64_t stored_rows = 0;

@@ -23,17 +23,14 @@ struct Foreign {
 };
 
 // Tensors that change what a layer means, in ways that are not implemented.
-constexpr std::array<Foreign, 5> kForeignAnywhere{{{".qweight", "GPTQ or AWQ's INT4"},
-                                                   {"._weight_qdata", "torchao"},
-                                                   {".weight.absmax", "bitsandbytes"},
-                                                   {".svdquant_lora_a", "SVDQuant's low-rank branch"},
-                                                   {".weight_g_idx", "GPTQ's column order"}}};
-constexpr std::array<Foreign, 3> kForeignUnderLayer{
-    {{".theta", "ParoQuant"}, {".pairs", "ParoQuant"}, {".channel_scales", "ParoQuant"}}};
+constexpr std::array<Foreign, 5> kForeign{{{".qweight", "GPTQ or AWQ's INT4"},
+                                           {"._weight_qdata", "torchao"},
+                                           {".weight.absmax", "bitsandbytes"},
+                                           {".svdquant_lora_a", "SVDQuant's low-rank branch"},
+                                           {".weight_g_idx", "GPTQ's column order"}}};
 
-template <class Table>
-void refuse_foreign(const TensorFiles& files, const std::string& tensor, const Table& table) {
-  for (const Foreign& foreign : table) {
+void refuse_foreign(const TensorFiles& files, const std::string& tensor) {
+  for (const Foreign& foreign : kForeign) {
     if (tensor.ends_with(foreign.suffix))
       files.refuse(tensor, " belongs to ", foreign.owner, ", which is not supported");
   }
@@ -49,7 +46,8 @@ Claim claim_dense(const TensorFiles& files, const std::string& tensor) {
 
 Layers claim_layers(const TensorFiles& files) {
   Layers layers;
-  for (const std::string& tensor : files.names()) refuse_foreign(files, tensor, kForeignAnywhere);
+  paroquant::refuse_other_variants(files);
+  for (const std::string& tensor : files.names()) refuse_foreign(files, tensor);
   const auto apply = [&](Claim (*claim)(const TensorFiles&, const std::string&)) {
     for (const std::string& tensor : files.names()) {
       if (const Claim layer = claim(files, tensor)) layers.emplace(layer->name, *layer);
@@ -132,8 +130,8 @@ void apply_layout(const Declarations& declared, Layout layout, StoredLayer& laye
         is_fp4(layer.info.format) && (layout == Layout::comfy || layout == Layout::modelopt_swapped);
   }
   if (layer.swizzled || declared.markers.contains(layer.name)) layer.padded_to = comfy::padding_of(layer.info.format);
-  const bool own_names =
-      declared.dialect == Dialect::quark || (declared.dialect != Dialect::plain && !is_fp4(layer.info.format));
+  const bool own_names = declared.dialect == Dialect::quark || declared.dialect == Dialect::paroquant ||
+                         (declared.dialect != Dialect::plain && !is_fp4(layer.info.format));
   if (layout == Layout::comfy) {
     layer.info.dialect = Dialect::comfy;
   } else if (own_names) {
@@ -155,7 +153,6 @@ void account_for_tensors(const TensorFiles& files, StoredLayer& layer) {
     if (std::ranges::count(known, tensor) > 0 || is_cache_scale(tensor)) continue;
     // A router keeps these beside its matrix, and its model accounts for them.
     if (strip_suffix(tensor, {".e_score_correction_bias", ".tid2eid"})) continue;
-    refuse_foreign(files, tensor, kForeignUnderLayer);
     if (!tensor.ends_with("_zero_point") || !is_all_zero(files, tensor)) {
       files.refuse(tensor, " lies under a quantised layer, but ", name_of(layer.info.format), " in the ",
                    name_of(layer.info.dialect), " dialect has no use for it; ignoring it could give wrong output");
@@ -164,14 +161,16 @@ void account_for_tensors(const TensorFiles& files, StoredLayer& layer) {
   }
 }
 
-// The dialect of the FP4 layers, if there are any: NVIDIA's DeepSeek files keep DeepSeek's FP8 beside their own NVFP4.
+// The dialect of the rotated layers, or else of the FP4 ones: NVIDIA's DeepSeek files keep DeepSeek's FP8 beside their
+// own NVFP4.
 void name_dialect(const Declarations& declared, Survey& found) {
   const StoredLayer* first = nullptr;
   std::map<Dialect, int64_t> counts;
   for (const auto& [name, layer] : found.layers) {
     if (layer.info.format == Format::dense) continue;
     ++counts[layer.info.dialect];
-    if (first == nullptr || layer.info.format < first->info.format) first = &layer;
+    const auto rank = [](const LayerInfo& info) { return std::pair(info.rotation_rounds == 0, info.format); };
+    if (first == nullptr || rank(layer.info) < rank(first->info)) first = &layer;
   }
   if (first == nullptr) {
     found.evidence = {"no layer is quantised"};
@@ -184,6 +183,8 @@ void name_dialect(const Declarations& declared, Survey& found) {
   if (first->is_microscaled()) sample += cat(", with ", first->swizzled ? "swizzled" : "row-major", " block scales");
   if (first->info.format == Format::nvfp4)
     sample += cat(" and a global scale that ", first->reciprocal ? "divides" : "multiplies");
+  if (first->info.rotation_rounds > 0)
+    sample += cat(" and a rotation of ", first->info.rotation_rounds, " round(s) of pairs");
   found.evidence.push_back(sample);
   for (const auto& [dialect, count] : counts) {
     if (dialect != found.dialect)
@@ -194,6 +195,7 @@ void name_dialect(const Declarations& declared, Survey& found) {
 void note_disagreements(const Declarations& declared, Survey& found) {
   std::vector<std::string> excluded;
   bool has_fp4 = false;
+  const StoredLayer* other_rounds = nullptr;
   bool group_size_seen = declared.group_size == 0;
   for (const auto& [name, layer] : found.layers) {
     if (layer.info.format == Format::dense) continue;
@@ -203,6 +205,7 @@ void note_disagreements(const Declarations& declared, Survey& found) {
     if (layer.info.dialect == found.dialect && std::ranges::any_of(declared.exclusions, matches))
       excluded.push_back(name);
     has_fp4 |= is_fp4(layer.info.format);
+    if (layer.info.rotation_rounds > 0 && layer.info.rotation_rounds != declared.rotation_rounds) other_rounds = &layer;
     group_size_seen |= layer.block_cols == declared.group_size;
     if (layer.is_microscaled() && layer.info.cols % layer.block_cols != 0) {
       found.notes.push_back(cat(name, " has ", layer.info.cols, " inputs, which are not whole blocks; it runs as f32"));
@@ -211,6 +214,10 @@ void note_disagreements(const Declarations& declared, Survey& found) {
   if (!excluded.empty()) {
     found.notes.push_back(cat("the config excludes ", excluded.size(), " layer(s) that are quantised, such as ",
                               excluded[0], "; the tensors decide"));
+  }
+  if (other_rounds != nullptr && declared.rotation_rounds > 0) {
+    found.notes.push_back(cat("the config's krot is ", declared.rotation_rounds, ", but ", other_rounds->name, " has ",
+                              other_rounds->info.rotation_rounds, " round(s); the tensors decide"));
   }
   if (has_fp4 && !group_size_seen) {
     found.notes.push_back(
@@ -233,6 +240,7 @@ Survey survey(const TensorFiles& files, const Declarations& declared, Layout cho
     }
     measure(files, declared, layer);
     comfy::apply_marker(files, declared, layer);
+    paroquant::attach_rotation(files, layer);
   }
   const Layout layout = choose_layout(files, declared, choice, found);
   for (auto& [name, layer] : found.layers) {

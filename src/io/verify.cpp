@@ -67,6 +67,7 @@ class Verifier {
 
   void check_matrix(const StoredLayer& layer, int64_t expert) {
     const LayerReader reader(files_, layer, expert, threads_);
+    reader.rotation();  // reading it checks it
     if (layer.info.has_input_scale && reader.input_scale() == 0) unset_.add(layer.input_scale);
     const int64_t band = ceil_div(kChunkBytes, layer.row_bytes());
     for (int64_t begin = 0; begin < layer.stored_rows; begin += band) {

@@ -213,7 +213,7 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
       family.kind == "video" ? std::unique_ptr<Subject>(std::make_unique<H3Subject>(checkpoint, choices))
                              : std::make_unique<QwenSubject>(checkpoint, choices);
   const std::vector<int64_t> layers = chosen_layers(subject->layers(), options, checkpoint.path());
-  const Options how = resolve(choices, family.defaults);
+  const Options how = resolve(choices, defaults_for(checkpoint, family.defaults));
   Context fast(how);
   if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
   // The verdict never rests on the kernels under test; the figures beside it may take the fastest.

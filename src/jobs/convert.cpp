@@ -6,9 +6,12 @@
 #include <numeric>
 
 #include "formats/quantize.h"
+#include "formats/rotate_pairs.h"
 #include "io/layer_reader.h"
+#include "io/rotations.h"
 #include "jobs/convert_plan.h"
 #include "jobs/layer_roles.h"
+#include "jobs/learn_rotation.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -43,7 +46,9 @@ double sum_of_squares(const Tensor& a, const Tensor& b, ThreadPool& threads) {
 class Bands {
  public:
   Bands(const io::TensorFiles& files, const LayerStep& step, int64_t expert, ThreadPool& threads)
-      : files_(files), step_(step), threads_(threads), reader_(files, *step.source, expert, threads) {}
+      : files_(files), step_(step), threads_(threads), reader_(files, *step.source, expert, threads) {
+    if (const PairRotation rotation = reader_.rotation(); rotation && step.changes_basis) folded_.emplace(rotation);
+  }
 
   const io::LayerReader& reader() const { return reader_; }
 
@@ -56,9 +61,10 @@ class Bands {
       visit(begin, read(begin, std::min(begin + rows, info.rows)));
   }
 
-  /// The weights that the target is to hold.
+  /// The weights that the target is to hold, before any rotation of its own.
   Tensor values(const QuantMatrix& band) const {
     Tensor weights = band.dequantize(threads_).slice_cols(0, step_.source->info.cols);
+    if (folded_) folded_->unrotate(weights, threads_);
     const Tensor factors = step_.folds_pre_quant_scale ? reader_.pre_quant_scale() : Tensor();
     threads_.run(weights.rows(), [&](int64_t row, int /*worker*/) {
       auto* first = weights.row<float>(row);
@@ -67,6 +73,13 @@ class Bands {
         files_.refuse(step_.source->codes, " holds NaN or infinity");
     });
     return weights;
+  }
+
+  Tensor all_values() const {
+    Tensor all = Tensor::empty({step_.source->info.rows, step_.source->info.cols}, DType::f32);
+    for_each(
+        [&](int64_t begin, const QuantMatrix& band) { copy(values(band), all.slice_rows(begin, begin + band.rows)); });
+    return all;
   }
 
  private:
@@ -89,18 +102,29 @@ class Bands {
   const LayerStep& step_;
   ThreadPool& threads_;
   io::LayerReader reader_;
+  std::optional<WeightRotator> folded_;
 };
 
 bool recasts_mxfp4(const LayerStep& step) {
-  return step.source->info.format == Format::mxfp4 && step.target.info.format == Format::nvfp4 &&
-         !step.folds_pre_quant_scale;
+  return step.source->info.format == Format::mxfp4 && step.target.info.format == Format::nvfp4 && step.keeps_basis();
 }
+
+/// How rotations are learned, where none are borrowed.
+struct Learning {
+  Calibration calibration;
+  int64_t steps;
+};
 
 class Converter {
  public:
   Converter(const io::Checkpoint& source, const ConvertPlan& plan, const io::CheckpointWriter& writer,
-            ThreadPool& threads, const Progress& progress)
-      : files_(source.files()), plan_(plan), writer_(writer), threads_(threads), progress_(progress) {
+            const Learning& learning, ThreadPool& threads, const Progress& progress)
+      : files_(source.files()),
+        plan_(plan),
+        learning_(learning),
+        writer_(writer),
+        threads_(threads),
+        progress_(progress) {
     for (const LayerStep& step : plan.layers) {
       total_ += step.target.matrices() * step.target.info.rows * step.target.info.cols;
       if (!step.keeps_codes()) groups_[fusion_group_of(step.target.name)].push_back(&step);
@@ -112,14 +136,20 @@ class Converter {
   Json::Array run() {
     Json::Array layers;
     for (const LayerStep& step : plan_.layers) {
+      Json entry = Json::Object{{"name", step.target.name},
+                                {"from", step.source->format_name()},
+                                {"format", step.target.format_name()},
+                                {"rows", step.target.info.rows},
+                                {"cols", step.target.info.cols}};
+      if (plan_.output.dialect == io::Dialect::paroquant) entry.set("rotation", origin_of_rotation(step));
       Distance distance;
-      for (int64_t expert = 0; expert < step.target.matrices(); ++expert) convert_matrix(step, expert, distance);
-      layers.emplace_back(Json::Object{{"name", step.target.name},
-                                       {"from", step.source->format_name()},
-                                       {"format", step.target.format_name()},
-                                       {"rows", step.target.info.rows},
-                                       {"cols", step.target.info.cols},
-                                       {"error", distance.relative()}});
+      if (step.gains_rotation()) {
+        convert_rotated(step, entry, distance);
+      } else {
+        for (int64_t expert = 0; expert < step.target.matrices(); ++expert) convert_matrix(step, expert, distance);
+      }
+      entry.set("error", distance.relative());
+      layers.push_back(std::move(entry));
       overall_ = {overall_.error + distance.error, overall_.size + distance.size};
     }
     for (const CopyStep& step : plan_.copies) copy_tensor(step);
@@ -128,6 +158,8 @@ class Converter {
 
   double relative_error() const { return overall_.relative(); }
   int64_t rounded_blocks() const { return rounded_blocks_; }
+  /// Layers whose rotation was learned without knowing their inputs.
+  const std::vector<std::string>& uncalibrated() const { return uncalibrated_; }
 
  private:
   void advance(int64_t work) {
@@ -193,6 +225,44 @@ class Converter {
     writer_.write_scales(target, expert, part_scales, bands.reader().input_scale());
   }
 
+  const char* origin_of_rotation(const LayerStep& step) const {
+    if (!step.gains_rotation()) return step.target.info.rotation_rounds > 0 ? "kept" : "none";
+    return plan_.borrowed ? "borrowed" : "learned";
+  }
+
+  PairRotation learn(const std::string& layer, const Tensor& weights, Json& entry) {
+    const Tensor moments = learning_.calibration.moments(layer);
+    if (!moments) uncalibrated_.push_back(layer);
+    const LearnedRotation learned =
+        learn_rotation(weights, moments, learning_.steps, Random(0).fork(layer), threads_, [&] { advance(0); });
+    entry.set("output_error", Json::Object{{"before", learned.error_before}, {"after", learned.error_after}});
+    return learned.rotation;
+  }
+
+  // Channel scales do not keep lengths, so the error is measured back in the source's basis.
+  void convert_rotated(const LayerStep& step, Json& entry, Distance& distance) {
+    const io::StoredLayer& target = step.target;
+    const Bands bands(files_, step, 0, threads_);
+    const PairRotation rotation = plan_.borrowed ? plan_.borrowed->read(target.name, target.info.cols)
+                                                 : learn(target.name, bands.all_values(), entry);
+    io::write_rotation(writer_, target.name, rotation);
+    const WeightRotator rotator(rotation);
+    bands.for_each([&](int64_t begin, const QuantMatrix& band) {
+      const Tensor values = bands.values(band);
+      const Tensor turned = values.clone();
+      rotator.rotate(turned, threads_);
+      if (!std::isfinite(largest_magnitude(turned, threads_)))
+        files_.refuse(step.source->codes, " passes the range of f32 under its rotation's channel scales");
+      const Quantized codes = quantize_rows(turned, Format::mxfp4, 1, threads_);
+      put(codes, {target, 0, begin});
+      const Tensor restored = QuantMatrix::pack(codes.rows, threads_).dequantize(threads_);
+      rotator.unrotate(restored, threads_);
+      distance.size += sum_of_squares(values, {}, threads_);
+      distance.error += sum_of_squares(values, restored, threads_);
+      advance(band.rows * target.info.cols);
+    });
+  }
+
   /// Where a band goes.
   struct Place {
     const io::StoredLayer& layer;
@@ -229,6 +299,7 @@ class Converter {
 
   const io::TensorFiles& files_;
   const ConvertPlan& plan_;
+  const Learning& learning_;
   const io::CheckpointWriter& writer_;
   ThreadPool& threads_;
   const Progress& progress_;
@@ -236,18 +307,20 @@ class Converter {
   std::map<std::pair<std::string, int64_t>, float> global_scales_;
   Distance overall_;
   int64_t rounded_blocks_ = 0;
+  std::vector<std::string> uncalibrated_;
   int64_t done_ = 0;
   int64_t total_ = 0;
 };
 
 }  // namespace
 
-Format parse_target_format(std::string_view text) {
+Target parse_target(std::string_view text) {
   for (const Format format : {Format::nvfp4, Format::mxfp4}) {
-    if (text == name_of(format)) return format;
+    if (text == name_of(format)) return {format};
   }
-  require(text == "bf16", "unknown format '", text, "': expected one of nvfp4, mxfp4, bf16");
-  return Format::dense;
+  if (text == "paro-mxfp4") return {Format::mxfp4, true};
+  require(text == "bf16", "unknown format '", text, "': expected one of nvfp4, mxfp4, paro-mxfp4, bf16");
+  return {Format::dense};
 }
 
 Json convert(const io::Checkpoint& source, const std::string& output, const ConvertOptions& options,
@@ -256,7 +329,10 @@ Json convert(const io::Checkpoint& source, const std::string& output, const Conv
   const ConvertPlan plan = plan_conversion(source, output, options, threads);
   io::CheckpointWriter writer(output, plan.output);
   for (const std::string& name : plan.side_files) writer.copy_file(cat(source.folder(), "/", name), name);
-  Converter converter(source, plan, writer, threads, progress);
+  Learning learning{{}, options.steps.value_or(kUsualRotationSteps)};
+  if (!options.calibration.ids.empty() && std::ranges::any_of(plan.layers, &LayerStep::gains_rotation))
+    learning.calibration = Calibration(source, options.calibration, options.threads, progress);
+  Converter converter(source, plan, writer, learning, threads, progress);
   Json::Array layers = converter.run();
   writer.publish();
 
@@ -264,6 +340,12 @@ Json convert(const io::Checkpoint& source, const std::string& output, const Conv
   if (converter.rounded_blocks() > 0) {
     notes.emplace_back(
         cat(converter.rounded_blocks(), " MXFP4 block(s) lay below the range of NVFP4's scales and were rounded"));
+  }
+  if (const std::vector<std::string>& blind = converter.uncalibrated(); !blind.empty()) {
+    notes.emplace_back(
+        cat(blind.size(), " rotation(s) were learned on the weights' own error, such as that of ", blind[0],
+            options.calibration.ids.empty() ? "; with --calibration TEXT they would follow the layers' real inputs"
+                                            : ", whose input the calibration does not see"));
   }
   return Json::Object{{"path", output},
                       {"dialect", name_of(plan.output.dialect)},

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "io/layer_reader.h"
+#include "io/rotations.h"
 #include "io/side_files.h"
 #include "io/survey.h"
 #include "jobs/layer_roles.h"
@@ -32,6 +33,8 @@ class Planner {
   }
 
   ConvertPlan plan(const std::string& output) {
+    check_rotation_options();
+    if (!options_.rotations.empty()) plan_.borrowed = std::make_shared<BorrowedRotations>(options_.rotations);
     choose_container(output);
     for (const std::string& name : source_.layers()) plan_layer(source_.stored(name));
     plan_head();
@@ -41,6 +44,8 @@ class Planner {
     }
     require(format_ == Format::dense || !plan_.layers.empty(), source_.path(), " has no layer that can become ",
             name_of(extra_format()), ": that takes a matrix named *.weight whose rows are whole blocks");
+    require(!plan_.borrowed || std::ranges::any_of(plan_.layers, &LayerStep::gains_rotation), options_.rotations,
+            " has a rotation for no layer of ", source_.path(), "; it was made from another model");
     if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
     plan_.notes = source_.notes();
     for (const auto& [what, names] : remarks_)
@@ -49,6 +54,20 @@ class Planner {
   }
 
  private:
+  void check_rotation_options() const {
+    HB_ASSERT(!options_.rotated || format_ == Format::mxfp4);
+    require(options_.rotated || !options_.asks_for_new_rotations(),
+            "--rotations, --calibration and --steps are for --to paro-mxfp4");
+    require(options_.rotations.empty() || (options_.calibration.ids.empty() && !options_.steps),
+            "--rotations borrows what --calibration and --steps would learn; give one or the other");
+    require(!options_.rotated || !options_.dialect,
+            "--to paro-mxfp4 is a dialect of its own, so it takes no --dialect");
+    if (source_.dialect() == Dialect::paroquant && options_.dialect && !format_) {
+      fail(source_.path(), " has ParoQuant's rotations, which the ", name_of(*options_.dialect), " dialect lacks, so ",
+           "its codes cannot be kept. Add --to mxfp4 or --to nvfp4 to fold them into the weights and quantise again");
+    }
+  }
+
   bool is_bulk(const std::string& layer) const {
     return role_of(layer) == (has_blocks_ ? LayerRole::in_block : LayerRole::outside);
   }
@@ -87,6 +106,7 @@ class Planner {
   Dialect default_dialect() const {
     const Dialect own = source_.dialect();
     const bool has_mxfp4 = format_ ? format_ == Format::mxfp4 : has_format(Format::mxfp4);
+    if (options_.rotated || (own == Dialect::paroquant && !format_)) return Dialect::paroquant;
     if (plan_.output.single_file) return Dialect::comfy;
     if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
     if (own == Dialect::comfy || source_.config().is_null())
@@ -201,7 +221,7 @@ class Planner {
   std::optional<StoredLayer> quantised(const StoredLayer& layer, const std::string& name, Format format) const {
     StoredLayer target{.name = name, .info = layer.info};
     target.info.format = format;
-    target.info.rotation_group = 0;
+    target.info.rotation_group = target.info.rotation_rounds = 0;
     target.info.has_input_scale = false;
     if (auto planned = io::plan_layer(plan_.output.dialect, target)) return planned;
     target.info.has_pre_quant_scale = false;
@@ -226,6 +246,40 @@ class Planner {
                            ". Use --dialect modelopt, or convert --to bf16 and quantise that");
   }
 
+  // Those of the rotation that the layer is to be given; 0 if it keeps its own or gets none.
+  int64_t new_rotation_rounds(const StoredLayer& layer) {
+    const io::LayerInfo& info = layer.info;
+    const bool keeps_own = source_.dialect() == Dialect::paroquant && !options_.asks_for_new_rotations();
+    if (!options_.rotated || keeps_own || !is_bulk(layer.name) || !wanted_format(layer)) return 0;
+    const char* obstacle = info.cols % kRotationGroup != 0 ? "their inputs are no multiple of 128"
+                           : info.experts > 0              ? "they are stacks of experts"
+                                                           : nullptr;
+    if (obstacle == nullptr) {
+      const int64_t rounds = plan_.borrowed ? plan_.borrowed->rounds(layer.name, info.cols) : kMostRotationRounds;
+      if (rounds > 0) return rounds;
+      obstacle = "there is none to borrow";
+    }
+    remark(cat("layer(s) ", info.rotation_rounds > 0 ? "keep their own rotation" : "stay unrotated", " because ",
+               obstacle),
+           layer.name);
+    return 0;
+  }
+
+  // The target of a layer that gains or loses a rotation, and so cannot keep its codes; nothing for any other.
+  std::optional<StoredLayer> target_in_new_basis(const StoredLayer& layer) {
+    const int64_t rounds = new_rotation_rounds(layer);
+    if (rounds == 0 && (layer.info.rotation_rounds == 0 || plan_.output.dialect == Dialect::paroquant)) return {};
+    if (rounds == 0) remark("layer(s) had their rotation folded into their weights", layer.name);
+    if (format_ == Format::dense) return dense(layer, layer.name, DType::bf16);
+    if (is_fp4(layer.info.format))
+      remark("layer(s) were quantised a second time, which adds a second error; the unquantised model gives less",
+             layer.name);
+    std::optional<StoredLayer> target = quantised(layer, layer.name, extra_format());
+    HB_ASSERT(target.has_value());
+    if (target) target->info.rotation_rounds = rounds;
+    return target;
+  }
+
   // Nothing means that its tensors are simply copied.
   std::optional<StoredLayer> target_for(const StoredLayer& layer, const std::string& name,
                                         std::optional<Format> wanted) {
@@ -246,12 +300,15 @@ class Planner {
   }
 
   void plan_layer(const StoredLayer& layer) {
-    std::optional<StoredLayer> target = target_for(layer, layer.name, wanted_format(layer));
+    std::optional<StoredLayer> target = target_in_new_basis(layer);
+    const bool changes_basis = target.has_value();
+    if (!changes_basis) target = target_for(layer, layer.name, wanted_format(layer));
     const int64_t head_rows = interleaved_head_rows(layer);
     if (!target && head_rows != 0)
       target = dense(layer, layer.name, layer.code_dtype == DType::f64 ? DType::f32 : layer.code_dtype);
     if (!target) return;
-    add_step({&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), head_rows});
+    add_step(
+        {&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), head_rows, changes_basis});
     for (const std::string& tensor : layer.tensors()) planned_.insert(tensor);
   }
 
@@ -265,6 +322,7 @@ class Planner {
     }
     if (!target.bias.empty()) add_copy(step.source->bias, target.bias);
     if (!target.pre_quant_scale.empty()) add_copy(step.source->pre_quant_scale, target.pre_quant_scale);
+    if (target.info.rotation_rounds > 0) add_rotation(step);
     if (target.info.experts > 0 && target.info.dialect != Dialect::comfy) {
       remark("stack(s) of experts were written as [experts, rows, inputs], which only halfbyte reads in this dialect",
              target.name);
@@ -279,6 +337,17 @@ class Planner {
     plan_.layers.push_back(step);
   }
 
+  void add_rotation(const LayerStep& step) {
+    const StoredLayer& target = step.target;
+    if (step.gains_rotation()) {
+      io::plan_rotation(target.name, target.info.rotation_rounds, target.info.cols, plan_.output.tensors);
+      return;
+    }
+    const std::vector<std::string> from = io::rotation_tensors(step.source->name);
+    const std::vector<std::string> to = io::rotation_tensors(target.name);
+    for (size_t i = 0; i < from.size(); ++i) add_copy(from[i], to[i]);
+  }
+
   // Other runtimes cannot quantise a tied head, so it gets a matrix of its own, made from the embedding.
   void plan_head() {
     const auto find = [&](LayerRole role) { return std::ranges::find(source_.layers(), role, role_of); };
@@ -289,6 +358,8 @@ class Planner {
     if (find(LayerRole::head) == source_.layers().end()) {
       require(has_embedding, source_.path(), " has no head to quantise");
       const StoredLayer& table = source_.stored(*embedding);
+      require(table.info.rotation_rounds == 0, source_.files().where(table.codes),
+              " has a rotation, which only a linear layer can take");
       const std::optional<StoredLayer> target = target_for(table, "lm_head", extra_format());
       if (!target) return;
       add_step({&table, *target});

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "io/checkpoint_writer.h"
+#include "jobs/borrowed_rotations.h"
 #include "jobs/convert.h"
 
 namespace halfbyte::jobs {
@@ -16,8 +18,12 @@ struct LayerStep {
   io::StoredLayer target;
   bool folds_pre_quant_scale = false;  ///< into the weights
   int64_t interleaved_head_rows = 0;   ///< if not 0, rows [head][q, k, v] become [q, k, v][head]
+  /// The source's rotation, if any, is folded into the weights, and the target's, if any, is a new one.
+  bool changes_basis = false;
 
-  bool keeps_codes() const { return target.format_name() == source->format_name() && !folds_pre_quant_scale; }
+  bool keeps_codes() const { return target.format_name() == source->format_name() && keeps_basis(); }
+  bool keeps_basis() const { return !folds_pre_quant_scale && !changes_basis; }
+  bool gains_rotation() const { return changes_basis && target.info.rotation_rounds > 0; }
 };
 
 /// A tensor whose bytes are copied.
@@ -32,6 +38,7 @@ struct ConvertPlan {
   std::vector<CopyStep> copies{};
   std::vector<std::string> side_files{};  ///< relative to the source's folder
   std::vector<std::string> notes{};
+  std::shared_ptr<const BorrowedRotations> borrowed{};  ///< null if new rotations are to be learned
 };
 
 ConvertPlan plan_conversion(const io::Checkpoint& source, const std::string& output, const ConvertOptions& options,

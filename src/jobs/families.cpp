@@ -27,6 +27,11 @@ io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices, 
   return io::Checkpoint(path, io::parse_layout(choices.layout.value_or("auto")), shards);
 }
 
+Defaults defaults_for(const io::Checkpoint& checkpoint, Defaults usual) {
+  if (checkpoint.dialect() == io::Dialect::paroquant) usual.cpu.precision = usual.gpu.precision = Precision::w4a8;
+  return usual;
+}
+
 const Family& family_of(const io::Checkpoint& checkpoint) {
   std::string known;
   for (const Family& family : kFamilies) {

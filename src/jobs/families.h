@@ -28,4 +28,7 @@ io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices, 
 /// Throws, naming what was found and what is supported, if no family recognises the checkpoint.
 const Family& family_of(const io::Checkpoint& checkpoint);
 
+/// `usual`, but w4a8 on every device for a ParoQuant checkpoint, which was made for it.
+Defaults defaults_for(const io::Checkpoint& checkpoint, Defaults usual);
+
 }  // namespace halfbyte::jobs

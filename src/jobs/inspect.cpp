@@ -19,11 +19,13 @@ Json describe_layer(const io::StoredLayer& layer) {
       {"name", layer.name}, {"format", layer.format_name()}, {"dialect", name_of(info.dialect)}, {"rows", info.rows},
       {"cols", info.cols},  {"bytes", info.stored_bytes}};
   if (info.experts > 0) report.set("experts", info.experts);
+  if (info.rotation_rounds > 0) report.set("krot", info.rotation_rounds);
   Json::Array extras;
   if (info.has_bias) extras.emplace_back("bias");
   if (info.has_input_scale) extras.emplace_back("input_scale");
   if (info.has_pre_quant_scale) extras.emplace_back("pre_quant_scale");
   if (info.rotation_group != 0) extras.emplace_back("convrot");
+  if (info.rotation_rounds > 0) extras.emplace_back("rotation");
   if (info.full_precision) extras.emplace_back("full_precision");
   report.set("extras", extras);
   return report;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <vector>
 
 #include "core/error.h"
@@ -44,6 +45,15 @@ LayerRole role_of(std::string_view layer) {
   if (is_one_of(words.back(), {"lm_head", "head"})) return LayerRole::head;
   if (is_sensitive(words.back())) return LayerRole::sensitive;
   return std::any_of(words.begin(), words.end() - 1, is_number) ? LayerRole::in_block : LayerRole::outside;
+}
+
+std::optional<int64_t> block_of(std::string_view layer) {
+  const std::vector<std::string_view> words = split_at_dots(layer);
+  const auto word = std::ranges::find_if(words, is_number);
+  int64_t number = 0;
+  if (word == words.end() || std::from_chars(word->data(), word->data() + word->size(), number).ec != std::errc())
+    return {};
+  return number;
 }
 
 std::string fusion_group_of(std::string_view layer) {

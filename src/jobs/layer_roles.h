@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,9 @@ enum class LayerRole : uint8_t {
 };
 
 LayerRole role_of(std::string_view layer);
+
+/// The first number in the name.
+std::optional<int64_t> block_of(std::string_view layer);
 
 /// The same text for layers that runtimes join into one matrix under one global scale, such as q, k and v.
 std::string fusion_group_of(std::string_view layer);

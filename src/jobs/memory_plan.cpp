@@ -72,7 +72,8 @@ class WorkBound {
     int64_t largest = 0;
     for (const io::LayerInfo& part : parts) {
       const bool writes_wide = is_fused && (!*is_fused || !is_quantised(part) || rank(layer) > 0 || parts.size() > 1);
-      const int copies = int{writes_wide} + int{part.has_pre_quant_scale} + int{part.rotation_group != 0};
+      const int copies = int{writes_wide} + int{part.has_pre_quant_scale} + int{part.rotation_group != 0} +
+                         (part.rotation_rounds > 0 ? static_cast<int>(parts.size()) : 0);
       largest = std::max(largest, copies * wide(rows, cols) + (is_quantised(part) ? quantised : 0));
     }
     return largest + wide(rows, rank(layer));

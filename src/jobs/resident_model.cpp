@@ -16,7 +16,9 @@ const Family& language_family(const io::Checkpoint& checkpoint) {
 }  // namespace
 
 ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress)
-    : checkpoint_(checkpoint), family_(language_family(checkpoint)), ctx_(resolve(choices, family_.defaults)) {
+    : checkpoint_(checkpoint),
+      family_(language_family(checkpoint)),
+      ctx_(resolve(choices, defaults_for(checkpoint, family_.defaults))) {
   require(!choices.attention && !choices.qkv_order && !choices.max_memory, checkpoint.path(),
           " is a language model, but attention, qkv_order and max_memory are H3's options");
   const Stopwatch watch;

@@ -28,8 +28,10 @@ Tensor SingleLayer::operator()(const Tensor& x) {
   return y.reshape(shape);
 }
 
-Prepared SingleLayer::prepare(const Tensor& x) {
-  Prepared prepared = layer_.prepare(ctx_, rows_of(x));
+Prepared SingleLayer::prepare(const Tensor& x, size_t index) {
+  nn::Linear alone(ctx_, {parts_.at(index)});
+  alone.move_to(ctx_.device());
+  Prepared prepared = alone.prepare(ctx_, rows_of(x));
   for (Tensor* part : {&prepared.values, &prepared.block_scales, &prepared.row_scales}) {
     if (*part) *part = ctx_.download(*part);
   }

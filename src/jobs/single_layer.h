@@ -18,12 +18,12 @@ class SingleLayer {
   int64_t inputs() const { return layer_.inputs(); }
   int64_t outputs() const { return layer_.outputs(); }
 
-  /// Host f32 [outputs, inputs], dequantised, without any `pre_quant_scale`.
+  /// Host f32 [outputs, inputs], dequantised as stored: without any `pre_quant_scale`, and in a rotation's basis.
   Tensor weight();
   /// Host f32 [..., outputs], for floating-point x [..., inputs] on any device, which is rounded to the run's dtype.
   Tensor operator()(const Tensor& x);
-  /// x as the first layer's recipe rounds it, on the host.
-  Prepared prepare(const Tensor& x);
+  /// x as one of the layers rotates and rounds it, on the host.
+  Prepared prepare(const Tensor& x, size_t index = 0);
   Json describe_run();
 
  private:

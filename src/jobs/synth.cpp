@@ -6,7 +6,10 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "formats/rotate_pairs.h"
 #include "io/checkpoint_writer.h"
+#include "io/rotations.h"
+#include "jobs/layer_roles.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -109,6 +112,16 @@ void add_fp4(const io::StoredLayer& layer, float deviation, const Random& random
   }
 }
 
+void add_rotation(io::StoredLayer& layer, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
+  const int64_t cols = layer.info.cols;
+  if (cols % kRotationGroup != 0 || role_of(layer.name) != LayerRole::in_block) return;
+  layer.info.rotation_rounds = kMostRotationRounds;
+  io::plan_rotation(layer.name, kMostRotationRounds, cols, plan.tensors);
+  pieces.push_back({cols * (3 * kMostRotationRounds + 2), [=, &layer](const io::CheckpointWriter& writer) {
+                      io::write_rotation(writer, layer.name, draw_rotation(random, kMostRotationRounds, cols));
+                    }});
+}
+
 void add_layer(const SynthLayer& layer, Format format, const Random& random, io::CheckpointPlan& plan,
                std::vector<Piece>& pieces) {
   const float deviation = layer.deviation != 0 ? layer.deviation : 1 / std::sqrt(static_cast<float>(layer.cols));
@@ -121,6 +134,7 @@ void add_layer(const SynthLayer& layer, Format format, const Random& random, io:
   require(planned.has_value(), layer.name, " is ", Shape{layer.rows, layer.cols}, ", which ", name_of(plan.dialect),
           " cannot hold as ", name_of(format));
   add_fp4(plan.layers.emplace_back(planned.value()), deviation, random, pieces);
+  if (plan.dialect == io::Dialect::paroquant) add_rotation(plan.layers.back(), random.fork("rotation"), plan, pieces);
 }
 
 void write_pieces(const std::vector<Piece>& pieces, const io::CheckpointWriter& writer, ThreadPool& threads,
@@ -145,6 +159,8 @@ SynthResult synth(const SynthInventory& inventory, const std::string& output, co
       .dialect = inventory.dialect, .config = inventory.config, .single_file = inventory.config.is_null()};
   // ComfyUI has no MXFP4. ModelOpt's names for it need neither a marker nor a config.
   if (plan.dialect == io::Dialect::comfy && options.format == Format::mxfp4) plan.dialect = io::Dialect::modelopt;
+  HB_ASSERT(!options.rotated || options.format == Format::mxfp4);
+  if (options.rotated) plan.dialect = io::Dialect::paroquant;
   if (!plan.single_file) plan.metadata = {{"format", "pt"}};
   require(plan.single_file || !output.ends_with(".safetensors"),
           "this preset is a folder with a config; name a folder, not ", output);
@@ -179,6 +195,7 @@ SynthResult synth(std::string_view preset, const std::string& output, const Synt
     names += cat(names.empty() ? "" : ", ", known.name);
     if (known.name != preset) continue;
     const int64_t layers = options.layers > 0 ? options.layers : known.layers;
+    require(!options.rotated || known.describe_mixture == nullptr, preset, " has no ParoQuant form; use --to mxfp4");
     if (known.describe_mixture != nullptr)
       return synth(known.describe_mixture(layers, options), output, options, progress);
     require(options.experts == 0, preset, " has no experts, so --experts does not apply");

@@ -61,7 +61,8 @@ struct SynthOptions {
   Format format = Format::nvfp4;  ///< nvfp4, mxfp4, or dense for bf16
   uint64_t seed = 0;
   int threads = 0;
-  int64_t experts = 0;  ///< in each layer; 0 for as many as the real model has
+  int64_t experts = 0;   ///< in each layer; 0 for as many as the real model has
+  bool rotated = false;  ///< ParoQuant: with MXFP4, the layers in blocks get random rotations
 };
 
 struct SynthResult {

@@ -1,5 +1,7 @@
 // Cases of the family "linear": options.layer names the layers that read the input x.
 #include <algorithm>
+#include <functional>
+#include <ranges>
 
 #include "core/error.h"
 #include "formats/codecs.h"
@@ -32,6 +34,24 @@ void add_fp4_activations(Trace& trace, const Prepared& x) {
   if (x.row_scales && x.rows > 0) trace.stages["act_global_scale"] = x.row_scales.slice_rows(0, 1);
 }
 
+/// One tensor [layers, ...] of what `pick` takes from each layer's prepared input.
+template <class Pick>
+Tensor stack_inputs(SingleLayer& layer, int64_t layers, const Tensor& x, const Pick& pick) {
+  std::vector<Tensor> parts;
+  parts.reserve(layers);
+  for (int64_t index = 0; index < layers; ++index) parts.push_back(pick(layer.prepare(x, index)));
+  Shape shape = parts[0].shape();
+  shape.insert(shape.begin(), layers);
+  return join_rows(parts).reshape(shape);
+}
+
+/// E4M3 codes as numbers, with one zero for both signs.
+Tensor code_numbers(const Prepared& x) {
+  std::vector<float> codes = x.values.reinterpret(DType::u8, x.values.shape()).floats();
+  std::ranges::replace(codes, float{0x80}, 0.0F);
+  return Tensor::from(codes, x.values.shape());
+}
+
 }  // namespace
 
 Trace trace_linear(const TraceCase& job, const Progress& /*progress*/) {
@@ -47,8 +67,14 @@ Trace trace_linear(const TraceCase& job, const Progress& /*progress*/) {
 
   Trace trace;
   SingleLayer layer(checkpoint, names, options, request);
-  if (std::find(job.order.begin(), job.order.end(), "weight") != job.order.end())
-    trace.stages["weight"] = layer.weight();
+  const auto wants = [&](const char* stage) { return std::ranges::count(job.order, stage) > 0; };
+  if (wants("weight")) trace.stages["weight"] = layer.weight();
+  if (wants("rotated")) {
+    Options unquantised = options;
+    unquantised.precision = Precision::w4a16;
+    SingleLayer exact(checkpoint, names, unquantised, request);
+    trace.stages["rotated"] = stack_inputs(exact, std::ssize(names), x, std::mem_fn(&Prepared::values));
+  }
   trace.stages["y"] = layer(x);
   trace.run = layer.describe_run();
   if (settings["precision"].is_null()) return trace;
@@ -58,6 +84,12 @@ Trace trace_linear(const TraceCase& job, const Progress& /*progress*/) {
   SingleLayer rounding(checkpoint, names, options, request);
   trace.stages[cat("y_", name_of(options.precision))] = rounding(x);
   add_fp4_activations(trace, rounding.prepare(x));
+  const auto takes_e4m3 = [&](size_t index) { return rounding.prepare(x, index).recipe == Recipe::e4m3_token; };
+  if ((wants("act_scale") || wants("act_codes")) &&
+      std::ranges::all_of(std::views::iota(size_t{0}, names.size()), takes_e4m3)) {
+    trace.stages["act_scale"] = stack_inputs(rounding, std::ssize(names), x, std::mem_fn(&Prepared::row_scales));
+    trace.stages["act_codes"] = stack_inputs(rounding, std::ssize(names), x, code_numbers);
+  }
   return trace;
 }
 

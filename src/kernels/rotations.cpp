@@ -36,4 +36,10 @@ Rotations pack_rotations(const std::vector<PairRotation>& rotations, const std::
   return packed;
 }
 
+std::vector<Tensor*> tensors_of(Rotations& rotations) {
+  std::vector<Tensor*> present{&rotations.channel_scales, &rotations.pairs, &rotations.turns, &rotations.routes};
+  std::erase_if(present, [](const Tensor* tensor) { return !*tensor; });
+  return present;
+}
+
 }  // namespace halfbyte::kernels

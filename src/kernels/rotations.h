@@ -12,4 +12,7 @@ namespace halfbyte::kernels {
 Rotations pack_rotations(const std::vector<PairRotation>& rotations, const std::vector<int64_t>& ends,
                          bool with_routes);
 
+/// The tables that are present, for moving them.
+std::vector<Tensor*> tensors_of(Rotations& rotations);
+
 }  // namespace halfbyte::kernels

@@ -27,7 +27,8 @@ double learning_rate_at(const AdamWSettings& settings, int64_t done) {
   if (done < settings.warmup_steps) return settings.learning_rate * share(done + 1, settings.warmup_steps);
   const int64_t falling_steps = settings.total_steps - settings.warmup_steps;
   if (falling_steps <= 0) return settings.learning_rate;
-  const double height = (1 + std::cos(std::numbers::pi * std::min(1.0, share(done - settings.warmup_steps, falling_steps)))) / 2;
+  const double height =
+      (1 + std::cos(std::numbers::pi * std::min(1.0, share(done - settings.warmup_steps, falling_steps)))) / 2;
   return settings.learning_rate * std::lerp(settings.final_fraction, 1.0, height);
 }
 
@@ -81,9 +82,10 @@ void AdamW::check_fit(const char* what, const std::vector<Tensor>& tensors) cons
   for (size_t index = 0; index < tensors.size(); ++index) {
     const Tensor& tensor = tensors[index];
     const Shape& shape = parameters_[index].shape();
-    require(tensor.dtype() == DType::f32 && !tensor.device().is_gpu() && tensor.is_contiguous() && tensor.shape() == shape,
-            "AdamW: ", what, " ", index, " is ", name_of(tensor.dtype()), " ", tensor.shape(),
-            ", but a contiguous f32 ", shape, " on the host is needed");
+    require(
+        tensor.dtype() == DType::f32 && !tensor.device().is_gpu() && tensor.is_contiguous() && tensor.shape() == shape,
+        "AdamW: ", what, " ", index, " is ", name_of(tensor.dtype()), " ", tensor.shape(), ", but a contiguous f32 ",
+        shape, " on the host is needed");
   }
 }
 

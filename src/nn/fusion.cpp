@@ -19,7 +19,7 @@ auto with_observed(Context& ctx, const Probe& probe, std::string_view name, cons
 
 bool take_fusion(Context& ctx, RowSource::Kind producer, bool has_adapter) {
   const Fusions& allowed = ctx.options().fusions;
-  const bool is_norm = producer == RowSource::Kind::norm;
+  const bool is_norm = producer == RowSource::Kind::norm || producer == RowSource::Kind::add_norm;
   if (!(is_norm ? allowed.modulate : allowed.swiglu) || (has_adapter && !allowed.lora_producer)) return false;
   ctx.note_use(is_norm ? kModulateFusion : kSwigluFusion);
   if (has_adapter) ctx.note_use(kLoraProducerFusion);
@@ -33,6 +33,14 @@ RowSource stage(Context& ctx, const Probe& probe, std::string_view name, const R
 Tensor apply_layer(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x) {
   return with_observed(ctx, probe, name, layer, x,
                        [&](const Linear& chosen) { return probe(ctx, name, chosen(ctx, x)); });
+}
+
+LayerOutput apply_layer_keeping_input(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer,
+                                      const RowSource& x) {
+  return with_observed(ctx, probe, name, layer, x, [&](const Linear& chosen) {
+    const LayerOutput both = chosen.keeping_input(ctx, x);
+    return LayerOutput{probe(ctx, name, both.y), both.input};
+  });
 }
 
 Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,

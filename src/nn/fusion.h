@@ -13,7 +13,8 @@ constexpr std::string_view kModulateFusion = "modulate_fusion";
 constexpr std::string_view kSwigluFusion = "swiglu_fusion";
 constexpr std::string_view kLoraProducerFusion = "lora_producer_fusion";
 
-/// True, and noted as used, if the options let a producer of this kind run fused.
+/// True, and noted as used, if the options let a producer of this kind run fused. Norms of whole rows follow
+/// `Fusions::modulate`, and everything with a gate `Fusions::swiglu`.
 bool take_fusion(Context& ctx, RowSource::Kind producer, bool has_adapter);
 
 /// Names `rows` as a stage. They stay uncomputed unless the probe wants them.
@@ -21,6 +22,10 @@ RowSource stage(Context& ctx, const Probe& probe, std::string_view name, const R
 
 /// layer(x) as the stage `name`.
 Tensor apply_layer(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x);
+
+/// The same, with the rows of x for another layer to read.
+LayerOutput apply_layer_keeping_input(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer,
+                                      const RowSource& x);
 
 /// `ops::attention` as the stage `name`.
 Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "formats/rotate_pairs.h"
+#include "kernels/rotations.h"
 #include "nn/fusion.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
@@ -14,7 +16,8 @@ namespace {
 InputForm form_of(const Options& options, const LinearWeights& layer) {
   InputForm form{Recipe::wide, layer.pre_quant_scale};
   if (layer.full_precision || !is_fp4(layer.matrix.format)) return form;
-  if (options.precision == Precision::w4a8) form.recipe = options.eight_bit_recipe;
+  if (options.precision == Precision::w4a8)
+    form.recipe = layer.rotation ? Recipe::e4m3_token : options.eight_bit_recipe;
   if (options.precision == Precision::w4a4)
     form.recipe = layer.matrix.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
   if (form.recipe == Recipe::nvfp4) form.global_scale = layer.input_scale;
@@ -25,6 +28,27 @@ bool same_form(const InputForm& a, const InputForm& b) {
   if (a.recipe != b.recipe || a.global_scale != b.global_scale || !a.channel_scales != !b.channel_scales) return false;
   return !a.channel_scales || a.channel_scales.floats() == b.channel_scales.floats();
 }
+
+/// The rotations of the parts of one product, and the output at which each ends.
+struct RotationList {
+  std::vector<PairRotation> rotations;
+  std::vector<int64_t> ends;
+
+  /// False, with nothing changed, if a part with this rotation cannot follow the `rows` outputs so far.
+  bool add(const LinearWeights& part, int64_t rows) {
+    const PairRotation& next = part.rotation;
+    if (rotations.empty() || !same_rotation(rotations.back(), next)) {
+      const bool may_follow =
+          rotations.empty() || (next && rotations.back() && next.rounds() == rotations.back().rounds() &&
+                                rows % kTileRows == 0 && rotations.size() < Partitions::kMost);
+      if (!may_follow) return false;
+      rotations.push_back(next);
+      ends.push_back(0);
+    }
+    ends.back() = rows + part.matrix.rows;
+    return true;
+  }
+};
 
 Tensor join_biases(const LinearWeights* begin, const LinearWeights* end) {
   if (std::none_of(begin, end, [](const LinearWeights& part) { return static_cast<bool>(part.bias); })) return {};
@@ -43,14 +67,18 @@ Linear::Linear(Context& ctx, const std::vector<LinearWeights>& parts) {
   for (const LinearWeights* begin = parts.data(); begin != last;) {
     require(begin->matrix.cols == parts[0].matrix.cols, "layers with ", parts[0].matrix.cols, " and ",
             begin->matrix.cols, " inputs cannot read the same rows");
-    const InputForm form = form_of(ctx.options(), *begin);
+    InputForm form = form_of(ctx.options(), *begin);
+    RotationList list;
+    list.add(*begin, 0);
     std::vector<RowRange> ranges;
     const LinearWeights* end = begin;
     do {
       ranges.push_back({&end->matrix, 0, end->matrix.rows});
       outputs_ += end->matrix.rows;
       ++end;
-    } while (end != last && can_join(begin->matrix, end->matrix) && same_form(form, form_of(ctx.options(), *end)));
+    } while (end != last && can_join(begin->matrix, end->matrix) && same_form(form, form_of(ctx.options(), *end)) &&
+             list.add(*end, list.ends.back()));
+    if (begin->rotation) form.rotations = kernels::pack_rotations(list.rotations, list.ends, ctx.device().is_gpu());
     groups_.push_back(
         {ranges.size() == 1 ? begin->matrix : gather_rows(ranges, ctx.threads()), form, join_biases(begin, end)});
     begin = end;
@@ -63,6 +91,12 @@ std::vector<Recipe> Linear::recipes() const {
     if (std::find(found.begin(), found.end(), group.form.recipe) == found.end()) found.push_back(group.form.recipe);
   }
   return found;
+}
+
+int64_t Linear::distinct_rotations() const {
+  int64_t count = 0;
+  for (const Group& group : groups_) count += group.form.rotations ? group.form.rotations.partitions.count : 0;
+  return count;
 }
 
 Linear Linear::with_recipe(Recipe recipe) const {
@@ -83,6 +117,7 @@ std::vector<Tensor*> Linear::tensors() {
   std::vector<Tensor*> present;
   for (Group& group : groups_) {
     for (Tensor* tensor : group.matrix.tensors()) present.push_back(tensor);
+    for (Tensor* table : kernels::tensors_of(group.form.rotations)) present.push_back(table);
     if (group.form.channel_scales) present.push_back(&group.form.channel_scales);
     if (group.bias) present.push_back(&group.bias);
   }
@@ -90,9 +125,9 @@ std::vector<Tensor*> Linear::tensors() {
 }
 
 int64_t Linear::bytes() const {
+  Linear handles = *this;
   int64_t total = 0;
-  for (const Group& group : groups_)
-    total += group.matrix.bytes() + group.form.channel_scales.bytes() + group.bias.bytes();
+  for (const Tensor* tensor : handles.tensors()) total += tensor->bytes();
   return total;
 }
 
@@ -104,6 +139,15 @@ Tensor Linear::operator()(Context& ctx, const RowSource& x, const Tensor& out) c
   if (!is_one_product()) return run_groups(ctx, ops::materialize(ctx, x), out);
   const Call call = begin_product(ctx, x);
   return ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue, out);
+}
+
+LayerOutput Linear::keeping_input(Context& ctx, const RowSource& x) const {
+  if (!is_one_product()) {
+    const Tensor rows = ops::materialize(ctx, x);
+    return {run_groups(ctx, rows, {}), rows};
+  }
+  const Call call = begin_product(ctx, x, /*keeps_input=*/true);
+  return {ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue), call.x.source};
 }
 
 Tensor Linear::add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out) const {
@@ -123,29 +167,36 @@ RowSource Linear::swiglu(Context& ctx, const RowSource& x) const {
   return call.epilogue.swiglu ? RowSource::plain(y) : RowSource::swiglu(y);
 }
 
-Prepared Linear::prepare(Context& ctx, const RowSource& x) const { return prepare_for(ctx, groups_.at(0), x); }
+Prepared Linear::prepare(Context& ctx, const RowSource& x) const {
+  return prepare_for(ctx, groups_.at(0), x, groups_[0].form);
+}
 
-Prepared Linear::prepare_for(Context& ctx, const Group& group, const RowSource& x) const {
+InputForm Linear::product_form(const Group& group, bool keeps_input) const {
   InputForm form = group.form;
+  form.keep_source = keeps_input || has_branch();
+  form.any_order = !has_branch();
+  return form;
+}
+
+Prepared Linear::prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const {
   if (const int64_t rotation_group = group.matrix.rotation_group; rotation_group != 0) {
     // The stored weight is W H and H is its own inverse, so rotating the input undoes it.
     const Tensor scaled = ops::prepare(ctx, x, {Recipe::wide, form.channel_scales}).values;
     return ops::prepare(ctx, RowSource::plain(ops::rotate_groups(ctx, scaled, rotation_group)), {form.recipe});
   }
-  form.keep_source = has_branch();
-  const bool is_two_steps = x.kind != RowSource::Kind::plain && form.recipe != Recipe::wide;
+  const bool is_two_steps = x.kind != RowSource::Kind::plain && (form.recipe != Recipe::wide || form.rotations);
   if (is_two_steps && !take_fusion(ctx, x.kind, has_branch())) {
     return ops::prepare(ctx, RowSource::plain(ops::materialize(ctx, x)), form);
   }
   return ops::prepare(ctx, x, form);
 }
 
-Linear::Call Linear::begin_product(Context& ctx, const RowSource& x) const {
-  Call call{prepare(ctx, x), {groups_[0].bias}};
+Linear::Call Linear::begin_product(Context& ctx, const RowSource& x, bool keeps_input) const {
+  Call call{prepare_for(ctx, groups_[0], x, product_form(groups_[0], keeps_input)), {groups_[0].bias}};
   if (has_branch()) {
     call.epilogue.branch_input = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(call.x.source)), branch_.down);
     call.epilogue.branch_weight = branch_.up;
-    call.x.source = {};
+    if (!keeps_input) call.x.source = {};
   }
   return call;
 }
@@ -158,7 +209,8 @@ Tensor Linear::run_groups(Context& ctx, const Tensor& x, Tensor out) const {
   for (const Group& group : groups_) {
     const int64_t end = begin + group.matrix.rows;
     const Epilogue epilogue{group.bias, branch_input, has_branch() ? branch_.up.slice_rows(begin, end) : Tensor()};
-    ops::linear(ctx, prepare_for(ctx, group, rows), group.matrix, epilogue, out.slice_cols(begin, end));
+    ops::linear(ctx, prepare_for(ctx, group, rows, product_form(group)), group.matrix, epilogue,
+                out.slice_cols(begin, end));
     begin = end;
   }
   return out;

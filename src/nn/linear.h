@@ -13,8 +13,14 @@ struct Branch {
   Tensor up{};         ///< [outputs, rank], in the activations' dtype
 };
 
+struct LayerOutput {
+  Tensor y;
+  Tensor input;
+};
+
 /// One or more layers that read the same input, with their outputs side by side. Layers that agree in format and in
-/// how they take their input become one matrix and run as one product; each keeps its own global scale.
+/// how they take their input become one matrix and run as one product; each keeps its own global scale. Parts with
+/// distinct rotations become partitions of that product where they meet at a multiple of `kTileRows` outputs.
 class Linear {
  public:
   Linear() = default;
@@ -25,6 +31,8 @@ class Linear {
   int64_t outputs() const { return outputs_; }
   /// The distinct recipes of the parts.
   std::vector<Recipe> recipes() const;
+  /// How many rotated copies of the input the layer makes. Neighbours with equal rotations share one.
+  int64_t distinct_rotations() const;
   /// The same layer, sharing its weights, with `recipe` for the parts that quantise their input.
   Linear with_recipe(Recipe recipe) const;
   bool has_branch() const { return static_cast<bool>(branch_.up); }
@@ -38,6 +46,8 @@ class Linear {
 
   /// The layer's output in x's dtype, or in `out` if that is given.
   Tensor operator()(Context& ctx, const RowSource& x, const Tensor& out = {}) const;
+  /// The output, and the rows of x from the pass that prepares them, for a layer that reads them as they are.
+  LayerOutput keeping_input(Context& ctx, const RowSource& x) const;
   /// `residual` applied to the output. `out` may be the residual's base.
   Tensor add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out = {}) const;
   /// silu(gate) * value of the output [gate | value]: computed in the product's epilogue where the kernels can and
@@ -60,8 +70,10 @@ class Linear {
   };
 
   bool is_one_product() const { return groups_.size() == 1 && groups_[0].matrix.rotation_group == 0; }
-  Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x) const;
-  Call begin_product(Context& ctx, const RowSource& x) const;
+  /// The group's form for an input that goes straight to its product.
+  InputForm product_form(const Group& group, bool keeps_input = false) const;
+  Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;
+  Call begin_product(Context& ctx, const RowSource& x, bool keeps_input = false) const;
   Tensor run_groups(Context& ctx, const Tensor& x, Tensor out) const;
 
   std::vector<Group> groups_;

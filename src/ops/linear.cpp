@@ -8,6 +8,51 @@
 namespace halfbyte::ops {
 namespace {
 
+// Kernels index the copies by these numbers, so wrong ones would read out of bounds.
+void check_partitions(const Prepared& x, const QuantMatrix& w) {
+  const int count = x.partitions.count;
+  require(count >= 1 && count <= Partitions::kMost, "linear: x has ", count, " partitions, not 1 to ",
+          Partitions::kMost);
+  for (const Tensor* part : {&x.values, &x.block_scales, &x.row_scales}) {
+    if (*part && part->rows() != count * x.rows)
+      fail("linear: x holds ", part->rows(), " rows, but ", count, " partition(s) of ", x.rows, " need ",
+           count * x.rows);
+  }
+  int64_t begin = 0;
+  for (int p = 0; p < count && count > 1; ++p) {
+    const int64_t end = x.partitions.ends.at(p);
+    if (end <= begin || (p + 1 < count ? end % kTileRows != 0 : end != w.rows)) {
+      fail("linear: x was prepared for partitions that end at ",
+           Shape(x.partitions.ends.begin(), x.partitions.ends.begin() + count), ", but they must rise in multiples of ",
+           kTileRows, " to the weight's ", w.rows, " rows");
+    }
+    begin = end;
+  }
+}
+
+bool takes_whole(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
+  return x.partitions.count == 1 || kernels::select(ctx).joins_partitions(ctx, x, w, epilogue);
+}
+
+/// The epilogue is plain.
+void multiply(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue, const Tensor& out) {
+  const kernels::Kernels& kernels = kernels::select(ctx);
+  if (takes_whole(ctx, x, w, epilogue)) {
+    kernels.linear(ctx, {x, w, epilogue, out});
+    return;
+  }
+  int64_t begin = 0;
+  for (int p = 0; p < x.partitions.count; ++p) {
+    const int64_t end = x.partitions.ends.at(p);
+    const auto own = [&](const Tensor& all) { return all ? all.slice_rows(begin, end) : Tensor(); };
+    kernels.linear(ctx, {x.copy(p),
+                         w.slice_rows(begin, end),
+                         {own(epilogue.bias), epilogue.branch_input, own(epilogue.branch_weight)},
+                         out.slice_cols(begin, end)});
+    begin = end;
+  }
+}
+
 void check_operands(const Checks& check, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
   check.on_device("x", x.values);
   check.on_device("the weight", w.codes);
@@ -15,6 +60,7 @@ void check_operands(const Checks& check, const Prepared& x, const QuantMatrix& w
           w.cols);
   require(x.recipe == Recipe::wide || is_fp4(w.format), "linear: ", name_of(w.format),
           " weights take unquantised inputs, not ", name_of(x.recipe));
+  check_partitions(x, w);
   HB_ASSERT(!epilogue.swiglu || (!epilogue.residual.base && w.rows % 2 == 0));
   if (epilogue.bias) check.vector("bias", epilogue.bias, DType::f32, w.rows);
   if (!epilogue.branch_input) return;
@@ -33,13 +79,17 @@ Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
   if (epilogue.residual.base) check_residual(ctx, epilogue.residual, out);
   if (x.rows == 0) return out;
 
+  if (epilogue.is_plain()) {
+    multiply(ctx, x, w, epilogue, out);
+    return out;
+  }
   const kernels::Kernels& kernels = kernels::select(ctx);
-  if (epilogue.is_plain() || kernels.fuses(ctx, x, w, epilogue)) {
+  if (fuses_epilogue(ctx, x, w, epilogue)) {
     kernels.linear(ctx, {x, w, epilogue, out});
     return out;
   }
   const Tensor y = ctx.empty({x.rows, w.rows}, x.dtype);
-  kernels.linear(ctx, {x, w, {epilogue.bias, epilogue.branch_input, epilogue.branch_weight}, y});
+  multiply(ctx, x, w, {epilogue.bias, epilogue.branch_input, epilogue.branch_weight}, y);
   if (epilogue.swiglu) {
     kernels.prepare(ctx, RowSource::swiglu(y), {}, {Recipe::wide, x.dtype, x.rows, cols, out});
   } else {
@@ -49,7 +99,7 @@ Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
 }
 
 bool fuses_epilogue(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
-  return kernels::select(ctx).fuses(ctx, x, w, epilogue);
+  return takes_whole(ctx, x, w, epilogue) && kernels::select(ctx).fuses(ctx, x, w, epilogue);
 }
 
 }  // namespace halfbyte::ops

@@ -8,11 +8,40 @@
 namespace halfbyte::ops {
 namespace {
 
+void check_second_operands(const Checks& check, const RowSource& source) {
+  using enum RowSource::Kind;
+  if (source.kind != add_norm && source.kind != gate && source.kind != gated_norm) return;
+  check.matrix(source.kind == add_norm ? "residual" : "gate", source.other, source.x.dtype(), source.rows(),
+               source.cols());
+  if (source.kind == add_norm) {
+    check.matrix("sum", source.sum, source.x.dtype(), source.rows(), source.cols());
+    require(source.rows() == 0 || (source.sum.data() != source.x.data() && source.sum.data() != source.other.data()),
+            "prepare: the sum cannot be written over x or the residual");
+  }
+  if (source.kind == gated_norm) {
+    check.vector("gain", source.gain, DType::f32, source.gain.size());
+    require(source.gain.size() > 0 && source.cols() % source.gain.size() == 0, "prepare: x is ", source.x.shape(),
+            ", whose rows are not whole heads of the gain's ", source.gain.size(), " channels");
+  }
+}
+
+void check_rotations(const Checks& check, const InputForm& form, int64_t cols) {
+  const Rotations& rotations = form.rotations;
+  const int count = rotations.partitions.count;
+  HB_ASSERT(!form.channel_scales && count >= 1 && count <= Partitions::kMost);
+  check.matrix("the rotations' channel_scales", rotations.channel_scales, DType::f32, count, cols);
+  check.matrix("the rotations' pairs", rotations.pairs, DType::u8, count, rotations.rounds() * cols);
+  check.matrix("the rotations' turns", rotations.turns, DType::f32, count, rotations.rounds() * cols);
+  if (rotations.routes) check.on_device("the rotations' routes", rotations.routes);
+}
+
 void check_source(const Checks& check, const RowSource& source) {
   check.activations("x", source.x);
   require(source.kind != RowSource::Kind::swiglu || source.x.cols() % 2 == 0, "swiglu: x is ", source.x.shape(),
           ", which has no two equal halves");
-  if (source.kind == RowSource::Kind::norm) check.vector("gain", source.gain, DType::f32, source.cols());
+  check_second_operands(check, source);
+  if (source.kind == RowSource::Kind::norm || source.kind == RowSource::Kind::add_norm)
+    check.vector("gain", source.gain, DType::f32, source.cols());
   const Modulation& modulation = source.modulation;
   if (!modulation.scale) return;
   HB_ASSERT(source.kind == RowSource::Kind::norm);
@@ -22,7 +51,8 @@ void check_source(const Checks& check, const RowSource& source) {
 }
 
 void allocate_results(Context& ctx, Prepared& out) {
-  const auto matrix = [&](int64_t cols, DType dtype) { return ctx.empty({out.rows, cols}, dtype); };
+  const int64_t rows = out.partitions.count * out.rows;
+  const auto matrix = [&](int64_t cols, DType dtype) { return ctx.empty({rows, cols}, dtype); };
   const int64_t cols = padded_cols(out.recipe, out.cols);
   const int block = out.recipe == Recipe::mxfp4 ? kMxBlock : kNvfp4Block;
   require(out.recipe == Recipe::wide || out.cols % block == 0, "prepare: ", name_of(out.recipe),
@@ -38,12 +68,12 @@ void allocate_results(Context& ctx, Prepared& out) {
     case Recipe::int8_hadamard:
     case Recipe::e4m3_token:
       out.values = matrix(cols, out.recipe == Recipe::e4m3_token ? DType::e4m3 : DType::i8);
-      out.row_scales = ctx.empty({out.rows}, DType::f32);
+      out.row_scales = ctx.empty({rows}, DType::f32);
       break;
     case Recipe::nvfp4:
       out.values = matrix(cols / 2, DType::u8);
       out.block_scales = matrix(cols / block, DType::e4m3);
-      out.row_scales = ctx.empty({out.rows}, DType::f32);
+      out.row_scales = ctx.empty({rows}, DType::f32);
       break;
     case Recipe::mxfp4:
       out.values = matrix(cols / 2, DType::u8);
@@ -52,16 +82,36 @@ void allocate_results(Context& ctx, Prepared& out) {
   }
 }
 
+Prepared rotate_then_quantize(Context& ctx, const RowSource& source, const InputForm& form) {
+  const Prepared rotated = prepare(ctx, source, {.keep_source = form.keep_source, .rotations = form.rotations});
+  Prepared out = rotated;
+  out.recipe = form.recipe;
+  allocate_results(ctx, out);
+  for (int p = 0; p < out.partitions.count && out.rows > 0; ++p) {
+    Prepared copy = out.copy(p);
+    copy.source = {};
+    kernels::select(ctx).prepare(ctx, RowSource::plain(rotated.copy(p).values), {form.recipe, {}, form.global_scale},
+                                 copy);
+  }
+  return out;
+}
+
 }  // namespace
 
 Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
   const Checks check(ctx, "prepare");
   check_source(check, source);
   if (form.channel_scales) check.vector("channel_scales", form.channel_scales, DType::f32, source.cols());
+  if (form.rotations) {
+    check_rotations(check, form, source.cols());
+    if (form.recipe != Recipe::wide && form.recipe != Recipe::e4m3_token)
+      return rotate_then_quantize(ctx, source, form);
+  }
 
   Prepared out{form.recipe, source.x.dtype(), source.rows(), source.cols()};
+  if (form.rotations) out.partitions = form.rotations.partitions;
   const bool is_plain = source.kind == RowSource::Kind::plain;
-  const bool keeps_values = form.recipe == Recipe::wide && !form.channel_scales;
+  const bool keeps_values = form.recipe == Recipe::wide && !form.channel_scales && !form.rotations;
   if (is_plain && keeps_values) {
     out.values = source.x;
   } else {

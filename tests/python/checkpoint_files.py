@@ -13,7 +13,16 @@ _BYTES = np.arange(256)
 _MAGNITUDES = np.where(_BYTES & 0x78, (8 + _BYTES % 8) * 2.0 ** ((_BYTES >> 3 & 15) - 10), _BYTES % 8 * 2.0**-9)
 E4M3 = np.where(_BYTES % 128 == 127, np.nan, np.where(_BYTES < 128, _MAGNITUDES, -_MAGNITUDES))
 E5M2 = (_BYTES.astype(np.uint16) << 8).view(np.float16)
-_NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8", "I8": "i1"}
+_NUMPY_TYPES = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "I32": "<i4",
+    "I64": "<i8",
+    "I16": "<i2",
+    "I8": "i1",
+}
 
 Tensors = dict[str, tuple[str, np.ndarray]]
 

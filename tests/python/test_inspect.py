@@ -91,7 +91,7 @@ def test_a_bad_value_is_found_by_verify(command, tmp_path, name):
     ("settings", "word"),
     [
         ({"quant_method": "nvfp4"}, "'nvfp4'"),
-        ({"quant_method": "paroquant_mxfp4"}, "ParoQuant"),
+        ({"quant_method": "paroquant"}, "ParoQuant"),
         ({"bits": 4, "group_size": 64}, "no quant_method"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "INT4"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),

@@ -1,12 +1,13 @@
 """Hold the fast path against the float32 reference, stage by stage, on this checkpoint and this machine.
 
 Only the layers asked for are read or fetched, so a folder may lack the other shards. Exits with 1 on a divergence.
+With --modules, it holds single merged layers against the float32 reference at each number of rows.
 """
 
 import argparse
 import re
 
-from halfbyte import _console, _core, _flags, _html, _hub, _verdict
+from halfbyte import _console, _core, _flags, _html, _hub, _module_check, _verdict
 
 
 def _layer_range(text: str) -> range:
@@ -17,20 +18,53 @@ def _layer_range(text: str) -> range:
     return layers
 
 
+def _row_counts(text: str) -> list[int]:
+    try:
+        return [_flags.integer(1, 2**20)(count) for count in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,5,64, not {text}") from None
+
+
+def _names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(names):
+        raise argparse.ArgumentTypeError(f"expected names such as qkv_proj,mlp.down_proj, not {text!r}")
+    return names
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
     parser.add_argument("--layers", type=_layer_range, metavar="A[-B]", help="default: all that MODEL holds")
-    parser.add_argument("--rows", type=_flags.integer(1, 2**20), metavar="N", help="of random input; default: 160")
+    parser.add_argument(
+        "--rows",
+        type=_row_counts,
+        metavar="N[,N...]",
+        help="of random input; default: 160, or with --modules 1,5,8,40,64,200,600,2048",
+    )
+    group = parser.add_argument_group("single layers")
+    group.add_argument(
+        "--modules", type=_names, metavar="A,B", help="stored or merged names; those that read one input are merged"
+    )
+    group.add_argument(
+        "--tp", type=_flags.integer(1, 1024), metavar="N", help="take a share among N tensor-parallel ranks"
+    )
+    group.add_argument("--rank", type=_flags.integer(0, 1023), metavar="R", help="whose share; default: 0")
     _html.add_flag(parser)
     _flags.add_h3(parser, streams=False)
     _flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.modules:
+        if args.html:
+            raise _core.Error("--html draws whole layers, so it does not go with --modules")
+        return _module_check.run(args)
+    if args.tp or args.rank is not None or len(args.rows or []) > 1:
+        raise _core.Error("--tp, --rank and a list of --rows are for --modules")
     _html.check_target(args.html)
     first, last = (args.layers[0], args.layers[-1]) if args.layers else (None, None)
     model = _hub.resolve(args.model, args.revision, args.layers)
     with _console.progress("checking") as progress:
-        report = _core.check(str(model), _flags.choices(args), first, last, args.rows, progress)
+        report = _core.check(str(model), _flags.choices(args), first, last, args.rows and args.rows[0], progress)
     _console.note_run(report["run"])
     return _verdict.conclude(args, report)

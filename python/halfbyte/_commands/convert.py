@@ -6,9 +6,15 @@ The output appears whole or not at all, with the tokenizer and the config, and r
 import argparse
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from halfbyte import _console, _core, _flags, _signals
+from halfbyte._hub_tensors import some_tensors
+from halfbyte._text import Tokenizer, read_text
+
+_USUAL_CALIBRATION_TOKENS = 16384
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--to",
-        choices=["nvfp4", "mxfp4", "bf16"],
+        choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"],
         help="default: nvfp4 for a dense model; a quantised one keeps its formats",
     )
     parser.add_argument(
@@ -32,8 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also the token embedding, and a head tied to it; other runtimes may not read that",
     )
-    parser.add_argument("--device", type=_device, metavar="{auto,cpu,cuda[:N]}", help="it always quantises on the CPU")
+    parser.add_argument(
+        "--device", type=_device, metavar="{auto,cpu,cuda[:N]}", help="for --calibration; it quantises on the CPU"
+    )
     _flags.add_threads(parser)
+    group = parser.add_argument_group("rotations for --to paro-mxfp4 (default: learned on the weights' own error)")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("--rotations", metavar="MODEL", help="borrow those of a ParoQuant checkpoint, INT4 ones too")
+    source.add_argument("--calibration", type=Path, metavar="FILE", help="learn them on this UTF-8 text")
+    group.add_argument(
+        "--max-tokens", type=_flags.integer(1), metavar="N", help=f"of that text; default: {_USUAL_CALIBRATION_TOKENS}"
+    )
+    group.add_argument("--steps", type=_flags.integer(1), metavar="N", help="of learning, for each layer; default: 200")
 
 
 def _device(text: str) -> str:
@@ -42,22 +58,35 @@ def _device(text: str) -> str:
     return text
 
 
+def _check_rotation_flags(args: argparse.Namespace) -> None:
+    """Before anything is downloaded."""
+    if args.to != "paro-mxfp4" and (args.rotations is not None or args.calibration or args.steps):
+        raise _core.Error("--rotations, --calibration and --steps are for --to paro-mxfp4")
+    if args.max_tokens and not args.calibration:
+        raise _core.Error("--max-tokens limits the text of --calibration, which is not given")
+
+
+def _calibration(args: argparse.Namespace, text: str, model: Path) -> tuple[list[int], int | None]:
+    """The token ids, and the one that opens a window."""
+    if not args.calibration:
+        return [], None
+    tokenizer = Tokenizer(model if model.is_dir() else model.parent)
+    ids = tokenizer.encode(text)[: args.max_tokens or _USUAL_CALIBRATION_TOKENS]
+    if not ids:
+        raise _core.Error(f"{args.calibration} holds no token of this model")
+    return ids, tokenizer.opening_id()
+
+
 def run(args: argparse.Namespace) -> int:
-    if args.device not in (None, "auto", "cpu"):
+    _check_rotation_flags(args)
+    text = read_text(args.calibration) if args.calibration else ""
+    if args.calibration and not text.strip():
+        raise _core.Error(f"{args.calibration} holds no text")
+    if args.device not in (None, "auto", "cpu") and not args.calibration:
         _console.note(f"note: convert runs on the CPU, not on {args.device}; its output serves every device")
-    path = str(_flags.model_path(args))
-    with _signals.unwinding_on_sigterm(), _console.progress("converting") as progress:
-        report = _core.convert(
-            path,
-            args.output,
-            layout=args.layout,
-            to=args.to,
-            dialect=args.dialect,
-            quantize_head=args.quantize_head,
-            quantize_embedding=args.quantize_embedding,
-            threads=args.threads,
-            progress=progress,
-        )
+    lender = nullcontext() if args.rotations is None else some_tensors(args.rotations, _core.is_rotation_tensor)
+    with _signals.unwinding_on_sigterm(), lender as rotations:
+        report = _convert(args, text, rotations)
     for line in report["notes"]:
         _console.note(f"note: {line}")
     if args.json:
@@ -67,16 +96,49 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _convert(args: argparse.Namespace, text: str, rotations: Path | None) -> Any:
+    path = _flags.model_path(args)
+    ids, opening_id = _calibration(args, text, path)
+    with _console.progress("converting") as progress:
+        return _core.convert(
+            str(path),
+            args.output,
+            layout=args.layout,
+            to=args.to,
+            dialect=args.dialect,
+            quantize_head=args.quantize_head,
+            quantize_embedding=args.quantize_embedding,
+            rotations=None if rotations is None else str(rotations),
+            calibration=ids,
+            opening_id=opening_id,
+            device=args.device,
+            steps=args.steps,
+            threads=args.threads,
+            progress=progress,
+        )
+
+
 def _in_block_order(layer: Mapping[str, Any]) -> list[str]:
     return [word.zfill(9) if word.isdigit() else word for word in layer["name"].split(".")]
 
 
-def _print(report: Mapping[str, Any]) -> None:
-    rows = [
-        (layer["name"], f"{layer['rows']} x {layer['cols']}", layer["from"], layer["format"], f"{layer['error']:.4f}")
-        for layer in sorted(report["layers"], key=_in_block_order)
+def _describe(layer: Mapping[str, Any]) -> list[str]:
+    cells = [
+        layer["name"],
+        f"{layer['rows']} x {layer['cols']}",
+        layer["from"],
+        layer["format"],
+        f"{layer['error']:.4f}",
     ]
+    if "output_error" in layer:
+        return [*cells, "learned: output error {before:.4f} to {after:.4f}".format_map(layer["output_error"])]
+    return [*cells, layer["rotation"]] if "rotation" in layer else cells
+
+
+def _print(report: Mapping[str, Any]) -> None:
+    rows = [_describe(layer) for layer in sorted(report["layers"], key=_in_block_order)]
     if rows:
-        _console.print_table(["layer", "shape", "from", "to", "error"], rows, numeric=["error"])
+        headings = ["layer", "shape", "from", "to", "error", "rotation"]
+        _console.print_table(headings[: len(rows[0])], rows, numeric=["error"])
     before, after = (_core.format_bytes(report[key]) for key in ("source_bytes", "bytes"))
     print(f"{report['path']}: {report['dialect']}, {after} from {before}, relative error {report['error']:.4f}")

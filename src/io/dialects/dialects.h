@@ -86,4 +86,19 @@ void read_config(const Json& config, Declarations& declared);
 Claim claim(const TensorFiles& files, const std::string& tensor);
 }  // namespace deepseek
 
+namespace paroquant {
+constexpr std::string_view kMethod = "paroquant_mxfp4";
+
+/// These refuse INT4 and MXFP6, by a config's lower-case `method` or by the tensors, and say what to do instead.
+void refuse_other_variants(const TensorFiles& files, const Json& config, std::string_view method);
+void refuse_other_variants(const TensorFiles& files);
+/// Refuses a config of any variant whose rotations have groups of another size.
+void check_group_size(const Json& config);
+void read_config(const Json& config, Declarations& declared);
+/// Gives a layer whose format is known its rotation, if it has one.
+void attach_rotation(const TensorFiles& files, StoredLayer& layer);
+bool spell(StoredLayer& layer);
+Json write_config(const WrittenLayers& layers);
+}  // namespace paroquant
+
 }  // namespace halfbyte::io

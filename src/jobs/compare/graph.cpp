@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "jobs/compare/tally.h"
 #include "kernels/recipes.h"
+#include "kernels/rotations.h"
 #include "nn/cache.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
@@ -168,6 +169,22 @@ class Computation {
     return Round{arithmetic_.rounds_global_scale ? DType::bf16 : DType::f32}(nvfp4_global_scale(amax));
   }
 
+  /// The rows are f32. A run that rotates before it quantises to FP4 rounds to its own dtype between the two.
+  Prepared prepared(Tensor rows, const InputForm& form) const {
+    if (form.rotations && form.recipe == Recipe::mxfp4) {
+      rows = ops::prepare(ctx_, RowSource::plain(rows), {.rotations = form.rotations}).values;
+      rows = ops::cast(ctx_, ops::cast(ctx_, rows, arithmetic_.numbers.dtype), DType::f32);
+      return ops::prepare(ctx_, RowSource::plain(rows), {form.recipe});
+    }
+    return ops::prepare(ctx_, RowSource::plain(rows), form);
+  }
+
+  Rotations rotations_of(const LinearWeights& part) const {
+    Rotations packed = kernels::pack_rotations({part.rotation}, {part.matrix.rows}, ctx_.device().is_gpu());
+    for (Tensor* table : kernels::tensors_of(packed)) *table = table->to(ctx_.device());
+    return packed;
+  }
+
   void multiply(const LinearWeights& part, const QuantMatrix& matrix, Tensor x, const Tensor& y, float nudge) const {
     InputForm form{recipe_of(part, arithmetic_.numbers, mistake_)};
     if (part.pre_quant_scale) {
@@ -178,12 +195,13 @@ class Computation {
       });
     }
     if (form.recipe == Recipe::nvfp4) form.global_scale = global_scale(part, x) * nudge;
+    if (part.rotation) form.rotations = rotations_of(part);
     const Epilogue epilogue{on_device(part.bias ? rounded(part.bias) : Tensor())};
     for (int64_t begin = 0; begin < x.rows(); begin += kLinearRows) {
       const int64_t end = std::min(begin + kLinearRows, x.rows());
       Tensor rows = ctx_.upload(x.slice_rows(begin, end));
       if (matrix.rotation_group != 0) rows = ops::rotate_groups(ctx_, rows, matrix.rotation_group);
-      const Tensor product = ops::linear(ctx_, ops::prepare(ctx_, RowSource::plain(rows), form), matrix, epilogue);
+      const Tensor product = ops::linear(ctx_, prepared(rows, form), matrix, epilogue);
       copy(ctx_.download(product), y.slice_rows(begin, end));
     }
   }
@@ -231,7 +249,8 @@ Recipe recipe_of(const LinearWeights& part, const Numbers& numbers, Mistake mist
   if (mistake == e4m3_input) return Recipe::e4m3_token;
   if (mistake == fp4_input || numbers.precision == Precision::w4a4)
     return part.matrix.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
-  return numbers.precision == Precision::w4a8 ? numbers.recipe.value_or(Recipe::wide) : Recipe::wide;
+  if (numbers.precision != Precision::w4a8) return Recipe::wide;
+  return part.rotation ? Recipe::e4m3_token : numbers.recipe.value_or(Recipe::wide);
 }
 
 bool can_happen(Mistake mistake, const Graph& graph, const Step& step, const Numbers& numbers) {

@@ -120,7 +120,7 @@ bool alters_weights(Mistake mistake, const std::vector<LinearWeights>& parts) {
   }
   return std::ranges::any_of(parts, [&](const LinearWeights& part) {
     if (mistake == dropped_pre_quant_scale) return static_cast<bool>(part.pre_quant_scale);
-    if (mistake == dropped_rotation) return part.matrix.rotation_group != 0;
+    if (mistake == dropped_rotation) return part.matrix.rotation_group != 0 || static_cast<bool>(part.rotation);
     if (mistake == inverted_scale) return part.matrix.format == Format::nvfp4;
     return mistake >= nibble_order && mistake <= swizzle_undone && is_fp4(part.matrix.format);
   });
@@ -134,6 +134,7 @@ std::vector<LinearWeights> misread(Mistake mistake, std::vector<LinearWeights> p
       part.pre_quant_scale = {};
     } else if (mistake == dropped_rotation) {
       part.matrix.rotation_group = 0;
+      part.rotation = {};
     } else if (is_fp4(part.matrix.format)) {
       part.matrix = misread_fp4(mistake, part.matrix, scales, threads);
     }

@@ -41,16 +41,37 @@ struct PreparedRows {
   float* row_scales;
 };
 
-/// A `RowSource`, an `InputForm` and their results. Scratch rows hold `cols` rounded up to `kHadamardGroup`.
+/// `RowSource::Kind`.
+enum class Producer : uint8_t { plain, norm, swiglu, add_norm, gate, gated_norm };
+
+/// `Rotations`. Absent when `partitions` is 0.
+struct RotationArgs {
+  int64_t partitions;
+  int64_t rounds;
+  int64_t rows;  ///< of one partition's copy
+  const float* channel_scales;
+  const uint8_t* pairs;
+  const float* turns;
+};
+
+/// A rotation takes rows side by side, one in each lane. No instruction set has more lanes than this.
+constexpr int64_t kMostRotatedRows = 16;
+
+/// A `RowSource`, an `InputForm` and their results. The scratch holds a row, rounded up to `kHadamardGroup`, and a
+/// vector more; for rotations, twice `kMostRotatedRows` rows.
 struct PrepareArgs {
+  Producer producer;
   Rows x;
-  bool swiglu;
-  const float* gain;  ///< null without a norm
+  Rows other;
+  Rows sum;
+  const float* gain;
+  int64_t gain_cols;
   float eps;
   Rows scale;
   Rows shift;
   const int32_t* table_rows;
   const float* channel_scales;
+  RotationArgs rotations;
   float global_scale;
   PreparedRows out;
   Rows source;

@@ -18,22 +18,54 @@ float find_global_scale(Context& ctx, const PrepareArgs& args, int64_t rows, con
   return nvfp4_global_scale(largest);
 }
 
+Producer producer_of(RowSource::Kind kind) {
+  static_assert(static_cast<int>(Producer::gated_norm) == static_cast<int>(RowSource::Kind::gated_norm));
+  return static_cast<Producer>(kind);
+}
+
+RotationArgs rotation_args(const Rotations& rotations, int64_t rows) {
+  if (!rotations) return {};
+  return {rotations.partitions.count,      rotations.rounds(),           rows, rotations.channel_scales.data<float>(),
+          rotations.pairs.data<uint8_t>(), rotations.turns.data<float>()};
+}
+
+// Tasks take whole bundles of rows, so that no lane is idle but in the last.
+void prepare_rotated(Context& ctx, const PrepareArgs& args) {
+  const Routines& simd = routines(ctx);
+  HB_NOTE_CPU_KERNEL(ctx, "rotate_pairs");
+  const int64_t rows = args.rotations.rows;
+  const Scratch scratch(ctx, 2 * kMostRotatedRows * args.out.cols);
+  for_row_ranges(
+      ctx, ceil_div(rows, kMostRotatedRows), kMostRotatedRows * args.out.cols, [&](Range bundles, int worker) {
+        simd.prepare(args, {bundles.begin * kMostRotatedRows, std::min(rows, bundles.end * kMostRotatedRows)},
+                     scratch.of(worker));
+      });
+}
+
 }  // namespace
 
 void Cpu::prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const {
   const Routines& simd = routines(ctx);
-  PrepareArgs args{.x = rows_of(source.x),
-                   .swiglu = source.kind == RowSource::Kind::swiglu,
-                   .gain = source.kind == RowSource::Kind::norm ? source.gain.data<float>() : nullptr,
+  PrepareArgs args{.producer = producer_of(source.kind),
+                   .x = rows_of(source.x),
+                   .other = rows_of(source.other),
+                   .sum = rows_of(source.sum),
+                   .gain = source.gain.data<float>(),
+                   .gain_cols = source.gain.size(),
                    .eps = source.eps,
                    .scale = rows_of(source.modulation.scale),
                    .shift = rows_of(source.modulation.shift),
                    .table_rows = source.modulation.table_rows.data<int32_t>(),
                    .channel_scales = form.channel_scales.data<float>(),
+                   .rotations = rotation_args(form.rotations, out.rows),
                    .global_scale = form.global_scale,
                    .out = rows_of(out),
                    .source = rows_of(out.source)};
-  const Scratch scratch(ctx, round_up(out.cols, kHadamardGroup));
+  if (form.rotations) {
+    prepare_rotated(ctx, args);
+    return;
+  }
+  const Scratch scratch(ctx, round_up(out.cols, kHadamardGroup) + kTileCols);
   if (form.recipe == Recipe::nvfp4 && form.global_scale == 0)
     args.global_scale = find_global_scale(ctx, args, out.rows, scratch);
   for_row_ranges(ctx, out.rows, out.cols,

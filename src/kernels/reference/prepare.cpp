@@ -7,17 +7,48 @@ namespace {
 
 using namespace reference;
 
+void normalize_row(const RowSource& source, std::vector<float>& x) {
+  const RoundTo round{source.x.dtype()};
+  const float inverse = inverse_rms(x.data(), source.cols(), source.eps);
+  for (int64_t k = 0; k < source.cols(); ++k) x[k] = normalize(x[k], inverse, source.gain.data<float>()[k], round);
+}
+
+void normalize_heads(const RowSource& source, const std::vector<float>& gate, std::vector<float>& x) {
+  const RoundTo round{source.x.dtype()};
+  const int64_t head_dim = source.gain.size();
+  for (int64_t head = 0; head < source.cols(); head += head_dim) {
+    const float inverse = inverse_rms(&x[head], head_dim, source.eps);
+    for (int64_t k = head; k < head + head_dim; ++k)
+      x[k] = normalize_gated(x[k], inverse, source.gain.data<float>()[k - head], gate[k], round);
+  }
+}
+
 std::vector<float> produce(const RowSource& source, int64_t row) {
   const RoundTo round{source.x.dtype()};
   const int64_t cols = source.cols();
   std::vector<float> x = load_row(source.x, row);
-  if (source.kind == RowSource::Kind::swiglu) {
-    for (int64_t k = 0; k < cols; ++k) x[k] = swiglu(x[k], x[cols + k], round);
-    x.resize(cols);
-  }
-  if (source.kind == RowSource::Kind::norm) {
-    const float inverse = inverse_rms(x.data(), cols, source.eps);
-    for (int64_t k = 0; k < cols; ++k) x[k] = normalize(x[k], inverse, source.gain.data<float>()[k], round);
+  const std::vector<float> other = source.other ? load_row(source.other, row) : std::vector<float>();
+  switch (source.kind) {
+    case RowSource::Kind::plain:
+      break;
+    case RowSource::Kind::norm:
+      normalize_row(source, x);
+      break;
+    case RowSource::Kind::swiglu:
+      for (int64_t k = 0; k < cols; ++k) x[k] = swiglu(x[k], x[cols + k], round);
+      x.resize(cols);
+      break;
+    case RowSource::Kind::add_norm:
+      for (int64_t k = 0; k < cols; ++k) x[k] += other[k];
+      store_row(x, source.sum, row);
+      normalize_row(source, x);
+      break;
+    case RowSource::Kind::gate:
+      for (int64_t k = 0; k < cols; ++k) x[k] = sigmoid_gate(x[k], other[k], round);
+      break;
+    case RowSource::Kind::gated_norm:
+      normalize_heads(source, other, x);
+      break;
   }
   if (const Modulation& modulation = source.modulation; modulation.scale) {
     const int32_t entry = modulation.table_rows.data<int32_t>()[row];
@@ -30,6 +61,20 @@ std::vector<float> produce(const RowSource& source, int64_t row) {
 
 std::vector<float> scale_channels(std::vector<float> x, const Tensor& channel_scales, DType dtype) {
   for (int64_t k = 0; k < channel_scales.size(); ++k) x[k] = RoundTo{dtype}(x[k] * channel_scales.data<float>()[k]);
+  return x;
+}
+
+std::vector<float> rotate_pairs(std::vector<float> x, const Rotations& rotations, int partition) {
+  const int64_t cols = std::ssize(x);
+  for (int64_t k = 0; k < cols; ++k) x[k] *= rotations.channel_scales.row<float>(partition)[k];
+  for (int64_t round = 0; round < rotations.rounds(); ++round) {
+    const uint8_t* pairs = rotations.pairs.row<uint8_t>(partition) + round * cols;
+    const float* turns = rotations.turns.row<float>(partition) + round * cols;
+    for (int64_t k = 0; k < cols; k += 2) {
+      float* group = &x[k / kRotationGroup * kRotationGroup];
+      turn_pair(group[pairs[k]], group[pairs[k + 1]], turns[k], turns[k + 1]);
+    }
+  }
   return x;
 }
 
@@ -101,7 +146,10 @@ void Reference::prepare(Context& ctx, const RowSource& source, const InputForm& 
   ctx.threads().run(out.rows, [&](int64_t row, int /*worker*/) {
     const std::vector<float> x = produce(source, row);
     if (out.source) store_row(x, out.source, row);
-    quantize(scale_channels(x, form.channel_scales, out.dtype), global_scale, out, row);
+    for (int p = 0; p < out.partitions.count; ++p) {
+      quantize(form.rotations ? rotate_pairs(x, form.rotations, p) : scale_channels(x, form.channel_scales, out.dtype),
+               global_scale, out, p * out.rows + row);
+    }
   });
 }
 

@@ -45,8 +45,9 @@ std::vector<float> frequencies_of(const RopeConfig& rope, int64_t rope_dim) {
 QuantMatrix read_grouped(const Reader& reader, const Config& config) {
   const LinearWeights layer = reader.weights("wo_a", config.output_groups * config.output_rank,
                                              config.heads * config.head_dim / config.output_groups);
-  require(!layer.bias && !layer.pre_quant_scale, reader.checkpoint().path(), ": ", reader.stored_name("wo_a"),
-          " has a bias or a pre_quant_scale, but its groups read different inputs and can take neither");
+  require(!layer.bias && !layer.pre_quant_scale && !layer.rotation, reader.checkpoint().path(), ": ",
+          reader.stored_name("wo_a"),
+          " has a bias, a pre_quant_scale or a rotation, but its groups read different inputs and can take none");
   const QuantMatrix& matrix = layer.matrix;
   const bool is_usable = matrix.rotation_group == 0 && (!is_fp4(matrix.format) || config.output_rank % kTileRows == 0);
   return reader.place(is_usable ? matrix : QuantMatrix::dense(matrix.dequantize(reader.context().threads())));

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "formats/linear_weights.h"
 
 namespace halfbyte::models::h3 {
 namespace {
@@ -20,15 +21,6 @@ LinearWeights reordered(LinearWeights layer, const std::vector<RowRun>& runs, Th
   layer.matrix = gather_rows(ranges, threads);
   layer.bias = reorder_rows(layer.bias, runs);
   return layer;
-}
-
-Tensor effective_weight(const LinearWeights& layer, ThreadPool& threads) {
-  Tensor weight = layer.matrix.dequantize(threads);
-  for (int64_t row = 0; layer.pre_quant_scale && row < weight.rows(); ++row) {
-    for (int64_t col = 0; col < weight.cols(); ++col)
-      weight.row<float>(row)[col] *= layer.pre_quant_scale.data<float>()[col];
-  }
-  return weight;
 }
 
 }  // namespace

@@ -75,8 +75,8 @@ class Loader {
     const std::string embedding_name = root_ + "embed_tokens";
     const bool only_head = config_.tied && checkpoint_.has_layer(kHead) && !checkpoint_.has_layer(embedding_name);
     LinearWeights embedding = table(only_head ? kHead : embedding_name);
-    require(!embedding.pre_quant_scale, checkpoint_.path(), ": the embedding has a pre_quant_scale, which only a ",
-            "linear layer can take");
+    require(!embedding.pre_quant_scale && !embedding.rotation, checkpoint_.path(), ": the embedding has a ",
+            embedding.rotation ? "rotation" : "pre_quant_scale", ", which only a linear layer can take");
 
     bool is_shared = config_.tied;
     if (!config_.tied || (!only_head && checkpoint_.has_layer(kHead))) {

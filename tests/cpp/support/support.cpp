@@ -121,7 +121,8 @@ Epilogue move_to(Epilogue epilogue, Device device) {
 
 RowSource move_to(RowSource source, Device device) {
   Modulation& modulation = source.modulation;
-  for (Tensor* tensor : {&source.x, &source.gain, &modulation.scale, &modulation.shift, &modulation.table_rows})
+  for (Tensor* tensor : {&source.x, &source.gain, &modulation.scale, &modulation.shift, &modulation.table_rows,
+                         &source.other, &source.sum})
     *tensor = tensor->to(device);
   return source;
 }

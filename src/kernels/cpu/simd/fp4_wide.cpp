@@ -31,10 +31,49 @@ HB_HD void decode(Fp4Tile<kBlockCols> stored, int64_t count, Use use) {
   }
 }
 
-template <int kRows, int64_t kBlockCols>
-void add_directly(Fp4Tile<kBlockCols> stored, const float* x, int64_t count, float* target) {
+struct KeepWeights {
+  HB_HD Floats operator()(int64_t /*vector*/, Floats weights) const { return weights; }
+};
+
+// e4m3(w / unit) * unit, for the outputs of one tile. No weight is large enough to saturate.
+class RoundToE4m3 {
+ public:
+  RoundToE4m3(const MatrixView& w, int64_t first_output) {
+    for (int64_t n = 0; n < least(kTileRows, w.rows - first_output); ++n) {
+      units_[n] = w.e4m3_units[first_output + n];
+      inverses_[n] = 1 / units_[n];  // exact, as units are powers of two
+    }
+  }
+
+  // Adding 1.5 * 2^20 times a value's own power of two leaves three bits of its fraction, rounded to even.
+  HB_HD Floats operator()(int64_t vector, Floats weights) const {
+    const Floats values = weights * load(inverses_ + vector * kLanes);
+    const Floats power = larger(as_floats(as_ints(values) & 0x7F800000), splat(0x1p-6F));
+    return mul_add(power, splat(-0x1.8p20F), mul_add(power, splat(0x1.8p20F), values)) * load(units_ + vector * kLanes);
+  }
+
+  // MXFP4's weights are E4M3 values already, but in blocks whose scale is below 2^-8 units.
+  HB_HD bool changes(Fp4Tile<kMxBlock> stored, int64_t count) const {
+    Ints any{};
+    for (int64_t block = 0; block < count / kMxBlock; ++block) {
+      HB_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
+        any |= stored.scales(block, v) < load(units_ + v * kLanes) * 0x1p-8F;
+      }
+    }
+    return largest_lane<IntQuad>(-any) != 0;
+  }
+  HB_HD static bool changes(Fp4Tile<kNvfp4Block> /*stored*/, int64_t /*count*/) { return true; }
+
+ private:
+  float units_[kTileRows] = {};
+  float inverses_[kTileRows] = {};
+};
+
+template <int kRows, int64_t kBlockCols, class Round>
+void add_directly(Fp4Tile<kBlockCols> stored, const float* x, int64_t count, float* target, const Round& round) {
   Floats sums[kRows][kTileVectors] = {};
-  decode(stored, count, [&](int64_t col, int64_t v, Floats weights) HB_INLINE_LAMBDA {
+  decode(stored, count, [&](int64_t col, int64_t v, Floats exact) HB_INLINE_LAMBDA {
+    const Floats weights = round(v, exact);
     HB_UNROLL for (int64_t r = 0; r < kRows; ++r) {
       sums[r][v] = in_register(mul_add(splat(x[r * kChunkCols + col]), weights, sums[r][v]));
     }
@@ -43,12 +82,13 @@ void add_directly(Fp4Tile<kBlockCols> stored, const float* x, int64_t count, flo
 }
 
 // Fills `count` rows of a panel from column `col`, with zeros past the matrix's end.
-template <int64_t kBlockCols>
-void decode_panel(const MatrixView& w, int64_t first_output, int64_t col, int64_t count, float* panel) {
+template <int64_t kBlockCols, class Round = KeepWeights>
+void decode_panel(const MatrixView& w, int64_t first_output, int64_t col, int64_t count, float* panel,
+                  const Round& round = {}) {
   const int64_t stored = least(count, w.padded_cols - col);
   decode(Fp4Tile<kBlockCols>(w, first_output, col), stored,
-         [panel](int64_t k, int64_t v, Floats weights)
-             HB_INLINE_LAMBDA { store(weights, panel + k * kTileRows + v * kLanes); });
+         [panel, &round](int64_t k, int64_t v, Floats weights)
+             HB_INLINE_LAMBDA { store(round(v, weights), panel + k * kTileRows + v * kLanes); });
   for (int64_t i = stored * kTileRows; i < count * kTileRows; ++i) panel[i] = 0;
 }
 
@@ -66,41 +106,31 @@ void add_panel(const ProductArgs& args, const TileSums& tile, const float* panel
       tile.rows.size());
 }
 
-template <int64_t kBlockCols>
-void add_exact(const ProductArgs& args, const TileSums& tile) {
-  alignas(kCacheLineBytes) float panel[kChunkCols * kTileRows];
-  for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
-    const int64_t count = least(kChunkCols, args.w.padded_cols - col);
-    if (tile.rows.size() <= kDirectRows) {
-      for_each_row_group<kDirectRows>(tile.rows, [&]<int kRows>(int64_t row) {
-        add_directly<kRows, kBlockCols>({args.w, tile.first_output, col}, args.x.at<float>(row, col), count,
-                                        tile.row(row));
-      });
-    } else {
-      decode_panel<kBlockCols>(args.w, tile.first_output, col, count, panel);
-      add_panel(args, tile, panel, col, count);
-    }
+template <int64_t kBlockCols, class Round>
+void add_chunk(const ProductArgs& args, const TileSums& tile, int64_t col, const Round& round) {
+  const int64_t count = least(kChunkCols, args.w.padded_cols - col);
+  if (tile.rows.size() <= kDirectRows) {
+    for_each_row_group<kDirectRows>(tile.rows, [&]<int kRows>(int64_t row) {
+      add_directly<kRows, kBlockCols>({args.w, tile.first_output, col}, args.x.at<float>(row, col), count,
+                                      tile.row(row), round);
+    });
+  } else {
+    alignas(kCacheLineBytes) float panel[kChunkCols * kTileRows];
+    decode_panel<kBlockCols>(args.w, tile.first_output, col, count, panel, round);
+    add_panel(args, tile, panel, col, count);
   }
 }
 
 template <int64_t kBlockCols>
-void add_e4m3(const ProductArgs& args, const TileSums& tile, float* output_scales) {
-  alignas(kCacheLineBytes) float panel[kChunkCols * kTileRows];
-  float inverses[kTileRows] = {};
-  for (int64_t n = 0; n < least(kTileRows, args.w.rows - tile.first_output); ++n) {
-    const float unit = args.w.e4m3_units[tile.first_output + n];
-    inverses[n] = 1 / unit;  // exact, as units are powers of two
-    output_scales[n] *= unit;
-  }
+void add_e4m3(const ProductArgs& args, const TileSums& tile) {
+  const RoundToE4m3 round(args.w, tile.first_output);
   for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
-    const int64_t count = least(kChunkCols, args.w.padded_cols - col);
-    decode_panel<kBlockCols>(args.w, tile.first_output, col, count, panel);
-    change_panel(panel, count, [&](int64_t v, Floats weights) {
-      uint8_t bytes[kLanes];
-      store_u8(encode_e4m3(weights * load(inverses + v * kLanes)), bytes);
-      return load_e4m3_over_256(bytes) * 256.0F;
-    });
-    add_panel(args, tile, panel, col, count);
+    if (round.changes(Fp4Tile<kBlockCols>(args.w, tile.first_output, col),
+                      least(kChunkCols, args.w.padded_cols - col))) {
+      add_chunk<kBlockCols>(args, tile, col, round);
+    } else {
+      add_chunk<kBlockCols>(args, tile, col, KeepWeights{});
+    }
   }
 }
 
@@ -141,9 +171,10 @@ void add_tile(const ProductArgs& args, const TileSums& tile, float* output_scale
   if (args.recipe == Recipe::int8_hadamard) {
     add_hadamard<kBlockCols>(args, tile, output_scales);
   } else if (args.recipe == Recipe::e4m3_token) {
-    add_e4m3<kBlockCols>(args, tile, output_scales);
+    add_e4m3<kBlockCols>(args, tile);
   } else {
-    add_exact<kBlockCols>(args, tile);
+    for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols)
+      add_chunk<kBlockCols>(args, tile, col, KeepWeights{});
   }
 }
 

@@ -12,6 +12,36 @@ void produce_swiglu(const std::byte* x, DType dtype, int64_t cols, float* values
   });
 }
 
+void produce_gated(const PrepareArgs& args, int64_t row, float* values) {
+  const DType dtype = args.x.dtype;
+  for_each_vector(args.out.cols, [&](int64_t k, int64_t lanes) HB_INLINE_LAMBDA {
+    const Floats gate = round_to(dtype, 1.0F / (1.0F + exp(-load_part(args.other.row(row), dtype, k, lanes))));
+    store(round_to(dtype, load_part(args.x.row(row), dtype, k, lanes) * gate), values + k);
+  });
+}
+
+void produce_sum(const PrepareArgs& args, int64_t row, float* values) {
+  const DType dtype = args.x.dtype;
+  for_each_vector(args.out.cols, [&](int64_t k, int64_t lanes) HB_INLINE_LAMBDA {
+    const Floats sum = load_part(args.x.row(row), dtype, k, lanes) + load_part(args.other.row(row), dtype, k, lanes);
+    store_part(sum, args.sum.row(row), dtype, k, lanes);
+    store(sum, values + k);
+  });
+}
+
+// A head's last vector may reach into the next head, which is written after it.
+void produce_gated_norm(const PrepareArgs& args, int64_t row, float* values) {
+  const DType dtype = args.x.dtype;
+  for (int64_t head = 0; head < args.out.cols; head += args.gain_cols) {
+    widen(args.x.row(row) + head * (dtype == DType::bf16 ? 2 : 4), dtype, args.gain_cols, values + head);
+    const float inverse = inverse_rms(values + head, args.gain_cols, args.eps);
+    for_each_vector(args.gain_cols, [&](int64_t k, int64_t lanes) HB_INLINE_LAMBDA {
+      const Floats normed = load(values + head + k) * inverse * load_part(args.gain, k, lanes);
+      store(round_to(dtype, normed * silu(load_part(args.other.row(row), dtype, head + k, lanes))), values + head + k);
+    });
+  }
+}
+
 void normalize_row(const PrepareArgs& args, int64_t row, float* values) {
   const DType dtype = args.x.dtype;
   const float inverse = inverse_rms(values, args.out.cols, args.eps);
@@ -33,12 +63,25 @@ void normalize_row(const PrepareArgs& args, int64_t row, float* values) {
 void produce(const PrepareArgs& args, int64_t row, bool keeps_source, float* values) {
   const DType dtype = args.x.dtype;
   const int64_t cols = args.out.cols;
-  if (args.swiglu) {
-    produce_swiglu(args.x.row(row), dtype, cols, values);
-  } else {
-    widen(args.x.row(row), dtype, cols, values);
+  switch (args.producer) {
+    case Producer::plain:
+    case Producer::norm:
+      widen(args.x.row(row), dtype, cols, values);
+      break;
+    case Producer::swiglu:
+      produce_swiglu(args.x.row(row), dtype, cols, values);
+      break;
+    case Producer::add_norm:
+      produce_sum(args, row, values);
+      break;
+    case Producer::gate:
+      produce_gated(args, row, values);
+      break;
+    case Producer::gated_norm:
+      produce_gated_norm(args, row, values);
+      break;
   }
-  if (args.gain != nullptr) normalize_row(args, row, values);
+  if (args.producer == Producer::norm || args.producer == Producer::add_norm) normalize_row(args, row, values);
   if (keeps_source) narrow(values, cols, dtype, args.source.row(row));
   if (const float* scales = args.channel_scales; scales != nullptr) {
     for_each_vector(cols, [&](int64_t k, int64_t lanes) HB_INLINE_LAMBDA {
@@ -112,9 +155,28 @@ void quantize(float* values, float global_scale, const PreparedRows& out, int64_
   }
 }
 
+void prepare_rotated(const PrepareArgs& args, Range rows, float* scratch) {
+  static_assert(kLanes <= kMostRotatedRows);
+  const int64_t cols = args.out.cols;
+  float* rotated = scratch + kLanes * cols;
+  for (int64_t first = rows.begin; first < rows.end; first += kLanes) {
+    const int64_t count = least(kLanes, rows.end - first);
+    for (int64_t r = 0; r < count; ++r) produce(args, first + r, args.source.data != nullptr, scratch + r * cols);
+    for (int64_t p = 0; p < args.rotations.partitions; ++p) {
+      rotate_pairs(args.rotations, p, scratch, count, cols, rotated);
+      for (int64_t r = 0; r < count; ++r)
+        quantize(rotated + r * cols, 0, args.out, p * args.rotations.rows + first + r);
+    }
+  }
+}
+
 }  // namespace
 
 void prepare(const PrepareArgs& args, Range rows, float* scratch) {
+  if (args.rotations.partitions > 0) {
+    prepare_rotated(args, rows, scratch);
+    return;
+  }
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     produce(args, row, args.source.data != nullptr, scratch);
     quantize(scratch, args.global_scale, args.out, row);

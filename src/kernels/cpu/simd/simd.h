@@ -24,6 +24,8 @@ void narrow(const float* values, int64_t count, DType dtype, void* target);
 float inverse_rms(const float* values, int64_t count, float eps);
 /// `rotate_groups` with the same bits, on `count` elements that are each `width` independent values.
 void rotate(float* values, int64_t count, int64_t group, int64_t width);
+/// One partition's rotation of up to `kLanes` contiguous rows, with the bits of `turn_pair`.
+void rotate_pairs(const RotationArgs& args, int64_t partition, const float* x, int64_t rows, int64_t cols, float* out);
 
 /// sums[m, n] = x[m, :depth] panel[:depth, n], plus the old sum if `accumulate`. A panel has `kTileRows` columns.
 struct PanelProduct {
