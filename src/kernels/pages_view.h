@@ -39,6 +39,7 @@ struct PagesView {
   }
 
   HB_HD uint8_t* values(int row) const {
+    if (page_rows == 1) return data + row * page_stride_bytes;
     return data + row / page_rows * page_stride_bytes + int64_t{row % page_rows} * value_bytes;
   }
   HB_HD uint8_t* scales(int row) const {

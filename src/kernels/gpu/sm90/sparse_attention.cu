@@ -25,7 +25,9 @@ constexpr int kThreads = 3 * kWarpgroupSize;
 constexpr int kScorerRegisters = 184;
 constexpr int kSummerRegisters = 160;
 constexpr int kSteps = kWidth / 16;
+constexpr int kSharedSteps = 2;  // of q, which stay in shared memory
 constexpr int kMostSplits = 20;
+constexpr int kScorerBarrier = 3;  // 1 and 2 are the summers'
 constexpr float kLog2E = 1.44269504F;
 constexpr float kLowestScore = -1e30F;
 // A score may pass the one that the weights are relative to by this many doublings, so that sums are seldom rescaled.
@@ -91,6 +93,12 @@ class Scorer {
       load_matrices(q_[step], fragment_row(shared_.slots[cursor_.stage][step / kStepsPerBox], step % kStepsPerBox));
     shared_.scored[cursor_.stage].arrive_as_warp();
     cursor_.advance();
+    sync_named(kScorerBarrier, kWarpgroupSize);
+#pragma unroll
+    for (int step = 0; step < kSharedSteps; ++step)
+      store_matrices(fragment_row(shared_.spare, step), q_[step][0], q_[step][1], q_[step][2], q_[step][3]);
+    publish_to_tma();
+    sync_named(kScorerBarrier, kWarpgroupSize);
 
     float squares[4] = {};
 #pragma unroll
@@ -116,7 +124,11 @@ class Scorer {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint64_t part = advance(keys, step / kStepsPerBox * sizeof(Box<kTile>) + step % kStepsPerBox * 32);
-      mma_bf16(scores, q_[step], part, step > 0);
+      if (step < kSharedSteps) {
+        mma_bf16(scores, advance(describe(&shared_.spare), step * 32), part, step > 0);
+      } else {
+        mma_bf16(scores, q_[step], part, true);
+      }
     }
     commit_mmas();
   }
@@ -160,11 +172,11 @@ class Scorer {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int head = min(task.first_head + own_head() + 8 * h, args_.heads - 1);
-      const float sink = args_.splits > 1 ? 0 : fast_exp2(args_.sinks[head] * kLog2E - largest_[h]);
+      const float sink = args_.log_totals != nullptr ? 0 : fast_exp2(args_.sinks[head] * kLog2E - largest_[h]);
       const float total = reduce_lanes<Sum>(total_[h], 4);
       if (threadIdx.x % 4 != 0) continue;
       shared_.facts[slot].finish[own_head() + 8 * h] = total == 0 ? 0 : __frcp_rn(total + sink);
-      if (args_.splits > 1 && head == task.first_head + own_head() + 8 * h)
+      if (args_.log_totals != nullptr && head == task.first_head + own_head() + 8 * h)
         args_.log_totals[task.out_row * args_.heads + head] = largest_[h] + __log2f(total);
     }
   }
@@ -236,37 +248,33 @@ class Summer {
     sums.pin();
   }
 
-  /// Eight heads of one box at a time pass through shared memory, so that a store covers whole lines.
+  /// 32 columns of eight heads at a time pass through shared memory, so that a thread stores 16 bytes.
   __device__ void store(const Sums<float, kWidth / 2>& sums, const float (&finish)[2], const Task& task) const {
-    const int lane = threadIdx.x % kWarpSize;
-    Box<8>& staging = shared_.staging[threadIdx.x / kWarpSize - 4];
-    const int head = task.first_head + own_head() / kWarpRows * kWarpRows + lane / 8;
-    auto* out = reinterpret_cast<uint4*>(args_.out.at<uint16_t>(task.out_row, head * kWidth + half_ * kWidth / 2));
+    constexpr int kPieces = kWidth / 2 / 8;
+    const int lane = threadIdx.x % kWarpSize, first_row = 8 * (threadIdx.x / kWarpSize - 4);
+    const int row = lane / 8 + lane / 4 % 2 * 4;  // neighbours then read different banks
+    const int head = task.first_head + own_head() / kWarpRows * kWarpRows + row;
+    uint4* written = shared_.spare.at(first_row + lane % 8, 4 + lane / 8);
+    const uint4* read = shared_.spare.at(first_row + row, 4 + lane % 4);
+    uint4* out = args_.out.at<uint4>(task.out_row, (2 * head + half_) * kPieces + lane % 4);
+    const bool turns = half_ == 1 && args_.out_rotation != nullptr;
+    const float2* angles = args_.out_rotation + int64_t{task.query} * kPairs + lane % 4;
 #pragma unroll
-    for (int part = 0; part < 2 * kHalfBoxes; ++part) {
-      const int box = part / 2, h = part % 2;
-      const bool turns = box == kHalfBoxes - 1 && half_ == 1 && args_.out_rotation != nullptr;
+    for (int part = 0; part < kPieces / 2; ++part) {
+      const int first = part / 2 * 4, h = part % 2;
+      uint32_t pairs[4];
 #pragma unroll
-      for (int first = 0; first < 8; first += 4) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int j = first; j < first + 4; ++j) {
-          const float even = sums[32 * box + 4 * j + 2 * h] * finish[h],
-                      odd = sums[32 * box + 4 * j + 2 * h + 1] * finish[h];
-          const float2 angle =
-              turns ? args_.out_rotation[int64_t{task.query} * kPairs + 4 * j + lane % 4] : make_float2(1, 0);
-          pairs[j - first] =
-              box == kHalfBoxes - 1 ? turn_to_bf16(even, odd, {angle.x, -angle.y}) : pack_bf16(even, odd);
-        }
-        store_matrices(staging.at(lane % 8, first + lane / 8), pairs[0], pairs[1], pairs[2], pairs[3]);
+      for (int j = first; j < first + 4; ++j) {
+        const float even = sums[4 * j + 2 * h] * finish[h], odd = sums[4 * j + 2 * h + 1] * finish[h];
+        const int pair = 4 * (j - kPieces) + kPairs;
+        const float2 angle = pair >= 0 && turns ? angles[pair] : make_float2(1, 0);
+        pairs[j - first] = pair >= 0 ? turn_to_bf16(even, odd, {angle.x, -angle.y}) : pack_bf16(even, odd);
       }
+      store_matrices(written, pairs[0], pairs[1], pairs[2], pairs[3]);
       __syncwarp();
-#pragma unroll
-      for (int row = 0; row < 8; row += 4) {
-        const uint4 piece = *staging.at(row + lane / 8, lane % 8);
-        if (head + 8 * h + row < args_.heads) __stcs(out + (8 * h + row) * (kWidth / 8) + 8 * box + lane % 8, piece);
-      }
+      const uint4 piece = *read;
       __syncwarp();
+      if (head + 8 * h < args_.heads) __stcs(out + 8 * h * 2 * kPieces + first, piece);
     }
   }
 
@@ -374,8 +382,8 @@ void SparseKernels::attend(Context& ctx, const SparseAttention& attention, const
               attention.turn.normalizes,
               attention.turn.eps,
               static_cast<int>(heads),
-              static_cast<int>(head_tiles),
-              static_cast<int>(splits),
+              Divisor(head_tiles),
+              Divisor(splits),
               static_cast<int>(tasks),
               getenv("HB_VARIANT") ? atoi(getenv("HB_VARIANT")) : 0});
   if (splits == 1) return;

@@ -15,6 +15,18 @@ constexpr int kHalfBoxes = kBoxes / 2;
 constexpr int kSlots = 3;
 constexpr int kWarpRows = 16;
 
+/// Divides by multiplying, which is exact while the dividend times the divisor stays under 2^31.
+struct Divisor {
+  int value;
+  uint32_t reciprocal;
+
+  explicit Divisor(int64_t divisor)
+      : value(static_cast<int>(divisor)), reciprocal(static_cast<uint32_t>(ceil_div(int64_t{1} << 31, divisor))) {}
+  __device__ int divide(int dividend) const {
+    return static_cast<int>(uint64_t{reciprocal} * static_cast<uint32_t>(dividend) >> 31);
+  }
+};
+
 struct Args {
   Rows q;
   Rows out;  ///< one row for each split of each query
@@ -26,8 +38,8 @@ struct Args {
   bool normalizes;
   float eps;
   int heads;
-  int head_tiles;
-  int splits;
+  Divisor head_tiles;
+  Divisor splits;
   int tasks;
   int variant;
 };
@@ -36,10 +48,10 @@ struct Args {
 struct Task {
   int query, split, out_row, first_head;
 
-  __device__ Task(const Args& args, int index) : out_row(index / args.head_tiles) {
-    first_head = (index - out_row * args.head_tiles) * kTile;
-    query = out_row / args.splits;
-    split = out_row - query * args.splits;
+  __device__ Task(const Args& args, int index) : out_row(args.head_tiles.divide(index)) {
+    first_head = (index - out_row * args.head_tiles.value) * kTile;
+    query = args.splits.divide(out_row);
+    split = out_row - query * args.splits.value;
   }
 };
 
@@ -62,7 +74,8 @@ struct WeightFacts {
 struct SharedStorage {
   Box<kTile> slots[kSlots][kBoxes];
   Box<kTile> weights[kSlots];
-  Box<8> staging[8];
+  Box<kTile>
+      spare;  ///< in its first half, what of q the scorer has no registers for; in its second, results on their way out
   TileFacts tiles[kSlots];
   Barrier filled[kSlots];
   Barrier scored[kSlots];
@@ -82,11 +95,14 @@ class Loader {
   /// `slot` is the next in the ring, and nothing reads this half of it any more.
   __device__ void refill(int slot) {
     if (task_ >= args_.tasks) return;
-    const Task task(args_, task_);
     if (tile_ < 0) {
+      const Task task(args_, task_);
       load_queries(slot, task);
+#pragma unroll
+      for (int list = 0; list < 2; ++list)
+        spans_[list] = {shuffle_from(ahead_, 2 * list), shuffle_from(ahead_, 2 * list + 1)};
       const int tiles = (entries(0) + entries(1) + kTile - 1) / kTile;
-      const int share = (tiles + args_.splits - 1) / args_.splits;
+      const int share = args_.splits.divide(tiles + args_.splits.value - 1);
       tile_ = task.split * share;
       end_tile_ = min(tiles, tile_ + share);
     } else {
@@ -94,8 +110,8 @@ class Loader {
       if (++tile_ >= end_tile_) return begin_task(task_ + gridDim.x);
     }
     const int entry = tile_ * kTile + own_row(), later = entry - entries(0);
-    index_ = later < 0            ? args_.lists[0].index(task.query, entry)
-             : later < entries(1) ? args_.lists[1].index(task.query, later)
+    ahead_ = later < 0            ? args_.lists[0].index(query_, entry)
+             : later < entries(1) ? args_.lists[1].index(query_, later)
                                   : -1;
   }
 
@@ -139,9 +155,10 @@ class Loader {
     task_ = index;
     tile_ = -1;
     if (index >= args_.tasks) return;
-    const int query = Task(args_, index).query;
-    spans_[0] = args_.lists[0].span(query);
-    spans_[1] = args_.lists[1].span(query);
+    query_ = Task(args_, index).query;
+    // One word for each lane: a value that is the same for the whole warp would be waited for at once.
+    const ListView& list = args_.lists[lane() / 2 % 2];
+    ahead_ = list.spans != nullptr ? list.spans[2 * query_ + lane() % 2] : lane() % 2 * list.most;
   }
 
   __device__ const uint8_t* own_head(const Task& task) const {
@@ -158,7 +175,7 @@ class Loader {
   __device__ void load_rows(int slot) {
     const bool is_first = tile_ * kTile + own_row() < entries(0);
     const ListView& list = args_.lists[is_first ? 0 : 1];
-    const int row = list.row(is_first ? spans_[0] : spans_[1], index_);
+    const int row = list.row(is_first ? spans_[0] : spans_[1], ahead_);
     const uint32_t present = __ballot_sync(0xFFFFFFFFU, row >= 0);
     if (half_ == 0 && lane() == 0) {
       shared_.tiles[slot].present[first_row() / kWarpRows] = static_cast<uint16_t>(present);
@@ -212,10 +229,11 @@ class Loader {
   SharedStorage& shared_;
   int half_;
   int task_;
+  int query_ = 0;
   int tile_;  ///< the next to load, or -1 for the queries
   int end_tile_ = 0;
   Span spans_[2];
-  int index_ = -1;  ///< of `own_row` in that tile
+  int ahead_;  ///< for the next refill: a word of the spans, or the index of `own_row`
   int narrow_slot_ = -1;
   uint32_t scales_ = 0;
 };

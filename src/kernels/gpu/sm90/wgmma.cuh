@@ -108,6 +108,12 @@ __device__ __forceinline__ void mma_bf16_transposed(Sums<float, 256>& d, uint64_
                : "l"(a), "l"(b), "r"(int{adds}));
 }
 
+__device__ __forceinline__ void mma_bf16(Sums<float, 64>& d, uint64_t a, uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n64k16.f32.bf16.bf16", HB_NAMES_32, "%32, %33", "%34", ", 1, 1, 0, 0")
+               : HB_SUMS_32("+f", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
+}
+
 __device__ __forceinline__ void mma_bf16(Sums<float, 64>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n64k16.f32.bf16.bf16", HB_NAMES_32, "{%32, %33, %34, %35}, %36", "%37", ", 1, 1, 0")
                : HB_SUMS_32("+f", 0)
