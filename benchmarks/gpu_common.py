@@ -1,5 +1,6 @@
 """Random FP4 weights, timers and error measures for the GPU benchmarks."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -81,8 +82,10 @@ def sustained_ms(work: Callable[[], object], seconds: float) -> float:
 
 
 def replay_us(replay: Callable[[], object]) -> float:
-    """The median time of a graph."""
-    return 1e6 * statistics.median(_seconds_per_call(replay, 10) for _ in range(9))
+    """The median time of a graph, over nine bursts of at most ten calls and about 5 ms."""
+    replay()
+    calls = min(10, math.ceil(5e-3 / _seconds_per_call(replay, 1)))
+    return 1e6 * statistics.median(_seconds_per_call(replay, calls) for _ in range(9))
 
 
 def print_card() -> None:

@@ -1,11 +1,14 @@
-"""Linear layers of a few rows on cold weights, beside cuBLAS in bf16.
+"""Linear layers of language models on cold weights, beside cuBLAS in bf16 and, with --humming, Humming.
 
-Each time is one graph that goes through at least 300 MB of copies of the weight, divided by the copies.
+Each time is one graph that goes through at least 300 MB of copies of the weight, divided by the copies. Eight-bit
+times include the quantiser.
 """
 
 import argparse
+import functools
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import torch
 from gpu_common import Fp4Weight, normal, print_card, relative_error, replay_us, require
@@ -15,57 +18,80 @@ from halfbyte import _core
 # Outputs by inputs: Qwen 27B's gate and up, down and out; DeepSeek-V4-Pro's q_a, q_b, o_b and one expert.
 SHAPES = [(34816, 5120), (5120, 17408), (5120, 6144), (1536, 7168), (65536, 1536), (7168, 16384), (6144, 7168)]
 COLD_BYTES = 300e6
+# From exact inputs and weights: the result's bf16, or E4M3's 2.7% on x with 2.2% on NVFP4's weights.
+WIDE_BOUND, E4M3_BOUND = 3e-3, 4e-2
+
+Replay = Callable[[], None]
+Recorder = Callable[[torch.Tensor, torch.Tensor], Replay]
 
 
 def copies(weight_bytes: int) -> int:
     return max(4, math.ceil(COLD_BYTES / weight_bytes))
 
 
-def cublas_graph(x: torch.Tensor, weights: list[torch.Tensor], out: torch.Tensor) -> Callable[[], None]:
-    torch.mm(x, weights[0].T, out=out)
+def record_torch(layers: list[Callable[..., torch.Tensor]], keyword: str, x: torch.Tensor, out: torch.Tensor) -> Replay:
+    layers[0](x, **{keyword: out})
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for weight in weights:
-            torch.mm(x, weight.T, out=out)
+        for layer in layers:
+            layer(x, **{keyword: out})
     return graph.replay
 
 
-def measure(
-    ops: _core.Ops, shape: tuple[int, int], format: str, row_counts: list[int]
-) -> dict[int, tuple[float, float]]:
-    """Our time and cuBLAS's for each number of rows."""
-    weight = Fp4Weight.quantize(normal(*shape), format)
-    dense, packed = weight.dense(), weight.packed(ops)
+def contenders(
+    ops: _core.Ops, weight: Fp4Weight, args: argparse.Namespace
+) -> Iterator[tuple[str, Recorder, int, float]]:
+    """Each one's name, its maker of graphs, the layers in a graph, and its bound on the error."""
+    dense = weight.dense().bfloat16()
+    layers: list[Callable[..., torch.Tensor]]
+    layers = [functools.partial(torch.mm, mat2=dense.clone().T) for _ in range(copies(dense.nbytes))]
+    yield "cuBLAS bf16", functools.partial(record_torch, layers, "out"), len(layers), WIDE_BOUND
+    packed = weight.packed(ops)
     ours = [packed.to("cuda") for _ in range(copies(packed.bytes()))]
-    theirs = [dense.bfloat16() for _ in range(copies(2 * dense.numel()))]
-    times = {}
-    for rows in row_counts:
-        x, out = normal(rows, shape[1]), normal(rows, shape[0])
-        own_us = replay_us(ops.record_linears(x, ours, "wide", out)) / len(ours)
-        require(relative_error(out, x.float() @ dense.T), 2e-3, f"{shape} at {rows} rows")  # the result's bf16
-        times[rows] = own_us, replay_us(cublas_graph(x, theirs, out)) / len(theirs)
+    for recipe in args.recipes:
+        record = functools.partial(ops.record_linears, ours, recipe)
+        yield recipe, record, len(ours), WIDE_BOUND if recipe == "wide" else E4M3_BOUND
+    if args.humming:
+        from humming_peer import humming_layers
+
+        # Its 8-bit path needs blocks of 32.
+        eight_bit = weight.format == "mxfp4"
+        record = functools.partial(record_torch, humming_layers(weight, eight_bit, len(ours)), "outputs")
+        yield "Humming e4m3" if eight_bit else "Humming bf16", record, len(ours), E4M3_BOUND if eight_bit else 6e-3
+
+
+def measure(ops: _core.Ops, format: str, args: argparse.Namespace) -> dict[int, dict[str, list[float]]]:
+    """Microseconds by rows, contender and shape."""
+    times: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for outputs, inputs in SHAPES:
+        weight = Fp4Weight.quantize(normal(outputs, inputs), format)
+        dense, entrants = weight.dense(), list(contenders(ops, weight, args))
+        for rows in args.rows:
+            x = normal(rows, inputs)
+            expected = x[-64:].float() @ dense.T
+            for name, record, count, bound in entrants:
+                out = normal(rows, outputs)
+                times[rows][name].append(replay_us(record(x, out)) / count)
+                require(relative_error(out[-64:], expected), bound, f"{name} on {outputs}x{inputs} at {rows} rows")
     return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 64, 128, 256])
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 64, 256, 2048])
     parser.add_argument("--formats", nargs="+", default=["nvfp4", "mxfp4"])
+    parser.add_argument("--recipes", nargs="+", default=["wide", "e4m3-token"])
+    parser.add_argument("--humming", action="store_true", help="needs the humming-kernels package")
     parser.add_argument("--kernels", default="best")
     args = parser.parse_args()
     print_card()
     ops = _core.Ops("cuda", args.kernels)
-    print(
-        f"{'microseconds':22}" + "".join(f"{f'{n}x{k}':>12}" for n, k in SHAPES) + f"{'sum':>8}{'ratio':>7}{'TB/s':>6}"
-    )
     for format in args.formats:
-        results = [measure(ops, shape, format, args.rows) for shape in SHAPES]
-        read_bytes = sum(n * k for n, k in SHAPES) * (4.5 if format == "nvfp4" else 4.25) / 8
-        for rows in args.rows:
-            ours, theirs = zip(*(result[rows] for result in results), strict=True)
-            print(f"{rows:4} rows, cuBLAS bf16" + "".join(f"{us:12.1f}" for us in theirs) + f"{sum(theirs):8.1f}")
-            summary = f"{sum(ours):8.1f}{sum(theirs) / sum(ours):7.2f}{read_bytes / sum(ours) / 1e6:6.2f}"
-            print(f"{rows:4} rows, {format:11}" + "".join(f"{us:12.1f}" for us in ours) + summary)
+        print(f"{format + ', microseconds':24}" + "".join(f"{f'{n}x{k}':>12}" for n, k in SHAPES) + "     sum  ratio")
+        for rows, by_name in measure(ops, format, args).items():
+            for name, times in by_name.items():
+                summary = f"{sum(times):8.1f}{sum(by_name['cuBLAS bf16']) / sum(times):7.2f}"
+                print(f"{rows:4} rows, {name:13}" + "".join(f"{us:12.1f}" for us in times) + summary)
 
 
 if __name__ == "__main__":

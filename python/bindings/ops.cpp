@@ -23,12 +23,13 @@ QuantMatrix pack(Context& ctx, const std::string& format, const Tensor& codes, c
 }
 
 void linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const std::string& recipe, const Tensor& out) {
-  const InputForm form{recipe == name_of(Recipe::wide) ? Recipe::wide : parse_eight_bit_recipe(recipe)};
+  const InputForm form{.recipe = recipe == name_of(Recipe::wide) ? Recipe::wide : parse_eight_bit_recipe(recipe),
+                       .any_order = true};
   ops::linear(ctx, ops::prepare(ctx, RowSource::plain(x), form), w, {}, out);
 }
 
-std::function<void()> record_linears(Context& ctx, const Tensor& x, const std::vector<QuantMatrix>& weights,
-                                     const std::string& recipe, const Tensor& out) {
+std::function<void()> record_linears(Context& ctx, const std::vector<QuantMatrix>& weights, const std::string& recipe,
+                                     const Tensor& x, const Tensor& out) {
   return ctx.record([=, &ctx] {
     for (const QuantMatrix& w : weights) linear(ctx, x, w, recipe, out);
   });

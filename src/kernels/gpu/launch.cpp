@@ -1,6 +1,7 @@
 #include "kernels/gpu/launch.h"
 
 #include <array>
+#include <map>
 #include <unordered_map>
 
 #include "core/cuda_check.h"
@@ -11,6 +12,7 @@ namespace {
 struct KernelFacts {
   bool has_hopper_code = false;
   int shared_limit_bytes = 0;
+  std::map<std::array<int, 3>, int> resident_clusters{};  ///< by threads, shared bytes and cluster size
 };
 
 struct KnownKernels {
@@ -27,11 +29,9 @@ KernelFacts& facts_of(Context& ctx, const void* kernel) {
   return known[kernel] = {attributes.ptxVersion >= 90, attributes.maxDynamicSharedSizeBytes};
 }
 
-}  // namespace
-
-bool has_hopper_code(Context& ctx, const void* kernel) { return facts_of(ctx, kernel).has_hopper_code; }
-
-void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args) {
+/// Calls `use` with CUDA's description of the launch.
+template <class Use>
+void configure(Context& ctx, const void* kernel, const Grid& grid, const Use& use) {
   constexpr int64_t kMostBlocksYZ = 65535;
   require(grid.blocks_x <= INT32_MAX && grid.blocks_y <= kMostBlocksYZ && grid.blocks_z <= kMostBlocksYZ,
           "the operands are too large for one GPU launch: ", Shape{grid.blocks_x, grid.blocks_y, grid.blocks_z},
@@ -56,8 +56,29 @@ void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const voi
   config.stream = gpu::native(ctx.stream());
   config.attrs = attributes.data();
   config.numAttrs = !facts.has_hopper_code ? 0 : grid.cluster_x > 1 ? 2 : 1;
-  void* pointer = const_cast<void*>(args);
-  gpu::check(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
+  use(config);
+}
+
+}  // namespace
+
+bool has_hopper_code(Context& ctx, const void* kernel) { return facts_of(ctx, kernel).has_hopper_code; }
+
+int resident_clusters(Context& ctx, const void* kernel, const Grid& grid) {
+  int& count = facts_of(ctx, kernel).resident_clusters[{grid.threads, grid.shared_bytes, grid.cluster_x}];
+  if (count > 0) return count;
+  configure(ctx, kernel, grid, [&](cudaLaunchConfig_t config) {
+    ++config.attrs;
+    config.numAttrs = 1;
+    gpu::check(cudaOccupancyMaxActiveClusters(&count, kernel, &config), "sizing a launch");
+  });
+  return count;
+}
+
+void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args) {
+  configure(ctx, kernel, grid, [&](const cudaLaunchConfig_t& config) {
+    void* pointer = const_cast<void*>(args);
+    gpu::check(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
+  });
 }
 
 }  // namespace halfbyte::kernels

@@ -18,6 +18,9 @@ struct Grid {
 /// True if `kernel` was compiled for sm_90 or later, and so has clusters and can start early.
 bool has_hopper_code(Context& ctx, const void* kernel);
 
+/// How many of this grid's clusters the card holds at once.
+int resident_clusters(Context& ctx, const void* kernel, const Grid& grid);
+
 void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args);
 
 /// Queues `kernel` on the context's stream. It must call `await_earlier_kernels`.

@@ -183,6 +183,48 @@ TEST_P(LinearOp, ReadsAndWritesColumnSlicesAndLeavesTheRestAlone) {
   }
 }
 
+// Rows for each of Hopper's tiles, and widths that leave tiles whole, cut them evenly, and cut them unevenly.
+TEST_P(LinearOp, E4m3ProductsMatchForAnyPartitionsAndOrder) {
+  if (!device().is_gpu()) GTEST_SKIP() << "the sizes are chosen to fill a GPU";
+  for (const Shape& size : {Shape{1, 40000, 320}, Shape{13, 1090, 4160}, Shape{29, 19000, 768}, Shape{61, 550, 2048},
+                            Shape{130, 420, 3072}, Shape{250, 2600, 1024}, Shape{700, 354, 2304}}) {
+    const Format format = size[0] % 4 == 1 ? Format::nvfp4 : Format::mxfp4;
+    const QuantMatrix w = random_matrix(format, size[1], size[2]);
+    const Tensor copies = random_normal({3 * size[0], size[2]}, DType::bf16);
+    const Epilogue epilogue{.bias = random_normal({size[1]}),
+                            .residual = {random_normal({size[0], size[1]}, DType::bf16)}};
+    const auto product = [&](Context& context, bool any_order) {
+      const Device place = context.device();
+      Prepared x = ops::prepare(context, RowSource::plain(copies.to(place)),
+                                {.recipe = Recipe::e4m3_token, .any_order = any_order});
+      x.rows = size[0];
+      x.partitions = {3, {288, 320, size[1]}};
+      return ops::linear(context, x, w.to(place), move_to(epilogue, place)).to(Device::cpu());
+    };
+    const Tensor y = product(ctx(), true);
+    EXPECT_LE(relative_error(y, product(reference(), false)), tolerance(DType::bf16, Recipe::e4m3_token)) << cat(size);
+    EXPECT_TRUE(same_bits(y, product(ctx(), false))) << cat(size);
+  }
+}
+
+// With one-hot rows each result is one weight, so nothing may differ.
+TEST_P(LinearOp, E4m3WeightsAreExactForEveryCodeAndScale) {
+  constexpr int64_t kCols = 64;
+  const Tensor x = Tensor::zeros({kCols, kCols}, DType::f32);
+  for (int64_t k = 0; k < kCols; ++k) x.row<float>(k)[k] = 448;
+  const Prepared rows = ops::prepare(reference(), RowSource::plain(x.to(DType::bf16)), {Recipe::e4m3_token});
+  for (const Format format : {Format::nvfp4, Format::mxfp4}) {
+    Fp4Rows stored = random_matrix(format, 254, kCols).unpack(reference().threads());
+    for (int64_t n = 0; n < stored.codes.rows(); ++n) {
+      auto* scales = stored.block_scales.row<uint8_t>(n);
+      scales[0] = format == Format::nvfp4 ? n % 127 + n / 127 * 128 : 110 + n % 30;
+      scales[1] = format == Format::nvfp4 ? n * 7 % 127 : 110 + n / 9;
+      stored.global_scales.data<float>()[n] = 1;
+    }
+    EXPECT_EQ(error(rows, QuantMatrix::pack(stored, reference().threads())), 0) << name_of(format);
+  }
+}
+
 // Enough tiles that every multiprocessor takes several, and enough depth that every pipeline wraps around.
 TEST_P(LinearOp, LargeProductsMatchOnSampledRows) {
   if (!device().is_gpu()) GTEST_SKIP() << "the size is chosen to fill a GPU";

@@ -51,6 +51,18 @@ class Generic : public Kernels {
 
 namespace generic {
 
+/// `Generic::prepare` for a source with one operand and a form without rotations.
+void produce_rows(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out);
+
+/// The same for a source with two operands. Returns false, having done nothing, for a form that takes two steps.
+bool try_gated_rows(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out);
+
+/// out: f32 or bf16 [partitions * rows, cols]
+void turn_pairs(Context& ctx, const Tensor& x, const Rotations& rotations, const Tensor& out);
+
+/// x, copied unless it has that order already.
+Prepared in_order(Context& ctx, Prepared x, bool interleaved);
+
 /// The int8-hadamard case of `Generic::expand`.
 DenseOperand expand_rotated(Context& ctx, const QuantMatrix& w);
 

@@ -36,7 +36,7 @@ class ProducedRow {
   __device__ Chunk load(int col) const { return col < args_.cols ? typed(args_.x).load_chunk(row_, col) : Chunk{}; }
   __device__ bool needs_squares() const { return args_.kind == RowSource::Kind::norm; }
   __device__ void measure(float squares) {
-    inverse_rms_ = 1 / sqrtf(reduce_block<Sum>(squares) / args_.cols + args_.eps);
+    inverse_rms_ = inverse_rms(reduce_block<Sum>(squares), args_.cols, args_.eps);
   }
   __device__ void finish(const SinkArgs& /*sink*/) const {}
 
@@ -118,11 +118,11 @@ __global__ void produce_ragged_rows(const RaggedArgs args) {
   float squares = 0;
   for (int col = threadIdx.x; col < source.cols; col += blockDim.x)
     squares = fmaf(x.load(row, col), x.load(row, col), squares);
-  const float inverse_rms = 1 / sqrtf(reduce_block<Sum>(squares) / source.cols + source.eps);
+  const float factor = inverse_rms(reduce_block<Sum>(squares), source.cols, source.eps);
   for (int col = threadIdx.x; col < source.cols; col += blockDim.x) {
     float value = x.load(row, col);
     if (source.kind == RowSource::Kind::swiglu) value = swiglu(value, x.load(row, source.cols + col), x);
-    if (source.kind == RowSource::Kind::norm) value = normalize(value, inverse_rms, source.gain[col], x);
+    if (source.kind == RowSource::Kind::norm) value = normalize(value, factor, source.gain[col], x);
     if (source.scale)
       value = modulate(value, source.scale.load(source.table_rows[row], col),
                        source.shift.load(source.table_rows[row], col), x);
@@ -133,8 +133,13 @@ __global__ void produce_ragged_rows(const RaggedArgs args) {
 
 template <class Source>
 void quantize(Context& ctx, const ProducerArgs& source, const InputForm& form, const Prepared& out) {
-  SinkArgs sink{out.values, out.block_scales, out.row_scales.data<float>(),
-                static_cast<int>(padded_cols(out.recipe, out.cols)), form.global_scale};
+  SinkArgs sink{out.values,
+                out.block_scales,
+                out.row_scales.data<float>(),
+                static_cast<int>(padded_cols(out.recipe, out.cols)),
+                form.global_scale,
+                nullptr,
+                out.interleaved};
   Tensor tensor_amax;
   if (out.recipe == Recipe::nvfp4 && form.global_scale == 0) {
     tensor_amax = ctx.empty({1}, DType::f32);
@@ -161,7 +166,7 @@ void quantize(Context& ctx, const ProducerArgs& source, const InputForm& form, c
 
 }  // namespace
 
-void Generic::prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const {
+void generic::produce_rows(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) {
   const bool is_ragged = out.cols % kChunk != 0 || (out.recipe == Recipe::wide && !is_aligned(out.values));
   const auto readable = [&](const Tensor& tensor) { return is_ragged ? tensor : aligned(ctx, tensor); };
   const Tensor x = readable(source.x);

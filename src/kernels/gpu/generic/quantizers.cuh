@@ -19,7 +19,23 @@ struct SinkArgs {
   int cols;            ///< with the recipe's padding
   float global_scale;  ///< nvfp4: the stored scale, or 0 to use `tensor_amax`
   float* tensor_amax;
+  bool interleaved;
 };
+
+__device__ __forceinline__ float inverse_rms(float squares, int count, float eps) {
+  return 1 / sqrtf(squares / count + eps);
+}
+
+/// A head's sum of squares is a balanced tree over these, whether a thread holds 4 of its columns or 16.
+__device__ __forceinline__ float squares_of_four(const float* x) {
+  return fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0])));
+}
+
+__device__ __forceinline__ Chunk add(Chunk a, const Chunk& b) {
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) a[i] += b[i];
+  return a;
+}
 
 /// What a sink need not define. The whole block calls `transform` and `store`, also for chunks past the row's end.
 struct SinkDefaults {
@@ -78,10 +94,23 @@ struct E4m3Sink : SinkDefaults {
   static constexpr bool kNeedsRowAmax = true;
 
   __device__ static void store(const SinkArgs& args, int64_t row, int col, const Chunk& chunk, float amax) {
-    if (col >= args.cols) return;
     const E4m3Scale scale(amax);
-    *reinterpret_cast<uint4*>(args.values.at<uint8_t>(row, col)) = encode_e4m3_chunk(chunk, scale.inverse);
+    uint4 codes = encode_e4m3_chunk(chunk, scale.inverse);
+    if (args.interleaved) {
+      // Four lanes transpose their words.
+      exchange(codes.x, codes.y, 1), exchange(codes.z, codes.w, 1);
+      exchange(codes.x, codes.z, 2), exchange(codes.y, codes.w, 2);
+    }
+    if (col < args.cols) *reinterpret_cast<uint4*>(args.values.at<uint8_t>(row, col)) = codes;
     if (col == 0) args.row_scales[row] = scale.scale;
+  }
+
+  /// The lower of two lanes swaps its `second` for the upper's `first`.
+  __device__ __forceinline__ static void exchange(uint32_t& first, uint32_t& second, int lane_mask) {
+    const bool is_upper = (threadIdx.x & lane_mask) != 0;
+    const uint32_t received = shuffle_xor(is_upper ? first : second, lane_mask);
+    first = is_upper ? received : first;
+    second = is_upper ? second : received;
   }
 };
 
@@ -121,6 +150,11 @@ struct QuantizeArgs {
 
 constexpr int kMostQuantizerThreads = 1024;
 constexpr int kChunksPerThread = 2;
+
+HB_HD constexpr int quantizer_threads(int cols) {
+  constexpr int kWarpCols = kChunksPerThread * kChunk * kWarpSize;
+  return (cols + kWarpCols - 1) / kWarpCols * kWarpSize;
+}
 
 // A `Source` is made for one row. `load` gives a chunk as stored, or zeros past the row's end; the whole block hands
 // `measure` each thread's sum of their squares if it `needs_squares`; and `produce` finishes a loaded chunk.
@@ -180,7 +214,7 @@ __global__ void __launch_bounds__(kMostQuantizerThreads)
 
 template <class Source, class Sink>
 void launch_quantizer(Context& ctx, int64_t rows, const typename Source::Args& source, const SinkArgs& sink) {
-  const auto threads = static_cast<int>(round_up(ceil_div(sink.cols, kChunksPerThread * kChunk), kWarpSize));
+  const int threads = quantizer_threads(sink.cols);
   launch(ctx, threads <= kMostQuantizerThreads ? quantize_rows<Source, Sink> : quantize_long_rows<Source, Sink>,
          {.blocks_x = rows, .threads = std::min(threads, kMostQuantizerThreads)}, QuantizeArgs<Source>{source, sink});
 }

@@ -33,6 +33,9 @@ __device__ __forceinline__ void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+/// The first half of `await_earlier_kernels`, for threads that read only weights.
+__device__ __forceinline__ void let_later_kernels_start() { cudaTriggerProgrammaticLaunchCompletion(); }
+
 /// Orders no memory access, and so waits for none.
 __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
@@ -118,8 +121,9 @@ struct Ring {
   Barrier filled[kStages];
   Barrier drained[kStages];
 
-  __device__ void init(int maths_warps) {
-    for (int stage = 0; stage < kStages; ++stage) filled[stage].init(1), drained[stage].init(maths_warps * kCluster);
+  __device__ void init(int maths_warps, int loaders = 1) {
+    for (int stage = 0; stage < kStages; ++stage)
+      filled[stage].init(loaders), drained[stage].init(maths_warps * kCluster);
   }
   /// For the loader: waits for the stage to be free, and gives the barrier that its loads complete.
   __device__ Barrier& claim(const Cursor<kStages>& cursor, int bytes) {
@@ -148,6 +152,46 @@ __device__ __forceinline__ void load_box(void* shared, const CUtensorMap& map, i
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, "
         "{%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
         "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)), "h"(uint16_t{(1 << kBlocks) - 1})
+        : "memory");
+  }
+}
+
+/// What L2 does with the lines that a load brings.
+constexpr uint64_t kEvictNormally = 0x1000000000000000;
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
+/// Loads a box of a `make_lined_map`.
+__device__ __forceinline__ void load_lines(void* shared, const CUtensorMap& map, int byte, int line, int row,
+                                           Barrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(byte), "r"(line), "r"(row), "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// Writes one word or four to the twin of `shared` in `block` of the cluster, and counts them at its `barrier`.
+template <int kWords>
+__device__ __forceinline__ void store_in(int block, void* shared, const uint32_t (&words)[kWords], Barrier& barrier) {
+  static_assert(kWords == 1 || kWords == 4);
+  const auto twin = [block](const void* own) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(block));
+    return address;
+  };
+  if constexpr (kWords == 1) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %2, [%1];" ::"r"(twin(shared)),
+                 "r"(twin(&barrier)), "r"(words[0])
+                 : "memory");
+  } else {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+            twin(shared)),
+        "r"(twin(&barrier)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
         : "memory");
   }
 }

@@ -3,6 +3,7 @@
 #include "core/scalar.h"
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/sm80/cublas.h"
+#include "kernels/recipes.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -27,17 +28,51 @@ bool has_own_attention(const Heads& heads) {
   return heads.q.dtype() == DType::bf16 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
 }
 
+bool has_aligned_pairs(const Tensor& matrix) {
+  return reinterpret_cast<uintptr_t>(matrix.data()) % (2 * element_bytes(matrix.dtype())) == 0 &&
+         matrix.row_stride() % 2 == 0;
+}
+
+bool can_interleave(const Prepared& x) {
+  return x.recipe == Recipe::e4m3_token && x.dtype == DType::bf16 && x.cols % kInterleavedGroup == 0;
+}
+
+// It must not depend on what follows the product, or fusing that would change the order of the sums.
+bool takes_packed_gemm(const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
+  return can_interleave(x) && w.rows % 2 == 0 && !epilogue.branch_input && is_aligned(x.values);
+}
+
 }  // namespace
 
+void Sm90::prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const {
+  if (sm90::can_rotate_rows(source, form, out)) return sm90::rotate_rows(ctx, source, form, out);
+  Sm80::prepare(ctx, source, form, out);
+}
+
+bool Sm90::interleaves(const Prepared& x) const { return can_interleave(x); }
+
+bool Sm90::joins_partitions(Context& /*ctx*/, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
+  return takes_packed_gemm(x, w, epilogue);
+}
+
 void Sm90::linear(Context& ctx, const Product& product) const {
-  const auto& [x, w, epilogue, out] = product;
+  const auto& [given, w, epilogue, out] = product;
+  const Prepared x = generic::in_order(ctx, given, takes_packed_gemm(given, w, epilogue));
+  if (x.interleaved) {
+    const Tensor target = has_aligned_pairs(out) ? out : ctx.empty(out.shape(), out.dtype());
+    sm90::packed_gemm(ctx, {x, w, epilogue, target});
+    if (target.data() != out.data()) ctx.copy(target, out);
+    return;
+  }
   const bool keeps_e4m3 = x.recipe == Recipe::e4m3_token && !reads_packed(x, w) && x.dtype == DType::bf16 &&
                           tma_can_reach(epilogue, w.rows) && tma_can_write(out);
-  if (keeps_e4m3) return linear_expanded(ctx, product, DType::e4m3);
-  Sm80::linear(ctx, product);
+  if (keeps_e4m3) return linear_expanded(ctx, {x, w, epilogue, out}, DType::e4m3);
+  Sm80::linear(ctx, {x, w, epilogue, out});
 }
 
 bool Sm90::fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
+  if (takes_packed_gemm(x, w, epilogue))
+    return !epilogue.swiglu && !epilogue.residual.gate && has_aligned_pairs(epilogue.residual.base);
   if (reads_packed(x, w)) return Sm80::fuses(ctx, x, w, epilogue);
   const DType operand = operand_dtype(x);
   return x.dtype == DType::bf16 && tma_can_reach(epilogue, w.rows) && w.rows <= outputs_per_expansion(x, operand) &&

@@ -7,6 +7,9 @@ namespace halfbyte::kernels {
 /// Hopper's own kernels: warp-specialised, fed by TMA, on `wgmma`.
 class Sm90 : public Sm80 {
  public:
+  void prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const override;
+  bool interleaves(const Prepared& x) const override;
+  bool joins_partitions(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const override;
   void linear(Context& ctx, const Product& product) const override;
   bool fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const override;
   void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
@@ -31,6 +34,14 @@ HB_HD constexpr int key_slot(int key) { return key / 16 * 16 + key % 8 / 2 * 4 +
 
 /// `Generic::dense_product` for bf16, i8 or e4m3 operands and a bf16 result. Every matrix is aligned.
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
+
+/// A product of interleaved E4M3 rows, of any partitions, with an even number of packed FP4 rows. Its epilogue has at
+/// most a bias and a residual without a gate. Pairs of results and of the residual are aligned.
+void packed_gemm(Context& ctx, const Product& product);
+
+/// `Kernels::prepare` with rotations, in one launch.
+void rotate_rows(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out);
+bool can_rotate_rows(const RowSource& source, const InputForm& form, const Prepared& out);
 
 /// One of q, k and v as the attention kernel reads it. A head starts `head_rows` rows and `head_bytes` bytes after
 /// the one before, so heads may lie side by side or one after another.

@@ -13,4 +13,12 @@ constexpr int kBoxBytes = 128;
 /// do nothing. An absent tensor gives a map that must not be used.
 CUtensorMap make_tensor_map(const Tensor& matrix, int box_rows);
 
+/// Describes a matrix whose long rows are each cut into lines. A box is a part of several rows: whole lines of
+/// `kBoxBytes`, which are swizzled, or `box_bytes` of one longer line.
+struct LinedBox {
+  int64_t line_bytes;
+  int box_bytes, box_lines, box_rows;
+};
+CUtensorMap make_lined_map(const Tensor& matrix, const LinedBox& box);
+
 }  // namespace halfbyte::kernels::sm90

@@ -57,21 +57,16 @@ __device__ __forceinline__ void await_mmas() {
 #define HB_SUMS_32(c, i) HB_SUMS_16(c, i), HB_SUMS_16(c, (i) + 16)
 #define HB_SUMS_64(c, i) HB_SUMS_32(c, i), HB_SUMS_32(c, (i) + 32)
 #define HB_SUMS_128(c, i) HB_SUMS_64(c, i), HB_SUMS_64(c, (i) + 64)
-#define HB_NAMES_32                                                        \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define HB_NAMES_64                                                                  \
-  HB_NAMES_32                                                                        \
-  ", "                                                                               \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define HB_NAMES_128                                                                             \
-  HB_NAMES_64                                                                                    \
-  ", "                                                                                           \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define HB_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define HB_NAMES_32 HB_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define HB_NAMES_48 HB_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define HB_NAMES_64 HB_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define HB_NAMES_80 HB_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define HB_NAMES_96 HB_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define HB_NAMES_112 \
+  HB_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define HB_NAMES_128 \
+  HB_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define HB_WGMMA(kind, sums, operands, adds, flags)                                                                  \
   "{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\nwgmma.mma_async.sync.aligned." kind " {" sums "}, " operands \
   ", adds" flags ";\n}"
@@ -151,13 +146,43 @@ __device__ __forceinline__ void mma_e4m3(Sums<float, 8>& d, const uint32_t (&a)[
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
+__device__ __forceinline__ void mma_e4m3(Sums<float, 16>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(
+      HB_WGMMA("m64n16k32.f32.e4m3.e4m3", "%0, %1, %2, %3, %4, %5, %6, %7", "{%8, %9, %10, %11}, %12", "%13", ", 1, 1")
+      : HB_SUMS_4("+f", 0), HB_SUMS_4("+f", 4)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
+__device__ __forceinline__ void mma_e4m3(Sums<float, 32>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n32k32.f32.e4m3.e4m3", HB_NAMES_16, "{%16, %17, %18, %19}, %20", "%21", ", 1, 1")
+               : HB_SUMS_16("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
+__device__ __forceinline__ void mma_e4m3(Sums<float, 64>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n64k32.f32.e4m3.e4m3", HB_NAMES_32, "{%32, %33, %34, %35}, %36", "%37", ", 1, 1")
+               : HB_SUMS_32("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
+__device__ __forceinline__ void mma_e4m3(Sums<float, 192>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n192k32.f32.e4m3.e4m3", HB_NAMES_96, "{%96, %97, %98, %99}, %100", "%101", ", 1, 1")
+               : HB_SUMS_64("+f", 0), HB_SUMS_32("+f", 64)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
 #undef HB_SUMS_4
 #undef HB_SUMS_16
 #undef HB_SUMS_32
 #undef HB_SUMS_64
 #undef HB_SUMS_128
+#undef HB_NAMES_16
 #undef HB_NAMES_32
+#undef HB_NAMES_48
 #undef HB_NAMES_64
+#undef HB_NAMES_80
+#undef HB_NAMES_96
+#undef HB_NAMES_112
 #undef HB_NAMES_128
 #undef HB_WGMMA
 
