@@ -16,10 +16,10 @@ constexpr int64_t kPieceBytes = int64_t{192} << 20;
 
 Tensor kernel_matrix(const Tensor& kernel, ThreadPool& threads, int64_t skipped_taps) {
   const int64_t inputs = kernel.dim(1), taps = kernel.cols() / inputs;
-  HB_ASSERT(kernel.dtype() == DType::f32 && skipped_taps < taps);
+  HB_ASSERT(skipped_taps < taps);
   Tensor matrix = Tensor::empty({kernel.rows(), (taps - skipped_taps) * inputs}, DType::f32);
   threads.run(kernel.rows(), [&](int64_t output, int /*worker*/) {
-    const float* source = kernel.row<float>(output);
+    const std::vector<float> source = kernel.slice_rows(output, output + 1).floats();
     auto* target = matrix.row<float>(output);
     for (int64_t tap = skipped_taps; tap < taps; ++tap) {
       for (int64_t input = 0; input < inputs; ++input) *target++ = source[input * taps + tap];

@@ -9,7 +9,7 @@ namespace halfbyte::nn {
 constexpr int64_t kConvolutionScratchBytes = int64_t{288} << 20;
 
 /// A convolution's weights as the matrix that `convolve` multiplies by: f32 [outputs, taps * inputs].
-/// kernel: host f32 [outputs, inputs, taps...], of whose taps the first `skipped_taps` are left out
+/// kernel: host floats [outputs, inputs, taps...], of whose taps the first `skipped_taps` are left out
 Tensor kernel_matrix(const Tensor& kernel, ThreadPool& threads, int64_t skipped_taps = 0);
 
 /// A transposed convolution that multiplies the length by `stride` is an ordinary one with `stride` times the outputs,

@@ -105,7 +105,7 @@ Tensor read_vector(const io::Checkpoint& checkpoint, const std::string& name) {
 
 Tensor read_kernel(const io::Checkpoint& checkpoint, const std::string& layer, ThreadPool& threads) {
   const std::string name = layer + ".weight";
-  if (checkpoint.has(name)) return checkpoint.tensor(name).to(DType::f32);
+  if (checkpoint.has(name)) return checkpoint.tensor(name);
   Tensor kernel = checkpoint.floats(name + "_v", checkpoint.shape(name + "_v"));
   nn::set_row_lengths(kernel, read_vector(checkpoint, name + "_g"), threads);
   return kernel;

@@ -46,7 +46,7 @@ class Settings {
 /// A float tensor as a host f32 vector, whatever its shape.
 Tensor read_vector(const io::Checkpoint& checkpoint, const std::string& name);
 
-/// The weights of the convolution `layer` in f32, with any weight normalisation applied.
+/// The weights of the convolution `layer`: as stored, or in f32 after their weight normalisation.
 Tensor read_kernel(const io::Checkpoint& checkpoint, const std::string& layer, ThreadPool& threads);
 
 /// That convolution as `nn::convolve` takes it, on the host. `skipped_taps` is `nn::kernel_matrix`'s.

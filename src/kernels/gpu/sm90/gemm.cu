@@ -33,7 +33,7 @@ struct Stage {
 struct SharedStorage {
   Stage stages[kStages];
   Box<16> slabs[kMathsWarps][2];
-  float2 w_scales[kMathsGroups][kOutputs / 2];
+  float2 output_pairs[kMathsGroups][kOutputs / 2];  ///< the weights' scales, and then the biases
   Ring<kStages, kCluster> ring;
 };
 static_assert(sizeof(SharedStorage) <= kMostSharedBytes);
@@ -187,8 +187,8 @@ class Finisher {
         lane_(threadIdx.x % kWarpSize),
         warp_(threadIdx.x / kWarpSize),
         first_row_(tile.row + warp_ * 16) {
-    const int col = threadIdx.x % kWarpgroupSize * 2;
-    w_scales_ = make_float2(epilogue_.w_scales[weight_row(col)], epilogue_.w_scales[weight_row(col + 1)]);
+    w_scales_ = own_pair(epilogue_.w_scales);
+    if (epilogue_.bias != nullptr) biases_ = own_pair(epilogue_.bias);
 #pragma unroll
     for (int h = 0; h < 2; ++h)
       x_scales_[h] = epilogue_.x_scales != nullptr ? epilogue_.x_scales[row(lane_ / 4 + 8 * h)] : 1;
@@ -199,10 +199,7 @@ class Finisher {
   }
 
   __device__ __forceinline__ void scale(Outputs& y) const {
-    float2* w_scales = shared_.w_scales[group_];
-    sync_named(1 + group_, kWarpgroupSize);
-    w_scales[threadIdx.x % kWarpgroupSize] = w_scales_;
-    sync_named(1 + group_, kWarpgroupSize);
+    const float2* w_scales = share(w_scales_);
 #pragma unroll
     for (int i = 0; i < y.kSize; i += 2) {
       const float2 pair = w_scales[i / 4 * 4 + lane_ % 4];
@@ -213,8 +210,12 @@ class Finisher {
 
   __device__ __forceinline__ void store(Outputs& y) const {
     if (epilogue_.bias != nullptr) {
+      const float2* biases = share(biases_);
 #pragma unroll
-      for (int i = 0; i < y.kSize; ++i) y[i] += epilogue_.bias[weight_row(i / 4 * 8 + lane_ % 4 * 2 + i % 2)];
+      for (int i = 0; i < y.kSize; i += 2) {
+        const float2 pair = biases[i / 4 * 4 + lane_ % 4];
+        y[i] += pair.x, y[i + 1] += pair.y;
+      }
     }
     uint32_t pairs[kOutputs / 4];
 #pragma unroll
@@ -235,6 +236,19 @@ class Finisher {
   }
   __device__ int out_col(int slab, int piece) const {
     return min(tile_.out_col + slab * kSlabCols + piece * 8, args_.outputs - 8);
+  }
+
+  /// Each thread loads the values of two outputs, and the warpgroup then shares them.
+  __device__ __forceinline__ float2 own_pair(const float* values) const {
+    const int col = threadIdx.x % kWarpgroupSize * 2;
+    return make_float2(values[weight_row(col)], values[weight_row(col + 1)]);
+  }
+  __device__ __forceinline__ const float2* share(float2 own) const {
+    float2* pairs = shared_.output_pairs[group_];
+    sync_named(1 + group_, kWarpgroupSize);
+    pairs[threadIdx.x % kWarpgroupSize] = own;
+    sync_named(1 + group_, kWarpgroupSize);
+    return pairs;
   }
 
   __device__ __forceinline__ Box<16>& fill(const Pairs& pairs, int slab) const {
@@ -310,7 +324,7 @@ class Finisher {
   const Tile& tile_;
   int group_, lane_, warp_, first_row_;
   int table_row_ = 0;
-  float2 w_scales_;
+  float2 w_scales_, biases_{};
   float x_scales_[2];
 };
 
