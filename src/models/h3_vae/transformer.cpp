@@ -19,30 +19,45 @@ namespace {
 
 using Runs = std::vector<h3::RowRun>;
 
-/// The runs of a fused layer's rows that, joined, give all of q, then k, then v.
-Runs banded_runs(const VideoConfig& config) {
+/// A stored layer, with its rows in the order of `runs`.
+struct Part {
+  std::string name;
   Runs runs;
+};
+
+/// The layers that, side by side, give all of q, then k, then v. In q and k, half of the channels that RoPE leaves
+/// alone follow each half of those that it turns. The scores are the same, and RoPE then spans a head, as tuned kernels
+/// want.
+std::vector<Part> qkv_parts(const VideoConfig& config, const std::string& block,
+                            const std::vector<std::string>& names) {
+  const int64_t pairs = config.rope_pairs, middle = pairs + config.head_dim / 2;
+  const Runs turned{{0, pairs}, {2 * pairs, middle}, {pairs, 2 * pairs}, {middle, config.head_dim}};
+  const bool is_fused = names.size() == 1;
+  std::vector<Part> parts;
   for (int64_t band = 0; band < 3; ++band) {
-    for (int64_t head = 0; head < config.heads; ++head)
-      runs.push_back({(3 * head + band) * config.head_dim, (3 * head + band + 1) * config.head_dim});
+    if (band == 0 || !is_fused) parts.push_back({block + names[band], {}});
+    for (int64_t head = 0; head < config.heads; ++head) {
+      const int64_t first = (is_fused ? 3 * head + band : head) * config.head_dim;
+      for (const auto& [begin, end] : band < 2 ? turned : Runs{{0, config.head_dim}}) {
+        if (begin < end) parts.back().runs.push_back({first + begin, first + end});
+      }
+    }
   }
-  return runs;
+  return parts;
 }
 
-/// Products in bf16 would round wider weights on every call; products in f32 take them as they are.
-DType kept_dtype(DType stored, DType activations) { return activations == DType::bf16 ? activations : stored; }
-
-/// Dense parts joined into one matrix, each with its rows in the order of `runs`. The device reorders and rounds them.
-QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& parts, const Runs& runs, DType dtype) {
-  const QuantMatrix& first = parts[0].matrix;
-  const bool is_ready = parts.size() == 1 && runs.size() == 1 && first.codes.dtype() == dtype;
+/// Dense layers of one shape as one matrix of `dtype`. The device reorders and rounds them.
+QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& layers, const std::vector<Part>& parts,
+                       DType dtype) {
+  const QuantMatrix& first = layers[0].matrix;
+  const bool is_ready = parts.size() == 1 && parts[0].runs.size() == 1 && first.codes.dtype() == dtype;
   if (is_ready && first.device() == ctx.device()) return first;
   QuantMatrix joined =
-      QuantMatrix::dense(Tensor::empty({std::ssize(parts) * first.rows, first.cols}, dtype, ctx.device()));
+      QuantMatrix::dense(Tensor::empty({std::ssize(layers) * first.rows, first.cols}, dtype, ctx.device()));
   int64_t row = 0;
-  for (const LinearWeights& part : parts) {
-    const Tensor stored = nn::upload(ctx, part.matrix.codes);
-    for (const auto& [begin, end] : runs) {
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Tensor stored = nn::upload(ctx, layers[i].matrix.codes);
+    for (const auto& [begin, end] : parts[i].runs) {
       const Tensor source = stored.slice_rows(begin, end), target = joined.codes.slice_rows(row, row + end - begin);
       stored.dtype() == dtype ? ctx.copy(source, target) : ops::convert(ctx, source, target);
       row += end - begin;
@@ -51,37 +66,45 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& parts, co
   return joined;
 }
 
-/// The layers `names`, which have one shape, side by side on the device. `runs` reorders the rows of each.
-nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<std::string>& names,
-                      DType activations, Runs runs = {}) {
-  std::vector<LinearWeights> parts;
+/// `parts`, which have one shape, side by side on the device. Products in bf16 would round wider weights on every
+/// call, so those are rounded here.
+nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<Part>& parts,
+                      DType activations) {
+  std::vector<LinearWeights> layers;
   std::vector<Tensor> biases;
   bool is_plain = true;
-  for (const std::string& name : names) {
-    LinearWeights& part = parts.emplace_back(checkpoint.linear(name, ctx.threads()));
-    part.full_precision = true;
-    biases.push_back(part.bias = h3::reorder_rows(part.bias, runs));
-    is_plain &= part.matrix.format == Format::dense && !part.pre_quant_scale && !part.rotation &&
-                can_join(part.matrix, parts[0].matrix);
+  for (const Part& part : parts) {
+    LinearWeights& layer = layers.emplace_back(checkpoint.linear(part.name, ctx.threads()));
+    layer.full_precision = true;
+    biases.push_back(layer.bias = h3::reorder_rows(layer.bias, part.runs));
+    is_plain &= layer.matrix.format == Format::dense && !layer.pre_quant_scale && !layer.rotation &&
+                can_join(layer.matrix, layers[0].matrix);
+  }
+  for (size_t i = 0; !is_plain && i < parts.size(); ++i) {
+    std::vector<RowRange> ranges;
+    for (const auto& [begin, end] : parts[i].runs) ranges.push_back({&layers[i].matrix, begin, end});
+    if (ranges.size() > 1) layers[i].matrix = gather_rows(ranges, ctx.threads());
   }
   if (is_plain) {
-    if (runs.empty()) runs.push_back({0, parts[0].matrix.rows});
-    parts = {{join_dense(ctx, parts, runs, kept_dtype(parts[0].matrix.codes.dtype(), activations)), join_rows(biases)}};
-  } else if (!runs.empty()) {
-    std::vector<RowRange> ranges;
-    for (const auto& [begin, end] : runs) ranges.push_back({&parts[0].matrix, begin, end});
-    parts[0].matrix = gather_rows(ranges, ctx.threads());
+    const DType dtype = activations == DType::bf16 ? activations : layers[0].matrix.codes.dtype();
+    layers = {{join_dense(ctx, layers, parts, dtype), join_rows(biases)}};
   }
-  nn::Linear layer(ctx, parts);
+  nn::Linear joined(ctx, layers);
   // This copy also waits for the rounding, which a product would not: it reads its weights early.
-  layer.move_to(ctx.device());
-  return layer;
+  joined.move_to(ctx.device());
+  return joined;
 }
 
-/// One tile's `HeadTransform::rotation`. Each axis spans -1 to 1, and the rows after the tokens stand at 0.
+nn::Linear load_whole(Context& ctx, const io::Checkpoint& checkpoint, const std::string& name, DType activations) {
+  return load_layer(ctx, checkpoint, {{name, {{0, checkpoint.info(name).rows}}}}, activations);
+}
+
+/// One tile's `HeadTransform::rotation`, for heads in the order of `qkv_parts`. Each axis spans -1 to 1, and the rows
+/// after the tokens stand at 0.
 Tensor tile_rotation(const VideoConfig& config, const TileSize& size) {
   const int64_t axis_pairs = config.rope_pairs / 3;
-  Tensor table = Tensor::empty({size.rows(config), config.rope_pairs, 2}, DType::f32);
+  Tensor table = Tensor::zeros({size.rows(config), config.head_dim / 2, 2}, DType::f32);
+  for (int64_t i = 0; i < table.size(); i += 2) table.data<float>()[i] = 1;
   const Shape lengths{size.frames, size.height, size.width}, steps{size.height * size.width, size.width, 1};
   for (int64_t pair = 0; pair < config.rope_pairs; ++pair) {
     const int64_t length = lengths[pair / axis_pairs], step = steps[pair / axis_pairs];
@@ -103,8 +126,8 @@ Transformer::Transformer(Context& ctx, const VideoVae& vae)
       config_(vae.config()),
       names_{vae.has_diffusers_names()},
       post_quant_(ctx, {read_convolution(vae.checkpoint(), "post_quant_conv", ctx.threads())}),
-      embedder_(load_layer(ctx, vae.checkpoint(), {names_.embedder()}, DType::f32)),
-      proj_out_(load_layer(ctx, vae.checkpoint(), {"decoder.proj_out"}, ctx.dtype())),
+      embedder_(load_whole(ctx, vae.checkpoint(), names_.embedder(), DType::f32)),
+      proj_out_(load_whole(ctx, vae.checkpoint(), "decoder.proj_out", ctx.dtype())),
       out_gain_(vector("decoder.norm_out.weight")),
       out_bias_(vector("decoder.norm_out.bias")),
       unit_gain_(Tensor::from(std::vector<float>(config_.head_dim, 1)).to(ctx.device())),
@@ -132,7 +155,7 @@ int64_t Transformer::weight_bytes(const VideoVae& vae, const Options& options) {
 // The stream, and at worst the norm, both halves of fc1, their product, its rotated copy and fc2's result.
 int64_t Transformer::row_bytes(const VideoConfig& config, DType dtype) {
   const int64_t block = (6 * config.width() + 4 * config.ffn) * element_bytes(dtype);
-  return 4 * (config.width() + config.latent_channels + 2 * config.rope_pairs) + std::max(block, 8 * config.width());
+  return 4 * (config.width() + config.latent_channels + config.head_dim) + std::max(block, 8 * config.width());
 }
 
 // The widest weight in f32, as it arrives or as a product expands it; and a product's sums and workspace.
@@ -149,14 +172,13 @@ const Transformer::Block& Transformer::block(int64_t index) {
   std::optional<Block>& block = blocks_[index];
   if (block) return *block;
   const std::string prefix = VideoNames::block(index);
-  const auto layer = [&](std::vector<std::string> names, const Runs& runs = {}) {
-    for (std::string& name : names) name.insert(0, prefix);
-    return load_layer(ctx_, vae_.checkpoint(), names, ctx_.dtype(), runs);
-  };
-  const Runs gate_first{{config_.ffn, 2 * config_.ffn}, {0, config_.ffn}};
-  return block.emplace(Block{layer(names_.qkv(), names_.is_diffusers ? Runs{} : banded_runs(config_)),
-                             layer({names_.out_proj()}),
-                             layer({names_.fc1()}, names_.is_diffusers ? gate_first : Runs{}), layer({names_.fc2()}),
+  const io::Checkpoint& checkpoint = vae_.checkpoint();
+  const int64_t ffn = config_.ffn;
+  const Part fc1{prefix + names_.fc1(), names_.is_diffusers ? Runs{{ffn, 2 * ffn}, {0, ffn}} : Runs{{0, 2 * ffn}}};
+  return block.emplace(Block{load_layer(ctx_, checkpoint, qkv_parts(config_, prefix, names_.qkv()), ctx_.dtype()),
+                             load_whole(ctx_, checkpoint, prefix + names_.out_proj(), ctx_.dtype()),
+                             load_layer(ctx_, checkpoint, {fc1}, ctx_.dtype()),
+                             load_whole(ctx_, checkpoint, prefix + names_.fc2(), ctx_.dtype()),
                              vector(prefix + "norm1.weight"), vector(prefix + "norm2.weight"),
                              vector(prefix + "scale1"), vector(prefix + "scale2")});
 }
