@@ -63,7 +63,8 @@ Tensor AudioLayers::downsample(const std::string& name, const Tensor& x, int64_t
 
 Tensor AudioLayers::upsample(const std::string& name, const Tensor& x, int64_t stride) const {
   ThreadPool& threads = ctx_.threads();
-  const Tensor kernel = nn::untransposed_kernel(read_kernel(checkpoint_, name, threads).to(DType::f32), stride, threads);
+  const Tensor kernel =
+      nn::untransposed_kernel(read_kernel(checkpoint_, name, threads).to(DType::f32), stride, threads);
   const std::vector<Tensor> biases(static_cast<size_t>(stride), read_vector(checkpoint_, name + ".bias"));
   const Tensor y = slide({QuantMatrix::dense(nn::kernel_matrix(kernel, threads)), join_rows(biases)}, x, 1, 1, {});
   return y.reshape({y.rows() * stride, y.cols() / stride});
