@@ -5,6 +5,7 @@
 
 #include "core/context.h"
 #include "kernels/operands.h"
+#include "nn/probe.h"
 
 namespace halfbyte::nn {
 
@@ -53,5 +54,9 @@ class AttentionCache final : public Cache {
   Tensor storage_;  ///< one row for each head of each sequence, keys and values, of each layer
   std::vector<KvCache> layers_;
 };
+
+/// Transforms q and k, as the stages "q" and "k", appends k and v to `cache`, and returns q. It spoils `heads`.
+Tensor cache_heads(Context& ctx, const Probe& probe, Heads heads, const HeadTransform& transform,
+                   const RowPlaces& places, const KvCache& cache);
 
 }  // namespace halfbyte::nn

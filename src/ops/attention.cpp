@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include "core/error.h"
+#include "kernels/decoding.h"
 #include "kernels/kernels.h"
 #include "ops/checks.h"
 
@@ -68,6 +69,19 @@ void append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, 
   check_cache(check, heads.k, places, cache);
   HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
   if (heads.k.rows() > 0) kernels::select(ctx).append_to_cache(ctx, heads, places, cache);
+}
+
+void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform, const RowPlaces& places,
+                          const KvCache& cache) {
+  const Checks check(ctx, "transform_and_append");
+  check_heads(check, heads);
+  check_transform(check, heads, transform);
+  check_cache(check, heads.k, places, cache);
+  HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
+  const auto& fused = kernels::select<kernels::DecodingKernels>(ctx);
+  if (heads.k.rows() == 0 || fused.try_transform_and_append(ctx, heads, transform, places, cache)) return;
+  transform_heads(ctx, heads, transform);
+  append_to_cache(ctx, heads, places, cache);
 }
 
 Tensor cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window) {

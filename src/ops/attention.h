@@ -18,6 +18,10 @@ void transform_heads(Context& ctx, const Heads& heads, const HeadTransform& tran
 /// Writes each row of k and v to its place. The caller keeps the places inside the cache.
 void append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, const KvCache& cache);
 
+/// `transform_heads` and `append_to_cache` with the same bits, in one kernel where there is one. k is spoiled.
+void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform, const RowPlaces& places,
+                          const KvCache& cache);
+
 /// softmax(q k^T / sqrt(head_dim)) v, each row over its sequence's cached keys up to its own position: all of them,
 /// or the last `window`. The result has q's shape.
 Tensor cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,

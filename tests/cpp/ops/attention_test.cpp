@@ -1,5 +1,6 @@
 #include "ops/attention.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -76,7 +77,7 @@ TEST_P(AttentionOp, AFewQueriesMayAttendToManyKeys) {
 
 // Two chunks of one sequence, one of another, then a step of both. Unwritten slots hold NaN, so none may be read.
 TEST_P(AttentionOp, CachedAttentionMatchesTheReferenceInPrefillAndDecode) {
-  for (const auto& [head_dim, window] : {std::pair{64, 0}, {128, 0}, {128, 37}, {20, 0}}) {
+  for (const auto& [head_dim, window] : {std::pair{64, 0}, {128, 0}, {128, 37}, {256, 0}, {20, 0}}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       const auto run = [&, head_dim = head_dim, window = window](Context& context) {
         const Device place = context.device();
@@ -103,6 +104,51 @@ TEST_P(AttentionOp, CachedAttentionMatchesTheReferenceInPrefillAndDecode) {
             << cat("step ", i, ", heads of ", head_dim, ", window ", window, " ", name_of(dtype));
       }
     }
+  }
+}
+
+// Lengths on both sides of where a row's keys are split more finely, and of where a split grows past one tile.
+TEST_P(AttentionOp, DecodedRowsMatchTheReferenceAndThemselvesAlone) {
+  const std::vector<int32_t> positions{0, 63, 64, 2047, 2048, 2700};
+  for (const auto& [head_dim, heads, window] : {std::tuple{256, 6, 0}, {128, 11, 2100}, {64, 1, 70}}) {
+    const Shape shape{1, 1, 2701, head_dim};
+    const KvCache cache{random_normal(shape, DType::bf16, 1), random_normal(shape, DType::bf16, 2)};
+    const Tensor q = random_normal({6, 1L * heads * head_dim}, DType::bf16);
+    const auto run = [&, window = window](Context& context, int64_t first, int64_t end) {
+      const Device place = context.device();
+      const RowPlaces places{Tensor::zeros({end - first}, DType::i32).to(place),
+                             Tensor::from(positions).slice_rows(first, end).to(place)};
+      return context.download(ops::cached_attention(context, q.to(place).slice_rows(first, end), places,
+                                                    {cache.keys.to(place), cache.values.to(place)}, window));
+    };
+    const Tensor actual = run(ctx(), 0, 6);
+    const Tensor expected = run(reference(), 0, 6);
+    for (int64_t row = 0; row < 6; ++row) {
+      EXPECT_LE(relative_error(actual.slice_rows(row, row + 1), expected.slice_rows(row, row + 1)),
+                tolerance(DType::bf16))
+          << cat("position ", positions[row], ", heads of ", head_dim);
+    }
+    EXPECT_TRUE(same_bits(run(ctx(), 5, 6), actual.slice_rows(5, 6))) << head_dim;
+  }
+}
+
+TEST_P(AttentionOp, TransformingOnTheWayToTheCacheChangesNoBit) {
+  for (const auto& [head_dim, pairs] : {std::pair{256, 32}, {64, 32}, {24, 5}}) {
+    const RowPlaces places{Tensor::from(std::vector<int32_t>{1, 0, 2}).to(device()), counting(3, 3).to(device())};
+    const auto run = [&, head_dim = head_dim, pairs = pairs](bool is_fused) {
+      const Heads heads = split_heads(random_normal({3, 16L * head_dim}, DType::bf16).to(device()), 12, 2);
+      const HeadTransform transform = random_transform(3, head_dim, pairs, true, device());
+      const Tensor empty = Tensor::zeros({3, 2, 7, head_dim}, DType::bf16);
+      const KvCache cache{empty.clone().to(device()), empty.clone().to(device())};
+      if (is_fused) {
+        ops::transform_and_append(ctx(), heads, transform, places, cache);
+      } else {
+        ops::transform_heads(ctx(), heads, transform);
+        ops::append_to_cache(ctx(), heads, places, cache);
+      }
+      return std::vector{ctx().download(heads.q), ctx().download(cache.keys), ctx().download(cache.values)};
+    };
+    EXPECT_TRUE(std::ranges::equal(run(true), run(false), same_bits)) << head_dim;
   }
 }
 

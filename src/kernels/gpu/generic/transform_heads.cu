@@ -1,4 +1,5 @@
-// The norm and RoPE of q and k, in place. Bound by memory.
+// The norm and RoPE of q and k, in place or on their way to a cache. Bound by memory.
+#include "kernels/gpu/generic/decoding.h"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/head_transform.cuh"
 #include "kernels/gpu/launch.h"
@@ -12,7 +13,20 @@ struct TransformArgs {
   Rows q, k;
   int q_cols, k_cols;
   HeadTransformView transform;
+  // With a cache, k goes there and not back to its place.
+  Rows v{}, cached_keys{}, cached_values{};
+  const int32_t* sequences = nullptr;
+  const int32_t* positions = nullptr;
+  int64_t capacity = 0;
 };
+
+TransformArgs args_of(const Heads& heads, const HeadTransform& transform) {
+  return {heads.q,
+          heads.k,
+          static_cast<int>(heads.q.cols()),
+          static_cast<int>(heads.k.cols()),
+          {transform, heads.head_dim}};
+}
 
 // A thread takes the same chunk of q and of k, so that both loads are in flight together.
 __global__ void __launch_bounds__(kThreads) transform_chunks(const TransformArgs args) {
@@ -23,9 +37,23 @@ __global__ void __launch_bounds__(kThreads) transform_chunks(const TransformArgs
   const int channel = col & (args.transform.head_dim - 1);
   Chunk q = col < args.q_cols ? args.q.load_chunk(row, col) : Chunk{};
   Chunk k = col < args.k_cols ? args.k.load_chunk(row, col) : Chunk{};
+  const bool appends = args.v && col < args.k_cols;
+  const Chunk v = appends ? args.v.load_chunk(row, col) : Chunk{};
+  const int sequence = appends ? args.sequences[row] : 0, position = appends ? args.positions[row] : 0;
   args.transform.apply(q, k, row, channel);
   if (col < args.q_cols) args.q.store_chunk(row, col, q);
-  if (col < args.k_cols) args.k.store_chunk(row, col, k);
+  if (appends) {
+    const int64_t place = (col - channel) * args.capacity + int64_t{position} * args.transform.head_dim + channel;
+    args.cached_keys.store_chunk(sequence, place, k);
+    args.cached_values.store_chunk(sequence, place, v);
+  } else if (col < args.k_cols) {
+    args.k.store_chunk(row, col, k);
+  }
+}
+
+void launch_chunks(Context& ctx, int64_t rows, const TransformArgs& args) {
+  launch(ctx, transform_chunks, {.blocks_x = rows * ceil_div(args.q_cols, kThreads * kChunk), .threads = kThreads},
+         args);
 }
 
 // Heads of any size: a block takes one head of one row through shared memory.
@@ -60,22 +88,28 @@ __global__ void transform_ragged_heads(const TransformArgs args) {
 }  // namespace
 
 void Generic::transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform) const {
-  const TransformArgs args{heads.q,
-                           heads.k,
-                           static_cast<int>(heads.q.cols()),
-                           static_cast<int>(heads.k.cols()),
-                           {transform, heads.head_dim}};
-  if (HeadTransformView::fits(heads, transform)) {
-    launch(ctx, transform_chunks,
-           {.blocks_x = heads.q.rows() * ceil_div(args.q_cols, kThreads * kChunk), .threads = kThreads}, args);
-    return;
-  }
+  const TransformArgs args = args_of(heads, transform);
+  if (HeadTransformView::fits(heads, transform)) return launch_chunks(ctx, heads.q.rows(), args);
   launch(ctx, transform_ragged_heads,
          {.blocks_x = heads.q.rows(),
           .blocks_y = heads.query_heads() + heads.key_heads(),
           .threads = kThreads,
           .shared_bytes = static_cast<int>(heads.head_dim * sizeof(float))},
          args);
+}
+
+bool GenericDecoding::try_transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform,
+                                               const RowPlaces& places, const KvCache& cache) const {
+  if (transform.is_identity() || !HeadTransformView::fits(heads, transform) || !is_aligned(heads.v)) return false;
+  TransformArgs args = args_of(heads, transform);
+  args.v = heads.v;
+  args.cached_keys = cache.keys;
+  args.cached_values = cache.values;
+  args.sequences = places.sequences.data<int32_t>();
+  args.positions = places.positions.data<int32_t>();
+  args.capacity = cache.keys.dim(2);
+  launch_chunks(ctx, heads.q.rows(), args);
+  return true;
 }
 
 }  // namespace halfbyte::kernels

@@ -1,0 +1,83 @@
+// The gated delta net's operands and kernels. `ops/delta_net.h` has the formulas.
+#pragma once
+
+#include <cmath>
+
+#include "core/scalar.h"
+#include "kernels/operands.h"
+#include "kernels/tiers.h"
+
+namespace halfbyte {
+
+/// A row holds all of q, then all of k, then all of v. Value head n reads key head n / (value_heads / key_heads).
+struct DeltaNetSizes {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int taps = 0;  ///< of the convolution
+
+  HB_HD int key_channels() const { return key_heads * key_dim; }
+  HB_HD int value_channels() const { return value_heads * value_dim; }
+  HB_HD int channels() const { return 2 * key_channels() + value_channels(); }
+  HB_HD int query_col(int value_head) const { return value_head / (value_heads / key_heads) * key_dim; }
+  HB_HD int key_col(int value_head) const { return key_channels() + query_col(value_head); }
+  HB_HD int value_col(int value_head) const { return 2 * key_channels() + value_head * value_dim; }
+};
+
+struct DeltaNetWeights {
+  DeltaNetSizes sizes;
+  Tensor filters;      ///< f32 [taps, channels]; the last tap meets the newest row
+  QuantMatrix gates;   ///< dense [2 * value_heads, hidden]: the rows of b, then those of a
+  Tensor decay_rates;  ///< f32 [value_heads]
+  Tensor step_biases;  ///< f32 [value_heads]
+};
+
+/// What one layer remembers. Nothing in it is read for a sequence that starts at position 0.
+struct DeltaNetState {
+  Tensor matrices;  ///< f32 [sequences, value_heads, key_dim, value_dim]
+  /// [sequences, taps, channels] in the activations' dtype: the row of position p, before the convolution, is in slot
+  /// p % taps. One slot is spare, so a step writes none that it reads.
+  Tensor history;
+};
+
+namespace kernels {
+
+constexpr float kDeltaNormEps = 1e-6F;
+
+HB_HD float write_strength(float b) { return 1 / (1 + expf(-b)); }
+
+HB_HD float log_decay(float a, float rate, float bias) {
+  const float step = a + bias;
+  return -rate * (fmaxf(step, 0) + log1pf(expf(-fabsf(step))));
+}
+
+struct DeltaNetCall {
+  const Tensor& qkv;
+  const DeltaNetWeights& weights;
+  const RowPlaces& places;
+  const DeltaNetState& state;
+  const Tensor& out;
+
+  /// The rows are `runs` runs of `run_rows` consecutive positions, each of another sequence.
+  int64_t run_rows() const { return places.one_run ? qkv.rows() : 1; }
+  int64_t runs() const { return qkv.rows() / run_rows(); }
+};
+
+class DeltaNetKernels {
+ public:
+  static const DeltaNetKernels& on_cpu(Tier tier);
+  static const DeltaNetKernels& on_gpu(Tier tier);
+  virtual ~DeltaNetKernels() = default;
+
+  /// Writes q, k and v to `convolved`, which is shaped and typed as qkv, and brings the history up to date.
+  virtual void convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const = 0;
+  /// Runs the matrices through the rows.  gates: f32 [rows, 2 * value_heads], b and a
+  virtual void apply_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
+                          const Tensor& gates) const = 0;
+  /// Both, and the gates' product with x, in one kernel. Returns false, having done nothing, if it has none.
+  virtual bool try_step(Context& /*ctx*/, const DeltaNetCall& /*call*/, const Tensor& /*x*/) const { return false; }
+};
+
+}  // namespace kernels
+}  // namespace halfbyte

@@ -1,0 +1,19 @@
+// The delta net's kernels for bf16, heads of 128 and four taps, which every released Qwen3.5 has.
+#pragma once
+
+#include "kernels/delta_net.h"
+
+namespace halfbyte::kernels::sm80 {
+
+constexpr int kDeltaHeadDim = 128;
+constexpr int kDeltaTaps = 4;
+
+/// Each row is of another sequence. The gates are bf16, and x has whole 16-byte pieces.
+void delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x);
+
+/// The rows are one run.
+void convolve_run(Context& ctx, const DeltaNetCall& call, const Tensor& convolved);
+bool has_room_for_delta_chunks(const gpu::Properties& card);
+void delta_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates);
+
+}  // namespace halfbyte::kernels::sm80
