@@ -19,6 +19,7 @@ constexpr std::array kFamilies{
     Family{"h3", "video", models::h3::is_h3, kH3Defaults},
     Family{"llama", "language", models::qwen::is_llama, kLanguageDefaults, models::qwen::load},
     Family{"qwen3", "language", models::qwen::is_qwen3, kLanguageDefaults, models::qwen::load},
+    Family{"qwen3_5", "language", models::qwen::is_qwen3_5, kLanguageDefaults, models::qwen::load},
 };
 
 }  // namespace

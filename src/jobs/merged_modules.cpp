@@ -12,7 +12,7 @@ namespace {
 constexpr auto kModules = std::to_array<MergedModule>({
     {"qkv_proj", {"q_proj", "k_proj", "v_proj"}, "qkv"},
     {"o_proj", {"o_proj"}, "attention_out", true},
-    {"in_proj_qkvz", {"in_proj_qkv", "in_proj_z"}, "qkv"},
+    {"in_proj_qkvz", {"in_proj_qkv", "in_proj_z"}, "qkvz"},
     {"out_proj", {"out_proj"}, "attention_out", true},
     {"gate_up_proj", {"gate_proj", "up_proj"}, "fc1"},
     {"down_proj", {"down_proj"}, "fc2", true},

@@ -4,6 +4,7 @@
 #include "jobs/synth.h"
 #include "jobs/synth_deepseek.h"
 #include "jobs/synth_h3.h"
+#include "jobs/synth_qwen3_5.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -106,6 +107,7 @@ std::span<const SynthPreset> synth_presets() {
       SynthPreset{"qwen3-0.6b", 28, describe_decoder<kQwen3Small>},
       SynthPreset{"qwen3-8b", 36, describe_decoder<kQwen3Medium>},
       SynthPreset{"qwen3-32b", 64, describe_decoder<kQwen3Large>},
+      SynthPreset{"qwen-27b", 64, [](int64_t layers) { return describe_qwen3_5(kQwen27b, layers); }},
       SynthPreset{"deepseek-v4-flash", 43, nullptr, describe_deepseek_v4_flash},
       SynthPreset{"deepseek-v4-pro", 61, nullptr, describe_deepseek_v4_pro},
       SynthPreset{"h3", kRealH3.blocks, describe_denoiser<kRealH3>},

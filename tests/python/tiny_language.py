@@ -1,4 +1,4 @@
-"""Small random Llama and Qwen3 checkpoints, with a tokenizer of single bytes."""
+"""Small random Llama, Qwen3 and Qwen3.5 checkpoints, with a tokenizer of single bytes."""
 
 import json
 from pathlib import Path
@@ -31,6 +31,17 @@ USUAL = {
     "bos_token_id": START,
     "eos_token_id": END,
 }
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 4,
+}
 
 
 def write_model(folder: Path, seed: int = 0, **changes: Any) -> Path:
@@ -44,7 +55,7 @@ def write_model(folder: Path, seed: int = 0, **changes: Any) -> Path:
 
 
 def _random_weights(config: dict[str, Any], random: np.random.Generator) -> dict[str, np.ndarray]:
-    is_qwen3 = config["model_type"] == "qwen3"
+    is_qwen3, is_hybrid = config["model_type"].startswith("qwen3"), config["model_type"] == "qwen3_5_text"
     hidden, wide, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or (128 if is_qwen3 else hidden // heads)
     queries, keys = heads * head_dim, (config.get("num_key_value_heads") or heads) * head_dim
@@ -56,7 +67,28 @@ def _random_weights(config: dict[str, Any], random: np.random.Generator) -> dict
             weights[f"{name}.bias"] = random.normal(size=rows) / 2
 
     def norm(name: str, size: int) -> None:
-        weights[f"{name}.weight"] = random.uniform(0.5, 2, size)
+        weights[f"{name}.weight"] = random.uniform(0.5, 2, size) - is_hybrid
+
+    def attention(name: str) -> None:
+        shapes = {"q": ((1 + is_hybrid) * queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
+        for part, shape in (shapes | {"o": (hidden, queries)}).items():
+            linear(f"{name}.{part}_proj", *shape, config.get("attention_bias"))
+
+    def delta_net(name: str) -> None:
+        heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+        channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+        for part, rows in {"qkv": channels, "z": heads * size, "a": heads, "b": heads}.items():
+            linear(f"{name}.in_proj_{part}", rows, hidden)
+        linear(f"{name}.out_proj", hidden, heads * size)
+        weights[f"{name}.conv1d.weight"] = random.normal(size=(channels, 1, config["linear_conv_kernel_dim"]))
+        weights[f"{name}.A_log"] = np.linspace(-5, 2, heads)  # from remembering all to forgetting at once
+        weights[f"{name}.dt_bias"] = random.normal(size=heads)
+        weights[f"{name}.norm.weight"] = random.uniform(0.5, 2, size)
+
+    def is_delta_layer(index: int) -> bool:
+        if types := config.get("layer_types"):
+            return types[index] == "linear_attention"
+        return is_hybrid and (index + 1) % config.get("full_attention_interval", 4) != 0
 
     linear("model.embed_tokens", config["vocab_size"], hidden)
     norm("model.norm", hidden)
@@ -66,16 +98,13 @@ def _random_weights(config: dict[str, Any], random: np.random.Generator) -> dict
         layer = f"model.layers.{index}"
         norm(f"{layer}.input_layernorm", hidden)
         norm(f"{layer}.post_attention_layernorm", hidden)
-        for name, shape in {
-            "q": (queries, hidden),
-            "k": (keys, hidden),
-            "v": (keys, hidden),
-            "o": (hidden, queries),
-        }.items():
-            linear(f"{layer}.self_attn.{name}_proj", *shape, config.get("attention_bias"))
+        if is_delta_layer(index):
+            delta_net(f"{layer}.linear_attn")
+        else:
+            attention(f"{layer}.self_attn")
         for name, shape in {"gate": (wide, hidden), "up": (wide, hidden), "down": (hidden, wide)}.items():
             linear(f"{layer}.mlp.{name}_proj", *shape, config.get("mlp_bias"))
-        if is_qwen3:
+        if is_qwen3 and not is_delta_layer(index):
             norm(f"{layer}.self_attn.q_norm", head_dim)
             norm(f"{layer}.self_attn.k_norm", head_dim)
     return {name: values.astype(np.float32) for name, values in weights.items()}

@@ -18,25 +18,27 @@ def attach_to(model: torch.nn.Module) -> Callable[[Taps], None]:
         raise Error(f"a {type(model).__name__} is not a torch module; of a pipeline, capture its transformer")
     for module in model.modules():
         classes = {base.__name__ for base in type(module).__mro__}
-        if classes & {"LlamaForCausalLM", "Qwen3ForCausalLM"}:
+        if classes & {"LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForCausalLM"}:
             return partial(_language, module.model, module.lm_head)
-        if classes & {"LlamaModel", "Qwen3Model"}:
+        if "Qwen3_5ForConditionalGeneration" in classes:
+            return partial(_language, module.model.language_model, module.lm_head)
+        if classes & {"LlamaModel", "Qwen3Model", "Qwen3_5TextModel"}:
             return partial(_language, module, None)
         if "MiniMaxH3Transformer3DModel" in classes:
             return partial(_h3, module)
-    raise Error(f"cannot capture a {type(model).__name__}: it holds no Llama, Qwen3 or MiniMax-H3 transformer")
+    raise Error(f"cannot capture a {type(model).__name__}: it holds no Llama, Qwen3, Qwen3.5 or MiniMax-H3 transformer")
 
 
 def _language(model: Any, head: Any, taps: Taps) -> None:
     taps.argument("input_ids", model.embed_tokens, view=torch.flatten)
     taps.argument("embedded", model.layers[0])
     for index, layer in enumerate(model.layers):
-        scope, attention, mlp = f"layers.{index}.", layer.self_attn, layer.mlp
+        scope, mlp = f"layers.{index}.", layer.mlp
         taps.output(scope + "norm1", layer.input_layernorm)
-        taps.output(scope + "qkv", attention.q_proj, attention.k_proj, attention.v_proj)
-        taps.results([scope + "q", scope + "k"], attention, "apply_rotary_pos_emb", _heads_side_by_side)
-        taps.argument(scope + "attention", attention.o_proj)
-        taps.output(scope + "attention_out", attention)
+        if hasattr(layer, "linear_attn"):
+            _delta_net(scope, layer.linear_attn, taps)
+        else:
+            _attention(scope, layer.self_attn, taps)
         taps.output(scope + "norm2", layer.post_attention_layernorm)
         taps.output(scope + "fc1", mlp.gate_proj, mlp.up_proj)
         taps.argument(scope + "activated", mlp.down_proj)
@@ -45,6 +47,31 @@ def _language(model: Any, head: Any, taps: Taps) -> None:
     taps.output("norm", model.norm)
     if head is not None:
         taps.output("logits", head)
+
+
+def _attention(scope: str, attention: Any, taps: Taps) -> None:
+    heads, head_dim = attention.config.num_attention_heads, attention.head_dim
+    is_gated = attention.q_proj.out_features == 2 * heads * head_dim
+
+    def queries_then_gates(qkv: torch.Tensor) -> torch.Tensor:
+        if not is_gated:
+            return qkv
+        width = attention.q_proj.out_features
+        return torch.cat(
+            [qkv[:, :width].unflatten(1, (heads, 2, head_dim)).transpose(1, 2).flatten(1), qkv[:, width:]], 1
+        )
+
+    taps.output(scope + "qkv", attention.q_proj, attention.k_proj, attention.v_proj, view=queries_then_gates)
+    taps.results([scope + "q", scope + "k"], attention, "apply_rotary_pos_emb", _heads_side_by_side)
+    taps.argument(scope + ("gated" if is_gated else "attention"), attention.o_proj)
+    taps.output(scope + "attention_out", attention)
+
+
+def _delta_net(scope: str, net: Any, taps: Taps) -> None:
+    taps.output(scope + "qkvz", net.in_proj_qkv, net.in_proj_z)
+    taps.argument(scope + "delta", net.norm, view=lambda heads: heads.reshape(-1, net.value_dim))
+    taps.argument(scope + "gated", net.out_proj)
+    taps.output(scope + "attention_out", net)
 
 
 def _h3(model: Any, taps: Taps) -> None:

@@ -3,21 +3,75 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "models/qwen/config.h"
+#include "models/qwen/attention.h"
+#include "models/qwen/delta_net.h"
 #include "ops/attention.h"
 
 namespace halfbyte::jobs::compare {
 namespace {
 
 namespace h3 = models::h3;
+namespace qwen = models::qwen;
 using enum Step::Kind;
 
 Step linear_step(const std::string& name, const std::string& input, std::vector<LinearWeights> parts) {
   return {.name = name, .kind = linear, .inputs = {input}, .parts = std::move(parts)};
 }
 
-std::string qwen_prefix(const io::Checkpoint& checkpoint, int64_t index) {
-  return cat(checkpoint.has_layer("embed_tokens") ? "" : "model.", "layers.", index, ".");
+/// The steps from "norm1" to "attention_out".
+void add_attention(Graph& graph, const qwen::Reader& reader, int64_t window) {
+  const qwen::Config& config = reader.config();
+  Context& ctx = reader.ctx();
+  const auto head_gain = [&](const char* name) {
+    return config.head_norms ? reader.gain(name, config.head_dim) : Tensor();
+  };
+  const int64_t queries = config.query_heads * config.head_dim;
+  const auto key_part = [&](const char* name) {
+    return reader.weights(name, config.key_heads * config.head_dim, config.hidden, config.attention_bias);
+  };
+  graph.steps.insert(
+      graph.steps.end(),
+      {linear_step("qkv", "norm1",
+                   {qwen::read_queries(reader), key_part("self_attn.k_proj"), key_part("self_attn.v_proj")}),
+       {"q", band, {"qkv"}, 0, head_gain("self_attn.q_norm"), config.eps},
+       {"k", band, {"qkv"}, 1, head_gain("self_attn.k_norm"), config.eps},
+       {"v", band, {"qkv"}, 2},
+       {"attention", attention, {"q", "k", "v"}}});
+  if (config.gated_attention) graph.steps.push_back({"gated", gate, {"attention", "qkv"}, queries});
+  graph.steps.push_back(
+      linear_step("attention_out", graph.steps.back().name,
+                  {reader.weights("self_attn.o_proj", config.hidden, queries, config.attention_bias)}));
+
+  std::vector<int32_t> positions(graph.rows());
+  std::iota(positions.begin(), positions.end(), 0);
+  graph.rotation =
+      ctx.download(ops::rope_table(ctx, Tensor::from(positions).to(ctx.device()),
+                                   Tensor::from(config.rope.frequencies).to(ctx.device()), config.rope.amplitude));
+  graph.head_dim = config.head_dim;
+  graph.query_heads = config.query_heads;
+  graph.gate_heads = config.gated_attention ? config.query_heads : 0;
+  graph.key_heads = config.key_heads;
+  graph.is_causal = true;
+  graph.window = window;
+}
+
+void add_delta_net(Graph& graph, const qwen::Reader& reader) {
+  const qwen::Config& config = reader.config();
+  const DeltaNetSizes& sizes = config.delta;
+  graph.steps.insert(graph.steps.end(),
+                     {linear_step("qkvz", "norm1",
+                                  {reader.weights("linear_attn.in_proj_qkv", sizes.channels(), config.hidden),
+                                   reader.weights("linear_attn.in_proj_z", sizes.value_channels(), config.hidden)}),
+                      {"delta", delta, {"qkvz", "norm1"}},
+                      {"gated",
+                       gate,
+                       {"delta", "qkvz"},
+                       sizes.channels(),
+                       reader.floats("linear_attn.norm.weight", {sizes.value_dim}),
+                       config.eps},
+                      linear_step("attention_out", "gated",
+                                  {reader.weights("linear_attn.out_proj", config.hidden, sizes.value_channels())})});
+  graph.delta = qwen::read_delta_rule(reader);
 }
 
 }  // namespace
@@ -53,53 +107,38 @@ Graph h3_block(const h3::Reader& reader, int64_t index, const Tensor& hidden, co
 Graph qwen_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index, const Tensor& hidden) {
   const auto config = models::qwen::Config::read(checkpoint.config());
   require(index < config.layers(), checkpoint.path(), " has no layer ", index, ": its last is ", config.layers() - 1);
-  const std::string prefix = qwen_prefix(checkpoint, index);
-  const auto gain = [&](const char* name, int64_t size) {
-    return checkpoint.floats(prefix + name + ".weight", {size});
-  };
-  const auto head_gain = [&](const char* name) { return config.head_norms ? gain(name, config.head_dim) : Tensor(); };
-  const auto part = [&](const char* name, int64_t rows, int64_t cols) {
-    return checkpoint.linear(prefix + name, ctx.threads(), {rows, cols});
-  };
+  const qwen::Reader reader(ctx, checkpoint, config, cat(qwen::key_root(checkpoint), "layers.", index, "."));
   const int64_t width = config.hidden;
-  const int64_t queries = config.query_heads * config.head_dim;
-  const int64_t keys = config.key_heads * config.head_dim;
-  std::vector<int32_t> positions(hidden.rows());
-  std::iota(positions.begin(), positions.end(), 0);
-  const Tensor rotation =
-      ctx.download(ops::rope_table(ctx, Tensor::from(positions).to(ctx.device()),
-                                   Tensor::from(config.rope.frequencies).to(ctx.device()), config.rope.amplitude));
-  return {.steps = {{"norm1", norm, {kBlockInput}, 0, gain("input_layernorm", width), config.eps},
-                    linear_step("qkv", "norm1",
-                                {part("self_attn.q_proj", queries, width), part("self_attn.k_proj", keys, width),
-                                 part("self_attn.v_proj", keys, width)}),
-                    {"q", band, {"qkv"}, 0, head_gain("self_attn.q_norm"), config.eps},
-                    {"k", band, {"qkv"}, 1, head_gain("self_attn.k_norm"), config.eps},
-                    {"v", band, {"qkv"}, 2},
-                    {"attention", attention, {"q", "k", "v"}},
-                    linear_step("attention_out", "attention", {part("self_attn.o_proj", width, queries)}),
-                    {"post_attention", residual, {kBlockInput, "attention_out"}},
-                    {"norm2", norm, {"post_attention"}, 0, gain("post_attention_layernorm", width), config.eps},
-                    linear_step("fc1", "norm2",
-                                {part("mlp.gate_proj", config.intermediate, width),
-                                 part("mlp.up_proj", config.intermediate, width)}),
-                    {"activated", swiglu, {"fc1"}},
-                    linear_step("fc2", "activated", {part("mlp.down_proj", width, config.intermediate)}),
-                    {"out", residual, {"post_attention", "fc2"}}},
-          .given = {{kBlockInput, hidden}},
-          .head_dim = config.head_dim,
-          .query_heads = config.query_heads,
-          .key_heads = config.key_heads,
-          .rotation = rotation,
-          .is_causal = true,
-          .window = config.windows[index]};
+  Graph graph{.steps = {{"norm1", norm, {kBlockInput}, 0, reader.gain("input_layernorm", width), config.eps}},
+              .given = {{kBlockInput, hidden}}};
+  if (config.is_delta_layer(index)) {
+    add_delta_net(graph, reader);
+  } else {
+    add_attention(graph, reader, config.windows[index]);
+  }
+  const auto part = [&](const char* name, int64_t rows, int64_t cols) {
+    return reader.weights(name, rows, cols, config.mlp_bias);
+  };
+  graph.steps.insert(
+      graph.steps.end(),
+      {{"post_attention", residual, {kBlockInput, "attention_out"}},
+       {"norm2", norm, {"post_attention"}, 0, reader.gain("post_attention_layernorm", width), config.eps},
+       linear_step(
+           "fc1", "norm2",
+           {part("mlp.gate_proj", config.intermediate, width), part("mlp.up_proj", config.intermediate, width)}),
+       {"activated", swiglu, {"fc1"}},
+       linear_step("fc2", "activated", {part("mlp.down_proj", width, config.intermediate)}),
+       {"out", residual, {"post_attention", "fc2"}}});
+  return graph;
 }
 
 std::vector<int64_t> qwen_layers(const io::Checkpoint& checkpoint) {
   std::vector<int64_t> held;
-  const int64_t count = models::qwen::Config::read(checkpoint.config()).layers();
-  for (int64_t index = 0; index < count; ++index) {
-    if (checkpoint.has_layer(qwen_prefix(checkpoint, index) + "self_attn.q_proj")) held.push_back(index);
+  const auto config = qwen::Config::read(checkpoint.config());
+  const std::string root = qwen::key_root(checkpoint);
+  for (int64_t index = 0; index < config.layers(); ++index) {
+    const char* first = config.is_delta_layer(index) ? "linear_attn.in_proj_qkv" : "self_attn.q_proj";
+    if (checkpoint.has_layer(cat(root, "layers.", index, ".", first))) held.push_back(index);
   }
   return held;
 }

@@ -11,10 +11,10 @@ namespace halfbyte::jobs::compare {
 Graph h3_block(const models::h3::Reader& reader, int64_t index, const Tensor& hidden, const Tensor& positions,
                const Tensor& time, const std::vector<int32_t>& adaln_rows, ThreadPool& threads);
 
-/// A Llama or Qwen3 layer on the rows of one sequence, from position 0.
+/// A Llama or Qwen layer on the rows of one sequence, from position 0.
 Graph qwen_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index, const Tensor& hidden);
 
-/// The layers of a Llama or Qwen3 model that the checkpoint holds.
+/// The layers of a Llama or Qwen model that the checkpoint holds.
 std::vector<int64_t> qwen_layers(const io::Checkpoint& checkpoint);
 
 }  // namespace halfbyte::jobs::compare

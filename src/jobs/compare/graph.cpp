@@ -10,6 +10,7 @@
 #include "kernels/rotations.h"
 #include "nn/cache.h"
 #include "ops/attention.h"
+#include "ops/delta_net.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
@@ -68,7 +69,8 @@ class Computation {
   }
 
   Tensor band(const Tensor& qkv) const {
-    const int64_t begin = step_.index == 0 ? 0 : graph_.query_heads + (step_.index - 1) * graph_.key_heads;
+    const int64_t begin =
+        step_.index == 0 ? 0 : graph_.query_heads + graph_.gate_heads + (step_.index - 1) * graph_.key_heads;
     Tensor out = qkv.slice_cols(begin * graph_.head_dim, begin * graph_.head_dim + graph_.cols(step_)).clone();
     if (step_.index == 2) return out;
     ctx_.threads().run(out.rows(), [&](int64_t row, int /*worker*/) {
@@ -80,15 +82,35 @@ class Computation {
   Tensor attention(const std::vector<Tensor>& qkv) const {
     const Heads heads{on_device(qkv[0]), on_device(qkv[1]), on_device(qkv[2]), graph_.head_dim};
     if (!graph_.is_causal) return rounded(ctx_.download(ops::attention(ctx_, heads)));
-    std::vector<int32_t> positions(heads.q.rows());
-    const Tensor sequences = on_device(Tensor::from(positions));
-    std::iota(positions.begin(), positions.end(), 0);
-    const Tensor host_positions = Tensor::from(positions);
-    const RowPlaces places{sequences, host_positions.to(ctx_.device()), /*one_run=*/true};
+    const RowPlaces places = one_run();
     nn::AttentionCache cache({1, 1, graph_.key_heads, graph_.head_dim});
     cache.grow(ctx_, round_up(heads.q.rows(), kCacheGranule));
     ops::append_to_cache(ctx_, heads, places, cache.layer(0));
     return rounded(ctx_.download(ops::cached_attention(ctx_, heads.q, places, cache.layer(0), graph_.window)));
+  }
+
+  Tensor delta(const Tensor& qkvz, const Tensor& x) const {
+    const auto& [sizes, filters, gates, decay_rates, step_biases] = graph_.delta;
+    const DeltaNetWeights weights{sizes, on_device(filters), gates.to(ctx_.device()), on_device(decay_rates),
+                                  on_device(step_biases)};
+    const DeltaNetState state{ctx_.empty({1, sizes.value_heads, sizes.key_dim, sizes.value_dim}, DType::f32),
+                              ctx_.empty({1, sizes.taps, sizes.channels()}, DType::f32)};
+    const Tensor qkv = on_device(qkvz).slice_cols(0, sizes.channels());
+    return rounded(ctx_.download(ops::delta_net(ctx_, qkv, on_device(x), weights, one_run(), state)));
+  }
+
+  Tensor gate(const Tensor& x, const Tensor& gates) const {
+    const int64_t width = step_.gain ? step_.gain.size() : x.cols();
+    const Tensor inverse = tabulate(ctx_, x.rows(), x.cols() / width, [&](int64_t row, int64_t head) {
+      return inverse_rms(x.row<float>(row) + head * width, width, step_.eps);
+    });
+    return tabulate(ctx_, x.rows(), x.cols(), [&](int64_t row, int64_t col) {
+      const float value = x.row<float>(row)[col];
+      const float z = gates.row<float>(row)[step_.index + col];
+      if (!step_.gain) return sigmoid_gate(value, z, round_);
+      return normalize_gated(value, inverse.row<float>(row)[col / width], step_.gain.data<float>()[col % width], z,
+                             round_);
+    });
   }
 
   Tensor linear(const Tensor& x, float nudge) const {
@@ -116,6 +138,14 @@ class Computation {
   static constexpr int64_t kCacheGranule = 256;
 
   Tensor on_device(const Tensor& x) const { return x.to(ctx_.device()); }
+
+  /// The rows as one sequence from position 0.
+  RowPlaces one_run() const {
+    std::vector<int32_t> positions(graph_.rows());
+    const Tensor sequences = on_device(Tensor::from(positions));
+    std::iota(positions.begin(), positions.end(), 0);
+    return {sequences, on_device(Tensor::from(positions)), /*one_run=*/true};
+  }
 
   Tensor rounded(const Tensor& x) const { return x.to(round_.dtype).to(DType::f32); }
 
@@ -226,6 +256,10 @@ int64_t Graph::cols(const Step& step) const {
       return (step.index == 0 ? query_heads : key_heads) * head_dim;
     case Step::Kind::swiglu:
       return cols(*find(step.inputs[0])) / 2;
+    case Step::Kind::delta:
+      return delta.sizes.value_channels();
+    case Step::Kind::gate:
+      return cols(*find(step.inputs[0]));
     default:
       return given.at(kBlockInput).cols();
   }
@@ -259,7 +293,7 @@ bool can_happen(Mistake mistake, const Graph& graph, const Step& step, const Num
   if (step.kind != Step::Kind::linear) return false;
   if (mistake == halves_swapped) return step.name == "fc1";
   if (mistake == qkv_read_as_banded || mistake == qkv_read_as_interleaved)
-    return step.name == "qkv" && graph.query_heads == graph.key_heads;
+    return step.name == "qkv" && graph.query_heads == graph.key_heads && graph.gate_heads == 0;
   return alters_weights(mistake, step.parts) || std::ranges::any_of(step.parts, [&](const LinearWeights& part) {
            return recipe_of(part, numbers, mistake) != recipe_of(part, numbers, none);
          });
@@ -277,6 +311,10 @@ Tensor compute(Context& ctx, const Graph& graph, const Step& step, const std::ve
       return how.band(inputs[0]);
     case Step::Kind::attention:
       return how.attention(inputs);
+    case Step::Kind::delta:
+      return how.delta(inputs[0], inputs[1]);
+    case Step::Kind::gate:
+      return how.gate(inputs[0], inputs[1]);
     case Step::Kind::residual:
       return how.residual(inputs[0], inputs[1], inputs.size() > 2 ? inputs[2] : Tensor());
     default:

@@ -9,6 +9,7 @@
 #include "core/context.h"
 #include "jobs/compare/mistakes.h"
 #include "jobs/compare/noise.h"
+#include "kernels/delta_net.h"
 
 namespace halfbyte::jobs::compare {
 
@@ -21,6 +22,8 @@ struct Step {
     attention,  ///< of q, k and v
     residual,   ///< base + y; with AdaLN as a third input, y is gated by its vector `index`
     swiglu,
+    delta,  ///< the delta net of [q | k | v | z], with its gates from the second input
+    gate,   ///< x * sigmoid(z), or with a gain the norm of x's heads * silu(z); z starts at column `index` of input 2
   };
 
   std::string name;
@@ -47,6 +50,8 @@ struct Graph {
   std::vector<int32_t> adaln_rows{};
   /// The row at which each model call but the first begins. NVFP4 takes its global scale from one call's rows.
   std::vector<int64_t> calls{};
+  int64_t gate_heads = 0;  ///< between q and k
+  DeltaNetWeights delta{};
 
   int64_t rows() const { return given.at(kBlockInput).rows(); }
   int64_t cols(const Step& step) const;

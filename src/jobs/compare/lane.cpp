@@ -92,6 +92,11 @@ Tensor Lane::noisy_output(const Step& step, std::vector<Tensor> inputs, Mistake 
           perturb(inputs[operand], std::hypot(noise, score_noise(numbers.attention)), step.inputs[operand]);
     noise = std::hypot(noise, mixing_noise(numbers.attention));
   }
+  if (step.kind == Step::Kind::delta) {
+    // The convolution's results are rounded, and tensor cores round the state and two more operands on the way.
+    for (const int operand : {0, 1}) inputs[operand] = perturb(inputs[operand], noise, step.inputs[operand]);
+    noise *= 2;
+  }
   return perturb(bench_.compute(ctx_, step, inputs, plan_.arithmetic, mistake), noise, step.name);
 }
 

@@ -1,10 +1,23 @@
 #include "models/qwen/attention.h"
 
+#include "nn/cache.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
 
 namespace halfbyte::models::qwen {
 namespace {
+
+nn::Linear read_qkv(const Reader& reader, const Config& config) {
+  const int64_t keys = config.key_heads * config.head_dim;
+  if (!config.gated_attention) {
+    return reader.linear({{"self_attn.q_proj", config.query_heads * config.head_dim},
+                          {"self_attn.k_proj", keys},
+                          {"self_attn.v_proj", keys}},
+                         config.hidden, config.attention_bias);
+  }
+  const auto part = [&](const char* name) { return reader.weights(name, keys, config.hidden, config.attention_bias); };
+  return {reader.ctx(), {read_queries(reader), part("self_attn.k_proj"), part("self_attn.v_proj")}};
+}
 
 class Attention final : public Mixer {
  public:
@@ -14,8 +27,7 @@ class Attention final : public Mixer {
         keys_(config.key_heads * head_dim_),
         window_(window),
         eps_(config.eps),
-        qkv_(reader.linear({{"self_attn.q_proj", queries_}, {"self_attn.k_proj", keys_}, {"self_attn.v_proj", keys_}},
-                           config.hidden, config.attention_bias)),
+        qkv_(read_qkv(reader, config)),
         q_norm_(config.head_norms ? reader.gain("self_attn.q_norm", head_dim_) : Tensor()),
         k_norm_(config.head_norms ? reader.gain("self_attn.k_norm", head_dim_) : Tensor()),
         out_(reader.linear({{"self_attn.o_proj", config.hidden}}, queries_, config.attention_bias)) {}
@@ -23,19 +35,22 @@ class Attention final : public Mixer {
   Tensor add_to(Context& ctx, const Tensor& h, const RowSource& x, const LayerInputs& inputs,
                 const nn::Probe& probe) const override {
     const Tensor qkv = nn::apply_layer(ctx, probe, "qkv", qkv_, x);
-    Heads heads{qkv.slice_cols(0, queries_), qkv.slice_cols(queries_, queries_ + keys_),
-                qkv.slice_cols(queries_ + keys_, queries_ + 2 * keys_), head_dim_};
-    ops::transform_heads(ctx, heads, {q_norm_, k_norm_, eps_, inputs.rotation});
-    heads.q = probe(ctx, "q", heads.q);
-    heads.k = probe(ctx, "k", heads.k);
-    ops::append_to_cache(ctx, heads, inputs.places, inputs.past);
+    const int64_t first_key = qkv.cols() - 2 * keys_;  // any gates lie between the queries and the keys
+    const Heads heads{qkv.slice_cols(0, queries_), qkv.slice_cols(first_key, first_key + keys_),
+                      qkv.slice_cols(first_key + keys_, qkv.cols()), head_dim_};
+    const Tensor q =
+        nn::cache_heads(ctx, probe, heads, {q_norm_, k_norm_, eps_, inputs.rotation}, inputs.places, inputs.past);
     if (inputs.wanted == 0) return {};
 
-    const auto wanted = [&](const Tensor& rows) { return last_rows(rows, inputs.wanted); };
-    const RowPlaces places{wanted(inputs.places.sequences), wanted(inputs.places.positions), inputs.places.one_run};
-    const Tensor mixed =
-        probe(ctx, "attention", ops::cached_attention(ctx, wanted(heads.q), places, inputs.past, window_));
-    return nn::add_layer(ctx, probe, "attention_out", {wanted(h)}, out_, RowSource::plain(mixed));
+    const RowPlaces places{inputs.wanted_rows(inputs.places.sequences), inputs.wanted_rows(inputs.places.positions),
+                           inputs.places.one_run};
+    RowSource mixed = RowSource::plain(
+        probe(ctx, "attention", ops::cached_attention(ctx, inputs.wanted_rows(q), places, inputs.past, window_)));
+    if (first_key > queries_) {
+      const Tensor gates = inputs.wanted_rows(qkv).slice_cols(queries_, first_key);
+      mixed = nn::stage(ctx, probe, "gated", RowSource::gate(mixed.x, gates));
+    }
+    return nn::add_layer(ctx, probe, "attention_out", {inputs.wanted_rows(h)}, out_, mixed);
   }
 
   WeightList weights() override { return {{&q_norm_, &k_norm_}, {&qkv_, &out_}}; }
@@ -53,6 +68,26 @@ class Attention final : public Mixer {
 };
 
 }  // namespace
+
+LinearWeights read_queries(const Reader& reader) {
+  const Config& config = reader.config();
+  const int64_t halves = config.gated_attention ? 2 : 1;
+  LinearWeights layer = reader.weights("self_attn.q_proj", halves * config.query_heads * config.head_dim, config.hidden,
+                                       config.attention_bias);
+  if (!config.gated_attention) return layer;
+  std::vector<RowRange> ranges;
+  std::vector<Tensor> biases;
+  for (int64_t half = 0; half < halves; ++half) {
+    for (int64_t head = 0; head < config.query_heads; ++head) {
+      const int64_t begin = (head * halves + half) * config.head_dim;
+      ranges.push_back({&layer.matrix, begin, begin + config.head_dim});
+      if (layer.bias) biases.push_back(layer.bias.slice_rows(begin, begin + config.head_dim));
+    }
+  }
+  layer.matrix = gather_rows(ranges, reader.ctx().threads());
+  if (layer.bias) layer.bias = join_rows(biases);
+  return layer;
+}
 
 std::unique_ptr<Mixer> read_attention(const Reader& reader, int64_t window) {
   return std::make_unique<Attention>(reader, reader.config(), window);

@@ -1,14 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
 #include "core/json.h"
+#include "kernels/delta_net.h"
 #include "models/qwen/rope.h"
 
 namespace halfbyte::models::qwen {
 
-/// The sizes and switches of a Llama or Qwen3 model.
+/// The sizes and switches of a Llama, Qwen3 or Qwen3.5 model.
 struct Config {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
@@ -17,13 +19,18 @@ struct Config {
   int64_t key_heads = 0;
   int64_t head_dim = 0;
   float eps = 0;
-  bool head_norms = false;  ///< each head of q and k is normalised before RoPE
+  bool head_norms = false;       ///< each head of q and k is normalised before RoPE
+  bool gated_attention = false;  ///< q_proj also gives a gate for each channel of the result
+  float gain_offset = 0;         ///< added to a norm's weight
   bool attention_bias = false;
   bool mlp_bias = false;
   bool tied = false;             ///< the head is the embedding matrix
   std::vector<int64_t> windows;  ///< for each layer, the positions that it looks over; 0 for all
   Rope rope;
+  std::vector<int64_t> delta_layers;  ///< those with a delta net in place of attention, in order
+  DeltaNetSizes delta;
 
+  bool is_delta_layer(int64_t layer) const { return std::ranges::binary_search(delta_layers, layer); }
   int64_t layers() const { return static_cast<int64_t>(windows.size()); }
 
   /// Reads and checks a `config.json`, with transformers' defaults for what it leaves out. A multimodal model's

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "models/qwen/attention.h"
+#include "models/qwen/delta_net.h"
 #include "nn/fusion.h"
 
 namespace halfbyte::models::qwen {
@@ -13,7 +14,8 @@ Layer::Layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& confi
 Layer::Layer(const Reader& reader, const Config& config, int64_t index)
     : eps_(config.eps),
       mixer_norm_(reader.gain("input_layernorm", config.hidden)),
-      mixer_(read_attention(reader, config.windows.at(static_cast<size_t>(index)))),
+      mixer_(config.is_delta_layer(index) ? read_delta_net(reader)
+                                          : read_attention(reader, config.windows.at(static_cast<size_t>(index)))),
       mlp_norm_(reader.gain("post_attention_layernorm", config.hidden)),
       gate_up_(reader.linear({{"mlp.gate_proj", config.intermediate}, {"mlp.up_proj", config.intermediate}},
                              config.hidden, config.mlp_bias)),

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/delta_net.h"
 #include "nn/linear.h"
 #include "nn/probe.h"
 
@@ -10,10 +11,13 @@ namespace halfbyte::models::qwen {
 
 /// What a layer needs of one step beside its rows.
 struct LayerInputs {
-  Tensor rotation;   ///< a `HeadTransform::rotation`
-  RowPlaces places;  ///< the positions order the rows; they need not be those that `rotation` was made from
-  int64_t wanted;    ///< how many of the last rows need a result; the others only fill the cache
-  KvCache past{};    ///< of an attention layer
+  Tensor rotation;        ///< a `HeadTransform::rotation`
+  RowPlaces places;       ///< the positions order the rows; they need not be those that `rotation` was made from
+  int64_t wanted;         ///< how many of the last rows need a result; the others only fill the cache
+  KvCache past{};         ///< of an attention layer
+  DeltaNetState state{};  ///< of a delta net
+
+  Tensor wanted_rows(const Tensor& all) const { return all.slice_rows(all.rows() - wanted, all.rows()); }
 };
 
 /// A layer's weights, for moving and counting them.
@@ -32,9 +36,5 @@ class Mixer {
                         const nn::Probe& probe) const = 0;
   virtual WeightList weights() = 0;
 };
-
-inline Tensor last_rows(const Tensor& tensor, int64_t count) {
-  return tensor.slice_rows(tensor.rows() - count, tensor.rows());
-}
 
 }  // namespace halfbyte::models::qwen

@@ -1,5 +1,6 @@
 #include "models/qwen/model.h"
 
+#include "models/qwen/cache.h"
 #include "models/qwen/weights.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
@@ -21,17 +22,17 @@ class Model final : public LanguageModel {
   std::vector<Recipe> recipes() const override { return weights_.recipes; }
 
   std::unique_ptr<nn::Cache> make_cache(int64_t sequences) const override {
-    return std::make_unique<nn::AttentionCache>(
-        nn::AttentionCache::Sizes{config_.layers(), sequences, config_.key_heads, config_.head_dim});
+    return std::make_unique<Cache>(config_, sequences);
   }
 
   Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const override {
     const Tensor rotation = ops::rope_table(ctx, rows.places.positions, frequencies_, config_.rope.amplitude);
     Tensor h = probe(ctx, "embedded", ops::embed(ctx, rows.ids, weights_.embedding));
+    const auto& layers = dynamic_cast<const Cache&>(cache);
     for (int64_t index = 0; index < config_.layers(); ++index) {
       // No later layer reads the last one's other rows, so their place in the cache is all that they have to give.
       const int64_t wanted = index + 1 == config_.layers() ? rows.wanted : h.rows();
-      const LayerInputs inputs{rotation, rows.places, wanted, dynamic_cast<nn::AttentionCache&>(cache).layer(index)};
+      const LayerInputs inputs{rotation, rows.places, wanted, layers.past(index), layers.state(index)};
       h = weights_.layers[index].forward(ctx, h, inputs, probe.scope("layers", index));
     }
     return h;
@@ -58,6 +59,10 @@ bool is_llama(const io::Checkpoint& checkpoint) { return has_type(checkpoint, "l
 
 bool is_qwen3(const io::Checkpoint& checkpoint) { return has_type(checkpoint, "qwen3"); }
 
+bool is_qwen3_5(const io::Checkpoint& checkpoint) {
+  return has_type(checkpoint, "qwen3_5") || has_type(checkpoint, "qwen3_5_text");
+}
+
 std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress) {
   const Config config = Config::read(checkpoint.config());
   return std::make_unique<Model>(ctx, config, Weights::load(ctx, checkpoint, config, progress));
@@ -66,6 +71,7 @@ std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoi
 std::unique_ptr<LanguageModel> load_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index) {
   Config config = Config::read(checkpoint.config());
   Weights weights = Weights::load_layer(ctx, checkpoint, config, index);
+  config.delta_layers.assign(config.is_delta_layer(index) ? 1 : 0, 0);
   config.windows = {config.windows.at(static_cast<size_t>(index))};
   return std::make_unique<Model>(ctx, config, std::move(weights));
 }

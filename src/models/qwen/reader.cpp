@@ -5,17 +5,34 @@
 #include "core/error.h"
 
 namespace halfbyte::models::qwen {
+namespace {
+
+Tensor to_bf16(const Tensor& matrix, ThreadPool& threads) {
+  Tensor rounded = Tensor::empty(matrix.shape(), DType::bf16);
+  threads.run(matrix.rows(), [&](int64_t row, int /*worker*/) {
+    copy(matrix.slice_rows(row, row + 1).to(DType::bf16), rounded.slice_rows(row, row + 1));
+  });
+  return rounded;
+}
+
+}  // namespace
 
 Tensor Reader::floats(std::string_view name, const Shape& shape) const {
   return checkpoint_.floats(cat(prefix_, name), shape);
 }
 
-Tensor Reader::gain(std::string_view name, int64_t size) const { return floats(cat(name, ".weight"), {size}); }
+Tensor Reader::gain(std::string_view name, int64_t size) const {
+  Tensor gain = floats(cat(name, ".weight"), {size});
+  for (int64_t i = 0; i < size; ++i) gain.data<float>()[i] += config_.gain_offset;
+  return gain;
+}
 
 LinearWeights Reader::weights(std::string_view name, int64_t rows, int64_t cols, bool bias) const {
   LinearWeights layer = checkpoint_.linear(cat(prefix_, name), ctx_.threads(), {rows, cols});
   require(static_cast<bool>(layer.bias) == bias, checkpoint_.path(), ": ", prefix_, name, ".bias ",
           bias ? "is missing, but config.json asks for it" : "is present, but config.json gives this layer none");
+  if (layer.matrix.codes.dtype() == DType::f16 && ctx_.dtype() == DType::bf16)
+    layer.matrix.codes = to_bf16(layer.matrix.codes, ctx_.threads());
   return layer;
 }
 

@@ -32,6 +32,7 @@ class Reader {
   Tensor floats(std::string_view name, const Shape& shape) const;
   /// What the norm `name` multiplies by, in f32.
   Tensor gain(std::string_view name, int64_t size) const;
+  /// Dense f16 weights become bf16 if the activations are, as a product would round them on every call.
   LinearWeights weights(std::string_view name, int64_t rows, int64_t cols, bool bias = false) const;
   /// Layers that read the same input, as one. A subclass may fetch them in another way.
   virtual nn::Linear linear(std::initializer_list<Part> parts, int64_t cols, bool bias) const;

@@ -88,14 +88,20 @@ void slow_by_yarn(std::vector<float>& frequencies, double theta, const Yarn& yar
     frequencies[i] = blend(frequencies[i], (static_cast<double>(i) - first) / width, yarn.factor);
 }
 
-Rope read_rope(const Json& config, int64_t channels, int64_t max_positions) {
+Rope read_rope(const Json& config, int64_t head_dim, int64_t max_positions, bool is_partial) {
   // Users add `rope_scaling` to configs of either spelling, and transformers then lets it win.
   const Json& scaling = config["rope_scaling"];
   const Json& parameters = scaling.is_null() || scaling.object().empty() ? config["rope_parameters"] : scaling;
   const double theta =
       number_setting(find_setting({&parameters, &config, &config["rope_parameters"]}, "rope_theta"), 10000, 2, 1e30);
-  const Json& share = either(parameters["partial_rotary_factor"], config["partial_rotary_factor"]);
-  require(share.number_or(1) == 1, share.where(), " is ", share.number_or(1), ", but this family turns whole heads");
+  const Json* stated = find_setting({&parameters, &config, &config["rope_parameters"]}, "partial_rotary_factor");
+  const bool is_stated = stated != nullptr && !stated->is_null();
+  const double share = number_setting(is_stated ? stated : nullptr, is_partial ? 0.25 : 1, 0, 1);
+  const std::string where = is_stated ? stated->where() : config.where() + ": partial_rotary_factor";
+  const auto channels = static_cast<int64_t>(static_cast<double>(head_dim) * share);
+  require(is_partial || share == 1, where, " is ", share, ", but this family turns whole heads");
+  require(channels > 0 && channels % 2 == 0, where, " is ", share, ", which gives ", channels, " of a head's ",
+          head_dim, " channels; RoPE needs whole pairs");
 
   Rope rope{rope_frequencies(theta, channels), 1, max_positions};
   const Json& kind = either(parameters["rope_type"], parameters["type"]);

@@ -28,8 +28,9 @@ std::vector<float> rope_frequencies(double theta, int64_t channels);
 /// Divides the low frequencies by YaRN's factor, keeps the high ones, and blends those between.
 void slow_by_yarn(std::vector<float>& frequencies, double theta, const Yarn& yarn);
 
-/// RoPE over `channels` from either spelling of a config: `rope_parameters`, or `rope_theta` with `rope_scaling`.
-/// Knows the kinds `default`, `llama3` and `yarn`, and refuses the others.
-Rope read_rope(const Json& config, int64_t channels, int64_t max_positions);
+/// RoPE from either spelling of a config: `rope_parameters`, or `rope_theta` with `rope_scaling`.
+/// Knows the kinds `default`, `llama3` and `yarn`, and refuses the others. If `is_partial`, it turns the first
+/// `partial_rotary_factor` of a head, a quarter by default. Text has one position on all axes, so `mrope_*` is ignored.
+Rope read_rope(const Json& config, int64_t head_dim, int64_t max_positions, bool is_partial = false);
 
 }  // namespace halfbyte::models::qwen

@@ -12,10 +12,13 @@ namespace {
 
 constexpr std::string_view kHead = "lm_head";
 
-/// RoPE's frequencies follow from the config, and the other scales serve attention in 8 bits.
+/// RoPE's frequencies follow from the config, and the other scales serve attention in 8 bits. Text needs
+/// neither the vision tower nor the draft head for speculative decoding.
 bool is_needless(std::string_view name) {
   constexpr std::array kEndings{".rotary_emb.inv_freq", ".k_scale", ".v_scale", ".q_scale", ".prob_scale", ".kv_scale"};
-  return std::any_of(kEndings.begin(), kEndings.end(), [&](const char* ending) { return name.ends_with(ending); });
+  constexpr std::array kBeginnings{"model.visual.", "visual.", "mtp."};
+  return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); }) ||
+         std::ranges::any_of(kBeginnings, [&](const char* beginning) { return name.starts_with(beginning); });
 }
 
 bool is_same_dense_matrix(const LinearWeights& a, const LinearWeights& b) {
