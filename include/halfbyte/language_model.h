@@ -20,7 +20,15 @@ struct GenerateOptions {
   std::function<bool(int32_t id)> on_token{};
 };
 
-/// A Llama or Qwen3 model on its device, working on token ids. One thread uses it at a time. Bad input throws `Error`.
+struct BatchOptions {
+  Sampling sampling{};
+  int64_t max_tokens = INT64_MAX;
+  int64_t batch = 16;
+  /// As in `GenerateOptions`, with the index of the prompt. Returning false stops that one alone.
+  std::function<bool(int64_t prompt, int32_t id)> on_token{};
+};
+
+/// A language model on its device, working on token ids. One thread uses it at a time. Bad input throws `Error`.
 class LanguageModel {
  public:
   /// `path` is a folder, or a safetensors file with its config.json beside it.
@@ -35,6 +43,9 @@ class LanguageModel {
 
   /// The tokens that follow `prompt`, up to and with the model's end of text.
   std::vector<int32_t> generate(std::span<const int32_t> prompt, const GenerateOptions& options = {});
+  /// What `generate` gives for each prompt, with up to `options.batch` of them decoded together.
+  std::vector<std::vector<int32_t>> generate_batch(std::span<const std::vector<int32_t>> prompts,
+                                                   const BatchOptions& options = {});
   /// Row-major [ids, vocabulary]: row i predicts the token after ids[i].
   std::vector<float> logits(std::span<const int32_t> ids);
 

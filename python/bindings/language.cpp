@@ -15,22 +15,43 @@ using jobs::Progress;
 using jobs::ResidentModel;
 using Ids = std::vector<int32_t>;
 
-Json generate(jobs::Generator& generator, const Ids& prompt, const jobs::GenerateSettings& settings,
-              const nb::callable& on_token, const Progress& progress) {
-  const nb::gil_scoped_release released;
-  const auto pass_on = [&](int32_t id) {
+/// Hands each token to `on_token`, after the `labels`.
+template <class... Labels>
+jobs::OnToken calling(const nb::callable& on_token, Labels... labels) {
+  return [&on_token, labels...](int32_t id) {
     const nb::gil_scoped_acquire gil;
     check_signals();
-    on_token(id);
+    on_token(labels..., id);
     return true;
   };
-  Json report = generator.generate(prompt, settings, pass_on, progress).report();
-  const Sampling& sampling = settings.sampling;
+}
+
+Json report_of(const jobs::Generation& generation, const Sampling& sampling) {
+  Json report = generation.report();
   report.set("sampling", Json::Object{{"temperature", sampling.temperature},
                                       {"top_k", sampling.top_k},
                                       {"top_p", sampling.top_p},
                                       {"seed", sampling.seed}});
   return report;
+}
+
+Json generate(jobs::Generator& generator, const Ids& prompt, const jobs::GenerateSettings& settings,
+              const nb::callable& on_token, const Progress& progress) {
+  const nb::gil_scoped_release released;
+  return report_of(generator.generate(prompt, settings, calling(on_token), progress), settings.sampling);
+}
+
+Json generate_batch(ResidentModel& model, const std::vector<Ids>& prompts,
+                    const std::vector<jobs::GenerateSettings>& settings, int64_t batch, const nb::callable& on_token,
+                    const Progress& progress) {
+  const nb::gil_scoped_release released;
+  std::vector<jobs::Request> requests;
+  requests.reserve(prompts.size());
+  for (size_t i = 0; i < prompts.size(); ++i) requests.push_back({prompts[i], settings.at(i), calling(on_token, i)});
+  Json::Array reports;
+  for (const jobs::Generation& generation : jobs::generate_batch(model, requests, batch, progress))
+    reports.push_back(report_of(generation, settings[reports.size()].sampling));
+  return reports;
 }
 
 void define_generator(nb::module_& module) {
@@ -47,9 +68,11 @@ void define_generator(nb::module_& module) {
       .def_rw("max_tokens", &jobs::GenerateSettings::max_tokens)
       .def_rw("stop_ids", &jobs::GenerateSettings::stop_ids);
   nb::class_<jobs::Generator>(module, "Generator")
-      .def(nb::init<ResidentModel&>(), nb::keep_alive<1, 2>())
+      .def(nb::init<ResidentModel&, bool>(), nb::arg("model"), nb::arg("is_chat") = false, nb::keep_alive<1, 2>())
       .def("generate", &generate, nb::arg("prompt"), nb::arg("settings"), nb::arg("on_token"),
            nb::arg("progress").none());
+  module.def("generate_batch", &generate_batch, nb::arg("model"), nb::arg("prompts"), nb::arg("settings"),
+             nb::arg("batch"), nb::arg("on_token"), nb::arg("progress").none());
 }
 
 void define_model(nb::module_& module) {
@@ -79,10 +102,12 @@ void define_model(nb::module_& module) {
           ReleaseGil())
       .def(
           "bench",
-          [](ResidentModel& self, int64_t prompt_tokens, int64_t new_tokens, int64_t repeats, const Progress& report) {
-            return jobs::bench(self, {prompt_tokens, new_tokens, repeats}, report);
+          [](ResidentModel& self, int64_t prompt_tokens, int64_t new_tokens, int64_t repeats, int64_t batch,
+             const Progress& report) {
+            return jobs::bench(self, {prompt_tokens, new_tokens, repeats, batch}, report);
           },
-          nb::arg("prompt_tokens"), nb::arg("new_tokens"), nb::arg("repeats"), progress, ReleaseGil());
+          nb::arg("prompt_tokens"), nb::arg("new_tokens"), nb::arg("repeats"), nb::arg("batch"), progress,
+          ReleaseGil());
 }
 
 void define_layer(nb::module_& module) {

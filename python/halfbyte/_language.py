@@ -1,4 +1,4 @@
-"""Language models: Llama and Qwen3."""
+"""Language models."""
 
 import operator
 import threading
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Report = dict[str, Any]
+Prompt = str | Sequence[Message] | Iterable[int]
 
 
-class GenerateOptions(TypedDict, total=False):
-    """See `LanguageModel.generate`."""
+class BatchOptions(TypedDict, total=False):
+    """See `LanguageModel.generate_batch`."""
 
     max_tokens: int | None
     temperature: float | None
@@ -29,8 +30,13 @@ class GenerateOptions(TypedDict, total=False):
     top_p: float | None
     seed: int
     template_variables: Mapping[str, Any] | None
-    on_text: Callable[[str], object] | None
     progress: Progress | None
+
+
+class GenerateOptions(BatchOptions, total=False):
+    """See `LanguageModel.generate`."""
+
+    on_text: Callable[[str], object] | None
 
 
 class LanguageModel:
@@ -48,9 +54,7 @@ class LanguageModel:
         run = self._native.describe_run()
         return f"<halfbyte.LanguageModel {self._path} on {run['device']}, {run['dtype']}, {run['precision']}>"
 
-    def generate(
-        self, prompt: str | Sequence[Message] | Iterable[int], *, raw: bool = False, **options: Unpack[GenerateOptions]
-    ) -> Report:
+    def generate(self, prompt: Prompt, *, raw: bool = False, **options: Unpack[GenerateOptions]) -> Report:
         """Answers `prompt`, until the model stops or `max_tokens` are written.
 
         A string is a user's message, or, with `raw` or without a chat template, a text to continue. A list of
@@ -62,6 +66,29 @@ class LanguageModel:
         """
         with self._lock:
             return self._generate(_core.Generator(self._native), prompt, raw, options)
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, raw: bool = False, batch: int = 16, **options: Unpack[BatchOptions]
+    ) -> Report:
+        """Answers each prompt as `generate` would, decoding up to `batch` of them together.
+
+        "generations" holds their reports, in the prompts' order. `progress` counts the answers that have ended.
+        """
+        _refuse_unknown(options, BatchOptions)
+        if isinstance(prompts, str):
+            raise TypeError("prompts is one string; pass a list of prompts")
+        with self._lock:
+            answers = [_Answer(self, prompt, raw, options) for prompt in prompts]
+            reports = _core.generate_batch(
+                self._native,
+                [answer.prompt_ids for answer in answers],
+                [answer.settings for answer in answers],
+                batch,
+                lambda index, token_id: answers[index].push(token_id),
+                options.get("progress"),
+            )
+            generations = [answer.finish(report) for answer, report in zip(answers, reports, strict=True)]
+            return {"generations": generations, "run": self._native.describe_run()}
 
     def chat(self, system: str | None = None) -> "Chat":
         """Starts a conversation, which keeps its cache from turn to turn."""
@@ -94,11 +121,17 @@ class LanguageModel:
             return dict(self._native.perplexity(ids, context or 0, opening_id, native, progress))
 
     def bench(
-        self, *, prompt_tokens: int = 512, new_tokens: int = 128, repeats: int = 3, progress: Progress | None = None
+        self,
+        *,
+        prompt_tokens: int = 512,
+        new_tokens: int = 128,
+        repeats: int = 3,
+        batch: int = 1,
+        progress: Progress | None = None,
     ) -> Report:
-        """Measures prefill and decode speed, and memory."""
+        """Measures prefill and decode speed, summed over `batch` sequences, and memory."""
         with self._lock:
-            return dict(self._native.bench(prompt_tokens, new_tokens, repeats, progress))
+            return dict(self._native.bench(prompt_tokens, new_tokens, repeats, batch, progress))
 
     def logits(self, token_ids: Iterable[int]) -> "NDArray[np.float32]":
         """[tokens, vocabulary]: row i predicts the token after `token_ids[i]`."""
@@ -138,31 +171,50 @@ class LanguageModel:
         return _token_ids(items), False
 
     def _generate(self, generator: _core.Generator, prompt: Any, raw: bool, options: GenerateOptions) -> Report:
-        if unknown := options.keys() - GenerateOptions.__annotations__.keys():
-            raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown))}")
-        ids, is_chat = self._encode(prompt, raw, options.get("template_variables"))
-        settings = _core.GenerateSettings(
-            self._native, options.get("temperature"), options.get("top_k"), options.get("top_p"), options.get("seed", 0)
-        )
+        _refuse_unknown(options, GenerateOptions)
+        answer = _Answer(self, prompt, raw, options, options.get("on_text"))
+        report = generator.generate(answer.prompt_ids, answer.settings, answer.push, options.get("progress"))
+        return {**answer.finish(report), "run": self._native.describe_run()}
+
+
+class _Answer:
+    """What one prompt asks of the model, and the text that comes back."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        prompt: Prompt,
+        raw: bool,
+        options: BatchOptions,
+        on_text: Callable[[str], object] | None = None,
+    ) -> None:
+        self.prompt_ids, is_chat = model._encode(prompt, raw, options.get("template_variables"))
+        temperature, top_k, top_p = options.get("temperature"), options.get("top_k"), options.get("top_p")
+        self.settings = _core.GenerateSettings(model._native, temperature, top_k, top_p, options.get("seed", 0))
         if (max_tokens := options.get("max_tokens")) is not None:
-            settings.max_tokens = max_tokens
+            self.settings.max_tokens = max_tokens
         # Some chat models name the end of a turn only in their tokenizer's settings.
-        if is_chat and (end_id := self._tokenizer.end_id()) is not None:
-            settings.stop_ids = [*settings.stop_ids, end_id]
-
-        stream = TextStream(self._tokenizer, () if is_chat else ids) if self._has_tokenizer else None
-        pieces: list[str] = []
-
-        def emit(piece: str) -> None:
-            pieces.append(piece)
-            if piece and (on_text := options.get("on_text")):
-                on_text(piece)
-
-        report = generator.generate(
-            ids, settings, lambda token_id: emit(stream.push(token_id) if stream else ""), options.get("progress")
+        if is_chat and (end_id := model._tokenizer.end_id()) is not None:
+            self.settings.stop_ids = [*self.settings.stop_ids, end_id]
+        self._stream = (
+            TextStream(model._tokenizer, () if is_chat else self.prompt_ids) if model._has_tokenizer else None
         )
-        emit(stream.finish() if stream else "")
-        return {"text": "".join(pieces) if stream else None, **report, "run": self._native.describe_run()}
+        self._pieces: list[str] = []
+        self._on_text = on_text
+
+    def push(self, token_id: int) -> None:
+        if self._stream:
+            self._emit(self._stream.push(token_id))
+
+    def finish(self, report: Report) -> Report:
+        if self._stream:
+            self._emit(self._stream.finish())
+        return {"text": "".join(self._pieces) if self._stream else None, **report}
+
+    def _emit(self, piece: str) -> None:
+        self._pieces.append(piece)
+        if piece and self._on_text:
+            self._on_text(piece)
 
 
 class Chat:
@@ -173,7 +225,7 @@ class Chat:
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._model = model
         with model._lock:
-            self._generator = _core.Generator(model._native)
+            self._generator = _core.Generator(model._native, is_chat=True)
 
     def send(self, text: str, **options: Unpack[GenerateOptions]) -> Report:
         """Adds the user's `text` and the model's answer. A turn that fails or is interrupted adds nothing."""
@@ -202,6 +254,11 @@ class Layer:
         with self._lock:
             weight: NDArray[np.float32] = self._native.weight()
         return weight
+
+
+def _refuse_unknown(options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown))}")
 
 
 def _token_ids(values: Iterable[Any]) -> list[int]:

@@ -9,6 +9,10 @@ struct LanguageModel::State {
   State(const std::string& path, const jobs::Choices& choices)
       : resident(jobs::open_checkpoint(path, choices), choices) {}
 
+  jobs::GenerateSettings settings(const Sampling& sampling, int64_t max_tokens) const {
+    return {sampling, max_tokens, jobs::generate_settings(resident.checkpoint()).stop_ids};
+  }
+
   jobs::ResidentModel resident;
 };
 
@@ -24,10 +28,22 @@ int64_t LanguageModel::vocabulary() const { return state_->resident.model().voca
 std::string LanguageModel::describe_run() const { return state_->resident.describe_run().dump(); }
 
 std::vector<int32_t> LanguageModel::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
-  jobs::GenerateSettings settings = jobs::generate_settings(state_->resident.checkpoint());
-  settings.sampling = options.sampling;
-  settings.max_tokens = options.max_tokens;
+  const jobs::GenerateSettings settings = state_->settings(options.sampling, options.max_tokens);
   return jobs::Generator(state_->resident).generate(prompt, settings, options.on_token).ids;
+}
+
+std::vector<std::vector<int32_t>> LanguageModel::generate_batch(std::span<const std::vector<int32_t>> prompts,
+                                                                const BatchOptions& options) {
+  const jobs::GenerateSettings settings = state_->settings(options.sampling, options.max_tokens);
+  std::vector<jobs::Request> requests;
+  for (int64_t index = 0; index < std::ssize(prompts); ++index) {
+    requests.push_back({prompts[index], settings,
+                        [&options, index](int32_t id) { return !options.on_token || options.on_token(index, id); }});
+  }
+  std::vector<std::vector<int32_t>> answers;
+  for (jobs::Generation& generation : jobs::generate_batch(state_->resident, requests, options.batch))
+    answers.push_back(std::move(generation.ids));
+  return answers;
 }
 
 std::vector<float> LanguageModel::logits(std::span<const int32_t> ids) {

@@ -48,7 +48,10 @@ using OnToken = std::function<bool(int32_t id)>;
 /// its new tokens. A callback may throw; the generator remains usable.
 class Generator {
  public:
-  explicit Generator(ResidentModel& resident) : resident_(resident), decoder_(resident) {}
+  /// A chat's next prompt may part from the cache near the end of this one. With `is_chat`, a cache that cannot be cut
+  /// back keeps a mark there.
+  explicit Generator(ResidentModel& resident, bool is_chat = false)
+      : resident_(resident), decoder_(resident), is_chat_(is_chat) {}
 
   Generation generate(std::span<const int32_t> prompt, const GenerateSettings& settings, const OnToken& on_token = {},
                       const Progress& prefill_progress = {});
@@ -56,6 +59,18 @@ class Generator {
  private:
   ResidentModel& resident_;
   Decoder decoder_;
+  bool is_chat_;
 };
+
+struct Request {
+  std::vector<int32_t> prompt;
+  GenerateSettings settings;
+  OnToken on_token{};
+};
+
+/// Continues each prompt as `Generator` would alone, `batch` at a time: when one ends, the next takes its place.
+/// All are checked before any runs. `progress` counts those that have ended.
+std::vector<Generation> generate_batch(ResidentModel& resident, std::span<const Request> requests, int64_t batch,
+                                       const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

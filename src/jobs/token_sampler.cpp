@@ -14,6 +14,11 @@ int32_t sortable(int32_t bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
 
 }  // namespace
 
+void require_finite_logits(bool are_finite) {
+  require(are_finite, "the model gave logits that are not finite; `halfbyte inspect --verify` tells whether its ",
+          "weights are damaged");
+}
+
 // On integers, because the compiler will not vectorise a maximum of floats.
 float largest_logit(std::span<const float> logits) {
   int32_t largest = INT32_MIN;
@@ -23,8 +28,7 @@ float largest_logit(std::span<const float> logits) {
     largest = std::max(largest, sortable(bits));
     largest_size = std::max(largest_size, bits & INT32_MAX);
   }
-  require(std::isfinite(from_bits(largest_size)), "the model gave logits that are not finite; `halfbyte inspect ",
-          "--verify` tells whether its weights are damaged");
+  require_finite_logits(std::isfinite(from_bits(largest_size)));
   return from_bits(sortable(largest));
 }
 
@@ -37,7 +41,7 @@ TokenSampler::TokenSampler(const Sampling& sampling) : sampling_(sampling), rand
 
 int32_t TokenSampler::pick(std::span<const float> logits, int64_t position) {
   const float largest = largest_logit(logits);
-  if (sampling_.temperature == 0) {
+  if (is_greedy()) {
     return static_cast<int32_t>(std::find(logits.begin(), logits.end(), largest) - logits.begin());
   }
   keep_top_k(logits);

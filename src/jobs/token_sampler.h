@@ -9,7 +9,9 @@
 
 namespace halfbyte::jobs {
 
-/// The largest of `logits`. Throws if any is NaN or infinite, since no token chosen from them would mean anything.
+/// Throws unless `are_finite`, since no token chosen from such logits would mean anything.
+void require_finite_logits(bool are_finite);
+/// The largest of `logits`, which must be finite.
 float largest_logit(std::span<const float> logits);
 
 class TokenSampler {
@@ -17,6 +19,7 @@ class TokenSampler {
   /// Throws if a setting is out of range.
   explicit TokenSampler(const Sampling& sampling);
 
+  bool is_greedy() const { return sampling_.temperature == 0; }
   /// The token for `position`. The random draw depends on the seed and the position alone. Ties go to the lower id.
   int32_t pick(std::span<const float> logits, int64_t position);
 

@@ -15,6 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt-tokens", type=count, default=512, metavar="P", help="default: %(default)s")
     parser.add_argument("--new-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
     parser.add_argument("--repeats", type=count, default=3, metavar="R", help="the median counts; default: %(default)s")
+    parser.add_argument(
+        "--batch", type=count, default=1, metavar="B", help="sequences that decode together; default: 1"
+    )
     _flags.add_compute(parser)
 
 
@@ -22,7 +25,11 @@ def run(args: argparse.Namespace) -> int:
     model = _flags.language_model(_flags.model_path(args), _flags.choices(args))
     with _console.progress("measuring") as progress:
         report = model.bench(
-            prompt_tokens=args.prompt_tokens, new_tokens=args.new_tokens, repeats=args.repeats, progress=progress
+            prompt_tokens=args.prompt_tokens,
+            new_tokens=args.new_tokens,
+            repeats=args.repeats,
+            batch=args.batch,
+            progress=progress,
         )
     _console.note_run(report["run"])
     if args.json:
@@ -31,8 +38,9 @@ def run(args: argparse.Namespace) -> int:
     size = {
         name.removesuffix("_bytes"): format_bytes(count) for name, count in report.items() if name.endswith("_bytes")
     }
-    print(f"prefill  {report['prefill_tokens_per_second']:.1f} tokens/s over {report['prompt_tokens']} tokens")
-    print(f"decode   {report['decode_tokens_per_second']:.1f} tokens/s over {report['new_tokens']} tokens")
+    each = f" in each of {args.batch} sequences" if args.batch > 1 else ""
+    print(f"prefill  {report['prefill_tokens_per_second']:.1f} tokens/s over {report['prompt_tokens']} tokens{each}")
+    print(f"decode   {report['decode_tokens_per_second']:.1f} tokens/s over {report['new_tokens']} tokens{each}")
     print(f"load     {report['load_seconds']:.2f} s for a checkpoint of {size['checkpoint']}")
     print(f"memory   weights {size['weight']}, cache {size['cache']}, scratch {size['scratch']}")
     print(f"host     {size['peak_resident']} resident at the peak")

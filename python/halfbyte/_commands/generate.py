@@ -1,5 +1,6 @@
 """Write text with a language model; without --prompt, chat with it.
 
+Several prompts decode together as a batch.
 In a chat, Ctrl-C drops the answer under way and Ctrl-D leaves. Input that is piped in is one turn a line.
 """
 
@@ -8,18 +9,29 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from halfbyte import _console, _flags
 from halfbyte._core import Error
-from halfbyte._language import GenerateOptions, LanguageModel, Report
+from halfbyte._language import BatchOptions, LanguageModel, Prompt, Report
+from halfbyte._text import read_text
 
 _ENDINGS = {"length": "; cut off by --max-tokens", "context": "; cut off at the model's longest sequence"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
-    parser.add_argument("--prompt", metavar="TEXT", help="the user's message")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", action="append", metavar="TEXT", help="the user's message; repeat it for a batch")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="a batch of prompts, one a line")
+    parser.add_argument(
+        "--batch",
+        type=_flags.integer(1),
+        default=16,
+        metavar="B",
+        help="the most prompts that decode together; default: %(default)s",
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="the system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
@@ -41,40 +53,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.prompt is None and (args.json or args.raw):
+    prompts = args.prompt if args.prompts is None else _read_prompts(args.prompts)
+    if prompts is None and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
     model = _flags.language_model(_flags.model_path(args), _flags.choices(args))
-    options = GenerateOptions(
+    options = BatchOptions(
         max_tokens=args.max_tokens,
         temperature=args.temperature,
         top_k=args.top_k,
         top_p=args.top_p,
         seed=args.seed,
         template_variables=dict(args.template_variable),
-        on_text=None if args.json else _show,
     )
-    if args.prompt is None:
+    if prompts is None:
         _chat(model, args.system, options)
         return 0
-    if args.system is None:
-        report = model.generate(args.prompt, raw=args.raw, **options)
+    if args.system is not None:
+        opening = model.chat(args.system).messages
+        prompts = [[*opening, {"role": "user", "content": prompt}] for prompt in prompts]
+    if len(prompts) == 1 and args.prompts is None:
+        report = _answer_one(model, prompts[0], args, options)
     else:
-        report = model.chat(args.system).send(args.prompt, **options)
+        report = _answer_batch(model, prompts, args, options)
+    _console.note_run(report["run"])
+    return 0
+
+
+def _read_prompts(path: Path) -> list[str]:
+    prompts = [line for line in read_text(path).split("\n") if line.strip()]
+    if not prompts:
+        raise Error(f"{path} holds no prompt")
+    return prompts
+
+
+def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, options: BatchOptions) -> Report:
+    report = model.generate(prompt, raw=args.raw, on_text=None if args.json else _show, **options)
     if args.json:
         _console.print_json(report)
     else:
         _show("\n")
     _note_speed(report)
-    _console.note_run(report["run"])
-    return 0
+    return report
 
 
-def _chat(model: LanguageModel, system: str | None, options: GenerateOptions) -> None:
+def _answer_batch(
+    model: LanguageModel, prompts: list[Prompt], args: argparse.Namespace, options: BatchOptions
+) -> Report:
+    with _console.progress("answering") as progress:
+        options["progress"] = progress
+        report = model.generate_batch(prompts, raw=args.raw, batch=args.batch, **options)
+    if args.json:
+        _console.print_json(report)
+        return report
+    for number, generation in enumerate(report["generations"], 1):
+        _show(f"[{number}] {generation['text']}\n")
+        _note_speed(generation)
+    return report
+
+
+def _chat(model: LanguageModel, system: str | None, options: BatchOptions) -> None:
     chat = model.chat(system)
     is_first = True
     for line in _turns():
         try:
-            report = chat.send(line, **options)
+            report = chat.send(line, on_text=_show, **options)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
