@@ -1,0 +1,101 @@
+"""Qwen3.8-27B as a whole, on synthetic weights: prefill, decode, batches, and what the rotations cost.
+
+The same model in plain MXFP4 with e4m3-token is the peer. `--profile` adds each kernel's share of both phases.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import halfbyte
+
+PROMPT_TOKENS = 2048
+NEW_TOKENS = 64
+PROFILED_STEPS = 8
+
+
+def run_command(*words: object) -> dict:
+    outcome = subprocess.run([sys.executable, "-m", "halfbyte", *map(str, words), "--json"], capture_output=True)
+    if outcome.returncode != 0:
+        raise SystemExit(f"halfbyte {words[0]} failed:\n{outcome.stdout.decode()}{outcome.stderr.decode()}")
+    return json.loads(outcome.stdout)
+
+
+def prompt(length: int) -> list[int]:
+    return np.random.default_rng(0).integers(200_000, size=length).tolist()
+
+
+def kernels_of(work: Callable[[], object]) -> list[tuple[str, float]]:
+    """Each kernel with the time from the end of the one before to its own, in µs: kernels start early and overlap."""
+    from torch import profiler
+
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as run:
+        work()
+    events = sorted((e for e in run.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
+    starts = [events[0].time_range.start, *(event.time_range.end for event in events)]
+    names = (re.sub(r"^void |halfbyte::|kernels::|sm[89]0::|\(anonymous namespace\)::", "", e.name) for e in events)
+    return [
+        (name.split("(")[0][:70], e.time_range.end - at) for name, e, at in zip(names, events, starts, strict=False)
+    ]
+
+
+def print_shares(title: str, kernels: list[tuple[str, float]], repeats: int = 1) -> None:
+    times: Counter[str] = Counter()
+    for name, us in kernels:
+        times[name] += us / repeats
+    calls = Counter(name for name, _ in kernels)
+    print(f"\n{title}: {times.total() / 1e3:.3f} ms")
+    for name, us in times.most_common():
+        print(f"{us / 1e3:9.3f} ms {calls[name] / repeats:6.0f} x {us * repeats / calls[name]:8.1f} µs  {name}")
+
+
+def profile(model: halfbyte.LanguageModel) -> None:
+    kernels = kernels_of(lambda: model.generate(prompt(PROMPT_TOKENS), max_tokens=PROFILED_STEPS + 4))
+    first = next(i for i, (name, _) in enumerate(kernels) if "RopeTable" in name)
+    ends = [i + 1 for i, (name, _) in enumerate(kernels) if name == "choose_likeliest"]
+    print_shares("prefill", kernels[first + 1 : ends[0]])
+    print_shares("decode step", kernels[ends[-1 - PROFILED_STEPS] : ends[-1]], PROFILED_STEPS)
+
+
+def measure(folder: Path, format: str, args: argparse.Namespace) -> float:
+    """Prints the rates, and returns the seconds of a decode step."""
+    path = folder / format
+    if not path.exists():
+        run_command("synth", "qwen-27b", "--to", format, "-o", path)
+    if not args.no_check:
+        run_command("check", path, "--layers", "2-3", "--rows", 70, "--device", "cuda", "--recipe", "e4m3-token")
+    model = halfbyte.load(path, device="cuda", recipe="e4m3-token")
+    one = model.bench(prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS)
+    prefill, decode = one["prefill_tokens_per_second"], one["decode_tokens_per_second"]
+    print(f"{format}: prefill {prefill:,.0f} tokens/s, decode {decode:.1f} tokens/s, load {one['load_seconds']:.1f} s")
+    for batch in args.batches:
+        report = model.bench(prompt_tokens=256, new_tokens=16, repeats=1, batch=batch)
+        print(f"{format}: {batch} sequences decode {report['decode_tokens_per_second']:,.0f} tokens/s", flush=True)
+    if format in args.profile:
+        profile(model)
+    return 1 / decode
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the models are kept, 18 GB each")
+    parser.add_argument("--formats", nargs="+", default=["paro-mxfp4", "mxfp4"])
+    parser.add_argument("--batches", nargs="*", type=int, default=[4, 16])
+    parser.add_argument("--profile", nargs="*", default=[], metavar="FORMAT", help="needs torch")
+    parser.add_argument("--no-check", action="store_true", help="skip comparing two layers with the reference")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    steps = {format: measure(args.folder, format, args) for format in args.formats}
+    if {"paro-mxfp4", "mxfp4"} <= steps.keys():
+        print(f"rotations: {1 - steps['mxfp4'] / steps['paro-mxfp4']:.1%} of a decode step")
+
+
+if __name__ == "__main__":
+    main()
