@@ -133,6 +133,11 @@ std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& 
   return join_row_major(ctx, std::move(layers), rows);
 }
 
+QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const StoredPart& part, int64_t cols) {
+  const auto direct = ctx.device().is_gpu() ? read_to_device(ctx, checkpoint, {part}, cols) : std::nullopt;
+  return direct ? direct->matrix : read_to_host(ctx, checkpoint, {part}, cols)[0].matrix;
+}
+
 Linear load_linear(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<StoredPart>& parts, int64_t cols) {
   const auto direct = ctx.device().is_gpu() ? read_to_device(ctx, checkpoint, parts, cols) : std::nullopt;
   Linear layer(ctx, direct ? std::vector{*direct} : read_to_host(ctx, checkpoint, parts, cols));

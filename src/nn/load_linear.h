@@ -21,6 +21,9 @@ struct StoredPart {
 std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& checkpoint,
                                             const std::vector<StoredPart>& parts, int64_t cols);
 
+/// One matrix by the quickest way to the context's device: in its arena, or else on the host.
+QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const StoredPart& part, int64_t cols);
+
 /// The layer, ready to run, by the quickest way for the context's device. On a GPU it is in the arena.
 Linear load_linear(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<StoredPart>& parts, int64_t cols);
 

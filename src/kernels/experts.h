@@ -1,0 +1,97 @@
+// A mixture of experts. A pair is one row with one of its chosen experts: pair p is choice p % k of row p / k.
+// `ops/experts.h` has the formulas.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <vector>
+
+#include "kernels/operands.h"
+#include "kernels/recipes.h"
+#include "kernels/tiers.h"
+
+namespace halfbyte {
+
+constexpr int kMostExperts = 4096;
+
+struct Router {
+  int64_t count = 0;  ///< k, the experts of each row
+  float scale = 1;
+  Tensor bias{};   ///< f32 [experts]: the choice is the top k of score + bias, the lower index first among equals
+  Tensor table{};  ///< i32 [entries, k], in place of `bias`: the choice is the entry of the row's id
+};
+
+struct Routing {
+  Tensor experts;  ///< i32 [rows, k]
+  Tensor weights;  ///< f32 [rows, k]
+};
+
+/// At most `kMostPairs` pairs of one expert, which are `count` entries of `ExpertGroups::pairs` from `first`.
+struct ExpertPiece {
+  static constexpr int kMostPairs = 64;
+
+  int32_t expert;
+  int32_t first;
+  int32_t count;  ///< 0 in a piece that was not needed
+};
+
+/// Pairs gathered by expert. The order is not fixed, and no result depends on it.
+struct ExpertGroups {
+  Tensor pairs;   ///< i32 [pairs]
+  Tensor pieces;  ///< i32 [as many as any routing can need, 3], each an `ExpertPiece`
+};
+
+/// For each expert, `parts` matrices of one size that read the same input. They may lie anywhere on the device.
+struct ExpertMatrices {
+  int64_t parts = 1;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Format format = Format::dense;        ///< FP4 only if all have that format
+  std::vector<QuantMatrix> matrices{};  ///< [experts * parts]; an expert whose matrices are empty is passed over
+  Tensor views{};                       ///< the `MatrixView` of each, on the device: see `ops::publish`
+
+  int64_t experts() const { return std::ssize(matrices) / parts; }
+};
+
+struct ExpertProduct {
+  const Prepared& x;  ///< a row for each row that was routed, or for each pair
+  const ExpertGroups& groups;
+  const ExpertMatrices& w;
+  const Tensor& out;  ///< [pairs, parts * rows], in x's dtype
+
+  int64_t pairs_per_row() const { return out.rows() / x.rows; }
+};
+
+namespace kernels {
+
+class ExpertKernels {
+ public:
+  static const ExpertKernels& on_cpu(Tier tier);
+  static const ExpertKernels& on_gpu(Tier tier);
+  virtual ~ExpertKernels() = default;
+
+  virtual void route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids,
+                     const Routing& out) const = 0;
+  virtual void group(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const = 0;
+  virtual void multiply(Context& ctx, const ExpertProduct& product) const = 0;
+  virtual void activate(Context& ctx, const Tensor& x, float limit, const Tensor& out) const = 0;
+  virtual void combine(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
+                       const Tensor& out) const = 0;
+};
+
+/// sqrt(softplus(logit))
+HB_HD float expert_score(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }
+
+/// What the choice compares. It is never NaN, so a choice is always an expert, and never minus infinity.
+HB_HD float expert_rank(float logit, float bias) { return fmaxf(expert_score(logit) + bias, -FLT_MAX); }
+
+HB_HD float expert_weight(float score, float sum, float scale) { return score / (sum + 1e-20F) * scale; }
+
+/// NaN passes through the clamps.
+template <class Round>
+HB_HD float clamped_swiglu(float gate, float value, float limit, Round round) {
+  return swiglu(gate > limit ? limit : gate, value > limit ? limit : value < -limit ? -limit : value, round);
+}
+
+}  // namespace kernels
+}  // namespace halfbyte

@@ -1,0 +1,233 @@
+// A mixture of experts without tensor cores, for weights of any format.
+#include "kernels/gpu/generic/experts.cuh"
+#include "kernels/gpu/generic/runs.cuh"
+#include "kernels/gpu/launch.h"
+#include "kernels/gpu/reduce.cuh"
+#include "kernels/gpu/weights.cuh"
+
+namespace halfbyte::kernels {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kGroupThreads = 1024;
+
+struct RouteArgs {
+  Rows logits;
+  const float* bias;
+  const int32_t* table;
+  const int32_t* ids;
+  int experts, count;
+  float scale;
+  int32_t* chosen;
+  float* weights;
+};
+
+// Each lane keeps to its own entries of `ranks`.
+__device__ int take_best(float* ranks, int experts) {
+  float best = -INFINITY;
+  int expert = 0;
+  for (int i = threadIdx.x; i < experts; i += kWarpSize) {
+    if (ranks[i] > best) best = ranks[i], expert = i;
+  }
+  const bool is_best = best == reduce_lanes<Max>(best);
+  expert = static_cast<int>(-reduce_lanes<Max>(is_best ? -static_cast<float>(expert) : -INFINITY));
+  if (expert % kWarpSize == threadIdx.x) ranks[expert] = -INFINITY;
+  return expert;
+}
+
+// One warp takes a row.
+__global__ void __launch_bounds__(kWarpSize) route_rows(const RouteArgs args) {
+  __shared__ float ranks[kMostExperts];
+  await_earlier_kernels();
+  const int64_t row = blockIdx.x;
+  const float* logits = args.logits.at<float>(row, 0);
+  int32_t* chosen = args.chosen + row * args.count;
+  if (args.table != nullptr) {
+    const int32_t* entry = args.table + (args.ids != nullptr ? args.ids[row] : row) * args.count;
+    for (int i = threadIdx.x; i < args.count; i += kWarpSize) chosen[i] = entry[i];
+  } else {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < args.experts; i += kWarpSize) ranks[i] = expert_rank(logits[i], args.bias[i]);
+    for (int i = 0; i < args.count; ++i) {
+      const int expert = take_best(ranks, args.experts);
+      if (i % kWarpSize == threadIdx.x) chosen[i] = expert;
+    }
+  }
+  float sum = 0;
+  for (int i = threadIdx.x; i < args.count; i += kWarpSize) sum += ranks[i] = expert_score(logits[chosen[i]]);
+  sum = reduce_lanes<Sum>(sum);
+  for (int i = threadIdx.x; i < args.count; i += kWarpSize)
+    args.weights[row * args.count + i] = expert_weight(ranks[i], sum, args.scale);
+}
+
+struct GroupArgs {
+  const int32_t* chosen;
+  int pair_count, experts, piece_count;
+  int32_t* pairs;
+  ExpertPiece* pieces;
+};
+
+// A counting sort in one block. Integer atomics hand out the places, so the order varies from run to run.
+__global__ void __launch_bounds__(kGroupThreads) group_pairs(const GroupArgs args) {
+  __shared__ int places[kMostExperts];
+  __shared__ int pairs_placed, pieces_placed;
+  for (int expert = threadIdx.x; expert < args.experts; expert += kGroupThreads) places[expert] = 0;
+  if (threadIdx.x == 0) pairs_placed = pieces_placed = 0;
+  await_earlier_kernels();
+  __syncthreads();
+  for (int pair = threadIdx.x; pair < args.pair_count; pair += kGroupThreads) atomicAdd(&places[args.chosen[pair]], 1);
+  __syncthreads();
+  for (int expert = threadIdx.x; expert < args.experts; expert += kGroupThreads) {
+    constexpr int kMost = ExpertPiece::kMostPairs;
+    const int count = places[expert];
+    if (count == 0) continue;
+    const int first = places[expert] = atomicAdd(&pairs_placed, count);
+    ExpertPiece* piece = args.pieces + atomicAdd(&pieces_placed, (count + kMost - 1) / kMost);
+    for (int done = 0; done < count; done += kMost) *piece++ = {expert, first + done, min(kMost, count - done)};
+  }
+  __syncthreads();
+  for (int pair = threadIdx.x; pair < args.pair_count; pair += kGroupThreads)
+    args.pairs[atomicAdd(&places[args.chosen[pair]], 1)] = pair;
+  for (int i = pieces_placed + threadIdx.x; i < args.piece_count; i += kGroupThreads) args.pieces[i] = {};
+}
+
+struct MultiplyArgs {
+  ExpertProductView product;
+  bool has_chunks;
+  bool rounds_to_e4m3;
+};
+
+constexpr int kPairsAtOnce = 4;
+
+// A lane's part of the sums of weight row `output` with `rows` of x.
+__device__ void add_chunks(const MultiplyArgs& args, const MatrixView& w, int64_t output,
+                           const int (&rows)[kPairsAtOnce], int count, float (&sums)[kPairsAtOnce]) {
+  for (int64_t col = threadIdx.x % kWarpSize * kChunk; col < w.cols; col += kWarpSize * kChunk) {
+    Chunk weights = load_weight_chunk(w, output, col);
+    if (args.rounds_to_e4m3) {
+      const float unit = w.e4m3_units[output];
+#pragma unroll
+      for (float& weight : weights.values) weight = decode_e4m3(encode_e4m3(weight * (1 / unit))) * unit;
+    }
+#pragma unroll
+    for (int m = 0; m < kPairsAtOnce; ++m) {
+      if (m >= count) break;
+      const Chunk x = args.product.x.load_chunk(rows[m], col);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) sums[m] = fmaf(x[i], weights[i], sums[m]);
+    }
+  }
+}
+
+// A warp takes one row of a matrix, and reads it again for every few pairs.
+__global__ void __launch_bounds__(kThreads) multiply_pieces(const MultiplyArgs args) {
+  await_earlier_kernels();
+  const ExpertProductView& product = args.product;
+  const ExpertPiece piece = product.pieces[blockIdx.y];
+  const MatrixView w = product.matrix(piece);
+  const int64_t output = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  if (output >= w.rows) return;
+  const bool has_chunks = args.has_chunks && w.block_cols % kChunk == 0;
+  for (int first = 0; first < piece.count; first += kPairsAtOnce) {
+    const int32_t* pairs = product.pairs + piece.first + first;
+    const int count = min(kPairsAtOnce, piece.count - first);
+    int rows[kPairsAtOnce];
+#pragma unroll
+    for (int m = 0; m < kPairsAtOnce; ++m) rows[m] = pairs[min(m, count - 1)] / product.pairs_per_row;
+    float sums[kPairsAtOnce] = {};
+    if (has_chunks) add_chunks(args, w, output, rows, count, sums);
+    for (int64_t col = lane; !has_chunks && col < w.cols; col += kWarpSize) {
+      const float weight = w.unscaled(output, col);
+#pragma unroll
+      for (int m = 0; m < kPairsAtOnce; ++m) sums[m] = fmaf(product.x.load(rows[m], col), weight, sums[m]);
+    }
+#pragma unroll
+    for (int m = 0; m < kPairsAtOnce; ++m) {
+      const float sum = reduce_lanes<Sum>(sums[m]);
+      if (lane == m && m < count) product.store(w, pairs[m], output, sum);
+    }
+  }
+}
+
+struct ActivateArgs {
+  Rows x, out;
+  int width;
+  float limit;
+};
+
+template <int kRun>
+__global__ void __launch_bounds__(kThreads) activate_rows(const ActivateArgs args) {
+  await_earlier_kernels();
+  const int col = (blockIdx.y * kThreads + threadIdx.x) * kRun;
+  if (col >= args.width) return;
+  Run<kRun> gate(args.x, blockIdx.x, col);
+  const Run<kRun> value(args.x, blockIdx.x, args.width + col);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) gate.values[i] = clamped_swiglu(gate.values[i], value.values[i], args.limit, args.out);
+  gate.store(args.out, blockIdx.x, col);
+}
+
+struct CombineArgs {
+  Rows outputs, weights, shared, out;
+  int count, width;
+};
+
+template <int kRun>
+__global__ void __launch_bounds__(kThreads) combine_rows(const CombineArgs args) {
+  await_earlier_kernels();
+  const int64_t row = blockIdx.x;
+  const int col = (blockIdx.y * kThreads + threadIdx.x) * kRun;
+  if (col >= args.width) return;
+  Run<kRun> sum(args.shared, row, col);
+#pragma unroll 6
+  for (int i = 0; i < args.count; ++i)
+    sum.add(*args.weights.at<float>(row, i), Run<kRun>(args.outputs, row * args.count + i, col));
+  sum.store(args.out, row, col);
+}
+
+Grid grid_over(const Tensor& out, bool is_long) {
+  return {.blocks_x = out.rows(),
+          .blocks_y = ceil_div(out.cols(), (is_long ? kLongRun : 1) * kThreads),
+          .threads = kThreads};
+}
+
+}  // namespace
+
+void GenericExperts::route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids,
+                           const Routing& out) const {
+  launch(ctx, route_rows, {.blocks_x = logits.rows(), .threads = kWarpSize},
+         RouteArgs{logits, router.bias.data<float>(), router.table.data<int32_t>(), ids.data<int32_t>(),
+                   static_cast<int>(logits.cols()), static_cast<int>(router.count), router.scale,
+                   out.experts.data<int32_t>(), out.weights.data<float>()});
+}
+
+void GenericExperts::group(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const {
+  launch(ctx, group_pairs, {.threads = kGroupThreads},
+         GroupArgs{chosen.data<int32_t>(), static_cast<int>(chosen.size()), static_cast<int>(experts),
+                   static_cast<int>(out.pieces.rows()), out.pairs.data<int32_t>(), out.pieces.data<ExpertPiece>()});
+}
+
+void GenericExperts::multiply(Context& ctx, const ExpertProduct& product) const {
+  const auto& [x, groups, w, out] = product;
+  ctx.note_use("generic.expert_product");
+  DenseOperand wide = generic::widen(ctx, x, 0, x.rows, x.recipe == Recipe::int8_block ? DType::f32 : x.dtype);
+  wide.values = aligned(ctx, wide.values);
+  launch(ctx, multiply_pieces, {ceil_div(w.rows, kThreads / kWarpSize), groups.pieces.rows(), w.parts, kThreads},
+         MultiplyArgs{{product, wide}, w.cols % kChunk == 0, x.recipe == Recipe::e4m3_token});
+}
+
+void GenericExperts::activate(Context& ctx, const Tensor& x, float limit, const Tensor& out) const {
+  const bool is_long = takes_long_runs(out.cols(), {&x, &out});
+  launch(ctx, is_long ? activate_rows<kLongRun> : activate_rows<1>, grid_over(out, is_long),
+         ActivateArgs{x, out, static_cast<int>(out.cols()), limit});
+}
+
+void GenericExperts::combine(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
+                             const Tensor& out) const {
+  const bool is_long = takes_long_runs(out.cols(), {&outputs, &shared, &out});
+  launch(ctx, is_long ? combine_rows<kLongRun> : combine_rows<1>, grid_over(out, is_long),
+         CombineArgs{outputs, weights, shared, out, static_cast<int>(weights.cols()), static_cast<int>(out.cols())});
+}
+
+}  // namespace halfbyte::kernels

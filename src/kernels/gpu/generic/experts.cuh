@@ -1,0 +1,50 @@
+#pragma once
+
+#include "kernels/experts.h"
+#include "kernels/gpu/generic/generic.h"
+#include "kernels/gpu/rows.cuh"
+
+namespace halfbyte::kernels {
+
+class GenericExperts : public ExpertKernels {
+ public:
+  void route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids,
+             const Routing& out) const override;
+  void group(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const override;
+  void multiply(Context& ctx, const ExpertProduct& product) const override;
+  void activate(Context& ctx, const Tensor& x, float limit, const Tensor& out) const override;
+  void combine(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
+               const Tensor& out) const override;
+};
+
+/// An `ExpertProduct` as kernels see it. Block y takes piece y, and block z matrix z of the piece's expert.
+struct ExpertProductView {
+  Rows x;
+  const float* x_scales;
+  const int32_t* pairs;
+  const ExpertPiece* pieces;
+  const MatrixView* views;
+  int parts, pairs_per_row;
+  Rows out;
+
+  ExpertProductView(const ExpertProduct& product, const DenseOperand& wide)
+      : x(wide.values),
+        x_scales(wide.scales.data<float>()),
+        pairs(product.groups.pairs.data<int32_t>()),
+        pieces(product.groups.pieces.data<ExpertPiece>()),
+        views(product.w.views.data<MatrixView>()),
+        parts(static_cast<int>(product.w.parts)),
+        pairs_per_row(static_cast<int>(product.pairs_per_row())),
+        out(product.out) {}
+
+  __device__ const MatrixView& matrix(const ExpertPiece& piece) const {
+    return views[piece.expert * parts + blockIdx.z];
+  }
+  /// `sum` is of the unscaled operands.
+  __device__ void store(const MatrixView& w, int pair, int64_t output, float sum) const {
+    const float x_scale = x_scales != nullptr ? x_scales[pair / pairs_per_row] : 1;
+    out.store(pair, blockIdx.z * w.rows + output, sum * x_scale * w.global_scales[output]);
+  }
+};
+
+}  // namespace halfbyte::kernels

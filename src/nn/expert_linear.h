@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "kernels/experts.h"
+#include "nn/expert_cache.h"
+
+namespace halfbyte::nn {
+
+/// The same linear layers of every expert, as headers describe them.
+struct ExpertSource {
+  int64_t experts = 0;
+  int64_t parts = 1;  ///< layers that read the same input
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Format format = Format::dense;  ///< FP4 only if all have that format
+  bool full_precision = false;
+  float input_scale = 0;     ///< one for all, since they share their quantised input
+  int64_t matrix_bytes = 0;  ///< of the largest
+  /// A matrix on any device.
+  std::function<QuantMatrix(Context&, int64_t expert, int64_t part)> read{};
+};
+
+/// Where a step's rows go.
+struct Dispatch {
+  ExpertGroups groups;
+  std::vector<int32_t> needed;  ///< the chosen experts, each once; known only for layers that stream
+};
+
+/// A linear layer for each expert, run as one grouped product. Without a cache all are read at once and stay on the
+/// device. With one they stream through it as rows ask for them, which gives the same bits but waits for the routing.
+class ExpertLinear {
+ public:
+  ExpertLinear(Context& ctx, ExpertSource source, std::shared_ptr<ExpertCache> cache);
+
+  /// The context's recipe, but `wide` for int8-hadamard, which would have to rotate each expert's weights.
+  Recipe recipe() const { return form_.recipe; }
+  /// On the device, without the cache.
+  int64_t bytes() const { return bytes_; }
+
+  Dispatch dispatch(Context& ctx, const Routing& routing) const;
+  /// [pairs, parts * rows] for x, which has a row for each row that was routed or for each pair.
+  Tensor operator()(Context& ctx, const Tensor& x, const Dispatch& dispatch) const;
+
+ private:
+  void read_all(Context& ctx);
+  void stream(Context& ctx, const Prepared& x, const Dispatch& dispatch, const Tensor& out) const;
+
+  ExpertSource source_;
+  InputForm form_;
+  ExpertMatrices matrices_;  ///< all empty if they stream
+  std::shared_ptr<ExpertCache> cache_;
+  std::unique_ptr<ExpertCache> home_;  ///< on a GPU, the slots of those that do not stream
+  int64_t first_key_ = 0;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace halfbyte::nn
