@@ -41,12 +41,13 @@ void define_choices(nb::module_& module) {
       .def(
           "__init__",
           [](jobs::Choices* self, Name device, Name dtype, Name precision, Name recipe, Name kernels, Name attention,
-             Name layout, int threads, Name qkv_order, Name max_memory) {
-            new (self) jobs::Choices{device,    dtype,  precision, recipe,    kernels,
-                                     attention, layout, threads,   qkv_order, max_memory};
+             Name layout, int threads, Name qkv_order, Name max_memory, bool fp8_cache) {
+            new (self) jobs::Choices{device, dtype,   precision, recipe,     kernels,  attention,
+                                     layout, threads, qkv_order, max_memory, fp8_cache};
           },
           nb::kw_only(), open("device"), open("dtype"), open("precision"), open("recipe"), open("kernels"),
-          open("attention"), open("layout"), nb::arg("threads") = 0, open("qkv_order"), open("max_memory"));
+          open("attention"), open("layout"), nb::arg("threads") = 0, open("qkv_order"), open("max_memory"),
+          nb::arg("fp8_cache") = false);
 }
 
 }  // namespace

@@ -22,7 +22,10 @@ def note_run(run: Mapping[str, Any]) -> None:
     where = run["card"] if "card" in run else f"{run['threads']} thread{'s' * (run['threads'] != 1)}"
     recipes = f" ({', '.join(run['recipes'])})" if run["recipes"] else ""
     used = f" ({', '.join(run['used'])})" if run["used"] else ""
-    note(f"{run['device']} ({where}), {run['dtype']}, {run['precision']}{recipes}, {run['kernels']} kernels{used}")
+    cache = ", FP8 cache" if run.get("fp8_cache") else ""
+    note(
+        f"{run['device']} ({where}), {run['dtype']}, {run['precision']}{recipes}{cache}, {run['kernels']} kernels{used}"
+    )
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Sequence[str] = ()) -> None:

@@ -39,8 +39,19 @@ def add_h3(parser: argparse.ArgumentParser, *, streams: bool = True) -> None:
     group = parser.add_argument_group("MiniMax-H3")
     group.add_argument("--qkv-order", choices=["banded", "interleaved"], help="default: from the file's evidence")
     if streams:
-        group.add_argument("--max-memory", metavar="SIZE", help="such as 8G: blocks that do not fit are streamed")
+        group.add_argument("--max-memory", metavar="SIZE", help="such as 8G: weights that do not fit are streamed")
     group.add_argument("--attention", metavar="{exact,int8,int8-fp8}", help="in the blocks; default: exact")
+
+
+def add_deepseek(parser: argparse.ArgumentParser, *, streams: bool = True) -> argparse._ArgumentGroup:
+    """The flags of every command that runs a DeepSeek-V4 layer."""
+    group = parser.add_argument_group("DeepSeek-V4")
+    if streams:
+        group.add_argument(
+            "--max-memory", metavar="SIZE", help="of the weights, such as 60G: other experts are streamed"
+        )
+    group.add_argument("--fp8-cache", action="store_true", help="keep cache rows in FP8, at about half the memory")
+    return group
 
 
 def add_threads(parser: argparse._ActionsContainer) -> None:
@@ -64,7 +75,7 @@ def model_path(args: argparse.Namespace) -> Path:
 
 
 def choices(args: argparse.Namespace) -> _core.Choices:
-    """What `add_compute`'s flags asked for, with `--layout` and H3's flags where the command has them."""
+    """What `add_compute`'s flags asked for, with `--layout` and each family's flags where the command has them."""
     return _core.Choices(
         device=args.device,
         dtype=args.dtype,
@@ -76,6 +87,7 @@ def choices(args: argparse.Namespace) -> _core.Choices:
         threads=args.threads,
         qkv_order=getattr(args, "qkv_order", None),
         max_memory=getattr(args, "max_memory", None),
+        fp8_cache=getattr(args, "fp8_cache", False),
     )
 
 

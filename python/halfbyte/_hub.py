@@ -10,11 +10,15 @@ from pathlib import Path
 
 from halfbyte._core import Error
 
+Layers = Container[int] | None
+OUTSIDE = -1
+"""Among `Layers`, the tensors that belong to none: the embedding and the head."""
+
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.+))?")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"]
 
 
-def resolve(model: str | os.PathLike[str], revision: str | None = None, layers: Container[int] | None = None) -> Path:
+def resolve(model: str | os.PathLike[str], revision: str | None = None, layers: Layers = None) -> Path:
     """The path of `model`: a folder, a file, or `owner/name[/folder or file]` on the Hugging Face Hub.
 
     From the Hub come the configuration, the tokenizer and the weights of that one folder, and nothing else.
@@ -52,7 +56,7 @@ def explaining_failure(model: str | os.PathLike[str]) -> Iterator[None]:
         raise Error(f"{model}: no such file or folder, and the Hugging Face Hub did not serve it: {reason}") from error
 
 
-def _fetch(repository: str, inside: str, revision: str | None, layers: Container[int] | None) -> Path:
+def _fetch(repository: str, inside: str, revision: str | None, layers: Layers) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -74,11 +78,14 @@ def _fetch(repository: str, inside: str, revision: str | None, layers: Container
     return download(_weight_patterns(snapshot / inside, layers), snapshot.name) / inside
 
 
-def _is_in(layers: Container[int] | None, tensor: str) -> bool:
-    return layers is None or any(int(number) in layers for number in re.findall(r"\.(\d+)\.", tensor)[:1])
+def _is_in(layers: Layers, tensor: str) -> bool:
+    found = re.search(r"(\w+)\.(\d+)\.", tensor)
+    if layers is None or found is None:
+        return layers is None or OUTSIDE in layers
+    return found[1] != "mtp" and int(found[2]) in layers
 
 
-def _weight_patterns(folder: Path, layers: Container[int] | None) -> list[str]:
+def _weight_patterns(folder: Path, layers: Layers) -> list[str]:
     """The shards that an index names, since many repositories hold the same weights a second time."""
     for index in sorted(folder.glob("*.safetensors.index.json")):
         try:

@@ -30,6 +30,7 @@ def load(
     attention: str | None = None,
     qkv_order: str | None = None,
     max_memory: int | str | None = None,
+    fp8_cache: bool = False,
     revision: str | None = None,
     progress: Progress | None = None,
 ) -> Any:
@@ -49,5 +50,6 @@ def load(
         attention=attention,
         qkv_order=qkv_order,
         max_memory=None if max_memory is None else str(max_memory),
+        fp8_cache=fp8_cache,
     )
     return _MODELS[_core.model_kind(str(path), choices)](path, choices, progress)

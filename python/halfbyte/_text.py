@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 Message = Mapping[str, Any]
 
+# Chat templates, by model_type, for releases that come without one.
+_OWN_TEMPLATES = {"deepseek_v4": "_deepseek_v4.jinja"}
+
 
 def read_text(path: Path) -> str:
     """A UTF-8 file, without any byte-order mark and with every kind of line ending as a newline."""
@@ -121,6 +124,9 @@ class Tokenizer:
             source = next(named, {}).get("template", source)
         if source is not None and not isinstance(source, str):
             raise Error(f"{self._folder}: chat_template should be a string, or a list with one named 'default'")
+        if source is None:
+            own = _OWN_TEMPLATES.get(str(_read_settings(self._folder / "config.json").get("model_type")))
+            return own and read_text(Path(__file__).with_name(own))
         return source
 
     @cached_property

@@ -17,7 +17,9 @@ inline jobs::Choices choices_of(const LoadOptions& options) {
           .recipe = given(options.recipe),
           .kernels = given(options.kernels),
           .layout = given(options.layout),
-          .threads = options.threads};
+          .threads = options.threads,
+          .max_memory = given(options.max_memory),
+          .fp8_cache = options.fp8_cache};
 }
 
 }  // namespace halfbyte::api

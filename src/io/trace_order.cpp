@@ -13,13 +13,42 @@ constexpr std::string_view kNumbered = "N";
 constexpr std::string_view kUnknown = "?";
 
 constexpr auto kModelOrder = std::to_array<std::string_view>(
-    {"input_ids",        "position_ids", "timesteps", "segments", "adaln_rows", "sigmas",
-     "embedded",         "hidden",       "weight",    kNumbered,  "y",          "act_global_scale",
-     "act_block_scales", "act_values",   kUnknown,    "norm",     "logits",     "velocity.video",
-     "velocity.audio",   "video",        "audio"});
-constexpr auto kBlockOrder = std::to_array<std::string_view>({"norm1", "qkv", "q", "k", "v", "mixed", "attention",
-                                                              "attention_out", "post_attention", "norm2", "fc1",
-                                                              "activated", "fc2", kUnknown, "out", "video", "audio"});
+    {"input_ids",        "position_ids",     "timesteps",      "segments", "adaln_rows", "sigmas",
+     "embedded",         "streams",          "hidden",         "weight",   kNumbered,    "y",
+     "act_global_scale", "act_block_scales", "act_values",     kUnknown,   "head_in",    "norm",
+     "logits",           "velocity.video",   "velocity.audio", "video",    "audio"});
+constexpr auto kBlockOrder = std::to_array<std::string_view>({"attn_in",
+                                                              "norm1",
+                                                              "qkv",
+                                                              "q",
+                                                              "k",
+                                                              "v",
+                                                              "kv",
+                                                              "compressed_kv",
+                                                              "index_k",
+                                                              "index_scores",
+                                                              "index_choices",
+                                                              "index_mask",
+                                                              "attn_out",
+                                                              "attn_unrotated",
+                                                              "wo_a",
+                                                              "wo_b",
+                                                              "moe_in",
+                                                              "expert_choices",
+                                                              "router",
+                                                              "moe_out",
+                                                              "mixed",
+                                                              "attention",
+                                                              "attention_out",
+                                                              "post_attention",
+                                                              "norm2",
+                                                              "fc1",
+                                                              "activated",
+                                                              "fc2",
+                                                              kUnknown,
+                                                              "out",
+                                                              "video",
+                                                              "audio"});
 
 template <class Order>
 int64_t place_in(const Order& order, std::string_view name) {

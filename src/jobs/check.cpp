@@ -6,11 +6,13 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/scalar.h"
+#include "jobs/check_deepseek.h"
 #include "jobs/compare/blocks.h"
 #include "jobs/compare/patterns.h"
 #include "jobs/compare/replay.h"
 #include "jobs/families.h"
 #include "kernels/kernels.h"
+#include "models/deepseek_v4/model.h"
 #include "models/qwen/config.h"
 #include "models/qwen/model.h"
 
@@ -141,10 +143,7 @@ class H3Subject final : public Subject {
 
 class QwenSubject final : public Subject {
  public:
-  QwenSubject(const io::Checkpoint& checkpoint, const Choices& choices) : checkpoint_(checkpoint) {
-    require(!choices.attention && !choices.qkv_order, checkpoint.path(),
-            " is a language model, but attention and qkv_order are H3's options");
-  }
+  explicit QwenSubject(const io::Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
 
   std::string stem() const override { return "layers."; }
   int64_t width() const override { return models::qwen::Config::read(checkpoint_.config()).hidden; }
@@ -180,6 +179,13 @@ class QwenSubject final : public Subject {
   const io::Checkpoint& checkpoint_;
 };
 
+}  // namespace
+
+KernelSet other_kernels(const Options& tested) {
+  if (tested.device.is_gpu()) return KernelSet::best;
+  return tested.kernels == KernelSet::best ? KernelSet::portable : KernelSet::reference;
+}
+
 std::vector<int64_t> chosen_layers(const std::vector<int64_t>& held, const CheckOptions& options,
                                    const std::string& path) {
   require(!held.empty(), path, " holds no whole layer");
@@ -195,32 +201,22 @@ std::vector<int64_t> chosen_layers(const std::vector<int64_t>& held, const Check
   return chosen;
 }
 
-/// Fusions change no bit, so the only floor is that of one step.
-void judge_fusions(const LayerRun& layer, const Replay& replay, Report& report) {
-  const Tensor fused = layer.fused.output();
-  const Tally tally = Tally::of(fused, layer.watched.output(), Floor{step_noise(replay.run.numbers.dtype)});
-  report.add(replay.shown_prefix + "fused", fused.shape(), tally, nullptr, tally.diverges(), replay.modalities);
-  if (report.wants_cause()) report.set_cause({"fusion", "a fused kernel differs from its unfused parts"});
-}
-
-}  // namespace
-
 Json check(const io::Checkpoint& checkpoint, const Choices& choices, const CheckOptions& options,
            const Progress& progress) {
   require(options.rows > 0, "--rows must be 1 or more");
   const Family& family = family_of(checkpoint);
+  require_applicable(choices, checkpoint);
+  if (models::deepseek_v4::is_deepseek_v4(checkpoint)) return check_deepseek(checkpoint, choices, options, progress);
+  require(options.token_ids.empty(), checkpoint.path(), " is checked on random rows; only DeepSeek-V4 takes tokens");
   const std::unique_ptr<Subject> subject =
       family.kind == "video" ? std::unique_ptr<Subject>(std::make_unique<H3Subject>(checkpoint, choices))
-                             : std::make_unique<QwenSubject>(checkpoint, choices);
+                             : std::make_unique<QwenSubject>(checkpoint);
   const std::vector<int64_t> layers = chosen_layers(subject->layers(), options, checkpoint.path());
   const Options how = resolve(choices, defaults_for(checkpoint, family.defaults));
   Context fast(how);
   if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
   // The verdict never rests on the kernels under test; the figures beside it may take the fastest.
-  const KernelSet others = how.device.is_gpu()              ? KernelSet::best
-                           : how.kernels == KernelSet::best ? KernelSet::portable
-                                                            : KernelSet::reference;
-  Context exact({.kernels = others, .threads = how.threads});
+  Context exact({.kernels = other_kernels(how), .threads = how.threads});
 
   Replay replay{.run = {{how.dtype, how.precision, how.eight_bit_recipe, how.attention}}};
   Context figures({.threads = how.threads});
@@ -237,7 +233,8 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
     recipes.insert(recipes.end(), layer.recipes.begin(), layer.recipes.end());
     replay.shown_prefix = cat(subject->stem(), index, ".");
     replay_block(exact, layer.graph, *io::trace_in_memory("the fast path", layer.watched.stages()), replay, report);
-    judge_fusions(layer, replay, report);
+    report.add_fused(replay.shown_prefix + "fused", layer.fused.output(), layer.watched.output(), how.dtype,
+                     replay.modalities);
     ++done;
   }
   Json json = report.json(replay.run.numbers);

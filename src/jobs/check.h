@@ -17,11 +17,18 @@ struct CheckOptions {
   std::optional<int64_t> last_layer{};
   int64_t rows = 160;                         ///< more than one tile of any kernel, and no whole number of them
   const kernels::Kernels* kernels = nullptr;  ///< the set under test, in place of the chosen one
+  std::vector<int32_t> token_ids{};           ///< for DeepSeek-V4, in place of `rows` random ones
 };
 
 /// Runs each layer as `choices` say on seeded random rows, and holds every stage against f32 on the CPU. One layer
 /// is in memory at a time, so the checkpoint may be partial. The report is `diff`'s, with `layers` and `run`.
 Json check(const io::Checkpoint& checkpoint, const Choices& choices, const CheckOptions& options = {},
            const Progress& progress = {});
+
+/// The layers that `options` ask for, all of which must be among those `held` by the checkpoint at `path`.
+std::vector<int64_t> chosen_layers(const std::vector<int64_t>& held, const CheckOptions& options,
+                                   const std::string& path);
+/// CPU kernels that share the least with those under test.
+KernelSet other_kernels(const Options& tested);
 
 }  // namespace halfbyte::jobs

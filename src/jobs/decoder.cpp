@@ -152,7 +152,7 @@ void Decoder::advance(std::span<const Token> tokens) {
     // The first step of each size runs unrecorded, so that whatever a kernel sets up on first use stays out of the
     // graph.
     const auto [recorded, is_first] = recorded_steps_.try_emplace(rows);
-    if (probe_.is_on() || is_first) {
+    if (probe_.is_on() || is_first || !resident_.model().can_record_steps()) {
       run_step(rows);
     } else {
       if (!recorded->second) recorded->second = ctx_.record([this, rows] { run_step(rows); });
@@ -209,7 +209,7 @@ std::span<const float> Decoder::step(int32_t id) {
 }
 
 Tensor all_logits(ResidentModel& resident, std::span<const int32_t> ids, int64_t prefill, const nn::Probe& probe,
-                  const Progress& progress) {
+                  const Progress& progress, std::span<const int64_t> cuts) {
   const int64_t total = std::ssize(ids);
   HB_ASSERT(prefill >= 0 && prefill <= total);
   Tensor all = Tensor::empty({total, resident.model().vocabulary()}, DType::f32);
@@ -218,7 +218,8 @@ Tensor all_logits(ResidentModel& resident, std::span<const int32_t> ids, int64_t
   while (decoder.length() < total) {
     const int64_t begin = decoder.length();
     if (begin < prefill) {
-      const int64_t rows = std::min(decoder.chunk_rows(), prefill - begin);
+      const auto cut = std::ranges::upper_bound(cuts, begin);
+      const int64_t rows = std::min(decoder.chunk_rows(), (cut != cuts.end() ? *cut : prefill) - begin);
       copy(decoder.logits(decoder.feed(ids.subspan(begin, rows), rows)), all.slice_rows(begin, begin + rows));
     } else {
       const std::span<const float> row = decoder.step(ids[begin]);

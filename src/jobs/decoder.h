@@ -49,7 +49,7 @@ class Decoder {
   /// Adds `ids` chunk by chunk. The prediction after the last becomes row 0.
   void add_prompt(std::span<const int32_t> ids, int64_t sequence, const Progress& progress = {});
   /// Adds one token each to different sequences. The prediction after token i becomes row i. On a GPU this is one
-  /// graph launch, unless a probe is on.
+  /// graph launch, unless a probe is on or the model streams its weights.
   void advance(std::span<const Token> tokens);
   /// A row's prediction, whole or as its likeliest token. Only the first moves logits to the host.
   std::span<const float> next_logits(int64_t row);
@@ -95,7 +95,8 @@ class Decoder {
 };
 
 /// Host f32 logits [ids, vocabulary] of a new sequence: the first `prefill` tokens in chunks, the rest one at a time.
+/// A chunk also ends at each of the rising `cuts`.
 Tensor all_logits(ResidentModel& resident, std::span<const int32_t> ids, int64_t prefill, const nn::Probe& probe = {},
-                  const Progress& progress = {});
+                  const Progress& progress = {}, std::span<const int64_t> cuts = {});
 
 }  // namespace halfbyte::jobs

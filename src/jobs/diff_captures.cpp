@@ -8,8 +8,10 @@
 #include "jobs/compare/patterns.h"
 #include "jobs/compare/replay.h"
 #include "jobs/diff.h"
+#include "jobs/diff_deepseek.h"
 #include "jobs/families.h"
 #include "jobs/resident_denoiser.h"
+#include "models/deepseek_v4/model.h"
 #include "models/qwen/config.h"
 
 namespace halfbyte::jobs {
@@ -133,6 +135,8 @@ Json diff_captures(const io::TraceSource& captures, const io::Checkpoint& checkp
   require(!indices.empty(), captures.path(), " has no stage named ", blocks.stem(), "N.*, so nothing to recompute");
 
   const Arithmetic run = captured_arithmetic(captures, blocks.stem(), choices, options);
+  if (models::deepseek_v4::is_deepseek_v4(checkpoint))
+    return diff_deepseek(captures, checkpoint, indices, ctx.options(), run.numbers, options, progress);
   const Feeding feeding = options.isolate ? Feeding::all : options.reference_input ? Feeding::norm2 : Feeding::none;
   Replay replay{.run = run, .reference = run, .feeding = feeding, .exact = options.exact};
   replay.modalities = modalities_of(captures);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "jobs/compare/choices.h"
 #include "jobs/compare/patterns.h"
 #include "jobs/compare/report.h"
 #include "jobs/diff.h"
@@ -51,11 +52,26 @@ constexpr auto kRoles = std::to_array<Role>({{"norm1", {1, 0, 0}},
                                              {"fc1", {9, 4, 1}},
                                              {"activated", {10, 4, 1}},
                                              {"fc2", {11, 5, 1}},
+                                             {"attn_in", {1, 0, 0}},
+                                             {"kv", {3, 1, 0}},
+                                             {"compressed_kv", {4, 2, 0}},
+                                             {"index_k", {5, 2, 0}},
+                                             {"index_scores", {6, 3, 0}},
+                                             {"index_choices", {6, 3, 0}},
+                                             {"index_mask", {6, 3, 0}},
+                                             {"attn_out", {7, 3, 1}},
+                                             {"attn_unrotated", {7, 3, 1}},
+                                             {"wo_a", {7, 3, 1}},
+                                             {"wo_b", {8, 3, 1}},
+                                             {"moe_in", {8, 3, 1}},
+                                             {"expert_choices", {9, 3, 1}},
+                                             {"router", {9, 3, 1}},
+                                             {"moe_out", {11, 5, 1}},
                                              {"out", {12, 5, 1}}});
-constexpr auto kOutputs =
-    std::to_array<std::string_view>({"norm", "logits", "velocity.video", "velocity.audio", "video", "audio"});
+constexpr auto kOutputs = std::to_array<std::string_view>(
+    {"norm", "head_in", "logits", "velocity.video", "velocity.audio", "video", "audio"});
 constexpr auto kInputs = std::to_array<std::string_view>(
-    {"input_ids", "position_ids", "timesteps", "segments", "adaln_rows", "embedded", "weight", "sigmas"});
+    {"input_ids", "position_ids", "timesteps", "segments", "adaln_rows", "embedded", "streams", "weight", "sigmas"});
 /// The blocks supposed before an output of which the trace shows no block.
 constexpr double kUsualBlocks = 32;
 
@@ -161,6 +177,21 @@ class StagePair {
     return sum;
   }
 
+  /// Counts the rows' top-k choices, and returns an honest run's rows: a few choices may differ, and with them a row.
+  Tensor count_choices(int64_t begin, int64_t end, Agreement& agreement) const {
+    const std::string_view role = role_of(wanted_.name);
+    const Tensor got = actual(begin, end);
+    Tensor honest = expected(begin, end);
+    const std::vector<Chosen> chosen = read_choices(role, got);
+    const std::vector<Chosen> wanted = read_choices(role, honest);
+    for (int64_t row = 0; row < got.rows(); ++row) {
+      agreement.add(chosen[row], wanted[row]);
+      if (chosen[row] != wanted[row] || lists_choices(role))
+        copy(got.slice_rows(row, row + 1), honest.slice_rows(row, row + 1));
+    }
+    return honest;
+  }
+
   /// Looks at the chunk that holds the worst element.
   Cause find_cause(const Tally& tally) const {
     const int64_t begin = tally.worst_row() / chunk_rows() * chunk_rows();
@@ -200,8 +231,20 @@ double grid_noise(std::string_view stage, DType run_type) {
   return stage == "act_block_scales" ? step_noise(DType::e4m3) : stage == "act_values" ? step_noise(DType::e5m2) : 0;
 }
 
+/// Errors by row, for a stage that splits each token into more or fewer rows, such as heads. Empty if they do not fit.
+std::vector<float> for_rows(const std::vector<float>& errors, int64_t rows) {
+  const int64_t most = std::max(std::ssize(errors), rows);
+  if (errors.empty() || rows == 0 || most % rows != 0 || most % std::ssize(errors) != 0) return {};
+  std::vector<float> fitted(static_cast<size_t>(rows));
+  for (int64_t i = 0; i < most; ++i) {
+    float& error = fitted[i / (most / rows)];
+    error = std::max(error, errors[i / (most / std::ssize(errors))]);
+  }
+  return fitted;
+}
+
 Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const Numbers& numbers, DType stage_type,
-                  int64_t rows) {
+                  int64_t rows, bool by_token) {
   if (step_noise(stage_type) == 0) return {};
   const double attention = std::hypot(score_noise(numbers.attention), mixing_noise(numbers.attention));
   const double step = step_noise(coarser(numbers.dtype, stage_type));
@@ -218,25 +261,27 @@ Floor floor_after(const std::deque<Floor>& inherited, const Depth& work, const N
       .relative = own, .even = step * std::sqrt(std::min(work.steps, 2.0) + 0.3), .tail = kTail, .is_guess = true};
   for (const Floor& earlier : inherited) {
     floor.relative = std::max(floor.relative, std::hypot(own, gain * earlier.relative));
-    if (std::ssize(earlier.by_row) != rows) continue;
-    floor.by_row.resize(earlier.by_row.size());
+    const bool fits = by_token || std::ssize(earlier.by_row) == rows;
+    const std::vector<float> by_row = fits ? for_rows(earlier.by_row, rows) : std::vector<float>();
+    if (by_row.empty()) continue;
+    floor.by_row.resize(by_row.size());
     // Attention may hand any row the error of the worst one.
     if (work.attentions > 0 && rows > 0)
       floor.relative = std::max<double>(floor.relative, std::ranges::max(earlier.by_row));
     for (int64_t row = 0; row < rows; ++row)
-      floor.by_row[row] =
-          std::max(floor.by_row[row], static_cast<float>(std::hypot(own, gain * gain * earlier.by_row[row])));
+      floor.by_row[row] = std::max(floor.by_row[row], static_cast<float>(std::hypot(own, gain * gain * by_row[row])));
   }
   return floor;
 }
 
-/// A few large rows can hide the others' error from the total, and a norm brings it out again.
-Floor measured(const Tally& tally) {
+/// A few large rows can hide the others' error from the total, and a norm brings it out again. Once a row has chosen
+/// otherwise, it is the other way round: the total is that row's alone.
+Floor measured(const Tally& tally, bool has_strays) {
   Floor error{std::isfinite(tally.relative()) ? tally.relative() : 0, tally.error_by_row()};
   if (error.by_row.empty()) return error;
   std::vector<float> sorted = error.by_row;
   std::ranges::nth_element(sorted, sorted.begin() + std::ssize(sorted) / 2);
-  error.relative = std::max<double>(error.relative, sorted[sorted.size() / 2]);
+  error.relative = std::max<double>(has_strays ? 0 : error.relative, sorted[sorted.size() / 2]);
   return error;
 }
 
@@ -244,7 +289,7 @@ Numbers noisier(Numbers first, const Numbers& second) {
   if (quantizing_noise(second) > quantizing_noise(first))
     std::tie(first.precision, first.recipe) = std::tie(second.precision, second.recipe);
   return {coarser(first.dtype, second.dtype), first.precision, first.recipe,
-          std::max(first.attention, second.attention)};
+          std::max(first.attention, second.attention), first.fp8_cache || second.fp8_cache};
 }
 
 }  // namespace
@@ -264,6 +309,7 @@ Json diff_traces(const io::TraceSource& actual, const io::TraceSource& expected,
   }
 
   Walk walk;
+  bool has_strays = false;
   std::deque<Floor> inherited;
   for (const io::TraceStage& next : ordered.stages()) {
     if (!actual.has(next.name) || !expected.has(next.name)) continue;
@@ -271,22 +317,38 @@ Json diff_traces(const io::TraceSource& actual, const io::TraceSource& expected,
     const io::TraceStage& stage = pair.stage();
     const int64_t rows = stage.cols() > 0 ? stage.rows() : 0;
     const DType type = pair.rounded_type();
-    Floor floor = floor_after(inherited, walk.advance(stage.name), numbers, type, rows);
+    Floor floor = floor_after(inherited, walk.advance(stage.name), numbers, type, rows,
+                              stage.name.starts_with("layers.") || role_of(stage.name) == "head_in");
     floor.relative = std::max(floor.relative, grid_noise(stage.name, assumed.dtype));
+    const std::string_view role = role_of(stage.name);
+    if (numbers.fp8_cache)
+      floor.relative = std::hypot(floor.relative, stage.name.starts_with("layers.") ? step_noise(DType::e4m3) : 0);
+    const bool is_choice = !exact && (lists_choices(role) || marks_choices(role));
+    Agreement agreement;
+    const auto honest = [&, noise = floor.relative](int64_t begin, int64_t end) {
+      if (is_choice) return pair.count_choices(begin, end, agreement);
+      if (exact) return Tensor();
+      return role == "index_scores" ? with_score_noise(pair.expected(begin, end), noise) : pair.handed_down(begin, end);
+    };
     Tally tally(rows, stage.cols(), exact ? Floor{} : std::move(floor));
     // The tally reads f32, which merges neighbouring integers beyond 2^24.
-    const bool needs_equal_bits = exact || pair.holds_one_integer_type();
+    const bool needs_equal_bits = exact || (pair.holds_one_integer_type() && !is_choice);
     bool has_unequal_bits = false;
     for (int64_t begin = 0; begin < rows; begin += pair.chunk_rows()) {
       const int64_t end = std::min(begin + pair.chunk_rows(), rows);
-      tally.add(pair.actual(begin, end), pair.expected(begin, end), exact ? Tensor() : pair.handed_down(begin, end));
+      tally.add(pair.actual(begin, end), pair.expected(begin, end), honest(begin, end));
       has_unequal_bits = has_unequal_bits || (needs_equal_bits && !pair.has_same_bits(begin, end));
       if (progress) progress(&next - ordered.stages().data(), std::ssize(ordered.stages()));
     }
-    report.add(stage.name, stage.shape, tally, nullptr, has_unequal_bits || tally.diverges(), modalities);
-    if (report.wants_cause()) report.set_cause(pair.find_cause(tally));
+    const bool has_other_choices = agreement.is_beyond(std::max(tally.floor().relative, step_noise(numbers.dtype)));
+    report.add(stage.name, stage.shape, tally, nullptr, has_unequal_bits || has_other_choices || tally.diverges(),
+               modalities);
+    if (report.wants_cause()) report.set_cause(has_other_choices ? agreement.cause() : pair.find_cause(tally));
+    if (is_choice) report.add_choices(agreement.json(stage.name));
+    if (lists_choices(role)) continue;
     if (tally.relative() > 0) assumed.dtype = coarser(assumed.dtype, type);
-    inherited.push_back(measured(tally));
+    has_strays = has_strays || agreement.differing_rows > 0;
+    inherited.push_back(measured(tally, has_strays));
     if (inherited.size() > kInheritedStages) inherited.pop_front();
   }
   require(!report.is_empty(), actual.path(), " and ", expected.path(), " have no stage in common",

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "models/deepseek_v4/model.h"
 #include "models/h3/layout.h"
 #include "models/qwen/model.h"
 
@@ -17,6 +18,8 @@ constexpr Defaults kH3Defaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8
 
 constexpr std::array kFamilies{
     Family{"h3", "video", models::h3::is_h3, kH3Defaults},
+    Family{"deepseek_v4", "language", models::deepseek_v4::is_deepseek_v4, kLanguageDefaults,
+           models::deepseek_v4::load},
     Family{"llama", "language", models::qwen::is_llama, kLanguageDefaults, models::qwen::load},
     Family{"qwen3", "language", models::qwen::is_qwen3, kLanguageDefaults, models::qwen::load},
     Family{"qwen3_5", "language", models::qwen::is_qwen3_5, kLanguageDefaults, models::qwen::load},
@@ -31,6 +34,16 @@ io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices, 
 Defaults defaults_for(const io::Checkpoint& checkpoint, Defaults usual) {
   if (checkpoint.dialect() == io::Dialect::paroquant) usual.cpu.precision = usual.gpu.precision = Precision::w4a8;
   return usual;
+}
+
+void require_applicable(const Choices& choices, const io::Checkpoint& checkpoint) {
+  const bool is_language = family_of(checkpoint).kind == "language";
+  require(!is_language || (!choices.attention && !choices.qkv_order), checkpoint.path(),
+          " is a language model, but attention and qkv_order are H3's options");
+  if (models::deepseek_v4::is_deepseek_v4(checkpoint)) return;
+  require(!choices.fp8_cache, checkpoint.path(), " is not DeepSeek-V4, which alone has an FP8 cache");
+  require(!is_language || !choices.max_memory, checkpoint.path(),
+          " has no weights that can be streamed: max_memory is for H3 and DeepSeek-V4");
 }
 
 const Family& family_of(const io::Checkpoint& checkpoint) {

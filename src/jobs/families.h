@@ -25,6 +25,9 @@ struct Family {
 /// Opens `path` under the layout that the user chose.
 io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices, io::Shards shards = io::Shards::all);
 
+/// Throws if a choice belongs to another family.
+void require_applicable(const Choices& choices, const io::Checkpoint& checkpoint);
+
 /// Throws, naming what was found and what is supported, if no family recognises the checkpoint.
 const Family& family_of(const io::Checkpoint& checkpoint);
 

@@ -14,6 +14,7 @@ namespace {
 
 Options options_for(const io::Checkpoint& checkpoint, const Choices& choices) {
   h3::require_h3(checkpoint);
+  require_applicable(choices, checkpoint);
   return resolve(choices, family_of(checkpoint).defaults);
 }
 

@@ -19,8 +19,7 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& ch
     : checkpoint_(checkpoint),
       family_(language_family(checkpoint)),
       ctx_(resolve(choices, defaults_for(checkpoint, family_.defaults))) {
-  require(!choices.attention && !choices.qkv_order && !choices.max_memory, checkpoint.path(),
-          " is a language model, but attention, qkv_order and max_memory are H3's options");
+  require_applicable(choices, checkpoint);
   const Stopwatch watch;
   model_ = family_.load_language_model(ctx_, checkpoint_, progress);
   load_seconds_ = watch.seconds();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "jobs/memory_plan.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -29,6 +30,8 @@ Options resolve(const Choices& choices, const Defaults& defaults) {
   require(choices.threads >= 0 && choices.threads <= kMaxThreads, "--threads must be 1 to ", kMaxThreads,
           ", or 0 for every core, not ", choices.threads);
   options.threads = choices.threads;
+  options.fp8_cache = choices.fp8_cache;
+  if (choices.max_memory) options.max_memory_bytes = parse_bytes(*choices.max_memory);
   return options;
 }
 
@@ -46,6 +49,7 @@ Json describe_run(Context& ctx, std::vector<Recipe> recipes) {
   run.set("dtype", name_of(ctx.dtype()));
   run.set("precision", name_of(ctx.options().precision));
   run.set("recipes", recipe_names);
+  if (ctx.options().fp8_cache) run.set("fp8_cache", true);
   run.set("kernels", name_of(ctx.options().kernels));
   run.set("used", Json::Array(used.begin(), used.end()));
   return run;

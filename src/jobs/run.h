@@ -23,6 +23,7 @@ struct Choices {
   int threads = 0;                          ///< 0 for every core
   std::optional<std::string> qkv_order{};   ///< of H3's fused rows
   std::optional<std::string> max_memory{};  ///< such as "8G"
+  bool fp8_cache = false;
 };
 
 /// What open choices become on each kind of device.

@@ -32,6 +32,9 @@ class LanguageModel {
   /// Those of every linear layer, with repeats.
   virtual std::vector<Recipe> recipes() const = 0;
 
+  /// False if `forward` waits for the device, as it does when routing decides which weights to fetch.
+  virtual bool can_record_steps() const { return true; }
+
   virtual std::unique_ptr<nn::Cache> make_cache(int64_t sequences) const = 0;
   /// Adds the rows to `cache`, which is from `make_cache` and has room for them.
   /// Returns the last layer's output [wanted, hidden], which is absent if none is wanted.

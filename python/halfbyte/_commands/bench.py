@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch", type=count, default=1, metavar="B", help="sequences that decode together; default: 1"
     )
+    _flags.add_deepseek(parser)
     _flags.add_compute(parser)
 
 

@@ -7,7 +7,7 @@ With --modules, it holds single merged layers against the float32 reference at e
 import argparse
 import re
 
-from halfbyte import _console, _core, _flags, _html, _hub, _module_check, _verdict
+from halfbyte import _check_tokens, _console, _core, _flags, _html, _hub, _module_check, _verdict
 
 
 def _layer_range(text: str) -> range:
@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--rank", type=_flags.integer(0, 1023), metavar="R", help="whose share; default: 0")
     _html.add_flag(parser)
     _flags.add_h3(parser, streams=False)
+    _check_tokens.add_flags(_flags.add_deepseek(parser, streams=False))
     _flags.add_compute(parser)
 
 
@@ -58,13 +59,19 @@ def run(args: argparse.Namespace) -> int:
     if args.modules:
         if args.html:
             raise _core.Error("--html draws whole layers, so it does not go with --modules")
+        if _check_tokens.has_tokens(args):
+            raise _core.Error("--modules takes random rows, not tokens")
         return _module_check.run(args)
     if args.tp or args.rank is not None or len(args.rows or []) > 1:
         raise _core.Error("--tp, --rank and a list of --rows are for --modules")
     _html.check_target(args.html)
     first, last = (args.layers[0], args.layers[-1]) if args.layers else (None, None)
-    model = _hub.resolve(args.model, args.revision, args.layers)
+    model = _hub.resolve(args.model, args.revision, _check_tokens.needed_layers(args))
+    token_ids = _check_tokens.read(args, model)
     with _console.progress("checking") as progress:
-        report = _core.check(str(model), _flags.choices(args), first, last, args.rows and args.rows[0], progress)
+        report = _core.check(
+            str(model), _flags.choices(args), first, last, args.rows and args.rows[0], token_ids, progress
+        )
+    _check_tokens.spell_top_tokens(report, model)
     _console.note_run(report["run"])
     return _verdict.conclude(args, report)

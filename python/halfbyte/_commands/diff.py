@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--allow-missing", action="store_true", help="take a capture folder that lacks some files")
     _flags.add_layout(parser)
     _flags.add_h3(parser, streams=False)
+    _flags.add_deepseek(parser, streams=False)
     _flags.add_compute(parser)
 
 

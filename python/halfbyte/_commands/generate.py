@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--top-k", type=_flags.integer(0), metavar="K", help="draw from the K likeliest; 0 for all")
     group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that together reach P")
     group.add_argument("--seed", type=_flags.integer(0, 2**63 - 1), default=0, help="default: %(default)s")
+    _flags.add_deepseek(parser)
     _flags.add_compute(parser)
 
 

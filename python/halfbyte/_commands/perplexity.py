@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", metavar="MODEL", help="usually the unquantised model; it runs in w4a16")
     parser.add_argument("--context", type=count, metavar="N", help="tokens in a window; default: 2048")
     parser.add_argument("--max-tokens", type=count, metavar="N", help="score only the first N tokens")
+    _flags.add_deepseek(parser)
     _flags.add_compute(parser)
 
 

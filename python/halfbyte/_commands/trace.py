@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .safetensors file to write")
     _flags.add_layout(parser)
     _flags.add_h3(parser)
+    _flags.add_deepseek(parser, streams=False)
     _flags.add_compute(parser)
 
 

@@ -87,6 +87,7 @@ Numbers declared_numbers(const io::TraceSource& source) {
   }
   numbers.precision = parse_precision(run["precision"].string_or("w4a16"));
   numbers.attention = parse_attention_mode(run["attention"].string_or("exact"));
+  numbers.fp8_cache = run["fp8_cache"].boolean_or(false);
   if (numbers.precision != Precision::w4a8 || run["recipes"].is_null()) return numbers;
   for (const Json& recipe : run["recipes"].array()) {
     if (recipe.string() != name_of(Recipe::wide)) numbers.recipe = parse_eight_bit_recipe(recipe.string());
@@ -102,6 +103,7 @@ Numbers chosen_numbers(const Choices& choices, Numbers numbers) {
   if (choices.precision || choices.recipe) numbers.precision = options.precision;
   if (choices.recipe) numbers.recipe = options.eight_bit_recipe;
   if (choices.attention) numbers.attention = options.attention;
+  numbers.fp8_cache |= choices.fp8_cache;
   return numbers;
 }
 

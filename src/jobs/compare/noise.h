@@ -16,6 +16,7 @@ struct Numbers {
   Precision precision = Precision::w4a16;
   std::optional<Recipe> recipe{};  ///< of w4a8, if known
   AttentionMode attention = AttentionMode::exact;
+  bool fp8_cache = false;
 
   bool operator==(const Numbers&) const = default;
 };

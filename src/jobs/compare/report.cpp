@@ -25,6 +25,13 @@ void Report::add(const std::string& name, const Shape& shape, const Tally& shown
   heat_map_ = tally.heat_map();
 }
 
+void Report::add_fused(const std::string& name, const Tensor& fused, const Tensor& unfused, DType dtype,
+                       const Modalities& modalities) {
+  const Tally tally = Tally::of(fused, unfused, Floor{step_noise(dtype)});
+  add(name, fused.shape(), tally, nullptr, tally.diverges(), modalities);
+  if (wants_cause()) set_cause({"fusion", "a fused kernel differs from its unfused parts"});
+}
+
 void Report::set_cause(const Cause& cause) {
   cause_ = cause.phrase;
   cause_kind_ = cause.kind;
@@ -40,6 +47,7 @@ Json Report::json(const Numbers& assumed) const {
       {"heat_map", heat_map_},
       {"assumed", Json::Object{{"dtype", name_of(assumed.dtype)}, {"precision", name_of(assumed.precision)}}},
       {"skipped", skipped_},
+      {"choices", choices_},
       {"stages", stages_}};
 }
 

@@ -16,6 +16,11 @@ class Report {
   /// `judged` is the tally that the verdict came from, if that is not the one `shown`.
   void add(const std::string& name, const Shape& shape, const Tally& shown, const Tally* judged, bool diverges,
            const Modalities& modalities);
+  /// The same stage of a run with fusions and of one without. Fusions change no bit, so the floor is that of one step.
+  void add_fused(const std::string& name, const Tensor& fused, const Tensor& unfused, DType dtype,
+                 const Modalities& modalities);
+  /// How far the top-k choices of one stage agree.
+  void add_choices(Json agreement) { choices_.push_back(std::move(agreement)); }
   void skip(const std::string& name) { skipped_.emplace_back(name); }
   /// True from the first stage that diverges until `set_cause`.
   bool wants_cause() const { return !first_divergence_.is_null() && cause_.is_null(); }
@@ -28,6 +33,7 @@ class Report {
   std::string actual_;
   std::string expected_;
   Json::Array stages_;
+  Json::Array choices_;
   Json::Array skipped_;
   Json first_divergence_;
   Json heat_map_;

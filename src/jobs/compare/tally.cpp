@@ -165,6 +165,7 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
       actual_squares_ += got * got;
       products_ += got * wanted;
       sum_abs_ += error;
+      largest_ = std::max(largest_, std::abs(got));
       if (error <= max_abs_) continue;
       max_abs_ = error;
       if (unmatched_ == 0) std::tie(worst_row_, worst_col_) = std::pair(next_row_, col);
@@ -243,6 +244,7 @@ Json Tally::statistics() const {
                       {"mean_abs", sum_abs_ / static_cast<double>(std::max<int64_t>(rows_ * cols_, 1))},
                       {"relative", finite_or_null(relative())},
                       {"cosine", cosine},
+                      {"largest", largest_},
                       {"noise_floor", finite_or_null(noise_floor())},
                       {"non_finite", non_finite}};
 }

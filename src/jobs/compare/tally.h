@@ -47,7 +47,7 @@ class Tally {
   /// True if the whole, or any row, column or scale block, errs by more than its floor explains.
   bool diverges() const;
 
-  /// `max_abs`, `mean_abs`, `relative`, `cosine`, `noise_floor` and `non_finite`.
+  /// `max_abs`, `mean_abs`, `relative`, `cosine`, `largest` (of the actual sizes), `noise_floor` and `non_finite`.
   Json statistics() const;
   Json where(const Modalities& modalities) const;
   Json heat_map() const;
@@ -94,6 +94,7 @@ class Tally {
   double products_ = 0;
   double sum_abs_ = 0;
   double max_abs_ = 0;
+  double largest_ = 0;
   int64_t worst_row_ = 0;
   int64_t worst_col_ = 0;
   int64_t actual_non_finite_ = 0;

@@ -93,7 +93,7 @@ class Attention::Step {
                    visible_.rotation, all_visible(cache_.index_keys())},
                   attention.lists[1]);
     }
-    return probe_(ctx_, "attn_unrotated", watch_result(ops::sparse_attention(ctx_, attention)));
+    return watch_heads("attn_unrotated", watch_result(ops::sparse_attention(ctx_, attention)));
   }
 
  private:
@@ -131,11 +131,15 @@ class Attention::Step {
     watch_closed_rows(ctx_, probe_, "index_k", update_.places, update_.compressors[1]);
   }
 
+  Tensor watch_heads(std::string_view name, const Tensor& heads) const {
+    return probe_(ctx_, name, heads.reshape({heads.rows(), config_.heads, config_.head_dim})).reshape(heads.shape());
+  }
+
   /// The kernel turns q as it reads it, so this stage is computed on the side, and used only if it is replaced.
   void watch_queries(SparseAttention& attention) const {
     if (!probe_.wants("q")) return;
     const Tensor shown = ops::turn_heads(ctx_, attention.q, config_.head_dim, attention.turn);
-    if (const Tensor kept = probe_(ctx_, "q", shown); kept.data() != shown.data()) {
+    if (const Tensor kept = watch_heads("q", shown); kept.data() != shown.data()) {
       attention.q = kept;
       attention.turn = {};
     }
@@ -145,7 +149,7 @@ class Attention::Step {
   Tensor watch_result(const Tensor& unrotated) const {
     if (!probe_.wants("attn_out")) return unrotated;
     const Tensor shown = ops::turn_heads(ctx_, unrotated, config_.head_dim, {.rotation = visible_.rotation});
-    const Tensor kept = probe_(ctx_, "attn_out", shown);
+    const Tensor kept = watch_heads("attn_out", shown);
     if (kept.data() == shown.data()) return unrotated;
     return ops::turn_heads(ctx_, kept, config_.head_dim, {.rotation = visible_.rotation, .inverse = true});
   }

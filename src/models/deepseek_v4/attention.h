@@ -14,15 +14,15 @@ namespace halfbyte::models::deepseek_v4 {
 ///
 /// Its stages, in order. Watching them changes no bit; all but the two dense views may be replaced.
 ///
-///   q               [rows, heads * head_dim]   after the per-head norm and RoPE
+///   q               [rows, heads, head_dim]    after the per-head norm and RoPE
 ///   kv              [rows, head_dim]           after the norm and RoPE, as the cache holds it
 ///   compressed_kv   [closed, head_dim]         the rows that this call closes, if any
 ///   index_k         [closed, index_head_dim]   likewise
 ///   index_scores    f32 [rows, visible]        dense view; 0 where a row is not yet visible
 ///   index_choices   i32 [rows, index_topk]     the chosen compressed rows in rising order, then -1
 ///   index_mask      f32 [rows, visible]        dense view; 1 where chosen
-///   attn_out        [rows, heads * head_dim]   before the inverse RoPE
-///   attn_unrotated  [rows, heads * head_dim]
+///   attn_out        [rows, heads, head_dim]    before the inverse RoPE
+///   attn_unrotated  [rows, heads, head_dim]
 ///   wo_a            [rows, output_groups * output_rank]
 ///   wo_b            [rows, hidden]
 ///

@@ -54,6 +54,8 @@ std::string transformers_name(std::string_view name) {
   return cat(kModel, dotted.substr(1, dotted.size() - 2));
 }
 
+bool is_draft(std::string_view name) { return name.starts_with("mtp.") || name.starts_with("model.mtp."); }
+
 Reader::Reader(Context& ctx, io::Checkpoint checkpoint, Loaded& loaded)
     : ctx_(&ctx), checkpoint_(std::move(checkpoint)), loaded_(&loaded) {}
 
@@ -70,9 +72,10 @@ std::string Reader::stored_name(std::string_view name) const {
   std::string official = cat(prefix_, name);
   if (is_stored(official)) return official;
   std::string renamed = transformers_name(official);
-  // Newer versions of transformers have a `scorer`, and save DeepSeek's names under "model.".
+  // Newer versions of transformers have a `scorer`, and save nearly DeepSeek's names under "model.".
   for (const std::string& stored :
-       {renamed, replaced(renamed, {".weights_proj", ".scorer.weights_proj"}), cat(kModel, official)}) {
+       {renamed, replaced(renamed, {".weights_proj", ".scorer.weights_proj"}), cat(kModel, official),
+        cat(kModel, replaced(official, {".attn.kv_norm.", ".attn.norm."}))}) {
     if (is_stored(stored)) return stored;
   }
   return checkpoint_.names().back().starts_with(kModel) || checkpoint_.has("lm_head.weight") ? renamed : official;
@@ -112,6 +115,11 @@ nn::Linear Reader::place(const std::vector<LinearWeights>& parts) const {
 QuantMatrix Reader::place(const QuantMatrix& matrix) const {
   loaded_->bytes += matrix.bytes();
   return matrix.to(ctx_->device());
+}
+
+void Reader::count(int64_t bytes, Recipe recipe) const {
+  loaded_->bytes += bytes;
+  loaded_->recipes.push_back(recipe);
 }
 
 Tensor Reader::place(const Tensor& tensor) const {

@@ -15,6 +15,9 @@ namespace halfbyte::models::deepseek_v4 {
 /// What transformers calls the tensor or layer that DeepSeek calls `name`.
 std::string transformers_name(std::string_view name);
 
+/// True for a tensor or layer of the draft blocks, which only speculative decoding needs.
+bool is_draft(std::string_view name);
+
 /// What has been put on the device.
 struct Loaded {
   int64_t bytes = 0;
@@ -51,6 +54,8 @@ class Reader {
   nn::Linear place(const std::vector<LinearWeights>& parts) const;
   QuantMatrix place(const QuantMatrix& matrix) const;
   Tensor place(const Tensor& tensor) const;
+  /// For a layer that has placed itself.
+  void count(int64_t bytes, Recipe recipe) const;
 
  private:
   Context* ctx_;
