@@ -39,6 +39,7 @@ class WorkBound {
       passing =
           std::max(passing, tables_of_step() + hidden(workload_.rows) + block(block_prefix(index), workload_.rows));
     }
+    if (options_.device.is_gpu()) passing = std::max(passing, loading());
     if (workload_.refines_text) passing = std::max(passing, refining());
     return lasting() + passing + kSlackBytes;
   }
@@ -106,6 +107,17 @@ class WorkBound {
     return std::max(attention, mlp);
   }
 
+  /// A block passes through the arena, beside one layer in its file's order.
+  int64_t loading() const {
+    int64_t largest = 0;
+    for (int64_t index = 0; index < config_.blocks; ++index) {
+      int64_t bytes = 0;
+      for (const std::string_view layer : kBlockLayers) bytes += model_.reader().bytes(cat(block_prefix(index), layer));
+      largest = std::max(largest, bytes);
+    }
+    return largest * 7 / 4;
+  }
+
   int64_t refining() const {
     const int64_t rows = workload_.text_rows;
     int64_t largest = model_.layer_bytes("condition_proj") + 3 * wide(rows, config_.text_width) +
@@ -151,25 +163,24 @@ class WorkBound {
   Workload workload_;
 };
 
+}  // namespace
+
 int64_t bytes_held(const Model& model) {
   return model.store().bytes_held() + model.fitting_bytes_held() + model.context().arena().reserved_bytes();
 }
 
-/// What the model may have of its device in all.
-int64_t available_bytes(const Model& model) {
-  const Device device = model.context().device();
+int64_t runtime_bytes(Device device) { return device.is_gpu() ? kCudaBytes : 0; }
+
+int64_t available_bytes(Device device, int64_t held_bytes) {
   if (!device.is_gpu()) return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   // CUDA has taken about half of its share by now, and takes the rest as kernels are first used.
-  return gpu::free_bytes(device.gpu_index) + bytes_held(model) + kCudaBytes / 2;
+  return gpu::free_bytes(device.gpu_index) + held_bytes + kCudaBytes / 2;
 }
 
-/// The shortest `--max-memory` that is at least `bytes`.
 std::string as_limit(int64_t bytes) {
   if (bytes < 1'000'000'000) return cat(ceil_div(bytes, 1'000'000), "M");
   return cat(static_cast<double>(ceil_div(bytes, 100'000'000)) / 10, "G");
 }
-
-}  // namespace
 
 Json MemoryPlan::to_json() const {
   return Json::Object{{"rows", rows},
@@ -184,11 +195,11 @@ Json MemoryPlan::to_json() const {
                       {"pinned_bytes", pinned_bytes}};
 }
 
-MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max_bytes) {
+MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max_bytes, int64_t leaving_bytes) {
   const Device device = model.context().device();
   const nn::WeightStore& store = model.store();
   const WorkBound work(model, workload);
-  const int64_t available = available_bytes(model);
+  const int64_t available = available_bytes(device, bytes_held(model) + leaving_bytes);
   MemoryPlan plan{.rows = workload.rows,
                   .blocks = store.size(),
                   .adapter_bytes = model.fitting_bytes(),
@@ -213,8 +224,12 @@ void apply_plan(Model& model, const MemoryPlan& plan, const Poll& poll) {
   Context& ctx = model.context();
   if (ctx.device().is_gpu()) gpu::select(ctx.device().gpu_index);
   ctx.synchronize();
-  if (ctx.arena().reserved_bytes() != plan.work_bytes) ctx.arena().trim();
+  const auto fit_arena = [&] {
+    if (ctx.arena().reserved_bytes() != plan.work_bytes) ctx.arena().trim();
+  };
+  fit_arena();
   model.place(plan.resident_blocks, poll);
+  fit_arena();
   ctx.arena().reserve(plan.work_bytes);
 }
 

@@ -32,7 +32,17 @@ struct MemoryPlan {
 
 /// Keeps as many blocks resident as fit both `max_bytes` (0 for no limit) and the device. It follows the context's
 /// present options and the model's present adapters. Throws, with the size that would do, if the run cannot fit.
-MemoryPlan plan_memory(const h3::Model& model, const Workload& workload, int64_t max_bytes);
+/// `leaving_bytes` are held by another model that will have left by then.
+MemoryPlan plan_memory(const h3::Model& model, const Workload& workload, int64_t max_bytes, int64_t leaving_bytes = 0);
+
+/// The device memory of the model's blocks, its adapters and its arena.
+int64_t bytes_held(const h3::Model& model);
+/// CUDA's own share of a GPU; 0 on the CPU.
+int64_t runtime_bytes(Device device);
+/// What a run that now holds `held_bytes` may have of its device in all, `runtime_bytes` included.
+int64_t available_bytes(Device device, int64_t held_bytes);
+/// The shortest `--max-memory` that is at least `bytes`.
+std::string as_limit(int64_t bytes);
 
 /// Loads or moves the blocks and reserves the arena, so that the run allocates no more.
 void apply_plan(h3::Model& model, const MemoryPlan& plan, const h3::Poll& poll = {});

@@ -12,6 +12,8 @@ namespace halfbyte::jobs {
 namespace {
 
 constexpr int64_t kMostTextTokens = 1 << 16;
+constexpr std::string_view kVersionKey = "format_version";
+constexpr std::string_view kLatentsVersion = "1";
 
 std::vector<h3::Tag> tags_of(const Tensor& text_tags, int64_t rows) {
   if (!text_tags) return std::vector<h3::Tag>(rows, h3::Tag::text);
@@ -23,46 +25,35 @@ std::vector<h3::Tag> tags_of(const Tensor& text_tags, int64_t rows) {
   return tags;
 }
 
-void add_condition_noise(std::vector<h3::Condition>& conditions, const Random& random) {
-  for (size_t index = 0; index < conditions.size(); ++index) {
-    const Tensor& video = conditions[index].latents.video;
-    const Random draws = random.fork(cat("condition ", index));
-    auto* values = video.data<float>();
-    for (int64_t i = 0; i < video.size(); ++i)
-      values[i] = h3::kVisualConditionTime * values[i] + (1 - h3::kVisualConditionTime) * draws.normal(i);
-  }
+MemoryPlan plan_run(ResidentDenoiser& resident, const Workload& workload, int64_t leaving_bytes = 0) {
+  resident.model().reader().require_whole();
+  return plan_memory(resident.model(), workload, resident.max_memory(), leaving_bytes);
 }
 
-MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Prompt& prompt, const h3::LatentSize& size, int64_t steps) {
-  h3::Model& model = resident.model();
-  model.reader().require_whole();
-  const Workload workload{.rows = h3::packed_rows(prompt.text.rows(), prompt.conditions, size),
-                          .text_rows = prompt.text.rows(),
-                          .refines_text = prompt.text.cols() != model.config().hidden,
-                          .steps = steps};
-  return plan_memory(model, workload, resident.max_memory());
+Workload workload_of(const h3::Config& config, const h3::Prompt& prompt, const h3::LatentSize& size, int64_t steps) {
+  return {.rows = h3::packed_rows(prompt.text.rows(), prompt.conditions, size),
+          .text_rows = prompt.text.rows(),
+          .refines_text = prompt.text.cols() == config.text_width,
+          .steps = steps};
 }
 
-Json settings_of(const SampleRequest& request, h3::Schedule schedule, const h3::Prompt& prompt) {
-  Json::Array conditions;
-  for (const h3::Condition& condition : request.conditions) conditions.emplace_back(name_of(condition.kind));
-  return Json::Object{{"width", request.width},
-                      {"height", request.height},
-                      {"frames", h3::align_frames(request.frames)},
-                      {"steps", request.steps},
-                      {"seed", request.seed},
-                      {"sampler", name_of(request.sampler)},
-                      {"schedule", name_of(schedule)},
-                      {"shift_video", request.shifts.video},
-                      {"shift_audio", request.shifts.audio},
-                      {"text", request.text ? "given" : "random"},
-                      {"text_tokens", prompt.text.rows()},
-                      {"conditions", conditions}};
+h3::Schedule schedule_of(const SampleRequest& request) {
+  return request.schedule.value_or(h3::usual_schedule(request.sampler));
 }
 
-std::string file_name(std::string path) {
-  while (path.ends_with('/')) path.pop_back();
-  return path.substr(path.rfind('/') + 1);
+/// Throws for a request whose numbers are out of range.
+std::vector<h3::Sigmas> levels_of(const SampleRequest& request) {
+  require(request.text || (request.text_tokens >= 1 && request.text_tokens <= kMostTextTokens),
+          "the number of text tokens must be from 1 to ", kMostTextTokens, ", not ", request.text_tokens);
+  return h3::make_schedule(schedule_of(request), request.steps, request.shifts);
+}
+
+io::SafetensorsFile open_latents(const std::string& path) {
+  io::SafetensorsFile file(path);
+  const auto version = file.metadata().find(std::string(kVersionKey));
+  if (version != file.metadata().end() && file.metadata().contains("halfbyte") && version->second != kLatentsVersion)
+    fail(path, " has latents of format version ", version->second, ", which needs a newer halfbyte");
+  return file;
 }
 
 /// Latents are passed on, so this names the model and the LoRAs without saying where this machine keeps them.
@@ -95,6 +86,36 @@ void probe_step(Context& ctx, const nn::Probe& probe, const h3::LatentRows& rows
 
 }  // namespace
 
+std::string file_name(std::string path) {
+  while (path.ends_with('/')) path.pop_back();
+  return path.substr(path.rfind('/') + 1);
+}
+
+Json settings_of(const SampleRequest& request) {
+  Json::Array conditions;
+  for (const h3::Condition& condition : request.conditions) conditions.emplace_back(name_of(condition.kind));
+  return Json::Object{{"width", request.width},
+                      {"height", request.height},
+                      {"frames", h3::align_frames(request.frames)},
+                      {"steps", request.steps},
+                      {"seed", request.seed},
+                      {"sampler", name_of(request.sampler)},
+                      {"schedule", name_of(schedule_of(request))},
+                      {"shift_video", request.shifts.video},
+                      {"shift_audio", request.shifts.audio},
+                      {"text", request.text ? "given" : "random"},
+                      {"text_tokens", request.text ? request.text.dim(request.text.rank() - 2) : request.text_tokens},
+                      {"conditions", conditions}};
+}
+
+void add_condition_noise(const Tensor& video, const Tensor& noise) {
+  require(noise.size() == video.size(), "a condition of ", video.shape(), " cannot take noise of ", noise.shape());
+  auto* values = video.data<float>();
+  const auto* draws = noise.data<float>();
+  for (int64_t i = 0; i < video.size(); ++i)
+    values[i] = h3::kVisualConditionTime * values[i] + (1 - h3::kVisualConditionTime) * draws[i];
+}
+
 void read_text(const std::string& path, SampleRequest& request) {
   const io::SafetensorsFile file(path);
   const bool has_tags = file.find("text_tags") != nullptr;
@@ -105,8 +126,22 @@ void read_text(const std::string& path, SampleRequest& request) {
   if (has_tags) request.text_tags = host_floats(file.tensor("text_tags"), path);
 }
 
+Json read_settings(const std::string& path) {
+  const io::SafetensorsFile file = open_latents(path);
+  Json settings = Json::Object{};
+  for (const auto& [key, text] : file.metadata()) {
+    if (key == kVersionKey) continue;
+    try {
+      settings.set(key, key == "prompt" ? Json(text) : Json::parse(text, path));
+    } catch (const Error&) {
+      settings.set(key, text);  // strings are stored without quotes
+    }
+  }
+  return settings;
+}
+
 h3::Latents read_latents(const std::string& path) {
-  const io::SafetensorsFile file(path);
+  const io::SafetensorsFile file = open_latents(path);
   const auto read = [&](const char* name) {
     return file.find(name) == nullptr ? Tensor() : host_floats(file.tensor(name), cat(path, ": ", name));
   };
@@ -132,25 +167,32 @@ h3::Prompt make_prompt(const Tensor& text, const Tensor& text_tags, const std::v
 SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
   const h3::Config& config = resident.model().config();
   const h3::LatentSize size = h3::latent_size(request.width, request.height, request.frames);
-  const h3::Schedule schedule = request.schedule.value_or(h3::usual_schedule(request.sampler));
-  const std::vector<h3::Sigmas> levels = h3::make_schedule(schedule, request.steps, request.shifts);
-  require(request.text || (request.text_tokens >= 1 && request.text_tokens <= kMostTextTokens),
-          "the number of text tokens must be from 1 to ", kMostTextTokens, ", not ", request.text_tokens);
+  const std::vector<h3::Sigmas> levels = levels_of(request);
 
   const Random random(request.seed);
   const Tensor text =
       request.text ? request.text : random.fork("text").normal_tensor({request.text_tokens, config.text_width});
   h3::Prompt prompt = make_prompt(text, request.text_tags, request.conditions, config);
-  plan_run(resident, prompt, size, request.steps);
-  add_condition_noise(prompt.conditions, random);
+  plan_run(resident, workload_of(config, prompt, size, request.steps));
+  for (size_t index = 0; index < prompt.conditions.size(); ++index) {
+    if (const Tensor& video = prompt.conditions[index].latents.video)
+      add_condition_noise(video, random.fork(cat("condition ", index)).normal_tensor(video.shape()));
+  }
   const h3::Latents noise{random.fork("video").normal_tensor(size.video_shape(config.video_channels)),
                           random.fork("audio").normal_tensor(size.audio_shape(config.audio_channels))};
-  return {prompt,       noise, request.sampler, request.shifts, levels, settings_of(request, schedule, prompt),
-          request.audit};
+  return {prompt, noise, request.sampler, request.shifts, levels, settings_of(request), request.audit};
 }
 
 MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job) {
-  return plan_run(resident, job.prompt, h3::size_of(job.noise), std::ssize(job.levels) - 1);
+  return plan_run(
+      resident, workload_of(resident.model().config(), job.prompt, h3::size_of(job.noise), std::ssize(job.levels) - 1));
+}
+
+MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request, int64_t leaving_bytes) {
+  const h3::LatentSize size = h3::latent_size(request.width, request.height, request.frames);
+  const int64_t steps = std::ssize(levels_of(request)) - 1;
+  const int64_t rows = h3::packed_rows(request.text_tokens, request.conditions, size);
+  return plan_run(resident, {rows, request.text_tokens, true, steps}, leaving_bytes);
 }
 
 SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan, const Progress& progress,
@@ -202,7 +244,7 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
 }
 
 void save_latents(const std::string& path, const SampleResult& result) {
-  io::Metadata metadata;
+  io::Metadata metadata{{std::string(kVersionKey), std::string(kLatentsVersion)}};
   for (const auto& [key, value] : result.settings.object())
     metadata[key] = value.is_string() ? value.string() : value.dump();
   io::write_safetensors(path, {{"video", result.latents.video}, {"audio", result.latents.audio}}, metadata);

@@ -46,10 +46,19 @@ struct SampleResult {
   Json report;
 };
 
+/// What `request` decides, as reports and files give it.
+Json settings_of(const SampleRequest& request);
+/// The last part of a path: files that are passed on do not say where this machine keeps things.
+std::string file_name(std::string path);
+/// Mixes a little of `noise` into a visual condition, as the model expects. Both are f32 on the host.
+void add_condition_noise(const Tensor& video, const Tensor& noise);
+
 /// The text of a file with the tensor `text`, or with just one tensor, and perhaps `text_tags`.
 void read_text(const std::string& path, SampleRequest& request);
 /// The `video` and `audio` of a file, such as one that `save_latents` wrote.
 h3::Latents read_latents(const std::string& path);
+/// The settings that `save_latents` wrote beside them.
+Json read_settings(const std::string& path);
 /// Checked, in f32 on the host.
 h3::Prompt make_prompt(const Tensor& text, const Tensor& text_tags, const std::vector<h3::Condition>& conditions,
                        const h3::Config& config);
@@ -58,6 +67,8 @@ h3::Prompt make_prompt(const Tensor& text, const Tensor& text_tags, const std::v
 /// visual conditions take. The draws depend on the seed alone, so every device starts from the same values.
 SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request);
 MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
+/// The same before there is a job, for `text_tokens` rows from the text encoder. See `plan_memory`.
+MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request, int64_t leaving_bytes);
 
 /// Loads what `plan` says and samples. `progress` gets the steps done, after every block and whenever else the run
 /// can stop. Beside the denoiser's stages, the probe can read "sigmas", "step.N.video" and "step.N.audio".
@@ -65,7 +76,8 @@ MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
 SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan,
                     const Progress& progress = {}, const nn::Probe& probe = {});
 
-/// Writes `video` and `audio`, with all that decided them as metadata. The same run gives the same bytes.
+/// Writes `video` and `audio`, with all that decided them and a `format_version` as metadata. The same run gives the
+/// same bytes.
 void save_latents(const std::string& path, const SampleResult& result);
 
 }  // namespace halfbyte::jobs

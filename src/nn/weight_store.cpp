@@ -107,6 +107,11 @@ void WeightStore::place(int64_t resident, const std::function<void(int64_t)>& af
   }
 }
 
+void WeightStore::unload() {
+  release_slots();
+  for (Entry& entry : entries_) entry = {entry.bytes};
+}
+
 void WeightStore::release_slots() {
   ctx_.synchronize();
   if (copy_stream_) gpu::synchronize(copy_stream_);

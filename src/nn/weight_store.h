@@ -27,7 +27,7 @@ int64_t move_together(const std::vector<Tensor*>& tensors, Device device);
 /// one of which is filled, on a stream of its own, while the other is in use. No block is read until it is needed.
 class WeightStore {
  public:
-  /// Reads a block into host memory.
+  /// Reads a block into host memory or the arena.
   using Loader = std::function<std::unique_ptr<Weights>(int64_t index)>;
 
   /// Where a streamed block waits. A copy in host memory saves nothing when the device is the CPU itself.
@@ -51,6 +51,9 @@ class WeightStore {
   /// Keeps the first `resident` blocks on the device and streams the rest. Memory is freed before any is taken.
   /// `after_block` is called with the number of blocks done, and may throw.
   void place(int64_t resident, const std::function<void(int64_t)>& after_block = {});
+
+  /// Forgets every block, as if none had been read.
+  void unload();
 
   /// Block `index`, for work queued on the context's stream before the next call. Block `next`, if there is one,
   /// starts to arrive meanwhile. A block that was never placed becomes resident.

@@ -51,7 +51,7 @@ Denoiser::Denoiser(Model& model, const Prompt& prompt, const LatentSize& target,
 
 void Denoiser::refine_text(const Tensor& text) {
   const Config& config = model_.config();
-  if (text.cols() == config.hidden) {
+  if (text.cols() != config.text_width) {
     ctx_.copy(text, text_);
     return;
   }

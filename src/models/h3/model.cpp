@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "nn/upload.h"
 #include "ops/attention.h"
 
 namespace halfbyte::models::h3 {
@@ -83,9 +84,7 @@ nn::Branch Model::read_branch(std::string_view name) const {
 }
 
 BlockLayers Model::read_layers(const std::string& prefix) const {
-  const auto read = [&](int layer) {
-    return nn::Linear(ctx_, reader_.linear(cat(prefix, kBlockLayers.at(layer)), ctx_.threads()));
-  };
+  const auto read = [&](int layer) { return reader_.load(ctx_, cat(prefix, kBlockLayers.at(layer))); };
   BlockLayers layers;
   layers.qkv = read(0);
   layers.out_proj = read(1);
@@ -135,6 +134,11 @@ void Model::place(int64_t resident, const Poll& poll) {
   }
 }
 
+void Model::unload() {
+  store_.unload();
+  set_adapters(adapters_);
+}
+
 Block Model::block(int64_t index, int64_t next) {
   require(index >= 0 && index < config().blocks, reader_.checkpoint().path(), " has no block ", index, ": its last is ",
           config().blocks - 1);
@@ -142,15 +146,11 @@ Block Model::block(int64_t index, int64_t next) {
   return {config(), dynamic_cast<const BlockLayers&>(store_.borrow(index, next)), rest};
 }
 
-void Model::upload(const std::vector<Tensor*>& tensors) const {
-  for (Tensor* tensor : tensors) *tensor = ctx_.upload(*tensor);
-}
-
 Block Model::refiner_block(int64_t index) const {
   BlockLayers layers = read_layers(refiner_prefix(index));
   BlockFittings rest = read_fittings(refiner_prefix(index));
-  upload(layers.tensors());
-  upload(rest.tensors());
+  nn::upload_all(ctx_, layers.tensors());
+  nn::upload_all(ctx_, rest.tensors());
   return {config(), std::move(layers), std::move(rest)};
 }
 
@@ -160,8 +160,8 @@ nn::Linear Model::layer(std::string_view name) const {
   parts[0].bias = with_offsets(parts[0].bias, updates(name).offsets);
   nn::Linear linear(ctx_, parts);
   nn::Branch branch = read_branch(name);
-  upload(linear.tensors());
-  upload(nn::tensors_of(branch));
+  nn::upload_all(ctx_, linear.tensors());
+  nn::upload_all(ctx_, nn::tensors_of(branch));
   linear.set_branch(branch);
   return linear;
 }

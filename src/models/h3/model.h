@@ -40,6 +40,8 @@ class Model {
 
   /// Loads every block, the first `resident` to stay on the device, so that a step allocates nothing.
   void place(int64_t resident, const Poll& poll = {});
+  /// Gives back the blocks' memory. They are read again when they are next needed.
+  void unload();
   /// Good for work queued before the next call. `next` is the block that will be asked for then, if that is known.
   Block block(int64_t index, int64_t next = -1);
 
@@ -59,7 +61,6 @@ class Model {
   BlockFittings read_fittings(const std::string& prefix) const;
   std::unique_ptr<nn::Weights> load_block(int64_t index);
   const BlockFittings& fittings(int64_t index);
-  void upload(const std::vector<Tensor*>& tensors) const;
 
   Context& ctx_;
   Reader reader_;

@@ -6,6 +6,8 @@
 
 #include "core/error.h"
 #include "formats/linear_weights.h"
+#include "nn/load_linear.h"
+#include "nn/upload.h"
 
 namespace halfbyte::models::h3 {
 namespace {
@@ -143,6 +145,20 @@ std::vector<LinearWeights> Reader::linear(std::string_view name, ThreadPool& thr
     parts.back().full_precision |= layer.runs_in_f32();
   }
   return parts;
+}
+
+nn::Linear Reader::load(Context& ctx, std::string_view name) const {
+  const Module& layer = module(name);
+  if (layer.runs_in_f32() || !reordering(layer, config(), layout_.has_diffusers_names, layout_.qkv_order).empty()) {
+    nn::Linear changed(ctx, linear(name, ctx.threads()));
+    nn::upload_all(ctx, changed.tensors());
+    return changed;
+  }
+  const std::vector<std::string> names = stored_names(layer);
+  std::vector<nn::StoredPart> parts;
+  parts.reserve(names.size());
+  for (const std::string& stored : names) parts.push_back({stored, layer.rows / std::ssize(names)});
+  return nn::load_linear(ctx, checkpoint_, parts, layer.cols);
 }
 
 Tensor Reader::gain(std::string_view name) const {

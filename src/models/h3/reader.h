@@ -3,6 +3,7 @@
 #include <map>
 
 #include "models/h3/layout.h"
+#include "nn/linear.h"
 
 namespace halfbyte::models::h3 {
 
@@ -29,6 +30,8 @@ class Reader {
   /// A bound on the memory of that layer as an `nn::Linear`.
   int64_t bytes(std::string_view name) const;
   std::vector<LinearWeights> linear(std::string_view name, ThreadPool& threads) const;
+  /// The same as a layer on the context's device; on a GPU, in the arena.
+  nn::Linear load(Context& ctx, std::string_view name) const;
   Tensor gain(std::string_view name) const;
   /// f32 [rows, time_width]; only for a pruned model.
   Tensor time_table() const;
