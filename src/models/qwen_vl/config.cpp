@@ -1,0 +1,202 @@
+#include "models/qwen_vl/config.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "core/error.h"
+#include "io/tensor_files.h"
+#include "models/qwen/reader.h"
+
+namespace halfbyte::models::qwen_vl {
+namespace {
+
+using Kind = Module::Kind;
+
+constexpr int64_t kLeastPixels = 65'536;
+constexpr int64_t kMostPixels = 16'777'216;
+
+int64_t within(const Json& value, int64_t least, int64_t most) {
+  require(value.integer() >= least && value.integer() <= most, value.where(), " is ", value.integer(), ", but must be ",
+          least, " to ", most);
+  return value.integer();
+}
+
+int64_t size_of(const Json& value) { return within(value, 1, 1 << 16); }
+
+int64_t pixel_bound(const Json& preprocessor, const char* key, const char* size_key, int64_t usual) {
+  const Json& bound = preprocessor[key].is_null() ? preprocessor["size"][size_key] : preprocessor[key];
+  return bound.is_null() ? usual : within(bound, 1, INT32_MAX);
+}
+
+VisionConfig read_vision(const Json& json, const Json& preprocessor) {
+  const int64_t positions = size_of(json.at("num_position_embeddings"));
+  VisionConfig vision{.blocks = size_of(json.at("depth")),
+                      .width = size_of(json.at("hidden_size")),
+                      .heads = size_of(json.at("num_heads")),
+                      .ffn = size_of(json.at("intermediate_size")),
+                      .patch = within(json.at("patch_size"), 1, 256),
+                      .patch_frames = within(json.at("temporal_patch_size"), 1, 16),
+                      .merge = within(json.at("spatial_merge_size"), 1, 16),
+                      .position_side = std::llround(std::sqrt(positions)),
+                      .deepstack = {},
+                      .least_pixels = pixel_bound(preprocessor, "min_pixels", "shortest_edge", kLeastPixels),
+                      .most_pixels = pixel_bound(preprocessor, "max_pixels", "longest_edge", kMostPixels)};
+  require(vision.width % (4 * vision.heads) == 0, json.where(), ": ", vision.heads, " heads do not divide the width ",
+          vision.width, " into multiples of 4");
+  require(vision.position_side * vision.position_side == positions, json["num_position_embeddings"].where(), " is ",
+          positions, ", which is no square");
+  require(json["hidden_act"].string_or("gelu_pytorch_tanh") == "gelu_pytorch_tanh", json["hidden_act"].where(),
+          " must be gelu_pytorch_tanh");
+  for (const Json& block : json.at("deepstack_visual_indexes").array())
+    vision.deepstack.push_back(
+        within(block, vision.deepstack.empty() ? 0 : vision.deepstack.back() + 1, vision.blocks - 1));
+  return vision;
+}
+
+std::array<int64_t, 3> read_sections(const Json& text) {
+  const Json& scaling = text["rope_scaling"]["mrope_section"];
+  const Json& sections = scaling.is_null() ? text["rope_parameters"]["mrope_section"] : scaling;
+  if (sections.is_null()) return {24, 20, 20};
+  require(sections.array().size() == 3, sections.where(), " must have three entries");
+  return {size_of(sections.array()[0]), size_of(sections.array()[1]), size_of(sections.array()[2])};
+}
+
+/// The index of the language layer that holds the tensor, or -1.
+int64_t layer_of(std::string_view name) {
+  constexpr std::string_view kStem = "layers.";
+  const size_t place = name.find(kStem);
+  int64_t index = -1;
+  if (place != std::string_view::npos) std::from_chars(name.data() + place + kStem.size(), name.end(), index);
+  return index;
+}
+
+Json read_preprocessor(const io::Checkpoint& checkpoint) {
+  for (const char* folder : {"/", "/../processor/"}) {
+    const std::string path = cat(checkpoint.folder(), folder, "preprocessor_config.json");
+    if (io::path_exists(path)) return Json::read_file(path);
+  }
+  return {};
+}
+
+bool has_vl_config(const io::Checkpoint& checkpoint) {
+  const Json& type = checkpoint.config()["model_type"];
+  return type.is_string() && type.string() == "qwen3_vl";
+}
+
+void add_merger(const Config& config, const std::string& prefix, int64_t norm_width, std::vector<Module>& modules) {
+  const int64_t width = config.vision.merged_width();
+  modules.push_back({Kind::norm, prefix + "norm", {norm_width}, true});
+  modules.push_back({Kind::layer, prefix + "linear_fc1", {width, width}, true});
+  modules.push_back({Kind::layer, prefix + "linear_fc2", {config.text.hidden, width}, true});
+}
+
+}  // namespace
+
+Json released_config(int64_t layers) {
+  const Json text =
+      Json::Object{{"hidden_size", 5120},       {"intermediate_size", 25600},        {"num_hidden_layers", layers},
+                   {"num_attention_heads", 64}, {"num_key_value_heads", 8},          {"head_dim", 128},
+                   {"vocab_size", 151936},      {"max_position_embeddings", 262144}, {"rms_norm_eps", 1e-6},
+                   {"rope_theta", 5e6}};
+  const Json vision = Json::Object{{"depth", 27},
+                                   {"hidden_size", 1152},
+                                   {"num_heads", 16},
+                                   {"intermediate_size", 4304},
+                                   {"patch_size", 16},
+                                   {"temporal_patch_size", 2},
+                                   {"spatial_merge_size", 2},
+                                   {"num_position_embeddings", 2304},
+                                   {"deepstack_visual_indexes", Json::Array{8, 16, 24}}};
+  return Json::Object{{"model_type", "qwen3_vl"},        {"text_config", text},           {"vision_config", vision},
+                      {"vision_start_token_id", 151652}, {"vision_end_token_id", 151653}, {"image_token_id", 151655}};
+}
+
+Config Config::read(const Json& config, const Json& preprocessor) {
+  qwen::Config text = qwen::Config::read(config);
+  text.windows.resize(static_cast<size_t>(std::min(text.layers(), kConditioningLayers)));
+  const auto token = [&](const char* key) {
+    return static_cast<int32_t>(within(config.at(key), 0, text.vocabulary - 1));
+  };
+  return {text,
+          read_sections(config.at("text_config")),
+          token("image_token_id"),
+          token("vision_start_token_id"),
+          token("vision_end_token_id"),
+          read_vision(config.at("vision_config"), preprocessor),
+          "model.",
+          "visual."};
+}
+
+Config Config::of(const io::Checkpoint& checkpoint) {
+  require(is_encoder(checkpoint), checkpoint.path(), " is not H3's text encoder: it has no Qwen3-VL layers");
+  int64_t stored = 1;
+  for (const std::string& name : checkpoint.names()) stored = std::max(stored, layer_of(name) + 1);
+  const int64_t layers = checkpoint.is_single_file() ? std::min(stored, kConditioningLayers) : kConditioningLayers;
+  Config config = has_vl_config(checkpoint) ? read(checkpoint.config(), read_preprocessor(checkpoint))
+                                            : read(released_config(layers));
+  config.text_root = qwen::key_root(checkpoint);
+  if (!checkpoint.files().names_under("model.visual.").empty()) config.vision_root = "model.visual.";
+  return config;
+}
+
+bool is_encoder(const io::Checkpoint& checkpoint) {
+  const auto is_deepstack = [](const std::string& name) {
+    return name.find("visual.deepstack_merger_list.") != std::string::npos;
+  };
+  return checkpoint.has(qwen::key_root(checkpoint) + "layers.0.self_attn.q_norm.weight") &&
+         (has_vl_config(checkpoint) || std::ranges::any_of(checkpoint.names(), is_deepstack));
+}
+
+bool reads_tensor(std::string_view name, bool with_pictures) {
+  if (name.find("visual.") != std::string_view::npos) return with_pictures;
+  const int64_t layer = layer_of(name);
+  return layer >= 0 ? layer < kConditioningLayers : name.find("embed_tokens.") != std::string_view::npos;
+}
+
+std::vector<Module> text_modules(const Config& config) {
+  const qwen::Config& text = config.text;
+  const int64_t queries = text.query_heads * text.head_dim;
+  const int64_t keys = text.key_heads * text.head_dim;
+  std::vector<Module> modules{{Kind::table, config.text_root + "embed_tokens", {text.vocabulary, text.hidden}}};
+  for (int64_t index = 0; index < text.layers(); ++index) {
+    const std::string layer = cat(config.text_root, "layers.", index, ".");
+    modules.insert(modules.end(),
+                   {{Kind::norm, layer + "input_layernorm", {text.hidden}},
+                    {Kind::layer, layer + "self_attn.q_proj", {queries, text.hidden}, text.attention_bias},
+                    {Kind::layer, layer + "self_attn.k_proj", {keys, text.hidden}, text.attention_bias},
+                    {Kind::layer, layer + "self_attn.v_proj", {keys, text.hidden}, text.attention_bias},
+                    {Kind::norm, layer + "self_attn.q_norm", {text.head_dim}},
+                    {Kind::norm, layer + "self_attn.k_norm", {text.head_dim}},
+                    {Kind::layer, layer + "self_attn.o_proj", {text.hidden, queries}, text.attention_bias},
+                    {Kind::norm, layer + "post_attention_layernorm", {text.hidden}},
+                    {Kind::layer, layer + "mlp.gate_proj", {text.intermediate, text.hidden}},
+                    {Kind::layer, layer + "mlp.up_proj", {text.intermediate, text.hidden}},
+                    {Kind::layer, layer + "mlp.down_proj", {text.hidden, text.intermediate}}});
+  }
+  return modules;
+}
+
+std::vector<Module> vision_modules(const Config& config) {
+  const VisionConfig& vision = config.vision;
+  const std::string& root = config.vision_root;
+  const int64_t width = vision.width;
+  std::vector<Module> modules{
+      {Kind::table, root + "patch_embed.proj", {width, 3, vision.patch_frames, vision.patch, vision.patch}, true},
+      {Kind::table, root + "pos_embed", {vision.position_side * vision.position_side, width}}};
+  for (int64_t index = 0; index < vision.blocks; ++index) {
+    const std::string block = cat(root, "blocks.", index, ".");
+    modules.insert(modules.end(), {{Kind::norm, block + "norm1", {width}, true},
+                                   {Kind::layer, block + "attn.qkv", {3 * width, width}, true},
+                                   {Kind::layer, block + "attn.proj", {width, width}, true},
+                                   {Kind::norm, block + "norm2", {width}, true},
+                                   {Kind::layer, block + "mlp.linear_fc1", {vision.ffn, width}, true},
+                                   {Kind::layer, block + "mlp.linear_fc2", {width, vision.ffn}, true}});
+  }
+  add_merger(config, root + "merger.", width, modules);
+  for (size_t index = 0; index < vision.deepstack.size(); ++index)
+    add_merger(config, cat(root, "deepstack_merger_list.", index, "."), vision.merged_width(), modules);
+  return modules;
+}
+
+}  // namespace halfbyte::models::qwen_vl

@@ -1,0 +1,233 @@
+#include "models/qwen_vl/encoder.h"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+#include <set>
+
+#include "core/error.h"
+#include "io/stored_layer.h"
+#include "io/tensor_files.h"
+#include "models/qwen/layer.h"
+#include "models/qwen/reader.h"
+#include "models/qwen_vl/vision.h"
+#include "nn/load_linear.h"
+#include "nn/upload.h"
+#include "ops/elementwise.h"
+
+namespace halfbyte::models::qwen_vl {
+namespace {
+
+/// The arena's chunks are not all full, and a product may expand its weight.
+constexpr int64_t kArenaSlack = 2;
+constexpr int64_t kMostExpandedBytes = int64_t{512} << 20;
+
+void check_module(const io::Checkpoint& checkpoint, const Module& module) {
+  const std::string weight = module.name + ".weight";
+  Shape found;
+  bool is_padded = false;
+  if (module.shape.size() == 2 && checkpoint.has_layer(module.name)) {
+    const io::StoredLayer& layer = checkpoint.stored(module.name);
+    found = {layer.info.rows, layer.info.cols};
+    is_padded = found == Shape{round_up(module.shape[0], layer.padded_to), round_up(module.shape[1], layer.padded_to)};
+  } else {
+    found = checkpoint.shape(weight);
+    if (!io::is_wide_float(checkpoint.entry(weight))) checkpoint.files().refuse(weight, " is not floating-point");
+  }
+  if (found != module.shape && !is_padded)
+    checkpoint.files().refuse(weight, " is ", found, ", but H3's text encoder needs ", module.shape);
+  if (module.has_bias && checkpoint.shape(module.name + ".bias") != Shape{module.shape[0]})
+    checkpoint.files().refuse(module.name + ".bias", " does not have ", module.shape[0], " values");
+}
+
+/// Checks `modules`, and that they account for every tensor that begins with one of `prefixes`.
+void check_modules(const io::Checkpoint& checkpoint, const std::vector<Module>& modules,
+                   const std::vector<std::string>& prefixes) {
+  std::set<std::string> known;
+  for (const Module& module : modules) {
+    check_module(checkpoint, module);
+    known.insert(module.name + ".weight");
+    if (checkpoint.has_layer(module.name)) {
+      for (const std::string& name : checkpoint.stored(module.name).tensors()) known.insert(name);
+    }
+    if (module.has_bias) {
+      known.insert(module.name + ".bias");
+    } else {
+      known.erase(module.name + ".bias");
+    }
+  }
+  for (const std::string& prefix : prefixes) {
+    for (const std::string& name : checkpoint.files().names_under(prefix)) {
+      const bool is_harmless = name.ends_with(".inv_freq") || name.ends_with(".k_scale") || name.ends_with(".v_scale");
+      if (!known.contains(name) && !is_harmless) checkpoint.files().refuse(name, " is no tensor of H3's text encoder");
+    }
+  }
+}
+
+int64_t bytes_of(const io::Checkpoint& checkpoint, std::span<const Module> modules) {
+  int64_t bytes = 0;
+  for (const Module& module : modules) {
+    const bool is_layer = checkpoint.has_layer(module.name);
+    bytes += is_layer ? checkpoint.info(module.name).resident_bytes : 4 * element_count(module.shape);
+  }
+  return bytes;
+}
+
+/// Reads a layer's matrices straight into the arena.
+class StreamingReader final : public qwen::Reader {
+ public:
+  StreamingReader(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, int64_t index)
+      : StreamingReader(ctx, checkpoint, config.text, cat(config.text_root, "layers.", index, ".")) {}
+
+  nn::Linear linear(std::initializer_list<Part> parts, int64_t cols, bool /*bias*/) const override {
+    std::vector<nn::StoredPart> stored;
+    for (const Part& part : parts) stored.push_back({layer_ + part.name, part.rows});
+    return nn::load_linear(ctx(), source_, stored, cols);
+  }
+
+ private:
+  StreamingReader(Context& ctx, const io::Checkpoint& checkpoint, const qwen::Config& config, const std::string& layer)
+      : Reader(ctx, checkpoint, config, layer), source_(checkpoint), layer_(layer) {}
+
+  const io::Checkpoint& source_;
+  std::string layer_;
+};
+
+/// One presentation on its way through the layers.
+class Sequence {
+ public:
+  Sequence(Context& ctx, const Config& config, const Presentation& presentation, const QuantMatrix& embedding,
+           const nn::Probe& probe)
+      : ctx_(ctx), config_(config), arrangement_(arrange(config, presentation)) {
+    const int64_t rows = std::ssize(presentation.ids);
+    probe(ctx, "position_ids", arrangement_.positions);
+    const Tensor embedded = Tensor::empty({rows, config.text.hidden}, DType::f32);
+    ctx.threads().run(rows, [&](int64_t row, int /*worker*/) {
+      embedding.dequantize_row(presentation.ids[row], embedded.row<float>(row));
+    });
+    h_ = ops::cast(ctx, nn::upload(ctx, embedded), ctx.dtype());
+    rotation_ = nn::upload(ctx, rotation_of(config, arrangement_.positions));
+    std::vector<int32_t> order(static_cast<size_t>(rows));
+    places_.sequences = nn::upload(ctx, Tensor::from(order));
+    std::iota(order.begin(), order.end(), 0);
+    places_.positions = nn::upload(ctx, Tensor::from(order));
+    places_.one_run = true;
+  }
+
+  const Tensor& hidden() const { return h_; }
+
+  void add_picture(PictureFeatures features) {
+    ctx_.copy(features.embeddings, rows_of(pictures_.size(), features.embeddings));
+    pictures_.push_back(std::move(features.deepstack));
+  }
+
+  void pass(const qwen::Layer& layer, int64_t index, const nn::Probe& probe) {
+    const Shape cache{1, config_.text.key_heads, h_.rows(), config_.text.head_dim};
+    const KvCache past{ctx_.empty(cache, h_.dtype()), ctx_.empty(cache, h_.dtype())};
+    h_ = layer.forward(ctx_, probe(ctx_, cat("hidden.", index), h_), {rotation_, places_, h_.rows(), past},
+                       probe.scope("layers", index));
+    for (size_t picture = 0; picture < pictures_.size(); ++picture) {
+      if (index >= std::ssize(pictures_[picture])) continue;
+      const Tensor& feature = pictures_[picture][index];
+      const Tensor rows = rows_of(picture, feature);
+      ops::add_residual(ctx_, {rows}, feature, rows);
+    }
+  }
+
+ private:
+  Tensor rows_of(size_t picture, const Tensor& feature) const {
+    const int64_t first = arrangement_.picture_rows.at(picture);
+    return h_.slice_rows(first, first + feature.rows());
+  }
+
+  Context& ctx_;
+  const Config& config_;
+  Arrangement arrangement_;
+  Tensor h_;
+  Tensor rotation_;
+  RowPlaces places_;
+  std::vector<std::vector<Tensor>> pictures_;
+};
+
+}  // namespace
+
+Encoder::Encoder(io::Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)), config_(Config::of(checkpoint_)) {
+  std::vector<std::string> prefixes{config_.text_root + "embed_tokens."};
+  for (int64_t index = 0; index < config_.text.layers(); ++index)
+    prefixes.push_back(cat(config_.text_root, "layers.", index, "."));
+  check_modules(checkpoint_, text_modules(config_), prefixes);
+}
+
+void Encoder::check(const Presentation& presentation) const {
+  arrange(config_, presentation);
+  if (!presentation.pictures.empty()) check_modules(checkpoint_, vision_modules(config_), {config_.vision_root});
+}
+
+int64_t Encoder::bytes(const Options& options, std::span<const Presentation> presentations) const {
+  const qwen::Config& text = config_.text;
+  const VisionConfig& vision = config_.vision;
+  const int64_t wide = element_bytes(options.dtype);
+  int64_t rows = 0;
+  int64_t longest = 0;
+  int64_t patches = 0;
+  for (const Presentation& presentation : presentations) {
+    rows += std::ssize(presentation.ids);
+    longest = std::max(longest, std::ssize(presentation.ids));
+    for (const Tensor& picture : presentation.pictures)
+      patches = std::max(patches, grid_of(vision, picture).tokens() * vision.merge * vision.merge);
+  }
+  const int64_t kept = rows * ((2 + std::ssize(vision.deepstack)) * text.hidden * wide + 4 * text.head_dim + 8);
+
+  const std::vector<Module> modules = text_modules(config_);
+  const size_t per_layer = (modules.size() - 1) / static_cast<size_t>(text.layers());
+  int64_t layer = 0;
+  for (size_t first = 1; first < modules.size(); first += per_layer)
+    layer = std::max(layer, bytes_of(checkpoint_, std::span(modules).subspan(first, per_layer)));
+  const int64_t heads = (text.query_heads + 2 * text.key_heads) * text.head_dim;
+  layer += longest * wide * (4 * text.intermediate + 3 * heads + 3 * text.hidden) +
+           std::min(2 * text.intermediate * text.hidden * wide, kMostExpandedBytes);
+
+  const int64_t pixels = 3 * vision.patch_frames * vision.patch * vision.patch;
+  const int64_t tower = patches == 0 ? 0
+                                     : bytes_of(checkpoint_, vision_modules(config_)) / kArenaSlack +
+                                           patches * 4 * (2 * vision.ffn + 8 * vision.width + pixels);
+  return kArenaSlack * (kept + layer + tower);
+}
+
+std::vector<Tensor> Encoder::encode(Context& ctx, std::span<const Presentation> presentations, const Progress& progress,
+                                    const nn::Probe& probe) const {
+  const qwen::Config& text = config_.text;
+  const auto report = [&](int64_t done) {
+    if (progress) progress(done, text.layers());
+  };
+  std::vector<Sequence> sequences;
+  {
+    const QuantMatrix embedding =
+        checkpoint_.linear(config_.text_root + "embed_tokens", ctx.threads(), {text.vocabulary, text.hidden}).matrix;
+    std::optional<VisionTower> tower;
+    for (const Presentation& presentation : presentations) {
+      check(presentation);
+      sequences.emplace_back(ctx, config_, presentation, embedding, probe);
+      for (const Tensor& picture : presentation.pictures) {
+        if (!tower) tower.emplace(ctx, checkpoint_, config_);
+        sequences.back().add_picture(tower->see(
+            picture, [&] { report(0); }, probe));
+      }
+    }
+  }
+  for (int64_t index = 0; index < text.layers(); ++index) {
+    qwen::Layer layer(StreamingReader(ctx, checkpoint_, config_, index), text, index);
+    nn::upload_all(ctx, layer.tensors());
+    for (Sequence& sequence : sequences) {
+      sequence.pass(layer, index, probe);
+      report(index);
+    }
+  }
+  std::vector<Tensor> results;
+  results.reserve(sequences.size());
+  for (const Sequence& sequence : sequences) results.push_back(ctx.download(sequence.hidden()));
+  report(text.layers());
+  return results;
+}
+
+}  // namespace halfbyte::models::qwen_vl
