@@ -199,6 +199,7 @@ SynthResult synth(std::string_view preset, const std::string& output, const Synt
     if (known.describe_mixture != nullptr)
       return synth(known.describe_mixture(layers, options), output, options, progress);
     require(options.experts == 0, preset, " has no experts, so --experts does not apply");
+    if (known.write != nullptr) return known.write(output, options, progress);
     return synth(known.describe(layers), output, options, progress);
   }
   fail("unknown preset '", preset, "': expected one of ", names);

@@ -44,6 +44,7 @@ struct SynthInventory {
 };
 
 struct SynthOptions;
+struct SynthResult;
 
 struct SynthPreset {
   std::string_view name;
@@ -51,6 +52,8 @@ struct SynthPreset {
   SynthInventory (*describe)(int64_t layers);
   /// In place of `describe`, for a model with experts.
   SynthInventory (*describe_mixture)(int64_t layers, const SynthOptions& options) = nullptr;
+  /// In place of both, for a folder of several models.
+  SynthResult (*write)(const std::string& output, const SynthOptions& options, const Progress& progress) = nullptr;
 };
 
 /// The table is in synth_presets.cpp.

@@ -4,6 +4,7 @@
 #include "jobs/synth.h"
 #include "jobs/synth_deepseek.h"
 #include "jobs/synth_h3.h"
+#include "jobs/synth_h3_pipeline.h"
 #include "jobs/synth_qwen3_5.h"
 
 namespace halfbyte::jobs {
@@ -114,6 +115,8 @@ std::span<const SynthPreset> synth_presets() {
       SynthPreset{"h3-lora", kRealH3.blocks, describe_denoiser_lora<kRealH3>},
       SynthPreset{"h3-tiny", kTinyH3.blocks, describe_denoiser<kTinyH3>},
       SynthPreset{"h3-tiny-lora", kTinyH3.blocks, describe_denoiser_lora<kTinyH3>},
+      SynthPreset{"h3-pipeline", kRealH3.blocks, nullptr, nullptr, synth_h3_pipeline},
+      SynthPreset{"h3-pipeline-tiny", kTinyH3.blocks, nullptr, nullptr, synth_tiny_h3_pipeline},
   };
   return kPresets;
 }
