@@ -68,6 +68,7 @@ void define_request(nb::module_& module) {
       .def_prop_ro("video", [](const SampleResult& self) { return self.latents.video; })
       .def_prop_ro("audio", [](const SampleResult& self) { return self.latents.audio; })
       .def_ro("report", &SampleResult::report)
+      .def_ro("settings", &SampleResult::settings)
       .def("save", [](const SampleResult& self, const std::string& path) { jobs::save_latents(path, self); });
 }
 

@@ -1,5 +1,8 @@
 #include "jobs/trace.h"
 
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings.h"
 
 namespace halfbyte::python {
@@ -7,7 +10,7 @@ namespace {
 
 const Bindings kTrace([](nb::module_& module) {
   module.def("trace", &jobs::trace, nb::arg("case"), nb::arg("output"), nb::arg("choices"), nb::arg("progress").none(),
-             ReleaseGil());
+             nb::arg("tokenize"), ReleaseGil());
 });
 
 }  // namespace

@@ -8,8 +8,9 @@ from halfbyte._core import Error
 from halfbyte._h3 import H3Model
 from halfbyte._language import Chat, LanguageModel, Layer
 from halfbyte._load import load
+from halfbyte._video.pipeline import H3Pipeline
 
-__all__ = ["Chat", "Error", "H3Model", "LanguageModel", "Layer", "__version__", "load"]
+__all__ = ["Chat", "Error", "H3Model", "H3Pipeline", "LanguageModel", "Layer", "__version__", "load"]
 __version__ = _core.version()
 
 

@@ -4,9 +4,10 @@ import glob
 import json
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from halfbyte._core import Error
 
@@ -56,26 +57,34 @@ def explaining_failure(model: str | os.PathLike[str]) -> Iterator[None]:
         raise Error(f"{model}: no such file or folder, and the Hugging Face Hub did not serve it: {reason}") from error
 
 
-def _fetch(repository: str, inside: str, revision: str | None, layers: Layers) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
+def download(repository: str, inside: str, patterns: list[str], revision: str | None, *, deep: bool = False) -> Path:
+    """Fetches what matches in the folder `inside`, and below it if `deep`. Returns the snapshot's top folder.
+
+    That is named after its commit, so its name as a later `revision` keeps all files from the same one.
+    """
+    prefix = glob.escape(inside.rstrip("/") + "/") if inside else ""
+    allowed = [prefix + pattern for pattern in patterns]
+    ignored = None if deep else [prefix + "*/*"]
+    return Path(
+        _client().snapshot_download(repository, revision=revision, allow_patterns=allowed, ignore_patterns=ignored)
+    )
+
+
+def _client() -> ModuleType:
+    import huggingface_hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not os.isatty(2):
         disable_progress_bars()
+    return huggingface_hub
+
+
+def _fetch(repository: str, inside: str, revision: str | None, layers: Layers) -> Path:
     if inside.endswith(".safetensors"):
-        return Path(hf_hub_download(repository, inside, revision=revision))
-    prefix = glob.escape(inside.rstrip("/") + "/") if inside else ""
-
-    def download(patterns: list[str], revision: str | None) -> Path:
-        allowed = [prefix + pattern for pattern in patterns]
-        root = snapshot_download(
-            repository, revision=revision, allow_patterns=allowed, ignore_patterns=[prefix + "*/*"]
-        )
-        return Path(root)
-
-    snapshot = download(_SMALL_FILES, revision)
-    # A snapshot's folder is named after its commit, which keeps both halves from the same one.
-    return download(_weight_patterns(snapshot / inside, layers), snapshot.name) / inside
+        return Path(_client().hf_hub_download(repository, inside, revision=revision))
+    snapshot = download(repository, inside, _SMALL_FILES, revision)
+    shards = weight_patterns(snapshot / inside, lambda tensor: _is_in(layers, tensor))
+    return download(repository, inside, shards, snapshot.name) / inside
 
 
 def _is_in(layers: Layers, tensor: str) -> bool:
@@ -85,12 +94,12 @@ def _is_in(layers: Layers, tensor: str) -> bool:
     return found[1] != "mtp" and int(found[2]) in layers
 
 
-def _weight_patterns(folder: Path, layers: Layers) -> list[str]:
+def weight_patterns(folder: Path, is_wanted: Callable[[str], bool]) -> list[str]:
     """The shards that an index names, since many repositories hold the same weights a second time."""
     for index in sorted(folder.glob("*.safetensors.index.json")):
         try:
             shards = json.loads(index.read_bytes())["weight_map"]
-            wanted = {shard for tensor, shard in shards.items() if _is_in(layers, tensor)}
+            wanted = {shard for tensor, shard in shards.items() if is_wanted(tensor)}
             return sorted(map(glob.escape, wanted or list(shards.values())[:1]))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Error(f"{index} is not an index of shards: {error!r}") from error

@@ -1,7 +1,7 @@
 """`halfbyte.load`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ from halfbyte import _core, _hub
 from halfbyte._console import Progress
 from halfbyte._h3 import H3Model
 from halfbyte._language import LanguageModel
+from halfbyte._video import parts as _parts
+from halfbyte._video.pipeline import H3Pipeline
 
 # The class for each kind of family.
 _MODELS: dict[str, Callable[[Path, _core.Choices, Progress | None], Any]] = {
@@ -31,14 +33,17 @@ def load(
     qkv_order: str | None = None,
     max_memory: int | str | None = None,
     fp8_cache: bool = False,
+    parts: Mapping[str, str | os.PathLike[str]] | None = None,
+    cache: str | os.PathLike[str] | bool = True,
     revision: str | None = None,
     progress: Progress | None = None,
 ) -> Any:
     """Loads a folder, a .safetensors file or a Hub model, and returns an object with that family's jobs as methods.
 
     The options are the commands' flags; those left at None take the family's default for the device.
+    A folder or repository of several models gives an `H3Pipeline`, and so does any model with `parts`, which names
+    its "denoiser", "text_encoder", "video_vae", "audio_vae" or "tokenizer". Its `cache` is a folder, or False for none.
     """
-    path = _hub.resolve(model, revision)
     choices = _core.Choices(
         device=device,
         dtype=dtype,
@@ -52,4 +57,7 @@ def load(
         max_memory=None if max_memory is None else str(max_memory),
         fp8_cache=fp8_cache,
     )
+    path = None if parts is not None else _hub.resolve(model, revision)
+    if path is None or _parts.is_pipeline(model, path):
+        return H3Pipeline(_parts.find(model, revision, parts or {}, choices), choices, cache)
     return _MODELS[_core.model_kind(str(path), choices)](path, choices, progress)

@@ -41,7 +41,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _parse_tokenizer(source: str) -> Any:
+def parse_tokenizer(source: str) -> Any:
     """Without the truncation and padding that calibration scripts often save, which would change a prompt silently."""
     import tokenizers
 
@@ -64,7 +64,7 @@ class Tokenizer:
             raise Error(f"{path} does not exist, and text needs it; copy it from the model's original repository")
         source = read_text(path)
         try:
-            self._tokenizer = _parse_tokenizer(source)
+            self._tokenizer = parse_tokenizer(source)
         except Exception as error:  # the library has no narrower type
             raise Error(f"{path} is not a tokenizer: {error}") from None
         self._settings = _read_settings(folder / "special_tokens_map.json") | _read_settings(

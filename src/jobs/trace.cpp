@@ -23,6 +23,8 @@ constexpr std::array kCaseFamilies{
     CaseFamily{"h3", trace_h3},
     CaseFamily{"h3-video-vae", trace_h3_video_vae},
     CaseFamily{"h3-audio-vae", trace_h3_audio_vae},
+    CaseFamily{"h3-text", trace_h3_text},
+    CaseFamily{"h3-pipeline", trace_h3_pipeline},
 };
 
 const CaseFamily& case_family(const Json& name) {
@@ -79,8 +81,10 @@ Tensor TraceCase::input(std::string_view name) const {
   return inputs.tensor(name);
 }
 
-Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress) {
-  const TraceCase job = read_case(folder, choices);
+Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress,
+           const FolderTokenize& tokenize) {
+  TraceCase job = read_case(folder, choices);
+  job.tokenize = tokenize;
   const CaseFamily& family = case_family(job.description.at("family"));
   refuse_to_overwrite_inputs(job, output);
   Trace result = family.run(job, progress);

@@ -12,11 +12,15 @@
 
 namespace halfbyte::jobs {
 
+/// The ids of `text` under the tokenizer in `folder`. Cases that hold a prompt need one.
+using FolderTokenize = std::function<std::vector<int32_t>(const std::string& folder, const std::string& text)>;
+
 struct TraceCase {
   std::string folder;
   Json description;
   std::vector<std::string> order;  ///< the stages to write
   Choices choices;                 ///< the user's, over cpu, f32 and w4a16
+  FolderTokenize tokenize{};
 
   const Json& options() const { return description["options"]; }
   /// The path of a file that the case names.
@@ -38,8 +42,11 @@ Trace trace_language(const TraceCase& job, const Progress& progress);
 Trace trace_h3(const TraceCase& job, const Progress& progress);
 Trace trace_h3_video_vae(const TraceCase& job, const Progress& progress);
 Trace trace_h3_audio_vae(const TraceCase& job, const Progress& progress);
+Trace trace_h3_text(const TraceCase& job, const Progress& progress);
+Trace trace_h3_pipeline(const TraceCase& job, const Progress& progress);
 
 /// Runs the case in `folder` and writes its stages to `output` as f32. Reports `output`, `stages` and `run`.
-Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress = {});
+Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress = {},
+           const FolderTokenize& tokenize = {});
 
 }  // namespace halfbyte::jobs

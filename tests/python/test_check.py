@@ -70,7 +70,7 @@ def test_a_folder_with_some_of_its_shards_is_checked(command: Any, tmp_path: Pat
     tiny_language.quantise(folder, tiny_language.projections(folder))
     shard(folder, 3)
     assert command("check", folder, "--json").json()["layers"] == [0, 1, 2, 3]
-    assert _hub._weight_patterns(folder, range(3, 4)) == ["part-2.safetensors"]
+    assert _hub.weight_patterns(folder, lambda tensor: _hub._is_in(range(3, 4), tensor)) == ["part-2.safetensors"]
     (folder / "part-0.safetensors").unlink()
     assert command("check", folder, "--json").json()["layers"] == [2, 3]
     assert command("check", folder, "--layers", "3", "--json").json()["layers"] == [3]

@@ -1,6 +1,7 @@
 """Write a checkpoint with a real model's names and sizes and random weights.
 
-Use it to try a machine's speed and memory before a download. Its output means nothing, and it has no tokenizer.
+Use it to try a machine's speed and memory before a download. Its output means nothing, and only H3's pipeline has a
+tokenizer.
 """
 
 import argparse

@@ -4,8 +4,11 @@ CASE is a folder with a case.json. The defaults are the exact ones: cpu, f32 and
 """
 
 import argparse
+from functools import cache
+from pathlib import Path
 
 from halfbyte import _console, _core, _flags
+from halfbyte._video.tokens import PromptTokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_compute(parser)
 
 
+@cache
+def _tokenizer(folder: str) -> PromptTokenizer:
+    return PromptTokenizer(Path(folder))
+
+
+def _tokenize(folder: str, text: str) -> list[int]:
+    return _tokenizer(folder)(text)
+
+
 def run(args: argparse.Namespace) -> int:
     with _console.progress("tracing") as progress:
-        report = _core.trace(args.case, args.output, _flags.choices(args), progress)
+        report = _core.trace(args.case, args.output, _flags.choices(args), progress, _tokenize)
     _console.note_run(report["run"])
     if args.json:
         _console.print_json(report)

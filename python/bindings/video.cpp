@@ -1,0 +1,173 @@
+// The H3 pipeline. The Python class above these lets one thread in at a time.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "formats/yuv.h"
+#include "io/staging.h"
+#include "jobs/families.h"
+#include "jobs/video/keyframes.h"
+#include "jobs/video/pipeline.h"
+
+namespace halfbyte::python {
+namespace {
+
+using namespace jobs;
+using namespace nb::literals;
+using Paths = std::map<std::string, std::string>;
+using Sink = std::function<void(Tensor)>;
+
+PipelineFiles files_of(const Paths& paths) {
+  PipelineFiles files;
+  for (const auto& [part, path] : paths) files[parse_part(part)] = path;
+  return files;
+}
+
+Json find(const std::string& model, const Paths& named, const std::vector<std::string>& needed,
+          const Choices& choices) {
+  std::vector<Part> parts;
+  parts.reserve(needed.size());
+  for (const std::string& part : needed) parts.push_back(parse_part(part));
+  const PipelineFiles files = find_parts(model, files_of(named), parts, choices);
+  Json paths = Json::Object{};
+  for (const Part part : parts) {
+    if (!files[part].empty()) paths.set(name_of(part), files[part]);
+  }
+  return Json::Object{
+      {"paths", paths},
+      {"shifts", Json::Object{{"shift_video", files.shifts.video}, {"shift_audio", files.shifts.audio}}},
+      {"notes", Json::Array(files.notes.begin(), files.notes.end())}};
+}
+
+h3_vae::FrameSink frame_sink(const Sink& sink) {
+  return [&sink](int64_t /*first*/, const Tensor& frames) { sink(frames); };
+}
+
+/// Decoding without a denoiser.
+struct LoneDecoder {
+  LoneDecoder(const Paths& paths, const Choices& how) : choices(how), decoder(files_of(paths), resolve(how)) {}
+
+  Choices choices;
+  ClipDecoder decoder;
+};
+
+void define_latents(nb::module_& module) {
+  nb::class_<h3::Latents>(module, "Latents")
+      .def("__init__", [](h3::Latents* self, const SampleResult& result) { new (self) h3::Latents(result.latents); })
+      .def("__init__", [](h3::Latents* self, const std::string& path) { new (self) h3::Latents(read_latents(path)); });
+  module.def("read_settings", &read_settings);
+  nb::class_<Sound>(module, "Sound").def_ro("waveform", &Sound::waveform).def_ro("report", &Sound::report);
+}
+
+Json describe_clip(ClipDecoder& decoder, const h3::Latents& latents, const std::string& what) {
+  decoder.check(latents, what);
+  const h3_vae::VideoSize size = decoder.size_of(h3::size_of(latents));
+  return Json::Object{{"width", size.width}, {"height", size.height}, {"frames", size.frames}};
+}
+
+void define_decoder(nb::module_& module) {
+  nb::class_<LoneDecoder>(module, "ClipDecoder")
+      .def(nb::init<const Paths&, const Choices&>(), ReleaseGil())
+      .def_prop_ro("sample_rate", [](LoneDecoder& self) { return self.decoder.audio_vae().config().sample_rate; })
+      .def("check",
+           [](LoneDecoder& self, const h3::Latents& latents, const std::string& what) {
+             Json size = describe_clip(self.decoder, latents, what);
+             decoding_limit(self.decoder, h3::size_of(latents), self.choices);
+             return size;
+           })
+      .def(
+          "sound",
+          [](LoneDecoder& self, const h3::Latents& latents, const Progress& progress) {
+            return self.decoder.sound(latents, progress);
+          },
+          "latents"_a, "progress"_a.none(), ReleaseGil())
+      .def(
+          "frames",
+          [](LoneDecoder& self, const h3::Latents& latents, const Sink& sink, const Progress& progress) {
+            const int64_t limit = decoding_limit(self.decoder, h3::size_of(latents), self.choices);
+            self.decoder.frames(latents, frame_sink(sink), {.max_bytes = limit, .progress = progress});
+          },
+          "latents"_a, "sink"_a, "progress"_a.none(), ReleaseGil());
+}
+
+void define_pipeline(nb::module_& module) {
+  nb::class_<Clip>(module, "Clip").def_ro("is_text_cached", &Clip::is_text_cached);
+  nb::class_<Pipeline>(module, "Pipeline")
+      .def(
+          "__init__",
+          [](Pipeline* self, ResidentDenoiser& denoiser, const Paths& paths, const Choices& choices,
+             const std::string& cache) { new (self) Pipeline(denoiser, files_of(paths), choices, cache); },
+          nb::keep_alive<1, 2>(), ReleaseGil())
+      .def_prop_ro("sample_rate", [](Pipeline& self) { return self.decoder().audio_vae().config().sample_rate; })
+      .def("prepare", &Pipeline::prepare, "request"_a, "prompt"_a, "first_frame"_a.none(), "last_frame"_a.none(),
+           "tokenize"_a)
+      .def("plan", &Pipeline::plan)
+      .def(
+          "encode",
+          [](Pipeline& self, const std::vector<Clip*>& clips, const Progress& progress) {
+            return self.encode(clips, progress);
+          },
+          "clips"_a, "progress"_a.none(), ReleaseGil())
+      .def(
+          "sample",
+          [](Pipeline& self, const Clip& clip, const Progress& progress) {
+            return self.sample(self.job(clip), progress);
+          },
+          "clip"_a, "progress"_a.none(), ReleaseGil())
+      .def("check", [](Pipeline& self, const h3::Latents& latents,
+                       const std::string& what) { return describe_clip(self.decoder(), latents, what); })
+      .def("sound", &Pipeline::sound, "latents"_a, "progress"_a.none(), ReleaseGil())
+      .def(
+          "frames",
+          [](Pipeline& self, const h3::Latents& latents, const Sink& sink, const Progress& progress) {
+            self.frames(latents, frame_sink(sink), {.progress = progress});
+          },
+          "latents"_a, "sink"_a, "progress"_a.none(), ReleaseGil());
+}
+
+void define_files(nb::module_& module) {
+  module.def("find_parts", &find, ReleaseGil());
+  module.def("is_pipeline_folder", &is_pipeline_folder);
+  module.def("text_encoder_reads", &qwen_vl::reads_tensor);
+  module.def(
+      "choose_canvas",
+      [](std::optional<int64_t> width, std::optional<int64_t> height, std::pair<int64_t, int64_t> like) {
+        const Canvas canvas = choose_canvas(width, height, {like.first, like.second});
+        h3::latent_size(canvas.width, canvas.height, 1);
+        return std::pair{canvas.width, canvas.height};
+      },
+      "width"_a.none(), "height"_a.none(), "like"_a);
+  module.def(
+      "to_yuv420",
+      [](const Tensor& rgb, bool is_bt709) { return to_yuv420(rgb, is_bt709 ? YuvMatrix::bt709 : YuvMatrix::bt601); },
+      "rgb"_a, "bt709"_a, ReleaseGil());
+  module.def("available_cores", &available_cores);
+  module.attr("FRAMES_PER_SECOND") = kFramesPerSecond;
+
+  using StagedFile = std::optional<io::Staging>;
+  struct Staged {
+    StagedFile file;
+  };
+  nb::class_<Staged>(module, "StagedFile")
+      .def("__init__",
+           [](Staged* self, const std::string& path) {
+             new (self) Staged{StagedFile(std::in_place, path, io::Staging::Kind::file)};
+           })
+      .def_prop_ro("path", [](Staged& self) { return self.file.value().path(); })
+      .def("publish", [](Staged& self) { self.file.value().publish(); })
+      .def("discard", [](Staged& self) { self.file.reset(); });
+}
+
+const Bindings kVideo([](nb::module_& module) {
+  define_latents(module);
+  define_decoder(module);
+  define_pipeline(module);
+  define_files(module);
+});
+
+}  // namespace
+}  // namespace halfbyte::python

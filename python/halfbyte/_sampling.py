@@ -1,0 +1,205 @@
+"""What the `sample` and `video` commands share: flags, LoRAs, remarks and stopping."""
+
+import argparse
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from halfbyte import _core, _flags
+from halfbyte._console import Progress, note
+from halfbyte._core import Error, format_bytes
+from halfbyte._h3 import H3Model, Report
+
+_ORDERS = ["banded", "interleaved"]
+_SECONDS_TO_STOP = 1.0
+Result = TypeVar("Result")
+
+
+@dataclass
+class _Lora:
+    path: str = ""
+    strength: float = 1.0
+    alpha: float | None = None
+    qkv_order: str | None = None
+    time_grid: str | None = None
+
+
+class _AddLora(argparse.Action):
+    """`args.loras[0]` is no LoRA: it holds the settings given before the first, which all start from."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        path, _, strength = value.rpartition(":")
+        if not path or Path(value).exists():
+            path, strength = value, "1"
+        try:
+            args.loras.append(replace(args.loras[0], path=path, strength=float(strength)))
+        except ValueError:
+            raise argparse.ArgumentError(self, f"{value} is no file, and {strength!r} is no strength") from None
+
+
+class _SetLastLora(argparse.Action):
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        setattr(args.loras[-1], self.dest.removeprefix("lora_"), value)
+
+
+def add_clip(parser: argparse.ArgumentParser, otherwise: Mapping[str, str] | None = None) -> argparse._ArgumentGroup:
+    """The flags named in `otherwise` default to None, and it says what they then follow."""
+    usual = _core.SampleRequest()
+    count = _flags.integer(1)
+    group = parser.add_argument_group("what to sample")
+
+    def add(name: str, about: str, **how: Any) -> None:
+        default = getattr(usual, name.replace("-", "_"))
+        source = (otherwise or {}).get(name)
+        about += f"default: {source}, or {default}" if source else f"default: {default}"
+        group.add_argument(f"--{name}", default=None if source else default, help=about, **how)
+
+    add("width", "a multiple of 32; ", type=count, metavar="W")
+    add("height", "a multiple of 32; ", type=count, metavar="H")
+    add("frames", "at 24 a second, rounded up to 17n + 5; ", type=count, metavar="F")
+    add("steps", "model calls; ", type=count, metavar="N")
+    add("seed", "", type=_flags.integer(0, 2**63 - 1), metavar="S")
+    add("sampler", "", choices=["res_multistep", "euler"])
+    group.add_argument("--schedule", choices=["simple", "linspace"], help="default: simple, or linspace for euler")
+    add("shift-video", "", type=float, metavar="X")
+    add("shift-audio", "", type=float, metavar="X")
+    return group
+
+
+def add_loras(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("LoRAs (a setting applies to the --lora before it, or to all if it comes first)")
+    parser.set_defaults(loras=[_Lora()])
+    group.add_argument("--lora", action=_AddLora, metavar="FILE[:STRENGTH]", help="may be repeated")
+    group.add_argument("--lora-alpha", action=_SetLastLora, type=float, metavar="A", help="overrides the file's")
+    group.add_argument("--lora-qkv-order", action=_SetLastLora, choices=_ORDERS, help="of the rows of a fused B")
+    group.add_argument(
+        "--time-grid", action=_SetLastLora, metavar="FILE", help="for full-width AdaLN on a pruned model"
+    )
+
+
+def check_loras(args: argparse.Namespace) -> None:
+    if args.loras == args.loras[:1] != [_Lora()]:
+        raise Error("--lora-alpha, --lora-qkv-order and --time-grid need a --lora")
+
+
+def set_up(model: H3Model, args: argparse.Namespace) -> None:
+    """Says what the denoiser is, and gives it the LoRAs of `add_loras`."""
+    info = model.info
+    note(f"MiniMax-H3{', pruned' * info['pruned']}: {info['blocks']} blocks of width {info['hidden']}")
+    note(f"QKV order: {info['qkv_order']} ({info['qkv_evidence']})")
+    for lora in args.loras[1:]:
+        name = Path(lora.path).stem
+        while name in model.loras:
+            name += "+"
+        settings = {key: value for key, value in vars(lora).items() if key != "path"}
+        _note_receipt(model.load_lora(lora.path, name=name, **settings))
+
+
+def _note_receipt(receipt: Report) -> None:
+    order = f", {receipt['qkv_order']} QKV" if receipt["qkv_order"] else ""
+    note(
+        f"LoRA {receipt['file']} ({receipt['dialect']} keys{order}), strength {receipt['strength']:g}: "
+        f"{receipt['tensors_bound']} of {receipt['tensors_found']} tensors bound"
+    )
+    for group in receipt["groups"]:
+        modules = f"{group['modules']} module{'s' * (group['modules'] != 1)}"
+        note(f"  {modules} of rank {group['rank']}, scale {group['scale']:g} ({group['scale_source']})")
+
+
+def note_plan(settings: Mapping[str, Any], run: Mapping[str, Any], plan: Mapping[str, int]) -> None:
+    note(
+        "{width}x{height}x{frames}, {text_tokens} rows of {text} text, {rows:,} rows in all; {steps} steps of "
+        "{sampler} ({schedule}, shifts {shift_video:g} and {shift_audio:g}), seed {seed}".format(**settings, **plan)
+    )
+    size = {name.removesuffix("_bytes"): format_bytes(count) for name, count in plan.items()}
+    streamed = plan["blocks"] - plan["resident_blocks"]
+    source = f"{size['pinned']} of pinned host memory" if plan["pinned_bytes"] else "the checkpoint"
+    blocks = f"{plan['resident_blocks']} blocks resident" + f", {streamed} streamed from {source}" * (streamed > 0)
+    how = f"{run['dtype']}, {run['precision']}, {run['attention']} attention"
+    note(f"memory plan for {run['device']} ({how}): {size['total']} of {size['limit']}")
+    note(f"  weights      {size['weight']:>9}  {blocks}")
+    note(f"  adapters     {size['adapter']:>9}  with the norms")
+    note(f"  activations  {size['work']:>9}")
+    note(f"  runtime      {size['runtime']:>9}")
+
+
+def note_accuracy(report: Report) -> None:
+    def errors(stage: Report) -> str:
+        return ", ".join(
+            f"{rows} {'NaN' if error is None else f'{error:.1%}'}" for rows, error in stage["errors"].items()
+        )
+
+    for layer in report["guarded"]:
+        note(f"{layer['name']} is out of bounds in int8-hadamard ({errors(layer)}), and ran in {layer['recipe']}")
+    if not (audit := report.get("audit")):
+        return
+    note(f"audit: {len(audit['stages'])} 8-bit operations checked in {audit['seconds']:.2f} s")
+    for mode in dict.fromkeys(stage["mode"] for stage in audit["stages"]):
+        stages = [stage for stage in audit["stages"] if stage["mode"] == mode]
+        worst = max(stages, key=lambda stage: max(error or 0 for error in stage["errors"].values()))
+        note(f"  worst in {mode}: {worst['name']} ({errors(worst)}; bound {worst['bound']:.0%})")
+    for stage in audit["stages"]:
+        if stage["name"] == audit["first_out_of_bounds"]:
+            remedy = (
+                "--attention exact" if stage["name"].endswith(".mixed") else "--recipe e4m3-token or --precision w4a16"
+            )
+            note(f"  first out of bounds: {stage['name']} in {stage['mode']} ({errors(stage)}); try {remedy}")
+
+
+class StepPrinter:
+    """Prints a line for each step. The first one's time includes loading."""
+
+    def __init__(self) -> None:
+        self._done = 0
+        self._since = time.monotonic()
+
+    def __call__(self, done: int, total: int) -> None:
+        if done == self._done:
+            return
+        seconds = time.monotonic() - self._since
+        rest = "with loading" if done == 1 else f"{seconds * (total - done):.0f} s left"
+        note(f"step {done}/{total}: {seconds:.2f} s, {rest}")
+        self._done = done
+        self._since += seconds
+
+
+def run_interruptibly(work: Callable[[Progress], Result], progress: Progress) -> Result:
+    """Runs `work` on a thread, so that Ctrl-C need not wait for the end of a block, which takes a CPU minutes."""
+    stopping = threading.Event()
+    outcome: Future[Result] = Future()
+
+    def on_block(done: int, total: int) -> None:
+        if stopping.is_set():
+            raise KeyboardInterrupt
+        progress(done, total)
+
+    def run_work() -> None:
+        try:
+            outcome.set_result(work(on_block))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    worker = threading.Thread(target=run_work, daemon=True)
+    try:
+        worker.start()
+        while not _is_done_within(outcome, 0.1):
+            pass
+    except KeyboardInterrupt:
+        stopping.set()
+        if not _is_done_within(outcome, _SECONDS_TO_STOP):
+            # Nothing is being written, and the interpreter cannot shut down under a running kernel.
+            note("\nhalfbyte: interrupted")
+            os._exit(128 + signal.SIGINT)
+        raise
+    worker.join()
+    return outcome.result()
+
+
+def _is_done_within(outcome: Future[Any], seconds: float) -> bool:
+    return bool(wait([outcome], seconds).done)

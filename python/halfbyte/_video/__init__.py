@@ -1,0 +1,1 @@
+"""The H3 pipeline: its files, its tokenizer, keyframes and media."""

@@ -1,0 +1,56 @@
+"""From latents to a file, or to arrays."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from halfbyte import _core
+from halfbyte._console import Progress
+from halfbyte._h3 import Array, Report
+from halfbyte._video import media
+from halfbyte._video.parts import DECODERS, Found
+
+Decoder = _core.Pipeline | _core.ClipDecoder
+
+
+def latents_path(output: Path) -> Path:
+    return output.with_suffix(".latents.safetensors")
+
+
+def decode(decoder: Decoder, found: Found, path: Path, output: Path | None, progress: Progress | None) -> Report:
+    """Decodes a file of latents. The report has the settings that it holds."""
+    settings = _core.read_settings(str(path))
+    report = render(decoder, found, _core.Latents(str(path)), str(path), settings, output, progress)
+    return {**settings, "latents": str(path), **report}
+
+
+def render(
+    decoder: Decoder,
+    found: Found,
+    latents: _core.Latents,
+    source: str,
+    settings: Mapping[str, Any],
+    output: Path | None,
+    progress: Progress | None,
+) -> Report:
+    """Writes `output`. Without one, the report holds the frames as "pixels" and the samples as "waveform"."""
+    start = time.monotonic()
+    size = decoder.check(latents, source)
+    shape = media.Shape(size["width"], size["height"], decoder.sample_rate)
+    if output is not None:
+        media.check(output, shape)
+    sound = decoder.sound(latents, None)
+    report = {**size, "output": output and str(output), "sound": sound.report}
+    report["sound_seconds"] = time.monotonic() - start
+    if output is None:
+        import numpy as np
+
+        chunks: list[Array] = []
+        decoder.frames(latents, chunks.append, progress)
+        report.update(pixels=np.concatenate(chunks), waveform=sound.waveform)
+    else:
+        decoders = {part: Path(found.paths[part]).name for part in DECODERS}
+        with media.writing(output, shape, sound.waveform, {**settings, **decoders}) as sink:
+            decoder.frames(latents, sink, progress)
+    return {**report, "frames_seconds": time.monotonic() - start - report["sound_seconds"]}

@@ -1,0 +1,145 @@
+"""MiniMax-H3 from a prompt to a clip with sound."""
+
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from halfbyte import _core, _h3
+from halfbyte._console import Progress
+from halfbyte._core import Error
+from halfbyte._h3 import FilePath, H3Model, Report
+from halfbyte._video import decoding, keyframes, media
+from halfbyte._video.parts import Found
+from halfbyte._video.tokens import PromptTokenizer
+
+
+class VideoOptions(TypedDict, total=False):
+    """See `H3Pipeline.video`. None takes the default."""
+
+    first_frame: keyframes.Picture | None
+    last_frame: keyframes.Picture | None
+    width: int | None
+    height: int | None
+    frames: int | None
+    steps: int | None
+    seed: int | None
+    sampler: str | None
+    schedule: str | None
+    shift_video: float | None
+    shift_audio: float | None
+
+
+@dataclass
+class Clip:
+    """A clip that has passed every check. Each later phase adds to its report."""
+
+    native: _core.Clip
+    output: Path | None
+    report: Report = field(default_factory=dict)
+    result: _core.SampleResult | None = None
+
+
+def _cache_folder(cache: FilePath | bool) -> str:
+    if not isinstance(cache, bool):
+        return str(Path(cache).expanduser())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return str(Path(home, "halfbyte", "prompts")) if cache else ""
+
+
+class H3Pipeline:
+    """H3's denoiser with its text encoder and VAEs, from `halfbyte.load`. Threads may share it; their calls take turns.
+
+    LoRAs, the attention mode and the memory limit are set on `denoiser`.
+    """
+
+    def __init__(self, found: Found, choices: _core.Choices, cache: FilePath | bool) -> None:
+        self._found = found
+        self._tokenizer = PromptTokenizer(Path(found.paths["tokenizer"]))
+        self.denoiser = H3Model(Path(found.paths["denoiser"]), choices)
+        self._native = _core.Pipeline(self.denoiser._native, found.paths, choices, _cache_folder(cache))
+
+    def __repr__(self) -> str:
+        return f"<halfbyte.H3Pipeline around {self.denoiser!r}>"
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """The path of each part."""
+        return dict(self._found.paths)
+
+    def video(
+        self,
+        prompt: str,
+        *,
+        output: FilePath | None = None,
+        progress: Progress | None = None,
+        **options: Unpack[VideoOptions],
+    ) -> Report:
+        """Makes a clip, and returns what `halfbyte video --json` prints. The options are that command's flags.
+
+        Without an `output`, the result holds "pixels", uint8 [frames, height, width, 3], and "waveform", float32
+        [2, samples]. A keyframe is a path, a Pillow image or a uint8 array. `progress(done, total)` follows the steps.
+        """
+        with self.denoiser._lock:
+            clip = self._prepare(prompt, None if output is None else Path(output), options)
+            if fault := self._encode([clip], None):
+                warnings.warn(fault, stacklevel=2)
+            self._sample(clip, _h3._once_a_step(progress))
+            self._save(clip)
+            return self._render(clip, None)
+
+    def decode(self, latents: FilePath, *, output: FilePath | None = None) -> Report:
+        """Decodes a file that `video` or `sample` wrote. The result is as `video`'s."""
+        with self.denoiser._lock:
+            target = None if output is None else Path(output)
+            return decoding.decode(self._native, self._found, Path(latents), target, None)
+
+    def _prepare(self, prompt: str, output: Path | None, options: VideoOptions) -> Clip:
+        if unknown := set(options) - set(VideoOptions.__annotations__):
+            raise TypeError(
+                f"unknown option {min(unknown)!r}: expected one of {', '.join(VideoOptions.__annotations__)}"
+            )
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise Error(f"the prompt is not valid Unicode at character {error.start}") from None
+        given: dict[str, Any] = self._found.shifts | {
+            name: value for name, value in options.items() if value is not None
+        }
+        (width, height), pictures = keyframes.put_on_canvas(
+            *(given.pop(name, None) for name in ("first_frame", "last_frame", "width", "height"))
+        )
+        request = _h3._request(_h3.SampleOptions(width=width, height=height, **given))  # type: ignore[typeddict-item]
+        native = self._native.prepare(request, prompt, pictures[0], pictures[1], self._tokenizer)
+        if output is not None:
+            media.check(output, media.Shape(width, height, self._native.sample_rate))
+            _core.require_writable(str(decoding.latents_path(output)))
+        return Clip(native, output)
+
+    def _encode(self, clips: Sequence[Clip], progress: Progress | None) -> str:
+        """Returns a remark if the embeddings could not be cached."""
+        start = time.monotonic()
+        fault = self._native.encode([clip.native for clip in clips], progress)
+        for clip in clips:
+            clip.report["text_cached"] = clip.native.is_text_cached
+            clip.report["encode_seconds"] = (time.monotonic() - start) / len(clips)
+        return fault and f"prompt embeddings are not being cached: {fault}"
+
+    def _sample(self, clip: Clip, progress: Progress) -> None:
+        clip.result = self._native.sample(clip.native, progress)
+        clip.report.update(clip.result.report, parts=self.parts, latents=None)
+
+    def _save(self, clip: Clip) -> None:
+        if clip.result is not None and clip.output is not None:
+            clip.report["latents"] = str(decoding.latents_path(clip.output))
+            clip.result.save(clip.report["latents"])
+
+    def _render(self, clip: Clip, progress: Progress | None) -> Report:
+        assert clip.result is not None
+        latents, settings = _core.Latents(clip.result), clip.result.settings
+        return clip.report | decoding.render(
+            self._native, self._found, latents, "the latents", settings, clip.output, progress
+        )

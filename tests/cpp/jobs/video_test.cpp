@@ -1,0 +1,64 @@
+#include <cmath>
+
+#include "formats/yuv.h"
+#include "jobs/video/keyframes.h"
+#include "jobs/video/sound.h"
+#include "support/support.h"
+
+namespace halfbyte::test {
+namespace {
+
+std::pair<int64_t, int64_t> canvas(std::optional<int64_t> width, std::optional<int64_t> height, jobs::Canvas like) {
+  const jobs::Canvas chosen = jobs::choose_canvas(width, height, like);
+  return {chosen.width, chosen.height};
+}
+
+TEST(Canvas, FollowsThePublishedSizes) {
+  using Sides = std::pair<int64_t, int64_t>;
+  EXPECT_EQ(canvas({}, {}, {16, 9}), Sides(1344, 768));
+  EXPECT_EQ(canvas({}, {}, {1080, 1920}), Sides(768, 1344));
+  EXPECT_EQ(canvas({}, {}, {4, 3}), Sides(1024, 768));
+  EXPECT_EQ(canvas({}, {}, {1, 1}), Sides(768, 768));
+  EXPECT_EQ(canvas({}, {}, {21, 9}), Sides(1536, 672));
+  EXPECT_EQ(canvas(864, {}, {16, 9}), Sides(864, 480));
+  EXPECT_EQ(canvas({}, 480, {16, 9}), Sides(864, 480));
+  EXPECT_EQ(canvas(64, 32, {9, 1}), Sides(64, 32));
+  EXPECT_TRUE(fails_with([] { canvas({}, {}, {900, 100}); }, {"900x100", "4:1"}));
+}
+
+Json sound_report(const std::vector<float>& samples) {
+  return jobs::finish_sound(Tensor::from(samples, {2, 3}), 3, 32000).report;
+}
+
+TEST(Sound, EachFaultIsReportedByItself) {
+  EXPECT_TRUE(sound_report({0.1F, -0.5F, 0.2F, 0, 0, 0})["problems"].array().empty());
+  const Json clipped = sound_report({1, -1, 0.2F, 0, 1, 0});
+  EXPECT_EQ(clipped["clipped"].number(), 0.5);
+  const Json constant = sound_report({0.25F, 0.25F, 0.25F, 0, 0, 0});
+  EXPECT_TRUE(constant["constant"].boolean());
+  const Json lost = sound_report({NAN, NAN, NAN, INFINITY, NAN, NAN});
+  EXPECT_EQ(lost["not_finite"].integer(), 6);
+  for (const Json* report : {&clipped, &constant, &lost}) EXPECT_EQ((*report)["problems"].array().size(), 1U);
+}
+
+TEST(Sound, IsCutOrPaddedAndMadeFinite) {
+  const Tensor waveform = Tensor::from(std::vector<float>{0.5F, NAN, -0.5F, 0.25F}, {2, 2});
+  EXPECT_EQ(jobs::finish_sound(waveform, 1, 8).waveform.floats(), (std::vector<float>{0.5F, -0.5F}));
+  EXPECT_EQ(jobs::finish_sound(waveform, 3, 8).waveform.floats(), (std::vector<float>{0.5F, 0, 0, -0.5F, 0.25F, 0}));
+}
+
+TEST(Yuv, PrimariesHaveTheStandardsValues) {
+  const auto planes = [](std::array<uint8_t, 3> colour, YuvMatrix matrix) {
+    const Tensor frame = Tensor::empty({2, 2, 3}, DType::u8);
+    for (int index = 0; index < 12; ++index) frame.data<uint8_t>()[index] = colour.at(index % 3);
+    const std::vector<float> all = to_yuv420(frame, matrix).floats();
+    return std::vector(all.begin() + 3, all.end());
+  };
+  EXPECT_EQ(planes({255, 255, 255}, YuvMatrix::bt709), (std::vector<float>{235, 128, 128}));
+  EXPECT_EQ(planes({255, 0, 0}, YuvMatrix::bt709), (std::vector<float>{63, 102, 240}));
+  EXPECT_EQ(planes({0, 255, 0}, YuvMatrix::bt709), (std::vector<float>{173, 42, 26}));
+  EXPECT_EQ(planes({0, 0, 255}, YuvMatrix::bt601), (std::vector<float>{41, 240, 110}));
+}
+
+}  // namespace
+}  // namespace halfbyte::test

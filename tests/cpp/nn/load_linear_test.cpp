@@ -1,0 +1,80 @@
+#include "nn/load_linear.h"
+
+#include <fstream>
+
+#include "jobs/synth.h"
+#include "nn/upload.h"
+#include "support/scratch_folder.h"
+#include "support/support.h"
+
+namespace halfbyte::test {
+namespace {
+
+constexpr int64_t kCols = 608;  // 38 NVFP4 blocks, which do not fill a swizzled tile
+const std::vector<nn::StoredPart> kParts{{"a", 160}, {"b", 32}};
+
+class LoadLinear : public BackendTest {
+ protected:
+  std::string write(io::Dialect dialect, Format format) {
+    std::string path = folder_ / cat(name_of(dialect), name_of(format), ".safetensors");
+    jobs::synth({.dialect = dialect, .layers = {{"a", 160, kCols}, {"b", 32, kCols, 3}, {"ragged", 48, kCols}}}, path,
+                {.format = format, .threads = 1});
+    return path;
+  }
+
+ private:
+  ScratchFolder folder_;
+};
+
+TEST_P(LoadLinear, RepackingOnTheDeviceGivesTheBytesOfRepackingOnTheHost) {
+  for (const auto& [dialect, format] : {std::pair{io::Dialect::comfy, Format::nvfp4},
+                                        {io::Dialect::modelopt, Format::nvfp4},
+                                        {io::Dialect::modelopt, Format::mxfp4},
+                                        {io::Dialect::comfy, Format::dense}}) {
+    const io::Checkpoint checkpoint(write(dialect, format),
+                                    dialect == io::Dialect::comfy ? io::Layout::automatic : io::Layout::modelopt);
+    const QuantMatrix a = checkpoint.linear("a", ctx().threads()).matrix;
+    const QuantMatrix b = checkpoint.linear("b", ctx().threads()).matrix;
+    QuantMatrix expected = gather_rows({{&a, 0, a.rows}, {&b, 0, b.rows}}, ctx().threads());
+    const std::optional<LinearWeights> read = nn::read_to_device(ctx(), checkpoint, kParts, kCols);
+    QuantMatrix actual = read.value_or(LinearWeights{}).matrix;
+    ASSERT_EQ(actual.tensors().size(), expected.tensors().size());
+    for (size_t index = 0; index < actual.tensors().size(); ++index) {
+      EXPECT_TRUE(same_bits(*actual.tensors()[index], *expected.tensors()[index]))
+          << name_of(dialect) << " " << name_of(format) << " " << index;
+    }
+  }
+}
+
+TEST_P(LoadLinear, RowsThatDoNotFillATileGoThroughTheHost) {
+  const io::Checkpoint checkpoint(write(io::Dialect::comfy, Format::nvfp4));
+  EXPECT_FALSE(nn::read_to_device(ctx(), checkpoint, {{"ragged", 48}}, kCols));
+  const Tensor x = random_normal({3, kCols});
+  const nn::Linear expected(reference(), {checkpoint.linear("ragged", reference().threads())});
+  const nn::Linear actual = nn::load_linear(ctx(), checkpoint, {{"ragged", 48}}, kCols);
+  EXPECT_LE(relative_error(actual(ctx(), RowSource::plain(x.to(device()))), expected(reference(), RowSource::plain(x))),
+            1e-5);
+}
+
+TEST_P(LoadLinear, AScaleThatIsNanIsRefusedByName) {
+  const std::string path = write(io::Dialect::comfy, Format::nvfp4);
+  const int64_t offset = io::Checkpoint(path).entry("b.weight_scale").offset;
+  std::fstream(path, std::ios::in | std::ios::out | std::ios::binary).seekp(offset).put(0x7F);
+  EXPECT_TRUE(fails_with([&] { nn::load_linear(ctx(), io::Checkpoint(path), kParts, kCols); },
+                         {"b.weight_scale", "NaN at row 0"}));
+}
+
+TEST_P(LoadLinear, UploadsSurviveSeveralTurnsOfTheBuffers) {
+  if (!device().is_gpu()) GTEST_SKIP() << "only a GPU has buffers";
+  const Tensor source = random_indices(9'000'001, INT32_MAX);
+  std::vector<Tensor> uploaded;
+  for (int64_t first = 0; first < 5; ++first)
+    uploaded.push_back(nn::upload(ctx(), source.slice_rows(first, source.rows())));
+  for (int64_t first = 0; first < 5; ++first)
+    EXPECT_TRUE(same_bits(uploaded[first], source.slice_rows(first, source.rows())));
+}
+
+HB_TEST_ON_EVERY_BACKEND(LoadLinear);
+
+}  // namespace
+}  // namespace halfbyte::test

@@ -1,0 +1,322 @@
+"""`halfbyte video` and `H3Pipeline`, on the tiny synthetic pipeline."""
+
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+from huggingface_hub.utils import filter_repo_objects
+from PIL import Image
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import halfbyte
+from halfbyte import _cli, _core
+from halfbyte._video import parts
+
+CLIP = {"width": 64, "height": 32, "frames": 5, "steps": 1}
+FLAGS = [word for name, value in CLIP.items() for word in (f"--{name}", value)]
+FILES = {
+    "denoiser": "diffusion_models/denoiser.safetensors",
+    "text_encoder": "text_encoders/text_encoder.safetensors",
+    "video_vae": "vae/video_vae.safetensors",
+    "audio_vae": "vae/audio_vae.safetensors",
+    "tokenizer": "tokenizer",
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("comfy") / "models"
+    assert _cli.main(["synth", "h3-pipeline-tiny", "--layers", "2", "-o", str(folder)]) == 0
+    (folder / "text_encoders/preprocessor_config.json").write_text('{"min_pixels": 1024}')
+    return folder
+
+
+@pytest.fixture
+def own_models(models, tmp_path):
+    return shutil.copytree(models, tmp_path / "models")
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """No test here reaches the Hub or the user's cache. `hub.files` maps the names that it serves to local files."""
+    state = SimpleNamespace(files={}, snapshot=tmp_path / "snapshot")
+
+    def download(repository, revision, allow_patterns, ignore_patterns):
+        if not state.files:
+            raise ConnectionError("offline")
+        for name in filter_repo_objects(state.files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            (state.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(state.files[name], state.snapshot / name)
+        return str(state.snapshot)
+
+    def model_info(self, repository, revision, files_metadata):
+        listed = [SimpleNamespace(rfilename=name, size=path.stat().st_size) for name, path in state.files.items()]
+        return SimpleNamespace(siblings=listed)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return state
+
+
+@pytest.fixture
+def video(command, models):
+    """Runs the command on a small clip. Later flags win."""
+
+    def run(*words, model=models):
+        source = [] if {"--prompt", "--prompts", "--decode"} & set(words) else ["--prompt", "a cat"]
+        usual = ["-o", "clip.y4m", "--json", "--threads", 1]
+        return command("video", model, *source, *FLAGS * ("--decode" not in words), *usual, *words)
+
+    return run
+
+
+def ffmpeg(program, *words):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program}")
+    return subprocess.run([program, "-v", "error", *words], check=True, capture_output=True).stdout
+
+
+def fetched(hub):
+    return {str(path.relative_to(hub.snapshot)) for path in hub.snapshot.rglob("*.safetensors")}
+
+
+@pytest.mark.parametrize("frames", [5, 22])  # the VAE's sound is shorter, and longer
+def test_ffprobe_sees_two_tracks_of_one_length_and_the_settings(video, frames):
+    pytest.importorskip("av")
+    video("-o", "clip.mp4", "--frames", frames - 1, "--seed", 5, "--prompt", '雨, "rain"\n=').json()
+    seen = json.loads(ffmpeg("ffprobe", "-count_frames", "-show_streams", "-show_format", "-of", "json", "clip.mp4"))
+    picture, sound = seen["streams"]
+    expected = {"codec_name": "h264", "width": 64, "height": 32, "avg_frame_rate": "24/1", "pix_fmt": "yuv420p"}
+    assert (expected | {"nb_read_frames": str(frames), "color_space": "bt709"}).items() <= picture.items()
+    assert {"codec_name": "aac", "sample_rate": "32000", "channels": 2}.items() <= sound.items()
+    for track in (picture, sound):
+        assert float(track["start_time"]) == 0
+        assert float(track["duration"]) == pytest.approx(frames / 24, abs=1e-3)
+    settings = json.loads(seen["format"]["tags"]["comment"])
+    assert {"prompt": '雨, "rain"\n=', "seed": 5, "frames": frames, "steps": 1}.items() <= settings.items()
+    assert "Machine-generated" in seen["format"]["tags"]["description"]
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.y4m"])
+def test_a_flash_and_a_click_keep_their_colour_time_and_side(tmp_path, name):
+    from halfbyte._video import media
+
+    if name.endswith("mp4"):
+        pytest.importorskip("av")
+    frames = np.zeros((22, 32, 64, 3), np.uint8)
+    frames[12] = (200, 60, 30)
+    waveform = np.zeros((2, 29333), np.float32)
+    waveform[0, 16000] = 0.9
+    with media.writing(tmp_path / name, media.Shape(64, 32, 32000), waveform, {}) as sink:
+        sink(frames[:17])
+        sink(frames[17:])
+    pixels = np.frombuffer(ffmpeg("ffmpeg", "-i", name, "-pix_fmt", "rgb24", "-f", "rawvideo", "-"), np.uint8)
+    assert np.abs(pixels.reshape(frames.shape).astype(int) - frames).max() <= 4  # the wrong matrix gives 12
+    samples = np.frombuffer(ffmpeg("ffmpeg", "-i", name.replace("y4m", "wav"), "-f", "f32le", "-"), np.float32)
+    assert divmod(samples.argmax(), 2) == (16000, 0)
+
+
+def test_saved_latents_decode_alone_to_the_same_files(video, own_models, tmp_path, device):
+    made = video("--prompt", "123", "--device", device).json()
+    for folder in ("diffusion_models", "text_encoders", "tokenizer"):
+        shutil.rmtree(own_models / folder)
+    again = video("--decode", made["latents"], "-o", "again.y4m", "--device", device, model=own_models).json()
+    assert (again["prompt"], again["seed"], again["frames"]) == ("123", 0, 5)
+    for suffix in (".y4m", ".wav"):
+        assert (tmp_path / f"again{suffix}").read_bytes() == (tmp_path / f"clip{suffix}").read_bytes()
+
+    metadata = safe_open(made["latents"], "np").metadata()
+    assert metadata["format_version"] == "1"
+    save_file(load_file(made["latents"]), "newer.safetensors", metadata | {"format_version": "2"})
+    assert video("--decode", "newer.safetensors").refused("newer.safetensors", "version 2")
+    save_file({"video": load_file(made["latents"])["video"]}, "mute.safetensors")
+    assert video("--decode", "mute.safetensors").refused("mute.safetensors", "audio")
+
+
+def test_a_failure_while_writing_keeps_the_latents_and_nothing_else(video, tmp_path, monkeypatch):
+    def full_disk(*arguments, **options):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(_core, "to_yuv420", full_disk)
+    assert video("-o", "out/clip.y4m").refused("No space", "--decode out/clip.latents.safetensors")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["clip.latents.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--width", 100], ["width", "96 or 128"]),
+        (["-o", "clip.avi"], ["clip.avi", ".mp4"]),
+        (["-o", "file/clip.y4m"], ["cannot write"]),
+        (["-o", "clip.mp4"], ["pip install av"]),
+        (["--max-memory", "1M"], ["--max-memory"]),
+        (["--shift-video", "-1"], ["shift"]),
+        (["--first-frame", "file"], ["file cannot be read as a picture"]),
+        (["--last-frame", "absent.png"], ["absent.png: no such file"]),
+        (["--prompt", "<|image_pad|>"], ["<Picture 1>"]),
+        (["--tokenizer", "."], ["tokenizer.json"]),
+        (["--lora", "file"], ["file"]),
+    ],
+)
+def test_what_would_fail_is_refused_before_anything_runs(video, tmp_path, monkeypatch, flags, words):
+    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.setattr("halfbyte._video.media._try_encoders", halfbyte._video.media._try_encoders.__wrapped__)
+    (tmp_path / "file").write_text("no picture")
+    assert video(*flags).refused(*words)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_parts_are_known_by_their_keys_and_a_wrong_one_is_named(video, own_models, models):
+    (own_models / "vae/audio_vae.safetensors").rename(own_models / "vae/video.safetensors")
+    (own_models / "vae/video_vae.safetensors").rename(own_models / "vae/audio.safetensors")
+    save_file({"decoder.conv_in.weight": np.zeros((2, 2), np.float32)}, own_models / "vae/another_model.safetensors")
+    (own_models / "vae/broken.safetensors").write_text("cut short")
+    shutil.copy(own_models / FILES["denoiser"], own_models / "diffusion_models/a_Ref2VA.safetensors")
+    for model in (own_models.parent, own_models / FILES["denoiser"]):
+        outcome = video(model=model)
+        found = {part: path.rpartition("/")[2] for part, path in outcome.json()["parts"].items()}
+        assert (found["denoiser"], found["video_vae"]) == ("denoiser.safetensors", "audio.safetensors")
+    assert video("--video-vae", models / FILES["audio_vae"]).refused("not an H3 video VAE: it is the audio VAE")
+    (own_models / "vae/video.safetensors").unlink()
+    assert video(model=own_models).refused("no H3 audio VAE", "--audio-vae", "broken.safetensors")
+    assert video("--audio-vae", models / FILES["audio_vae"], model=own_models).status == 0
+
+
+def test_a_missing_tokenizer_is_fetched_or_asked_for(video, own_models, models, hub):
+    shutil.rmtree(own_models / "tokenizer")
+    assert video(model=own_models).refused("--tokenizer", "offline")
+    hub.files = {path.name: path for path in (models / "tokenizer").iterdir()}
+    assert video(model=own_models).json()["parts"]["tokenizer"] == str(hub.snapshot)
+
+
+def test_a_repository_of_single_files_gives_one_of_each(video, models, hub):
+    hub.files = {str(path.relative_to(models)): path for path in models.rglob("*.*")}
+    hub.files["diffusion_models/a_ref2va.safetensors"] = models / FILES["denoiser"]
+    video("--text-encoder", models / FILES["text_encoder"], "--tokenizer", models / "tokenizer", model="a/b").json()
+    assert fetched(hub) == {FILES[part] for part in ("denoiser", "video_vae", "audio_vae")}
+
+
+def test_a_repository_with_an_index_gives_only_the_shards_that_run(models, hub, tmp_path):
+    def document(content):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
+        path.write_text(json.dumps(content))
+        return path
+
+    names = safe_open(models / FILES["text_encoder"], "np").keys()
+    shards = dict.fromkeys(names, "1.safetensors") | {
+        "model.layers.50.x": "2.safetensors",
+        "lm_head.x": "2.safetensors",
+    }
+    wanted = {
+        "FL2VA/transformer/model.safetensors": models / FILES["denoiser"],
+        "FL2VA/text_encoder/1.safetensors": models / FILES["text_encoder"],
+        "FL2VA/video_vae/source/model.safetensors": models / FILES["video_vae"],
+        "FL2VA/audio_vae/model.safetensors": models / FILES["audio_vae"],
+    }
+    unwanted = ["FL2VA/text_encoder/2.safetensors", "Ref2VA/transformer/model.safetensors", "vae/model.safetensors"]
+    index = {"video_vae": ["diffusers", ""], "_minimax_h3": {"sigma_shift_scales": {"video": 6.0, "audio": 2.0}}}
+    hub.files = wanted | dict.fromkeys(unwanted, document({}))
+    hub.files |= {f"FL2VA/tokenizer/{path.name}": path for path in (models / "tokenizer").iterdir()}
+    hub.files["FL2VA/model_index.json"] = document(index)
+    hub.files["FL2VA/text_encoder/config.json"] = models / "text_encoders/config.json"
+    hub.files["FL2VA/text_encoder/model.safetensors.index.json"] = document({"weight_map": shards})
+
+    parts.find("a/b/FL2VA", None, {}, _core.Choices(), parts.DECODERS)
+    assert fetched(hub) == {name for name in wanted if "vae" in name}
+    assert halfbyte.load("a/b/FL2VA").video("a cat", **CLIP)["shift_video"] == 6
+    assert fetched(hub) == set(wanted)
+    assert isinstance(halfbyte.load(hub.snapshot), halfbyte.H3Pipeline)
+
+
+def test_embeddings_are_cached_under_all_that_changes_them(video, own_models, tmp_path):
+    def is_cached(*flags):
+        return video("--device", "cpu", *flags, model=own_models).json()["text_cached"]
+
+    for name in ("red", "blue"):
+        Image.new("RGB", (64, 32), name).save(f"{name}.png")
+    assert not is_cached()
+    first = (tmp_path / "clip.latents.safetensors").read_bytes()
+    assert is_cached()
+    assert (tmp_path / "clip.latents.safetensors").read_bytes() == first
+    assert is_cached("--seed", 1, "--width", 32)
+    (entry,) = (tmp_path / "cache/halfbyte/prompts").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-90] + bytes(90))
+    assert not is_cached()
+    for change in (["--no-cache"], ["--dtype", "bf16"], ["--first-frame", "red.png"], ["--first-frame", "blue.png"]):
+        assert not is_cached(*change), change
+    (own_models / FILES["text_encoder"]).touch()
+    assert not is_cached()
+    outcome = video("--cache", "red.png")
+    assert outcome.status == 0
+    assert "not being cached" in outcome.stderr
+
+
+def test_ranks_share_a_file_of_prompts_and_give_the_clips_of_single_runs(video, tmp_path, monkeypatch, device):
+    (tmp_path / "in").mkdir()
+    Image.new("RGB", (10, 10), "red").save("in/red.png")
+    lines = ["", {"prompt": "b", "name": "second"}, {"prompt": "c", "seed": 4, "last_frame": "red.png"}]
+    (tmp_path / "in/prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    batch = ["--prompts", "in/prompts.jsonl", "-o", "out/clip.y4m", "--no-cache", "--device", device]
+    with monkeypatch.context() as patch:
+        patch.setenv("WORLD_SIZE", "2")
+        patch.setenv("RANK", "0")
+        assert [clip["prompt"] for clip in video(*batch).json()["clips"]] == ["", "c"]
+        patch.setenv("RANK", "2")
+        assert video(*batch).refused("RANK=2")
+    rest = video(*batch, "--skip-existing").json()
+    assert [clip["output"] for clip in rest["clips"]] == ["out/clip-second.y4m"]
+    video("--prompt", "c", "--seed", 4, "--last-frame", "in/red.png", "--device", device).json()
+    assert (tmp_path / "clip.y4m").read_bytes() == (tmp_path / "out/clip-0003.y4m").read_bytes()
+
+    (tmp_path / "in/prompts.jsonl").write_text('"fine"\n{"prompt": "b", "width": 50}')
+    assert video(*batch, "-o", "late/clip.y4m").refused("line 2", "32 or 64")
+    assert not (tmp_path / "late").exists()
+
+
+def test_the_least_memory_that_is_offered_gives_the_same_clips(models, device):
+    pipeline = halfbyte.load(models, device=device, cache=False, max_memory="1M")
+    for _ in range(3):  # each phase names its own need
+        try:
+            tight = pipeline.video("a cat", **CLIP)
+            break
+        except halfbyte.Error as error:
+            pipeline.denoiser.set_max_memory(str(error).rpartition("--max-memory ")[2])
+    again = pipeline.video("a cat", **CLIP)
+    pipeline.denoiser.set_max_memory(None)
+    free = pipeline.video("a cat", **CLIP)
+    assert (free["pixels"].shape, free["waveform"].shape) == ((5, 32, 64, 3), (2, 6667))
+    assert free["pixels"].std() > 1
+    for other in (tight, again):
+        assert np.array_equal(other["pixels"], free["pixels"])
+        assert np.array_equal(other["waveform"], free["waveform"])
+
+
+def test_the_cached_text_and_a_lora_give_the_latents_of_sample(video, command, models, tmp_path):
+    command("synth", "h3-tiny-lora", "--layers", 2, "-o", "lora.safetensors")
+    shared = ["--lora", "lora.safetensors:0.5", "--sampler", "euler", "--shift-audio", 2, "--precision", "w4a16"]
+    video(*shared).json()
+    (text,) = (tmp_path / "cache/halfbyte/prompts").iterdir()
+    command(
+        "sample", models / FILES["denoiser"], "--text", text, "-o", "s.safetensors", *FLAGS, *shared, "--json"
+    ).json()
+    for name, latents in load_file("s.safetensors").items():
+        assert np.array_equal(latents, load_file("clip.latents.safetensors")[name])
+
+
+def test_bad_audio_is_reported_and_the_picture_still_written(video, own_models, tmp_path):
+    tensors = load_file(own_models / FILES["audio_vae"])
+    for name in [name for name in tensors if name.startswith("decoder.conv_post.weight")]:
+        tensors[name] = tensors[name] * 1e4
+    save_file(tensors, "loud.safetensors", safe_open(own_models / FILES["audio_vae"], "np").metadata())
+    outcome = video("--audio-vae", "loud.safetensors")
+    assert outcome.json()["sound"]["clipped"] > 0.5
+    assert "clip.y4m" in next(line for line in outcome.stderr.splitlines() if "clipped" in line)
+    assert video().json()["sound"]["problems"] == []
