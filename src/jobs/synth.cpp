@@ -195,7 +195,7 @@ SynthResult synth(std::string_view preset, const std::string& output, const Synt
     names += cat(names.empty() ? "" : ", ", known.name);
     if (known.name != preset) continue;
     const int64_t layers = options.layers > 0 ? options.layers : known.layers;
-    require(!options.rotated || known.describe_mixture == nullptr, preset, " has no ParoQuant form; use --to mxfp4");
+    require(!options.rotated || known.describe != nullptr, preset, " has no ParoQuant form; use --to mxfp4");
     if (known.describe_mixture != nullptr)
       return synth(known.describe_mixture(layers, options), output, options, progress);
     require(options.experts == 0, preset, " has no experts, so --experts does not apply");

@@ -28,6 +28,8 @@ void check_module(const io::Checkpoint& checkpoint, const Module& module) {
   bool is_padded = false;
   if (module.shape.size() == 2 && checkpoint.has_layer(module.name)) {
     const io::StoredLayer& layer = checkpoint.stored(module.name);
+    if (module.kind == Module::Kind::table && (layer.info.rotation_rounds > 0 || layer.info.has_pre_quant_scale))
+      checkpoint.files().refuse(weight, " has a transform of its input, which only a linear layer can take");
     found = {layer.info.rows, layer.info.cols};
     is_padded = found == Shape{round_up(module.shape[0], layer.padded_to), round_up(module.shape[1], layer.padded_to)};
   } else {

@@ -56,6 +56,16 @@ TEST_P(LoadLinear, RowsThatDoNotFillATileGoThroughTheHost) {
             1e-5);
 }
 
+TEST_P(LoadLinear, ARotatedLayerGoesThroughTheHost) {
+  const ScratchFolder folder;
+  const std::string name = "model.layers.0.mlp.down_proj";
+  jobs::synth({.config = Json::Object{}, .layers = {{name, 128, 128}}}, folder / "model",
+              {.format = Format::mxfp4, .threads = 1, .rotated = true});
+  const io::Checkpoint checkpoint(folder / "model");
+  ASSERT_GT(checkpoint.info(name).rotation_rounds, 0);
+  EXPECT_FALSE(nn::read_to_device(ctx(), checkpoint, {{name, 128}}, 128));
+}
+
 TEST_P(LoadLinear, AScaleThatIsNanIsRefusedByName) {
   const std::string path = write(io::Dialect::comfy, Format::nvfp4);
   const int64_t offset = io::Checkpoint(path).entry("b.weight_scale").offset;
