@@ -145,6 +145,7 @@ void define_files(nb::module_& module) {
       "to_yuv420",
       [](const Tensor& rgb, bool is_bt709) { return to_yuv420(rgb, is_bt709 ? YuvMatrix::bt709 : YuvMatrix::bt601); },
       "rgb"_a, "bt709"_a, ReleaseGil());
+  module.def("warm_up", &warm_up, ReleaseGil());
   module.def("available_cores", &available_cores);
   module.attr("FRAMES_PER_SECOND") = kFramesPerSecond;
 

@@ -8,6 +8,7 @@ import argparse
 import os
 import shlex
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +118,9 @@ def _decode(args: argparse.Namespace) -> Report:
 def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]]) -> list[Report]:
     flags = {name: getattr(args, name) for name in VideoOptions.__annotations__}
     with_pictures = any((flags | entry.options)[key] for entry, _ in work for key in ("first_frame", "last_frame"))
-    pipeline = H3Pipeline(_find(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache)
+    with ThreadPoolExecutor(1) as aside:
+        aside.submit(_core.warm_up, _flags.choices(args))  # whatever it raises, the next line raises too
+        pipeline = H3Pipeline(_find(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache)
     _sampling.set_up(pipeline.denoiser, args)
 
     def prepare(entry: Entry, output: Path) -> Clip:

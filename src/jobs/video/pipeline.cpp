@@ -182,6 +182,15 @@ void Pipeline::frames(const h3::Latents& latents, const h3_vae::FrameSink& sink,
   decoder_.frames(latents, sink, how);
 }
 
+void warm_up(const Choices& choices) {
+  constexpr int64_t kSide = 256;
+  const Device device = resolve(choices).device;
+  if (!device.is_gpu()) return;
+  Context ctx({.device = device, .dtype = DType::bf16, .threads = 1});
+  const Tensor square = Tensor::zeros({kSide, kSide}, DType::bf16, device);
+  ctx.download(nn::Linear(ctx, {{QuantMatrix::dense(square)}})(ctx, RowSource::plain(square)));
+}
+
 int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const Choices& choices) {
   const Device device = decoder.options().device;
   const int64_t device_bytes = available_bytes(device, decoder.bytes_held());

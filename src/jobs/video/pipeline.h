@@ -62,6 +62,9 @@ class Pipeline {
   int64_t device_bytes_;  ///< what the device had for us at the start
 };
 
+/// Starts CUDA and loads its libraries, which takes about a second. Another thread can do so while headers are read.
+void warm_up(const Choices& choices);
+
 /// What decoding alone may take of the device under `choices`. Throws if a clip of `size` needs more.
 int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const Choices& choices);
 
