@@ -190,12 +190,12 @@ def run_interruptibly(work: Callable[[Progress], Result], progress: Progress) ->
         worker.start()
         while not _is_done_within(outcome, 0.1):
             pass
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit) as stop:  # the second is SIGTERM, under `unwinding_on_sigterm`
         stopping.set()
         if not _is_done_within(outcome, _SECONDS_TO_STOP):
             # Nothing is being written, and the interpreter cannot shut down under a running kernel.
             note("\nhalfbyte: interrupted")
-            os._exit(128 + signal.SIGINT)
+            os._exit(128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT))
         raise
     worker.join()
     return outcome.result()

@@ -100,6 +100,8 @@ def _find(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: boo
     found = parts.find(args.model, args.revision, named, _flags.choices(args), needed, with_pictures=with_pictures)
     for line in [*(f"{part}: {path}" for part, path in found.paths.items()), *found.notes]:
         note(line)
+    if "ref2v" in "/".join(Path(found.paths.get("denoiser", "")).parts[-2:]).lower():
+        note("warning: by its name this denoiser is for references; the FL2VA one is for prompts and keyframes")
     return found
 
 
