@@ -127,7 +127,7 @@ def test_a_calibration_that_clips_fails_by_its_cosine(command, model, tmp_path, 
 def test_tokens_fetch_the_ends_but_no_draft_block(tmp_path):
     names = ["embed.weight", "layers.0.attn.wkv.weight", "layers.1.attn.wkv.weight", "mtp.0.norm.weight"]
     edit_json(tmp_path / "model.safetensors.index.json", weight_map={name: f"{i}" for i, name in enumerate(names)})
-    assert _hub._weight_patterns(tmp_path, {0, _hub.OUTSIDE}) == ["0", "1"]
+    assert _hub.weight_patterns(tmp_path, lambda tensor: _hub._is_in({0, _hub.OUTSIDE}, tensor)) == ["0", "1"]
 
 
 @pytest.mark.parametrize(
