@@ -36,7 +36,7 @@ def main() -> None:
         variants = [
             ("none", ["mxfp4"], ["w4a16"]),
             ("learned on the text", ["paro-mxfp4", *calibration, "--device", args.device], ["w4a16", "w4a8"]),
-            ("learned on the weights alone", ["paro-mxfp4"], ["w4a16"]),
+            ("angles learned on the weights alone", ["paro-mxfp4"], ["w4a16"]),
         ]
         for name, flags, precisions in variants:
             path = f"{scratch}/{name}"

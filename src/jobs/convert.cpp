@@ -231,7 +231,8 @@ class Converter {
   }
 
   PairRotation learn(const std::string& layer, const Tensor& weights, Json& entry) {
-    const Tensor moments = learning_.calibration.moments(layer);
+    Tensor moments = learning_.calibration.moments(layer);
+    if (moments.rows() * kRotationGroup != weights.cols()) moments = {};  // another layer ran under that name
     if (!moments) uncalibrated_.push_back(layer);
     const LearnedRotation learned =
         learn_rotation(weights, moments, learning_.steps, Random(0).fork(layer), threads_, [&] { advance(0); });

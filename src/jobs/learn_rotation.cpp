@@ -49,7 +49,8 @@ std::vector<int64_t> spaced_rows(int64_t rows, int64_t count, double offset) {
   return chosen;
 }
 
-GroupParameters descend(RotationLoss& loss, int64_t rows, int64_t steps, double first_loss, const Random& random) {
+GroupParameters descend(RotationLoss& loss, int64_t rows, int64_t steps, double first_loss, bool learns_scales,
+                        const Random& random) {
   const GroupParameters parameters = GroupParameters::zeros(kMostRotationRounds);
   const GroupParameters gradient = GroupParameters::zeros(kMostRotationRounds);
   nn::AdamWSettings settings = optimiser_for(steps);
@@ -57,6 +58,7 @@ GroupParameters descend(RotationLoss& loss, int64_t rows, int64_t steps, double 
   nn::AdamW optimiser({parameters.theta, parameters.log_alpha}, settings);
   for (int64_t step = 0; step < steps; ++step) {
     loss(parameters, spaced_rows(rows, kBatchRows, random.uniform(step)), &gradient);
+    if (!learns_scales) std::fill_n(gradient.log_alpha.data<float>(), kRotationGroup, 0.0F);
     optimiser.step({gradient.theta, gradient.log_alpha});
     for (float& value : std::span(parameters.log_alpha.data<float>(), kRotationGroup))
       value = std::clamp(value, -kLargestLogAlpha, kLargestLogAlpha);
@@ -80,7 +82,9 @@ GroupLosses learn_group(const Tensor& weights, const Tensor& moments, int64_t gr
   const double before = (*loss)(GroupParameters::zeros(kMostRotationRounds), judged);
   GroupLosses losses{loss->signal(judged), before, before};
   if (before == 0) return losses;
-  const GroupParameters learned = descend(*loss, weights.rows(), steps, before, random.fork(cat(group)));
+  // Blind to the inputs, scales would shrink the largest weights, whose channels tend to matter most.
+  const bool learns_scales = static_cast<bool>(moments);
+  const GroupParameters learned = descend(*loss, weights.rows(), steps, before, learns_scales, random.fork(cat(group)));
   if (const double after = (*loss)(learned, judged); after < before) {
     losses.after = after;
     copy(learned.theta, rotation.theta.slice_cols(begin / 2, end / 2));

@@ -27,7 +27,8 @@ struct LearnedRotation {
 
 constexpr int64_t kUsualRotationSteps = 200;
 
-/// Draws pairs and learns angles and channel scales for host f32 `weights`. Without `moments` every input counts alike.
+/// Draws pairs and learns angles and channel scales for host f32 `weights`. Without `moments` every input counts alike,
+/// and the scales stay 1.
 /// A group that does not improve is left unturned. `poll` is called now and then, on the calling thread.
 /// The result does not depend on the thread count.
 LearnedRotation learn_rotation(const Tensor& weights, const Tensor& moments, int64_t steps, const Random& random,

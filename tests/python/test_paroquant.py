@@ -193,7 +193,9 @@ def test_learning_follows_the_calibration_and_reports_what_stays_unrotated(comma
         assert (by_name[LAYER]["rotation"], by_name[layer]["rotation"]) == ("none", "learned")
         assert any("unrotated" in note and "128" in note and LAYER in note for note in report["notes"])
         assert any("weights' own error" in note for note in report["notes"]) == (not flags)
-        weight = dense_weight(files.read_tensors(output), layer)
+        stored = files.read_tensors(output)
+        assert (stored[f"{layer}.channel_scales"][1] == 1).all() == (not flags)
+        weight = dense_weight(stored, layer)
         errors.append(relative_error(x @ weight.T, x @ tiny.read_weights(base)[f"{layer}.weight"].T))
     assert errors[1] < 0.7 * errors[0]
 
