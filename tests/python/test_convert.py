@@ -244,6 +244,7 @@ def test_a_failure_or_an_interrupt_leaves_nothing_behind(command, tmp_path):
             raise KeyboardInterrupt
 
     defaults = dict.fromkeys(["layout", "to", "dialect"]) | {"quantize_head": False, "quantize_embedding": False}
+    defaults |= {"rotations": None, "calibration": [], "opening_id": None, "device": None, "steps": None}
     with pytest.raises(KeyboardInterrupt):
         _core.convert(str(model), str(output), **defaults, threads=0, progress=interrupt)
     edit_weights(model, {"model.layers.1.mlp.up_proj.weight": np.full((160, 96), np.nan, np.float32)})
