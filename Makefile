@@ -8,6 +8,8 @@ CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
 # With "dev reference", the tests also compare with transformers, diffusers and others: a download of several GB.
 EXTRAS ?= dev
 CMAKE_FLAGS ?=
+# From version 21 it skips the system headers, which halves its time.
+CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
 PROMPT ?= Explain in a few sentences why the sky is blue.
 
 BIN := $(abspath $(VENV))/bin
@@ -40,7 +42,7 @@ lint: $(VENV)/.has-dev package
 	ruff check .
 	mypy
 	@set -- $(filter %.cpp,$(CXX_FILES)); for file; do grep -q "/$$file\"" $(BUILD)/compile_commands.json && echo $$file; done \
-		| xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-w
+		| xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(CLANG_TIDY) -p $(BUILD) --quiet --extra-arg=-w
 
 # Builds the extension in place, and makes it `import halfbyte` and the `halfbyte` command of .venv.
 package: configure
