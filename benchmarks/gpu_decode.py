@@ -56,7 +56,7 @@ def contenders(
 
         # Its 8-bit path needs blocks of 32.
         eight_bit = weight.format == "mxfp4"
-        record = functools.partial(record_torch, humming_layers(weight, eight_bit, len(ours)), "outputs")
+        record = functools.partial(record_torch, humming_layers(weight, eight_bit, len(ours), args.rows), "outputs")
         yield "Humming e4m3" if eight_bit else "Humming bf16", record, len(ours), E4M3_BOUND if eight_bit else 6e-3
 
 

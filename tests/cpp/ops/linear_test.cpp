@@ -14,7 +14,7 @@ constexpr Recipe kRecipes[] = {Recipe::wide,       Recipe::int8_block, Recipe::i
                                Recipe::e4m3_token, Recipe::nvfp4,      Recipe::mxfp4};
 
 // Both sides get the same quantised values, so in f32 only the order of the additions differs. In bf16 that moves
-// a few results by one step of 2^-8. Hopper sums E4M3 products in runs of 128 with 14 bits, which moves more.
+// a few results by one step of 2^-8. Hopper sums E4M3 products in runs of 512 with 14 bits, which moves more.
 double tolerance(DType dtype, Recipe recipe = Recipe::wide) {
   if (dtype == DType::f32) return 1e-5;
   return recipe == Recipe::e4m3_token ? 2e-3 : 5e-4;
@@ -186,8 +186,9 @@ TEST_P(LinearOp, ReadsAndWritesColumnSlicesAndLeavesTheRestAlone) {
 // Rows for each of Hopper's tiles, and widths that leave tiles whole, cut them evenly, and cut them unevenly.
 TEST_P(LinearOp, E4m3ProductsMatchForAnyPartitionsAndOrder) {
   if (!device().is_gpu()) GTEST_SKIP() << "the sizes are chosen to fill a GPU";
-  for (const Shape& size : {Shape{1, 40000, 320}, Shape{13, 1090, 4160}, Shape{29, 19000, 768}, Shape{61, 550, 2048},
-                            Shape{130, 420, 3072}, Shape{250, 2600, 1024}, Shape{700, 354, 2304}}) {
+  for (const Shape& size :
+       {Shape{1, 40000, 320}, Shape{13, 1090, 4160}, Shape{29, 19000, 768}, Shape{61, 552, 2048}, Shape{130, 420, 3072},
+        Shape{250, 2600, 1024}, Shape{700, 354, 2304}, Shape{400, 17000, 192}, Shape{90, 17000, 192}}) {
     const Format format = size[0] % 4 == 1 ? Format::nvfp4 : Format::mxfp4;
     const QuantMatrix w = random_matrix(format, size[1], size[2]);
     const Tensor copies = random_normal({3 * size[0], size[2]}, DType::bf16);
@@ -198,7 +199,7 @@ TEST_P(LinearOp, E4m3ProductsMatchForAnyPartitionsAndOrder) {
       Prepared x = ops::prepare(context, RowSource::plain(copies.to(place)),
                                 {.recipe = Recipe::e4m3_token, .any_order = any_order});
       x.rows = size[0];
-      x.partitions = {3, {288, 320, size[1]}};
+      x.partitions = {3, {size[1] % 8 == 0 ? 256 : 288, 320, size[1]}};
       return ops::linear(context, x, w.to(place), move_to(epilogue, place)).to(Device::cpu());
     };
     const Tensor y = product(ctx(), true);

@@ -95,7 +95,11 @@ struct E4m3Sink : SinkDefaults {
 
   __device__ static void store(const SinkArgs& args, int64_t row, int col, const Chunk& chunk, float amax) {
     const E4m3Scale scale(amax);
-    uint4 codes = encode_e4m3_chunk(chunk, scale.inverse);
+    store_codes(args, row, col, encode_e4m3_chunk(chunk, scale.inverse), scale);
+  }
+
+  __device__ __forceinline__ static void store_codes(const SinkArgs& args, int64_t row, int col, uint4 codes,
+                                                     const E4m3Scale& scale) {
     if (args.interleaved) {
       // Four lanes transpose their words.
       exchange(codes.x, codes.y, 1), exchange(codes.z, codes.w, 1);

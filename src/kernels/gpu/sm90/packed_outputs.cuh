@@ -1,4 +1,4 @@
-// The sums of a packed product on their way out: through the epilogue, or first to the blocks that share their tile.
+// A packed product's sums on their way through the epilogue.
 #pragma once
 
 #include "kernels/gpu/epilogue.cuh"
@@ -14,147 +14,111 @@ __device__ __forceinline__ float4 quad_of(const Sums<float, kRows>& sums, int oc
   return make_float4(sums[4 * octet], sums[4 * octet + 1], sums[4 * octet + 2], sums[4 * octet + 3]);
 }
 
-/// Where a block's part of a tile lies.
-struct TilePlace {
-  int row;         ///< of x and the result
-  int copy_row;    ///< where the partition's copy of x begins
-  int output;      ///< the first weight row
-  int end_output;  ///< of the partition
+/// The first of a thread's two rows in an octet, and of its two outputs in a tile.
+__device__ __forceinline__ int quad_row() { return threadIdx.x % 4 * 2; }
+__device__ __forceinline__ int quad_output(int warp) { return warp * 16 + threadIdx.x % kWarpSize / 4 * 2; }
 
-  /// The first of the thread's two rows in an octet, and of its two outputs in a warp's 16.
-  __device__ int thread_row(int octet) const { return row + octet * kOctetRows + threadIdx.x % 4 * 2; }
-  __device__ int thread_output(int warp) const { return output + warp * 16 + threadIdx.x % kWarpSize / 4 * 2; }
+/// A block's part of a tile, with the epilogue's operands for it. It lies in shared memory.
+template <int kRows, int kOutputs>
+struct alignas(16) TileEpilogue {
+  float x_scales[kRows];
+  float e4m3_units[kOutputs], w_scales[kOutputs], bias[kOutputs];
+  int row, output;    ///< the first of each
+  int rows, outputs;  ///< how many exist; `outputs` may lie on either side of the tile
 };
 
-__device__ __forceinline__ float2 load_pair(const float* values, int index) {
-  return make_float2(values[index], values[index + 1]);
-}
+/// Scales the quads of one thread.
+class QuadScaler {
+ public:
+  template <int kRows, int kOutputs>
+  __device__ QuadScaler(const TileEpilogue<kRows, kOutputs>& tile, int warp)
+      : x_scales_(tile.x_scales + quad_row()),
+        w_scales_(pair_at(tile.w_scales + quad_output(warp))),
+        bias_(pair_at(tile.bias + quad_output(warp))) {}
 
-/// Loading and storing are apart because the result may be the residual, so no load can pass a store.
+  /// The two outputs of the quad's first or second row.
+  __device__ __forceinline__ float2 operator()(int octet, float4 quad, int row) const {
+    const float2 both = pair_at(x_scales_ + octet * kOctetRows);
+    const float x_scale = row == 0 ? both.x : both.y;
+    return make_float2(fmaf((row == 0 ? quad.x : quad.y) * w_scales_.x, x_scale, bias_.x),
+                       fmaf((row == 0 ? quad.z : quad.w) * w_scales_.y, x_scale, bias_.y));
+  }
+
+ private:
+  __device__ static float2 pair_at(const float* values) { return *reinterpret_cast<const float2*>(values); }
+
+  const float* x_scales_;
+  float2 w_scales_, bias_;
+};
+
+/// Writes quads straight from a thread. Loading and storing are apart because the result may be the residual, so that
+/// no load can pass a store.
 class QuadWriter {
  public:
-  struct Operands {
-    float x_scales[2];
-    uint32_t bases[2];
-  };
-
-  __device__ QuadWriter(const EpilogueView& epilogue, const float* e4m3_units, const TilePlace& place, int warp)
+  template <int kRows, int kOutputs>
+  __device__ QuadWriter(const EpilogueView& epilogue, const TileEpilogue<kRows, kOutputs>& tile, int warp)
       : epilogue_(epilogue),
-        x_scales_(epilogue.x_scales + place.copy_row),
-        first_row_(place.thread_row(0)),
-        rows_(place.thread_output(warp) < place.end_output ? static_cast<int>(epilogue.out_rows) : 0),
-        output_(min(place.thread_output(warp), place.end_output - 2)) {
-    const float2 global = load_pair(epilogue.w_scales, output_), units = load_pair(e4m3_units, output_);
-    scales_ = make_float2(global.x * units.x, global.y * units.y);
-    bias_ = epilogue.bias != nullptr ? load_pair(epilogue.bias, output_) : float2{};
+        scaler_(tile, warp),
+        first_row_(tile.row + quad_row()),
+        rows_(quad_output(warp) < tile.outputs ? tile.rows - quad_row() : 0),
+        output_(tile.output + quad_output(warp)) {}
+
+  __device__ __forceinline__ uint2 load_residual(int octet) const {
+    const auto load = [&](int row) {
+      return epilogue_.base && row < rows_
+                 ? *reinterpret_cast<const uint32_t*>(epilogue_.base.at<uint16_t>(first_row_ + row, output_))
+                 : 0;
+    };
+    return make_uint2(load(octet * kOctetRows), load(octet * kOctetRows + 1));
   }
 
-  __device__ __forceinline__ Operands load(int octet) const {
-    Operands operands{};
+  __device__ __forceinline__ void store(int octet, float4 quad, uint2 residual) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = first_row_ + octet * kOctetRows + i;
-      if (row < rows_) operands.x_scales[i] = x_scales_[row];
-      if (row < rows_ && epilogue_.base)
-        operands.bases[i] = *reinterpret_cast<const uint32_t*>(epilogue_.base.at<uint16_t>(row, output_));
-    }
-    return operands;
-  }
-
-  template <bool kIsBf16>
-  __device__ __forceinline__ void store(int octet, float4 quad, const Operands& operands) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = first_row_ + octet * kOctetRows + i;
-      const float2 y = make_float2(fmaf((i == 0 ? quad.x : quad.y) * scales_.x, operands.x_scales[i], bias_.x),
-                                   fmaf((i == 0 ? quad.z : quad.w) * scales_.y, operands.x_scales[i], bias_.y));
-      if constexpr (kIsBf16) {
-        const uint32_t pair = pack_bf16(y.x, y.y);
-        const uint32_t result = epilogue_.base ? add_bf16_pairs(operands.bases[i], pair) : pair;
-        if (row < rows_) *reinterpret_cast<uint32_t*>(epilogue_.out.at<uint16_t>(row, output_)) = result;
-      } else if (row < rows_) {
-        *reinterpret_cast<float2*>(epilogue_.out.at<float>(row, output_)) = y;
+      const int row = octet * kOctetRows + i;
+      if (row >= rows_) break;
+      const float2 y = scaler_(octet, quad, i);
+      char* target = epilogue_.out.at<char>(first_row_ + row, output_ * (epilogue_.out.is_bf16 ? 2 : 4));
+      const uint32_t pair = pack_bf16(y.x, y.y);
+      if (epilogue_.out.is_bf16) {
+        *reinterpret_cast<uint32_t*>(target) =
+            epilogue_.base ? add_bf16_pairs(i == 0 ? residual.x : residual.y, pair) : pair;
+      } else {
+        *reinterpret_cast<float2*>(target) = y;
       }
     }
   }
 
   template <int kRows>
   __device__ __forceinline__ void store_all(const Sums<float, kRows>& sums) const {
-    constexpr int kOctets = kRows / kOctetRows, kBatch = kOctets % 12 == 0 ? 12 : kOctets < 8 ? kOctets : 8;
+    uint2 residuals[kRows / kOctetRows];
 #pragma unroll
-    for (int first = 0; first < kOctets; first += kBatch) {
-      Operands operands[kBatch];
+    for (int octet = 0; octet < kRows / kOctetRows; ++octet) residuals[octet] = load_residual(octet);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) operands[i] = load(first + i);
-      if (epilogue_.out.is_bf16) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) store<true>(first + i, quad_of(sums, first + i), operands[i]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) store<false>(first + i, quad_of(sums, first + i), operands[i]);
-      }
-    }
+    for (int octet = 0; octet < kRows / kOctetRows; ++octet) store(octet, quad_of(sums, octet), residuals[octet]);
   }
 
  private:
   const EpilogueView& epilogue_;
-  const float* x_scales_;
+  QuadScaler scaler_;
   int first_row_, rows_, output_;
-  float2 scales_, bias_;
 };
 
-/// Partial sums cross between blocks in global memory that is otherwise all ones, a NaN that no addition gives. So
-/// a reader waits for the sums themselves, with no fence and no flag, and then puts the ones back.
-namespace mail {
-
-constexpr uint32_t kNone = 0xFFFFFFFF;
-
-__device__ __forceinline__ void post(float4* slot, float4 quad) {
-  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(slot), "f"(quad.x), "f"(quad.y),
-               "f"(quad.z), "f"(quad.w));
-}
-
-__device__ __forceinline__ float4 peek(const float4* slot) {
-  float4 quad;
-  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
-               : "l"(slot));
-  return quad;
-}
-
-__device__ __forceinline__ bool is_missing(float4 quad) {
-  return __vimax3_u32(to_bits(quad.x), to_bits(quad.y), max(to_bits(quad.z), to_bits(quad.w))) == kNone;
-}
-
-/// Adds `senders` quads, `sender_stride` apart, to each of the first `live` sums, whose quads lie `stride` apart.
-template <int kSums, int kSendersAtOnce>
-__device__ __forceinline__ void collect(float4* slots, int stride, int live, int sender_stride, int senders,
-                                        float4 (&sums)[kSums]) {
-  constexpr int kQuads = kSums * kSendersAtOnce;
-  const float none = from_bits(kNone);
-#pragma unroll 1
-  for (; senders > 0; senders -= kSendersAtOnce, slots += kSendersAtOnce * sender_stride) {
-    const auto slot = [&](int i) { return slots + (i % kSums * stride + i / kSums * sender_stride); };
-    const auto exists = [&](int i) { return i % kSums < live && i / kSums < senders; };
-    float4 quads[kQuads] = {};
-    bool is_waiting = true;
-    while (is_waiting) {
+/// Puts a warpgroup's results in bf16 where TMA takes them from. With `adds`, the residual is there already.
+template <int kRows, int kOutputs>
+__device__ __forceinline__ void fill_slab(Box<kRows>& slab, const TileEpilogue<kRows, kOutputs>& tile,
+                                          const Sums<float, kRows>& sums, int warp, bool adds) {
+  const QuadScaler scaler(tile, warp);
+  const int col = quad_output(warp % 4);
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        if (exists(i)) quads[i] = peek(slot(i));
-      }
-      is_waiting = false;
-#pragma unroll
-      for (const float4& quad : quads) is_waiting |= is_missing(quad);
-    }
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      if (exists(i)) post(slot(i), make_float4(none, none, none, none));
-      float4& sum = sums[i % kSums];
-      sum = make_float4(sum.x + quads[i].x, sum.y + quads[i].y, sum.z + quads[i].z, sum.w + quads[i].w);
-    }
+  for (int i = 0; i < 2 * kRows / kOctetRows; ++i) {
+    const float2 y = scaler(i / 2, quad_of(sums, i / 2), i % 2);
+    uint4* eight = slab.at(quad_row() + i % 2, col / 8) + i / 2 * kOctetRows * (kBoxBytes / 16);
+    uint32_t& target = reinterpret_cast<uint32_t*>(eight)[col % 8 / 2];
+    const uint32_t pair = pack_bf16(y.x, y.y);
+    target = adds ? add_bf16_pairs(target, pair) : pair;
   }
+  publish_to_tma();
 }
 
-}  // namespace mail
 }  // namespace halfbyte::kernels::sm90

@@ -328,7 +328,7 @@ void rotate_rows(Context& ctx, const RowSource& source, const InputForm& form, c
   const int64_t groups = out.cols / kRotationGroup;
   // Small blocks are quickest for a few rows; two of ten warps fill a multiprocessor.
   const int64_t wanted_warps = out.rows * out.partitions.count <= 8 ? 4 : 10;
-  const auto cluster = static_cast<int>(std::min<int64_t>(ceil_div(groups, wanted_warps), kMostCluster));
+  const auto cluster = static_cast<int>(std::clamp<int64_t>(ceil_div(groups, wanted_warps), 2, kMostCluster));
   Grid grid{cluster, out.partitions.count, 1, static_cast<int>(ceil_div(groups, cluster)) * kWarpSize, 0, cluster};
   const int64_t resident = resident_clusters(ctx, reinterpret_cast<const void*>(kernel), grid) / out.partitions.count;
   grid.blocks_x *= std::clamp<int64_t>(resident, 1, ceil_div(out.rows, is_single ? 1 : 4));

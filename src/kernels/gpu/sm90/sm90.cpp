@@ -28,11 +28,6 @@ bool has_own_attention(const Heads& heads) {
   return heads.q.dtype() == DType::bf16 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
 }
 
-bool has_aligned_pairs(const Tensor& matrix) {
-  return reinterpret_cast<uintptr_t>(matrix.data()) % (2 * element_bytes(matrix.dtype())) == 0 &&
-         matrix.row_stride() % 2 == 0;
-}
-
 bool can_interleave(const Prepared& x) {
   return x.recipe == Recipe::e4m3_token && x.dtype == DType::bf16 && x.cols % kInterleavedGroup == 0;
 }
@@ -46,7 +41,7 @@ bool takes_packed_gemm(const Prepared& x, const QuantMatrix& w, const Epilogue& 
 
 void Sm90::prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const {
   if (sm90::can_rotate_rows(source, form, out)) return sm90::rotate_rows(ctx, source, form, out);
-  Sm80::prepare(ctx, source, form, out);
+  if (!sm90::try_quantize_e4m3(ctx, source, form, out)) Sm80::prepare(ctx, source, form, out);
 }
 
 bool Sm90::interleaves(const Prepared& x) const { return can_interleave(x); }
@@ -59,7 +54,7 @@ void Sm90::linear(Context& ctx, const Product& product) const {
   const auto& [given, w, epilogue, out] = product;
   const Prepared x = generic::in_order(ctx, given, takes_packed_gemm(given, w, epilogue));
   if (x.interleaved) {
-    const Tensor target = has_aligned_pairs(out) ? out : ctx.empty(out.shape(), out.dtype());
+    const Tensor target = sm90::suits_packed_gemm(out) ? out : ctx.empty(out.shape(), out.dtype());
     sm90::packed_gemm(ctx, {x, w, epilogue, target});
     if (target.data() != out.data()) ctx.copy(target, out);
     return;
@@ -72,7 +67,7 @@ void Sm90::linear(Context& ctx, const Product& product) const {
 
 bool Sm90::fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
   if (takes_packed_gemm(x, w, epilogue))
-    return !epilogue.swiglu && !epilogue.residual.gate && has_aligned_pairs(epilogue.residual.base);
+    return !epilogue.swiglu && !epilogue.residual.gate && sm90::suits_packed_gemm(epilogue.residual.base);
   if (reads_packed(x, w)) return Sm80::fuses(ctx, x, w, epilogue);
   const DType operand = operand_dtype(x);
   return x.dtype == DType::bf16 && tma_can_reach(epilogue, w.rows) && w.rows <= outputs_per_expansion(x, operand) &&

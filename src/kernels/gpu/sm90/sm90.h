@@ -36,8 +36,12 @@ HB_HD constexpr int key_slot(int key) { return key / 16 * 16 + key % 8 / 2 * 4 +
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
 
 /// A product of interleaved E4M3 rows, of any partitions, with an even number of packed FP4 rows. Its epilogue has at
-/// most a bias and a residual without a gate. Pairs of results and of the residual are aligned.
+/// most a bias and a residual without a gate. The result and the residual `suit_packed_gemm`.
 void packed_gemm(Context& ctx, const Product& product);
+bool suits_packed_gemm(const Tensor& matrix);
+
+/// `Kernels::prepare` of plain bf16 rows in e4m3-token. Returns false, having done nothing, for other operands.
+bool try_quantize_e4m3(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out);
 
 /// `Kernels::prepare` with rotations, in one launch.
 void rotate_rows(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out);

@@ -1,0 +1,42 @@
+// What the host tells the packed product's kernel, and the tiles that it is compiled for.
+#pragma once
+
+#include <span>
+
+#include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/sm90/tensor_map.h"
+#include "kernels/stream_k.h"
+
+namespace halfbyte::kernels::sm90 {
+
+/// Sums move from the tensor core's short accumulator to f32 after each window of columns.
+constexpr int kWindowCols = 512;
+/// The outputs of a warpgroup.
+constexpr int kGroupOutputs = 64;
+/// The most sums that a block holds.
+constexpr int kMostBlockSums = 192 * 128;
+
+struct PackedGemmArgs {
+  CUtensorMap x, codes, scales, out, residual;  ///< the last two for tiles with slabs
+  EpilogueView epilogue;
+  const float* e4m3_units;
+  float4* mail;  ///< `kMostBlockSums` for each of two segments of each block
+  StreamK plan;
+  int row_tiles, output_tiles;
+  std::array<int, Partitions::kMost> tile_ends, output_ends;  ///< of each partition; the last repeats
+  bool is_nvfp4;
+  int stages_in_flight;  ///< of weights
+};
+
+struct PackedVariant {
+  void (*kernel)(PackedGemmArgs);
+  int rows, outputs;  ///< of a block's tile
+  int cluster, threads, shared_bytes;
+  bool has_slabs;  ///< results leave by TMA, so they must be aligned bf16, and partitions whole multiples of
+                   ///< `kGroupOutputs`
+  int window_clocks;
+};
+
+std::span<const PackedVariant> packed_variants();
+
+}  // namespace halfbyte::kernels::sm90
