@@ -48,12 +48,21 @@ class HyperConnectionKernels {
 
 HB_HD float logistic(float value) { return 1 / (1 + expf(-value)); }
 
+/// Right to the last bit or two. Exact divisions would be most of a GPU's time for a token's Sinkhorn rounds.
+HB_HD float quick_reciprocal(float value) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, value);
+#else
+  return 1 / value;
+#endif
+}
+
 /// Divides each of `count` lines of `m` by its sum plus `eps`. A line's values lie `along` apart, and lines `across`.
 HB_HD void normalize_lines(float* m, int count, int along, int across, float eps) {
   for (int line = 0; line < count; ++line) {
     float sum = 0;
     for (int i = 0; i < count; ++i) sum += m[line * across + i * along];
-    const float inverse = 1 / (sum + eps);
+    const float inverse = quick_reciprocal(sum + eps);
     for (int i = 0; i < count; ++i) m[line * across + i * along] *= inverse;
   }
 }

@@ -115,6 +115,16 @@ def test_generate_and_perplexity_follow_the_logits(nvfp4, device):
     assert model.perplexity(ids)["perplexity"] == pytest.approx(np.exp(loss), rel=1e-4)
 
 
+@pytest.mark.parametrize("max_memory", [None, "2M"])
+def test_prompts_that_decode_together_answer_as_they_do_alone(nvfp4, device, max_memory):
+    model = halfbyte.load(nvfp4, device=device, max_memory=max_memory, **EXACT)
+    prompts = [random_ids(length, seed=length) for length in (1, 30, 7, 18)]
+    together = model.generate_batch(prompts, batch=3, max_tokens=9)["generations"]
+    assert [answer["token_ids"] for answer in together] == [
+        model.generate(ids, max_tokens=9)["token_ids"] for ids in prompts
+    ]
+
+
 def test_a_chat_equals_its_whole_conversation_run_afresh(nvfp4, device):
     model = halfbyte.load(nvfp4, device=device, **EXACT)
     chat = model.chat("Be brief.")

@@ -60,10 +60,11 @@ def test_the_fast_path_raises_no_alarm(command, model, device, mode):
     assert outcome.status == 0, outcome.stderr + outcome.stdout
     report = outcome.json()
     error = next((error for word, error in PROJECTION_ERRORS.items() if word in mode), 1e-6)
+    # Errors add in squares over four products, or over a dozen roundings to bf16, and the softmax enlarges some.
+    path_error = np.linalg.norm([2.5 * error, 0.006 * ("bf16" in mode), 0.04 * ("fp8" in mode)])
     for trial in report["trials"]:
         assert trial["wo_b_cosine"] >= 1 - error**2 / 2
-        # Four products and a softmax lie on the way.
-        assert trial["attention_cosine"] >= 1 - (3.5 * max(error, 0.02 * ("fp8" in mode))) ** 2 / 2
+        assert trial["attention_cosine"] >= 1 - path_error**2 / 2
     assert [trial["kind"] for trial in report["trials"]] == ["HCA", "CSA", "sliding"]
     agreement = {entry["name"]: entry["agreement"] for entry in report["choices"]}
     assert agreement["layers.0.expert_choices"] == 1

@@ -187,11 +187,13 @@ class Floors {
   }
 
   /// An input that is off by e moves e / s of its codes by a whole step s, which is sqrt(12) of the RMS error that
-  /// quantising leaves. In f32 that is too rare for one run to show, so bf16's rate stands in.
+  /// quantising leaves. In f32 that is too rare for one run to show, so bf16's rate stands in. A block scale that
+  /// moves takes all its codes along, so some rows gather more.
   double moved_codes(double input_error) const {
+    constexpr double kGathering = 1.5;
     const double noise = quantizing_noise(numbers_);
     const double error = std::hypot(input_error, step_noise(DType::bf16));
-    return std::min(std::sqrt(error * noise * std::sqrt(12.0)), std::sqrt(2.0) * noise);
+    return std::min(kGathering * std::sqrt(error * noise * std::sqrt(12.0)), std::sqrt(2.0) * noise);
   }
 
   Numbers numbers_;

@@ -112,16 +112,17 @@ TEST_P(HyperConnections, MatchTheFormulas) {
   for (const DType dtype : {DType::f32, DType::bf16}) {
     expect_match(1, 4, 7168, dtype);
     expect_match(3, 4, 45, dtype);
-    expect_match(70, 4, 136, dtype);
+    expect_match(270, 4, 72, dtype);
   }
 }
 
 TEST_P(HyperConnections, TakeAnyNumberOfStreams) {
   for (const int count : {1, 2, 5, kMostStreams}) expect_match(5, count, 72, DType::f32);
+  expect_match(257, 5, 8, DType::f32);
 }
 
 TEST_P(HyperConnections, OnlyCollapseBeforeTheHead) {
-  for (const int64_t rows : {1, 67}) expect_match(rows, 4, 200, DType::f32, false);
+  for (const int64_t rows : {1, 259}) expect_match(rows, 4, 40, DType::f32, false);
 }
 
 HB_TEST_ON_EVERY_BACKEND(HyperConnections);

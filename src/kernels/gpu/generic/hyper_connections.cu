@@ -12,7 +12,10 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kProjectWarps = 4;
-constexpr int kOutputs = 24;  // that a warp projects onto: all of them for four streams
+// A warp's rows and outputs. Many rows want each weight read once for several; a few want many warps.
+constexpr int kManyRows = 4;
+constexpr int kManyOutputs = 24;
+constexpr int kFewOutputs = 6;
 constexpr int kMostSums = 1 + kMostStreams * (2 + kMostStreams);
 constexpr int kMostShares = 128;
 
@@ -23,8 +26,8 @@ struct ProjectArgs {
   float* parts;  ///< [rows, outputs + 1, shares], ending with the sum of squares
 };
 
-// A warp takes `kRows` rows and one share of the columns.
-template <int kRun, int kRows>
+// A warp takes `kRows` rows, `kOutputs` outputs and one share of the columns.
+template <int kRun, int kRows, int kOutputs>
 __global__ void __launch_bounds__(kProjectWarps* kWarpSize) project(const ProjectArgs args) {
   await_earlier_kernels();
   const int first_row = (blockIdx.x * kProjectWarps + threadIdx.x / kWarpSize) * kRows;
@@ -80,7 +83,7 @@ __device__ void add_up_parts(const CollapseArgs& args, float* z) {
     const int index = first + threadIdx.x / kLanes;
     const float* parts = projected.parts + (int64_t{blockIdx.x} * count + min(index, count - 1)) * projected.shares;
     float sum = 0;
-#pragma unroll 8
+#pragma unroll 16
     for (int share = threadIdx.x % kLanes; share < projected.shares; share += kLanes) sum += parts[share];
     sum = reduce_lanes<Sum>(sum, kLanes);
     if (index < count && threadIdx.x % kLanes == 0) z[index] = sum;
@@ -150,12 +153,11 @@ class GpuHyperConnections final : public HyperConnectionKernels {
  public:
   void collapse(Context& ctx, const Tensor& streams, const HyperConnection& connection, const Tensor& out,
                 const Tensor& mixing) const override {
-    constexpr int kManyRows = 4;
     const bool is_long = takes_long_runs(out.cols(), {&streams, &out, &connection.projection.codes});
     const int64_t run = is_long ? kLongRun : 1;
     const int64_t rows = streams.rows();
     const int64_t outputs = connection.projection.rows;
-    const bool has_many_rows = is_long && rows >= 4 * kProjectWarps * kManyRows;
+    const bool has_many_rows = is_long && rows >= 16 * kProjectWarps * kManyRows;
     const int64_t row_blocks = ceil_div(rows, kProjectWarps * (has_many_rows ? kManyRows : 1));
     const int64_t wanted_blocks = 6 * int64_t{ctx.card().multiprocessors};
     const int64_t steps = ceil_div(streams.cols(), run * kWarpSize);
@@ -169,11 +171,13 @@ class GpuHyperConnections final : public HyperConnectionKernels {
                                 static_cast<int>(outputs),
                                 static_cast<int>(shares),
                                 parts.data<float>()};
-    launch(ctx,
-           has_many_rows ? project<kLongRun, kManyRows>
-           : is_long     ? project<kLongRun, 1>
-                         : project<1, 1>,
-           {row_blocks, shares, ceil_div(outputs, kOutputs), kProjectWarps * kWarpSize}, projected);
+    launch(
+        ctx,
+        has_many_rows ? project<kLongRun, kManyRows, kManyOutputs>
+        : is_long     ? project<kLongRun, 1, kFewOutputs>
+                      : project<1, 1, kFewOutputs>,
+        {row_blocks, shares, ceil_div(outputs, has_many_rows ? kManyOutputs : kFewOutputs), kProjectWarps * kWarpSize},
+        projected);
 
     const int64_t blocks = std::min(ceil_div(out.cols(), run * kThreads), ceil_div(wanted_blocks, rows));
     launch(ctx, is_long ? collapse_streams<kLongRun> : collapse_streams<1>,
