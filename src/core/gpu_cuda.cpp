@@ -1,4 +1,5 @@
 #include "core/cuda_check.h"
+#include "core/device.h"
 #include "core/gpu.h"
 
 namespace halfbyte::gpu {
@@ -40,6 +41,18 @@ std::shared_ptr<void> allocate(int index, int64_t bytes) {
 }
 
 std::shared_ptr<void> allocate_pinned(int64_t bytes) {
+  // Our own large buffers lie in huge pages, which are locked faster than the runtime's small ones.
+  constexpr int64_t kRegisteredFromBytes = int64_t{16} << 20;
+  if (bytes >= kRegisteredFromBytes) {
+    const std::shared_ptr<void> pages = halfbyte::allocate(Device::cpu(), bytes);
+    if (cudaHostRegister(pages.get(), static_cast<size_t>(bytes), cudaHostRegisterPortable) == cudaSuccess) {
+      return {pages.get(), [pages](void* locked) {
+                cudaDeviceSynchronize();  // as cudaFreeHost does: a copy may still be under way
+                cudaHostUnregister(locked);
+              }};
+    }
+    cudaGetLastError();
+  }
   void* memory = nullptr;
   check(cudaMallocHost(&memory, static_cast<size_t>(bytes)), "allocating page-locked host memory");
   return {memory, cudaFreeHost};

@@ -1,4 +1,4 @@
-"""A whole tiny pipeline against diffusers, and the text encoder in each format."""
+"""A whole tiny pipeline against diffusers."""
 
 import json
 from types import SimpleNamespace
@@ -156,40 +156,3 @@ def test_a_vocabulary_with_merges_tokenises_as_the_whole_tokenizer_does(upstream
     for heading in ("", "#version: 0.2\n"):
         (tmp_path / "merges.txt").write_text(heading + "".join(f"{a} {b}\n" for a, b in model["merges"]))
         assert PromptTokenizer(tmp_path)(PROMPT) == expected
-
-
-def encode(command, folder, model, stage, *flags):
-    config = json.loads((model / "config.json").read_text())
-    ids = [5, config["vision_start_token_id"], *[config["image_token_id"]] * 20, config["vision_end_token_id"], 7, 8]
-    inputs = {"input_ids": torch.tensor(ids), "image.0": torch.from_numpy(np.array(picture(160, 128, 0)))}
-    return trace(command, folder, {"family": "h3-text", "model": model, "order": [stage]}, inputs, *flags)[stage]
-
-
-def test_heads_of_72_padded_for_bf16_attend_as_in_float32(upstream, command, tmp_path, device):
-    arguments = (command, tmp_path, upstream[1] / "text_encoder", "vision.embeds")
-    # Three blocks of roundings to 8 bits. With the padded heads' own softmax scale it is over 0.1.
-    assert distance(encode(*arguments, "--dtype", "bf16", "--device", device), encode(*arguments)) <= 0.04
-
-
-def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(upstream, command, tmp_path, device):
-    source = upstream[1] / "text_encoder"
-    h4 = 1 - 2 * torch.eye(4).flip(0)
-    hadamard = torch.kron(h4, h4) / 4
-    marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 16}).encode()
-    dense, int8 = {}, {}
-    for stored, weight in files.load_file(source / "model.safetensors").items():
-        name = stored.replace("model.visual.", "visual.").replace("language_model.", "")
-        dense[name] = int8[name] = weight
-        if name.endswith("_proj.weight"):
-            rotated = (weight.unflatten(1, (-1, 16)) @ hadamard).flatten(1)
-            scale = rotated.abs().amax(1, keepdim=True) / 127
-            int8[name], int8[name + "_scale"] = (rotated / scale).round().to(torch.int8), scale
-            int8[name.replace("weight", "comfy_quant")] = torch.tensor(list(marker), dtype=torch.uint8)
-            dense[name] = ((int8[name] * scale).unflatten(1, (-1, 16)) @ hadamard).flatten(1)
-    results = []
-    for kind, tensors in {"dense": dense, "int8": int8}.items():
-        tiny_h3.save(tensors, tmp_path / kind / "model.safetensors")
-        (tmp_path / kind / "config.json").write_text((source / "config.json").read_text())
-        (tmp_path / kind / "preprocessor_config.json").write_text(json.dumps({"min_pixels": 1024}))
-        results.append(encode(command, tmp_path, tmp_path / kind, "prompt_embeds", "--device", device))
-    assert distance(*results) <= 1e-5

@@ -23,6 +23,7 @@ from halfbyte._video.prompt_file import Entry, read_prompts
 _TRAINED_FRAMES = range(124, 363)
 # The text encoder runs once for this many clips, whose embeddings and keyframes wait on the host.
 _CLIPS_AT_ONCE = 32
+_ANY_SHAPE = media.Shape(width=32, height=32, sample_rate=32000)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +109,8 @@ def _find(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: boo
 def _decode(args: argparse.Namespace) -> Report:
     if args.first_frame or args.last_frame or args.width or args.height or args.loras[1:]:
         raise Error("--decode takes the latents as they are, so sizes, keyframes and LoRAs cannot apply")
-    _core.read_settings(args.decode)  # before any download
+    _core.read_settings(args.decode)  # before any download, as is the next
+    media.check(Path(args.output), _ANY_SHAPE)
     found = _find(args, parts.DECODERS, with_pictures=False)
     decoder = _core.ClipDecoder(found.paths, _flags.choices(args))
     with _console.progress("decoding") as progress:
@@ -120,8 +122,13 @@ def _decode(args: argparse.Namespace) -> Report:
 def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]]) -> list[Report]:
     flags = {name: getattr(args, name) for name in VideoOptions.__annotations__}
     with_pictures = any((flags | entry.options)[key] for entry, _ in work for key in ("first_frame", "last_frame"))
+    if not all(entry.prompt.strip() for entry, _ in work):
+        note("warning: a prompt is empty")
     with ThreadPoolExecutor(1) as aside:
-        aside.submit(_core.warm_up, _flags.choices(args))  # whatever it raises, the next line raises too
+        aside.submit(_core.warm_up, _flags.choices(args))  # whatever it raises, the pipeline raises too
+        # These mistakes need not wait for a download.
+        _core.choose_canvas(args.width, args.height, (16, 9))
+        media.check(work[0][1], _ANY_SHAPE)
         pipeline = H3Pipeline(_find(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache)
     _sampling.set_up(pipeline.denoiser, args)
 

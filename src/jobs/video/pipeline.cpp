@@ -59,8 +59,9 @@ int64_t Pipeline::keyframe_bytes(const Clip& clip) {
 }
 
 bool Pipeline::holds_both(const MemoryPlan& plan, const h3::LatentSize& size) const {
-  return plan.resident_blocks == plan.blocks &&
-         plan.total_bytes() - runtime_bytes(denoiser_.ctx().device()) + decoder_.bytes(size) <= room();
+  const int64_t sampling = plan.total_bytes() - runtime_bytes(denoiser_.ctx().device());
+  return plan.resident_blocks == plan.blocks && sampling + decoder_.least_bytes(size) <= room() &&
+         sampling - plan.work_bytes + decoder_.bytes(size) <= room();
 }
 
 Clip Pipeline::prepare(const SampleRequest& request, const std::string& prompt, const Tensor& first_frame,

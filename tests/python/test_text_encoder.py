@@ -1,0 +1,79 @@
+"""H3's text encoder in bf16 and from INT8 files, against itself in float32. test_h3_pipeline.py has upstream's."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from halfbyte import _cli
+
+torch = pytest.importorskip("torch", reason="needs the [reference] extra")
+files = pytest.importorskip("safetensors.torch")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The config and the tensors of a dense encoder, whose vision tower has sharp attention in heads of 72."""
+    folder = tmp_path_factory.mktemp("text") / "models"
+    assert _cli.main(["synth", "h3-pipeline-tiny", "--layers", "3", "--to", "bf16", "-o", str(folder)]) == 0
+    stored = files.load_file(folder / "text_encoders/text_encoder.safetensors")
+    tensors = {name: weight.float() * (1 + ("attn.qkv" in name)) for name, weight in stored.items()}
+    return json.loads((folder / "text_encoders/config.json").read_text()), tensors
+
+
+@pytest.fixture
+def encode(source, command, tmp_path):
+    config = source[0]
+    ids = [5, config["vision_start_token_id"], *[config["image_token_id"]] * 20, config["vision_end_token_id"], 7, 8]
+    picture = np.random.default_rng(0).integers(0, 256, (128, 160, 3), dtype=np.uint8)
+    save_file({"input_ids": np.array(ids), "image.0": picture}, tmp_path / "inputs.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"min_pixels": 1024}))
+
+    def run(tensors, stage, *flags):
+        files.save_file(tensors, tmp_path / "encoder.safetensors")
+        case = {"family": "h3-text", "model": "encoder.safetensors", "order": [stage]}
+        (tmp_path / "case.json").write_text(json.dumps(case))
+        outcome = command("trace", tmp_path, "-o", tmp_path / "trace.safetensors", *flags)
+        return load_file(tmp_path / "trace.safetensors")[stage] if outcome.status == 0 else outcome
+
+    return run
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("stage", ["vision.embeds", "prompt_embeds"])
+def test_bf16_with_padded_heads_follows_float32(source, encode, device, stage):
+    # Three blocks of roundings to 8 bits. The softmax scale of heads of 128 would give over 0.1.
+    assert distance(encode(source[1], stage, "--dtype", "bf16", "--device", device), encode(source[1], stage)) <= 0.04
+
+
+def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(source, encode, device):
+    h4 = 1 - 2 * torch.eye(4).flip(0)
+    hadamard = torch.kron(h4, h4) / 4
+    marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 16}).encode()
+    dense, int8 = dict(source[1]), dict(source[1])
+    for name in [name for name in dense if name.endswith(("_proj.weight", "embed_tokens.weight"))]:
+        rotated = (dense[name].unflatten(1, (-1, 16)) @ hadamard).flatten(1)
+        scale = rotated.abs().amax(1, keepdim=True) / 127
+        int8[name], int8[name + "_scale"] = (rotated / scale).round().to(torch.int8), scale
+        int8[name.replace("weight", "comfy_quant")] = torch.tensor(list(marker), dtype=torch.uint8)
+        dense[name] = ((int8[name] * scale).unflatten(1, (-1, 16)) @ hadamard).flatten(1)
+    assert distance(encode(int8, "prompt_embeds", "--device", device), encode(dense, "prompt_embeds")) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "words"),
+    [
+        ("model.layers.2.mlp.up_proj.weight", None, "is missing"),
+        ("visual.merger.norm.bias", torch.zeros(3), "144 values"),
+        ("model.layers.1.self_attn.k_proj.weight", torch.zeros(64, 64), "needs [128, 64]"),
+        ("model.layers.0.mlp.up_proj.bias", torch.zeros(128), "no tensor of"),
+    ],
+)
+def test_a_tensor_that_is_missing_misshapen_or_unknown_is_named(source, encode, name, replacement, words):
+    tensors = {key: value for key, value in (source[1] | {name: replacement}).items() if value is not None}
+    assert encode(tensors, "prompt_embeds").refused(name, words)
