@@ -197,7 +197,8 @@ def run_interruptibly(work: Callable[[Progress], Result], progress: Progress) ->
             note("\nhalfbyte: interrupted")
             os._exit(128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT))
         raise
-    worker.join()
+    finally:
+        worker.join()
     return outcome.result()
 
 
