@@ -15,8 +15,8 @@ FilePath = str | os.PathLike[str]
 Array = Any  # NumPy's, or that of any library with DLPack
 
 
-class SampleOptions(TypedDict, total=False):
-    """See `H3Model.sample`. None takes the default."""
+class ClipOptions(TypedDict, total=False):
+    """None takes the default."""
 
     width: int | None
     height: int | None
@@ -27,6 +27,11 @@ class SampleOptions(TypedDict, total=False):
     schedule: str | None
     shift_video: float | None
     shift_audio: float | None
+
+
+class SampleOptions(ClipOptions, total=False):
+    """See `H3Model.sample`."""
+
     text: FilePath | Array | None
     text_tags: Array | None
     text_tokens: int | None

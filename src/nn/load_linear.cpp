@@ -21,9 +21,8 @@ bool is_plain_matrix(const io::StoredLayer& layer, int64_t rows, int64_t cols) {
   };
   const bool has_whole_tiles = rows % kTileRows == 0 && cols % kTileCols == 0;
   return layer.stored_rows == rows && layer.stored_cols == cols && layer.info.rows == rows && layer.info.cols == cols &&
-         layer.info.experts == 0 && layer.info.rotation_rounds == 0 && layer.info.rotation_rounds == 0 &&
-         !layer.transposed && (has_whole_tiles || !is_fp4(layer.info.format)) &&
-         std::ranges::all_of(layer.tensors(), is_scale_or_marker);
+         layer.info.experts == 0 && layer.info.rotation_rounds == 0 && !layer.transposed &&
+         (has_whole_tiles || !is_fp4(layer.info.format)) && std::ranges::all_of(layer.tensors(), is_scale_or_marker);
 }
 
 bool can_share_a_product(const Context& ctx, const io::StoredLayer& a, const io::StoredLayer& b) {

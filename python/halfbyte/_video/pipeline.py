@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 from halfbyte import _core, _h3
 from halfbyte._console import Progress
@@ -17,20 +17,11 @@ from halfbyte._video.parts import Found
 from halfbyte._video.tokens import PromptTokenizer
 
 
-class VideoOptions(TypedDict, total=False):
-    """See `H3Pipeline.video`. None takes the default."""
+class VideoOptions(_h3.ClipOptions, total=False):
+    """See `H3Pipeline.video`."""
 
     first_frame: keyframes.Picture | None
     last_frame: keyframes.Picture | None
-    width: int | None
-    height: int | None
-    frames: int | None
-    steps: int | None
-    seed: int | None
-    sampler: str | None
-    schedule: str | None
-    shift_video: float | None
-    shift_audio: float | None
 
 
 @dataclass

@@ -192,10 +192,12 @@ std::string indexed_path(const fs::path& root, const Json& index, Part part) {
 }
 
 std::string find_tokenizer(const fs::path& root, const Json& index, const fs::path& text_encoder) {
-  const fs::path beside = is_folder(text_encoder) ? text_encoder : fs::path();
-  for (const fs::path& folder : {subfolder_of(root, index, "tokenizer"), root / "processor", root / "FL2VA/tokenizer",
-                                 beside, root / "../comfy/text_encoders/qwen25_tokenizer"}) {
-    if (!folder.empty() && has_any(folder, std::array{"tokenizer.json", "vocab.json"})) return folder.string();
+  const fs::path beside = is_folder(text_encoder) ? text_encoder : text_encoder.parent_path();
+  std::vector<fs::path> folders{subfolder_of(root, index, "tokenizer"), root / "processor", root / "FL2VA/tokenizer",
+                                root / "../comfy/text_encoders/qwen25_tokenizer"};
+  if (!beside.empty()) folders.insert(folders.end(), {beside.parent_path() / "tokenizer", beside});
+  for (const fs::path& folder : folders) {
+    if (has_any(folder, std::array{"tokenizer.json", "vocab.json"})) return folder.string();
   }
   return "";
 }
