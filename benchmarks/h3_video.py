@@ -2,8 +2,8 @@
 
     halfbyte synth h3-pipeline -o models && python benchmarks/h3_video.py models [FLAGS OF VIDEO]
 
-Each run is a new process, with no cached prompt. It writes a Y4M and a WAV, which are checked, so the time of the H.264
-and AAC encoders is left out. Card memory needs the package nvidia-ml-py.
+Each run is a new process, with no cached prompt. It writes a Y4M and a WAV, which are checked, so the H.264 and AAC
+encoders are left out; `--encoders` in place of the model times those alone. Card memory needs the package nvidia-ml-py.
 """
 
 import argparse
@@ -75,9 +75,26 @@ def measure(model: str, flags: list[str], folder: str) -> None:
     print(f"  peak on the card {card / 1e9:.1f} GB; on the host, without mapped files, {host / 1e9:.1f} GB")
 
 
+def time_encoders(folder: str) -> None:
+    """The default clip's worth of a grainy pattern that pans, and of a tone."""
+    from halfbyte._video import media
+
+    y, x, channel = np.ogrid[:768, : 1344 + 4 * 124, :3]
+    grain = np.random.default_rng(0).normal(0, 6, (y.size, x.size, 1))
+    scene = (128 + 90 * np.sin(x / 40 + channel) * np.cos(y / 23) + grain).clip(0, 255).astype(np.uint8)
+    frames = np.stack([scene[:, 4 * index : 4 * index + 1344] for index in range(124)])
+    waveform = np.sin(np.arange(2 * 165333, dtype=np.float32) / 9).reshape(2, -1) / 2
+    start, cpu_start = time.monotonic(), time.process_time()
+    with media.writing(Path(folder, "clip.mp4"), media.Shape(1344, 768, 32000), waveform, {}) as sink:
+        sink(frames)
+    print(f"H.264 and AAC: {time.monotonic() - start:.1f} s, and {time.process_time() - cpu_start:.1f} s of CPU time")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("model", nargs="?")
+    what.add_argument("--encoders", action="store_true")
     args, video_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(args.model, video_flags, scratch)
+        time_encoders(scratch) if args.encoders else measure(args.model, video_flags, scratch)

@@ -4,12 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
 from halfbyte import _cli
-
-torch = pytest.importorskip("torch", reason="needs the [reference] extra")
-files = pytest.importorskip("safetensors.torch")
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +15,10 @@ def source(tmp_path_factory):
     """The config and the tensors of a dense encoder, whose vision tower has sharp attention in heads of 72."""
     folder = tmp_path_factory.mktemp("text") / "models"
     assert _cli.main(["synth", "h3-pipeline-tiny", "--layers", "3", "--to", "bf16", "-o", str(folder)]) == 0
-    stored = files.load_file(folder / "text_encoders/text_encoder.safetensors")
-    tensors = {name: weight.float() * (1 + ("attn.qkv" in name)) for name, weight in stored.items()}
+    tensors = {}
+    for name, stored in deserialize((folder / "text_encoders/text_encoder.safetensors").read_bytes()):
+        weight = (np.frombuffer(stored["data"], np.uint16).astype(np.uint32) << 16).view(np.float32)
+        tensors[name] = weight.reshape(stored["shape"]) * (1 + ("attn.qkv" in name))
     return json.loads((folder / "text_encoders/config.json").read_text()), tensors
 
 
@@ -32,7 +32,7 @@ def encode(source, command, tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"min_pixels": 1024}))
 
     def run(tensors, stage, *flags):
-        files.save_file(tensors, tmp_path / "encoder.safetensors")
+        save_file(tensors, tmp_path / "encoder.safetensors")
         case = {"family": "h3-text", "model": "encoder.safetensors", "order": [stage]}
         (tmp_path / "case.json").write_text(json.dumps(case))
         outcome = command("trace", tmp_path, "-o", tmp_path / "trace.safetensors", *flags)
@@ -47,21 +47,24 @@ def distance(actual, expected):
 
 @pytest.mark.parametrize("stage", ["vision.embeds", "prompt_embeds"])
 def test_bf16_with_padded_heads_follows_float32(source, encode, device, stage):
-    # Three blocks of roundings to 8 bits. The softmax scale of heads of 128 would give over 0.1.
+    # Three blocks of roundings to 8 bits. The softmax scale of heads of 128 would give 0.4.
     assert distance(encode(source[1], stage, "--dtype", "bf16", "--device", device), encode(source[1], stage)) <= 0.04
 
 
 def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(source, encode, device):
-    h4 = 1 - 2 * torch.eye(4).flip(0)
-    hadamard = torch.kron(h4, h4) / 4
+    h4 = 1 - 2 * np.eye(4, dtype=np.float32)[::-1]
+
+    def rotate(weight):
+        return (weight.reshape(-1, 16) @ np.kron(h4, h4) / 4).reshape(weight.shape)
+
     marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 16}).encode()
     dense, int8 = dict(source[1]), dict(source[1])
     for name in [name for name in dense if name.endswith(("_proj.weight", "embed_tokens.weight"))]:
-        rotated = (dense[name].unflatten(1, (-1, 16)) @ hadamard).flatten(1)
-        scale = rotated.abs().amax(1, keepdim=True) / 127
-        int8[name], int8[name + "_scale"] = (rotated / scale).round().to(torch.int8), scale
-        int8[name.replace("weight", "comfy_quant")] = torch.tensor(list(marker), dtype=torch.uint8)
-        dense[name] = ((int8[name] * scale).unflatten(1, (-1, 16)) @ hadamard).flatten(1)
+        rotated = rotate(dense[name])
+        scale = np.abs(rotated).max(1, keepdims=True) / 127
+        int8[name], int8[name + "_scale"] = (rotated / scale).round().astype(np.int8), scale
+        int8[name.replace("weight", "comfy_quant")] = np.frombuffer(marker, np.uint8)
+        dense[name] = rotate(int8[name] * scale)
     assert distance(encode(int8, "prompt_embeds", "--device", device), encode(dense, "prompt_embeds")) <= 1e-5
 
 
@@ -69,9 +72,9 @@ def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(sourc
     ("name", "replacement", "words"),
     [
         ("model.layers.2.mlp.up_proj.weight", None, "is missing"),
-        ("visual.merger.norm.bias", torch.zeros(3), "144 values"),
-        ("model.layers.1.self_attn.k_proj.weight", torch.zeros(64, 64), "needs [128, 64]"),
-        ("model.layers.0.mlp.up_proj.bias", torch.zeros(128), "no tensor of"),
+        ("visual.merger.norm.bias", np.zeros(3), "144 values"),
+        ("model.layers.1.self_attn.k_proj.weight", np.zeros((64, 64)), "needs [128, 64]"),
+        ("model.layers.0.mlp.up_proj.bias", np.zeros(128), "no tensor of"),
     ],
 )
 def test_a_tensor_that_is_missing_misshapen_or_unknown_is_named(source, encode, name, replacement, words):
