@@ -5,6 +5,7 @@
 #include "bindings.h"
 #include "core/choice.h"
 #include "ops/attention.h"
+#include "ops/backward.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
 
@@ -40,6 +41,16 @@ Tensor attention(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v
   return ops::attention(ctx, {q, k, v, head_dim}, {}, parse_attention_mode(mode));
 }
 
+/// Returns a function that fills `gradients`, which is [dq | dk | dv].
+std::function<void()> attention_backward(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v,
+                                         int64_t head_dim, const Tensor& dy, const Tensor& gradients) {
+  const Heads heads{q, k, v, head_dim};
+  const auto band = [&](int64_t i) { return gradients.slice_cols(i * q.cols(), (i + 1) * q.cols()); };
+  return [=, &ctx, kept = ops::attention_keeping(ctx, heads), bands = Heads{band(0), band(1), band(2), head_dim}] {
+    ops::attention_backward(ctx, heads, kept, dy, bands);
+  };
+}
+
 const Bindings kOps([](nb::module_& module) {
   nb::class_<QuantMatrix>(module, "Matrix")
       .def("to", [](const QuantMatrix& w, const std::string& device) { return w.to(parse_device(device)); })
@@ -49,6 +60,7 @@ const Bindings kOps([](nb::module_& module) {
       .def("pack", &pack, "A host matrix from low-first codes and row-major scale bytes.")
       .def("linear", &linear)
       .def("record_linears", &record_linears, "One graph that multiplies x by each weight in turn.")
+      .def("attention_backward", &attention_backward)
       .def("attention", &attention);
 });
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 #include <span>
 
 #include "core/error.h"
@@ -12,12 +13,20 @@ namespace {
 
 std::span<float> values_of(const Tensor& tensor) { return {tensor.data<float>(), static_cast<size_t>(tensor.size())}; }
 
-double joint_norm(const std::vector<Tensor>& tensors) {
-  double sum = 0;
-  for (const Tensor& tensor : tensors) {
-    for (const double value : values_of(tensor)) sum += value * value;
-  }
-  return std::sqrt(sum);
+template <class Task>
+void for_each_index(size_t count, ThreadPool* threads, const Task& task) {
+  if (threads != nullptr) return threads->run(static_cast<int64_t>(count), [&](int64_t i, int /*worker*/) { task(i); });
+  for (size_t index = 0; index < count; ++index) task(index);
+}
+
+double joint_norm(const std::vector<Tensor>& tensors, ThreadPool* threads) {
+  std::vector<double> squares(tensors.size());
+  for_each_index(tensors.size(), threads, [&](size_t index) {
+    const std::span<float> values = values_of(tensors[index]);
+    squares[index] = std::accumulate(values.begin(), values.end(), 0.0,
+                                     [](double sum, double value) { return sum + value * value; });
+  });
+  return std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
 }
 
 }  // namespace
@@ -41,16 +50,16 @@ AdamW::AdamW(std::vector<Tensor> parameters, const AdamWSettings& settings)
   }
 }
 
-double AdamW::step(const std::vector<Tensor>& gradients) {
+double AdamW::step(const std::vector<Tensor>& gradients, ThreadPool* threads) {
   check_fit("gradient", gradients);
-  const double norm = joint_norm(gradients);
+  const double norm = joint_norm(gradients, threads);
   if (!std::isfinite(norm)) return norm;
   const double limit = settings_.max_gradient_norm;
   const double clip = limit > 0 && norm > limit ? limit / norm : 1;
   const double rate = learning_rate_at(settings_, state_.steps++);
   const double first_bias = 1 - std::pow(settings_.beta1, state_.steps);
   const double second_bias = 1 - std::pow(settings_.beta2, state_.steps);
-  for (size_t index = 0; index < parameters_.size(); ++index) {
+  for_each_index(parameters_.size(), threads, [&](size_t index) {
     const std::span<float> values = values_of(parameters_[index]);
     auto* first = state_.first_moments[index].data<float>();
     auto* second = state_.second_moments[index].data<float>();
@@ -61,7 +70,7 @@ double AdamW::step(const std::vector<Tensor>& gradients) {
       const double direction = first[i] / first_bias / (std::sqrt(second[i] / second_bias) + settings_.eps);
       values[i] = static_cast<float>(values[i] * (1 - rate * settings_.weight_decay) - rate * direction);
     }
-  }
+  });
   return norm;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "core/thread_pool.h"
 
 namespace halfbyte::nn {
 
@@ -39,8 +40,8 @@ class AdamW {
   AdamW(std::vector<Tensor> parameters, const AdamWSettings& settings);
 
   /// Takes one gradient for each parameter, and returns their norm before clipping. If that is not finite, nothing
-  /// changes and the step does not count.
-  double step(const std::vector<Tensor>& gradients);
+  /// changes and the step does not count. `threads` share the parameters out, and change no bit.
+  double step(const std::vector<Tensor>& gradients, ThreadPool* threads = nullptr);
 
   const State& state() const { return state_; }
   /// Copies `saved`, which must fit the parameters.

@@ -1,11 +1,13 @@
 #include "nn/linear.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "formats/rotate_pairs.h"
 #include "kernels/rotations.h"
 #include "nn/fusion.h"
+#include "ops/backward.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
@@ -214,6 +216,43 @@ Tensor Linear::run_groups(Context& ctx, const Tensor& x, Tensor out) const {
     begin = end;
   }
   return out;
+}
+
+Epilogue Linear::branch_backward(Context& ctx, const Tensor& dy, const RowSource& x,
+                                 const BranchGradient& gradient) const {
+  if (!has_branch()) return {};
+  QuantMatrix up = ops::transposed(ctx, branch_.up);
+  up.global_scales = branch_.down.global_scales;
+  const Tensor d_narrow = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(dy)), up);
+  if (gradient.down) {
+    const Prepared rows = ops::prepare(ctx, x);
+    ops::add_outer_products(ctx, d_narrow, rows.values, gradient.down);
+    ops::add_outer_products(ctx, dy, ops::linear(ctx, rows, branch_.down), gradient.up);
+  }
+  return {.branch_input = d_narrow, .branch_weight = ops::transposed(ctx, branch_.down.codes).codes};
+}
+
+Tensor Linear::backward(Context& ctx, const Tensor& dy, const RowSource& x, const BranchGradient& gradient) const {
+  Epilogue branch = branch_backward(ctx, dy, x, gradient);
+  Tensor dx;
+  int64_t begin = 0;
+  for (const Group& group : groups_) {
+    require(!group.form.rotations, "layers with ParoQuant's rotations cannot be trained");
+    const Tensor part = dy.slice_cols(begin, begin + group.matrix.rows);
+    begin += group.matrix.rows;
+    if (group.matrix.rotation_group == 0 && !group.form.channel_scales) {
+      branch.residual = {dx};
+      dx = ops::linear_backward(ctx, part, group.matrix, std::exchange(branch, {}), dx);
+      continue;
+    }
+    Tensor share = ops::linear_backward(ctx, part, group.matrix);
+    if (group.matrix.rotation_group != 0) share = ops::rotate_groups(ctx, share, group.matrix.rotation_group);
+    share = ops::prepare(ctx, RowSource::plain(share), {Recipe::wide, group.form.channel_scales}).values;
+    dx = dx ? ops::add_residual(ctx, {dx}, share, dx) : share;
+  }
+  if (!branch.branch_input) return dx;
+  const Prepared narrow = ops::prepare(ctx, RowSource::plain(branch.branch_input));
+  return ops::linear(ctx, narrow, ops::transposed(ctx, branch_.down.codes), {.residual = {dx}}, dx);
 }
 
 }  // namespace halfbyte::nn

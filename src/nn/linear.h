@@ -18,6 +18,12 @@ struct LayerOutput {
   Tensor input;
 };
 
+/// The gradients of a branch's factors, in f32. A backward pass adds to them. Absent for a branch that is not trained.
+struct BranchGradient {
+  Tensor down{};  ///< [rank, inputs], of the values before their scale
+  Tensor up{};    ///< [outputs, rank]
+};
+
 /// One or more layers that read the same input, with their outputs side by side. Layers that agree in format and in
 /// how they take their input become one matrix and run as one product; each keeps its own global scale. Parts with
 /// distinct rotations become partitions of that product where they meet at a multiple of `kTileRows` outputs.
@@ -54,6 +60,10 @@ class Linear {
   /// `Fusions::swiglu` allows, and otherwise left for the next layer's input pass.
   RowSource swiglu(Context& ctx, const RowSource& x) const;
 
+  /// The gradient of the input, given that of the output. The weights are frozen, and rounding the input counts as the
+  /// identity. The branch's own go to `gradient`, for which alone the rows `x` are read.
+  Tensor backward(Context& ctx, const Tensor& dy, const RowSource& x = {}, const BranchGradient& gradient = {}) const;
+
   /// The input as the first part takes it.
   Prepared prepare(Context& ctx, const RowSource& x) const;
 
@@ -75,6 +85,8 @@ class Linear {
   Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;
   Call begin_product(Context& ctx, const RowSource& x, bool keeps_input = false) const;
   Tensor run_groups(Context& ctx, const Tensor& x, Tensor out) const;
+  /// The epilogue that adds the branch's share to the input's gradient.
+  Epilogue branch_backward(Context& ctx, const Tensor& dy, const RowSource& x, const BranchGradient& gradient) const;
 
   std::vector<Group> groups_;
   int64_t outputs_ = 0;

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/scalar.h"
+#include "nn/host_memory.h"
 
 namespace halfbyte::nn {
 namespace {
@@ -30,12 +31,6 @@ void lay_out(const std::vector<Tensor*>& tensors, const Tensor& memory, Bytes by
     *tensor = view;
     offset += round_up(view.bytes(), WeightStore::kAlignment);
   }
-}
-
-Tensor host_memory_for(Device device, int64_t bytes) {
-  if (!device.is_gpu()) return Tensor::empty({bytes}, DType::u8);
-  const std::shared_ptr<void> pinned = gpu::allocate_pinned(bytes);
-  return Tensor::wrap(pinned.get(), {bytes}, DType::u8, Device::cpu(), pinned);
 }
 
 }  // namespace

@@ -23,14 +23,16 @@ struct AttentionView {
   const int32_t* sequences = nullptr;  ///< null without a cache
   const int32_t* positions = nullptr;
   int rows, heads, heads_per_key, head_dim;
-  int key_count = 0;  ///< without a cache
+  float* log_sums = nullptr;  ///< `Attended::log_sums`, if they are wanted
+  int key_count = 0;          ///< without a cache
   int window = 0;
   float score_scale;
   bool is_aligned;  ///< heads are whole chunks, and all can be read with 16-byte loads
 
-  AttentionView(const Heads& operands, const Tensor& out)
+  AttentionView(const Heads& operands, const Tensor& out, const Tensor& log_sums = {})
       : AttentionView(operands.q, operands.k, operands.v, operands.key_heads(), operands.head_dim, out) {
     head_stride_bytes = head_dim * element_bytes(out.dtype());
+    this->log_sums = log_sums.data<float>();
     key_count = static_cast<int>(operands.k.rows());
   }
 
@@ -49,6 +51,12 @@ struct AttentionView {
     return positions != nullptr ? positions[row] + 1 : key_count;
   }
   __device__ __forceinline__ int first_key(int row) const { return window > 0 ? max(0, end_key(row) - window) : 0; }
+
+  /// `total` is the sum of the row's weights, each 2^(its base-2 logit - `offset`).
+  __device__ __forceinline__ void keep_log_sum(int row, int head, float offset, float total) const {
+    if (log_sums != nullptr)
+      log_sums[int64_t{head} * rows + row] = (offset + log2f(total)) * std::numbers::ln2_v<float>;
+  }
 
   __device__ __forceinline__ Rows keys_of(int row, int head) const { return select(keys, row, head); }
   __device__ __forceinline__ Rows values_of(int row, int head) const { return select(values, row, head); }

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/gpu/attention_view.cuh"
+#include "kernels/gpu/generic/backward.h"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
@@ -104,6 +105,7 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
       part[d] = sum;
     }
   }
+  if (threadIdx.x == 0) view.keep_log_sum(row, head, largest, total);
   if (args.splits > 1 && threadIdx.x == 0) part[view.head_dim] = largest, part[view.head_dim + 1] = total;
 }
 
@@ -150,6 +152,10 @@ void Generic::attention(Context& ctx, const Heads& heads, const HeadTransform& t
                         const Tensor& out) const {
   if (!transform.is_identity()) transform_heads(ctx, heads, transform);
   run(ctx, {heads, out}, 1);
+}
+
+void GenericBackward::attend(Context& ctx, const Heads& heads, const Attended& result) const {
+  run(ctx, {heads, result.out, result.log_sums}, 1);
 }
 
 }  // namespace halfbyte::kernels

@@ -1,6 +1,7 @@
 // Tiled bf16 attention with a running softmax on `mma.sync`, unmasked or causal over a cache. Bound by the tensor
 // cores. A block takes 128 queries of one head and each warp 32 of them, so a fragment of K or V feeds two MMAs.
 // With heads of 256 the registers hold half as many.
+#include "kernels/gpu/generic/backward.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/attention.cuh"
 #include "kernels/gpu/sm80/sm80.h"
@@ -90,9 +91,10 @@ struct WarpAttention {
   __device__ void store(const AttentionView& view, int first_row, int head) const {
 #pragma unroll
     for (int line = 0; line < kSlabs * 2; ++line) {
-      const float inverse = 1 / reduce_lanes<Sum>(totals[line], 4);
+      const float total = reduce_lanes<Sum>(totals[line], 4), inverse = 1 / total;
       const int row = first_row + query_of(line);
       if (row >= view.rows) continue;
+      if (lane % 4 == 0) view.keep_log_sum(row, head, largest[line], total);
 #pragma unroll
       for (int piece = 0; piece < kHeadDim / 8; ++piece) {
         const float* two = &sums[line / 2][piece][line % 2 * 2];
@@ -169,6 +171,11 @@ void Sm80::attention(Context& ctx, const Heads& heads, const HeadTransform& tran
                      const Tensor& out) const {
   if (!transform.is_identity()) transform_heads(ctx, heads, transform);
   if (!try_tiled(ctx, {heads, out})) Generic::attention(ctx, heads, {}, mode, out);
+}
+
+void sm80::attend_keeping(Context& ctx, const Heads& heads, const Attended& result) {
+  ctx.note_use("sm80.attention");
+  launch_tiled<kTunedHeadDim>(ctx, {heads, result.out, result.log_sums});
 }
 
 }  // namespace halfbyte::kernels

@@ -6,6 +6,7 @@
 // from the last to the first, so only the opening one needs a mask. In bf16 the grid's third axis counts sequences,
 // whose rows follow one another.
 #include "kernels/gpu/attention_view.cuh"
+#include "kernels/gpu/generic/backward.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/softmax.cuh"
 
@@ -53,6 +54,7 @@ struct AttentionArgs {
   const int64_t* v_sums;
   int queries, keys, tiles, heads_per_key;  ///< of one sequence
   float score_scale;
+  float* log_sums;  ///< `Attended::log_sums`, if they are wanted
 };
 
 /// Each block of the cluster loads its share of the rows for all.
@@ -201,6 +203,13 @@ class Attender {
   }
 
   __device__ __forceinline__ void store() const {
+    if constexpr (!Tile::kInt8Scores) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        if (args_.log_sums != nullptr && threadIdx.x % 4 == 0 && query(h) < args_.queries)
+          args_.log_sums[blockIdx.y * args_.queries + query(h)] = softmax_.log2_sum(h) * std::numbers::ln2_v<float>;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < Tile::kChannels / 4; i += 2) {
       const int channel = 4 * i + threadIdx.x % 4 * 2;
@@ -256,7 +265,7 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
 
 template <class Tile>
 void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out,
-                  int64_t sequences = 1) {
+                  int64_t sequences = 1, const Tensor& log_sums = {}) {
   const auto map = [&](const HeadMatrix& matrix, int box_rows) {
     return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows),
                       static_cast<int>(matrix.head_bytes), static_cast<int>(matrix.values.rows() / sequences)};
@@ -274,7 +283,8 @@ void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& ope
                            static_cast<int>(heads.k.rows() / sequences),
                            static_cast<int>(ceil_div(heads.k.rows() / sequences, kKeyTile)),
                            static_cast<int>(heads.query_heads() / heads.key_heads()),
-                           log2_score_scale(Tile::kChannels)};
+                           log2_score_scale(Tile::kChannels),
+                           log_sums.data<float>()};
   launch(ctx, attend_in_tiles<Tile>,
          {.blocks_x = round_up(ceil_div(args.queries, kQueries), kCluster),
           .blocks_y = heads.query_heads(),
@@ -285,7 +295,17 @@ void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& ope
          args);
 }
 
+AttentionOperands side_by_side(const Heads& heads) {
+  const int64_t head_bytes = 2 * heads.head_dim;
+  return {{heads.q, 0, head_bytes}, {heads.k, 0, head_bytes}, {heads.v, 0, head_bytes}};
+}
+
 }  // namespace
+
+void attend_keeping(Context& ctx, const Heads& heads, const Attended& result) {
+  ctx.note_use("sm90.attention_exact");
+  launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, side_by_side(heads), result.out, 1, result.log_sums);
+}
 
 void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands, AttentionMode mode,
             const Tensor& out) {
@@ -299,8 +319,7 @@ void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands,
 
 void attend_in_sequences(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out) {
   ctx.note_use("sm90.attention_exact");
-  const int64_t head_bytes = 2 * heads.head_dim;
-  const AttentionOperands operands{{heads.q, 0, head_bytes}, {heads.k, 0, head_bytes}, {heads.v, 0, head_bytes}};
+  const AttentionOperands operands = side_by_side(heads);
   if (heads.head_dim == kHeadDim)
     return launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, operands, out, sequences);
   launch_tiles<Tiling<AttentionMode::exact, kNarrowHeadDim>>(ctx, heads, operands, out, sequences);

@@ -110,6 +110,7 @@ class Bf16Softmax {
   }
 
   __device__ __forceinline__ float output(int h, int i) const { return state_.sums[place(h, i)] * inverse_totals_[h]; }
+  __device__ __forceinline__ float log2_sum(int h) const { return -log2f(inverse_totals_[h]) - state_.offsets[h]; }
 
  private:
   struct Range {

@@ -83,6 +83,13 @@ __device__ __forceinline__ void mma_bf16(Sums<float, 128>& d, uint64_t a, uint64
                : "l"(a), "l"(b), "r"(int{adds}));
 }
 
+/// a is stored as [16, 64] and b as [16, N].
+__device__ __forceinline__ void mma_bf16_both_transposed(Sums<float, 128>& d, uint64_t a, uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n128k16.f32.bf16.bf16", HB_NAMES_64, "%64, %65", "%66", ", 1, 1, 1, 1")
+               : HB_SUMS_64("+f", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
+}
+
 /// b is stored transposed, as [16, N].
 __device__ __forceinline__ void mma_bf16_transposed(Sums<float, 128>& d, const uint32_t (&a)[4], uint64_t b,
                                                     bool adds) {

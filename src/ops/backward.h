@@ -1,0 +1,42 @@
+// Gradients of the forward operations. `dy` is the gradient of the loss with respect to an operation's result. Sums
+// are in f32 with one rounding, and the forward pass's own roundings count as the identity.
+#pragma once
+
+#include "kernels/backward.h"
+
+namespace halfbyte::ops {
+
+/// x^T as a dense weight for `linear`, in x's dtype.
+QuantMatrix transposed(Context& ctx, const Tensor& x);
+
+/// dy W, then the epilogue, which may have a branch and a residual without a gate.  dy: [rows, out]  w: [out, in]
+/// W is taken as stored, and is expanded to dy's dtype in bounded scratch. `out` may be the residual's base.
+Tensor linear_backward(Context& ctx, const Tensor& dy, const QuantMatrix& w, const Epilogue& epilogue = {},
+                       Tensor out = {});
+
+/// sums += a^T b, for operands of which one is narrow.  a: [rows, m]  b: [rows, n]  sums: f32 [m, n]
+void add_outer_products(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums);
+
+/// The gradient of the y in base + gate * y; dy itself without a gate.
+Tensor gate_backward(Context& ctx, const Residual& residual, const Tensor& dy);
+
+/// The gradient of `norm.x`, plus `base` if that is given. It takes dy's place.
+Tensor norm_backward(Context& ctx, const RowSource& norm, const Tensor& dy, const Tensor& base = {});
+
+/// The gradient of x = [gate | value] in silu(gate) * value. It takes x's place.
+Tensor swiglu_backward(Context& ctx, const Tensor& x, const Tensor& dy);
+
+/// Turns the gradients of q and k after `transform` into those before it, in place. `heads` are as they were before.
+void transform_heads_backward(Context& ctx, const Heads& heads, const HeadTransform& transform, const Heads& gradients);
+
+/// Exact unmasked attention of heads that are not grouped, with what its backward pass needs. The result goes to
+/// `result` if that is given.
+Attended attention_keeping(Context& ctx, const Heads& heads, Attended result = {});
+
+/// Fills `gradients`, in memory linear in the rows. With P = softmax(q k^T / sqrt(head_dim)):
+///
+///   dv = P^T dy    dS = P * (dy v^T - rowsum(dy * out)) / sqrt(head_dim)    dq = dS k    dk = dS^T q
+void attention_backward(Context& ctx, const Heads& heads, const Attended& attended, const Tensor& dy,
+                        const Heads& gradients);
+
+}  // namespace halfbyte::ops
