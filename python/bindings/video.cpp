@@ -21,12 +21,6 @@ using namespace nb::literals;
 using Paths = std::map<std::string, std::string>;
 using Sink = std::function<void(Tensor)>;
 
-PipelineFiles files_of(const Paths& paths) {
-  PipelineFiles files;
-  for (const auto& [part, path] : paths) files[parse_part(part)] = path;
-  return files;
-}
-
 Json find(const std::string& model, const Paths& named, const std::vector<std::string>& needed,
           const Choices& choices) {
   std::vector<Part> parts;

@@ -39,6 +39,7 @@ class WorkBound {
       passing =
           std::max(passing, tables_of_step() + hidden(workload_.rows) + block(block_prefix(index), workload_.rows));
     }
+    if (workload_.training) passing = kept(*workload_.training) + std::max(passing, backward(*workload_.training));
     if (options_.device.is_gpu()) passing = std::max(passing, loading());
     if (workload_.refines_text) passing = std::max(passing, refining());
     return lasting() + passing + kSlackBytes;
@@ -118,6 +119,24 @@ class WorkBound {
     return largest * 7 / 4;
   }
 
+  int64_t kept(const Workload::Training& training) const {
+    const int64_t attention = wide(workload_.rows, config_.inner()) + 4 * workload_.rows * config_.heads;
+    return config_.blocks * (hidden(workload_.rows) + (training.keeps_attention ? attention : 0));
+  }
+
+  int64_t backward(const Workload::Training& training) const {
+    const int64_t rows = workload_.rows;
+    const int64_t inner = config_.inner();
+    const int64_t widest = std::max(2 * config_.ffn, 3 * inner);
+    // q and k twice, and v; then their gradients, that of attention's output, and dq in f32.
+    const int64_t heads = wide(rows, (training.keeps_attention ? 5 : 6) * inner);
+    const int64_t attention = heads + wide(rows, 4 * inner) + 4 * rows * (inner + 3 * config_.heads);
+    const int64_t mlp = (training.keeps_attention ? 0 : heads) + wide(rows, 4 * config_.ffn);
+    const int64_t weight = wide(widest, config_.hidden);
+    const int64_t scratch = options_.device.is_gpu() ? kGpuProductBytes : 12 * (rows + kHadamardGroup) * widest;
+    return tables_of_step() + 6 * hidden(rows) + std::max({attention, mlp, ends()}) + weight + scratch;
+  }
+
   int64_t refining() const {
     const int64_t rows = workload_.text_rows;
     int64_t largest = model_.layer_bytes("condition_proj") + 3 * wide(rows, config_.text_width) +
@@ -163,6 +182,16 @@ class WorkBound {
   Workload workload_;
 };
 
+/// The factors of a LoRA in training and their gradients. On the CPU, also what a GPU run would keep on the host.
+int64_t trained_bytes(const Model& model, const Workload& workload) {
+  if (!workload.training) return 0;
+  const Context& ctx = model.context();
+  const Config& config = model.config();
+  const int64_t values =
+      config.blocks * round_up(workload.training->rank, 8) * (4 * config.hidden + 4 * config.inner() + 3 * config.ffn);
+  return values * (element_bytes(ctx.dtype()) + (ctx.device().is_gpu() ? 4 : 20)) + kSlackBytes;
+}
+
 }  // namespace
 
 int64_t bytes_held(const Model& model) {
@@ -202,7 +231,7 @@ MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max
   const int64_t available = available_bytes(device, bytes_held(model) + leaving_bytes);
   MemoryPlan plan{.rows = workload.rows,
                   .blocks = store.size(),
-                  .adapter_bytes = model.fitting_bytes(),
+                  .adapter_bytes = model.fitting_bytes() + trained_bytes(model, workload),
                   .work_bytes = round_up(work.bytes(), kSlackBytes),
                   .runtime_bytes = device.is_gpu() ? kCudaBytes : work.host_bytes(),
                   .limit_bytes = max_bytes > 0 ? std::min(max_bytes, available) : available};

@@ -9,10 +9,17 @@ namespace halfbyte::jobs {
 namespace h3 = models::h3;
 
 struct Workload {
+  /// A backward pass, for a LoRA on every layer of every block.
+  struct Training {
+    int64_t rank;
+    bool keeps_attention;
+  };
+
   int64_t rows = 0;
   int64_t text_rows = 0;
   bool refines_text = false;
   int64_t steps = 1;
+  std::optional<Training> training{};
 };
 
 struct MemoryPlan {

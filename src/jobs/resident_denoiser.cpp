@@ -193,4 +193,14 @@ Tensor BlockCall::operator()(const Tensor& hidden, const nn::Probe& probe) const
   return is_here ? out : ctx.download(out);
 }
 
+Tensor BlockCall::forward_and_backward(const Tensor& hidden, const Tensor& dy,
+                                       const std::vector<h3::BlockGradients>& sums) const {
+  Context& ctx = resident_.ctx();
+  select_device(ctx);
+  const h3::Block block = resident_.model().block(index_);
+  const h3::KeptStages kept{hidden, h3::room_for_attention(ctx, resident_.model().config(), hidden.rows())};
+  block.forward_keeping(ctx, kept, inputs_);
+  return block.backward(ctx, kept, inputs_, dy, sums.at(index_));
+}
+
 }  // namespace halfbyte::jobs

@@ -72,6 +72,10 @@ class BlockCall {
   /// The block's output, queued on the context's stream, in the dtype and on the device of `hidden`, which is left as
   /// it is. Its stages are under "blocks.N".
   Tensor operator()(const Tensor& hidden, const nn::Probe& probe = {}) const;
+  /// A forward pass that keeps attention's results, then the backward pass of `dy`. Returns the gradient of `hidden`.
+  /// Both are on the device in the context's dtype. `sums` has an entry for each block of the model.
+  Tensor forward_and_backward(const Tensor& hidden, const Tensor& dy,
+                              const std::vector<h3::BlockGradients>& sums) const;
 
  private:
   ResidentDenoiser& resident_;

@@ -1,8 +1,11 @@
-// Cases of the family "h3". options.kind is "forward" for one model call, "sample" for a run from given noise, or
-// "capture" for one block on given hidden rows.
+// Cases of the family "h3". options.kind is "forward" for one model call, "sample" for a run from given noise,
+// "capture" for one block on given hidden rows, or "train_block" for steps of training on one.
+#include <set>
+
 #include "core/error.h"
 #include "jobs/sample.h"
 #include "jobs/trace.h"
+#include "jobs/train/block_trainer.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -57,18 +60,65 @@ h3::Latents forward(ResidentDenoiser& resident, const SampleJob& job, const nn::
   return h3::from_rows(denoiser.velocity(h3::to_rows(job.noise), 0, probe), size);
 }
 
+BlockProblem read_block_problem(const TraceCase& job) {
+  const Json& options = job.options();
+  const auto floats = [&](const std::string& name) { return host_floats(job.input(name), name); };
+  BlockProblem problem{options["block"].integer_or(0), floats("hidden"), floats("temb"), floats("adaln_rows"),
+                       floats("position_ids")};
+  for (const Json& target : options.at("targets").array())
+    problem.pairs.push_back({target.string(), floats(target.string() + ".a"), floats(target.string() + ".b")});
+  problem.scale = options.at("scale").number();
+  nn::AdamWSettings& adam = problem.optimizer;
+  adam.learning_rate = options.at("lr").number();
+  adam.eps = options["eps"].number_or(adam.eps);
+  if (const Json& betas = options["betas"]; !betas.is_null()) {
+    require(betas.array().size() == 2, betas.where(), " must be two numbers");
+    adam.beta1 = betas.array()[0].number();
+    adam.beta2 = betas.array()[1].number();
+  }
+  return problem;
+}
+
+std::map<std::string, Tensor> train_block(const TraceCase& job, h3::Model& model, const Progress& progress) {
+  const BlockProblem problem = read_block_problem(job);
+  BlockTrainer trainer(model, problem);
+  const h3::TrainedLora& lora = trainer.lora();
+  std::map<std::string, Tensor> stages;
+  const auto add_factors = [&](const std::string& prefix, const Tensor& all) {
+    for (size_t index = 0; index < problem.pairs.size(); ++index) {
+      stages[cat(prefix, problem.pairs[index].target, ".a")] = lora.factors(all, index).down.clone();
+      stages[cat(prefix, problem.pairs[index].target, ".b")] = lora.factors(all, index).up.clone();
+    }
+  };
+  const int64_t steps = job.options().at("steps").integer();
+  for (int64_t step = 0; step < steps; ++step) {
+    const std::string prefix = cat("step.", step, ".");
+    const BlockTrainer::Result result = trainer.differentiate();
+    stages[prefix + "out"] = result.out;
+    stages[prefix + "loss"] = Tensor::from(std::vector{static_cast<float>(result.loss)});
+    stages[prefix + "grad.hidden"] = result.d_hidden;
+    add_factors(prefix + "grad.", lora.gradients());
+    trainer.update();
+    add_factors(prefix, lora.values());
+    if (progress) progress(step + 1, steps);
+  }
+  return stages;
+}
+
 }  // namespace
 
 Trace trace_h3(const TraceCase& job, const Progress& progress) {
   const Json& kind = job.description.at("options").at("kind");
-  require(kind.string() == "forward" || kind.string() == "sample" || kind.string() == "capture", kind.where(), " is '",
-          kind.string(), "': expected one of forward, sample, capture");
+  require(std::set<std::string>{"forward", "sample", "capture", "train_block"}.contains(kind.string()), kind.where(),
+          " is '", kind.string(), "': expected one of forward, sample, capture, train_block");
   ResidentDenoiser resident(job.open_model(), job.choices);
   load_loras(job, resident);
   nn::Recorder recorder(job.order);
   const nn::Probe probe(recorder);
   Trace trace;
-  if (kind.string() == "capture") {
+  if (kind.string() == "train_block") {
+    trace.stages = train_block(job, resident.model(), progress);
+  } else if (kind.string() == "capture") {
     const BlockCall block(resident, job.options()["block"].integer_or(0), job.input("position_ids"),
                           job.input("timesteps"), job.input("segments"));
     block(host_floats(job.input("hidden"), "hidden"), probe);

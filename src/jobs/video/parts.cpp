@@ -222,6 +222,12 @@ Part parse_part(std::string_view text) {
                       {Part::denoiser, Part::text_encoder, Part::video_vae, Part::audio_vae, Part::tokenizer});
 }
 
+PipelineFiles files_of(const std::map<std::string, std::string>& paths) {
+  PipelineFiles files;
+  for (const auto& [part, path] : paths) files[parse_part(part)] = path;
+  return files;
+}
+
 bool is_pipeline_folder(const std::string& path) {
   const fs::path folder(path);
   return has_any(folder, kIndexes) || is_folder(folder / "FL2VA") || has_any(folder / "models", kComfyFolders) ||

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,6 +29,9 @@ struct PipelineFiles {
   std::string& operator[](Part part) { return paths.at(static_cast<size_t>(part)); }
   const std::string& operator[](Part part) const { return paths.at(static_cast<size_t>(part)); }
 };
+
+/// From paths under the names of their parts.
+PipelineFiles files_of(const std::map<std::string, std::string>& paths);
 
 /// True for a folder that holds several models rather than the weights of one.
 bool is_pipeline_folder(const std::string& path);

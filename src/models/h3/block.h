@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+
+#include "kernels/backward.h"
 #include "models/h3/config.h"
 #include "nn/linear.h"
 #include "nn/probe.h"
@@ -39,6 +42,17 @@ struct BlockInputs {
   AttentionMode attention = AttentionMode::exact;
 };
 
+/// All that a block's backward pass reads of its forward pass. It computes the rest again.
+struct KeptStages {
+  Tensor x;
+  Attended attended{};  ///< may be absent, at the price of attending again
+};
+
+Attended room_for_attention(Context& ctx, const Config& config, int64_t rows);
+
+/// Where the gradients of a block's branches are summed, in the order in which its layers run.
+using BlockGradients = std::array<nn::BranchGradient, 4>;
+
 /// One transformer block. It shares its weights, so it is cheap to make.
 class Block {
  public:
@@ -49,8 +63,35 @@ class Block {
   Tensor forward(Context& ctx, const Tensor& x, const BlockInputs& inputs, const nn::Probe& probe,
                  const Tensor& out = {}) const;
 
+  /// The output for `kept.x`, with exact attention, whose results go to `kept.attended` if that is there.
+  Tensor forward_keeping(Context& ctx, const KeptStages& kept, const BlockInputs& inputs, const Tensor& out = {}) const;
+  /// The gradient of `kept.x`, given that of the output.
+  Tensor backward(Context& ctx, const KeptStages& kept, const BlockInputs& inputs, const Tensor& dy,
+                  const BlockGradients& gradients) const;
+
  private:
-  Tensor attend(Context& ctx, const RowSource& norm1, const BlockInputs& inputs, const nn::Probe& probe) const;
+  /// q, k and v before the norm and RoPE, and after.
+  struct Projected {
+    Heads raw;
+    Heads turned;
+  };
+
+  RowSource norm1(const Tensor& x, const BlockInputs& inputs) const;
+  RowSource norm2(const Tensor& post_attention, const BlockInputs& inputs) const;
+  Heads bands_of(const Tensor& qkv) const;
+  HeadTransform head_transform(const BlockInputs& inputs) const;
+  Tensor attend(Context& ctx, const RowSource& normed, const BlockInputs& inputs, const nn::Probe& probe) const;
+  /// All that follows attention itself.
+  Tensor finish(Context& ctx, const Tensor& x, Tensor mixed, const BlockInputs& inputs, const nn::Probe& probe,
+                const Tensor& out) const;
+
+  Projected project(Context& ctx, const Tensor& x, const BlockInputs& inputs) const;
+  /// The gradient of "post_attention".
+  Tensor mlp_backward(Context& ctx, const Tensor& post_attention, const BlockInputs& inputs, const Tensor& dy,
+                      const BlockGradients& gradients) const;
+  /// The gradient of "qkv".
+  Tensor attend_backward(Context& ctx, const Projected& heads, const Attended& attended, const BlockInputs& inputs,
+                         const Tensor& d_mixed) const;
 
   Config config_;
   BlockLayers layers_;

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "nn/pacer.h"
+#include "ops/backward.h"
 #include "ops/elementwise.h"
 #include "ops/prepare.h"
 
@@ -15,6 +16,28 @@ namespace {
 Tensor upload_rotation(const Model& model, const Tensor& positions) {
   Context& ctx = model.context();
   return ctx.upload(rope_rotation(positions, model.reader().rope_frequencies(), ctx.threads()));
+}
+
+BlockInputs inputs_at(const Model& model, int64_t index, const TimeFeatures& time, const Tensor& positions,
+                      const std::vector<int32_t>& adaln_rows) {
+  Context& ctx = model.context();
+  return {block_adaln(model, index, time), ctx.upload(Tensor::from(adaln_rows)), upload_rotation(model, positions),
+          ctx.options().attention};
+}
+
+/// Calls `visit(begin, end)` for the runs of at most `kChunkRows` that make up `rows`.
+template <class Visit>
+void for_each_chunk(int64_t rows, const Visit& visit) {
+  for (int64_t begin = 0; begin < rows; begin += kChunkRows) visit(begin, std::min(begin + kChunkRows, rows));
+}
+
+/// Calls `visit(is_video, its first row, its number of rows)` for the target audio and the target video.
+template <class Visit>
+void for_each_target(const Packing& packing, const Visit& visit) {
+  for (const Segment& segment : packing.segments()) {
+    if (segment.role == Role::video || segment.role == Role::audio)
+      visit(segment.role == Role::video, segment.begin, segment.end - segment.begin);
+  }
 }
 
 }  // namespace
@@ -32,8 +55,36 @@ void check_prompt(const Prompt& prompt, const Config& config) {
   }
 }
 
+std::vector<Tensor> refine_texts(const Model& model, const std::vector<Tensor>& texts, const Poll& poll) {
+  Context& ctx = model.context();
+  const Config& config = model.config();
+  const auto uploaded = [&](const Tensor& text) { return ctx.upload(text.to(ctx.dtype())); };
+  std::vector<Tensor> refined;
+  std::vector<size_t> raw;
+  for (const Tensor& text : texts) {
+    if (text.cols() == config.text_width) raw.push_back(refined.size());
+    refined.push_back(text.cols() != config.text_width ? uploaded(text)
+                                                       : ctx.empty({text.rows(), config.hidden}, ctx.dtype()));
+  }
+  if (raw.empty()) return refined;
+  {
+    const nn::Linear projection = model.layer("condition_proj");
+    for (const size_t i : raw) projection(ctx, RowSource::plain(uploaded(texts[i])), refined[i]);
+  }
+  for (int64_t index = 0; index < config.refiner_blocks; ++index) {
+    const Block block = model.refiner_block(index);
+    for (const size_t i : raw) block.forward(ctx, refined[i], {}, {}, refined[i]);
+    if (poll) poll();
+  }
+  const Tensor gain = model.gain("token_refiner.final_norm");
+  for (const size_t i : raw)
+    ctx.copy(ops::materialize(ctx, RowSource::norm(refined[i], gain, config.final_norm_eps)), refined[i]);
+  return refined;
+}
+
 // All that stays for the run is taken from the arena before anything that does not, so that the rest is one piece.
-Denoiser::Denoiser(Model& model, const Prompt& prompt, const LatentSize& target, std::vector<Sigmas> calls, Poll poll)
+Denoiser::Denoiser(Model& model, const Prompt& prompt, const LatentSize& target, std::vector<Sigmas> calls, Poll poll,
+                   AdalnTables tables)
     : model_(model),
       ctx_(model.context()),
       poll_(std::move(poll)),
@@ -43,25 +94,12 @@ Denoiser::Denoiser(Model& model, const Prompt& prompt, const LatentSize& target,
       text_(ctx_.empty({prompt.text.rows(), model.config().hidden}, ctx_.dtype())),
       video_{model.layer("video_patch_proj"), model.layer("final_layer.video_out")},
       audio_{model.layer("audio_patch_proj"), model.layer("final_layer.audio_out")},
-      final_gain_(model.gain("final_layer.norm")) {
+      final_gain_(model.gain("final_layer.norm")),
+      tables_(std::move(tables)) {
   for (const Condition& condition : prompt.conditions) conditions_.push_back(to_rows(condition.latents));
-  refine_text(prompt.text.to(ctx_.dtype()));
-  make_tables(0);
-}
-
-void Denoiser::refine_text(const Tensor& text) {
-  const Config& config = model_.config();
-  if (text.cols() != config.text_width) {
-    ctx_.copy(text, text_);
-    return;
-  }
-  model_.layer("condition_proj")(ctx_, RowSource::plain(ctx_.upload(text)), text_);
-  for (int64_t index = 0; index < config.refiner_blocks; ++index) {
-    model_.refiner_block(index).forward(ctx_, text_, {}, {}, text_);
-    if (poll_) poll_();
-  }
-  const Tensor gain = model_.gain("token_refiner.final_norm");
-  ctx_.copy(ops::materialize(ctx_, RowSource::norm(text_, gain, config.final_norm_eps)), text_);
+  ctx_.copy(prompt.is_text_refined ? prompt.text.to(ctx_.dtype()) : refine_texts(model, {prompt.text}, poll_)[0],
+            text_);
+  if (!tables_.has(packing_.timesteps(calls_.at(0)))) make_tables(0);
 }
 
 void Denoiser::make_tables(int64_t first_step) {
@@ -84,71 +122,131 @@ void Denoiser::embed(const LatentRows& noisy, const Tensor& hidden) const {
     const bool is_target = segment.role == Role::video || segment.role == Role::audio;
     const LatentRows& source = is_target ? noisy : conditions_[segment.condition];
     const Tensor rows = ctx_.upload(is_video ? source.video : source.audio);
-    for (int64_t begin = 0; begin < rows.rows(); begin += kChunkRows) {
-      const int64_t end = std::min(begin + kChunkRows, rows.rows());
+    for_each_chunk(rows.rows(), [&](int64_t begin, int64_t end) {
       const Tensor projected = (is_video ? video_ : audio_).in(ctx_, RowSource::plain(rows.slice_rows(begin, end)));
       ctx_.copy(ops::cast(ctx_, projected, hidden.dtype()), target.slice_rows(begin, end));
-    }
+    });
   }
 }
 
-Tensor Denoiser::run_blocks(Tensor x, const AdalnTables::Step& tables, const Tensor& adaln_rows,
-                            const nn::Probe& probe) {
-  const Tensor out = x;
-  x = probe(ctx_, "hidden", x);
+LatentRows Denoiser::embed_backward(const Tensor& d_hidden) const {
+  LatentRows result;
+  for_each_target(packing_, [&](bool is_video, int64_t first, int64_t rows) {
+    const nn::Linear& layer = (is_video ? video_ : audio_).in;
+    const Tensor out = ctx_.empty({rows, layer.inputs()}, DType::f32);
+    for_each_chunk(rows, [&](int64_t begin, int64_t end) {
+      const Tensor wide = ops::cast(ctx_, d_hidden.slice_rows(first + begin, first + end), DType::f32);
+      ctx_.copy(layer.backward(ctx_, wide), out.slice_rows(begin, end));
+    });
+    (is_video ? result.video : result.audio) = ctx_.download(out);
+  });
+  return result;
+}
+
+Denoiser::Pass Denoiser::begin_pass(int64_t step) {
+  Pass pass{packing_.times(calls_.at(step))};
+  if (!tables_.has(pass.times.timesteps)) make_tables(step);
+  pass.tables = tables_.upload(ctx_, pass.times.timesteps);
+  pass.adaln_rows = ctx_.upload(Tensor::from(pass.times.adaln_rows));
+  return pass;
+}
+
+BlockInputs Denoiser::inputs_of(const Pass& pass, int64_t index) const {
+  return {pass.tables.of_block(index), pass.adaln_rows, rotation_, ctx_.options().attention};
+}
+
+void Denoiser::for_each_block(bool is_reversed, const std::function<void(const Block&, int64_t)>& run) {
   const int64_t blocks = model_.config().blocks;
   nn::Pacer pacer(ctx_);
-  for (int64_t index = 0; index < blocks; ++index) {
-    const BlockInputs inputs{tables.of_block(index), adaln_rows, rotation_, ctx_.options().attention};
-    x = model_.block(index, (index + 1) % blocks).forward(ctx_, x, inputs, probe.scope("blocks", index), out);
+  for (int64_t turn = 0; turn < blocks; ++turn) {
+    const int64_t index = is_reversed ? blocks - 1 - turn : turn;
+    run(model_.block(index, is_reversed ? index - 1 : (index + 1) % blocks), index);
     pacer.end_block();
     if (poll_) poll_();
   }
-  return x;
 }
 
-Tensor Denoiser::head(const nn::Linear& layer, const Tensor& x, const Tensor& shift_and_scale) const {
-  const int64_t hidden = x.cols();
-  Tensor out = ctx_.empty({x.rows(), layer.outputs()}, DType::f32);
-  const Tensor zeros = ctx_.empty({std::min(kChunkRows, x.rows())}, DType::i32);
-  ctx_.fill_zero(zeros);
-  for (int64_t begin = 0; begin < x.rows(); begin += kChunkRows) {
-    const int64_t end = std::min(begin + kChunkRows, x.rows());
-    const Modulation modulation{.scale = shift_and_scale.slice_cols(hidden, 2 * hidden),
-                                .shift = shift_and_scale.slice_cols(0, hidden),
-                                .table_rows = zeros.slice_rows(0, end - begin)};
-    const Tensor wide = ops::cast(ctx_, x.slice_rows(begin, end), DType::f32);
-    layer(ctx_, RowSource::norm(wide, final_gain_, model_.config().final_norm_eps, modulation),
-          out.slice_rows(begin, end));
-  }
-  return ctx_.download(out);
+RowSource Denoiser::final_norm(const Pass& pass, int64_t begin, int64_t end) const {
+  const int64_t hidden = pass.last.cols();
+  const int64_t timestep = pass.times.adaln_rows[begin] / kTags;
+  const Tensor shift_and_scale = pass.tables.final.slice_rows(timestep, timestep + 1);
+  const Modulation modulation{.scale = shift_and_scale.slice_cols(hidden, 2 * hidden),
+                              .shift = shift_and_scale.slice_cols(0, hidden),
+                              .table_rows = ctx_.empty({end - begin}, DType::i32)};
+  ctx_.fill_zero(modulation.table_rows);
+  const Tensor wide = ops::cast(ctx_, pass.last.slice_rows(begin, end), DType::f32);
+  return RowSource::norm(wide, final_gain_, model_.config().final_norm_eps, modulation);
+}
+
+LatentRows Denoiser::heads(const Pass& pass) const {
+  LatentRows result;
+  for_each_target(packing_, [&](bool is_video, int64_t first, int64_t rows) {
+    const nn::Linear& layer = (is_video ? video_ : audio_).out;
+    const Tensor out = ctx_.empty({rows, layer.outputs()}, DType::f32);
+    for_each_chunk(rows, [&](int64_t begin, int64_t end) {
+      layer(ctx_, final_norm(pass, first + begin, first + end), out.slice_rows(begin, end));
+    });
+    (is_video ? result.video : result.audio) = ctx_.download(out);
+  });
+  return result;
+}
+
+Tensor Denoiser::heads_backward(const Pass& pass, const LatentRows& d_velocity) const {
+  Tensor dx = ctx_.empty(pass.last.shape(), pass.last.dtype());
+  ctx_.fill_zero(dx);
+  for_each_target(packing_, [&](bool is_video, int64_t first, int64_t rows) {
+    const Tensor dy = ctx_.upload(is_video ? d_velocity.video : d_velocity.audio);
+    for_each_chunk(rows, [&](int64_t begin, int64_t end) {
+      const Tensor d_normed = (is_video ? video_ : audio_).out.backward(ctx_, dy.slice_rows(begin, end));
+      const Tensor wide = ops::norm_backward(ctx_, final_norm(pass, first + begin, first + end), d_normed);
+      ctx_.copy(ops::cast(ctx_, wide, dx.dtype()), dx.slice_rows(first + begin, first + end));
+    });
+  });
+  return dx;
 }
 
 LatentRows Denoiser::velocity(const LatentRows& noisy, int64_t step, const nn::Probe& probe) {
-  const RowTimes times = packing_.times(calls_.at(step));
-  if (!tables_.has(times.timesteps)) make_tables(step);
-  const Tensor host_adaln_rows = Tensor::from(times.adaln_rows);
+  Pass pass = begin_pass(step);
   if (probe.is_on()) {
     probe(ctx_, "position_ids", packing_.positions());
-    probe(ctx_, "timesteps", Tensor::from(times.timesteps));
-    probe(ctx_, "adaln_rows", host_adaln_rows);
+    probe(ctx_, "timesteps", Tensor::from(pass.times.timesteps));
+    probe(ctx_, "adaln_rows", Tensor::from(pass.times.adaln_rows));
   }
-  const AdalnTables::Step tables = tables_.upload(ctx_, times.timesteps);
-  const Tensor adaln_rows = ctx_.upload(host_adaln_rows);
   const Tensor hidden = ctx_.empty({packing_.rows(), model_.config().hidden}, ctx_.dtype());
   embed(noisy, hidden);
-  const Tensor x = run_blocks(hidden, tables, adaln_rows, probe);
+  pass.last = probe(ctx_, "hidden", hidden);
+  for_each_block(/*is_reversed=*/false, [&](const Block& block, int64_t index) {
+    pass.last = block.forward(ctx_, pass.last, inputs_of(pass, index), probe.scope("blocks", index), hidden);
+  });
+  return heads(pass);
+}
 
-  LatentRows result;
-  for (const Segment& segment : packing_.segments()) {
-    if (segment.role != Role::video && segment.role != Role::audio) continue;
-    const bool is_video = segment.role == Role::video;
-    const int64_t timestep = times.adaln_rows[segment.begin] / kTags;
-    (is_video ? result.video : result.audio) =
-        head((is_video ? video_ : audio_).out, x.slice_rows(segment.begin, segment.end),
-             tables.final.slice_rows(timestep, timestep + 1));
+Denoiser::Pass Denoiser::forward_keeping(const LatentRows& noisy, int64_t step, bool keeps_attention) {
+  const Config& config = model_.config();
+  const int64_t rows = packing_.rows();
+  Pass pass = begin_pass(step);
+  for (int64_t index = 0; index < config.blocks; ++index) {
+    pass.blocks.push_back({ctx_.empty({rows, config.hidden}, ctx_.dtype()),
+                           keeps_attention ? room_for_attention(ctx_, config, rows) : Attended{}});
   }
-  return result;
+  pass.last = ctx_.empty({rows, config.hidden}, ctx_.dtype());
+  embed(noisy, pass.blocks.at(0).x);
+  for_each_block(/*is_reversed=*/false, [&](const Block& block, int64_t index) {
+    const Tensor& out = index + 1 < config.blocks ? pass.blocks[index + 1].x : pass.last;
+    block.forward_keeping(ctx_, pass.blocks[index], inputs_of(pass, index), out);
+  });
+  pass.velocity = heads(pass);
+  return pass;
+}
+
+LatentRows Denoiser::backward(const Pass& pass, const LatentRows& d_velocity,
+                              const std::vector<BlockGradients>& gradients) {
+  const Tensor dx = heads_backward(pass, d_velocity);
+  for_each_block(/*is_reversed=*/true, [&](const Block& block, int64_t index) {
+    // Copied back, so that no block's result is left in the middle of the arena.
+    ctx_.copy(block.backward(ctx_, pass.blocks[index], inputs_of(pass, index), dx, gradients.at(index)), dx);
+  });
+  return embed_backward(dx);
 }
 
 void check_block_inputs(const Tensor& positions, const RowTimes& times) {
@@ -165,9 +263,19 @@ void check_block_inputs(const Tensor& positions, const RowTimes& times) {
 
 BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times) {
   check_block_inputs(positions, times);
+  return inputs_at(model, index, time_features(model, times.timesteps), positions, times.adaln_rows);
+}
+
+BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const Tensor& time_embedding,
+                         const std::vector<int32_t>& adaln_rows) {
   Context& ctx = model.context();
-  return {block_adaln(model, index, time_features(model, times.timesteps)), ctx.upload(Tensor::from(times.adaln_rows)),
-          upload_rotation(model, positions), ctx.options().attention};
+  require(time_embedding.rank() == 2 && time_embedding.cols() == model.config().time_width, "the time embedding is ",
+          time_embedding.shape(), ", but AdaLN takes rows of ", model.config().time_width);
+  const std::vector<float> unknown_times(time_embedding.rows());
+  check_block_inputs(positions, {unknown_times, adaln_rows});
+  const Tensor embedding = ctx.upload(time_embedding);
+  const TimeFeatures time{unknown_times, model.config().is_pruned() ? embedding : ops::silu(ctx, embedding)};
+  return inputs_at(model, index, time, positions, adaln_rows);
 }
 
 }  // namespace halfbyte::models::h3

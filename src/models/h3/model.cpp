@@ -47,8 +47,7 @@ void Model::set_adapters(std::vector<ActiveAdapter> adapters) {
     require(std::isfinite(active.strength), "a LoRA's strength must be finite");
   ctx_.synchronize();
   adapters_ = std::move(adapters);
-  fittings_.assign(fittings_.size(), std::nullopt);
-  fitting_bytes_held_ = 0;
+  drop_branches();
 }
 
 Updates Model::updates(std::string_view module) const {
@@ -115,7 +114,7 @@ std::unique_ptr<nn::Weights> Model::load_block(int64_t index) {
   return layers;
 }
 
-const BlockFittings& Model::fittings(int64_t index) {
+BlockFittings& Model::fittings(int64_t index) {
   std::optional<BlockFittings>& kept = fittings_[index];
   if (kept) return *kept;
   BlockFittings made = read_fittings(block_prefix(index));
@@ -144,6 +143,16 @@ Block Model::block(int64_t index, int64_t next) {
           config().blocks - 1);
   const BlockFittings& rest = fittings(index);
   return {config(), dynamic_cast<const BlockLayers&>(store_.borrow(index, next)), rest};
+}
+
+void Model::set_branch(int64_t index, size_t layer, const nn::Branch& branch) {
+  BlockFittings& rest = fittings(index);
+  *std::array{&rest.qkv, &rest.out_proj, &rest.fc1, &rest.fc2}.at(layer) = branch;
+}
+
+void Model::drop_branches() {
+  std::fill(fittings_.begin(), fittings_.end(), std::nullopt);
+  fitting_bytes_held_ = 0;
 }
 
 Block Model::refiner_block(int64_t index) const {

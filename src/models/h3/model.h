@@ -45,6 +45,11 @@ class Model {
   /// Good for work queued before the next call. `next` is the block that will be asked for then, if that is known.
   Block block(int64_t index, int64_t next = -1);
 
+  /// Runs one of `kBlockLayers` with `branch`, which is on the device and may change, in place of the adapters' own.
+  void set_branch(int64_t index, size_t layer, const nn::Branch& branch);
+  /// Undoes `set_branch`.
+  void drop_branches();
+
   /// These are in the arena.
   Block refiner_block(int64_t index) const;
   nn::Linear layer(std::string_view name) const;
@@ -60,7 +65,7 @@ class Model {
   BlockLayers read_layers(const std::string& prefix) const;
   BlockFittings read_fittings(const std::string& prefix) const;
   std::unique_ptr<nn::Weights> load_block(int64_t index);
-  const BlockFittings& fittings(int64_t index);
+  BlockFittings& fittings(int64_t index);
 
   Context& ctx_;
   Reader reader_;

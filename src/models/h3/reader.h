@@ -21,6 +21,8 @@ class Reader {
   /// Throws for a name that no H3 model of these sizes has.
   const Module& module(std::string_view name) const;
 
+  /// The checkpoint's names for `module`, without ".weight".
+  std::vector<std::string> stored_names(const Module& module) const;
   bool has(const Module& module) const;
   /// Throws, naming what is missing, unless the checkpoint holds a whole denoiser.
   void require_whole() const;
@@ -41,7 +43,6 @@ class Reader {
   Tensor dense(std::string_view name, ThreadPool& threads) const;
 
  private:
-  std::vector<std::string> stored_names(const Module& module) const;
   void check_shapes(const Module& module) const;
   void refuse_strangers() const;
 

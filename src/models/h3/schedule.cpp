@@ -25,6 +25,8 @@ Schedule parse_schedule(std::string_view text) {
   return parse_choice("schedule", text, {Schedule::linspace, Schedule::simple});
 }
 
+Sigmas shifted(double level, const Shifts& shifts) { return {shift(level, shifts.video), shift(level, shifts.audio)}; }
+
 std::vector<Sigmas> make_schedule(Schedule schedule, int64_t steps, const Shifts& shifts) {
   require(steps >= 1 && steps <= kLevels, "the number of steps must be from 1 to ", kLevels, ", not ", steps);
   check_shifts(shifts);
@@ -34,7 +36,7 @@ std::vector<Sigmas> make_schedule(Schedule schedule, int64_t steps, const Shifts
     const auto i = static_cast<double>(step);
     const double base =
         schedule == Schedule::linspace ? 1 - i / count : (kLevels - std::floor(i * (kLevels / count))) / kLevels;
-    levels.push_back({shift(base, shifts.video), shift(base, shifts.audio)});
+    levels.push_back(shifted(base, shifts));
   }
   levels.push_back({0, 0});
   return levels;

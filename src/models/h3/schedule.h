@@ -27,6 +27,9 @@ struct Sigmas {
 /// The levels of `steps` model calls, and a last one of 0.
 std::vector<Sigmas> make_schedule(Schedule schedule, int64_t steps, const Shifts& shifts);
 
+/// The moment at which both sigmas would be `level` without the shifts.
+Sigmas shifted(double level, const Shifts& shifts);
+
 /// The moment at which the video's sigma is `video`.
 Sigmas sigmas_at(double video, const Shifts& shifts);
 

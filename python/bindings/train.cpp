@@ -1,0 +1,144 @@
+// Training, and single blocks with their backward pass for the benchmarks.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "jobs/families.h"
+#include "jobs/train/encoding.h"
+#include "jobs/train/outputs.h"
+#include "jobs/train/probe.h"
+#include "jobs/train/state.h"
+#include "jobs/train/trainer.h"
+
+namespace halfbyte::python {
+namespace {
+
+using namespace jobs;
+using namespace nb::literals;
+
+h3::Poll polling(const Progress& progress) {
+  return [&progress] { progress(0, 0); };
+}
+
+/// The settings of a new run in `folder`, or of the one there, and whether it `resumes`.
+Json begin_run(const std::string& folder, const Json& given, bool resumes) {
+  const TrainOutputs outputs(folder);
+  const bool goes_on = resumes && outputs.has_state();
+  if (!goes_on) outputs.require_fresh();
+  const TrainState state = goes_on ? read_train_state(outputs.state()) : TrainState{};
+  return Json::Object{{"settings", complete_settings(given, state.settings)}, {"resumes", goes_on}};
+}
+
+/// One draw with its loss and gradients, for comparing with another framework's.
+std::map<std::string, Tensor> examine(Trainer& self, int64_t number) {
+  const Draw draw = self.draw(number);
+  const NoisedClip clip = self.noised(draw);
+  self.lora().send_values();
+  const auto [loss, d_noisy] = self.differentiate(number, 1);
+  self.lora().collect_gradients();
+  const auto scalar = [](double value) { return Tensor::from(std::vector{static_cast<float>(value)}); };
+  return {{"level", scalar(draw.level)},           {"loss", scalar(loss.video + loss.audio)},
+          {"noisy.video", clip.noisy.video},       {"noisy.audio", clip.noisy.audio},
+          {"velocity.video", clip.velocity.video}, {"velocity.audio", clip.velocity.audio},
+          {"gradient.video", d_noisy.video},       {"gradient.audio", d_noisy.audio}};
+}
+
+void define_lora(nb::module_& module) {
+  using h3::TrainedLora;
+  nb::class_<TrainedLora>(module, "TrainedLora")
+      .def(
+          "__init__",
+          [](TrainedLora* self, ResidentDenoiser& resident, int64_t block, int64_t rank, double alpha) {
+            h3::Model& model = resident.model();
+            new (self) TrainedLora(model, h3::whole_layers(model.reader(), block, block + 1), rank, alpha);
+          },
+          nb::keep_alive<1, 2>())
+      .def_prop_ro("values", [](TrainedLora& self) { return self.split(self.values()); })
+      .def_prop_ro("gradients", [](TrainedLora& self) { return self.split(self.gradients()); })
+      .def("send_values", &TrainedLora::send_values)
+      .def("collect_gradients", &TrainedLora::collect_gradients)
+      .def("forward_and_backward",
+           [](TrainedLora& self, const BlockCall& block, const Tensor& hidden, const Tensor& dy) {
+             return block.forward_and_backward(hidden, dy, self.sums());
+           });
+}
+
+using Paths = std::map<std::string, std::string>;
+
+void define_encoding(nb::module_& module) {
+  nb::class_<ClipEncoder>(module, "ClipEncoder")
+      .def("__init__", [](ClipEncoder* self, const Paths& paths,
+                          ResidentDenoiser& denoiser) { new (self) ClipEncoder(files_of(paths), denoiser); })
+      .def_prop_ro("sample_rate", &ClipEncoder::sample_rate)
+      .def("encode", &ClipEncoder::encode, "frames"_a, "sound"_a.none(), "path"_a, "progress"_a.none(), ReleaseGil());
+  module.def("encode_captions",
+             [](const Paths& paths, ResidentDenoiser& denoiser, const std::string& cache,
+                const std::vector<std::string>& captions, const Tokenize& tokenize, const Progress& progress) {
+               return encode_captions(files_of(paths), denoiser, cache, captions, tokenize, progress);
+             });
+  module.def(
+      "read_train_example",
+      [](const std::string& name, const std::string& path, const Tensor& text, bool is_held_out) {
+        const Example stored = read_example(path);
+        return Example{name, stored.latents, stored.has_sound, text, is_held_out};
+      },
+      "name"_a, "path"_a, "text"_a.none(), "is_held_out"_a);
+}
+
+void define_trainer(nb::module_& module) {
+  nb::class_<Example>(module, "TrainExample")
+      .def("__init__",
+           [](Example* self, const std::string& name, const Tensor& video, const Tensor& audio, bool has_sound,
+              const Tensor& text, bool is_held_out) {
+             new (self) Example{name, {video, audio}, has_sound, text, is_held_out};
+           })
+      .def_ro("has_sound", &Example::has_sound);
+  nb::class_<Trainer>(module, "Trainer")
+      .def(
+          "__init__",
+          [](Trainer* self, ResidentDenoiser& resident, const Json& settings, const std::vector<Example>& examples,
+             const Tensor& blank_text, int64_t rank, int64_t ranks, const std::function<void(Tensor)>& add_up,
+             const Progress& progress) {
+            new (self) Trainer(resident, settings, examples, blank_text, {rank, ranks, add_up}, polling(progress));
+          },
+          "model"_a, "settings"_a, "examples"_a, "blank_text"_a, "rank"_a = 0, "ranks"_a = 1,
+          "add_up"_a.none() = nb::none(), "progress"_a.none() = nb::none(), nb::keep_alive<1, 2>(), ReleaseGil())
+      .def("describe", &Trainer::describe)
+      .def_prop_ro("steps_done", &Trainer::steps_done)
+      .def_prop_ro("lora", &Trainer::lora, nb::rv_policy::reference_internal)
+      .def(
+          "step", [](Trainer& self, const Progress& progress) { return self.step(polling(progress)); },
+          "progress"_a.none() = nb::none(), ReleaseGil())
+      .def(
+          "validate", [](Trainer& self, const Progress& progress) { return self.validate(polling(progress)); },
+          "progress"_a.none() = nb::none(), ReleaseGil())
+      .def("save", &Trainer::save, ReleaseGil())
+      .def("resume", &Trainer::resume, ReleaseGil())
+      .def("examine", &examine);
+}
+
+const Bindings kTrain([](nb::module_& module) {
+  define_lora(module);
+  define_trainer(module);
+  define_encoding(module);
+  module.def("require_trainable", [](ResidentDenoiser& resident) {
+    resident.model().reader().require_whole();
+    h3::require_trainable(resident.model());
+  });
+  module.def("for_training", &for_training);
+  module.def("usual_train_settings", [] { return complete_settings({}); });
+  module.def("begin_train_run", &begin_run);
+  module.def(
+      "probe_training",
+      [](const std::string& model, const Choices& choices, const std::string& output, std::optional<int64_t> block,
+         uint64_t seed, const Progress& progress) {
+        return probe_training(open_checkpoint(model, choices, io::Shards::some), choices, {output, block, seed},
+                              progress);
+      },
+      "model"_a, "choices"_a, "output"_a, "block"_a.none(), "seed"_a, "progress"_a.none(), ReleaseGil());
+});
+
+}  // namespace
+}  // namespace halfbyte::python

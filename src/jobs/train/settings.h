@@ -1,0 +1,33 @@
+#pragma once
+
+#include "core/json.h"
+#include "jobs/run.h"
+#include "models/h3/schedule.h"
+#include "nn/adamw.h"
+
+namespace halfbyte::jobs {
+
+/// `choices`, with activations left unquantised unless the user asked otherwise.
+Choices for_training(Choices choices);
+
+/// Checks `given`, an object of the `train` command's flags under their own names, and fills in the rest: from `saved`
+/// when a run is resumed, and otherwise with the defaults. Throws if `given` contradicts `saved` in anything that
+/// would change the result of a step.
+Json complete_settings(const Json& given, const Json& saved = {});
+
+/// What a step reads of complete settings.
+struct TrainSettings {
+  explicit TrainSettings(const Json& complete);
+
+  int64_t rank;
+  double alpha;
+  int64_t accumulate;
+  uint64_t seed;
+  double guidance;
+  double guidance_from;
+  double audio_weight;
+  models::h3::Shifts shifts;
+  nn::AdamWSettings optimizer;
+};
+
+}  // namespace halfbyte::jobs

@@ -1,0 +1,293 @@
+#include "jobs/train/trainer.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "core/error.h"
+#include "jobs/measure.h"
+#include "jobs/train/outputs.h"
+#include "jobs/train/state.h"
+#include "nn/loss.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+/// AdaLN's layers are read once for this many draws.
+constexpr int64_t kWindowDraws = 16;
+constexpr int64_t kFewestValidationDraws = 8;
+/// With fewer rows, attending again adds under a twentieth to a step, and keeping the results would add gigabytes.
+constexpr int64_t kFewestRowsToKeepAttention = 8192;
+/// The refiner's weights are read once for this many rows of text.
+constexpr int64_t kRefinedRows = 4096;
+
+std::vector<Example> checked(std::vector<Example> examples, const h3::Model& model) {
+  model.reader().require_whole();
+  for (Example& example : examples) {
+    example.latents = {example.latents.video.to(DType::f32), example.latents.audio.to(DType::f32)};
+    h3::check_latents(example.latents, model.config(), example.name);
+    try {
+      h3::check_prompt({example.text, std::vector(example.text.rows(), h3::Tag::text)}, model.config());
+    } catch (const Error& error) {
+      fail(example.name, ": ", error.what());
+    }
+  }
+  return examples;
+}
+
+std::vector<size_t> indices_of(const std::vector<Example>& examples, bool held_out) {
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < examples.size(); ++index) {
+    if (examples[index].is_held_out == held_out) indices.push_back(index);
+  }
+  require(held_out || !indices.empty(), "there is nothing to train on");
+  return indices;
+}
+
+/// Keeps attention's results where that pays and fits, and loads the model.
+MemoryPlan place_model(ResidentDenoiser& resident, const std::vector<Example>& examples, int64_t rank,
+                       bool& keeps_attention, const h3::Poll& poll) {
+  Workload workload{.refines_text = true, .steps = kWindowDraws};
+  int64_t all_text_rows = 0;
+  for (const Example& example : examples) {
+    workload.rows = std::max(workload.rows, h3::packed_rows(example.text.rows(), {}, h3::size_of(example.latents)));
+    workload.text_rows = std::max(workload.text_rows, example.text.rows());
+    all_text_rows += example.text.rows();
+  }
+  workload.text_rows += std::min(all_text_rows, kRefinedRows);
+  const auto plan_with = [&](bool keeps) {
+    keeps_attention = keeps;
+    workload.training = {rank, keeps};
+    return plan_memory(resident.model(), workload, resident.max_memory());
+  };
+  MemoryPlan plan = plan_with(false);
+  try {
+    if (workload.rows >= kFewestRowsToKeepAttention) plan = plan_with(true);
+  } catch (const Error&) {
+    keeps_attention = false;
+  }
+  apply_plan(resident.model(), plan, poll);
+  return plan;
+}
+
+std::string digest_of(std::string_view bytes) { return cat(Random(0).fork(bytes).bits(0)); }
+
+h3::Prompt refined_prompt(const Tensor& text) {
+  return {.text = text, .text_tags = std::vector(text.rows(), h3::Tag::text), .is_text_refined = true};
+}
+
+}  // namespace
+
+Trainer::Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<Example> examples,
+                 const Tensor& blank_text, Ranks ranks, const h3::Poll& poll)
+    : resident_(resident),
+      model_(resident.model()),
+      complete_settings_(settings),
+      settings_(settings),
+      ranks_(std::move(ranks)),
+      examples_(checked(std::move(examples), model_)),
+      trained_(indices_of(examples_, /*held_out=*/false)),
+      validated_(indices_of(examples_, /*held_out=*/trained_.size() < examples_.size())),
+      plan_(place_model(resident, examples_, settings_.rank, keeps_attention_, poll)),
+      lora_(model_, h3::whole_layers(model_.reader(), 0, model_.config().blocks), settings_.rank, settings_.alpha),
+      optimizer_(lora_.split(lora_.values()), settings_.optimizer) {
+  refine(blank_text, poll);
+  initialise_lora();
+}
+
+// The LoRA does not reach the token refiner, so each caption passes through it once.
+void Trainer::refine(const Tensor& blank_text, const h3::Poll& poll) {
+  h3::check_prompt(refined_prompt(blank_text), model_.config());
+  blank_text_ = blank_text;
+  std::vector<Tensor*> places{&blank_text_};
+  for (Example& example : examples_) places.push_back(&example.text);
+  for (size_t done = 0; done < places.size();) {
+    std::vector<Tensor> texts;
+    for (int64_t rows = 0; rows < kRefinedRows && done + texts.size() < places.size(); rows += texts.back().rows())
+      texts.push_back(*places[done + texts.size()]);
+    for (const Tensor& text : h3::refine_texts(model_, texts, poll)) *places[done++] = model_.context().download(text);
+  }
+}
+
+// As PEFT does: A is uniform within one over the root of its inputs, and B is zero.
+void Trainer::initialise_lora() {
+  model_.context().threads().run(std::ssize(lora_.targets()), [&](int64_t target, int /*worker*/) {
+    const Tensor down = lora_.factors(lora_.values(), target).down;
+    const Random random = Random(settings_.seed).fork(lora_.targets()[target].module());
+    const double bound = 1 / std::sqrt(static_cast<double>(down.cols()));
+    for (int64_t i = 0, size = down.size(); i < size; ++i)
+      down.data<float>()[i] = static_cast<float>((2 * random.uniform(i) - 1) * bound);
+  });
+  lora_.send_values();
+}
+
+Json Trainer::describe() const {
+  // The meter asks a GPU's driver, but on the CPU it counts only what the model holds.
+  const bool is_gpu = model_.context().device().is_gpu();
+  return Json::Object{
+      {"plan", plan_.to_json()},
+      {"keeps_attention", keeps_attention_},
+      {"trained_parameters", lora_.values().size()},
+      {"batch", batch()},
+      {"peak_bytes", resident_.meter().bytes_in_use(model_, plan_) + (is_gpu ? 0 : plan_.adapter_bytes)},
+      {"run", resident_.describe_run()}};
+}
+
+Draw Trainer::draw(int64_t number) const {
+  const Random run(settings_.seed);
+  const Random shuffle = run.fork(cat("epoch ", number / std::ssize(trained_)));
+  std::vector<size_t> order = trained_;
+  std::ranges::stable_sort(order, {}, [&](size_t example) { return shuffle.bits(example); });
+  return {order[number % std::ssize(order)], run.fork("levels").uniform(number), run.fork(cat("noise ", number))};
+}
+
+NoisedClip Trainer::noised(const Draw& draw) const {
+  return add_noise(examples_[draw.example].latents, h3::shifted(draw.level, settings_.shifts), draw.noise);
+}
+
+h3::AdalnTables Trainer::tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const {
+  std::set<float> timesteps;
+  for (const Draw& draw : draws) {
+    for (const h3::Role role : {h3::Role::video, h3::Role::audio})
+      timesteps.insert(h3::timestep_of(role, h3::shifted(draw.level, settings_.shifts)));
+  }
+  return {model_, {timesteps.begin(), timesteps.end()}, poll};
+}
+
+Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnTables& tables, std::optional<double> share,
+                              const h3::Poll& poll) {
+  const Example& example = examples_[draw.example];
+  const auto denoiser_for = [&](const Tensor& text) {
+    return h3::Denoiser(model_, refined_prompt(text), h3::size_of(example.latents),
+                        {h3::shifted(draw.level, settings_.shifts)}, poll, tables);
+  };
+  const NoisedClip clip = noised(draw);
+  const bool is_guided = settings_.guidance != 1 && draw.level >= settings_.guidance_from;
+  const h3::LatentRows target =
+      is_guided ? guided_target(clip.velocity, denoiser_for(blank_text_).velocity(clip.noisy, 0), settings_.guidance)
+                : clip.velocity;
+  const double audio_weight = example.has_sound ? settings_.audio_weight : 0;
+  h3::Denoiser denoiser = denoiser_for(example.text);
+  if (!share) return {flow_loss(denoiser.velocity(clip.noisy, 0), target, audio_weight, 0)};
+  const h3::Denoiser::Pass pass = denoiser.forward_keeping(clip.noisy, 0, keeps_attention_);
+  const FlowLoss loss = flow_loss(pass.velocity, target, audio_weight, *share);
+  return {loss, denoiser.backward(pass, loss.gradient, lora_.sums())};
+}
+
+Trainer::Outcome Trainer::differentiate(int64_t number, double share, const h3::Poll& poll) {
+  // Windows start at fixed numbers, so that a draw's tables have the same bits wherever the run began.
+  if (const int64_t window = number / kWindowDraws; window != window_) {
+    std::vector<Draw> draws;
+    for (int64_t i = 0; i < kWindowDraws; ++i) draws.push_back(draw(window * kWindowDraws + i));
+    tables_ = {};
+    tables_ = tables_for(draws, poll);
+    window_ = window;
+  }
+  return run(draw(number), tables_, share, poll);
+}
+
+void Trainer::add_up(const Tensor& values) const {
+  if (ranks_.count > 1) ranks_.add_up(values);
+}
+
+Json Trainer::step(const h3::Poll& poll) {
+  enum Measure : uint8_t { kVideo, kAudio, kInputNorm, kMeasures };
+  const Stopwatch stopwatch;
+  const int64_t first = steps_done() * batch();
+  const auto clips_at_once = static_cast<double>(batch());
+  const Tensor measures = Tensor::zeros({batch(), kMeasures}, DType::f32);
+  for (int64_t own = ranks_.rank; own < batch(); own += ranks_.count) {
+    const auto [loss, d_noisy] = differentiate(first + own, 1 / clips_at_once, poll);
+    const double norm = std::hypot(nn::euclidean_norm(d_noisy.video), nn::euclidean_norm(d_noisy.audio));
+    measures.row<float>(own)[kVideo] = static_cast<float>(loss.video);
+    measures.row<float>(own)[kAudio] = static_cast<float>(loss.audio);
+    measures.row<float>(own)[kInputNorm] = static_cast<float>(norm * clips_at_once);
+  }
+  lora_.collect_gradients();
+  add_up(lora_.gradients());
+  add_up(measures.reshape({measures.size()}));
+
+  const double learning_rate = nn::learning_rate_at(settings_.optimizer, steps_done());
+  const double norm = optimizer_.step(lora_.split(lora_.gradients()), &model_.context().threads());
+  Json::Array clips;
+  std::array<double, kMeasures> means{};
+  for (int64_t index = 0; index < batch(); ++index) {
+    clips.emplace_back(examples_[draw(first + index).example].name);
+    for (size_t measure = 0; measure < means.size(); ++measure)
+      means[measure] += measures.row<float>(index)[measure] / clips_at_once;
+  }
+  require(std::isfinite(norm), "the gradient of step ", steps_done() + 1, ", on ", Json(clips).dump(),
+          ", is not finite. The last checkpoint is intact; a lower --learning-rate may help");
+  lora_.send_values();
+  return Json::Object{{"step", steps_done()},
+                      {"loss", means[kVideo] + means[kAudio]},
+                      {"video_loss", means[kVideo]},
+                      {"audio_loss", means[kAudio]},
+                      {"adapter_grad_norm", norm},
+                      {"input_grad_norm", means[kInputNorm]},
+                      {"learning_rate", learning_rate},
+                      {"seconds", stopwatch.seconds()},
+                      {"clips", clips}};
+}
+
+double Trainer::validate(const h3::Poll& poll) {
+  const bool has_held_out = trained_.size() < examples_.size();
+  const int64_t count = std::max(kFewestValidationDraws, has_held_out ? std::ssize(validated_) : 0);
+  std::vector<Draw> draws;
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t stratum = index % kFewestValidationDraws;
+    const int64_t place = count < std::ssize(validated_) ? index * std::ssize(validated_) / count : index;
+    draws.push_back({validated_[place % std::ssize(validated_)],
+                     (static_cast<double>(stratum) + 0.5) / kFewestValidationDraws,
+                     Random(0).fork(cat("validation ", index))});
+  }
+  const h3::AdalnTables tables = tables_for(draws, poll);
+  const Tensor losses = Tensor::zeros({count}, DType::f32);
+  for (int64_t own = ranks_.rank; own < count; own += ranks_.count) {
+    const FlowLoss loss = run(draws[own], tables, std::nullopt, poll).loss;
+    losses.data<float>()[own] = static_cast<float>(loss.video + loss.audio);
+  }
+  add_up(losses);
+  double total = 0;
+  for (const float loss : losses.floats()) total += loss;
+  return total / static_cast<double>(count);
+}
+
+Json Trainer::origin() const {
+  std::string gains;
+  for (const char* name : {"blocks.0.norm1", "final_layer.norm"}) {
+    const Tensor gain = model_.reader().gain(name);
+    gains.append(gain.data<char>(), static_cast<size_t>(gain.bytes()));
+  }
+  std::string data;
+  for (const size_t index : trained_) {
+    const Example& example = examples_[index];
+    data += cat(example.name, example.latents.video.shape(), int{example.has_sound}, " ", example.text.rows(), "\n");
+  }
+  return Json::Object{{"model", digest_of(gains)}, {"data", digest_of(data)}, {"batch", batch()}};
+}
+
+Json Trainer::save(const std::string& folder) const {
+  const TrainOutputs outputs(folder);
+  save_train_state(outputs.state(), {steps_done(), complete_settings_, origin()}, lora_, optimizer_);
+  return outputs.write_lora(lora_, {{"halfbyte.steps", cat(steps_done())}});
+}
+
+void Trainer::resume(const std::string& folder) {
+  const std::string path = TrainOutputs(folder).state();
+  const Json saved = read_train_state(path).origin;
+  const Json present = origin();
+  require(saved.at("model").string() == present["model"].string(), path, " was trained on another denoiser than ",
+          model_.reader().checkpoint().path());
+  require(saved.at("data").string() == present["data"].string(), path,
+          " was trained on other data: a clip or a caption has been added, removed or changed");
+  require(saved.at("batch").integer() == batch(), path, " was trained on ", saved["batch"].integer(),
+          " clip(s) a step, but --accumulate ", settings_.accumulate, " on ", ranks_.count, " process(es) makes ",
+          batch());
+  load_train_tensors(path, lora_, optimizer_);
+  lora_.send_values();
+}
+
+}  // namespace halfbyte::jobs
