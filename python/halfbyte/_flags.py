@@ -1,10 +1,12 @@
 """Flags that several commands share."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from halfbyte import _console, _core, _hub
+from halfbyte._core import Error
 from halfbyte._language import LanguageModel
 
 
@@ -89,6 +91,22 @@ def choices(args: argparse.Namespace) -> _core.Choices:
         max_memory=getattr(args, "max_memory", None),
         fp8_cache=getattr(args, "fp8_cache", False),
     )
+
+
+def take_rank(args: argparse.Namespace) -> tuple[int, int]:
+    """Under torchrun, also gives this process its own card and its share of the cores."""
+    usual = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    words = {name: os.environ.get(name) or str(value) for name, value in usual.items()}
+    if "WORLD_SIZE" not in os.environ:
+        return 0, 1
+    if not all(word.isdecimal() for word in words.values()) or int(words["RANK"]) >= int(words["WORLD_SIZE"]):
+        raise Error(f"the environment names no rank: {', '.join(f'{name}={word}' for name, word in words.items())}")
+    rank, world_size, local_rank, local_size = map(int, words.values())
+    if args.device in (None, "auto", "cuda") and args.kernels != "reference" and (cards := _core.gpu_count()) > 1:
+        args.device = f"cuda:{local_rank % cards}"
+    if args.threads == 0 and local_size > 1:
+        args.threads = max(1, _core.available_cores() // local_size)
+    return rank, world_size
 
 
 def language_model(path: Path, how: _core.Choices) -> LanguageModel:

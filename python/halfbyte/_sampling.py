@@ -88,11 +88,15 @@ def check_loras(args: argparse.Namespace) -> None:
         raise Error("--lora-alpha, --lora-qkv-order and --time-grid need a --lora")
 
 
-def set_up(model: H3Model, args: argparse.Namespace) -> None:
-    """Says what the denoiser is, and gives it the LoRAs of `add_loras`."""
+def note_model(model: H3Model) -> None:
     info = model.info
     note(f"MiniMax-H3{', pruned' * info['pruned']}: {info['blocks']} blocks of width {info['hidden']}")
     note(f"QKV order: {info['qkv_order']} ({info['qkv_evidence']})")
+
+
+def set_up(model: H3Model, args: argparse.Namespace) -> None:
+    """Says what the denoiser is, and gives it the LoRAs of `add_loras`."""
+    note_model(model)
     for lora in args.loras[1:]:
         name = Path(lora.path).stem
         while name in model.loras:
@@ -117,6 +121,10 @@ def note_plan(settings: Mapping[str, Any], run: Mapping[str, Any], plan: Mapping
         "{width}x{height}x{frames}, {text_tokens} rows of {text} text, {rows:,} rows in all; {steps} steps of "
         "{sampler} ({schedule}, shifts {shift_video:g} and {shift_audio:g}), seed {seed}".format(**settings, **plan)
     )
+    note_memory(run, plan)
+
+
+def note_memory(run: Mapping[str, Any], plan: Mapping[str, int]) -> None:
     size = {name.removesuffix("_bytes"): format_bytes(count) for name, count in plan.items()}
     streamed = plan["blocks"] - plan["resident_blocks"]
     source = f"{size['pinned']} of pinned host memory" if plan["pinned_bytes"] else "the checkpoint"

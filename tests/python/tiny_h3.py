@@ -42,7 +42,7 @@ _RENAMED_PARTS = {
 }
 
 
-def make_model() -> Any:
+def make_model(text_width: int = TEXT_WIDTH) -> Any:
     """The same model every time. No gain is 1 and no bias 0, so leaving one out shows."""
     torch.manual_seed(0)
     model = diffusers.MiniMaxH3Transformer3DModel(
@@ -51,7 +51,7 @@ def make_model() -> Any:
         num_layers=BLOCKS,
         num_refiner_layers=1,
         ffn_dim=FFN,
-        text_dim=TEXT_WIDTH,
+        text_dim=text_width,
         time_embed_hidden_dim=16,
         time_embed_dim=TIME_WIDTH,
     ).requires_grad_(False)
@@ -183,7 +183,7 @@ class Case:
         )
         all_video = torch.cat([*map(video_rows, videos), video])[None]
         all_audio = torch.cat([*audios, audio])[None]
-        with torch.no_grad():
+        with torch.set_grad_enabled(video.requires_grad):
             out = model(
                 all_video,
                 all_audio,

@@ -5,7 +5,6 @@ The latents are saved beside each clip before they are decoded.
 """
 
 import argparse
-import os
 import shlex
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -42,9 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--first-frame", metavar="PICTURE", help="a PNG or JPEG that the clip starts from")
     group.add_argument("--last-frame", metavar="PICTURE", help="and one that it ends on")
     _sampling.add_loras(parser)
-    group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
-    for part in parts.PARTS:
-        group.add_argument("--" + part.replace("_", "-"), metavar="PATH")
+    parts.add_flags(parser)
     cache = parser.add_argument_group("prompt embeddings").add_mutually_exclusive_group()
     cache.add_argument("--cache", default=True, metavar="DIR", help="default: ~/.cache/halfbyte/prompts")
     cache.add_argument("--no-cache", dest="cache", action="store_false", help="neither read nor write any")
@@ -54,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _sampling.check_loras(args)
-    rank, world_size = _take_rank(args)
+    rank, world_size = _flags.take_rank(args)
     with _signals.unwinding_on_sigterm():
         work = _list_work(args)[rank::world_size]
         skipped = [str(output) for _, output in work if args.skip_existing and output.is_file()]
@@ -69,22 +66,6 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _take_rank(args: argparse.Namespace) -> tuple[int, int]:
-    """Under torchrun, also gives this process its own card and its share of the cores."""
-    usual = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
-    words = {name: os.environ.get(name) or str(value) for name, value in usual.items()}
-    if "WORLD_SIZE" not in os.environ:
-        return 0, 1
-    if not all(word.isdecimal() for word in words.values()) or int(words["RANK"]) >= int(words["WORLD_SIZE"]):
-        raise Error(f"the environment names no rank: {', '.join(f'{name}={word}' for name, word in words.items())}")
-    rank, world_size, local_rank, local_size = map(int, words.values())
-    if args.device in (None, "auto", "cuda") and args.kernels != "reference" and (cards := _core.gpu_count()) > 1:
-        args.device = f"cuda:{local_rank % cards}"
-    if args.threads == 0 and local_size > 1:
-        args.threads = max(1, _core.available_cores() // local_size)
-    return rank, world_size
-
-
 def _list_work(args: argparse.Namespace) -> list[tuple[Entry, Path]]:
     output = Path(args.output)
     if args.prompts is None:
@@ -96,22 +77,12 @@ def _list_work(args: argparse.Namespace) -> list[tuple[Entry, Path]]:
     ]
 
 
-def _find(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> parts.Found:
-    named = {part: getattr(args, part) for part in parts.PARTS if getattr(args, part) is not None}
-    found = parts.find(args.model, args.revision, named, _flags.choices(args), needed, with_pictures=with_pictures)
-    for line in [*(f"{part}: {path}" for part, path in found.paths.items()), *found.notes]:
-        note(line)
-    if "ref2v" in "/".join(Path(found.paths.get("denoiser", "")).parts[-2:]).lower():
-        note("warning: by its name this denoiser is for references; the FL2VA one is for prompts and keyframes")
-    return found
-
-
 def _decode(args: argparse.Namespace) -> Report:
     if args.first_frame or args.last_frame or args.width or args.height or args.loras[1:]:
         raise Error("--decode takes the latents as they are, so sizes, keyframes and LoRAs cannot apply")
     _core.read_settings(args.decode)  # before any download, as is the next
     media.check(Path(args.output), _ANY_SHAPE)
-    found = _find(args, parts.DECODERS, with_pictures=False)
+    found = parts.find_for(args, parts.DECODERS, with_pictures=False)
     decoder = _core.ClipDecoder(found.paths, _flags.choices(args))
     with _console.progress("decoding") as progress:
         report = decoding.decode(decoder, found, Path(args.decode), Path(args.output), progress)
@@ -129,7 +100,9 @@ def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]]) ->
         # These mistakes need not wait for a download.
         _core.choose_canvas(args.width, args.height, (16, 9))
         media.check(work[0][1], _ANY_SHAPE)
-        pipeline = H3Pipeline(_find(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache)
+        pipeline = H3Pipeline(
+            parts.find_for(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache
+        )
     _sampling.set_up(pipeline.denoiser, args)
 
     def prepare(entry: Entry, output: Path) -> Clip:

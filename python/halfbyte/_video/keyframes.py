@@ -24,7 +24,7 @@ def put_on_canvas(
     images = [None if picture is None else read_picture(picture) for picture in (first, last)]
     leading = next((image for image in images if image is not None), None)
     canvas = _core.choose_canvas(width, height, (16, 9) if leading is None else leading.size)
-    return canvas, [None if image is None else _fit(image, canvas, cover=image is not leading) for image in images]
+    return canvas, [None if image is None else fit(image, canvas, cover=image is not leading) for image in images]
 
 
 def read_picture(picture: Picture) -> "Image":
@@ -68,7 +68,7 @@ def _apply_profile(image: "Image", profile: bytes) -> "Image":
         return image
 
 
-def _fit(image: "Image", canvas: tuple[int, int], *, cover: bool) -> Any:
+def fit(image: "Image", canvas: tuple[int, int], *, cover: bool) -> Any:
     import numpy as np
     from PIL import Image
 

@@ -1,5 +1,6 @@
 """Finds the parts of a pipeline, and fetches from the Hub only those that a run needs."""
 
+import argparse
 import glob
 import json
 import os
@@ -7,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfbyte import _core, _hub
+from halfbyte import _core, _flags, _hub
+from halfbyte._console import note
 from halfbyte._core import Error
 from halfbyte._h3 import FilePath
 from halfbyte._text import read_text
@@ -70,6 +72,28 @@ def find(
             advice = "name a folder with Qwen's tokenizer.json, or vocab.json and merges.txt, with --tokenizer"
             raise Error(f"{model} has no tokenizer, and none could be fetched; {advice}\n  {error}") from None
     return found
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
+    for part in PARTS:
+        group.add_argument("--" + part.replace("_", "-"), metavar="PATH")
+
+
+def find_for(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> Found:
+    """`find` for a command's MODEL and `add_flags`. It prints what it found."""
+    named = {part: getattr(args, part) for part in PARTS if getattr(args, part) is not None}
+    found = find(args.model, args.revision, named, _flags.choices(args), needed, with_pictures=with_pictures)
+    for line in [*(f"{part}: {path}" for part, path in found.paths.items()), *found.notes]:
+        note(line)
+    if "ref2v" in "/".join(Path(found.paths.get("denoiser", "")).parts[-2:]).lower():
+        note("warning: by its name this denoiser is for references; the FL2VA one is for prompts and keyframes")
+    return found
+
+
+def usual_cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return Path(home, "halfbyte")
 
 
 def _resolve_part(part: str, path: FilePath) -> Path:

@@ -1,6 +1,5 @@
 """MiniMax-H3 from a prompt to a clip with sound."""
 
-import os
 import time
 import warnings
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from halfbyte._console import Progress
 from halfbyte._core import Error
 from halfbyte._h3 import FilePath, H3Model, Report
 from halfbyte._video import decoding, keyframes, media
-from halfbyte._video.parts import Found
+from halfbyte._video.parts import Found, usual_cache
 from halfbyte._video.tokens import PromptTokenizer
 
 
@@ -37,8 +36,7 @@ class Clip:
 def _cache_folder(cache: FilePath | bool) -> str:
     if not isinstance(cache, bool):
         return str(Path(cache).expanduser())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
-    return str(Path(home, "halfbyte", "prompts")) if cache else ""
+    return str(usual_cache() / "prompts") if cache else ""
 
 
 class H3Pipeline:

@@ -1,0 +1,156 @@
+"""Train a LoRA for MiniMax-H3 on a folder of clips, or check with --probe that this machine can.
+
+MODEL is as for `video`; for --probe it may also be a file that holds one block. Under torchrun, each process takes its
+own clips of every step.
+"""
+
+import argparse
+import fcntl
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from halfbyte import _console, _core, _flags, _sampling, _signals
+from halfbyte._console import note
+from halfbyte._core import Error, format_bytes
+from halfbyte._h3 import H3Model, Report
+from halfbyte._train import probe, ranks
+from halfbyte._train.loop import Loop
+from halfbyte._video import parts
+
+_SETTINGS = {
+    "steps": "of the optimiser, in all",
+    "rank": "of the LoRA",
+    "alpha": "the update is alpha / rank * B A",
+    "learning_rate": "of AdamW",
+    "warmup_steps": "over which the rate rises",
+    "weight_decay": "of AdamW",
+    "max_grad_norm": "gradients are scaled down to it, or not at all for 0",
+    "accumulate": "clips in a step, for each process",
+    "guidance": "the scale of the guidance-preserving loss, or 1 for the plain loss",
+    "guidance_from": "the level of noise, before the shifts, below which the loss is plain",
+    "audio_weight": "of the sound's loss",
+    "shift_video": "how far the video's noise leans towards high levels",
+    "shift_audio": "and the sound's",
+    "seed": "of the initial values, the order and the noise",
+    "width": "clips keep their proportions, and shrink to width x height pixels in all",
+    "height": "a multiple of 32, as the width is",
+    "frames": "the most to take from a clip's start, at 24 a second, rounded up to 17n + 5",
+    "save_every": "steps",
+    "validate_every": "steps, or 0 for never",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _flags.add_model(parser)
+    job = parser.add_mutually_exclusive_group(required=True)
+    job.add_argument("--data", metavar="DIR", help="clips and stills, each with its caption in a .txt beside it")
+    job.add_argument("--probe", action="store_true", help="two steps on one block; exit 1 if its gradients are wrong")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR")
+    parser.add_argument("--block", type=_flags.integer(0), metavar="N", help="for --probe; default: MODEL's first")
+    parser.add_argument("--resume", action="store_true", help="go on from the output's checkpoint, if it has one")
+    parser.add_argument("--validation-data", metavar="DIR", help="held-out clips; default: some of the training clips")
+    parser.add_argument("--cache", metavar="DIR", help="of latents and captions; default: ~/.cache/halfbyte")
+    group = parser.add_argument_group("settings (--resume takes those left out from the checkpoint)")
+    for name, usual in _core.usual_train_settings().items():
+        is_count = isinstance(usual, int)
+        group.add_argument(
+            "--" + name.replace("_", "-"),
+            type=_flags.integer(0, 2**53) if is_count else _finite,
+            metavar="N" if is_count else "X",
+            help=f"{_SETTINGS[name]}; default: {'the rank' if name == 'alpha' else format(usual, 'g')}",
+        )
+    parts.add_flags(parser)
+    _flags.add_h3(parser)
+    _flags.add_compute(parser)
+
+
+def _finite(text: str) -> float:
+    if not abs(value := float(text)) < float("inf"):
+        raise argparse.ArgumentTypeError(f"expected a finite number, not {text}")
+    return value
+
+
+def run(args: argparse.Namespace) -> int:
+    with _signals.unwinding_on_sigterm():
+        if not args.probe:
+            return _train(args)
+        for name in (_SETTINGS.keys() - {"seed"}) | {"resume", "validation_data", "cache"}:
+            if getattr(args, name) is not None and getattr(args, name) is not False:
+                raise Error(f"the probe is always the same, so --{name.replace('_', '-')} does not apply to it")
+        return probe.run(args)
+
+
+def _train(args: argparse.Namespace) -> int:
+    if args.block is not None:
+        raise Error("--block is for --probe; --data trains every block")
+    folder = Path(args.output)
+    with ranks.joining(*_flags.take_rank(args)) as own, ExitStack() as stack:
+        given = {name: getattr(args, name) for name in _SETTINGS}
+        begun = _core.begin_train_run(args.output, given, args.resume)
+        if args.resume and not begun["resumes"]:
+            note(f"{folder} has no checkpoint, so the run starts from the beginning")
+        trainer = _prepare(args, begun["settings"], own)
+        if own.is_first:
+            stack.enter_context(_owning(folder))
+        if begun["resumes"]:
+            trainer.resume(args.output)
+        own.require_agreement(trainer.steps_done, "the step to start from")
+        if own.is_first:
+            _note_start(trainer.describe(), begun["settings"], trainer.steps_done)
+        report = Loop(trainer, begun["settings"], folder, own).run()
+    if report:
+        _console.note_run(report["run"])
+        if args.json:
+            _console.print_json(report)
+        else:
+            print(f"{report['steps_done']} steps; peak memory {format_bytes(report['peak_bytes'])}")
+            print("wrote {comfyui} for ComfyUI and halfbyte, and {diffusers}".format(**report["files"]))
+    return 0
+
+
+def _prepare(args: argparse.Namespace, settings: Report, own: ranks.Ranks) -> _core.Trainer:
+    from halfbyte._train import data  # it imports av, which the probe does without
+
+    faults: list[str] = []
+    sources = data.list_sources(Path(args.data), faults, held_out=False)
+    if args.validation_data:
+        sources += data.list_sources(Path(args.validation_data), faults, held_out=True)
+    listing = repr((settings, [(source.name, source.caption) for source in sources]))
+    own.require_agreement(zlib.crc32(listing.encode()), "the settings or the captions")
+    found = parts.find_for(args, parts.PARTS, with_pictures=False)
+    model = H3Model(Path(found.paths["denoiser"]), _core.for_training(_flags.choices(args)))
+    _sampling.note_model(model)
+    _core.require_trainable(model._native)
+    cache = Path(args.cache).expanduser() if args.cache else parts.usual_cache()
+    examples, blank = data.Encoder(found, model._native, settings, cache, own).encode(sources, faults)
+    if silent := sum(not example.has_sound for example in examples):
+        note(f"{silent} of {len(examples)} have no sound, and add no audio loss")
+    return _core.Trainer(model._native, settings, examples, blank, own.rank, own.count, own.add_up)
+
+
+@contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"another run is training into {folder}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+    finally:
+        os.close(handle)
+
+
+def _note_start(about: Report, settings: Report, steps_done: int) -> None:
+    loss = "the plain loss" if settings["guidance"] == 1 else f"guidance {settings['guidance']:g}"
+    note(
+        f"rank {settings['rank']}, {about['trained_parameters']:,} values, {loss}, {about['batch']} clip(s) a step "
+        f"of up to {about['plan']['rows']:,} rows; from step {steps_done} to {settings['steps']}"
+    )
+    _sampling.note_memory(about["run"], about["plan"])

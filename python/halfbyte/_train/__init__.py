@@ -1,0 +1,1 @@
+"""Training a LoRA for H3: its data, its loop and its records."""

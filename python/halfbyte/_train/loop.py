@@ -1,0 +1,105 @@
+"""Steps, validation and checkpoints, until the run is done or stopped."""
+
+import json
+import os
+import shutil
+import statistics
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from halfbyte import _core
+from halfbyte._console import note
+from halfbyte._h3 import Report
+from halfbyte._train import records
+from halfbyte._train.ranks import Ranks
+
+_SECONDS_BETWEEN_LINES = 1.0
+_STEPS_AVERAGED = 50
+
+
+class Loop:
+    """Every rank steps and validates. The first alone prints and writes."""
+
+    def __init__(self, trainer: _core.Trainer, settings: Report, folder: Path, ranks: Ranks) -> None:
+        self._trainer, self._settings, self._folder, self._ranks = trainer, settings, folder, ranks
+        self._log = records.Log(folder / "log.jsonl", trainer.steps_done) if ranks.is_first else None
+        self._saved = trainer.steps_done
+        self._recent: list[Report] = []
+        self._printed = 0.0
+
+    def run(self) -> Report:
+        """Returns the report, which is empty on all ranks but the first."""
+        trainer = self._trainer
+        try:
+            self._validate_if_due()
+            while trainer.steps_done < self._settings["steps"]:
+                self._record(trainer.step())
+                self._validate_if_due()
+                if trainer.steps_done % self._settings["save_every"] == 0 and not self._is_done():
+                    self._save(keeps_copy=True)
+        except (KeyboardInterrupt, SystemExit):
+            # A step changes nothing before its very end, so the last whole one can be kept.
+            if trainer.steps_done > self._saved and self._save(keeps_copy=False):
+                note(f"saved at step {trainer.steps_done}; --resume goes on from there")
+            raise
+        return self._save(keeps_copy=False)
+
+    def _is_done(self) -> bool:
+        return bool(self._trainer.steps_done >= self._settings["steps"])
+
+    def _record(self, step: Report) -> None:
+        if self._log is None:
+            return
+        self._log.add(step)
+        self._recent = [*self._recent, step][-_STEPS_AVERAGED:]
+        if time.monotonic() - self._printed < _SECONDS_BETWEEN_LINES and not self._is_done():
+            return
+        self._printed = time.monotonic()
+        loss, seconds = (statistics.fmean(line[key] for line in self._recent) for key in ("loss", "seconds"))
+        total = self._settings["steps"]
+        left = timedelta(seconds=round(seconds * (total - step["step"])))
+        losses = f"loss {step['loss']:.4f}, lately {loss:.4f}"
+        note(f"step {step['step']}/{total}: {losses}; {seconds:.2f} s a step, {left} left")
+
+    def _validate_if_due(self) -> None:
+        step, every = self._trainer.steps_done, self._settings["validate_every"]
+        if every == 0 or (step % every != 0 and not self._is_done()):
+            return
+        loss = self._trainer.validate()
+        if self._log is not None and all(line["step"] != step for line in self._log.having("validation_loss")):
+            self._log.add({"step": step, "validation_loss": loss})
+            note(f"step {step}: validation loss {loss:.5f}")
+
+    def _save(self, *, keeps_copy: bool) -> Report:
+        if self._log is None:
+            return {}
+        files = self._trainer.save(str(self._folder))
+        self._saved = self._trainer.steps_done
+        if keeps_copy:
+            _keep(Path(files["comfyui"]), self._folder / "steps" / f"lora-{self._saved:06}.safetensors")
+        files |= {"log": str(self._folder / "log.jsonl"), "plot": str(self._folder / "loss.svg")}
+        report = {
+            "steps_done": self._saved,
+            "steps": self._log.having("loss"),
+            "validation": self._log.having("validation_loss"),
+            "files": files,
+            "settings": self._settings,
+            "world_size": self._ranks.count,
+            **self._trainer.describe(),
+        }
+        _core.write_text_file(files["plot"], records.plot(self._log))
+        _core.write_text_file(str(self._folder / "report.json"), json.dumps(report, indent=2) + "\n")
+        return report
+
+
+def _keep(source: Path, target: Path) -> None:
+    """The next export replaces `source` and never writes into it, so a second name for it is as good as a copy."""
+    target.parent.mkdir(exist_ok=True)
+    partial = target.with_name(".partial")
+    partial.unlink(missing_ok=True)
+    try:
+        os.link(source, partial)
+    except OSError:
+        shutil.copyfile(source, partial)
+    partial.replace(target)

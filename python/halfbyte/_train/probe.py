@@ -1,0 +1,37 @@
+"""`train --probe`."""
+
+import argparse
+
+from halfbyte import _console, _core, _flags, _hub
+from halfbyte._console import note
+
+
+def run(args: argparse.Namespace) -> int:
+    model = _hub.resolve(args.model, args.revision, None if args.block is None else range(args.block, args.block + 1))
+    with _console.progress("probing") as progress:
+        report = _core.probe_training(
+            str(model), _flags.choices(args), args.output, args.block, args.seed or 0, progress
+        )
+    note("QKV order: {qkv_order} ({qkv_evidence})".format(**report["model"]))
+    _console.note_run(report["run"])
+    if args.json:
+        _console.print_json(report)
+    else:
+        keys = (
+            "loss",
+            "adapter_grad_norm",
+            "input_grad_norm",
+            "adapter_grad_distance",
+            "input_grad_distance",
+            "seconds",
+        )
+        rows = [[number, *(_figure(step[key]) for key in keys)] for number, step in enumerate(report["steps"], 1)]
+        _console.print_table(["step", *keys], rows, numeric=keys)
+        print("block {block}: {trained_parameters:,} trained and {frozen_parameters:,} frozen values".format(**report))
+        print(f"peak memory {_core.format_bytes(report['peak_bytes'])}; wrote {args.output}")
+    note("the probe passed" if report["passed"] else f"the probe FAILED: {report['failure']}")
+    return 0 if report["passed"] else 1
+
+
+def _figure(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4g}"

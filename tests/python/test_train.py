@@ -1,0 +1,254 @@
+"""`halfbyte train --data`, from real media files, on the tiny synthetic pipeline."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from fractions import Fraction
+from xml.etree import ElementTree
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import halfbyte
+from halfbyte import _cli
+from halfbyte._train import media
+
+SMALL = ("--width", 64, "--height", 32, "--frames", 5, "--rank", 4, "--learning-rate", 3e-3, "--warmup-steps", 2)
+LIMITS = media.Limits(pixels=64 * 64, frames=22, sample_rate=32000)
+
+
+def write_clip(path, *, size=(64, 32), rate=24, seconds=0.25, sound=(48000, "stereo"), sound_from=0.0):
+    """Frame brightness rises by 200 a second from 20, and the sound is a tone of 440 Hz at half of full scale."""
+    with av.open(f"file:{path}", "w") as container:
+        video = container.add_stream("libx264", rate=rate, options={"crf": "5"})
+        video.codec_context.width, video.codec_context.height = size
+        audio = container.add_stream("aac", rate=sound[0], layout=sound[1]) if sound else None
+        for index in range(round(seconds * rate)):
+            pixels = np.full((size[1], size[0], 3), 20 + 200 * index // rate, np.uint8)
+            container.mux(video.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(video.encode(None))
+        if audio:
+            tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(seconds * sound[0])) / sound[0], dtype=np.float32)
+            frame = av.AudioFrame.from_ndarray(
+                np.tile(tone, (1 if sound[1] == "mono" else 2, 1)), format="fltp", layout=sound[1]
+            )
+            frame.sample_rate, frame.pts, frame.time_base = (
+                sound[0],
+                round(sound_from * sound[0]),
+                Fraction(1, sound[0]),
+            )
+            container.mux(audio.encode(frame) + audio.encode(None))
+    return path
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("train")
+    assert _cli.main(["synth", "h3-pipeline-tiny", "--layers", "2", "-o", str(home / "models")]) == 0
+    (home / "data/more").mkdir(parents=True)
+    write_clip(home / "data/talk.mp4", size=(96, 48), rate=30, sound=(44100, "mono"))
+    write_clip(home / "data/more/mute.MP4", size=(32, 64), sound=None)
+    Image.new("RGB", (70, 40), "orange").save(home / "data/still.png")
+    for name in ("talk", "more/mute", "still"):
+        (home / f"data/{name}.txt").write_text(f"a {name}\n")
+    return home
+
+
+@pytest.fixture
+def words(home):
+    def make(output, *flags, data=home / "data"):
+        fixed = ("train", home / "models", "--data", data, "--cache", home / "cache", "--device", "cpu", "--threads", 1)
+        return [str(word) for word in (*fixed, "-o", output, *flags)]
+
+    return make
+
+
+@pytest.fixture
+def train(command, words):
+    return lambda output, *flags, **how: command(*words(output, "--json", *flags, **how))
+
+
+def same_files(first, second):
+    names = ("state.safetensors", "lora.safetensors", "diffusers/pytorch_lora_weights.safetensors")
+    tensors = [[load_file(folder / name) for name in names] for folder in (first, second)]
+    return all(np.array_equal(ours[key], theirs[key]) for ours, theirs in zip(*tensors, strict=True) for key in ours)
+
+
+def log_of(folder):
+    return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def test_training_lowers_the_validation_loss(train, tmp_path, home):
+    outcome = train(tmp_path, *SMALL, "--steps", 24, "--save-every", 12, "--validate-every", 12)
+    report = outcome.json()
+    assert [line["step"] for line in report["validation"]] == [0, 12, 24]
+    losses = [line["validation_loss"] for line in report["validation"]]
+    assert losses[2] < losses[1] < losses[0]
+    assert [step["learning_rate"] for step in report["steps"][:3]] == pytest.approx([1.5e-3, 3e-3, 3e-3])
+    for step in report["steps"]:
+        assert (step["audio_loss"] > 0) == (step["clips"] == ["talk.mp4"])
+        assert min(step["loss"], step["adapter_grad_norm"], step["input_grad_norm"]) > 0
+    assert len(log_of(tmp_path)) == 24 + 3
+    assert len(ElementTree.parse(tmp_path / "loss.svg").findall("{*}polyline")[-1].get("points").split()) == 3
+    assert "step 24/24: loss" in outcome.stderr
+    assert [path.name for path in (tmp_path / "steps").iterdir()] == ["lora-000012.safetensors"]
+    model = halfbyte.load(home / "models/diffusion_models/denoiser.safetensors", device="cpu")
+    receipt = model.load_lora(tmp_path / "lora.safetensors")
+    assert (receipt["dialect"], receipt["tensors_bound"]) == ("comfy", 2 * 4 * 3)
+
+
+def test_diffusers_loads_the_export_and_gives_our_output(command, train, tmp_path, home):
+    pytest.importorskip("peft", reason="needs the [reference] extra")
+    import tiny_h3
+    from test_h3_lora import attach
+
+    width = halfbyte.load(home / "models/diffusion_models/denoiser.safetensors", device="cpu").info["text_width"]
+    theirs = tiny_h3.make_model(text_width=width)
+    denoiser = tiny_h3.save_as(theirs, "original", tmp_path)
+    files = train(
+        tmp_path / "run", *SMALL, "--alpha", 30, "--steps", 8, "--validate-every", 0, "--denoiser", denoiser
+    ).json()["files"]
+    case = tiny_h3.Case()
+    case.inputs["text"] = tiny_h3.torch.randn(1, 6, width)
+    base = case.their_velocity(theirs)
+    for exported in files["diffusers"], files["comfyui"]:
+        theirs = tiny_h3.make_model(text_width=width)
+        attach(theirs, {exported: 1.0})
+        expected = case.their_velocity(theirs)
+        assert tiny_h3.distance(expected, base) > 0.05
+        for path in files["diffusers"], files["comfyui"]:
+            assert (
+                tiny_h3.distance(case.our_velocity(command, tmp_path, denoiser, loras=[{"file": path}]), expected)
+                <= 2e-5
+            )
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_a_stopped_run_resumes_to_the_same_bits(train, words, tmp_path, stop):
+    flags = (*SMALL, "--accumulate", 3, "--save-every", 3, "--validate-every", 1000)
+    broken = tmp_path / "broken"
+    check = "import sys; from halfbyte import _cli; sys.modules['torch'] = None; sys.exit(_cli.main(sys.argv[1:]))"
+    with subprocess.Popen([sys.executable, "-c", check, *words(broken, *flags, "--steps", 1000)]) as process:
+        while not (broken / "log.jsonl").exists() or (broken / "log.jsonl").read_text().count("\n") < 5:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(stop)
+    with safe_open(broken / "state.safetensors", "numpy") as state:
+        header = json.loads(state.metadata()["halfbyte.train_state"])
+    assert header["format_version"] == 1
+    assert header["steps_done"] % 3 == 0 if stop == signal.SIGKILL else header["steps_done"] >= 4
+    steps = header["steps_done"] + 4
+    train(broken, "--resume", "--steps", steps).json()
+    train(tmp_path / "whole", *flags, "--steps", steps).json()
+    assert same_files(broken, tmp_path / "whole")
+    assert log_of(broken) == log_of(tmp_path / "whole")
+
+
+@pytest.mark.usefixtures("torch")
+def test_two_ranks_equal_one_with_twice_the_accumulation(train, words, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    flags = (*SMALL, "--steps", 4)
+    done = subprocess.run(
+        [*launcher, "--nproc-per-node=2", "-m", "halfbyte", *words(tmp_path / "two", "--json", *flags)],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["world_size"] == 2
+    train(tmp_path / "one", *flags, "--accumulate", 2).json()
+    assert same_files(tmp_path / "two", tmp_path / "one")
+    assert log_of(tmp_path / "two") == log_of(tmp_path / "one")
+
+
+def test_a_run_is_neither_overwritten_nor_resumed_as_another(train, tmp_path, home):
+    flags = (*SMALL, "--steps", 1, "--validate-every", 0)
+    run = tmp_path / "run"
+    assert "no checkpoint" in train(run, *flags, "--resume").stderr
+    assert train(run, *flags).refused("--resume")
+    assert train(run, "--resume", "--rank", 8).refused("--rank 4")
+    assert train(run, "--resume", "--accumulate", 2).refused("1 clip(s) a step")
+    fewer = shutil.copytree(home / "data", tmp_path / "data", ignore=shutil.ignore_patterns("more"))
+    assert train(run, "--resume", data=fewer).refused("other data")
+    state = run / "state.safetensors"
+    save_file(load_file(state), tmp_path / "newer", {"halfbyte.train_state": '{"format_version": 2}'})
+    (tmp_path / "newer").replace(state)
+    assert train(run, "--resume").refused("format version 2")
+
+
+def test_clips_are_encoded_once_and_held_out_ones_are_not_trained_on(train, tmp_path, home):
+    flags = (*SMALL, "--steps", 3, "--cache", tmp_path / "cache")
+    (tmp_path / "held").mkdir()
+    write_clip(tmp_path / "held/other.mp4").with_suffix(".txt").write_text("another")
+    assert "3 to encode" in train(tmp_path / "first", *flags).stderr
+    next((tmp_path / "cache/clips").iterdir()).write_bytes(b"cut short")
+    outcome = train(tmp_path / "second", *flags, "--validation-data", tmp_path / "held")
+    assert "4 clips and stills, 2 to encode" in outcome.stderr
+    assert same_files(tmp_path / "first", tmp_path / "second")
+    assert log_of(tmp_path / "first")[0] != log_of(tmp_path / "second")[0]
+
+
+def test_every_bad_file_is_named_before_anything_is_encoded(train, tmp_path, home):
+    data = shutil.copytree(home / "data", tmp_path / "data")
+    (data / "cut.mp4").write_bytes((data / "talk.mp4").read_bytes()[:300])
+    (data / "text.png").write_text("not a picture")
+    Image.new("RGB", (20, 64)).save(data / "thin.jpg")
+    for name in ("cut", "text", "thin"):
+        (data / f"{name}.txt").write_text("a caption")
+    (data / "still.txt").unlink()
+    (data / "talk.txt").write_text(" \n")
+    outcome = train(tmp_path / "run", *SMALL, "--cache", tmp_path / "cache", data=data)
+    assert outcome.refused("cut.mp4", "text.png", "thin.jpg is 20x64", "still.png has no caption", "talk.txt is empty")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--rank", 0), "--rank"),
+        (("--guidance", 0.5), "--guidance"),
+        (("--width", 100), "96"),
+        (("--block", 1), "--probe"),
+    ],
+)
+def test_bad_settings_are_refused(train, tmp_path, flags, named):
+    assert train(tmp_path, *flags).refused(named)
+
+
+@pytest.mark.parametrize("rate", [10, 24, 25, 60])
+def test_any_frame_rate_becomes_24(tmp_path, rate):
+    frames = media.read(write_clip(tmp_path / "take:1.mp4", rate=rate, seconds=1.1, sound=None), LIMITS).frames
+    on_screen = 20 + 200 * (np.arange(22) * rate // 24) // rate
+    np.testing.assert_allclose(frames.mean(axis=(1, 2, 3)), on_screen, atol=2)  # two conversions of 8-bit colour
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(0.1, 1), (0.25, 5), (0.85, 5), (0.92, 22)])
+def test_short_clips_round_down(tmp_path, seconds, count):
+    assert len(media.read(write_clip(tmp_path / "a.mp4", seconds=seconds), LIMITS).frames) == count
+
+
+@pytest.mark.parametrize(
+    ("size", "canvas"),
+    [((640, 640), (64, 64)), ((1280, 320), (128, 32)), ((40, 70), (32, 64)), ((1920, 1080), (96, 32))],
+)
+def test_pictures_shrink_to_the_grid(tmp_path, size, canvas):
+    Image.new("L", size).save(tmp_path / "a.png")
+    assert media.read(tmp_path / "a.png", LIMITS).frames.shape == (1, canvas[1], canvas[0], 3)
+
+
+@pytest.mark.parametrize("sound", [(16000, "mono"), (44100, "stereo"), (48000, "stereo")])
+def test_any_sound_becomes_32_khz_stereo_in_step_with_the_frames(tmp_path, sound):
+    waveform = media.read(write_clip(tmp_path / "a.mp4", seconds=1, sound=sound, sound_from=0.25), LIMITS).sound
+    assert waveform.shape == (2, 29334)
+    assert np.argmax(np.abs(waveform[0]) > 0.25) == pytest.approx(8000, abs=64)
+    tone = waveform[:, 12000:28000]
+    assert np.abs(np.fft.rfft(tone)).argmax(axis=1).tolist() == [220, 220]
+    np.testing.assert_allclose(tone.std(axis=1), 0.5 / np.sqrt(2), rtol=0.05)
