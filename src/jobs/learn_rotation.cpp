@@ -34,11 +34,22 @@ Tensor damped_moments(const Tensor& all, int64_t group) {
   const Shape shape{kRotationGroup, kRotationGroup};
   const Tensor moments =
       all ? all.slice_rows(group, group + 1).reshape(shape).clone() : Tensor::zeros(shape, DType::f32);
-  float trace = 0;
-  for (int k = 0; k < kRotationGroup; ++k) trace += moments.row<float>(k)[k];
-  const float added = all ? kDamping * trace / kRotationGroup : 1;
+  float mean = 0;
+  for (int k = 0; k < kRotationGroup; ++k) mean += moments.row<float>(k)[k] / kRotationGroup;
+  const float added = all ? kDamping * mean : 1;
   for (int k = 0; k < kRotationGroup; ++k) moments.row<float>(k)[k] += added;
   return moments;
+}
+
+/// Brings the largest value near 1, so that the loss stays within f32, and returns the divisor. Being a power of two,
+/// that changes no rounding.
+double normalise(const Tensor& matrix) {
+  const std::span values(matrix.data<float>(), static_cast<size_t>(matrix.size()));
+  float largest = 0;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  const double inverse = largest == 0 ? 1 : std::ldexp(1.0, -std::ilogb(largest));
+  for (float& value : values) value = static_cast<float>(value * inverse);
+  return 1 / inverse;
 }
 
 /// `count` rows, or all if there are no more, evenly spaced from a point that `offset` in [0, 1) picks.
@@ -76,17 +87,19 @@ GroupLosses learn_group(const Tensor& weights, const Tensor& moments, int64_t gr
                         const Random& random, const PairRotation& rotation) {
   const int64_t begin = group * kRotationGroup;
   const int64_t end = begin + kRotationGroup;
-  const auto loss = std::make_unique<RotationLoss>(
-      weights.slice_cols(begin, end), rotation.pairs.slice_cols(begin, end), damped_moments(moments, group));
+  const Tensor own_weights = weights.slice_cols(begin, end).clone();
+  const Tensor own_moments = damped_moments(moments, group);
+  const double unit = std::pow(normalise(own_weights), 2) * normalise(own_moments);
+  const auto loss = std::make_unique<RotationLoss>(own_weights, rotation.pairs.slice_cols(begin, end), own_moments);
   const std::vector<int64_t> judged = spaced_rows(weights.rows(), kMostJudgedRows, 0);
   const double before = (*loss)(GroupParameters::zeros(kMostRotationRounds), judged);
-  GroupLosses losses{loss->signal(judged), before, before};
+  GroupLosses losses{unit * loss->signal(judged), unit * before, unit * before};
   if (before == 0) return losses;
   // Blind to the inputs, scales would shrink the largest weights, whose channels tend to matter most.
   const bool learns_scales = static_cast<bool>(moments);
   const GroupParameters learned = descend(*loss, weights.rows(), steps, before, learns_scales, random.fork(cat(group)));
   if (const double after = (*loss)(learned, judged); after < before) {
-    losses.after = after;
+    losses.after = unit * after;
     copy(learned.theta, rotation.theta.slice_cols(begin / 2, end / 2));
     for (int k = 0; k < kRotationGroup; ++k)
       rotation.channel_scales.data<float>()[begin + k] = std::exp(-learned.log_alpha.data<float>()[k]);
