@@ -22,6 +22,12 @@ std::string_view last_name(std::string_view layer) { return layer.substr(layer.r
 /// With its dot.
 std::string_view parent_of(std::string_view layer) { return layer.substr(0, layer.rfind('.') + 1); }
 
+/// "model.layers.3.down_proj" for "model.layers.3.mlp.down_proj".
+std::string without_parent(std::string_view layer) {
+  const std::string_view parent = layer.substr(0, layer.rfind('.'));
+  return block_of(parent_of(parent)) ? cat(parent_of(parent), last_name(layer)) : std::string(layer);
+}
+
 /// The stored layers that end in `name`, in the order of their blocks. Draft heads and vision towers come last.
 std::vector<std::string> layers_named(const io::Checkpoint& checkpoint, const std::string& name) {
   if (checkpoint.has_layer(name)) return {name};
@@ -29,7 +35,9 @@ std::vector<std::string> layers_named(const io::Checkpoint& checkpoint, const st
   const size_t blocks = name.find(".layers.");
   const std::string end = blocks == std::string::npos ? "." + name : name.substr(blocks);
   std::vector<std::string> found = checkpoint.layers();
-  std::erase_if(found, [&](const std::string& layer) { return !("." + layer).ends_with(end); });
+  std::erase_if(found, [&](const std::string& layer) {
+    return !("." + layer).ends_with(end) && !("." + without_parent(layer)).ends_with(end);
+  });
   std::ranges::stable_sort(found, {}, [](const std::string& layer) {
     return std::pair(role_of(layer) == LayerRole::sensitive, block_of(layer));
   });

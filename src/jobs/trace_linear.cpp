@@ -81,12 +81,13 @@ Trace trace_linear(const TraceCase& job, const Progress& /*progress*/) {
 
   // The case asks for a second product, in a precision of its own.
   options.precision = parse_precision(settings["precision"].string());
+  const bool wants_e4m3 = wants("act_scale") || wants("act_codes");
+  if (wants_e4m3 && !job.choices.recipe) options.eight_bit_recipe = Recipe::e4m3_token;
   SingleLayer rounding(checkpoint, names, options, request);
   trace.stages[cat("y_", name_of(options.precision))] = rounding(x);
   add_fp4_activations(trace, rounding.prepare(x));
   const auto takes_e4m3 = [&](size_t index) { return rounding.prepare(x, index).recipe == Recipe::e4m3_token; };
-  if ((wants("act_scale") || wants("act_codes")) &&
-      std::ranges::all_of(std::views::iota(size_t{0}, names.size()), takes_e4m3)) {
+  if (wants_e4m3 && std::ranges::all_of(std::views::iota(size_t{0}, names.size()), takes_e4m3)) {
     trace.stages["act_scale"] = stack_inputs(rounding, std::ssize(names), x, std::mem_fn(&Prepared::row_scales));
     trace.stages["act_codes"] = stack_inputs(rounding, std::ssize(names), x, code_numbers);
   }

@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import checkpoint_files as files
 import halfbyte
@@ -90,6 +92,31 @@ def test_a_layer_rotates_its_input(command, tmp_path, device, krot):
     x = np.random.default_rng(0).normal(size=(3, 256)).astype(np.float32)
     y = files.trace_layer(command, sample.write(tmp_path / "model"), LAYER, x, "--device", device)["y"]
     assert relative_error(y, rotate(x, draw_rotation(256, krot)) @ sample.weight.T) < 2e-6
+
+
+@pytest.mark.parametrize("kinds", ["aab", "aba", "aAa", "a-b"])
+def test_merged_layers_each_keep_their_own_rotation(command, tmp_path, device, kinds):
+    first = draw_rotation(256, 3)
+    rescaled = first | {"channel_scales": draw_rotation(256, seed=1)["channel_scales"]}
+    rotations = [{"a": first, "A": rescaled, "b": draw_rotation(256, 3, seed=2), "-": {}}[kind] for kind in kinds]
+    parts = {name: files.mxfp4((rows, 256), (120, 128)) for name, rows in {"q": 64, "k": 32, "v": 7}.items()}
+    tensors = {
+        name + suffix: tensor
+        for (name, part), rotation in zip(parts.items(), rotations, strict=True)
+        for suffix, tensor in part.having(**rotation).tensors.items()
+    }
+    files.Sample(np.zeros(0), {}, extra=tensors).configured(quant_method="paroquant_mxfp4", krot=3).write(
+        tmp_path / "m"
+    )
+    x = np.random.default_rng(0).normal(size=(3, 256)).astype(np.float32)
+    options = {"layer": list(parts), "precision": "w4a8"}
+    tiny.write_case(tmp_path, {"family": "linear", "model": "m", "order": ["y", "act_scale"], "options": options}, x=x)
+    assert command("trace", tmp_path, "-o", tmp_path / "out.safetensors", "--device", device).status == 0
+    stages = load_file(tmp_path / "out.safetensors")
+    turned = np.stack([rotate(x, rotation) if rotation else x for rotation in rotations])
+    y = np.hstack([rows @ part.weight.T for rows, part in zip(turned, parts.values(), strict=True)])
+    assert relative_error(stages["y"], y) < 2e-6
+    assert relative_error(stages["act_scale"], abs(turned).max(-1) / 448) < 2e-6
 
 
 def test_inspect_shows_rotations_with_or_without_a_config(command, tmp_path):
@@ -200,6 +227,37 @@ def test_learning_follows_the_calibration_and_reports_what_stays_unrotated(comma
     assert errors[1] < 0.7 * errors[0]
 
 
+def test_calibration_reaches_every_layer_of_qwen3_5(command, tmp_path):
+    sizes = SIZES | {"intermediate_size": 128, "num_hidden_layers": 2, "linear_value_head_dim": 32}
+    base = tiny.write_model(
+        tmp_path / "base", **tiny.HYBRID | sizes | {"layer_types": ..., "full_attention_interval": 2}
+    )
+    (tmp_path / "text").write_text("Both mixers read this.")
+    flags = ["--to", "paro-mxfp4", "--calibration", tmp_path / "text", "--steps", 2, "--json"]
+    report = command("convert", base, "-o", tmp_path / "out", *flags).json()
+    assert (report["notes"], [layer["rotation"] for layer in report["layers"]]) == ([], ["learned"] * 13)
+    stored = files.read_tensors(tmp_path / "out")
+    layers = [layer["name"] for layer in report["layers"]]
+    tiny.edit_weights(base, {f"{layer}.weight": dense_weight(stored, layer).astype("f4", "C") for layer in layers})
+    ids = tiny.random_ids(9)
+    logits = halfbyte.load(tmp_path / "out", device="cpu", precision="w4a16").logits(ids)
+    assert relative_error(logits, halfbyte.load(base, device="cpu").logits(ids)) < 2e-5
+
+
+@pytest.mark.parametrize("exponent", [-80, 80])
+def test_learning_ignores_the_size_of_the_weights(command, tmp_path, exponent):
+    def learn(factor: float) -> Any:
+        weight = np.random.default_rng(0).standard_t(3, size=(32, 128)) * factor
+        source = files.Sample(weight, {".weight": files.f32(weight)}).write(tmp_path / f"dense{factor}")
+        output = tmp_path / f"rotated{factor}"
+        report = command("convert", source, "-o", output, "--to", "paro-mxfp4", "--steps", 10, "--json").json()
+        return report["layers"][0]["output_error"], files.read_tensors(output)[f"{LAYER}.theta"][1]
+
+    errors, angles = learn(1)
+    assert errors["after"] < errors["before"]
+    np.testing.assert_equal(learn(2.0**exponent), (errors, angles))
+
+
 def test_rotations_that_do_not_fit_are_refused_and_nothing_is_written(command, base, lender, tmp_path):
     def convert(*flags: object) -> Any:
         return command("convert", base, "-o", tmp_path / "out", "--to", "paro-mxfp4", *flags)
@@ -235,7 +293,8 @@ def test_only_the_rotations_of_a_hub_model_are_fetched(command, base, lender, mo
         def open(self, path: str, mode: str, cache_type: str) -> Counting:
             return Counting(lender / Path(path).name)
 
-    monkeypatch.setattr("huggingface_hub.HfFileSystem", Hub)
+    # `setattr` would first import the real one, which is slow.
+    monkeypatch.setitem(vars(huggingface_hub), "HfFileSystem", Hub)
     assert command("convert", base, "-o", tmp_path / "out", "--to", "paro-mxfp4", "--rotations", "a/b").status == 0
     np.testing.assert_equal(files.read_tensors(tmp_path / "out"), files.read_tensors(model))
     weights = sum(values.nbytes for name, (_, values) in files.read_tensors(lender).items() if "qweight" in name)
@@ -262,6 +321,7 @@ def test_check_of_whole_layers_finds_no_divergence(command, model, device, flags
         (["mlp.gate_proj,mlp.up_proj,self_attn.o_proj"], [(0, 128, [256, 256], 2), (0, 128, [128], 1)]),
         (["language_model.model.layers.1.mlp.gate_up_proj"], [(1, 128, [256, 256], 2)]),
         (["model.layers.0.self_attn.q_proj,1.self_attn.k_proj"], [(0, 128, [128], 1), (1, 128, [64], 1)]),
+        (["layers.1.qkv_proj,1.down_proj"], [(1, 128, [128, 64, 64], 3), (1, 256, [128], 1)]),
         (["o_proj", "--layers", "0-1"], [(0, 128, [128], 1), (1, 128, [128], 1)]),
         (["qkv_proj,down_proj", "--tp", 2, "--rank", 1], [(0, 128, [64, 32, 32], 3), (0, 128, [128], 1)]),
         (["qkv_proj", "--tp", 4, "--rank", 3], [(0, 128, [32, 32, 32], 3)]),
