@@ -8,7 +8,7 @@ import argparse
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,7 @@ def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, 
 
 
 def _answer_batch(
-    model: LanguageModel, prompts: list[Prompt], args: argparse.Namespace, options: BatchOptions
+    model: LanguageModel, prompts: Sequence[Prompt], args: argparse.Namespace, options: BatchOptions
 ) -> Report:
     with _console.progress("answering") as progress:
         options["progress"] = progress

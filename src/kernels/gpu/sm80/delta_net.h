@@ -13,7 +13,22 @@ void delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x);
 
 /// The rows are one run.
 void convolve_run(Context& ctx, const DeltaNetCall& call, const Tensor& convolved);
-bool has_room_for_delta_chunks(const gpu::Properties& card);
-void delta_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates);
+
+/// For each value head and chunk of a run; delta_chunks.cuh has the formulas.
+struct ChunkRelations {
+  Tensor matrices;  ///< bf16 [heads * chunks * 64, 128]: T, then P
+  Tensor fades;
+};
+
+ChunkRelations relate_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates);
+bool has_room_for_scan(const gpu::Properties& card);
+void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const ChunkRelations& relations);
 
 }  // namespace halfbyte::kernels::sm80
+
+namespace halfbyte::kernels::sm90 {
+
+void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
+                 const sm80::ChunkRelations& relations);
+
+}  // namespace halfbyte::kernels::sm90
