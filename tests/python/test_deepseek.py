@@ -162,6 +162,15 @@ def test_streamed_experts_give_the_same_bits_within_the_limit(nvfp4, device, pre
     assert streamed.bench(**sizes)["weight_bytes"] <= limit
 
 
+def test_the_limit_counts_small_tensors_at_their_size_in_memory(tmp_path):
+    source = write_model(tmp_path / "source")
+    tensors = read_tensors(source)
+    tensors |= {name: ("F16", values.astype(np.float16)) for name, (_, values) in tensors.items() if "_fn" in name}
+    folder = write_checkpoint(tmp_path / "model", json.loads((source / "config.json").read_text()), tensors)
+    model = halfbyte.load(folder, device="cpu", max_memory="4M")
+    assert 3.9e6 < model.bench(prompt_tokens=2, new_tokens=1, repeats=1)["weight_bytes"] <= 4e6
+
+
 def test_too_small_a_limit_names_one_that_fits(nvfp4, command):
     sizes = ["--prompt-tokens", 4, "--new-tokens", 1, "--repeats", 1]
     outcome = command("bench", nvfp4, *sizes, "--max-memory", "100000")

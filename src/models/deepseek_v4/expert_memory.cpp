@@ -22,7 +22,13 @@ int64_t slot_bytes(const io::Checkpoint& checkpoint, const std::vector<std::stri
 
 int64_t all_weight_bytes(const io::Checkpoint& checkpoint) {
   int64_t bytes = 0;
-  for (const std::string& name : checkpoint.names()) bytes += is_draft(name) ? 0 : checkpoint.entry(name).bytes;
+  for (const std::string& name : checkpoint.names()) {
+    if (is_draft(name)) continue;
+    const io::TensorEntry& entry = checkpoint.entry(name);
+    const bool becomes_f32 = (entry.dtype == DType::bf16 || entry.dtype == DType::f16) &&
+                             !checkpoint.has_layer(name.substr(0, name.rfind('.')));
+    bytes += becomes_f32 ? 2 * entry.bytes : entry.bytes;
+  }
   for (const std::string& name : checkpoint.layers())
     bytes += is_draft(name) ? 0 : checkpoint.info(name).resident_bytes - checkpoint.info(name).stored_bytes;
   return bytes;
