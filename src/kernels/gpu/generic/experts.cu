@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const CombineArgs args)
   const int col = (blockIdx.y * kThreads + threadIdx.x) * kRun;
   if (col >= args.width) return;
   Run<kRun> sum(args.shared, row, col);
-#pragma unroll 6
+#pragma unroll 2
   for (int i = 0; i < args.count; ++i)
     sum.add(*args.weights.at<float>(row, i), Run<kRun>(args.outputs, row * args.count + i, col));
   sum.store(args.out, row, col);
