@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "core/gpu.h"
+#include "core/gpu_versions.h"
 
 namespace halfbyte::gpu {
 
@@ -8,6 +9,7 @@ std::string why_absent() { return "this build of halfbyte has no CUDA kernels; i
 Properties properties(int /*index*/) { fail(why_absent()); }
 void select(int /*index*/) { fail(why_absent()); }
 std::shared_ptr<void> allocate(int /*index*/, int64_t /*bytes*/) { fail(why_absent()); }
+Versions versions() { fail(why_absent()); }
 std::shared_ptr<void> allocate_pinned(int64_t /*bytes*/) { fail(why_absent()); }
 int64_t free_bytes(int /*index*/) { fail(why_absent()); }
 void copy(const Copy& /*rows*/, const Stream& /*stream*/) { fail(why_absent()); }

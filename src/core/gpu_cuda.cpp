@@ -1,6 +1,7 @@
 #include "core/cuda_check.h"
 #include "core/device.h"
 #include "core/gpu.h"
+#include "core/gpu_versions.h"
 
 namespace halfbyte::gpu {
 
@@ -38,6 +39,13 @@ std::shared_ptr<void> allocate(int index, int64_t bytes) {
   }
   check(status, "allocating memory");
   return {memory, cudaFree};
+}
+
+Versions versions() {
+  const auto dotted = [](int version) { return cat(version / 1000, ".", version % 1000 / 10); };
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+  return {dotted(CUDART_VERSION), dotted(driver)};
 }
 
 std::shared_ptr<void> allocate_pinned(int64_t bytes) {

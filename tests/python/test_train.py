@@ -182,6 +182,13 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(train, tmp_path, ho
     save_file(load_file(state), tmp_path / "newer", {"halfbyte.train_state": '{"format_version": 2}'})
     (tmp_path / "newer").replace(state)
     assert train(run, "--resume").refused("format version 2")
+    state.unlink()
+    assert train(run, *flags).refused("lora.safetensors would be replaced")
+
+
+def test_the_probe_finds_the_denoiser_of_a_pipeline(command, tmp_path, home):
+    report = command("train", home / "models", "--probe", "-o", tmp_path, "--json", "--device", "cpu").json()
+    assert report["model"]["path"].endswith("denoiser.safetensors")
 
 
 def test_clips_are_encoded_once_and_held_out_ones_are_not_trained_on(train, tmp_path, home):
@@ -242,6 +249,17 @@ def test_short_clips_round_down(tmp_path, seconds, count):
 def test_pictures_shrink_to_the_grid(tmp_path, size, canvas):
     Image.new("L", size).save(tmp_path / "a.png")
     assert media.read(tmp_path / "a.png", LIMITS).frames.shape == (1, canvas[1], canvas[0], 3)
+
+
+@pytest.mark.parametrize(("size", "matrix"), [((64, 32), "ITU601"), ((1280, 32), "ITU709")])
+def test_a_clip_that_names_no_colour_matrix_has_the_usual_one_for_its_size(tmp_path, size, matrix):
+    red = av.VideoFrame.from_ndarray(np.full((size[1], size[0], 3), (200, 40, 30), np.uint8))
+    planes = red.reformat(format="yuv420p", dst_colorspace=matrix, dst_color_range="MPEG").to_ndarray()
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        video = container.add_stream("libx264", rate=24, options={"crf": "5"})
+        video.codec_context.width, video.codec_context.height = size
+        container.mux(video.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")) + video.encode(None))
+    np.testing.assert_allclose(media.read(tmp_path / "a.mp4", LIMITS).frames[0, 0, 0], (200, 40, 30), atol=4)
 
 
 @pytest.mark.parametrize("sound", [(16000, "mono"), (44100, "stereo"), (48000, "stereo")])

@@ -88,6 +88,8 @@ def _train(args: argparse.Namespace) -> int:
         raise Error("--block is for --probe; --data trains every block")
     folder = Path(args.output)
     with ranks.joining(*_flags.take_rank(args)) as own, ExitStack() as stack:
+        if own.count > 1:  # each rank tries the folder, and one that had made it would remove it under the others
+            folder.mkdir(parents=True, exist_ok=True)
         given = {name: getattr(args, name) for name in _SETTINGS}
         begun = _core.begin_train_run(args.output, given, args.resume)
         if args.resume and not begun["resumes"]:
@@ -112,7 +114,7 @@ def _train(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace, settings: Report, own: ranks.Ranks) -> _core.Trainer:
-    from halfbyte._train import data  # it imports av, which the probe does without
+    from halfbyte._train import data  # it imports Pillow and NumPy, which the probe does without
 
     faults: list[str] = []
     sources = data.list_sources(Path(args.data), faults, held_out=False)

@@ -63,8 +63,6 @@ def _read_caption(clip: Path, path: Path | None) -> str:
     caption = read_text(path).strip()
     if not caption:
         raise Error(f"{path} is empty")
-    if "\0" in caption:
-        raise Error(f"{path} is not plain text; save it as UTF-8")
     return caption
 
 

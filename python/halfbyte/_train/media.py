@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -19,6 +18,7 @@ STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".a
 
 _GRID = 32
 _FIRST_FRAMES, _CHUNK_FRAMES = 5, 17
+_UNNAMED_MATRIX = 2  # FFmpeg's number
 _EARLY_SECONDS = 0.002  # containers round their times to milliseconds
 
 
@@ -39,6 +39,8 @@ def read(path: Path, limits: Limits) -> Media:
     if path.suffix.lower() in STILL_SUFFIXES:
         image = keyframes.read_picture(path)
         return Media(keyframes.fit(image, _canvas(path, *image.size, limits), cover=True)[None], None)
+    import av
+
     try:
         frames, start = _read_frames(path, limits)
         seconds = len(frames) / FRAMES_PER_SECOND
@@ -61,6 +63,8 @@ def _canvas(path: Path, width: float, height: float, limits: Limits) -> tuple[in
 
 def _open(path: Path) -> Any:
     """A name may hold a colon, and a file may be a playlist; neither may lead anywhere but to files."""
+    import av
+
     return av.open(f"file:{path}", options={"protocol_whitelist": "file"})
 
 
@@ -103,7 +107,9 @@ def _spans(frames: Iterator[Any], usual_rate: float) -> Iterator[tuple[Any, floa
 
 
 def _upright(frame: Any, stretch: float) -> Image.Image:
-    image: Image.Image = frame.to_image()
+    # Players take a large picture that names no matrix as BT.709; FFmpeg would take BT.601.
+    is_unnamed_hd = frame.colorspace == _UNNAMED_MATRIX and (frame.width >= 1280 or frame.height > 576)
+    image: Image.Image = frame.to_image(src_colorspace="ITU709" if is_unnamed_hd else None)
     if stretch != 1:
         image = image.resize((round(image.width * stretch), image.height), Image.Resampling.LANCZOS)
     return image.rotate(frame.rotation, expand=True)
@@ -111,6 +117,8 @@ def _upright(frame: Any, stretch: float) -> Image.Image:
 
 def _read_sound(path: Path, start: float, seconds: float, rate: int) -> Array | None:
     """The stereo that plays from `start` on. A track that holds only zeros counts as none."""
+    import av
+
     sound = np.zeros((2, math.ceil(seconds * rate)), np.float32)
     with _open(path) as container:
         stream = container.streams.best("audio")

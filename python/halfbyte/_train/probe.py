@@ -1,13 +1,17 @@
 """`train --probe`."""
 
 import argparse
+from pathlib import Path
 
 from halfbyte import _console, _core, _flags, _hub
 from halfbyte._console import note
+from halfbyte._video import parts
 
 
 def run(args: argparse.Namespace) -> int:
     model = _hub.resolve(args.model, args.revision, None if args.block is None else range(args.block, args.block + 1))
+    if parts.is_pipeline(args.model, model) or args.denoiser:
+        model = Path(parts.find_for(args, ["denoiser"], with_pictures=False).paths["denoiser"])
     with _console.progress("probing") as progress:
         report = _core.probe_training(
             str(model), _flags.choices(args), args.output, args.block, args.seed or 0, progress

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/gpu_versions.h"
 #include "core/random.h"
 #include "io/staging.h"
 #include "jobs/measure.h"
@@ -143,7 +144,10 @@ std::string find_failure(const std::vector<Step>& steps) {
 
 Json versions(const Context& ctx) {
   Json all = Json::Object{{"halfbyte", HALFBYTE_VERSION}, {"compiler", __VERSION__}};
-  if (ctx.device().is_gpu()) all.set("compute_capability", ctx.card().capability);
+  if (!ctx.device().is_gpu()) return all;
+  all.set("cuda", gpu::versions().runtime);
+  all.set("cuda_driver", gpu::versions().driver);
+  all.set("compute_capability", ctx.card().capability);
   return all;
 }
 
@@ -188,7 +192,7 @@ Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, co
                              {"proves", kProves},
                              {"does_not_prove", kDoesNotProve}};
   if (request.output.empty()) return report;
-  if (failure.empty()) report.set("files", outputs.write_lora(trainer.lora(), {{"halfbyte.probe", "true"}}));
+  if (failure.empty()) report.set("files", outputs.write_lora(trainer.lora(), {{kProbeMark, "true"}}));
   io::write_text_file(outputs.report(), report.dump(2) + "\n");
   return report;
 }
