@@ -1,5 +1,6 @@
 // Language models and their jobs. The Python classes above these let one thread in at a time.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
@@ -80,10 +81,11 @@ void define_model(nb::module_& module) {
   nb::class_<ResidentModel>(module, "LanguageModel")
       .def(
           "__init__",
-          [](ResidentModel* self, const std::string& path, const jobs::Choices& choices, const Progress& report) {
-            new (self) ResidentModel(jobs::open_checkpoint(path, choices), choices, report);
+          [](ResidentModel* self, const std::string& path, const jobs::Choices& choices, const Progress& report,
+             const jobs::LoraChoices& loras) {
+            new (self) ResidentModel(jobs::open_checkpoint(path, choices), choices, report, loras);
           },
-          nb::arg("path"), nb::arg("choices"), progress, ReleaseGil())
+          nb::arg("path"), nb::arg("choices"), progress, nb::arg("loras") = jobs::LoraChoices(), ReleaseGil())
       .def("describe_run", &ResidentModel::describe_run)
       .def("layers", [](const ResidentModel& self) { return self.checkpoint().layers(); })
       .def(

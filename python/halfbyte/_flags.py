@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from halfbyte import _console, _core, _hub
@@ -71,6 +71,17 @@ def add_compute(parser: argparse.ArgumentParser) -> None:
     add_threads(group)
 
 
+def lora(text: str) -> tuple[str, float]:
+    """An argparse type for FILE[:STRENGTH]."""
+    path, _, strength = text.rpartition(":")
+    if not path or Path(text).exists():
+        return text, 1.0
+    try:
+        return path, float(strength)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text} is no file, and {strength!r} is no strength") from None
+
+
 def model_path(args: argparse.Namespace) -> Path:
     """The local path of `add_model`'s MODEL, fetched if it is a Hub name."""
     return _hub.resolve(args.model, args.revision)
@@ -109,7 +120,7 @@ def take_rank(args: argparse.Namespace) -> tuple[int, int]:
     return rank, world_size
 
 
-def language_model(path: Path, how: _core.Choices) -> LanguageModel:
+def language_model(path: Path, how: _core.Choices, loras: Sequence[tuple[str, float]] = ()) -> LanguageModel:
     """Loads a language model behind a progress bar."""
     with _console.progress("loading") as progress:
-        return LanguageModel(path, how, progress)
+        return LanguageModel(path, how, progress, loras)

@@ -45,9 +45,15 @@ class LanguageModel:
     Each job returns what its command prints under `--json`.
     """
 
-    def __init__(self, path: Path, choices: _core.Choices, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        choices: _core.Choices,
+        progress: Progress | None = None,
+        loras: Sequence[tuple[str, float]] = (),
+    ) -> None:
         self._path = path
-        self._native = _core.LanguageModel(str(path), choices, progress)
+        self._native = _core.LanguageModel(str(path), choices, progress, loras)
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:

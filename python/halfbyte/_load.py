@@ -1,8 +1,7 @@
 """`halfbyte.load`."""
 
 import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from halfbyte import _core, _hub
@@ -11,12 +10,6 @@ from halfbyte._h3 import H3Model
 from halfbyte._language import LanguageModel
 from halfbyte._video import parts as _parts
 from halfbyte._video.pipeline import H3Pipeline
-
-# The class for each kind of family.
-_MODELS: dict[str, Callable[[Path, _core.Choices, Progress | None], Any]] = {
-    "language": LanguageModel,
-    "video": lambda path, choices, progress: H3Model(path, choices),
-}
 
 
 def load(
@@ -33,6 +26,7 @@ def load(
     qkv_order: str | None = None,
     max_memory: int | str | None = None,
     fp8_cache: bool = False,
+    lora: str | os.PathLike[str] | Mapping[Any, float] | None = None,
     parts: Mapping[str, str | os.PathLike[str]] | None = None,
     cache: str | os.PathLike[str] | bool = True,
     revision: str | None = None,
@@ -41,6 +35,7 @@ def load(
     """Loads a folder, a .safetensors file or a Hub model, and returns an object with that family's jobs as methods.
 
     The options are the commands' flags; those left at None take the family's default for the device.
+    `lora` is for a language model: the path of a LoRA, or several paths with their strengths.
     A folder or repository of several models gives an `H3Pipeline`, and so does any model with `parts`, which names
     its "denoiser", "text_encoder", "video_vae", "audio_vae" or "tokenizer". Its `cache` is a folder, or False for none.
     """
@@ -58,6 +53,12 @@ def load(
         fp8_cache=fp8_cache,
     )
     path = None if parts is not None else _hub.resolve(model, revision)
-    if path is None or _parts.is_pipeline(model, path):
+    kind = None if path is None or _parts.is_pipeline(model, path) else _core.model_kind(str(path), choices)
+    if path is not None and kind == "language":
+        strengths = {} if lora is None else lora if isinstance(lora, Mapping) else {lora: 1.0}
+        return LanguageModel(path, choices, progress, [(os.fspath(file), value) for file, value in strengths.items()])
+    if lora is not None:
+        raise _core.Error(f"{model} is no language model; give it a LoRA with its `load_lora` method")
+    if path is None or kind is None:
         return H3Pipeline(_parts.find(model, revision, parts or {}, choices), choices, cache)
-    return _MODELS[_core.model_kind(str(path), choices)](path, choices, progress)
+    return H3Model(path, choices)

@@ -34,13 +34,7 @@ class _AddLora(argparse.Action):
     """`args.loras[0]` is no LoRA: it holds the settings given before the first, which all start from."""
 
     def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        path, _, strength = value.rpartition(":")
-        if not path or Path(value).exists():
-            path, strength = value, "1"
-        try:
-            args.loras.append(replace(args.loras[0], path=path, strength=float(strength)))
-        except ValueError:
-            raise argparse.ArgumentError(self, f"{value} is no file, and {strength!r} is no strength") from None
+        args.loras.append(replace(args.loras[0], path=value[0], strength=value[1]))
 
 
 class _SetLastLora(argparse.Action):
@@ -75,7 +69,7 @@ def add_clip(parser: argparse.ArgumentParser, otherwise: Mapping[str, str] | Non
 def add_loras(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("LoRAs (a setting applies to the --lora before it, or to all if it comes first)")
     parser.set_defaults(loras=[_Lora()])
-    group.add_argument("--lora", action=_AddLora, metavar="FILE[:STRENGTH]", help="may be repeated")
+    group.add_argument("--lora", action=_AddLora, type=_flags.lora, metavar="FILE[:STRENGTH]", help="may be repeated")
     group.add_argument("--lora-alpha", action=_SetLastLora, type=float, metavar="A", help="overrides the file's")
     group.add_argument("--lora-qkv-order", action=_SetLastLora, choices=_ORDERS, help="of the rows of a fused B")
     group.add_argument(

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "jobs/measure.h"
+#include "models/qwen/model.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -15,13 +16,22 @@ const Family& language_family(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
-ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress)
+ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress,
+                             const LoraChoices& loras)
     : checkpoint_(checkpoint),
       family_(language_family(checkpoint)),
       ctx_(resolve(choices, defaults_for(checkpoint, family_.defaults))) {
   require_applicable(choices, checkpoint);
   const Stopwatch watch;
-  model_ = family_.load_language_model(ctx_, checkpoint_, progress);
+  if (loras.empty()) {
+    model_ = family_.load_language_model(ctx_, checkpoint_, progress);
+  } else {
+    require(family_.load_language_model == models::qwen::load, checkpoint.path(), " is a ", family_.name,
+            " model, which takes no LoRA");
+    models::qwen::Adapters adapters;
+    for (const auto& [path, strength] : loras) adapters.add(path, strength);
+    model_ = models::qwen::load_adapted(ctx_, checkpoint_, std::move(adapters), progress);
+  }
   load_seconds_ = watch.seconds();
 }
 

@@ -10,10 +10,14 @@
 
 namespace halfbyte::jobs {
 
+/// Paths of LoRAs, each with its strength.
+using LoraChoices = std::vector<std::pair<std::string, double>>;
+
 /// A language model on its device, ready for any number of jobs, one at a time.
 class ResidentModel {
  public:
-  ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress = {});
+  ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress = {},
+                const LoraChoices& loras = {});
 
   const io::Checkpoint& checkpoint() const { return checkpoint_; }
   const Family& family() const { return family_; }

@@ -44,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for the chat template, such as enable_thinking=false",
     )
     parser.add_argument("--max-tokens", type=_flags.integer(0), metavar="N", help="default: until the model stops")
+    parser.add_argument(
+        "--lora",
+        type=_flags.lora,
+        action="append",
+        default=[],
+        metavar="FILE[:STRENGTH]",
+        help="a LoRA file, or a folder that PEFT saved; may be repeated",
+    )
     group = parser.add_argument_group("sampling (defaults come from the model's generation_config.json)")
     group.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
     group.add_argument("--top-k", type=_flags.integer(0), metavar="K", help="draw from the K likeliest; 0 for all")
@@ -57,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     prompts = args.prompt if args.prompts is None else _read_prompts(args.prompts)
     if prompts is None and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
-    model = _flags.language_model(_flags.model_path(args), _flags.choices(args))
+    model = _flags.language_model(_flags.model_path(args), _flags.choices(args), args.lora)
     options = BatchOptions(
         max_tokens=args.max_tokens,
         temperature=args.temperature,

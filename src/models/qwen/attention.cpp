@@ -1,11 +1,28 @@
 #include "models/qwen/attention.h"
 
+#include <algorithm>
+
 #include "nn/cache.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
 
 namespace halfbyte::models::qwen {
 namespace {
+
+/// The first stored row of each head's query, and then of each head's gate.
+std::vector<int64_t> gated_order(const Config& config) {
+  std::vector<int64_t> begins;
+  for (int64_t half = 0; half < 2; ++half) {
+    for (int64_t head = 0; head < config.query_heads; ++head) begins.push_back((2 * head + half) * config.head_dim);
+  }
+  return begins;
+}
+
+Tensor queries_then_gates(const Tensor& stored, const Config& config) {
+  std::vector<Tensor> heads;
+  for (const int64_t begin : gated_order(config)) heads.push_back(stored.slice_rows(begin, begin + config.head_dim));
+  return join_rows(heads);
+}
 
 nn::Linear read_qkv(const Reader& reader, const Config& config) {
   const int64_t keys = config.key_heads * config.head_dim;
@@ -16,7 +33,13 @@ nn::Linear read_qkv(const Reader& reader, const Config& config) {
                          config.hidden, config.attention_bias);
   }
   const auto part = [&](const char* name) { return reader.weights(name, keys, config.hidden, config.attention_bias); };
-  return {reader.ctx(), {read_queries(reader), part("self_attn.k_proj"), part("self_attn.v_proj")}};
+  const int64_t first_key = 2 * config.query_heads * config.head_dim;
+  std::vector<nn::LowRank> updates = reader.updates("self_attn.q_proj", first_key, config.hidden);
+  for (nn::LowRank& update : updates) update.up = queries_then_gates(update.up, config);
+  for (const auto& [name, first] : {std::pair{"self_attn.k_proj", first_key}, {"self_attn.v_proj", first_key + keys}})
+    std::ranges::copy(reader.updates(name, keys, config.hidden, first), std::back_inserter(updates));
+  return reader.adapted({reader.ctx(), {read_queries(reader), part("self_attn.k_proj"), part("self_attn.v_proj")}},
+                        updates);
 }
 
 class Attention final : public Mixer {
@@ -76,16 +99,9 @@ LinearWeights read_queries(const Reader& reader) {
                                        config.attention_bias);
   if (!config.gated_attention) return layer;
   std::vector<RowRange> ranges;
-  std::vector<Tensor> biases;
-  for (int64_t half = 0; half < halves; ++half) {
-    for (int64_t head = 0; head < config.query_heads; ++head) {
-      const int64_t begin = (head * halves + half) * config.head_dim;
-      ranges.push_back({&layer.matrix, begin, begin + config.head_dim});
-      if (layer.bias) biases.push_back(layer.bias.slice_rows(begin, begin + config.head_dim));
-    }
-  }
+  for (const int64_t begin : gated_order(config)) ranges.push_back({&layer.matrix, begin, begin + config.head_dim});
   layer.matrix = gather_rows(ranges, reader.ctx().threads());
-  if (layer.bias) layer.bias = join_rows(biases);
+  if (layer.bias) layer.bias = queries_then_gates(layer.bias, config);
   return layer;
 }
 

@@ -18,6 +18,18 @@ Tensor read_filters(const Reader& reader, const DeltaNetSizes& sizes) {
   return filters;
 }
 
+/// weight += scale * up down, in f32 on the host.
+void merge(const nn::LowRank& update, const Tensor& weight) {
+  const Tensor down = update.down.to(DType::f32);
+  const Tensor up = update.up.to(DType::f32);
+  for (int64_t n = 0; n < weight.rows(); ++n) {
+    for (int64_t r = 0; r < down.rows(); ++r) {
+      const float factor = update.scale * up.row<float>(n)[r];
+      for (int64_t k = 0; k < weight.cols(); ++k) weight.row<float>(n)[k] += factor * down.row<float>(r)[k];
+    }
+  }
+}
+
 class DeltaNet final : public Mixer {
  public:
   DeltaNet(const Reader& reader, const Config& config)
@@ -62,7 +74,10 @@ DeltaNetWeights read_delta_rule(const Reader& reader) {
   const DeltaNetSizes& sizes = reader.config().delta;
   // These layers are tiny and steer the whole state, so they run dense however they are stored.
   const auto gate = [&](const char* name) {
-    return effective_weight(reader.weights(name, sizes.value_heads, reader.config().hidden), reader.ctx().threads());
+    const int64_t hidden = reader.config().hidden;
+    Tensor weight = effective_weight(reader.weights(name, sizes.value_heads, hidden), reader.ctx().threads());
+    for (const nn::LowRank& update : reader.updates(name, sizes.value_heads, hidden)) merge(update, weight);
+    return weight;
   };
   const Tensor gates = join_rows({gate("linear_attn.in_proj_b"), gate("linear_attn.in_proj_a")});
   std::vector<float> rates = reader.floats("linear_attn.A_log", {sizes.value_heads}).floats();

@@ -68,6 +68,14 @@ std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoi
   return std::make_unique<Model>(ctx, config, Weights::load(ctx, checkpoint, config, progress));
 }
 
+std::unique_ptr<LanguageModel> load_adapted(Context& ctx, const io::Checkpoint& checkpoint, Adapters adapters,
+                                            const LoadProgress& progress) {
+  const Config config = Config::read(checkpoint.config());
+  Weights weights = Weights::load(ctx, checkpoint, config, progress, &adapters);
+  adapters.require_all_taken(checkpoint.path());
+  return std::make_unique<Model>(ctx, config, std::move(weights));
+}
+
 std::unique_ptr<LanguageModel> load_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index) {
   Config config = Config::read(checkpoint.config());
   Weights weights = Weights::load_layer(ctx, checkpoint, config, index);

@@ -1,6 +1,7 @@
 #include "models/qwen/reader.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
 
@@ -38,8 +39,29 @@ LinearWeights Reader::weights(std::string_view name, int64_t rows, int64_t cols,
 
 nn::Linear Reader::linear(std::initializer_list<Part> parts, int64_t cols, bool bias) const {
   std::vector<LinearWeights> layers;
-  for (const Part& part : parts) layers.push_back(weights(part.name, part.rows, cols, bias));
-  return {ctx_, layers};
+  std::vector<nn::LowRank> all;
+  int64_t first_row = 0;
+  for (const Part& part : parts) {
+    layers.push_back(weights(part.name, part.rows, cols, bias));
+    std::ranges::copy(updates(part.name, part.rows, cols, first_row), std::back_inserter(all));
+    first_row += part.rows;
+  }
+  return adapted({ctx_, layers}, all);
+}
+
+std::vector<nn::LowRank> Reader::updates(std::string_view name, int64_t rows, int64_t cols, int64_t first_row) const {
+  if (adapters_ == nullptr) return {};
+  std::vector<nn::LowRank> found = adapters_->take(cat(prefix_, name), rows, cols);
+  for (nn::LowRank& update : found) update.first_row = first_row;
+  return found;
+}
+
+nn::Linear Reader::adapted(nn::Linear layer, const std::vector<nn::LowRank>& updates) const {
+  if (updates.empty()) return layer;
+  nn::Branch branch = nn::join_branch(updates, layer.outputs(), ctx_.dtype());
+  for (Tensor* tensor : nn::tensors_of(branch)) *tensor = tensor->to(ctx_.device());
+  layer.set_branch(branch);
+  return layer;
 }
 
 std::string key_root(const io::Checkpoint& checkpoint) {
@@ -50,6 +72,15 @@ std::string key_root(const io::Checkpoint& checkpoint) {
       return root;
   }
   return "model.";
+}
+
+// RoPE's frequencies follow from the config, and the other scales serve attention in 8 bits. Text needs
+// neither the vision tower nor the draft head for speculative decoding.
+bool is_needless(std::string_view name) {
+  constexpr std::array kEndings{".rotary_emb.inv_freq", ".k_scale", ".v_scale", ".q_scale", ".prob_scale", ".kv_scale"};
+  constexpr std::array kBeginnings{"model.visual.", "visual.", "mtp."};
+  return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); }) ||
+         std::ranges::any_of(kBeginnings, [&](const char* beginning) { return name.starts_with(beginning); });
 }
 
 }  // namespace halfbyte::models::qwen

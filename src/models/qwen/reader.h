@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "io/checkpoint.h"
+#include "models/qwen/adapters.h"
 #include "models/qwen/config.h"
 #include "nn/linear.h"
 
@@ -21,8 +22,9 @@ class Reader {
     int64_t rows;
   };
 
-  Reader(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, std::string prefix)
-      : ctx_(ctx), checkpoint_(checkpoint), config_(config), prefix_(std::move(prefix)) {}
+  Reader(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, std::string prefix,
+         Adapters* adapters = nullptr)
+      : ctx_(ctx), checkpoint_(checkpoint), config_(config), prefix_(std::move(prefix)), adapters_(adapters) {}
   virtual ~Reader() = default;
 
   Context& ctx() const { return ctx_; }
@@ -37,14 +39,23 @@ class Reader {
   /// Layers that read the same input, as one. A subclass may fetch them in another way.
   virtual nn::Linear linear(std::initializer_list<Part> parts, int64_t cols, bool bias) const;
 
+  /// What the LoRAs add to the layer `name`, whose outputs start at `first_row` of a merged layer.
+  std::vector<nn::LowRank> updates(std::string_view name, int64_t rows, int64_t cols, int64_t first_row = 0) const;
+  /// `layer` with `updates` as its branch, which goes to the context's device at once.
+  nn::Linear adapted(nn::Linear layer, const std::vector<nn::LowRank>& updates) const;
+
  private:
   Context& ctx_;
   const io::Checkpoint& checkpoint_;
   const Config& config_;
   std::string prefix_;
+  Adapters* adapters_;
 };
 
 /// What stands before "embed_tokens" and "layers.N." in the text model's names. Part of a model is enough.
 std::string key_root(const io::Checkpoint& checkpoint);
+
+/// True for a tensor that a run on text may leave unread.
+bool is_needless(std::string_view name);
 
 }  // namespace halfbyte::models::qwen

@@ -1,7 +1,5 @@
 #include "models/qwen/weights.h"
 
-#include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "core/error.h"
@@ -12,15 +10,6 @@ namespace {
 
 constexpr std::string_view kHead = "lm_head";
 
-/// RoPE's frequencies follow from the config, and the other scales serve attention in 8 bits. Text needs
-/// neither the vision tower nor the draft head for speculative decoding.
-bool is_needless(std::string_view name) {
-  constexpr std::array kEndings{".rotary_emb.inv_freq", ".k_scale", ".v_scale", ".q_scale", ".prob_scale", ".kv_scale"};
-  constexpr std::array kBeginnings{"model.visual.", "visual.", "mtp."};
-  return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); }) ||
-         std::ranges::any_of(kBeginnings, [&](const char* beginning) { return name.starts_with(beginning); });
-}
-
 bool is_same_dense_matrix(const LinearWeights& a, const LinearWeights& b) {
   const Tensor& first = a.matrix.codes;
   const Tensor& second = b.matrix.codes;
@@ -30,11 +19,12 @@ bool is_same_dense_matrix(const LinearWeights& a, const LinearWeights& b) {
 
 class Loader {
  public:
-  Loader(Context& ctx, const io::Checkpoint& checkpoint, const Config& config)
+  Loader(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, Adapters* adapters = nullptr)
       : ctx_(ctx),
         checkpoint_(checkpoint),
         config_(config),
-        reader_(ctx, checkpoint, config, ""),
+        adapters_(adapters),
+        reader_(ctx, checkpoint, config, "", adapters),
         root_(key_root(checkpoint)) {}
 
   Weights load(const LoadProgress& progress) {
@@ -57,10 +47,14 @@ class Loader {
   }
 
  private:
-  void add_layer(int64_t index) { place(weights_.layers.emplace_back(ctx_, checkpoint_, config_, root_, index)); }
+  void add_layer(int64_t index) {
+    const Reader reader(ctx_, checkpoint_, config_, cat(root_, "layers.", index, "."), adapters_);
+    place(weights_.layers.emplace_back(reader, config_, index));
+  }
 
   void set_head(const LinearWeights& head) {
-    weights_.head = nn::Linear(ctx_, {head});
+    weights_.head =
+        reader_.adapted(nn::Linear(ctx_, {head}), reader_.updates(kHead, config_.vocabulary, config_.hidden));
     place(weights_.head);
   }
 
@@ -98,6 +92,7 @@ class Loader {
   Context& ctx_;
   const io::Checkpoint& checkpoint_;
   const Config& config_;
+  Adapters* adapters_;
   Reader reader_;
   std::string root_;
   Weights weights_;
@@ -106,8 +101,8 @@ class Loader {
 }  // namespace
 
 Weights Weights::load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config,
-                      const LoadProgress& progress) {
-  return Loader(ctx, checkpoint, config).load(progress);
+                      const LoadProgress& progress, Adapters* adapters) {
+  return Loader(ctx, checkpoint, config, adapters).load(progress);
 }
 
 Weights Weights::load_layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, int64_t index) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "models/language_model.h"
+#include "models/qwen/adapters.h"
 #include "models/qwen/layer.h"
 
 namespace halfbyte::models::qwen {
@@ -20,7 +21,7 @@ struct Weights {
   /// Moves each layer to the context's device as it is read. A tensor that is missing, misshapen or left over is an
   /// error.
   static Weights load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config,
-                      const LoadProgress& progress);
+                      const LoadProgress& progress, Adapters* adapters = nullptr);
   /// Layer `index` alone, with an embedding of one row of zeros and no head.
   static Weights load_layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, int64_t index);
 };

@@ -1,0 +1,51 @@
+#include "models/qwen/adapters.h"
+
+#include <cmath>
+
+#include "core/error.h"
+#include "io/lora.h"
+
+namespace halfbyte::models::qwen {
+namespace {
+
+std::string_view without_wrappers(std::string_view name) {
+  for (const std::string_view wrapper : {"base_model.", "language_model.", "model."}) {
+    if (name.starts_with(wrapper)) return without_wrappers(name.substr(wrapper.size()));
+  }
+  return name;
+}
+
+}  // namespace
+
+void Adapters::add(const std::string& path, double strength) {
+  require(std::isfinite(strength), path, ": a LoRA's strength must be finite, not ", strength);
+  const io::LoraFile lora = io::read_lora(path);
+  const auto refuse = [&](const std::string& key) {
+    fail(lora.path, ": ", key, " is no LoRA factor of a linear layer. Running without it would not be this adapter");
+  };
+  if (!lora.unknown_keys.empty()) refuse(lora.unknown_keys[0]);
+  for (const io::LoraModule& module : lora.modules) {
+    if (module.diff || module.diff_b) refuse(module.name + (module.diff ? ".diff" : ".diff_b"));
+    modules_.push_back({lora.path, module.name, {module.down, module.up, static_cast<float>(module.scale * strength)}});
+  }
+}
+
+std::vector<nn::LowRank> Adapters::take(std::string_view name, int64_t rows, int64_t cols) {
+  std::vector<nn::LowRank> updates;
+  for (Module& module : modules_) {
+    if (without_wrappers(module.name) != without_wrappers(name)) continue;
+    const Shape shape{module.update.up.rows(), module.update.down.cols()};
+    require(shape == Shape{rows, cols}, module.path, ": ", module.name, " updates a weight of ", shape,
+            ", but the model's is ", Shape{rows, cols});
+    module.is_taken = true;
+    updates.push_back(module.update);
+  }
+  return updates;
+}
+
+void Adapters::require_all_taken(const std::string& model_path) const {
+  for (const Module& module : modules_)
+    require(module.is_taken, module.path, ": ", module.name, " is no linear layer of ", model_path);
+}
+
+}  // namespace halfbyte::models::qwen

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "nn/adapter.h"
+
+namespace halfbyte::models::qwen {
+
+/// The LoRAs that a model is loaded with. A module finds its layer whatever wrappers stand before "layers.N.".
+class Adapters {
+ public:
+  /// Reads a file or a folder that PEFT saved. Refuses any tensor that is not a factor or an alpha.
+  void add(const std::string& path, double strength);
+
+  /// The updates of the checkpoint's layer `name`, which is [rows, cols].
+  std::vector<nn::LowRank> take(std::string_view name, int64_t rows, int64_t cols);
+  /// Throws, naming it, if a module belongs to no layer of the model at `model_path`.
+  void require_all_taken(const std::string& model_path) const;
+
+ private:
+  struct Module {
+    std::string path;
+    std::string name;
+    nn::LowRank update;
+    bool is_taken = false;
+  };
+
+  std::vector<Module> modules_;
+};
+
+}  // namespace halfbyte::models::qwen
