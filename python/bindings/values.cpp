@@ -45,13 +45,23 @@ bool is_column_slice(const Array& array) {
   return array.ndim() == 2 && array.stride(1) == 1 && array.stride(0) > static_cast<int64_t>(array.shape(1));
 }
 
+bool is_contiguous(const Array& array) {
+  int64_t stride = 1;
+  for (size_t axis = array.ndim(); axis-- > 0; stride *= static_cast<int64_t>(array.shape(axis))) {
+    if (array.shape(axis) > 1 && array.stride(axis) != stride) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 bool from_python(nb::handle source, Tensor& tensor) {
   if (source.is_none()) return true;
   Array array;
   if (!nb::try_cast(source, array)) return false;
-  if (!is_column_slice(array)) array = Array(nb::cast<nb::ndarray<nb::ro, nb::c_contig>>(source));
+  // A bare DLPack capsule can be taken only once.
+  if (!is_column_slice(array) && !is_contiguous(array))
+    array = Array(nb::cast<nb::ndarray<nb::ro, nb::c_contig>>(source));
   const auto* type =
       std::find_if(kTypes.begin(), kTypes.end(), [&](const TypePair& pair) { return pair.dlpack() == array.dtype(); });
   const bool is_gpu = array.device_type() == nb::device::cuda::value;

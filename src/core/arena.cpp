@@ -15,6 +15,7 @@ constexpr int64_t kSmallestChunkBytes = int64_t{4} << 20;
 
 std::shared_ptr<void> Arena::take(int64_t bytes) {
   bytes = round_up(std::max<int64_t>(bytes, 1), kAlignment);
+  if (lender_) return lender_(bytes);
   Run run;
   {
     const std::lock_guard lock(mutex_);

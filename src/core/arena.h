@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -16,6 +17,10 @@ namespace halfbyte {
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   explicit Arena(Device device) : device_(device) {}
+
+  using Lender = std::function<std::shared_ptr<void>(int64_t bytes)>;
+  /// From now on `take` asks `lender`: the allocator of a framework that knows its own streams and graphs.
+  void borrow_from(Lender lender) { lender_ = std::move(lender); }
 
   /// The piece returns to the arena with its last owner, and keeps the arena alive until then.
   std::shared_ptr<void> take(int64_t bytes);
@@ -42,6 +47,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void give_back(Run run, int64_t bytes);
 
   Device device_;
+  Lender lender_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Chunk>> chunks_;
   int64_t reserved_bytes_ = 0;

@@ -12,8 +12,10 @@ namespace {
 
 enum Member : uint8_t { kPairs, kTheta, kChannelScales };
 
+}  // namespace
+
 // A repeated channel would be a race between two turns, and a large one a write outside the group.
-void check_pairs(const TensorFiles& files, const std::string& name, const Tensor& pairs) {
+std::string fault_of_pairs(const Tensor& pairs) {
   for (int64_t round = 0; round < pairs.rows(); ++round) {
     const auto* channels = pairs.row<int16_t>(round);
     std::bitset<kRotationGroup> seen;
@@ -21,16 +23,15 @@ void check_pairs(const TensorFiles& files, const std::string& name, const Tensor
       if (k % kRotationGroup == 0) seen.reset();
       const bool is_in_range = channels[k] >= 0 && channels[k] < kRotationGroup;
       if (!is_in_range || seen[channels[k]]) {
-        files.refuse(name, " has the channel ", channels[k], is_in_range ? " twice" : ", which is out of range,",
-                     " in round ", round, ", group ", k / kRotationGroup,
-                     "; each group of a round must be a permutation of 0 to ", kRotationGroup - 1);
+        return cat(" has the channel ", channels[k], is_in_range ? " twice" : ", which is out of range,", " in round ",
+                   round, ", group ", k / kRotationGroup, "; each group of a round must be a permutation of 0 to ",
+                   kRotationGroup - 1);
       }
       seen[channels[k]] = true;
     }
   }
+  return "";
 }
-
-}  // namespace
 
 std::vector<std::string> rotation_tensors(std::string_view layer) {
   return {cat(layer, ".pairs"), cat(layer, ".theta"), cat(layer, ".channel_scales")};
@@ -74,7 +75,7 @@ PairRotation read_rotation(const TensorFiles& files, std::string_view layer, int
   if (measure_rotation(files, layer, cols) == 0) return {};
   const std::vector<std::string> names = rotation_tensors(layer);
   const Tensor pairs = files.tensor(names[kPairs]).clone();
-  check_pairs(files, names[kPairs], pairs);
+  if (const std::string fault = fault_of_pairs(pairs); !fault.empty()) files.refuse(names[kPairs], fault);
   return {pairs, finite_floats(files, names[kTheta]), finite_floats(files, names[kChannelScales]).reshape({cols})};
 }
 

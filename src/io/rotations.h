@@ -23,6 +23,9 @@ int64_t measure_rotation(const TensorFiles& files, std::string_view layer, int64
 /// Absent if the layer has none. Also refuses values that are not finite, and pairs that are no permutation.
 PairRotation read_rotation(const TensorFiles& files, std::string_view layer, int64_t cols);
 
+/// What is wrong with host `pairs`, as words to follow their name; empty if nothing is.
+std::string fault_of_pairs(const Tensor& pairs);
+
 /// Declares the tensors that `write_rotation` fills.
 void plan_rotation(std::string_view layer, int64_t rounds, int64_t cols, std::vector<TensorEntry>& tensors);
 void write_rotation(const CheckpointWriter& writer, std::string_view layer, const PairRotation& rotation);

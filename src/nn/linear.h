@@ -68,6 +68,8 @@ class Linear {
   Prepared prepare(Context& ctx, const RowSource& x) const;
 
  private:
+  friend class FlatLinear;
+
   struct Group {
     QuantMatrix matrix;
     InputForm form;

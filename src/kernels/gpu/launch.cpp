@@ -3,8 +3,10 @@
 #include <array>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 #include "core/cuda_check.h"
+#include "kernels/borrowed_stream.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -17,6 +19,10 @@ struct KernelFacts {
 
 struct KnownKernels {
   std::unordered_map<const void*, KernelFacts> facts;
+};
+
+struct NextLaunch {
+  bool must_start_late = false;
 };
 
 KernelFacts& facts_of(Context& ctx, const void* kernel) {
@@ -76,9 +82,30 @@ int resident_clusters(Context& ctx, const void* kernel, const Grid& grid) {
 
 void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args) {
   configure(ctx, kernel, grid, [&](const cudaLaunchConfig_t& config) {
+    if (std::exchange(ctx.backend_state<NextLaunch>().must_start_late, false))
+      config.attrs[0].val.programmaticStreamSerializationAllowed = 0;
     void* pointer = const_cast<void*>(args);
     gpu::check(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
   });
+}
+
+gpu::Stream borrow_stream(uintptr_t handle) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the other library gives its handle as a number
+  return {handle == 0 ? cudaStreamLegacy : reinterpret_cast<cudaStream_t>(handle), [](void* /*stream*/) {}};
+}
+
+BorrowedCall::BorrowedCall(Context& ctx) {
+  if (!ctx.device().is_gpu()) return;
+  ctx.backend_state<NextLaunch>().must_start_late = true;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  gpu::check(cudaThreadExchangeStreamCaptureMode(&mode), "joining a stream");
+  capture_mode_ = mode;
+}
+
+BorrowedCall::~BorrowedCall() {
+  if (capture_mode_ < 0) return;
+  auto mode = static_cast<cudaStreamCaptureMode>(capture_mode_);
+  cudaThreadExchangeStreamCaptureMode(&mode);
 }
 
 }  // namespace halfbyte::kernels

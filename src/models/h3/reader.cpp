@@ -15,6 +15,8 @@ namespace {
 /// ComfyUI pads FP4 matrices to multiples of this.
 constexpr int64_t kPadding = 16;
 
+}  // namespace
+
 LinearWeights reordered(LinearWeights layer, const std::vector<RowRun>& runs, ThreadPool& threads) {
   if (runs.empty()) return layer;
   std::vector<RowRange> ranges;
@@ -24,8 +26,6 @@ LinearWeights reordered(LinearWeights layer, const std::vector<RowRun>& runs, Th
   layer.bias = reorder_rows(layer.bias, runs);
   return layer;
 }
-
-}  // namespace
 
 Tensor reorder_rows(const Tensor& tensor, const std::vector<RowRun>& runs) {
   if (!tensor || runs.empty()) return tensor;

@@ -53,5 +53,7 @@ class Reader {
 
 /// The rows of `tensor` in the order of `runs`; `tensor` itself if there are none or it is absent.
 Tensor reorder_rows(const Tensor& tensor, const std::vector<RowRun>& runs);
+/// Likewise a host layer's outputs.
+LinearWeights reordered(LinearWeights layer, const std::vector<RowRun>& runs, ThreadPool& threads);
 
 }  // namespace halfbyte::models::h3

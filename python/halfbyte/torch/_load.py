@@ -1,0 +1,174 @@
+"""`halfbyte.torch.load`."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halfbyte import _core
+from halfbyte._core import Error
+from halfbyte.torch._linear import Embedding, Linear, open_weights, own
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device = "cpu",
+    precision: str | None = None,
+    recipe: str | None = None,
+    attention: str | None = None,
+    layout: str | None = None,
+    qkv_order: str | None = None,
+    revision: str | None = None,
+) -> Any:
+    """The transformers or diffusers model of a folder, a .safetensors file or a Hub name, in any dialect.
+
+    Each quantised layer becomes a `Linear` and is never dense on the way. `dtype` is that of everything else: float32
+    on the CPU and bfloat16 on a GPU unless given. `precision` is w4a16 unless given; it and the other options are the
+    commands' flags. The model is in eval mode.
+    """
+    device = torch.device(device)
+    dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise Error(f"dtype is {dtype!r}, but must be torch.float32, torch.bfloat16 or torch.float16")
+    choices = {"precision": precision, "recipe": recipe, "layout": layout, "qkv_order": qkv_order}
+    weights = open_weights(model, revision, device, attention=attention, **choices)
+    h3_config = weights.h3_config()
+    if attention is not None and h3_config is None:
+        raise Error(f"{model} is no H3 denoiser, which alone has a choice of attention")
+
+    with _need("accelerate").init_empty_weights(include_buffers=False):
+        if h3_config is None:
+            built = _build(weights, str(model), dtype)
+        else:
+            _need("diffusers")
+            from halfbyte.torch import _h3
+
+            built = _h3.build(weights, h3_config, dtype, attention or "exact")
+    _Filler(weights, str(model), built, device, dtype).fill()
+    weights.require_all_used()
+    return built.to(device).eval()
+
+
+def _need(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise Error(f"loading this model needs {package}: pip install 'halfbyte[torch]' ({error})") from error
+
+
+def _build(weights: _core.FrameworkWeights, name: str, dtype: torch.dtype) -> Any:
+    """The model with no weights yet, and with no `quantization_config` for its library to act on."""
+    settings = weights.config()
+    if settings is None:
+        raise Error(f"{name} has no config.json beside its weights, and is no H3 denoiser")
+    if "_class_name" in settings:
+        kind = getattr(_need("diffusers"), str(settings["_class_name"]), None)
+        if kind is None:
+            raise Error(f"{name} is a {settings['_class_name']}, which this version of diffusers does not have")
+        return kind.from_config({key: value for key, value in settings.items() if key != "quantization_config"})
+
+    transformers = _need("transformers")
+    try:
+        config = transformers.AutoConfig.from_pretrained(weights.folder(), trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise Error(f"{name}: transformers cannot read its config.json: {error}") from error
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        built = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    else:
+        kind = getattr(transformers, (config.architectures or [""])[0], None)
+        built = (
+            kind._from_config(config, dtype=dtype) if kind else transformers.AutoModel.from_config(config, dtype=dtype)
+        )
+    if built.can_generate() and Path(weights.folder(), "generation_config.json").exists():
+        built.generation_config = transformers.GenerationConfig.from_pretrained(weights.folder())
+    return built
+
+
+class _Filler:
+    """Gives a model that has no weights yet those of a checkpoint."""
+
+    def __init__(
+        self, weights: _core.FrameworkWeights, name: str, model: Any, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._weights, self._name, self._model, self._device, self._dtype = weights, name, model, device, dtype
+        self._precise = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        # transformers applies this list to float16 alone, and diffusers to every dtype.
+        self._is_transformers = hasattr(model, "all_tied_weights_keys")
+        if dtype == torch.float16 or not self._is_transformers:
+            self._precise |= set(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+    def fill(self) -> None:
+        twins = self._unstored_twins()
+        for name, module in list(self._model.named_modules()):
+            if name in twins:
+                continue
+            if self._weights.is_packed(name):
+                self._model.set_submodule(name, self._packed(name, module))
+            else:
+                self._fill_own_tensors(name, module)
+        for name, source in twins.items():
+            self._tie(name, self._model.get_submodule(source))
+
+    def _unstored_twins(self) -> dict[str, str]:
+        """Of two tied layers, the one that the checkpoint leaves out, with the other."""
+        twins = {}
+        for pair in getattr(self._model, "all_tied_weights_keys", {}).items():
+            head, table = (key.removesuffix(".weight") for key in pair)
+            if self._weights.has_layer(head) != self._weights.has_layer(table):
+                twins.update({table: head} if self._weights.has_layer(head) else {head: table})
+        return twins
+
+    def _tie(self, name: str, source: torch.nn.Module) -> None:
+        module = self._model.get_submodule(name)
+        if isinstance(source, Linear | Embedding):
+            is_table = isinstance(module, torch.nn.Embedding)
+            twin = Embedding(source.weight, self._dtype) if is_table else Linear(source.weight)
+            self._model.set_submodule(name, twin)
+            if getattr(module, "bias", None) is not None:
+                twin.bias = self._parameter(f"{name}.bias", module.bias)
+        else:
+            module.weight = source.weight
+            self._fill_own_tensors(name, module)
+
+    def _packed(self, name: str, module: torch.nn.Module) -> torch.nn.Module:
+        if type(module) not in (torch.nn.Linear, torch.nn.Embedding):
+            raise Error(
+                f"{self._name}: {name} is quantised, but it is a {type(module).__name__}; "
+                "only a plain Linear or Embedding can stay packed"
+            )
+        packed, bias = self._weights.packed([name], *module.weight.shape)
+        if (bias is None) != (getattr(module, "bias", None) is None):
+            state = "is missing" if bias is None else "is present, but the model's configuration gives it none"
+            raise Error(f"{self._name}: {name}.bias {state}")
+        weight = own(packed, self._device)
+        if isinstance(module, torch.nn.Embedding):
+            return Embedding(weight, self._dtype)
+        return Linear(weight, None if bias is None else own(bias, self._device, self._dtype_of(name)))
+
+    def _fill_own_tensors(self, name: str, module: torch.nn.Module) -> None:
+        prefix = f"{name}." if name else ""
+        for leaf, empty in list(module.named_parameters(recurse=False)):
+            if empty.is_meta:
+                setattr(module, leaf, self._parameter(prefix + leaf, empty))
+        for leaf, buffer in list(module.named_buffers(recurse=False)):
+            if leaf not in module._non_persistent_buffers_set:
+                stored = self._weights.tensor(prefix + leaf, list(buffer.shape))
+                if stored is not None:
+                    setattr(module, leaf, own(stored, self._device, buffer.dtype))
+
+    def _parameter(self, name: str, empty: torch.Tensor) -> torch.nn.Parameter:
+        stored = self._weights.tensor(name, list(empty.shape))
+        if stored is None:
+            hint = " Mixtures of experts that the library stacks cannot be loaded this way." * (".experts." in name)
+            raise Error(f"{self._name} has no tensor for {name} of {type(self._model).__name__}.{hint}")
+        dtype = self._dtype_of(name) if empty.is_floating_point() else empty.dtype
+        return torch.nn.Parameter(own(stored, self._device, dtype), requires_grad=empty.requires_grad)
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if self._precise & set(name.split(".")) else self._dtype

@@ -1,0 +1,165 @@
+"""`halfbyte.torch.load`, PEFT on its models, and their adapters in the native engine."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import halfbyte
+import tiny_language as tiny
+import tiny_rotated
+
+torch = pytest.importorskip("torch", reason="needs the [reference] extra")
+pytest.importorskip("accelerate", reason="needs the [reference] extra")
+hb = pytest.importorskip("halfbyte.torch")
+
+IDS = tiny.random_ids(12)
+HYBRID = tiny.HYBRID | {"architectures": ["Qwen3_5ForCausalLM"], "head_dim": 64}
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(torch.tensor([IDS], device=model.device)).logits[0].float().cpu().numpy()
+
+
+def native_logits(folder, **options):
+    return halfbyte.load(folder, **{"device": "cpu", "precision": "w4a16"} | options).logits(IDS)
+
+
+@pytest.fixture(scope="module")
+def peft(transformers):
+    return pytest.importorskip("peft", reason="needs the [reference] extra")
+
+
+@pytest.fixture(scope="module")
+def nvfp4(tmp_path_factory):
+    return tiny_rotated.write(tmp_path_factory.mktemp("nvfp4"), "modelopt", tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize(
+    ("form", "flags", "changes"),
+    [
+        *((form, [], {"mlp_bias": True}) for form in tiny_rotated.FORMS),
+        ("modelopt", [], {"model_type": "qwen3", "tie_word_embeddings": True}),
+        ("modelopt", ["--quantize-head"], {"tie_word_embeddings": True}),
+        ("modelopt", ["--quantize-embedding"], {"tie_word_embeddings": True}),
+        ("paroquant", [], HYBRID),
+    ],
+)
+def test_logits_are_the_native_engines(transformers, tmp_path, device, form, flags, changes):
+    folder = tiny_rotated.write(tmp_path, form, *flags, **changes)
+    model = hb.load(folder, dtype=torch.float32, device=device)
+    assert isinstance(model, transformers.PreTrainedModel)
+    assert isinstance(model.model.layers[0].mlp.down_proj, hb.Linear)
+    assert tiny.relative_error(logits_of(model), native_logits(folder)) <= 2e-5  # the order of f32 sums
+
+
+def test_a_model_stays_packed_generates_and_is_copied(transformers, nvfp4):
+    model = hb.load(nvfp4, dtype=torch.bfloat16)
+    assert model.dtype == torch.bfloat16
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.model.layers[0].mlp.down_proj.weight.nbytes <= 0.6 * 256 * 512
+    assert np.array_equal(logits_of(copy.deepcopy(model)), logits_of(model))
+    written = hb.load(nvfp4).generate(torch.tensor([IDS]), max_new_tokens=4, do_sample=False)[0, len(IDS) :]
+    native = halfbyte.load(nvfp4, device="cpu", precision="w4a16").generate(IDS, max_tokens=4, temperature=0)
+    assert written.tolist() == native["token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"model.norm.weight": None}, "no tensor for model.norm.weight"), ({"stray": np.ones(2, np.float32)}, "stray")],
+)
+def test_a_missing_or_stray_tensor_is_refused(transformers, tmp_path, changes, words):
+    tiny.edit_weights(tiny.write_model(tmp_path), changes)
+    with pytest.raises(halfbyte.Error, match=words):
+        hb.load(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["diffusers", "original", "pruned"])
+def test_h3_gives_the_native_engines_velocity(command, tmp_path, monkeypatch, kind):
+    import tiny_h3
+
+    dense, case = tiny_h3.save_as(tiny_h3.make_model(), kind, tmp_path), tiny_h3.Case()
+    path = tmp_path / ("packed.safetensors" if dense.is_file() else "packed")
+    dialect = ["--dialect", "comfy"] * dense.is_file()
+    command("convert", dense, "-o", path, "--to", "nvfp4", *dialect, "--json").json()
+    model = hb.load(path)
+    assert isinstance(model, tiny_h3.diffusers.MiniMaxH3Transformer3DModel)
+    assert isinstance(model.transformer_blocks[0].attn.to_k, hb.Linear)
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    native = case.our_velocity(command, tmp_path, path)
+    assert tiny_h3.distance(case.their_velocity(model), native) <= 2e-5
+    # Some twenty roundings to bf16, of 2^-9 each, follow one another.
+    assert tiny_h3.distance(case.their_velocity(hb.load(path, dtype=torch.bfloat16)), native) <= 4e-2
+
+
+def test_diffusers_trains_a_lora_on_a_pruned_h3(peft, command, tmp_path):
+    import tiny_h3
+
+    dense, path = tiny_h3.save_as(tiny_h3.make_model(), "pruned", tmp_path), tmp_path / "packed.safetensors"
+    command("convert", dense, "-o", path, "--to", "nvfp4", "--dialect", "comfy", "--json").json()
+    model = hb.load(path)
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "ff.net.0.proj"], init_lora_weights=False))
+    block = model.transformer_blocks[0]
+    block.ff(block.attn(torch.randn(1, 5, tiny_h3.HIDDEN))).square().sum().backward()
+    assert block.attn.to_q.lora_A["default"].weight.grad.abs().sum() > 0
+    model.save_lora_adapter(tmp_path / "lora")
+    case = tiny_h3.Case()
+    native = case.our_velocity(command, tmp_path, path, loras=[{"file": str(tmp_path / "lora")}])
+    assert tiny_h3.distance(case.their_velocity(model), native) <= 2e-5
+
+
+def adapted(peft, model, **settings):
+    torch.manual_seed(0)
+    settings = {"r": 4, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
+def test_pefts_gradients_are_those_on_the_dequantised_model(peft, nvfp4):
+    packed = hb.load(nvfp4)
+    dense = copy.deepcopy(packed)
+    for name, layer in packed.named_modules():
+        if isinstance(layer, hb.Linear):
+            dense.set_submodule(name, torch.nn.Linear(layer.in_features, layer.out_features, bias=False))
+            dense.get_submodule(name).weight.data = layer.dequantize()
+    packed.gradient_checkpointing_enable()
+    gradients = []
+    for model in (adapted(peft, packed), adapted(peft, dense)):
+        model.train()(torch.tensor([IDS]), labels=torch.tensor([IDS])).loss.backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad]))
+    assert tiny.relative_error(*gradients) <= 2e-5
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "settings"),
+    [
+        ("modelopt", {}, {"target_modules": ["k_proj", "up_proj", "lm_head"], "use_rslora": True}),
+        ("paroquant", HYBRID, {"alpha_pattern": {"q_proj": 5}, "rank_pattern": {"v_proj": 2}}),
+    ],
+)
+def test_the_native_engine_runs_pefts_adapter(peft, command, tmp_path, form, changes, settings):
+    folder, lora = tiny_rotated.write(tmp_path, form, **changes), tmp_path / "lora"
+    model = adapted(peft, hb.load(folder), **settings)
+    model.save_pretrained(lora, save_embedding_layers=False)
+    expected = logits_of(model)
+    assert tiny.relative_error(native_logits(folder), expected) >= 1e-2
+    assert tiny.relative_error(native_logits(folder, lora=lora), expected) <= 2e-5
+    assert np.array_equal(logits_of(peft.PeftModel.from_pretrained(hb.load(folder), lora)), expected)
+
+    def written(*flags):
+        words = ["--raw", "--prompt", "abc", "--max-tokens", 8, "--temperature", 0, "--device", "cpu", "--json"]
+        return command("generate", folder, *words, *flags).json()["token_ids"]
+
+    native = halfbyte.load(folder, device="cpu", lora=lora).generate("abc", raw=True, max_tokens=8, temperature=0)
+    assert written("--lora", lora) == native["token_ids"]
+    assert written("--lora", f"{lora}:0") == written() != native["token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "rows", "words"),
+    [("layers.7.mlp.up_proj", 512, "is no linear layer of"), ("layers.0.mlp.up_proj", 8, "[512, 256]")],
+)
+def test_an_adapter_of_another_model_is_refused(command, nvfp4, tmp_path, layer, rows, words):
+    factors = {"lora_A": np.ones((2, 256), np.float32), "lora_B": np.ones((rows, 2), np.float32)}
+    tiny.save_file({f"model.{layer}.{name}.weight": x for name, x in factors.items()}, tmp_path / "a.safetensors")
+    assert command("generate", nvfp4, "--prompt", "a", "--lora", tmp_path / "a.safetensors").refused(layer, words)
