@@ -97,7 +97,7 @@ def test_training_lowers_the_validation_loss(train, tmp_path, home):
         assert (step["audio_loss"] > 0) == (step["clips"] == ["talk.mp4"])
         assert min(step["loss"], step["adapter_grad_norm"], step["input_grad_norm"]) > 0
     assert len(log_of(tmp_path)) == 24 + 3
-    assert len(ElementTree.parse(tmp_path / "loss.svg").findall("{*}polyline")[-1].get("points").split()) == 3
+    assert len(ElementTree.parse(tmp_path / "loss.svg").findall(".//{*}polyline")[-1].get("points").split()) == 3
     assert "step 24/24: loss" in outcome.stderr
     assert [path.name for path in (tmp_path / "steps").iterdir()] == ["lora-000012.safetensors"]
     model = halfbyte.load(home / "models/diffusion_models/denoiser.safetensors", device="cpu")

@@ -8,7 +8,9 @@ from pathlib import Path
 from halfbyte import _core
 from halfbyte._h3 import Report
 
-_WIDTH, _HEIGHT, _MARGIN = 720, 360, 56
+Points = Sequence[tuple[float, float]]
+
+_WIDTH, _HEIGHT, _LEFT, _MARGIN = 720, 260, 72, 40
 _MOST_POINTS = 2000
 
 
@@ -35,41 +37,47 @@ class Log:
 
 
 def plot(log: Log) -> str:
-    """An SVG of each step's loss, its running mean, and the validation loss."""
+    """An SVG. The validation loss moves far less than a step's does, so it has a panel of its own."""
     steps, checks = (
         [(line["step"], line[key]) for line in log.having(key) if line[key] is not None]
         for key in ("loss", "validation_loss")
     )
-    points = steps + checks or [(0, 0.0)]
-    last, highest = max(1, *(step for step, _ in points)), max(loss for _, loss in points) or 1.0
+    last = max([1, *(step for step, _ in steps)])
+    panels = {"loss of each step, and its running mean": [(steps, "#a9c5e0"), (_smooth(steps), "#1f5f9e")]}
+    if checks:
+        panels["validation loss"] = [(checks, "#d1571b")]
+    size = f'viewBox="0 0 {_WIDTH} {_HEIGHT * len(panels)}" font-family="sans-serif" font-size="12"'
+    parts = [f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', '<rect width="100%" height="100%" fill="white"/>']
+    for index, (title, curves) in enumerate(panels.items()):
+        parts += [f'<g transform="translate(0 {_HEIGHT * index})">', *_panel(title, curves, last), "</g>"]
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _panel(title: str, curves: Sequence[tuple[Points, str]], last: int) -> list[str]:
+    losses = [loss for points, _ in curves for _, loss in points] or [0.0]
+    lowest, span = min(losses), max(losses) - min(losses) or 1.0
 
     def place(step: float, loss: float) -> tuple[float, float]:
-        x = _MARGIN + (_WIDTH - 2 * _MARGIN) * step / last
-        return round(x, 1), round(_HEIGHT - _MARGIN - (_HEIGHT - 2 * _MARGIN) * loss / highest, 1)
+        x = _LEFT + (_WIDTH - _LEFT - _MARGIN) * step / last
+        return round(x, 1), round(_HEIGHT - _MARGIN - (_HEIGHT - 2 * _MARGIN) * (loss - lowest) / span, 1)
 
-    def line(values: Sequence[tuple[float, float]], colour: str, width: float) -> str:
-        shown = values[:: 1 + len(values) // _MOST_POINTS]
-        corners = " ".join("{},{}".format(*place(*point)) for point in shown)
-        return f'<polyline points="{corners}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
+    def line(points: Points, colour: str) -> str:
+        corners = " ".join("{},{}".format(*place(*point)) for point in points[:: 1 + len(points) // _MOST_POINTS])
+        return f'<polyline points="{corners}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
 
-    def label(x: float, y: float, text: str, anchor: str, colour: str = "#333") -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{text}</text>'
+    def label(x: float, y: float, text: str, anchor: str) -> str:
+        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="#333">{text}</text>'
 
-    parts = ['<rect width="100%" height="100%" fill="white"/>']
+    parts = [label(_LEFT, _MARGIN - 14, title, "start")]
     for quarter in range(5):
-        loss, step = highest * quarter / 4, round(last * quarter / 4)
-        parts += [line([(0, loss), (last, loss)], "#e4e4e4", 1)]
-        parts += [label(_MARGIN - 6, place(0, loss)[1] + 4, f"{loss:.3g}", "end")]
-        parts += [label(place(step, 0)[0], _HEIGHT - _MARGIN + 18, str(step), "middle")]
-    parts += [label(_WIDTH / 2, _HEIGHT - 14, "step", "middle")]
-    curves = {"loss": (steps, "#8fb3d6", 1), "running mean": (_smooth(steps), "#1f5f9e", 2)}
-    for index, (name, (values, colour, width)) in enumerate({**curves, "validation": (checks, "#d1571b", 2)}.items()):
-        parts += [line(values, colour, width), label(_MARGIN + 110 * index, _MARGIN - 20, name, "start", colour)]
-    size = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="12"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+        loss, step = lowest + span * quarter / 4, round(last * quarter / 4)
+        parts += [line([(0, loss), (last, loss)], "#e4e4e4")]
+        parts += [label(_LEFT - 6, place(0, loss)[1] + 4, f"{loss:.5g}", "end")]
+        parts += [label(place(step, 0)[0], _HEIGHT - _MARGIN + 18, f"step {step}", "middle")]
+    return parts + [line(points, colour) for points, colour in curves]
 
 
-def _smooth(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+def _smooth(points: Points) -> Points:
     memory = max(1, len(points) // 10)
     mean, means = 0.0, []
     for count, (step, loss) in enumerate(points, 1):
