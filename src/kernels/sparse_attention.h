@@ -42,6 +42,8 @@ struct CacheUpdate {
   float eps = 0;
   SlidingWindow window;
   std::array<Compressor, 2> compressors{};  ///< either may be absent; they have one ratio and as many rows
+  RowSource
+      low_rank{};  ///< the queries' norm, with this `eps`, or absent. Decoding saves a launch by computing it here.
 };
 
 /// Stored rows for each query. Entry k < count of query i is row first + indices[i, k], or first + k without indices.
@@ -58,6 +60,7 @@ struct VisibleRows {
   Tensor rotation;
   RowList window;  ///< for a run: a copy of the `length` positions before it, and then its own rows
   Tensor compressed_spans;
+  RowSource low_rank;  ///< the update's: computed, or as it was given
 };
 
 struct IndexQuery {

@@ -93,6 +93,14 @@ HB_HD uint32_t rank_of(float score) {
   return bits >> 31 == 0 ? bits | 0x80000000U : ~bits;
 }
 
+/// Where `update_cache` puts the normed low-rank rows. It has no rows if they are left for later.
+inline PagesView computed_low_rank(const CacheUpdate& update, const VisibleRows& out) {
+  if (out.low_rank.kind == update.low_rank.kind) return {};
+  const Tensor& x = out.low_rank.x;
+  const RowFormat format{x.dtype() == DType::f32 ? RowEncoding::f32 : RowEncoding::bf16, static_cast<int>(x.cols())};
+  return RowPages{x.reinterpret(DType::u8, {x.rows(), format.row_bytes()}), format};
+}
+
 inline float index_scale(const IndexQuery& query) { return 1 / sqrtf(static_cast<float>(query.q.cols())); }
 
 }  // namespace halfbyte::kernels

@@ -142,10 +142,17 @@ VisibleRows update_cache(Context& ctx, const CacheUpdate& update) {
 
   VisibleRows visible{ctx.empty({rows, format.rope_dim / 2, 2}, DType::f32),
                       {window.ring, ctx.empty({rows, 2}, DType::i32), {}, window.length},
-                      update.compressors[0] ? ctx.empty({rows, 2}, DType::i32) : Tensor()};
+                      update.compressors[0] ? ctx.empty({rows, 2}, DType::i32) : Tensor(),
+                      update.low_rank};
   // In the ring, a run's later rows would overwrite what its first queries need.
-  if (update.places.one_run && rows > 1)
+  if (update.places.one_run && rows > 1) {
     visible.window.rows = {ctx.empty({window.length + rows, format.row_bytes()}, DType::u8), format};
+  } else if (const RowSource& source = update.low_rank; source.x) {
+    HB_ASSERT(source.kind == RowSource::Kind::norm && source.eps == update.eps && !source.modulation.scale);
+    check.matrix("the low-rank rows", source.x, window.x.dtype(), rows, source.x.cols());
+    check.vector("their gain", source.gain, DType::f32, source.x.cols());
+    visible.low_rank = RowSource::plain(ctx.empty(source.x.shape(), source.x.dtype()));
+  }
   select(ctx).update_cache(ctx, update, visible);
   return visible;
 }

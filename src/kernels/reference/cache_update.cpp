@@ -109,6 +109,9 @@ void compress(Context& ctx, const CacheUpdate& update, const Compressor& compres
 
 void SparseKernels::update_cache(Context& ctx, const CacheUpdate& update, const VisibleRows& out) const {
   const auto rows = static_cast<int>(update.window.x.rows());
+  const PagesView low_rank = computed_low_rank(update, out);
+  for (int row = 0; row < low_rank.rows; ++row)
+    store_normed(load_row(update.low_rank.x, row), update.low_rank.gain, update.eps, {}, low_rank, row);
   const int run_rows = update.places.one_run ? rows : 1;
   for (int first = 0; first < rows; first += run_rows) {
     const int begin = update.places.positions.data<int32_t>()[first];

@@ -79,9 +79,9 @@ class Attention::Step {
   Tensor run(const Tensor& x, const RowPlaces& places) {
     Columns projected(weights_.from_input(ctx_, RowSource::plain(x)));
     const RowSource low_rank = RowSource::norm(projected.take(config_.query_rank), weights_.q_gain, config_.eps);
-    visible_ = update_cache(projected, places);
+    visible_ = update_cache(projected, places, low_rank);
 
-    Columns queries(weights_.from_low_rank(ctx_, low_rank));
+    Columns queries(weights_.from_low_rank(ctx_, visible_.low_rank));
     const Tensor q = queries.take(config_.heads * config_.head_dim);
     SparseAttention attention{
         q, {true, config_.eps, visible_.rotation}, {visible_.window}, weights_.sinks, visible_.rotation};
@@ -97,7 +97,7 @@ class Attention::Step {
   }
 
  private:
-  VisibleRows update_cache(Columns& projected, const RowPlaces& places) {
+  VisibleRows update_cache(Columns& projected, const RowPlaces& places, const RowSource& low_rank) {
     const auto compressor = [&](const CompressorWeights& weights, const AttentionCache::Compressed& kept) {
       if (!weights.bias) return Compressor{};
       const int64_t cols = weights.bias.cols();
@@ -108,7 +108,8 @@ class Attention::Step {
                config_.eps,
                {projected.take(config_.head_dim), weights_.kv_gain, cache_.window(), config_.window},
                {compressor(weights_.compressor, cache_.compressed()),
-                compressor(weights_.index_compressor, cache_.index_keys())}};
+                compressor(weights_.index_compressor, cache_.index_keys())},
+               low_rank};
     return ops::update_cache(ctx_, update_);
   }
 

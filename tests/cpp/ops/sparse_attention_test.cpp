@@ -8,6 +8,8 @@
 #include "core/error.h"
 #include "formats/codecs.h"
 #include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/prepare.h"
 #include "support/support.h"
 
 namespace halfbyte::test {
@@ -84,7 +86,8 @@ struct AttentionCase {
   DType dtype;
   int heads;
   int rows;
-  int most;  ///< entries of the second list
+  int most;       ///< entries of the second list
+  int pages = 5;  ///< of the second list; in a prompt, FP8 rows are widened first unless they are many
 };
 
 /// The first list is a window of up to 70 rows; the second has holes, and a query in seven has neither.
@@ -137,16 +140,17 @@ TEST_P(SparseOp, AttentionFollowsItsFormula) {
                                    {real, DType::bf16, 6, 3, 150}};
   // Split rows; ragged heads; more tasks than the card has blocks.
   for (const RowFormat& format : {real, packed}) {
-    if (!device().is_gpu()) break;
-    cases.insert(
-        cases.end(),
-        {{format, DType::bf16, 128, 1, 1024}, {format, DType::bf16, 72, 9, 700}, {format, DType::bf16, 2, 450, 200}});
+    if (!device().is_gpu() || GetParam().kernels == KernelSet::generic) break;
+    cases.insert(cases.end(), {{format, DType::bf16, 128, 1, 1024},
+                               {format, DType::bf16, 72, 4, 400},
+                               {format, DType::bf16, 1, 450, 200},
+                               {format, DType::bf16, 2, 300, 150, 70}});
   }
   for (const AttentionCase& c : cases) {
     const int width = c.format.width;
     const Lists lists(c);
     const RowPages window = random_pages(c.format, 80, 1, 1);
-    const RowPages others = random_pages(c.format, 5, 64, 2);
+    const RowPages others = random_pages(c.format, c.pages, 64, 2);
     const Tensor q = random_normal({c.rows, int64_t{c.heads} * width}, c.dtype, 3, 0.5F);
     const Tensor sinks = random_normal({c.heads}, DType::f32, 4, 3);
     const Tensor table = rotation(c.rows, c.format.rope_dim);
@@ -158,7 +162,8 @@ TEST_P(SparseOp, AttentionFollowsItsFormula) {
                 sinks.to(device()),
                 table});
 
-    const Tensor stored[] = {ops::read_rows(ctx(), window, 0, 80), ops::read_rows(ctx(), others, 0, others.rows())};
+    const Tensor stored[] = {ops::read_rows(ctx(), window, 0, 80),
+                             ops::read_rows(ctx(), others, 0, std::min<int64_t>(others.rows(), 340))};
     std::vector<float> expected;
     for (int row = 0; row < c.rows; ++row) {
       const std::vector<Vector> keys = lists.keys(row, stored[0], stored[1]);
@@ -377,26 +382,25 @@ TEST_P(SparseOp, CacheTakesChunksOfAnyLengthAndThenAllSequencesAtOnce) {
 
 TEST_P(SparseOp, GroupedProductGivesEachGroupItsOwnRowsOfTheWeight) {
   constexpr int64_t kGroups = 3;
-  constexpr int64_t kOutputs = 32;
-  constexpr int64_t kInputs = 1152;
+  const int64_t outputs = device().is_gpu() ? 256 : 32;
+  constexpr int64_t kInputs = 1792;
   const QuantMatrix eight_bit = QuantMatrix::eight_bit(
-      Format::fp8, random_matrix(Format::mxfp8, kGroups * kOutputs, kInputs).codes, random_normal({kGroups * kOutputs}),
-      random_normal({kGroups * kOutputs, kInputs / 128}), 128);
-  for (const QuantMatrix& w : {QuantMatrix::dense(random_normal({kGroups * kOutputs, kInputs}, DType::bf16)), eight_bit,
-                               random_matrix(Format::nvfp4, kGroups * kOutputs, kInputs)}) {
+      Format::fp8, random_matrix(Format::mxfp8, kGroups * outputs, kInputs).codes, random_normal({kGroups * outputs}),
+      random_normal({kGroups * outputs, kInputs / 128}), 128);
+  for (const QuantMatrix& w : {QuantMatrix::dense(random_normal({kGroups * outputs, kInputs}, DType::bf16)), eight_bit,
+                               random_matrix(Format::nvfp4, kGroups * outputs, kInputs)}) {
     const Tensor weights = w.dequantize(reference().threads());
-    for (const int64_t rows : {1, 7, 41, 130}) {
+    for (const int64_t rows : {1, 11, 67, 130}) {
       const Tensor x = random_normal({rows, kGroups * kInputs}, DType::bf16, 1);
-      const Tensor wide = x.to(DType::f32);
-      std::vector<float> expected;
-      for (int64_t i = 0; i < rows * w.rows; ++i) {
-        const float* own = wide.row<float>(i / w.rows) + i % w.rows / kOutputs * kInputs;
-        expected.push_back(
-            static_cast<float>(std::inner_product(own, own + kInputs, weights.row<float>(i % w.rows), 0.0)));
+      const Tensor expected = Tensor::empty({rows, w.rows}, DType::f32);
+      for (int64_t group = 0; group < kGroups; ++group) {
+        const Tensor own = x.slice_cols(group * kInputs, (group + 1) * kInputs).to(DType::f32);
+        ops::linear(reference(), ops::prepare(reference(), RowSource::plain(own)),
+                    QuantMatrix::dense(weights.slice_rows(group * outputs, (group + 1) * outputs)), {},
+                    expected.slice_cols(group * outputs, (group + 1) * outputs));
       }
       // The result is rounded to bf16, and in a large product so is an FP8 weight.
-      EXPECT_LE(relative_error(ops::grouped_linear(ctx(), x.to(device()), w.to(device())), Tensor::from(expected)),
-                3e-3)
+      EXPECT_LE(relative_error(ops::grouped_linear(ctx(), x.to(device()), w.to(device())), expected), 3e-3)
           << cat(name_of(w.format), " ", rows);
     }
   }

@@ -1,11 +1,7 @@
 // A grouped product of a few rows with bf16 or block-scaled E4M3 weights, in one launch, bound by reading them once.
 //
 // A block takes 16 outputs, its warps take turns along the columns, and weights go from memory straight to the MMA's
-// registers. Attention comes before it and leaves memory idle, so the first blocks use their early start to bring the
-// beginning of every row into L2.
-#include <algorithm>
-#include <cstdlib>
-
+// registers.
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/rows.cuh"
@@ -29,7 +25,6 @@ struct GroupedArgs {
   int rows;
   int group_outputs;
   int passes;
-  int prefetched_bytes;  ///< of each row
 };
 
 /// One turn's weights of outputs g and g + 8, where g = lane / 4.
@@ -45,7 +40,7 @@ struct Weights {
       const int64_t output = first_output + 8 * half + threadIdx.x % kWarpSize / 4;
       const auto* source = static_cast<const uint4*>(w.codes) + (output * w.cols + col) / (kIsFp8 ? 16 : 8);
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) loaded[half][i] = __ldcs(source + 4 * i + threadIdx.x % 4);
+      for (int i = 0; i < kLoads; ++i) loaded[half][i] = load_once(source + 4 * i + threadIdx.x % 4);
       if (kIsFp8) scales[half] = static_cast<const float*>(w.block_scales)[output * w.blocks_per_row + col / kTurnCols];
     }
   }
@@ -62,12 +57,6 @@ struct Weights {
   }
 };
 
-__device__ __forceinline__ void prefetch_row_starts(const GroupedArgs& args, int64_t row_bytes) {
-  const int64_t output = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (output < args.w.rows && args.prefetched_bytes > 0)
-    prefetch_bytes_to_l2(static_cast<const char*>(args.w.codes) + output * row_bytes, args.prefetched_bytes);
-}
-
 /// A block takes `kEights` times 8 rows of x.
 template <bool kIsFp8, int kEights>
 __global__ void __launch_bounds__(kThreads, kEights == 1 ? 8 : 4) multiply_groups(const GroupedArgs args) {
@@ -78,7 +67,6 @@ __global__ void __launch_bounds__(kThreads, kEights == 1 ? 8 : 4) multiply_group
   int col = warp * kTurnCols;
   Weights<kIsFp8> weights(args.w, first_output, col);
   const float global_scale = args.w.global_scales[first_output + threadIdx.x % kOutputs];
-  prefetch_row_starts(args, cols * (kIsFp8 ? 1 : 2));
   await_earlier_kernels();
 
   float sums[kEights][4] = {};
@@ -133,11 +121,9 @@ bool sm80::SparseKernels::try_grouped_linear(Context& ctx, const Tensor& x, cons
   const auto kernel = is_fp8 ? (is_few ? multiply_groups<true, 1> : multiply_groups<true, 4>)
                              : (is_few ? multiply_groups<false, 1> : multiply_groups<false, 4>);
   const int64_t passes = ceil_div(x.rows(), 32);
-  const int64_t kPrefetchedBytes = int64_t{getenv("HB_PREFETCH") ? atoi(getenv("HB_PREFETCH")) : 16} << 20;
-  const int64_t prefetched = std::min(w.codes.bytes(), kPrefetchedBytes) / w.rows / 128 * 128;
   launch(ctx, kernel, {.blocks_x = w.rows / kOutputs * passes, .threads = kThreads},
          GroupedArgs{x, w.view(), out, static_cast<int>(x.rows()), static_cast<int>(group_outputs),
-                     static_cast<int>(passes), static_cast<int>(prefetched)});
+                     static_cast<int>(passes)});
   return true;
 }
 

@@ -10,13 +10,13 @@
 #include "kernels/gpu/rows.cuh"
 #include "kernels/gpu/sm80/ptx.cuh"
 #include "kernels/gpu/sm80/sparse_attention.h"
-#include "kernels/gpu/sm80/turn.cuh"
+#include "kernels/gpu/sm80/sparse_rows.cuh"
 
 namespace halfbyte::kernels {
 namespace {
 
 constexpr int kWidth = 128;
-constexpr int kPairs = 32;
+constexpr int kPairs = sparse::kPairs;
 constexpr int kMostHeads = 64;
 constexpr int kHeadTiles = kMostHeads / 16;
 constexpr int kLoads = kWidth / 32;  // of a thread, for one head or key
@@ -56,7 +56,9 @@ struct Query {
         for (int word = 0; word < 4; ++word) {
           const int pair = 16 * i + word - (kWidth / 2 - kPairs);
           fragments[eighth / 2][2 * i + word / 2][word % 2 * 2 + eighth % 2] =
-              pair < 0 ? words[word] : turn_bf16_pair(words[word], args.rotation[int64_t{row} * kPairs + pair + 4 * t]);
+              pair < 0 ? words[word]
+                       : sparse::turn_to_bf16(low_bf16(words[word]), high_bf16(words[word]),
+                                              args.rotation[int64_t{row} * kPairs + pair + 4 * t]);
         }
       }
     }

@@ -19,7 +19,7 @@ constexpr int kMathsWarps = 4 * kMathsGroups;
 constexpr int kThreads = (kMathsGroups + 1) * kWarpgroupSize;
 constexpr int kCluster = 2;
 constexpr int kRows = 64 * kMathsGroups;
-constexpr int kOutputs = 256;
+constexpr int kOutputs = kGemmOutputs;
 constexpr int kHalf = kOutputs / 2;
 constexpr int kStages = 4;
 constexpr int kBandTiles = 8;             // best of 4, 8 and 16 on an H100 at H3's shapes
@@ -41,7 +41,7 @@ static_assert(sizeof(SharedStorage) <= kMostSharedBytes);
 struct GemmArgs {
   CUtensorMap x, w, branch_input, branch_weight, out;
   EpilogueView epilogue;
-  int outputs;
+  int outputs, group_outputs;
   int depth_stages, branch_stages;
   int row_tiles, output_tiles;  ///< a row tile is a whole cluster's
 };
@@ -73,12 +73,13 @@ __device__ void load_tiles(const GemmArgs& args, SharedStorage& shared) {
   const int half = blockIdx.x % kCluster;
   Cursor<kStages> cursor;
   for_each_tile(args, [&](const Tile& tile) {
+    const int group_byte = tile.out_col / args.group_outputs * args.depth_stages * kBoxBytes;
     for (int depth = 0; depth < args.depth_stages + args.branch_stages; ++depth, cursor.advance()) {
       const bool is_branch = depth >= args.depth_stages;
       const int byte = (is_branch ? depth - args.depth_stages : depth) * kBoxBytes;
       Stage& stage = shared.stages[cursor.stage];
       Barrier& filled = shared.ring.claim(cursor, sizeof(Stage));
-      load_box(stage.x, is_branch ? args.branch_input : args.x, byte, tile.row, filled);
+      load_box(stage.x, is_branch ? args.branch_input : args.x, group_byte + byte, tile.row, filled);
       load_box<kCluster>(&stage.w[half], is_branch ? args.branch_weight : args.w, byte,
                          half == 0 ? tile.halves[0] : tile.halves[1], filled);
     }
@@ -378,7 +379,8 @@ void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epil
                       make_tensor_map(out, 16),
                       {x.scales, w.scales, epilogue, out},
                       outputs,
-                      stages(x.values),
+                      static_cast<int>(outputs / std::max<int64_t>(1, x.values.cols() / w.values.cols())),
+                      stages(w.values),
                       stages(epilogue.branch_input),
                       row_tiles,
                       output_tiles};

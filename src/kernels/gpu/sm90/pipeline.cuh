@@ -73,15 +73,6 @@ struct Barrier {
   __device__ void expect_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  __device__ bool has_ended(int parity) {
-    int ended;
-    asm volatile(
-        "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.b32 %0, 1, 0, done;\n}"
-        : "=r"(ended)
-        : "r"(shared_address(this)), "r"(parity)
-        : "memory");
-    return ended != 0;
-  }
   /// Arrives at this barrier's twin in `block` of the cluster.
   __device__ void arrive_in(int block) {
     asm volatile(

@@ -32,7 +32,10 @@ constexpr float kKeyScaleFactor = 0x1p-64F;
 /// Reorders each run of 16 keys so that the four whose scores one thread holds are neighbours, as an 8-bit MMA wants.
 HB_HD constexpr int key_slot(int key) { return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2; }
 
-/// `Generic::dense_product` for bf16, i8 or e4m3 operands and a bf16 result. Every matrix is aligned.
+constexpr int kGemmOutputs = 256;  ///< of a tile
+
+/// `Generic::dense_product` for bf16, i8 or e4m3 operands and a bf16 result. Every matrix is aligned. An x that is
+/// several times as wide as w holds groups, each for its share of w's rows, in whole tiles and boxes.
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
 
 /// A product of interleaved E4M3 rows, of any partitions, with an even number of packed FP4 rows. Its epilogue has at

@@ -10,16 +10,15 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "kernels/gpu/alignment.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
-#include "kernels/gpu/sm80/turn.cuh"
 #include "kernels/gpu/sm90/sparse_ring.cuh"
 
 namespace halfbyte::kernels::sm90 {
 namespace {
 
 using namespace sparse;
+using namespace gathering;
 
 constexpr int kThreads = 3 * kWarpgroupSize;
 constexpr int kScorerRegisters = 184;
@@ -28,8 +27,6 @@ constexpr int kSteps = kWidth / 16;
 constexpr int kSharedSteps = 2;  // of q, which stay in shared memory
 constexpr int kMostSplits = 20;
 constexpr int kScorerBarrier = 3;  // 1 and 2 are the summers'
-constexpr float kLog2E = 1.44269504F;
-constexpr float kLowestScore = -1e30F;
 // A score may pass the one that the weights are relative to by this many doublings, so that sums are seldom rescaled.
 constexpr float kHeadroom = 8;
 
@@ -68,17 +65,14 @@ class Scorer {
         if (is_last) finish(Task(args_, index), slot);
         publish_to_tma();
         cursor_.advance();
-        const bool is_early = is_last || (args_.variant & 1) ||
-                              ((args_.variant & 4) && !shared_.filled[cursor_.stage].has_ended(cursor_.parity));
-        if (is_early) shared_.scored[slot].arrive_as_warp();
-        unannounced = is_early ? -1 : slot;
+        unannounced = slot;
         if (is_last) break;
       }
+      shared_.scored[unannounced].arrive_as_warp();
     }
   }
 
  private:
-  /// The norm's factor goes into the scores' scale, so q is rounded only where it is turned.
   __device__ void take_queries(int query) {
     constexpr int kTurnedSteps = 2 * kPairs / 16;
     float2 angles[2 * kTurnedSteps];
@@ -111,8 +105,7 @@ class Scorer {
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float mean = reduce_lanes<Sum>(squares[h] + squares[2 + h], 4) / kWidth;
-      scale_[h] = kLog2E * rsqrtf(kWidth * (args_.normalizes ? fmaxf(mean + args_.eps, 1e-37F) : 1));
+      scale_[h] = score_scale(reduce_lanes<Sum>(squares[h] + squares[2 + h], 4), args_.normalizes, args_.eps);
     }
   }
 
@@ -213,9 +206,8 @@ class Summer {
         loader_.refill(cursor_.stage);
         cursor_.advance();
       }
-      if (!(args_.variant & 8) && index + gridDim.x < args_.tasks) pass_queries();
+      if (index + gridDim.x < args_.tasks) pass_queries();
       store(sums, finish, Task(args_, index));
-      if ((args_.variant & 8) && index + gridDim.x < args_.tasks) pass_queries();
     }
   }
 
@@ -291,6 +283,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_to_tiles(const __grid_cons
   if (threadIdx.x < kSlots) shared.filled[threadIdx.x].init(8), shared.scored[threadIdx.x].init(4);
   if (threadIdx.x * 8 < args.heads) prefetch_to_l2(args.sinks + threadIdx.x * 8);
   __syncthreads();
+  if (args.variant) cudaGridDependencySynchronize();
   await_earlier_kernels();
   if (const int group = warpgroup_index(); group == 0) {
     claim_registers<kScorerRegisters>();
@@ -341,27 +334,40 @@ __global__ void __launch_bounds__(kWidth / 4) merge_splits(const MergeArgs args)
       make_uint2(pack_bf16(sums[0] * inverse, sums[1] * inverse), pack_bf16(sums[2] * inverse, sums[3] * inverse));
 }
 
-bool can_gather(const RowPages& rows) {
-  const RowFormat& format = rows.format;
-  if (format.encoding == RowEncoding::bf16) return format.width == kWidth && is_aligned(rows.pages);
-  return format == RowFormat{RowEncoding::fp8_blocks, kWidth, 2 * kPairs} &&
-         (reinterpret_cast<uintptr_t>(rows.pages.data()) | rows.pages.row_stride()) % 8 == 0;
+struct WidenArgs {
+  PagesView narrow;
+  uint4* wide;
+};
+
+__global__ void __launch_bounds__(kWidth / 8) widen_rows(const WidenArgs args) {
+  await_earlier_kernels();
+  args.wide[int64_t{blockIdx.x} * blockDim.x + threadIdx.x] = load_fp8_piece(args.narrow, blockIdx.x, 8 * threadIdx.x);
 }
 
-bool is_tuned_for(const SparseAttention& attention) {
-  const auto can_turn = [](const Tensor& rotation) { return !rotation || rotation.cols() == 2 * kPairs; };
-  const auto& [first, second] = attention.lists;
-  return attention.q.dtype() == DType::bf16 && is_aligned(attention.q) && can_gather(first.rows) &&
-         (!second.rows || can_gather(second.rows)) && can_turn(attention.turn.rotation) &&
-         can_turn(attention.out_rotation);
+/// In a prompt each FP8 row is gathered many times, so widening all of them once costs less than doing so each time.
+std::array<RowList, 2> widened_if_cheaper(Context& ctx, std::array<RowList, 2> lists, int64_t queries) {
+  constexpr int64_t kMostWidenedRows = 1 << 18;
+  constexpr int64_t kFewestReads = 16;
+  const int64_t stored = lists[0].rows.rows() + lists[1].rows.rows();
+  if (lists[0].rows.format.encoding == RowEncoding::bf16 || stored > kMostWidenedRows ||
+      queries * (lists[0].most + lists[1].most) < kFewestReads * stored) {
+    return lists;
+  }
+  for (RowList& list : lists) {
+    if (list.rows.rows() == 0) continue;
+    const Tensor wide = ctx.empty({list.rows.rows(), 2 * kWidth}, DType::u8);
+    launch(ctx, widen_rows, {.blocks_x = wide.rows(), .threads = kWidth / 8}, WidenArgs{list.rows, wide.data<uint4>()});
+    list.rows = {wide, {RowEncoding::bf16, kWidth, 2 * kPairs}};
+  }
+  return lists;
 }
 
 }  // namespace
 
 void SparseKernels::attend(Context& ctx, const SparseAttention& attention, const Tensor& out) const {
-  if (!is_tuned_for(attention)) return sm80::SparseKernels::attend(ctx, attention, out);
+  if (!has_real_sizes(attention)) return sm80::SparseKernels::attend(ctx, attention, out);
   ctx.note_use("sm90.sparse_attention");
-  const auto& [first, second] = attention.lists;
+  const auto [first, second] = widened_if_cheaper(ctx, attention.lists, out.rows());
   const int64_t heads = attention.heads();
   const int64_t head_tiles = ceil_div(heads, kTile);
   const int64_t blocks = ctx.card().multiprocessors;
@@ -385,7 +391,7 @@ void SparseKernels::attend(Context& ctx, const SparseAttention& attention, const
               Divisor(head_tiles),
               Divisor(splits),
               static_cast<int>(tasks),
-              getenv("HB_VARIANT") ? atoi(getenv("HB_VARIANT")) : 0});
+              getenv("HB_VARIANT") ? atoi(getenv("HB_VARIANT")) : 1});
   if (splits == 1) return;
   launch(ctx, merge_splits, {.blocks_x = heads, .blocks_y = out.rows(), .threads = kWidth / 4},
          MergeArgs{parts, log_totals.data<float>(), attention.sinks.data<float>(), out, static_cast<int>(splits)});

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "kernels/gpu/rows.cuh"
+#include "kernels/gpu/sm80/sparse_rows.cuh"
 #include "kernels/gpu/sm90/wgmma.cuh"
-#include "kernels/sparse_formulas.h"
 
-namespace halfbyte::kernels::sm90::sparse {
+namespace halfbyte::kernels::sm90::gathering {
 
-constexpr int kWidth = 512;
-constexpr int kPairs = 32;
+using sparse::kWidth;
 constexpr int kTile = 64;  // heads of a task, and rows of a tile
 constexpr int kBoxes = 2 * kWidth / kBoxBytes;
 constexpr int kHalfBoxes = kBoxes / 2;
@@ -125,13 +124,8 @@ class Loader {
 #pragma unroll
       for (int box = 0; box < kHalfBoxes; ++box) {
         if (is_bf16_box(box)) continue;
-        const uint32_t scale = __byte_perm(decode_e8m0_pair(scales >> 8 * box, 0), 0, 0x1010);
-        const auto widen = [&](uint32_t bytes, int half) {
-          return multiply_bf16_pairs(decode_e4m3_pair(bytes, half), scale);
-        };
         uint4* place = piece(narrow_slot_, i, box);
-        const uint2 bytes = *reinterpret_cast<const uint2*>(place);
-        *place = make_uint4(widen(bytes.x, 0), widen(bytes.x, 1), widen(bytes.y, 0), widen(bytes.y, 1));
+        *place = sparse::widen_fp8(*reinterpret_cast<const uint2*>(place), scales >> 8 * box);
       }
     }
     publish_to_tma();
@@ -161,15 +155,9 @@ class Loader {
     ahead_ = list.spans != nullptr ? list.spans[2 * query_ + lane() % 2] : lane() % 2 * list.most;
   }
 
-  __device__ const uint8_t* own_head(const Task& task) const {
-    const int head = task.first_head + own_row();
-    return head < args_.heads ? args_.q.at<uint8_t>(task.query, head * 2 * kWidth) : nullptr;
-  }
-
   __device__ void load_queries(int slot, const Task& task) {
-    copy_bf16(slot, own_head(task));
-    if (task_ + gridDim.x >= args_.tasks || half_ != 0 || lane() >= kWarpRows || (args_.variant & 2)) return;
-    if (const uint8_t* later = own_head(Task(args_, task_ + gridDim.x))) prefetch_bytes_to_l2(later, 2 * kWidth);
+    const int head = task.first_head + own_row();
+    copy_bf16(slot, head < args_.heads ? args_.q.at<uint8_t>(task.query, head * 2 * kWidth) : nullptr);
   }
 
   __device__ void load_rows(int slot) {
@@ -238,4 +226,4 @@ class Loader {
   uint32_t scales_ = 0;
 };
 
-}  // namespace halfbyte::kernels::sm90::sparse
+}  // namespace halfbyte::kernels::sm90::gathering

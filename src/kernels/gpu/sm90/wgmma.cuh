@@ -110,6 +110,12 @@ __device__ __forceinline__ void mma_bf16_transposed(Sums<float, 256>& d, uint64_
                : "l"(a), "l"(b), "r"(int{adds}));
 }
 
+__device__ __forceinline__ void mma_bf16(Sums<float, 8>& d, uint64_t a, uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n8k16.f32.bf16.bf16", "%0, %1, %2, %3", "%4, %5", "%6", ", 1, 1, 0, 0")
+               : HB_SUMS_4("+f", 0)
+               : "l"(a), "l"(b), "r"(int{adds}));
+}
+
 __device__ __forceinline__ void mma_bf16(Sums<float, 64>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n64k16.f32.bf16.bf16", HB_NAMES_32, "%32, %33", "%34", ", 1, 1, 0, 0")
                : HB_SUMS_32("+f", 0)
