@@ -46,7 +46,6 @@ struct UpdateArgs {
   Rows low_rank;
   const float* low_rank_gain;
   PagesView normed_low_rank;  ///< has no rows if that is left for later
-  int late;
 };
 
 extern __shared__ float row_values[];
@@ -70,7 +69,7 @@ __device__ __forceinline__ void load_row_values(const Rows& x, int row, int widt
 __device__ void store_normed(const UpdateArgs& args, const float* gain, int pairs, int position, const PagesView& pages,
                              int row, float2* rotation) {
   float squares = 0;
-#pragma unroll 3
+#pragma unroll 2
   for (int col = threadIdx.x; col < pages.width; col += blockDim.x) {
     squares = fmaf(row_values[col], row_values[col], squares);
     row_values[col] *= gain[col];
@@ -209,7 +208,7 @@ __device__ void compress(const UpdateArgs& args, const CompressorView& view, int
 template <class Element>
 __global__ void __launch_bounds__(kMostThreads, 2) update_rows(const __grid_constant__ UpdateArgs args) {
   const int block = blockIdx.x;
-  if (args.late) asm volatile("griddepcontrol.wait;" ::: "memory");
+
   const int first = args.compressors[0].blocks;
   const int both = first + args.compressors[1].blocks;
   if (block < both) {
@@ -259,8 +258,7 @@ void generic::SparseKernels::update_cache(Context& ctx, const CacheUpdate& updat
                         out.compressed_spans.data<int2>(),
                         update.low_rank.x,
                         update.low_rank.gain.data<float>(),
-                        computed_low_rank(update, out),
-                        getenv("HB_LU") != nullptr};
+                        computed_low_rank(update, out)};
   const int64_t window_blocks = is_run ? std::max(rows, window.length) : rows;
   // Many short rows want many blocks at once; a long chain of tokens wants few channels for each thread.
   const int threads = !is_run                                       ? kMostThreads

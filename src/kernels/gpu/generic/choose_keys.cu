@@ -154,8 +154,13 @@ __global__ void __launch_bounds__(kMostThreads) choose_highest(const ChooseArgs 
   const int turns = (count + 4 * blockDim.x - 1) / (4 * blockDim.x);
   const Ranks ranks{args.scores.at<float>(blockIdx.x, 0), count, turns, min(turns, args.kept_turns)};
 
-#pragma unroll 3
-  for (int turn = 0; turn < ranks.kept_turns; ++turn) ranks.kept(turn) = ranks.load(turn);
+  for (int first = 0; first < ranks.kept_turns; first += 4) {
+    const uint4 loaded[] = {ranks.load(first), ranks.load(first + 1), ranks.load(first + 2), ranks.load(first + 3)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < ranks.kept_turns) ranks.kept(first + i) = loaded[i];
+    }
+  }
   __syncthreads();
 
   // The last digit repeats a bit of the one before, which does no harm.

@@ -28,9 +28,6 @@ class Generic : public Kernels {
   void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
                  const Tensor& out) const override;
 
-  /// The weight as `recipe` rounds it, as a dense matrix of `operand`. A dense weight of that type is not copied.
-  virtual DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const;
-
  protected:
   /// The narrowest of f32, bf16 and i8 that holds both operands of x's recipe.
   static DType operand_dtype(const Prepared& x);
@@ -40,6 +37,9 @@ class Generic : public Kernels {
 
   /// Expands the weight into bounded scratch as `operand`, widens x likewise, and hands them to `dense_product`.
   void linear_expanded(Context& ctx, const Product& product, DType operand) const;
+
+  /// The weight as `recipe` rounds it, as a dense matrix of `operand`. A dense weight of that type is not copied.
+  virtual DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const;
 
   /// out = epilogue(x w^T). This version goes through `multiply` and a buffer of sums.
   virtual void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,

@@ -27,6 +27,15 @@ struct GroupedArgs {
   int passes;
 };
 
+/// Reads weights past L1, and has L2 fetch the 256 bytes around them.
+__device__ __forceinline__ uint4 load_once(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
 /// One turn's weights of outputs g and g + 8, where g = lane / 4.
 template <bool kIsFp8>
 struct Weights {

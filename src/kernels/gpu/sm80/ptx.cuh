@@ -30,15 +30,6 @@ __device__ __forceinline__ void copy_eight_async(void* shared, const void* globa
                : "memory");
 }
 
-/// Reads constant memory past L1, and has L2 fetch the 256 bytes around it.
-__device__ __forceinline__ uint4 load_once(const uint4* address) {
-  uint4 value;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(address));
-  return value;
-}
-
 /// Both the address and `bytes` are multiples of 16. It does nothing before Hopper.
 __device__ __forceinline__ void prefetch_bytes_to_l2(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -1,10 +1,7 @@
 // A grouped product of a few rows with bf16 or FP8 weights, in one launch, bound by reading them once.
 //
 // A block streams 64 rows of the weight through a ring, as the MMA's rows. Attention comes before it and leaves memory
-// idle, so each block uses its early start to fill its ring, and to bring what follows into L2.
-#include <algorithm>
-#include <cstdlib>
-
+// idle, so each block uses its early start to fill its ring. Prefetching more into L2 gains nothing on an H100.
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
@@ -23,7 +20,8 @@ constexpr int kThreads = kWarpgroupSize + kWarpSize;
 constexpr int64_t kMostRows = 128;
 constexpr int64_t kMostFp8Rows = 32;
 
-/// A block takes `kRows` rows of x. FP8 weights have a scale for each box.
+/// A block takes `kRows` rows of x. FP8 weights have a scale for each box. The stages fill half a
+/// multiprocessor: with room for three blocks, they spread unevenly.
 template <int kRowsOfX, bool kHasFp8, int kStageCount>
 struct Shared {
   static constexpr int kRows = kRowsOfX, kStages = kStageCount;
@@ -38,16 +36,18 @@ struct Shared {
 
 struct GroupedArgs {
   CUtensorMap x, w;
-  Rows codes;
+
   Rows block_scales;
   const float* w_scales;
   Rows out;
   int rows;
   int group_outputs;
   int depth_stages;
-  int prefetched_bytes;  ///< of each row, after those in the ring
-  int late;
 };
+
+/// `await_earlier_kernels`, but the next kernel does not start early. Its blocks would crowd onto the multiprocessors
+/// that are free first, which costs wo_b 5 us on an H100.
+__device__ __forceinline__ void await_without_inviting() { cudaGridDependencySynchronize(); }
 
 template <class Storage>
 __device__ void load_stages(const GroupedArgs& args, Storage& shared) {
@@ -60,10 +60,7 @@ __device__ void load_stages(const GroupedArgs& args, Storage& shared) {
       load_box(&shared.stages[cursor.stage].w[box], args.w, (depth * kBoxes + box) * kBoxBytes, first_output, filled);
   };
   for (int depth = 0; depth < min(kStages, args.depth_stages); ++depth) load_weights({depth, 0}, depth);
-  if (args.late)
-    cudaGridDependencySynchronize();
-  else
-    await_earlier_kernels();
+  await_without_inviting();
   Cursor<kStages> cursor;
   for (int depth = 0; depth < args.depth_stages; ++depth, cursor.advance()) {
     if (depth >= kStages) load_weights(cursor, depth);
@@ -122,13 +119,7 @@ __device__ void multiply_stages(const GroupedArgs& args, Storage& shared) {
   const int lane = threadIdx.x % kWarpSize;
   const int output = blockIdx.y * kOutputs + threadIdx.x / kWarpSize * 16 + lane / 4;
   const float scales[] = {args.w_scales[output], args.w_scales[output + 8]};
-  if (const int bytes = min(args.prefetched_bytes, (args.depth_stages - kStages) * kStageBytes);
-      bytes > 0 && lane % 4 < 2)
-    prefetch_bytes_to_l2(args.codes.at<char>(output + lane % 4 * 8, kStages * kStageBytes), bytes);
-  if (args.late)
-    cudaGridDependencySynchronize();
-  else
-    await_earlier_kernels();
+  await_without_inviting();
 
   Sums<float, kRows> sums{};
   Cursor<kStages> cursor;
@@ -163,20 +154,21 @@ __global__ void __launch_bounds__(kThreads) stream_groups(const __grid_constant_
   }
 }
 
+struct Expander : Generic {
+  using Generic::expand;
+};
+
 template <class Storage>
 void launch_with(Context& ctx, const Tensor& x, const QuantMatrix& w, int64_t group_outputs, const Tensor& out) {
-  const int64_t kPrefetchedBytes = int64_t{getenv("HB_PREFETCH") ? atoi(getenv("HB_PREFETCH")) : 16} << 20;
   ctx.note_use("sm90.grouped_product");
-  launch(
-      ctx, stream_groups<Storage>,
-      {.blocks_x = ceil_div(x.rows(), Storage::kRows),
-       .blocks_y = w.rows / kOutputs,
-       .threads = kThreads,
-       .shared_bytes = sizeof(Storage)},
-      GroupedArgs{make_tensor_map(x, Storage::kRows), make_tensor_map(w.codes, kOutputs), w.codes, w.block_scales,
-                  w.global_scales.data<float>(), out, static_cast<int>(x.rows()), static_cast<int>(group_outputs),
-                  static_cast<int>(w.codes.bytes() / w.rows / kStageBytes),
-                  static_cast<int>(kPrefetchedBytes / w.rows / kStageBytes * kStageBytes), getenv("HB_LS") != nullptr});
+  launch(ctx, stream_groups<Storage>,
+         {.blocks_x = ceil_div(x.rows(), Storage::kRows),
+          .blocks_y = w.rows / kOutputs,
+          .threads = kThreads,
+          .shared_bytes = sizeof(Storage)},
+         GroupedArgs{make_tensor_map(x, Storage::kRows), make_tensor_map(w.codes, kOutputs), w.block_scales,
+                     w.global_scales.data<float>(), out, static_cast<int>(x.rows()), static_cast<int>(group_outputs),
+                     static_cast<int>(w.codes.bytes() / w.rows / kStageBytes)});
 }
 
 }  // namespace
@@ -189,18 +181,15 @@ bool SparseKernels::try_grouped_linear(Context& ctx, const Tensor& x, const Quan
   const bool is_fp8 = w.format == Format::fp8 && w.codes.dtype() == DType::e4m3 && w.block_cols == kBoxBytes;
   const bool is_bf16 = w.format == Format::dense && w.codes.dtype() == DType::bf16;
   if (is_fp8 && x.rows() <= kMostFp8Rows) {
-    launch_with<Shared<8, true, 4>>(ctx, x, w, group_outputs, out);
+    launch_with<Shared<8, true, 5>>(ctx, x, w, group_outputs, out);
   } else if (is_bf16 && x.rows() <= 8) {
-    const int st = getenv("HB_ST") ? atoi(getenv("HB_ST")) : 5;
-    (st == 4   ? launch_with<Shared<8, false, 4>>
-     : st == 5 ? launch_with<Shared<8, false, 5>>
-               : launch_with<Shared<8, false, 6>>)(ctx, x, w, group_outputs, out);
+    launch_with<Shared<8, false, 6>>(ctx, x, w, group_outputs, out);
   } else if (is_bf16 && x.rows() <= kMostRows) {
     launch_with<Shared<64, false, 3>>(ctx, x, w, group_outputs, out);
   } else if (is_fp4(w.format) && x.rows() <= kMostRows) {
     return false;
   } else {
-    gemm(ctx, {x}, Generic().expand(ctx, w, Recipe::wide, DType::bf16), {}, out);
+    gemm(ctx, {x}, Expander().expand(ctx, w, Recipe::wide, DType::bf16), {}, out);
   }
   return true;
 }

@@ -8,7 +8,7 @@
 #include "kernels/gpu/sm90/sparse_attention.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <array>
 
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
@@ -283,7 +283,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_to_tiles(const __grid_cons
   if (threadIdx.x < kSlots) shared.filled[threadIdx.x].init(8), shared.scored[threadIdx.x].init(4);
   if (threadIdx.x * 8 < args.heads) prefetch_to_l2(args.sinks + threadIdx.x * 8);
   __syncthreads();
-  if (args.variant) cudaGridDependencySynchronize();
+
   await_earlier_kernels();
   if (const int group = warpgroup_index(); group == 0) {
     claim_registers<kScorerRegisters>();
@@ -390,8 +390,7 @@ void SparseKernels::attend(Context& ctx, const SparseAttention& attention, const
               static_cast<int>(heads),
               Divisor(head_tiles),
               Divisor(splits),
-              static_cast<int>(tasks),
-              getenv("HB_VARIANT") ? atoi(getenv("HB_VARIANT")) : 1});
+              static_cast<int>(tasks)});
   if (splits == 1) return;
   launch(ctx, merge_splits, {.blocks_x = heads, .blocks_y = out.rows(), .threads = kWidth / 4},
          MergeArgs{parts, log_totals.data<float>(), attention.sinks.data<float>(), out, static_cast<int>(splits)});

@@ -40,7 +40,6 @@ struct Args {
   Divisor head_tiles;
   Divisor splits;
   int tasks;
-  int variant;
 };
 
 /// 64 heads of one query, over one split of its rows.
