@@ -82,8 +82,11 @@ def sustained_ms(work: Callable[[], object], seconds: float) -> float:
 
 
 def replay_us(replay: Callable[[], object]) -> float:
-    """The median time of a graph, over nine bursts of at most ten calls and about 5 ms."""
+    """The median time of a graph, after a rest, over nine bursts of at most ten calls and about 5 ms."""
     replay()
+    torch.cuda.synchronize()
+    # The clocks take a moment to recover from heavy work, which would slow whoever is timed next.
+    time.sleep(0.05)
     calls = min(10, math.ceil(5e-3 / _seconds_per_call(replay, 1)))
     return 1e6 * statistics.median(_seconds_per_call(replay, calls) for _ in range(9))
 

@@ -18,7 +18,8 @@ PricedStreamK plan_stream_k(int tiles, int windows, int workers, const StreamKCo
   const double full_waves = wave_clocks(int64_t{tiles / workers} * windows, workers, costs);
   PricedStreamK best{{std::min(tiles, workers), windows, tiles, 0, 0},
                      full_waves + wave_clocks(rest > 0 ? windows : 0, rest, costs)};
-  for (int sharers = rest + 1; sharers <= std::min(workers, rest * windows); ++sharers) {
+  for (int sharers = rest + 1; sharers <= std::min(workers, rest * std::min(windows, StreamK::kMostSharersOfTile));
+       ++sharers) {
     const int segments = sharers % rest == 0 ? 1 : 2;
     const auto reads = static_cast<double>(ceil_div(ceil_div(sharers, rest), kSharersPerRead));
     const double clocks = full_waves + wave_clocks(ceil_div(int64_t{rest} * windows, sharers), sharers, costs) +

@@ -15,6 +15,10 @@ struct StreamK {
     int tile, first, count;
   };
 
+  /// A tile's sharers are neighbours and wait only for each other. Blocks start in order, so a launch that shares the
+  /// card with others has at most this many waiting for one that has not started.
+  static constexpr int kMostSharersOfTile = 16;
+
   int workers;
   int windows;  ///< of a tile
   int whole_tiles;

@@ -37,6 +37,7 @@ TEST(StreamK, GivesEveryWindowToOneWorkerAndEverySharedSegmentItsOwnSlot) {
         for (const double exchange : {0.0, 3000.0}) {
           const StreamK plan = plan_stream_k(tiles, windows, workers, {1500, 5, exchange}).plan;
           ASSERT_LE(plan.workers, workers);
+          ASSERT_LE(plan.sharers, StreamK::kMostSharersOfTile * (tiles - plan.whole_tiles));
           expect_exact_cover(plan, tiles);
           ++plans_by_sharing[plan.sharers > 0];
         }

@@ -184,27 +184,29 @@ TEST_P(LinearOp, ReadsAndWritesColumnSlicesAndLeavesTheRestAlone) {
 }
 
 // Rows for each of Hopper's tiles, and widths that leave tiles whole, cut them evenly, and cut them unevenly.
-TEST_P(LinearOp, E4m3ProductsMatchForAnyPartitionsAndOrder) {
+TEST_P(LinearOp, PartitionedProductsMatchInEitherOrder) {
   if (!device().is_gpu()) GTEST_SKIP() << "the sizes are chosen to fill a GPU";
-  for (const Shape& size :
-       {Shape{1, 40000, 320}, Shape{13, 1090, 4160}, Shape{29, 19000, 768}, Shape{61, 552, 2048}, Shape{130, 420, 3072},
-        Shape{250, 2600, 1024}, Shape{700, 354, 2304}, Shape{400, 17000, 192}, Shape{90, 17000, 192}}) {
-    const Format format = size[0] % 4 == 1 ? Format::nvfp4 : Format::mxfp4;
-    const QuantMatrix w = random_matrix(format, size[1], size[2]);
+  for (const Shape& size : {Shape{1, 40000, 320}, Shape{13, 1090, 4160}, Shape{29, 19000, 768}, Shape{30, 1400, 3104},
+                            Shape{61, 2056, 2048}, Shape{130, 1410, 3072}, Shape{250, 4200, 1024},
+                            Shape{700, 354, 2304}, Shape{400, 23000, 192}}) {
+    const QuantMatrix w = random_matrix(size[0] % 4 == 1 ? Format::nvfp4 : Format::mxfp4, size[1], size[2]);
     const Tensor copies = random_normal({3 * size[0], size[2]}, DType::bf16);
     const Epilogue epilogue{.bias = random_normal({size[1]}),
                             .residual = {random_normal({size[0], size[1]}, DType::bf16)}};
-    const auto product = [&](Context& context, bool any_order) {
-      const Device place = context.device();
-      Prepared x = ops::prepare(context, RowSource::plain(copies.to(place)),
-                                {.recipe = Recipe::e4m3_token, .any_order = any_order});
-      x.rows = size[0];
-      x.partitions = {3, {size[1] % 8 == 0 ? 256 : 288, 320, size[1]}};
-      return ops::linear(context, x, w.to(place), move_to(epilogue, place)).to(Device::cpu());
-    };
-    const Tensor y = product(ctx(), true);
-    EXPECT_LE(relative_error(y, product(reference(), false)), tolerance(DType::bf16, Recipe::e4m3_token)) << cat(size);
-    EXPECT_TRUE(same_bits(y, product(ctx(), false))) << cat(size);
+    for (const Recipe recipe : {Recipe::wide, Recipe::e4m3_token}) {
+      const auto product = [&](Context& context, bool any_order) {
+        const Device place = context.device();
+        Prepared x =
+            ops::prepare(context, RowSource::plain(copies.to(place)), {.recipe = recipe, .any_order = any_order});
+        x.rows = size[0];
+        x.partitions = {3, {size[1] % 8 == 0 ? 256 : 288, 320, size[1]}};
+        return ops::linear(context, x, w.to(place), move_to(epilogue, place)).to(Device::cpu());
+      };
+      const Tensor y = product(ctx(), true);
+      EXPECT_LE(relative_error(y, product(reference(), false)), tolerance(DType::bf16, recipe))
+          << cat(size, name_of(recipe));
+      EXPECT_TRUE(same_bits(y, product(ctx(), false))) << cat(size, name_of(recipe));
+    }
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace halfbyte::kernels::sm90 {
 
-/// Sums move from the tensor core's short accumulator to f32 after each window of columns.
+/// E4M3 sums move from the tensor core's short accumulator to f32 after each window of columns.
 constexpr int kWindowCols = 512;
 /// The outputs of a warpgroup.
 constexpr int kGroupOutputs = 64;
@@ -24,8 +24,7 @@ struct PackedGemmArgs {
   StreamK plan;
   int row_tiles, output_tiles;
   std::array<int, Partitions::kMost> tile_ends, output_ends;  ///< of each partition; the last repeats
-  bool is_nvfp4;
-  int stages_in_flight;  ///< of weights
+  uint64_t weight_policy;
 };
 
 struct PackedVariant {
@@ -37,6 +36,6 @@ struct PackedVariant {
   int window_clocks;
 };
 
-std::span<const PackedVariant> packed_variants();
+std::span<const PackedVariant> packed_variants(Recipe recipe, Format format);
 
 }  // namespace halfbyte::kernels::sm90

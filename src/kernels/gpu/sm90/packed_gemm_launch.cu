@@ -5,6 +5,7 @@
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/packed_gemm.cuh"
+#include "kernels/gpu/sm90/packed_stage.cuh"
 #include "kernels/gpu/sm90/sm90.h"
 
 namespace halfbyte::kernels::sm90 {
@@ -43,7 +44,7 @@ Tiling choose_tiling(const Product& product, int multiprocessors) {
   const bool allows_slabs = out.dtype() == DType::bf16 && w.rows % 8 == 0 &&
                             std::ranges::all_of(inner_ends, [](int64_t end) { return end % kGroupOutputs == 0; });
   std::optional<Tiling> best;
-  for (const PackedVariant& variant : packed_variants()) {
+  for (const PackedVariant& variant : packed_variants(x.recipe, w.format)) {
     if (variant.has_slabs && !allows_slabs) continue;
     const Tiling tiling(variant, x, w, multiprocessors);
     if (!best || tiling.priced.clocks < best->priced.clocks) best = tiling;
@@ -84,9 +85,11 @@ void packed_gemm(Context& ctx, const Product& product) {
   const Tiling tiling = choose_tiling(product, ctx.card().multiprocessors);
   const PackedVariant& variant = tiling.variant;
   const int tiles = variant.outputs / kTileRows;
-  const int scale_bytes = static_cast<int>(kTileRows * kBoxBytes / w.block_cols);
+  const int scale_bytes = static_cast<int>(kTileRows * kStageCols / w.block_cols);
+  // Weights that are read once or twice must not push x and the partial sums out of L2.
+  const uint64_t weight_policy = tiling.row_tiles <= 2 ? kEvictFirst : kEvictNormally;
   const PackedGemmArgs args{make_tensor_map(x.values, variant.rows / variant.cluster),
-                            make_lined_map(w.codes, {kBoxBytes, kBoxBytes, kBoxBytes / kCodesPerWord, tiles}),
+                            make_lined_map(w.codes, {kBoxBytes, kBoxBytes, kStageWords, tiles}),
                             make_lined_map(w.block_scales, {w.block_scales.cols(), scale_bytes, 1, tiles}),
                             make_tensor_map(variant.has_slabs ? out : Tensor(), variant.rows),
                             make_tensor_map(variant.has_slabs ? epilogue.residual.base : Tensor(), variant.rows),
@@ -98,8 +101,7 @@ void packed_gemm(Context& ctx, const Product& product) {
                             tiling.tile_ends.back(),
                             tiling.tile_ends,
                             tiling.output_ends,
-                            w.format == Format::nvfp4,
-                            3};
+                            weight_policy};
   launch(ctx, variant.kernel,
          {.blocks_x = int64_t{args.plan.workers} * variant.cluster,
           .threads = variant.threads,

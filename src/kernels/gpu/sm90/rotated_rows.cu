@@ -1,5 +1,5 @@
 // A producer, ParoQuant's rotation and the E4M3 quantiser in one launch. With few rows its latency is what counts; with
-// many, instruction issue bounds it.
+// many, instruction issue bounds it. For its latency it also takes a few rows that have no rotation.
 //
 // A warp keeps one group's `Route` in registers and takes row after row through it. A cluster spans a row, and its
 // warps post their largest values to each other's shared memory.
@@ -16,6 +16,7 @@ namespace {
 
 using Kind = RowSource::Kind;
 
+constexpr int kFewRows = 8;
 constexpr int kMostWarps = 20;
 constexpr int kMostCluster = 8;
 constexpr int kMostGroups = kMostWarps * kMostCluster;
@@ -26,8 +27,8 @@ struct RotatedArgs {
   Kind kind;
   Rows x, other, sum, kept, values;
   const float* gain;
-  const Route* routes;
-  float* row_scales;  ///< null for rows that stay in bf16
+  const Route* routes;  ///< only a batch of one may lack them
+  float* row_scales;    ///< null for rows that stay in bf16
   float eps;
   int rows, cols, gain_cols, cluster;
   bool interleaved;
@@ -35,24 +36,27 @@ struct RotatedArgs {
 
 template <int kBatch>
 struct SharedStorage {
-  uint2 staged[kMostWarps][kBatch][kWarpSize];
+  uint2 sources[kMostWarps][kBatch][kWarpSize], results[kMostWarps][kBatch][kWarpSize];
   alignas(16) uint32_t amax_bits[2][kMostGroups][kBatch];
   Barrier posted[2];
 };
 
 /// A lane's part of a `Route`.
 struct LaneRoute {
-  float4 turns[kMostRotationRounds];
-  float4 scales;
-  uint4 moves;
+  float4 turns[kMostRotationRounds] = {};
+  float4 scales{};
+  uint4 moves{};
   uint2 channels;
 
-  __device__ LaneRoute(const Route& route, int lane, bool interleaved)
-      : scales(*reinterpret_cast<const float4*>(route.scales[lane])),
-        moves(*reinterpret_cast<const uint4*>(route.moves[lane])),
-        channels(*reinterpret_cast<const uint2*>(route.channels[lane])) {
+  /// Without a route, the lane keeps its four neighbouring channels.
+  __device__ LaneRoute(const Route* route, int lane, bool interleaved) : channels{0, 0x03020100U + 0x04040404U * lane} {
+    if (route != nullptr) {
+      scales = *reinterpret_cast<const float4*>(route->scales[lane]);
+      moves = *reinterpret_cast<const uint4*>(route->moves[lane]);
+      channels = *reinterpret_cast<const uint2*>(route->channels[lane]);
 #pragma unroll
-    for (int r = 0; r < kMostRotationRounds; ++r) turns[r] = *reinterpret_cast<const float4*>(route.turns[r][lane]);
+      for (int r = 0; r < kMostRotationRounds; ++r) turns[r] = *reinterpret_cast<const float4*>(route->turns[r][lane]);
+    }
     // `interleaved_col` of four bytes at once.
     if (interleaved)
       channels.y = (channels.y & ~0x3C3C3C3C) | (channels.y & 0x30303030) >> 2 | (channels.y & 0x0C0C0C0C) << 2;
@@ -105,10 +109,15 @@ struct Operands {
   uint2 x, other;
 };
 
-__device__ __forceinline__ Operands load_operands(const RotatedArgs& args, int row, int col) {
-  row = min(row, args.rows - 1);
-  return {*reinterpret_cast<const uint2*>(args.x.at<uint16_t>(row, col)),
-          args.other ? *reinterpret_cast<const uint2*>(args.other.at<uint16_t>(row, col)) : uint2{}};
+/// Stores the first `live` of a lane's pieces, one to a row.
+template <class Piece, int kBatch>
+__device__ __forceinline__ void store_rows(const Rows& matrix, int row, int byte, int live,
+                                           const Piece (&pieces)[kBatch]) {
+  char* target = matrix.at<char>(row, byte);
+#pragma unroll
+  for (int b = 0; b < kBatch; ++b, target += matrix.stride_bytes) {
+    if (b < live) *reinterpret_cast<Piece*>(target) = pieces[b];
+  }
 }
 
 // Every block sums the whole row, in the very order of `quantize_rows`, so that the unfused norm has the same bits.
@@ -126,44 +135,64 @@ __device__ __forceinline__ float row_inverse_rms(const RotatedArgs& args, int ro
   return inverse_rms(reduce_block<Sum>(squares[0] + squares[1]), args.cols, args.eps);
 }
 
-/// The row's values in bf16. Only a batch of one can take the norm of a whole row.
+/// Four values, and the two pairs of bf16 that they come from or round to.
+struct Four {
+  float values[kLaneCols];
+
+  __device__ explicit Four(uint2 pairs)
+      : values{low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y)} {}
+
+  template <class Function>
+  __device__ __forceinline__ static uint2 rounded(Function value) {
+    return make_uint2(pack_bf16(value(0), value(1)), pack_bf16(value(2), value(3)));
+  }
+  __device__ __forceinline__ float operator[](int index) const { return values[index]; }
+};
+
+__device__ __forceinline__ uint2 multiply_fours(uint2 a, uint2 b) {
+  return make_uint2(multiply_bf16_pairs(a.x, b.x), multiply_bf16_pairs(a.y, b.y));
+}
+
+/// The source's rows in bf16. Only a batch of one can take the norm of a whole row.
 template <int kBatch>
-__device__ __forceinline__ uint2 produce(const RotatedArgs& args, const Operands& in, float4 four_gains, int row,
-                                         int col, bool writes) {
-  if (args.kind == Kind::plain) return in.x;
-  float x[] = {low_bf16(in.x.x), high_bf16(in.x.x), low_bf16(in.x.y), high_bf16(in.x.y)};
-  const float other[] = {low_bf16(in.other.x), high_bf16(in.other.x), low_bf16(in.other.y), high_bf16(in.other.y)};
+__device__ __forceinline__ void produce(const RotatedArgs& args, const Operands (&in)[kBatch], float4 four_gains,
+                                        int row, int col, bool writes, uint2 (&out)[kBatch]) {
   const float gains[] = {four_gains.x, four_gains.y, four_gains.z, four_gains.w};
-  const auto packed = [&] { return make_uint2(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])); };
-  const auto times = [&](uint2 pairs) {
-    const uint2 rounded = packed();
-    return make_uint2(multiply_bf16_pairs(rounded.x, pairs.x), multiply_bf16_pairs(rounded.y, pairs.y));
-  };
-  if (args.kind == Kind::swiglu) {
+  const auto each_row = [&](auto formula) {
 #pragma unroll
-    for (float& value : x) value = silu(value);
-    return times(in.other);
+    for (int b = 0; b < kBatch; ++b) out[b] = formula(b, Four(in[b].x), Four(in[b].other));
+  };
+  if (args.kind == Kind::plain) return each_row([&](int b, Four, Four) { return in[b].x; });
+  if (args.kind == Kind::swiglu) {
+    return each_row([&](int b, Four gate, Four) {
+      return multiply_fours(Four::rounded([&](int i) { return silu(gate[i]); }), in[b].other);
+    });
   }
   if (args.kind == Kind::gate) {
-#pragma unroll
-    for (int i = 0; i < kLaneCols; ++i) x[i] = sigmoid(other[i]);
-    return times(in.x);
+    return each_row([&](int b, Four, Four gate) {
+      return multiply_fours(Four::rounded([&](int i) { return sigmoid(gate[i]); }), in[b].x);
+    });
   }
   if (kBatch > 1 || args.kind == Kind::gated_norm) {
-    const float factor = inverse_rms(reduce_lanes<Sum>(squares_of_four(x)), kRotationGroup, args.eps);
+    // Lane b takes the root for row b.
+    float own = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneCols; ++i) x[i] = normalize_gated(x[i], factor, gains[i], other[i], KeepF32{});
-    return packed();
+    for (int b = 0; b < kBatch; ++b) {
+      const float squares = reduce_lanes<Sum>(squares_of_four(Four(in[b].x).values));
+      own = threadIdx.x % kBatch == b ? squares : own;
+    }
+    own = inverse_rms(own, kRotationGroup, args.eps);
+    return each_row([&](int b, Four x, Four gate) {
+      const float factor = kBatch == 1 ? own : shuffle_from(own, b);
+      return Four::rounded([&](int i) { return normalize_gated(x[i], factor, gains[i], gate[i], KeepF32{}); });
+    });
   }
   const float factor = row_inverse_rms(args, row);
-  if (args.kind == Kind::add_norm) {
-#pragma unroll
-    for (int i = 0; i < kLaneCols; ++i) x[i] += other[i];
-    if (writes) *reinterpret_cast<uint2*>(args.sum.at<uint16_t>(row, col)) = packed();
-  }
-#pragma unroll
-  for (int i = 0; i < kLaneCols; ++i) x[i] = normalize(x[i], factor, gains[i], KeepF32{});
-  return packed();
+  each_row([&](int, Four x, Four residual) {
+    const auto sum = [&](int i) { return args.other ? x[i] + residual[i] : x[i]; };
+    if (writes && args.sum) *reinterpret_cast<uint2*>(args.sum.at<uint16_t>(row, col)) = Four::rounded(sum);
+    return Four::rounded([&](int i) { return normalize(sum(i), factor, gains[i], KeepF32{}); });
+  });
 }
 
 /// The largest size in each row of a batch, over the cluster. Sizes order as their bits do, and NaN comes last.
@@ -214,6 +243,16 @@ class AmaxExchange {
   int cluster_;
 };
 
+template <class Piece, int kBatch>
+__device__ __forceinline__ void store_staged(const RotatedArgs& args, const uint2 (&staged)[kBatch][kWarpSize], int row,
+                                             int byte, int live) {
+  __syncwarp();
+  Piece pieces[kBatch];
+#pragma unroll
+  for (int b = 0; b < kBatch; ++b) pieces[b] = reinterpret_cast<const Piece*>(staged[b])[threadIdx.x % kWarpSize];
+  store_rows(args.values, row, byte, live, pieces);
+}
+
 template <int kBatch>
 __device__ __forceinline__ void store_wide(const RotatedArgs& args, const LaneRoute& route, const float4 (&v)[kBatch],
                                            uint2 (&staged)[kBatch][kWarpSize], int out_row, int col, int live) {
@@ -222,12 +261,7 @@ __device__ __forceinline__ void store_wide(const RotatedArgs& args, const LaneRo
     const uint32_t low = pack_bf16(v[b].x, v[b].y), high = pack_bf16(v[b].z, v[b].w);
     route.scatter<uint16_t>(staged[b], low, low >> 16, high, high >> 16);
   }
-  __syncwarp();
-#pragma unroll
-  for (int b = 0; b < kBatch; ++b) {
-    if (b < live)
-      *reinterpret_cast<uint2*>(args.values.at<uint16_t>(out_row + b, col)) = staged[b][threadIdx.x % kWarpSize];
-  }
+  store_staged<uint2>(args, staged, out_row, 2 * col, live);
 }
 
 template <int kBatch>
@@ -243,13 +277,7 @@ __device__ __forceinline__ void store_e4m3(const RotatedArgs& args, const LaneRo
     const uint32_t codes = pack_e4m3(v[b].x * inverse, v[b].y * inverse, v[b].z * inverse, v[b].w * inverse);
     route.scatter<uint8_t>(staged[b], codes, codes >> 8, codes >> 16, codes >> 24);
   }
-  __syncwarp();
-#pragma unroll
-  for (int b = 0; b < kBatch; ++b) {
-    if (b < live)
-      *reinterpret_cast<uint32_t*>(args.values.at<uint8_t>(out_row + b, col)) =
-          reinterpret_cast<uint32_t*>(staged[b])[lane];
-  }
+  store_staged<uint32_t>(args, staged, out_row, col, live);
 }
 
 /// `blockIdx.y` is the partition. Warps past the row's end repeat its last group and write nothing.
@@ -261,7 +289,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, groups = args.cols / kRotationGroup;
   const int slot = blockIdx.x % args.cluster * (blockDim.x / kWarpSize) + warp, group = min(slot, groups - 1);
   const int col = group * kRotationGroup + lane * kLaneCols;
-  LaneRoute route(args.routes[blockIdx.y * groups + group], lane, args.interleaved);
+  const bool rotates = kBatch > 1 || args.routes != nullptr;
+  LaneRoute route(rotates ? args.routes + (blockIdx.y * groups + group) : nullptr, lane, args.interleaved);
   const float4 gains =
       args.gain != nullptr ? *reinterpret_cast<const float4*>(args.gain + col % args.gain_cols) : float4{};
   if (threadIdx.x < 2) shared.posted[threadIdx.x].init(1);
@@ -269,38 +298,55 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   await_earlier_kernels();
 
   const AmaxExchange<kBatch> exchange(shared, args.cluster);
-  auto& staged = shared.staged[warp];
   const int stride = gridDim.x / args.cluster * kBatch;
+  const auto live_from = [&](int row) { return slot < groups ? args.rows - row : 0; };
+  Operands operands[kBatch] = {};
+  const auto load = [&](int row) {
+    if (row >= args.rows) return;
+    const char* x = args.x.at<char>(row, 2 * col);
+    const char* other = args.other.at<char>(row, 2 * col);
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b, x += args.x.stride_bytes, other += args.other.stride_bytes) {
+      if (row + b < args.rows) operands[b].x = *reinterpret_cast<const uint2*>(x);
+      if (row + b < args.rows && args.other) operands[b].other = *reinterpret_cast<const uint2*>(other);
+    }
+  };
+  const auto stage = [&](int row) {
+    const int writes = blockIdx.y == 0 ? live_from(row) : 0;
+    uint2 produced[kBatch];
+    produce(args, operands, gains, row, col, writes > 0, produced);
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) shared.sources[warp][b][lane] = produced[b];
+    if (args.kept) store_rows(args.kept, row, 2 * col, writes, produced);
+    load(row + stride);
+  };
+
+  // The next batch is produced while this one's largest values cross the cluster.
   int row = blockIdx.x / args.cluster * kBatch;
-  Operands operands[kBatch];
-#pragma unroll
-  for (int b = 0; b < kBatch; ++b) operands[b] = load_operands(args, row + b, col);
+  float4 v[kBatch] = {};
+  load(row);
 #pragma unroll 1
-  for (int turn = 0; row < args.rows; ++turn, row += stride) {
-    const int live = slot < groups ? args.rows - row : 0;
+  for (int turn = -1;; ++turn, row += stride) {
+    if (row < args.rows) stage(row);
+    if (turn >= 0) {
+      const int out_row = blockIdx.y * args.rows + row - stride, live = live_from(row - stride);
+      if (args.row_scales == nullptr) {
+        store_wide(args, route, v, shared.results[warp], out_row, col, live);
+      } else {
+        store_e4m3(args, route, v, exchange.collect(turn), shared.results[warp], out_row, col, live);
+      }
+    }
+    if (row >= args.rows) return;
     route.keep_packed();
-#pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      const bool writes = b < live && blockIdx.y == 0;
-      const uint2 produced = produce<kBatch>(args, operands[b], gains, row + b, col, writes);
-      if (writes && args.kept) *reinterpret_cast<uint2*>(args.kept.at<uint16_t>(row + b, col)) = produced;
-      staged[b][lane] = produced;
-    }
-    if (row + stride < args.rows) {
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) operands[b] = load_operands(args, row + stride + b, col);
-    }
     __syncwarp();
-    float4 v[kBatch];
-    route.rotate(staged, v);
-    __syncwarp();
-    if (args.row_scales == nullptr) {
-      store_wide(args, route, v, staged, blockIdx.y * args.rows + row, col, live);
+    if (rotates) {
+      route.rotate(shared.sources[warp], v);
     } else {
-      exchange.post(v, slot, turn);
-      store_e4m3(args, route, v, exchange.collect(turn), staged, blockIdx.y * args.rows + row, col, live);
+      const Four own(shared.sources[warp][0][lane]);
+      v[0] = make_float4(own[0], own[1], own[2], own[3]);
     }
     __syncwarp();
+    if (args.row_scales != nullptr) exchange.post(v, slot, turn + 1);
   }
 }
 
@@ -317,7 +363,11 @@ bool can_rotate_rows(const RowSource& source, const InputForm& form, const Prepa
   const bool can_produce = is_row_norm(source.kind)
                                ? takes_single_rows(source, out) && !source.modulation.scale
                                : source.kind != Kind::gated_norm || source.gain.size() == kRotationGroup;
-  return can_produce && form.rotations.routes && out.dtype == DType::bf16 && out.cols <= kMostGroups * kRotationGroup &&
+  const bool is_worthwhile = form.rotations
+                                 ? static_cast<bool>(form.rotations.routes)
+                                 : out.recipe == Recipe::e4m3_token && source.kind != Kind::plain &&
+                                       !form.channel_scales && out.rows <= kFewRows && out.cols % kRotationGroup == 0;
+  return can_produce && is_worthwhile && out.dtype == DType::bf16 && out.cols <= kMostGroups * kRotationGroup &&
          is_aligned(source.x) && is_aligned(source.other) && is_aligned(source.sum) && is_aligned(source.gain);
 }
 
@@ -326,8 +376,8 @@ void rotate_rows(Context& ctx, const RowSource& source, const InputForm& form, c
   const bool is_single = takes_single_rows(source, out);
   const auto kernel = is_single ? produce_rotated_rows<1> : produce_rotated_rows<4>;
   const int64_t groups = out.cols / kRotationGroup;
-  // Small blocks are quickest for a few rows; two of ten warps fill a multiprocessor.
-  const int64_t wanted_warps = out.rows * out.partitions.count <= 8 ? 4 : 10;
+  // Small blocks are quickest for a few rows; two of ten warps fill a multiprocessor. Posting needs a true cluster.
+  const int64_t wanted_warps = out.rows * out.partitions.count <= kFewRows ? 4 : 10;
   const auto cluster = static_cast<int>(std::clamp<int64_t>(ceil_div(groups, wanted_warps), 2, kMostCluster));
   Grid grid{cluster, out.partitions.count, 1, static_cast<int>(ceil_div(groups, cluster)) * kWarpSize, 0, cluster};
   const int64_t resident = resident_clusters(ctx, reinterpret_cast<const void*>(kernel), grid) / out.partitions.count;

@@ -28,13 +28,18 @@ bool has_own_attention(const Heads& heads) {
   return heads.q.dtype() == DType::bf16 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
 }
 
+// At video sizes expanding the weight costs next to nothing, and the dense product has every epilogue.
 bool can_interleave(const Prepared& x) {
-  return x.recipe == Recipe::e4m3_token && x.dtype == DType::bf16 && x.cols % kInterleavedGroup == 0;
+  return x.recipe == Recipe::e4m3_token && x.dtype == DType::bf16 && x.cols % kInterleavedGroup == 0 && x.rows <= 8192;
 }
 
 // It must not depend on what follows the product, or fusing that would change the order of the sums.
 bool takes_packed_gemm(const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
-  return can_interleave(x) && w.rows % 2 == 0 && !epilogue.branch_input && is_aligned(x.values);
+  // Measured on an H100: for fewer bf16 rows or a smaller layer `sm80::packed_product` is quicker, and for more rows
+  // expanding the weight.
+  const bool gains_in_bf16 = x.recipe == Recipe::wide && x.dtype == DType::bf16 && is_fp4(w.format) && x.rows > 16 &&
+                             x.rows <= 1024 && w.rows * w.cols >= 1 << 22;
+  return (can_interleave(x) || gains_in_bf16) && w.rows % 2 == 0 && !epilogue.branch_input && is_aligned(x.values);
 }
 
 }  // namespace
@@ -52,8 +57,9 @@ bool Sm90::joins_partitions(Context& /*ctx*/, const Prepared& x, const QuantMatr
 
 void Sm90::linear(Context& ctx, const Product& product) const {
   const auto& [given, w, epilogue, out] = product;
-  const Prepared x = generic::in_order(ctx, given, takes_packed_gemm(given, w, epilogue));
-  if (x.interleaved) {
+  const bool is_packed = takes_packed_gemm(given, w, epilogue);
+  const Prepared x = generic::in_order(ctx, given, is_packed && can_interleave(given));
+  if (is_packed) {
     const Tensor target = sm90::suits_packed_gemm(out) ? out : ctx.empty(out.shape(), out.dtype());
     sm90::packed_gemm(ctx, {x, w, epilogue, target});
     if (target.data() != out.data()) ctx.copy(target, out);

@@ -38,15 +38,15 @@ constexpr int kGemmOutputs = 256;  ///< of a tile
 /// several times as wide as w holds groups, each for its share of w's rows, in whole tiles and boxes.
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
 
-/// A product of interleaved E4M3 rows, of any partitions, with an even number of packed FP4 rows. Its epilogue has at
-/// most a bias and a residual without a gate. The result and the residual `suit_packed_gemm`.
+/// A product of bf16 or interleaved E4M3 rows, of any partitions, with an even number of packed FP4 rows. Its epilogue
+/// has at most a bias and a residual without a gate. The result and the residual `suit_packed_gemm`.
 void packed_gemm(Context& ctx, const Product& product);
 bool suits_packed_gemm(const Tensor& matrix);
 
 /// `Kernels::prepare` of plain bf16 rows in e4m3-token. Returns false, having done nothing, for other operands.
 bool try_quantize_e4m3(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out);
 
-/// `Kernels::prepare` with rotations, in one launch.
+/// `Kernels::prepare` with rotations, or of a few rows in e4m3-token, in one launch.
 void rotate_rows(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out);
 bool can_rotate_rows(const RowSource& source, const InputForm& form, const Prepared& out);
 

@@ -128,6 +128,18 @@ __device__ __forceinline__ void mma_bf16(Sums<float, 64>& d, const uint32_t (&a)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
 }
 
+__device__ __forceinline__ void mma_bf16(Sums<float, 32>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n32k16.f32.bf16.bf16", HB_NAMES_16, "{%16, %17, %18, %19}, %20", "%21", ", 1, 1, 0")
+               : HB_SUMS_16("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
+__device__ __forceinline__ void mma_bf16(Sums<float, 128>& d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  asm volatile(HB_WGMMA("m64n128k16.f32.bf16.bf16", HB_NAMES_64, "{%64, %65, %66, %67}, %68", "%69", ", 1, 1, 0")
+               : HB_SUMS_64("+f", 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
+}
+
 __device__ __forceinline__ void mma_int8(Sums<int32_t, 256>& d, uint64_t a, uint64_t b, bool adds) {
   asm volatile(HB_WGMMA("m64n256k32.s32.s8.s8", HB_NAMES_128, "%128, %129", "%130", "")
                : HB_SUMS_128("+r", 0)
