@@ -12,7 +12,10 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-const Json& either(const Json& first, const Json& second) { return first.is_null() ? second : first; }
+/// The member `key` of `first`, or else `other_key` of `second`.
+const Json& either(const Json& first, std::string_view key, const Json& second, std::string_view other_key) {
+  return first[key].is_null() ? second[other_key] : first[key];
+}
 
 double positive(const Json& value) {
   require(value.number() > 0, value.where(), " is ", value.number(), ", but must be positive");
@@ -104,11 +107,11 @@ Rope read_rope(const Json& config, int64_t head_dim, int64_t max_positions, bool
           head_dim, " channels; RoPE needs whole pairs");
 
   Rope rope{rope_frequencies(theta, channels), 1, max_positions};
-  const Json& kind = either(parameters["rope_type"], parameters["type"]);
+  const Json& kind = either(parameters, "rope_type", parameters, "type");
   if (kind.string_or("default") == "default") return rope;
+  constexpr std::string_view kTrainedLength = "original_max_position_embeddings";
   const double trained_length =
-      positive_or(either(config["original_max_position_embeddings"], parameters["original_max_position_embeddings"]),
-                  static_cast<double>(max_positions));
+      positive_or(either(config, kTrainedLength, parameters, kTrainedLength), static_cast<double>(max_positions));
   if (kind.string() == "llama3") {
     apply_llama3(rope, parameters, trained_length);
   } else if (kind.string() == "yarn") {
