@@ -62,6 +62,7 @@ def profile(model: halfbyte.LanguageModel) -> None:
     ends = [i + 1 for i, (name, _) in enumerate(kernels) if name == "choose_likeliest"]
     print_shares("prefill", kernels[first + 1 : ends[0]])
     print_shares("decode step", kernels[ends[-1 - PROFILED_STEPS] : ends[-1]], PROFILED_STEPS)
+    print("A step's first kernel, RopeTable, is charged with the graph's launch, which the profiler slows.")
 
 
 def measure(folder: Path, format: str, args: argparse.Namespace) -> float:
