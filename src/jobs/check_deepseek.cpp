@@ -61,7 +61,8 @@ Json::Array describe_gaps(const v4::Config& config, const LayerInput& input) {
   if (!layer.compresses()) notes.emplace_back("this layer has no compressor and no indexer");
   if (layer.compresses() && !layer.has_indexer()) notes.emplace_back("this layer has no indexer");
   if (input.streams) notes.emplace_back("the embedding is not on disk, so the layer's input is random");
-  if (!input.has_head) notes.emplace_back("the head is not on disk, so there are no logits");
+  if (!input.has_head)
+    notes.emplace_back("the head is not on disk with the last norm and hc_head, so there are no logits");
   return notes;
 }
 

@@ -161,6 +161,17 @@ def test_diff_finds_the_stage_of_a_wrong_tensor(command, model, trace, tmp_path,
         assert found.removeprefix("layers.1.") in stage.split()
 
 
+def test_a_prompt_shorter_than_a_block_has_compressed_stages_without_rows(command, model, tmp_path, device):
+    description = {"family": "lm", "model": str(model), "order": ORDER, "options": {"prefill": 2}}
+    case = write_case(tmp_path / "case", description, input_ids=np.array(random_ids(3)))
+    output = tmp_path / "short.safetensors"
+    report = command("trace", case, "-o", output, "--device", device, "--json").json()
+    shapes = {stage["name"]: stage["shape"] for stage in report["stages"]}
+    assert [shapes[f"layers.1.{role}"] for role in COMPRESSED] == [[0, 64], [0, 32], [3, 0], [3, 0]]
+    assert command("diff", output, output).status == 0
+    assert command("diff", output, "--model", model).status == 0
+
+
 def test_diff_refuses_captures_that_the_model_cannot_have_made(command, model, trace, tmp_path):
     stages = load_file(trace("exact"))
     path = tmp_path / "edited.safetensors"

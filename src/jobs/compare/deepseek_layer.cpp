@@ -89,7 +89,8 @@ class Follower final : public nn::Observer {
     const int64_t first = std::exchange(rows_seen_[stage], rows_seen_[stage] + value.rows());
     if (lists_choices(role)) return given_.choices.contains(role) ? choose(ctx, role, first, value) : value;
     const auto found = given_.stages.find(role);
-    if (found == given_.stages.end() || marks_choices(role) || role == "index_scores") return value;
+    if (found == given_.stages.end() || value.rows() == 0 || marks_choices(role) || role == "index_scores")
+      return value;
     const Tensor& rows = found->second;
     // A misshapen capture is refused once this run has shown the right shape.
     if (rows.cols() != value.cols() || rows.rows() < first + value.rows()) return value;

@@ -69,6 +69,8 @@ void watch_closed_rows(Context& ctx, const nn::Probe& probe, std::string_view st
     if ((positions[i] + 1) % compressor.ratio() == 0)
       closed.push_back(sequences[i] * per_sequence + positions[i] / compressor.ratio());
   }
+  // A prompt shorter than a block still has this stage, with no rows.
+  if (closed.empty()) probe(ctx, stage, Tensor::empty({0, compressor.rows.format.width}, DType::f32));
   store_rows(ctx, watch_rows(ctx, probe, stage, compressor.rows, closed), compressor.rows, closed);
 }
 
