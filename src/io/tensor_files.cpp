@@ -40,6 +40,8 @@ std::string choose_index(const std::string& folder, const std::vector<std::strin
           " holds GGUF files, which are not supported; use a safetensors checkpoint");
   require(!path_exists(folder + "/model_index.json") && !path_exists(folder + "/modular_model_index.json"), folder,
           " is a pipeline of several models; name one of its folders, such as ", folder, "/transformer");
+  require(!path_exists(folder + "/diffusion_models"), folder,
+          " is a pipeline of several models; name one of its files, such as one in ", folder, "/diffusion_models");
   require(!path_exists(folder + "/snapshots"), folder, " is a Hub cache entry; name a folder under its snapshots/");
   const bool pickled = !list_folder(folder, ".bin").empty() || !list_folder(folder, ".pth").empty();
   fail(folder, " has no .safetensors file", pickled ? "; PyTorch's pickled checkpoints are not supported" : "");
@@ -157,6 +159,10 @@ const TensorEntry& TensorFiles::entry(std::string_view name) const { return *fil
 
 const SafetensorsFile& TensorFiles::file_of(std::string_view name) const {
   const Place* place = place_of(name);
+  if (place == nullptr && left_out_.contains(owner_of(name))) {
+    fail(path_, ": ", name, " is missing: the index puts ", owner_of(name),
+         " in a shard that is not there; download it");
+  }
   if (place == nullptr) refuse(name, " is missing");
   return *place->file;
 }

@@ -197,6 +197,31 @@ def test_a_missing_tokenizer_is_fetched_or_asked_for(video, own_models, models, 
     assert video(model=own_models).json()["parts"]["tokenizer"] == str(hub.snapshot)
 
 
+def test_a_pipeline_lends_its_tokenizer(video, own_models, models, hub):
+    shutil.rmtree(own_models / "tokenizer")
+    hub.files = {f"tokenizer/{path.name}": path for path in (models / "tokenizer").iterdir()}
+    for name, folder in ((models, models), ("a/b", hub.snapshot)):
+        assert video("--tokenizer", name, model=own_models).json()["parts"]["tokenizer"] == str(folder / "tokenizer")
+
+
+def test_sample_and_check_take_the_denoiser_of_a_pipeline(command, own_models):
+    denoiser = own_models / FILES["denoiser"]
+    for model, output in ((own_models, "a.safetensors"), (denoiser, "b.safetensors")):
+        assert command("sample", model, *FLAGS, "--text-tokens", 3, "-o", output).status == 0
+    assert np.array_equal(load_file("a.safetensors")["video"], load_file("b.safetensors")["video"])
+    assert command("sample", own_models, *FLAGS, "-o", denoiser).refused("this run's other files")
+    assert str(denoiser) in command("check", own_models, "--layers", 0, "--rows", 8, "--json").json()["actual"]
+    assert command("inspect", own_models).refused("pipeline of several models", "diffusion_models")
+
+
+def test_an_absent_shard_of_the_text_encoder_is_blamed(video, own_models):
+    encoder = own_models / FILES["text_encoder"]
+    shards = dict.fromkeys(safe_open(encoder, "np").keys(), encoder.name)
+    shards["model.layers.1.input_layernorm.weight"] = "absent.safetensors"
+    encoder.with_name("model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert video("--text-encoder", encoder.parent).refused("model.layers.1 in a shard that is not there")
+
+
 def test_a_repository_of_single_files_gives_one_of_each(video, models, hub):
     hub.files = {str(path.relative_to(models)): path for path in models.rglob("*.*")}
     hub.files["diffusion_models/a_ref2va.safetensors"] = models / FILES["denoiser"]

@@ -8,6 +8,7 @@ import argparse
 import re
 
 from halfbyte import _check_tokens, _console, _core, _flags, _html, _hub, _module_check, _verdict
+from halfbyte._video import parts
 
 
 def _layer_range(text: str) -> range:
@@ -56,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    args.model = parts.denoiser_in(args) or args.model
     if args.modules:
         if args.html:
             raise _core.Error("--html draws whole layers, so it does not go with --modules")

@@ -12,6 +12,7 @@ from halfbyte import _console, _core, _flags, _sampling
 from halfbyte._console import Progress
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model, Report, SampleOptions
+from halfbyte._video import parts
 
 _FUSIONS = ["modulate_fusion", "swiglu_fusion", "lora_producer_fusion"]
 _COMPARISON_KEYS = (
@@ -97,6 +98,9 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
         known.update(
             feature=fusion, resolution=[args.width, args.height], steps=args.steps, seed=args.seed, equal=False
         )
+    if denoiser := parts.denoiser_in(args):
+        args.model = denoiser
+        _check_outputs(args)
     model = H3Model(_flags.model_path(args), _flags.choices(args))
     _sampling.set_up(model, args)
     for name in args.no_fusion:

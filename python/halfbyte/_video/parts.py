@@ -91,6 +91,16 @@ def find_for(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: 
     return found
 
 
+def denoiser_in(args: argparse.Namespace) -> str | None:
+    """The denoiser that `video` would take, if MODEL is a pipeline's folder on this machine."""
+    folder = str(Path(args.model).expanduser())
+    if not args.model or not _core.is_pipeline_folder(folder):
+        return None
+    denoiser = find(folder, args.revision, {}, _flags.choices(args), ["denoiser"]).paths["denoiser"]
+    note(f"denoiser: {denoiser}")
+    return denoiser
+
+
 def usual_cache() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
     return Path(home, "halfbyte")
@@ -99,12 +109,20 @@ def usual_cache() -> Path:
 def _resolve_part(part: str, path: FilePath) -> Path:
     name = _hub.hub_name(path)
     if name is None or name[0].endswith(".safetensors"):
-        return _hub.resolve(path)
+        local = _hub.resolve(path)
+        return _tokenizer_in(local) if part == "tokenizer" else local
     repository, inside = name["repository"], name["inside"] or ""
     with _hub.explaining_failure(path):
         if part == "tokenizer":
-            return _hub.download(repository, inside, _TOKENIZER_FILES, None) / inside
+            files = [*_TOKENIZER_FILES, *(f"tokenizer/{file}" for file in _TOKENIZER_FILES)]
+            return _tokenizer_in(_hub.download(repository, inside, files, None, deep=True) / inside)
         return _fetch_folder(repository, inside, None, part, with_pictures=True)
+
+
+def _tokenizer_in(path: Path) -> Path:
+    """A pipeline keeps its tokenizer one folder down."""
+    is_here = any((path / name).exists() for name in _TOKENIZER_FILES)
+    return path / "tokenizer" if not is_here and (path / "tokenizer").is_dir() else path
 
 
 def _fetch_folder(repository: str, inside: str, revision: str | None, part: str, with_pictures: bool) -> Path:
