@@ -16,13 +16,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Runs that share a new folder each make it and, if they write nothing, remove it: it can vanish between two calls.
+constexpr int kAttempts = 100;
+
 // Links are resolved, so that output goes where a link points and the link stays.
 fs::path resolve(const std::string& destination) {
   require(!destination.empty(), "the output path is empty");
   std::error_code problem;
-  fs::path path = fs::weakly_canonical(fs::absolute(destination, problem), problem);
-  if (problem) fail("cannot write ", destination, ": ", problem.message());
-  return path.has_filename() ? path : path.parent_path();
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    const fs::path path = fs::weakly_canonical(fs::absolute(destination, problem), problem);
+    if (!problem) return path.has_filename() ? path : path.parent_path();
+  }
+  fail("cannot write ", destination, ": ", problem.message());
 }
 
 void check_replaceable(const std::string& destination, const fs::path& target, Staging::Kind kind) {
@@ -61,16 +66,20 @@ Staging::Staging(const std::string& destination, Kind kind) : destination_(desti
   target_ = target;
   first_made_parent_ = first_missing(target.parent_path());
   std::error_code problem;
-  fs::create_directories(target.parent_path(), problem);
   static std::atomic<int> serial;
-  while (!problem) {
-    const fs::path hidden = target.parent_path() / cat(".halfbyte-", getpid(), "-", serial++, ".partial");
-    const int error = create(hidden, kind);
-    if (error == 0) {
-      path_ = hidden;
-      return;
+  for (int attempt = 0; attempt < kAttempts;) {
+    fs::create_directories(target.parent_path(), problem);
+    if (!problem) {
+      const fs::path hidden = target.parent_path() / cat(".halfbyte-", getpid(), "-", serial++, ".partial");
+      const int error = create(hidden, kind);
+      if (error == 0) {
+        path_ = hidden;
+        return;
+      }
+      if (error == EEXIST) continue;
+      problem.assign(error, std::generic_category());
     }
-    if (error != EEXIST) problem.assign(error, std::generic_category());
+    ++attempt;
   }
   discard();
   fail("cannot write ", destination, ": ", problem.message());

@@ -1,6 +1,7 @@
 #include "io/safetensors.h"
 
 #include <fstream>
+#include <future>
 
 #include "io/staging.h"
 #include "support/scratch_folder.h"
@@ -60,6 +61,16 @@ TEST(Safetensors, AWriterThatStopsLeavesNothing) {
   const TensorEntry vast = TensorEntry::of("x", DType::f32, {int64_t{1} << 55});
   EXPECT_TRUE(test::fails_with([&] { SafetensorsWriter(folder / "file", {vast}); }, {"cannot write"}));
   EXPECT_TRUE(folder.is_empty());
+}
+
+TEST(Staging, RunsThatShareANewFolderDoNotRemoveItUnderEachOther) {
+  const test::ScratchFolder folder;
+  const auto rank = [&](const char* name) {
+    for (int trial = 0; trial < 1000; ++trial) require_writable(folder / cat(trial / 10, "/new/clips/", name));
+  };
+  std::future<void> other = std::async(std::launch::async, rank, "other.mp4");
+  EXPECT_NO_THROW(rank("own.mp4"));
+  EXPECT_NO_THROW(other.get());
 }
 
 TEST(Staging, AFolderDoesNotReplaceOneThatWasFilledMeanwhile) {
