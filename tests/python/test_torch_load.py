@@ -93,19 +93,48 @@ def test_h3_gives_the_native_engines_velocity(command, tmp_path, monkeypatch, ki
     assert tiny_h3.distance(case.their_velocity(hb.load(path, dtype=torch.bfloat16)), native) <= 4e-2
 
 
-def test_diffusers_trains_a_lora_on_a_pruned_h3(peft, command, tmp_path):
+@pytest.fixture
+def pruned(command, tmp_path):
     import tiny_h3
 
     dense, path = tiny_h3.save_as(tiny_h3.make_model(), "pruned", tmp_path), tmp_path / "packed.safetensors"
     command("convert", dense, "-o", path, "--to", "nvfp4", "--dialect", "comfy", "--json").json()
-    model = hb.load(path)
+    return path
+
+
+def test_a_pruned_h3_is_the_transformer_of_diffusers_pipeline(pruned):
+    from diffusers.modular_pipelines.minimax_h3.modular_blocks_minimax_h3 import MiniMaxH3CoreDenoiseStep
+
+    import tiny_h3
+
+    ours, theirs = hb.load(pruned), tiny_h3.make_model()
+    for name, layer in ours.named_modules():
+        if isinstance(layer, hb.Linear):
+            theirs.get_submodule(name).weight.data = layer.dequantize()
+    case, latents = tiny_h3.Case().inputs, []
+    for transformer in (ours, theirs):
+        pipeline, scheduler = MiniMaxH3CoreDenoiseStep().init_pipeline(), tiny_h3.diffusers.MiniMaxH3Scheduler
+        pipeline.update_components(
+            transformer=transformer, scheduler=scheduler(shift=12.0), audio_scheduler=scheduler(shift=3.0)
+        )
+        sizes = {"height": 32, "width": 32, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(0)}
+        latents.append(
+            pipeline(prompt_embeds=case["text"], text_token_tags=case["text_tags"], **sizes, output="latents")
+        )
+    assert tiny_h3.distance(*latents) <= 1e-4  # the table carries time to about 1e-6, and f32 sums differ
+
+
+def test_diffusers_trains_a_lora_on_a_pruned_h3(peft, command, tmp_path, pruned):
+    import tiny_h3
+
+    model = hb.load(pruned)
     model.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "ff.net.0.proj"], init_lora_weights=False))
     block = model.transformer_blocks[0]
     block.ff(block.attn(torch.randn(1, 5, tiny_h3.HIDDEN))).square().sum().backward()
     assert block.attn.to_q.lora_A["default"].weight.grad.abs().sum() > 0
     model.save_lora_adapter(tmp_path / "lora")
     case = tiny_h3.Case()
-    native = case.our_velocity(command, tmp_path, path, loras=[{"file": str(tmp_path / "lora")}])
+    native = case.our_velocity(command, tmp_path, pruned, loras=[{"file": str(tmp_path / "lora")}])
     assert tiny_h3.distance(case.their_velocity(model), native) <= 2e-5
 
 
