@@ -1,0 +1,99 @@
+"""The plug-in in real vLLM: its layer classes and loaders on one rank and on two, and its server."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import halfbyte
+import tiny_language as tiny
+import tiny_rotated
+
+pytest.importorskip("vllm", reason="needs vLLM, which has an environment of its own: see docs/vllm.md")
+
+METHODS = {"paroquant": "paroquant_mxfp4", "modelopt": "halfbyte_nvfp4", "compressed-tensors": "halfbyte_nvfp4"}
+HYBRID = tiny.HYBRID | {"head_dim": 64, "attention_bias": True, "num_key_value_heads": 1}
+
+
+@pytest.fixture(scope="module")
+def environment():
+    plugins = metadata.entry_points(group="vllm.general_plugins")
+    if "halfbyte.vllm:register" not in {plugin.value for plugin in plugins}:
+        pytest.skip("needs halfbyte installed beside vLLM, for its entry point")
+    return os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+
+
+def test_a_name_that_is_taken_is_left_alone(monkeypatch):
+    from vllm.model_executor.layers import quantization
+
+    import halfbyte.vllm
+
+    monkeypatch.setattr(quantization, "QUANTIZATION_METHODS", ["paroquant_mxfp4"])
+    monkeypatch.setattr(quantization, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG", {"paroquant_mxfp4": "theirs"})
+    halfbyte.vllm.register()
+    halfbyte.vllm.register()
+    assert quantization.QUANTIZATION_METHODS == ["paroquant_mxfp4", "halfbyte_nvfp4"]
+    assert quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG["paroquant_mxfp4"] == "theirs"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_vllms_layers_load_merge_and_slice(environment, tmp_path, ranks):
+    models = {str(tiny_rotated.write(tmp_path / form, form, **HYBRID)): name for form, name in METHODS.items()}
+    script = Path(__file__).with_name("vllm_layers.py")
+    workers = [
+        subprocess.Popen(
+            [sys.executable, script, str(rank), str(ranks), tmp_path / "store", json.dumps(models)], env=environment
+        )
+        for rank in range(ranks)
+    ]
+    try:
+        assert [worker.wait(600) for worker in workers] == [0] * ranks
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+@pytest.mark.parametrize("form", ["paroquant", "modelopt"])
+def test_the_server_answers_an_openai_client_as_the_native_engine_would(environment, tmp_path, form):
+    import openai
+
+    folder, prompt = tiny_rotated.write(tmp_path, form), tiny.random_ids(9)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--max-model-len", "128"]
+    flags += ["--enforce-eager", "--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.1"]
+    flags += ["--quantization", METHODS[form]] * (form != "paroquant")
+    server = subprocess.Popen([Path(sys.executable).with_name("vllm"), "serve", folder, *flags], env=environment)
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    try:
+        for _ in range(900):
+            assert server.poll() is None
+            try:
+                client.models.list()
+                break
+            except openai.APIConnectionError:
+                time.sleep(1)
+        answer = client.completions.create(
+            model=str(folder),
+            prompt=prompt,
+            max_tokens=6,
+            temperature=0,
+            logprobs=0,
+            extra_body={"return_tokens_as_token_ids": True},
+        ).choices[0]
+    finally:
+        server.terminate()
+        server.wait(60)
+    written = [int(token.removeprefix("token_id:")) for token in answer.logprobs.tokens]
+    native = halfbyte.load(folder, device="cpu", precision="w4a8" if form == "paroquant" else "w4a16")
+    expected = tiny.log_softmax(native.logits(prompt + written[:-1])[len(prompt) - 1 :])
+    assert written == expected.argmax(-1).tolist()
+    # The last bit of an f32 sum can move an E4M3 input by a whole step.
+    assert np.abs(answer.logprobs.token_logprobs - expected.max(-1)).max() <= (5e-2 if form == "paroquant" else 1e-4)
