@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "core/gpu_versions.h"
 #include "core/random.h"
 #include "io/staging.h"
 #include "jobs/measure.h"
@@ -11,6 +10,7 @@
 #include "jobs/train/block_trainer.h"
 #include "jobs/train/outputs.h"
 #include "jobs/train/settings.h"
+#include "jobs/versions.h"
 #include "nn/loss.h"
 
 namespace halfbyte::jobs {
@@ -140,15 +140,6 @@ std::string find_failure(const std::vector<Step>& steps) {
     }
   }
   return {};
-}
-
-Json versions(const Context& ctx) {
-  Json all = Json::Object{{"halfbyte", HALFBYTE_VERSION}, {"compiler", __VERSION__}};
-  if (!ctx.device().is_gpu()) return all;
-  all.set("cuda", gpu::versions().runtime);
-  all.set("cuda_driver", gpu::versions().driver);
-  all.set("compute_capability", ctx.card().capability);
-  return all;
 }
 
 }  // namespace

@@ -1,0 +1,17 @@
+// The machine, and each kernel that it would use against its reference.
+#pragma once
+
+#include "jobs/run.h"
+
+namespace halfbyte::jobs {
+
+/// Runs every trial on `ctx`, in its dtype. `recipes` are those of FP4 layers to try beside `wide`.
+///
+/// The report has `ok`, `seconds`, `run`, `versions`, `machine` and `kernels`. Each of those has `name`, `ok`, `bound`
+/// and `used`, and then `error` (null unless finite) and `seconds`, or the `message` of what it threw.
+Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& progress = {});
+
+/// `examine` with every recipe, unless the choices name a precision or a recipe.
+Json examine(const Choices& choices, const Progress& progress = {});
+
+}  // namespace halfbyte::jobs

@@ -1,0 +1,16 @@
+#include "jobs/versions.h"
+
+#include "core/gpu_versions.h"
+
+namespace halfbyte::jobs {
+
+Json versions(const Context& ctx) {
+  Json all = Json::Object{{"halfbyte", HALFBYTE_VERSION}, {"compiler", __VERSION__}};
+  if (!ctx.device().is_gpu()) return all;
+  all.set("cuda", gpu::versions().runtime);
+  all.set("cuda_driver", gpu::versions().driver);
+  all.set("compute_capability", ctx.card().capability);
+  return all;
+}
+
+}  // namespace halfbyte::jobs
