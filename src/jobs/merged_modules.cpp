@@ -36,7 +36,7 @@ std::vector<std::string> layers_named(const io::Checkpoint& checkpoint, const st
   const std::string end = blocks == std::string::npos ? "." + name : name.substr(blocks);
   std::vector<std::string> found = checkpoint.layers();
   std::erase_if(found, [&](const std::string& layer) {
-    return !("." + layer).ends_with(end) && !("." + without_parent(layer)).ends_with(end);
+    return !cat(".", layer).ends_with(end) && !cat(".", without_parent(layer)).ends_with(end);
   });
   std::ranges::stable_sort(found, {}, [](const std::string& layer) {
     return std::pair(role_of(layer) == LayerRole::sensitive, block_of(layer));

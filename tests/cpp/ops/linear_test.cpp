@@ -210,6 +210,27 @@ TEST_P(LinearOp, PartitionedProductsMatchInEitherOrder) {
   }
 }
 
+// On Hopper the blocks that share a tile wait for each other, also while other launches hold most of the card.
+TEST_P(LinearOp, ProductsOnSeveralStreamsFinishWithTheSameBits) {
+  if (!device().is_gpu()) GTEST_SKIP() << "only a GPU has streams";
+  constexpr int kStreams = 4;
+  const QuantMatrix w = random_matrix(Format::mxfp4, 2560, 8192).to(device());
+  const Prepared x = move_to(input(8, 8192, DType::bf16, Recipe::e4m3_token), device());
+  const Tensor alone = ops::linear(ctx(), x, w).to(Device::cpu());
+  std::vector<std::unique_ptr<Context>> contexts;
+  std::vector<std::function<void()>> graphs;
+  std::vector<Tensor> results;
+  for (int i = 0; i < kStreams; ++i) {
+    Context& context = *contexts.emplace_back(std::make_unique<Context>(options()));
+    const Tensor out = results.emplace_back(Tensor::empty(alone.shape(), DType::bf16, device()));
+    graphs.push_back(context.record([&context, &x, &w, out] {
+      for (int repeat = 0; repeat < 20; ++repeat) ops::linear(context, x, w, {}, out);
+    }));
+  }
+  for (int i = 0; i < 5 * kStreams; ++i) graphs[i % kStreams]();
+  for (const Tensor& result : results) EXPECT_TRUE(same_bits(result.to(Device::cpu()), alone));
+}
+
 // With one-hot rows each result is one weight, so nothing may differ.
 TEST_P(LinearOp, E4m3WeightsAreExactForEveryCodeAndScale) {
   constexpr int64_t kCols = 64;
