@@ -7,6 +7,8 @@
 #include "io/rotations.h"
 #include "io/stored_layer.h"
 #include "jobs/families.h"
+#include "models/deepseek_v4/model.h"
+#include "models/deepseek_v4/reader.h"
 #include "models/h3/reader.h"
 #include "models/qwen/reader.h"
 #include "nn/flat_linear.h"
@@ -15,6 +17,7 @@ namespace halfbyte::jobs {
 namespace {
 
 namespace h3 = models::h3;
+namespace v4 = models::deepseek_v4;
 
 Options host_options(const Choices& choices, Defaults defaults = {}) {
   defaults.cpu.precision = defaults.gpu.precision = Precision::w4a16;
@@ -77,6 +80,7 @@ FrameworkWeights::FrameworkWeights(const std::string& path, const Choices& choic
       ctx_(host_options(choices, defaults_of(checkpoint_))),
       root_(models::qwen::key_root(checkpoint_)) {
   require(!choices.qkv_order || h3::is_h3(checkpoint_), path, " is no H3 denoiser, which alone has a qkv_order");
+  if (v4::is_deepseek_v4(checkpoint_)) deepseek_ = std::make_shared<v4::TransformersNames>(checkpoint_);
   if (!h3::is_h3(checkpoint_)) return;
   const auto order = choices.qkv_order ? std::optional(h3::parse_qkv_order(*choices.qkv_order)) : std::nullopt;
   h3_ = std::make_shared<h3::Reader>(checkpoint_, order);
@@ -124,6 +128,7 @@ std::optional<FrameworkWeights::H3Part> FrameworkWeights::find_h3(const std::str
 
 // transformers calls a text model "model", wherever the checkpoint keeps it.
 std::string FrameworkWeights::stored_name(const std::string& name) const {
+  if (deepseek_) return deepseek_->stored_name(name);
   constexpr std::string_view kUsualRoot = "model.";
   if (checkpoint_.has(name) || checkpoint_.has_layer(name) || !name.starts_with(kUsualRoot)) return name;
   return root_ + name.substr(kUsualRoot.size());
@@ -186,7 +191,8 @@ Tensor FrameworkWeights::tensor(const std::string& name, const Shape& expected) 
 }
 
 void FrameworkWeights::require_all_used() const {
-  if (!h3_) checkpoint_.require_all_used(models::qwen::is_needless);  // H3's reader has refused any stranger
+  if (h3_) return;  // its reader has refused any stranger
+  checkpoint_.require_all_used(deepseek_ ? v4::is_draft : models::qwen::is_needless);
 }
 
 Tensor pack_projections(Format format, const std::vector<LoadedProjection>& projections, const Choices& choices) {

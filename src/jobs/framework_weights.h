@@ -9,6 +9,10 @@
 #include "io/checkpoint.h"
 #include "jobs/run.h"
 
+namespace halfbyte::models::deepseek_v4 {
+class TransformersNames;
+}
+
 namespace halfbyte::models::h3 {
 class Reader;
 }
@@ -22,7 +26,7 @@ struct PackedLayer {
 };
 
 /// A checkpoint under the names that transformers or diffusers gives its modules. An H3 denoiser of any layout has
-/// diffusers' names and order of rows.
+/// diffusers' names and order of rows. DeepSeek-V4's experts are layers, such as "mlp.experts.7.up_proj".
 class FrameworkWeights {
  public:
   /// The precision is w4a16 unless `choices` say otherwise. Their device only picks the recipe of w4a8.
@@ -60,6 +64,7 @@ class FrameworkWeights {
   io::Checkpoint checkpoint_;
   Context ctx_;
   std::string root_;
+  std::shared_ptr<const models::deepseek_v4::TransformersNames> deepseek_;
   std::shared_ptr<const models::h3::Reader> h3_;
   std::string last_read_;  ///< the H3 module in `last_parts_`, so that q, k and v take one reading
   std::vector<LinearWeights> last_parts_;

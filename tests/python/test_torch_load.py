@@ -1,13 +1,16 @@
 """`halfbyte.torch.load`, PEFT on its models, and their adapters in the native engine."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
 
 import halfbyte
+import tiny_deepseek
 import tiny_language as tiny
 import tiny_rotated
+from checkpoint_files import f32, read_tensors
 
 torch = pytest.importorskip("torch", reason="needs the [reference] extra")
 pytest.importorskip("accelerate", reason="needs the [reference] extra")
@@ -73,6 +76,58 @@ def test_a_missing_or_stray_tensor_is_refused(transformers, tmp_path, changes, w
     tiny.edit_weights(tiny.write_model(tmp_path), changes)
     with pytest.raises(halfbyte.Error, match=words):
         hb.load(tmp_path)
+
+
+@pytest.fixture
+def write_deepseek(transformers, tmp_path):
+    if not hasattr(transformers, "DeepseekV4ForCausalLM"):
+        pytest.skip("needs a transformers with DeepSeek-V4")
+    # Twelve tokens make three compressed rows, of which the indexer then drops one.
+    return functools.partial(tiny_deepseek.write_model, tmp_path / "model", index_topk=2)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "limit"), [*((dialect, 1.5) for dialect in tiny_deepseek.DIALECTS), ("dense", 0.0)]
+)
+def test_deepseeks_logits_are_the_native_engines(write_deepseek, device, dialect, limit):
+    folder = write_deepseek(dialect, swiglu_limit=limit)
+    model = hb.load(folder, dtype=torch.float32, device=device)
+    assert tiny.relative_error(logits_of(model), native_logits(folder)) <= 2e-5
+
+
+def test_deepseek_stays_packed_and_has_the_dense_models_gradient(transformers, write_deepseek, tmp_path):
+    folder, twin = write_deepseek("official", twin=tmp_path / "twin"), tmp_path / "twin"
+    model = copy.deepcopy(hb.load(folder))
+    layer = model.model.layers[1]
+    assert sum(weight.nbytes for weight in layer.mlp.experts.parameters()) <= 0.7 * 8 * 3 * 128 * 128
+    assert sum(weight.nbytes for weight in layer.self_attn.o_a_proj.parameters()) <= 1.3 * 128 * 128
+    gradients = []
+    for each in (model, transformers.AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager")):
+        each(torch.tensor([IDS]), labels=torch.tensor([IDS])).loss.backward()
+        gradients.append(each.model.embed_tokens.weight.grad)
+    assert tiny.relative_error(*gradients) <= 2e-5
+
+
+def test_deepseek_loads_as_transformers_saves_it(transformers, write_deepseek, tmp_path):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(write_deepseek(), experts_implementation="eager")
+    theirs.save_pretrained(tmp_path / "saved")
+    assert tiny.relative_error(logits_of(hb.load(tmp_path / "saved")), logits_of(theirs)) <= 2e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "words"),
+    [
+        ("layers.0.ffn.gate.tid2eid", None, "no tensor for model.layers.0.mlp.gate.tid2eid"),
+        ("layers.0.ffn.experts.5.w3.weight", None, "experts.5.up_proj"),
+        ("layers.0.ffn.experts.5.w2.bias", f32(np.ones(128)), "experts.5.down_proj has a bias"),
+        ("layers.0.ffn.experts.8.w2.weight", f32(np.ones((128, 128))), "experts.8.w2.weight is unused"),
+    ],
+)
+def test_a_damaged_deepseek_is_refused(write_deepseek, tmp_path, name, tensor, words):
+    tensors = read_tensors(write_deepseek())
+    kept = {key: value for key, value in (tensors | {name: tensor}).items() if value is not None}
+    with pytest.raises(halfbyte.Error, match=words):
+        hb.load(tiny_deepseek.write_checkpoint(tmp_path / "damaged", tiny_deepseek.USUAL, kept))
 
 
 @pytest.mark.parametrize("kind", ["diffusers", "original", "pruned"])

@@ -108,12 +108,29 @@ class _Filler:
         for name, module in list(self._model.named_modules()):
             if name in twins:
                 continue
-            if self._weights.is_packed(name):
+            if (adapted := self._adapted(name, module)) is not None:
+                self._model.set_submodule(name, adapted)
+                self._fill_own_tensors(name, adapted)
+            elif self._weights.is_packed(name):
                 self._model.set_submodule(name, self._packed(name, module))
             else:
                 self._fill_own_tensors(name, module)
         for name, source in twins.items():
             self._tie(name, self._model.get_submodule(source))
+
+    def _adapted(self, name: str, module: torch.nn.Module) -> torch.nn.Module | None:
+        if not self._is_transformers or self._model.config.model_type != "deepseek_v4":
+            return None
+        from halfbyte.torch import _deepseek
+
+        return _deepseek.adapt(name, module, self._weights, self._unbiased, self._dtype)
+
+    def _unbiased(self, names: list[str], rows: int, cols: int, rank: int = 0, ranks: int = 1) -> Linear:
+        packed, bias = self._weights.packed(names, rows, cols, rank, ranks)
+        # In DeepSeek's names, the bias of a router's choice looks like the layer's own.
+        if bias is not None and self._weights.tensor(f"{names[0]}.e_score_correction_bias", [rows]) is None:
+            raise Error(f"{self._name}: {' or '.join(names)} has a bias, but the model gives it none")
+        return Linear(own(packed, self._device))
 
     def _unstored_twins(self) -> dict[str, str]:
         """Of two tied layers, the one that the checkpoint leaves out, with the other."""
@@ -161,14 +178,19 @@ class _Filler:
                 stored = self._weights.tensor(prefix + leaf, list(buffer.shape))
                 if stored is not None:
                     setattr(module, leaf, own(stored, self._device, buffer.dtype))
+                elif self._is_transformers:
+                    raise self._missing(prefix + leaf)
 
     def _parameter(self, name: str, empty: torch.Tensor) -> torch.nn.Parameter:
         stored = self._weights.tensor(name, list(empty.shape))
         if stored is None:
-            hint = " Mixtures of experts that the library stacks cannot be loaded this way." * (".experts." in name)
-            raise Error(f"{self._name} has no tensor for {name} of {type(self._model).__name__}.{hint}")
+            raise self._missing(name)
         dtype = self._dtype_of(name) if empty.is_floating_point() else empty.dtype
         return torch.nn.Parameter(own(stored, self._device, dtype), requires_grad=empty.requires_grad)
+
+    def _missing(self, name: str) -> Error:
+        hint = " Of the mixtures of experts that the library stacks, only DeepSeek-V4 loads." * (".experts." in name)
+        return Error(f"{self._name} has no tensor for {name} of {type(self._model).__name__}.{hint}")
 
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if self._precise & set(name.split(".")) else self._dtype

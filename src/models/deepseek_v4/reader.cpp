@@ -39,10 +39,17 @@ constexpr std::array kRenamings{
 };
 
 constexpr std::string_view kModel = "model.";
+// Newer versions of transformers have a `scorer`, and save nearly DeepSeek's names under "model.".
+constexpr Renaming kScorer{".weights_proj", ".scorer.weights_proj"};
+constexpr Renaming kSavedNorm{".attn.kv_norm.", ".attn.norm."};
 
 std::string replaced(std::string text, const Renaming& renaming) {
   const size_t at = text.find(renaming.first);
   return at == std::string::npos ? text : text.replace(at, renaming.first.size(), renaming.second);
+}
+
+std::string restored(std::string text, const Renaming& renaming) {
+  return replaced(std::move(text), {renaming.second, renaming.first});
 }
 
 }  // namespace
@@ -52,6 +59,22 @@ std::string transformers_name(std::string_view name) {
   std::string dotted = cat(".", name, ".");
   for (const Renaming& renaming : kRenamings) dotted = replaced(std::move(dotted), renaming);
   return cat(kModel, dotted.substr(1, dotted.size() - 2));
+}
+
+TransformersNames::TransformersNames(const io::Checkpoint& checkpoint) {
+  for (const auto* names : {&checkpoint.names(), &checkpoint.layers()}) {
+    for (const std::string& stored : *names) {
+      // It has either transformers' name already, or DeepSeek's.
+      stored_[restored(stored, kScorer)] = stored;
+      const std::string official = restored(stored.substr(stored.starts_with(kModel) ? kModel.size() : 0), kSavedNorm);
+      stored_.emplace(transformers_name(official), stored);
+    }
+  }
+}
+
+std::string TransformersNames::stored_name(const std::string& name) const {
+  const auto found = stored_.find(restored(name, kScorer));
+  return found == stored_.end() ? name : found->second;
 }
 
 bool is_draft(std::string_view name) { return name.starts_with("mtp.") || name.starts_with("model.mtp."); }
@@ -72,10 +95,8 @@ std::string Reader::stored_name(std::string_view name) const {
   std::string official = cat(prefix_, name);
   if (is_stored(official)) return official;
   std::string renamed = transformers_name(official);
-  // Newer versions of transformers have a `scorer`, and save nearly DeepSeek's names under "model.".
   for (const std::string& stored :
-       {renamed, replaced(renamed, {".weights_proj", ".scorer.weights_proj"}), cat(kModel, official),
-        cat(kModel, replaced(official, {".attn.kv_norm.", ".attn.norm."}))}) {
+       {renamed, replaced(renamed, kScorer), cat(kModel, official), cat(kModel, replaced(official, kSavedNorm))}) {
     if (is_stored(stored)) return stored;
   }
   return checkpoint_.names().back().starts_with(kModel) || checkpoint_.has("lm_head.weight") ? renamed : official;

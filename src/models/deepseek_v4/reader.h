@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,18 @@ namespace halfbyte::models::deepseek_v4 {
 
 /// What transformers calls the tensor or layer that DeepSeek calls `name`.
 std::string transformers_name(std::string_view name);
+
+/// Finds a checkpoint's tensors and layers by the names that any version of transformers gives them.
+class TransformersNames {
+ public:
+  explicit TransformersNames(const io::Checkpoint& checkpoint);
+
+  /// The name in the files, or `name` itself for what they lack.
+  std::string stored_name(const std::string& name) const;
+
+ private:
+  std::map<std::string, std::string> stored_;
+};
 
 /// True for a tensor or layer of the draft blocks, which only speculative decoding needs.
 bool is_draft(std::string_view name);
