@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import halfbyte
+from checkpoint_files import read_tensors, write_tensors
 from halfbyte import _cli
 
 STEP_KEYS = {"loss", "adapter_grad_norm", "input_grad_norm", "adapter_grad_distance", "input_grad_distance", "seconds"}
@@ -85,6 +86,14 @@ def test_one_block_alone_needs_its_qkv_order(command, tmp_path, block):
     assert figures(right) == figures(command("train", whole, *words, "--block", 1).json()) != figures(wrong)
     assert right["block"] == 1
     assert right["key_mapping"]["blocks.1.attn.qkv_proj"]["rows_reordered"]
+
+
+def test_a_block_cut_from_a_pruned_file_gives_that_files_figures(command, tmp_path, model):
+    cut = tmp_path / "block.safetensors"
+    tensors = read_tensors(model.parent)
+    write_tensors(cut, {name: held for name, held in tensors.items() if name.startswith("blocks.1.")}, {})
+    words = ("--probe", "-o", tmp_path / "out", "--json", "--device", "cpu", "--block", 1, "--qkv-order", "banded")
+    assert figures(command("train", cut, *words).json()) == figures(command("train", model, *words).json())
 
 
 @pytest.mark.parametrize(

@@ -274,7 +274,10 @@ BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positi
   const std::vector<float> unknown_times(time_embedding.rows());
   check_block_inputs(positions, {unknown_times, adaln_rows});
   const Tensor embedding = ctx.upload(time_embedding);
-  const TimeFeatures time{unknown_times, model.config().is_pruned() ? embedding : ops::silu(ctx, embedding)};
+  // A block that was cut from a pruned file has lost the table, and shows its origin only by AdaLN's width.
+  const Config& config = model.config();
+  const bool is_table_row = config.is_pruned() || (config.time_hidden == 0 && config.time_width == Config{}.time_width);
+  const TimeFeatures time{unknown_times, is_table_row ? embedding : ops::silu(ctx, embedding)};
   return inputs_at(model, index, time, positions, adaln_rows);
 }
 
