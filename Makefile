@@ -19,7 +19,7 @@ DEMO_MODEL := $(BUILD)/SmolLM2-135M-Instruct-NVFP4
 CXX_FILES = $(shell find src include python/bindings examples tests benchmarks -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test lint package configure
+.PHONY: demo test lint style tidy package configure
 .NOTPARALLEL:
 
 demo: package | $(DEMO_MODEL)
@@ -36,11 +36,16 @@ test: $(EXTRAS:%=$(VENV)/.has-%) package
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
 
-lint: $(VENV)/.has-dev package
+lint: style tidy
+
+style: $(VENV)/.has-dev package
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check .
 	ruff check .
 	mypy
+
+# Needs a configured $(BUILD), and nothing built.
+tidy:
 	@set -- $(filter %.cpp,$(CXX_FILES)); for file; do grep -q "/$$file\"" $(BUILD)/compile_commands.json && echo $$file; done \
 		| xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(CLANG_TIDY) -p $(BUILD) --quiet --extra-arg=-w
 
