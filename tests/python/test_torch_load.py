@@ -108,6 +108,13 @@ def test_deepseek_stays_packed_and_has_the_dense_models_gradient(transformers, w
     assert tiny.relative_error(*gradients) <= 2e-5
 
 
+def test_peft_reaches_every_group_of_deepseeks_dense_output_layer(peft, write_deepseek):
+    model = peft.get_peft_model(hb.load(write_deepseek("dense")), peft.LoraConfig(r=2, target_modules="all-linear"))
+    model(torch.tensor([IDS]), labels=torch.tensor([IDS])).loss.backward()
+    groups = model.get_base_model().model.layers[0].self_attn.o_a_proj
+    assert [bool(group.lora_B["default"].weight.grad.any()) for group in groups] == [True, True]
+
+
 def test_deepseek_loads_as_transformers_saves_it(transformers, write_deepseek, tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(write_deepseek(), experts_implementation="eager")
     theirs.save_pretrained(tmp_path / "saved")

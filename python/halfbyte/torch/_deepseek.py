@@ -22,12 +22,10 @@ def adapt(
         module.limit = module.limit or math.inf  # by 0 DeepSeek means no clamp, but transformers would zero all
     if isinstance(module, upstream.DeepseekV4Experts):
         return Experts(Expert(f"{name}.{index}", module, read) for index in range(module.num_experts))
-    if not weights.is_packed(name):
-        return None
-    if isinstance(module, upstream.DeepseekV4GroupedLinear):
+    if isinstance(module, upstream.DeepseekV4GroupedLinear):  # even a dense one, which PEFT takes for a plain layer
         count = module.n_groups
         return GroupedLinear(read([name], *module.weight.shape, rank=group, ranks=count) for group in range(count))
-    if isinstance(module, upstream.DeepseekV4TopKRouter | upstream.DeepseekV4HashRouter):
+    if isinstance(module, upstream.DeepseekV4TopKRouter | upstream.DeepseekV4HashRouter) and weights.is_packed(name):
         # A router reads its small matrix itself, and its input must never be quantised.
         module.weight = torch.nn.Parameter(read([name], *module.weight.shape).dequantize().to(dtype))
         return module
