@@ -114,7 +114,7 @@ std::vector<Recipe> recipes_for(const Choices& choices, const Options& options) 
 Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& progress) {
   const Stopwatch watch;
   Plan plan{ctx, {Recipe::wide}};
-  plan.recipes.insert(plan.recipes.end(), recipes.begin(), recipes.end());
+  for (const Recipe recipe : recipes) plan.recipes.push_back(recipe);
   for (const auto add_trials : kFamilies) add_trials(plan);
 
   Context reference({.dtype = ctx.dtype(), .kernels = KernelSet::reference, .threads = ctx.options().threads});
