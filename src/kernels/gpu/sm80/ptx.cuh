@@ -30,13 +30,6 @@ __device__ __forceinline__ void copy_eight_async(void* shared, const void* globa
                : "memory");
 }
 
-/// Both the address and `bytes` are multiples of 16. It does nothing before Hopper.
-__device__ __forceinline__ void prefetch_bytes_to_l2(const void* address, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until at most `kPending` of this thread's committed groups are unfinished.
