@@ -65,23 +65,32 @@ def download(repository: str, inside: str, patterns: list[str], revision: str | 
     prefix = glob.escape(inside.rstrip("/") + "/") if inside else ""
     allowed = [prefix + pattern for pattern in patterns]
     ignored = None if deep else [prefix + "*/*"]
-    return Path(
-        _client().snapshot_download(repository, revision=revision, allow_patterns=allowed, ignore_patterns=ignored)
-    )
+    with _client() as hub:
+        return Path(
+            hub.snapshot_download(repository, revision=revision, allow_patterns=allowed, ignore_patterns=ignored)
+        )
 
 
-def _client() -> ModuleType:
+@contextmanager
+def _client() -> Iterator[ModuleType]:
+    """Without bars where there is no terminal. That switch is the whole process's, so it is put back."""
     import huggingface_hub
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    if not os.isatty(2):
+    silences = not os.isatty(2) and not are_progress_bars_disabled()
+    if silences:
         disable_progress_bars()
-    return huggingface_hub
+    try:
+        yield huggingface_hub
+    finally:
+        if silences:
+            enable_progress_bars()
 
 
 def _fetch(repository: str, inside: str, revision: str | None, layers: Layers) -> Path:
     if inside.endswith(".safetensors"):
-        return Path(_client().hf_hub_download(repository, inside, revision=revision))
+        with _client() as hub:
+            return Path(hub.hf_hub_download(repository, inside, revision=revision))
     snapshot = download(repository, inside, _SMALL_FILES, revision)
     shards = weight_patterns(snapshot / inside, lambda tensor: _is_in(layers, tensor))
     return download(repository, inside, shards, snapshot.name) / inside

@@ -99,6 +99,15 @@ def fake_hub(tmp_path, monkeypatch):
     return serve
 
 
+def test_fetching_leaves_the_hub_clients_progress_bars_as_they_were(fake_hub):
+    from huggingface_hub.utils import are_progress_bars_disabled
+
+    fake_hub({"config.json": "", "model.safetensors": ""})
+    before = are_progress_bars_disabled()
+    _hub.resolve("owner/name")
+    assert are_progress_bars_disabled() == before
+
+
 def test_a_hub_name_fetches_only_the_shards_of_its_folder(fake_hub):
     index = json.dumps({"weight_map": {"a": "model-1.safetensors"}})
     wanted = {"config.json": "", "model.safetensors.index.json": index, "model-1.safetensors": ""}
