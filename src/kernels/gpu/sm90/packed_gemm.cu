@@ -232,7 +232,7 @@ PackedVariant variant_of(int window_clocks) {
           sizeof(SharedStorage<T>), T::kHasSlabs, window_clocks};
 }
 
-// The clocks of a window were measured on an H100.
+// The clocks of a window are rough figures for an H100, good enough to rank the tiles.
 template <Format kFormat>
 std::span<const PackedVariant> variants_of(Recipe recipe) {
   using Bf16 = Bf16Decoder<kFormat>;

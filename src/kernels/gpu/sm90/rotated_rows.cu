@@ -352,7 +352,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
 
 bool is_row_norm(Kind kind) { return kind == Kind::norm || kind == Kind::add_norm; }
 
-// Beyond these, batches of rows win even where their norm takes a launch of its own. Measured on an H100.
+// Beyond these, rows go in batches, and their norm takes a launch of its own. The limits are estimates.
 bool takes_single_rows(const RowSource& source, const Prepared& out) {
   return out.rows * out.partitions.count <= (is_row_norm(source.kind) ? 128 : 32);
 }

@@ -35,8 +35,8 @@ bool can_interleave(const Prepared& x) {
 
 // It must not depend on what follows the product, or fusing that would change the order of the sums.
 bool takes_packed_gemm(const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
-  // Measured on an H100: for fewer bf16 rows or a smaller layer `sm80::packed_product` is quicker, and for more rows
-  // expanding the weight.
+  // On an H100 this wins from 32 to 1,024 bf16 rows. The limits lie around that range, and the one on the layer's size
+  // is an estimate: none of them is a measured crossover.
   const bool gains_in_bf16 = x.recipe == Recipe::wide && x.dtype == DType::bf16 && is_fp4(w.format) && x.rows > 16 &&
                              x.rows <= 1024 && w.rows * w.cols >= 1 << 22;
   return (can_interleave(x) || gains_in_bf16) && w.rows % 2 == 0 && !epilogue.branch_input && is_aligned(x.values);
