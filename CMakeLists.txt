@@ -22,6 +22,7 @@ endif()
 
 include(cmake/Cuda.cmake)
 include(cmake/Json.cmake)
+include(cmake/Sanitize.cmake)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)

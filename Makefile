@@ -36,6 +36,9 @@ test: $(EXTRAS:%=$(VENV)/.has-%) package
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
 
+# `make sanitize-address`, `make sanitize-thread` and `make fuzz`.
+include tests/instrumented.mk
+
 lint: style tidy
 
 style: $(VENV)/.has-dev package
