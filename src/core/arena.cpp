@@ -14,8 +14,9 @@ constexpr int64_t kSmallestChunkBytes = int64_t{4} << 20;
 }  // namespace
 
 std::shared_ptr<void> Arena::take(int64_t bytes) {
-  bytes = round_up(std::max<int64_t>(bytes, 1), kAlignment);
+  bytes = std::max<int64_t>(bytes, 1);
   if (lender_) return lender_(bytes);
+  bytes = round_up(bytes, kAlignment);
   Run run;
   {
     const std::lock_guard lock(mutex_);

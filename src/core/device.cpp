@@ -52,8 +52,9 @@ Device parse_device(std::string_view text) {
 }
 
 std::shared_ptr<void> allocate(Device device, int64_t bytes) {
-  bytes = round_up(bytes > 0 ? bytes : 1, kAlignment);
+  bytes = bytes > 0 ? bytes : 1;
   if (device.is_gpu()) return gpu::allocate(device.gpu_index, bytes);
+  bytes = round_up(bytes, kAlignment);
   if (bytes >= kMappedFromBytes) return map_memory(bytes);
   void* memory = std::aligned_alloc(kAlignment, static_cast<size_t>(bytes));
   if (memory == nullptr) fail_out_of_memory(bytes);

@@ -2,6 +2,7 @@
 #include "kernels/reference/reference.h"
 #include "ops/attention.h"
 #include "support/heads.h"
+#include "support/kernel_watch.h"
 #include "support/support.h"
 
 namespace halfbyte::test {
@@ -19,7 +20,7 @@ class HopperAttention : public ::testing::Test {
  protected:
   void SetUp() override {
     if (gpu::count() == 0 || gpu::properties(0).capability != 90) GTEST_SKIP() << "needs a Hopper GPU";
-    ctx = std::make_unique<Context>(Options{.device = Device::gpu()});
+    ctx = make_context({.device = Device::gpu()});
   }
 
   /// The kernel against the reference of its own mode, for the first `queries` rows.

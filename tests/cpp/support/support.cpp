@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "jobs/synth_operands.h"
 #include "kernels/cpu/instruction_sets.h"
+#include "support/kernel_watch.h"
 
 namespace halfbyte::test {
 
@@ -60,7 +61,7 @@ RowSource move_to(RowSource source, Device device) {
 
 void BackendTest::SetUp() {
   if (device().is_gpu() && gpu::count() == 0) GTEST_SKIP() << gpu::why_absent();
-  context_ = std::make_unique<Context>(options());
+  context_ = make_context(options());
   if (GetParam().narrowed_to_avx2) {
     using kernels::cpu::InstructionSet;
     if (!is_available(InstructionSet::avx512)) GTEST_SKIP() << "without AVX-512, cpu_best leaves no set untested";
