@@ -4,9 +4,9 @@
 
 #include "bindings.h"
 #include "io/rotations.h"
-#include "jobs/convert.h"
+#include "jobs/convert/convert.h"
 #include "jobs/inspect.h"
-#include "jobs/synth.h"
+#include "jobs/synth/synth.h"
 
 namespace halfbyte::python {
 namespace {

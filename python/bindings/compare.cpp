@@ -2,8 +2,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/check.h"
-#include "jobs/diff.h"
+#include "jobs/check/check.h"
+#include "jobs/diff/diff.h"
 #include "jobs/families.h"
 
 namespace halfbyte::python {

@@ -6,8 +6,8 @@
 
 #include "bindings.h"
 #include "io/staging.h"
-#include "jobs/compare_fusion.h"
 #include "jobs/families.h"
+#include "jobs/sample/compare_fusion.h"
 
 namespace halfbyte::python {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "bindings.h"
 #include "core/error.h"
-#include "jobs/synth_h3_vae.h"
+#include "jobs/synth/h3_vae.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/video_vae.h"
 

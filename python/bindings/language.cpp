@@ -4,9 +4,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/bench.h"
-#include "jobs/generate.h"
-#include "jobs/perplexity.h"
+#include "jobs/language/bench.h"
+#include "jobs/language/generate.h"
+#include "jobs/language/perplexity.h"
 #include "jobs/single_layer.h"
 
 namespace halfbyte::python {

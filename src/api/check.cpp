@@ -1,7 +1,7 @@
 #include "halfbyte/check.h"
 
 #include "api/choices.h"
-#include "jobs/check.h"
+#include "jobs/check/check.h"
 #include "jobs/families.h"
 
 namespace halfbyte {

@@ -1,6 +1,6 @@
 #include "halfbyte/convert.h"
 
-#include "jobs/convert.h"
+#include "jobs/convert/convert.h"
 
 namespace halfbyte {
 

@@ -3,7 +3,7 @@
 #include "api/choices.h"
 #include "io/staging.h"
 #include "jobs/families.h"
-#include "jobs/sample.h"
+#include "jobs/sample/sample.h"
 
 namespace halfbyte {
 namespace {

@@ -1,7 +1,7 @@
 #include "halfbyte/language_model.h"
 
 #include "api/choices.h"
-#include "jobs/generate.h"
+#include "jobs/language/generate.h"
 
 namespace halfbyte {
 

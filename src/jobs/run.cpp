@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "jobs/memory_plan.h"
+#include "jobs/sample/memory_plan.h"
 
 namespace halfbyte::jobs {
 namespace {

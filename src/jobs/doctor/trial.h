@@ -9,7 +9,7 @@
 
 #include "core/context.h"
 #include "core/error.h"
-#include "jobs/synth_operands.h"
+#include "jobs/synth/operands.h"
 
 namespace halfbyte::jobs::doctor {
 

@@ -6,7 +6,7 @@
 #include "core/random.h"
 #include "io/staging.h"
 #include "jobs/measure.h"
-#include "jobs/resident_denoiser.h"
+#include "jobs/sample/resident_denoiser.h"
 #include "jobs/train/block_trainer.h"
 #include "jobs/train/outputs.h"
 #include "jobs/train/settings.h"

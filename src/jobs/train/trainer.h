@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "jobs/resident_denoiser.h"
+#include "jobs/sample/resident_denoiser.h"
 #include "jobs/train/objective.h"
 #include "jobs/train/settings.h"
 #include "models/h3/trained_lora.h"

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "jobs/sample.h"
+#include "jobs/sample/sample.h"
 #include "jobs/video/clip_decoder.h"
 #include "jobs/video/prompts.h"
 

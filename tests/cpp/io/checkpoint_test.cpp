@@ -2,8 +2,8 @@
 
 #include <fstream>
 
-#include "jobs/convert.h"
-#include "jobs/synth.h"
+#include "jobs/convert/convert.h"
+#include "jobs/synth/synth.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
 

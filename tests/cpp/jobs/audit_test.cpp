@@ -1,4 +1,4 @@
-#include "jobs/audit.h"
+#include "jobs/sample/audit.h"
 
 #include "nn/fusion.h"
 #include "support/support.h"

@@ -1,7 +1,7 @@
 // `check --modules` on kernels with a planted fault. The Python tests run it on the honest ones.
-#include "jobs/check_modules.h"
+#include "jobs/check/modules.h"
 
-#include "jobs/synth.h"
+#include "jobs/synth/synth.h"
 #include "kernels/reference/reference.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"

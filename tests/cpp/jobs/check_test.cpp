@@ -1,7 +1,7 @@
 // `check` on kernels with a planted fault. The Python tests run it on the honest ones.
-#include "jobs/check.h"
+#include "jobs/check/check.h"
 
-#include "jobs/synth_h3.h"
+#include "jobs/synth/h3.h"
 #include "kernels/reference/reference.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"

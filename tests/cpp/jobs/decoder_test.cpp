@@ -1,11 +1,11 @@
 // The ways of running a language model agree with each other. The Python tests compare it with transformers.
-#include "jobs/decoder.h"
+#include "jobs/language/decoder.h"
 
 #include <cstdlib>
 #include <filesystem>
 
 #include "halfbyte/language_model.h"
-#include "jobs/synth.h"
+#include "jobs/synth/synth.h"
 #include "support/support.h"
 
 namespace halfbyte::jobs {

@@ -1,7 +1,7 @@
 // Jobs on a model whose cache cannot be cut back.
 #include "halfbyte/language_model.h"
-#include "jobs/generate.h"
-#include "jobs/synth_qwen3_5.h"
+#include "jobs/language/generate.h"
+#include "jobs/synth/qwen3_5.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
 

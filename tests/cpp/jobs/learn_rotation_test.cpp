@@ -1,10 +1,10 @@
-#include "jobs/learn_rotation.h"
+#include "jobs/convert/learn_rotation.h"
 
 #include <algorithm>
 #include <numeric>
 
 #include "formats/quantize.h"
-#include "jobs/rotation_loss.h"
+#include "jobs/convert/rotation_loss.h"
 #include "nn/linear.h"
 #include "support/rotations.h"
 

@@ -1,4 +1,4 @@
-#include "jobs/token_sampler.h"
+#include "jobs/language/token_sampler.h"
 
 #include <algorithm>
 #include <cmath>

@@ -9,7 +9,7 @@
 #include "core/arena.h"
 #include "core/error.h"
 #include "halfbyte/train.h"
-#include "jobs/synth_h3.h"
+#include "jobs/synth/h3.h"
 #include "support/support.h"
 
 namespace halfbyte::jobs {

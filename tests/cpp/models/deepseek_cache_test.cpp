@@ -1,5 +1,5 @@
 // The whole models' caches against the sizes that follow from DeepSeek's row formats.
-#include "jobs/synth_deepseek.h"
+#include "jobs/synth/deepseek.h"
 #include "models/deepseek_v4/attention_cache.h"
 #include "support/support.h"
 

@@ -1,7 +1,7 @@
 // Sizes, positions and schedules at the real size. The Python tests compare small ones with diffusers.
 #include <cmath>
 
-#include "jobs/memory_plan.h"
+#include "jobs/sample/memory_plan.h"
 #include "models/h3/packing.h"
 #include "models/h3/sampler.h"
 #include "support/support.h"

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/arena.h"
-#include "jobs/synth_h3_vae.h"
+#include "jobs/synth/h3_vae.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/tiles.h"
 #include "models/h3_vae/video_vae.h"

@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "jobs/synth.h"
+#include "jobs/synth/synth.h"
 #include "nn/upload.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"

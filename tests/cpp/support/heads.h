@@ -1,7 +1,7 @@
 // Attention's operands for tests.
 #pragma once
 
-#include "jobs/synth_operands.h"
+#include "jobs/synth/operands.h"
 #include "support/support.h"
 
 namespace halfbyte::test {

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "jobs/synth_operands.h"
+#include "jobs/synth/operands.h"
 #include "kernels/cpu/instruction_sets.h"
 #include "support/kernel_watch.h"
 

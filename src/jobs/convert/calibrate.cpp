@@ -1,0 +1,71 @@
+#include "jobs/convert/calibrate.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "io/layer_reader.h"
+#include "jobs/convert/learn_rotation.h"
+#include "jobs/language/decoder.h"
+#include "jobs/layer_roles.h"
+#include "jobs/merged_modules.h"
+#include "nn/linear.h"
+#include "ops/prepare.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+constexpr int64_t kWindow = 2048;
+
+class MomentRecorder final : public nn::Observer {
+ public:
+  explicit MomentRecorder(std::map<std::string, Tensor>& by_stage) : by_stage_(by_stage) {}
+
+  bool wants(const std::string& /*stage*/) const override { return false; }
+  Tensor observe(Context& /*ctx*/, const std::string& /*stage*/, const Tensor& value) override { return value; }
+
+  std::optional<Recipe> before_layer(Context& ctx, const std::string& stage, const nn::Linear& layer,
+                                     const RowSource& x) override {
+    if (layer.inputs() % kRotationGroup != 0) return {};
+    Tensor& moments = by_stage_[stage];
+    if (!moments) moments = empty_moments(layer.inputs());
+    add_moments(ctx.download(ops::materialize(ctx, x)).to(DType::f32), moments, ctx.threads());
+    return {};
+  }
+
+ private:
+  std::map<std::string, Tensor>& by_stage_;
+};
+
+}  // namespace
+
+Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText& text, int threads,
+                         const Progress& progress) {
+  ResidentModel resident(checkpoint, {.device = text.device, .precision = "w4a16", .threads = threads}, progress);
+  MomentRecorder recorder(by_stage_);
+  Decoder decoder(resident, nn::Probe(recorder));
+  const int64_t window = std::min(kWindow, resident.model().max_positions());
+  const int64_t total = std::ssize(text.ids);
+  for (int64_t done = 0; done < total;) {
+    if (decoder.length() == window) decoder.rewind(0);
+    const int64_t rows = std::min({decoder.chunk_rows(), window - decoder.length(), total - done});
+    std::vector<int32_t> ids(text.ids.begin() + done, text.ids.begin() + done + rows);
+    if (decoder.length() == 0) ids[0] = text.opening_id.value_or(ids[0]);
+    decoder.feed(ids, rows);
+    done += rows;
+    if (progress) progress(done, total);
+  }
+  for (const auto& [stage, moments] : by_stage_) {
+    require(io::first_not_finite(moments.data(), DType::f32, moments.size()) < 0, checkpoint.path(), ": the input of ",
+            stage, " holds NaN or infinity on the calibration text; `halfbyte inspect --verify` looks for the cause");
+  }
+}
+
+Tensor Calibration::moments(const std::string& layer) const {
+  const MergedModule* module = merged_module_of(layer);
+  const std::optional<int64_t> block = block_of(layer);
+  if (module == nullptr || !block) return {};
+  const auto found = by_stage_.find(cat("layers.", *block, ".", module->stage));
+  return found == by_stage_.end() ? Tensor() : found->second;
+}
+
+}  // namespace halfbyte::jobs

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/json.h"
+#include "io/checkpoint.h"
+#include "jobs/convert/calibrate.h"
+#include "jobs/progress.h"
+
+namespace halfbyte::jobs {
+
+struct Target {
+  Format format;  ///< dense for bf16
+  bool rotated = false;
+};
+
+/// "nvfp4", "mxfp4", "paro-mxfp4" or "bf16".
+Target parse_target(std::string_view text);
+
+struct ConvertOptions {
+  /// nvfp4, mxfp4, or dense for bf16. Without it, a quantised model keeps its formats and a dense one becomes NVFP4.
+  std::optional<Format> format{};
+  /// Without it: the source's, if that can be written; ComfyUI's for a model with no config; else compressed-tensors.
+  std::optional<io::Dialect> dialect{};
+  bool quantize_head = false;       ///< a tied head gets a matrix of its own
+  bool quantize_embedding = false;  ///< a tied head shares it
+  int64_t shard_bytes = 4'000'000'000;
+  int threads = 0;
+
+  /// ParoQuant, with the format MXFP4. A source's own rotations are kept unless one of the next three is given.
+  bool rotated = false;
+  std::string rotations{};         ///< the path of a checkpoint to borrow them from; without it they are learned
+  CalibrationText calibration{};   ///< to learn on; without ids, they are learned on the weights' own error
+  std::optional<int64_t> steps{};  ///< of learning, for each layer
+
+  void set_target(Target target) {
+    format = target.format;
+    rotated = target.rotated;
+  }
+  bool asks_for_new_rotations() const { return !rotations.empty() || !calibration.ids.empty() || steps; }
+};
+
+/// Writes `source` anew, a band of rows at a time, to a folder that appears whole or not at all. An `output` that ends
+/// in ".safetensors" is a single file, which ComfyUI's dialect and bf16 allow. docs/checkpoints.md has the report's
+/// keys.
+Json convert(const io::Checkpoint& source, const std::string& output, const ConvertOptions& options = {},
+             const Progress& progress = {});
+
+}  // namespace halfbyte::jobs

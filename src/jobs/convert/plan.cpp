@@ -1,0 +1,423 @@
+#include "jobs/convert/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "io/layer_reader.h"
+#include "io/rotations.h"
+#include "io/side_files.h"
+#include "io/survey.h"
+#include "jobs/layer_roles.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+using io::Dialect;
+using io::StoredLayer;
+
+class Planner {
+ public:
+  Planner(const io::Checkpoint& source, const ConvertOptions& options, ThreadPool& threads)
+      : source_(source), options_(options), threads_(threads), format_(options.format) {
+    bool is_quantised = false;
+    for (const std::string& name : source.layers()) {
+      has_blocks_ |= role_of(name) == LayerRole::in_block;
+    }
+    for (const std::string& name : source.layers()) {
+      if (source.info(name).format == Format::dense) continue;
+      is_quantised = true;
+      bulk_is_quantised_ |= is_bulk(name);
+    }
+    if (!format_ && !is_quantised) format_ = Format::nvfp4;
+  }
+
+  ConvertPlan plan(const std::string& output) {
+    check_rotation_options();
+    if (!options_.rotations.empty()) plan_.borrowed = std::make_shared<BorrowedRotations>(options_.rotations);
+    choose_container(output);
+    for (const std::string& name : source_.layers()) plan_layer(source_.stored(name));
+    plan_head();
+    note_unshared_scales();
+    for (const std::string& name : source_.names()) {
+      if (!planned_.contains(name)) plan_other(name);
+    }
+    require(format_ == Format::dense || !plan_.layers.empty(), source_.path(), " has no layer that can become ",
+            name_of(extra_format()), ": that takes a matrix named *.weight whose rows are whole blocks");
+    require(!plan_.borrowed || std::ranges::any_of(plan_.layers, &LayerStep::gains_rotation), options_.rotations,
+            " has a rotation for no layer of ", source_.path(), "; it was made from another model");
+    if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
+    plan_.notes = source_.notes();
+    for (const auto& [what, names] : remarks_)
+      plan_.notes.push_back(cat(names.size(), " ", what, ", such as ", names[0]));
+    return std::move(plan_);
+  }
+
+ private:
+  void check_rotation_options() const {
+    HB_ASSERT(!options_.rotated || format_ == Format::mxfp4);
+    require(options_.rotated || !options_.asks_for_new_rotations(),
+            "--rotations, --calibration and --steps are for --to paro-mxfp4");
+    require(options_.rotations.empty() || (options_.calibration.ids.empty() && !options_.steps),
+            "--rotations borrows what --calibration and --steps would learn; give one or the other");
+    require(!options_.rotated || !options_.dialect,
+            "--to paro-mxfp4 is a dialect of its own, so it takes no --dialect");
+    if (source_.dialect() == Dialect::paroquant && options_.dialect && !format_) {
+      fail(source_.path(), " has ParoQuant's rotations, which the ", name_of(*options_.dialect), " dialect lacks, so ",
+           "its codes cannot be kept. Add --to mxfp4 or --to nvfp4 to fold them into the weights and quantise again");
+    }
+  }
+
+  bool is_bulk(const std::string& layer) const {
+    return role_of(layer) == (has_blocks_ ? LayerRole::in_block : LayerRole::outside);
+  }
+
+  bool has_format(Format format) const {
+    return std::ranges::any_of(source_.layers(),
+                               [&](const std::string& name) { return source_.info(name).format == format; });
+  }
+
+  // Under any prefix, and in any block.
+  bool has_tensor_ending(std::string_view end) const {
+    return std::ranges::any_of(source_.names(), [&](const std::string& name) { return name.ends_with(end); });
+  }
+
+  bool has_layer_ending(std::string_view end) const {
+    return std::ranges::any_of(source_.layers(), [&](const std::string& name) { return name.ends_with(end); });
+  }
+
+  bool has_minimax_config() const {
+    const Json& class_name = source_.config()["_class_name"];
+    return class_name.is_string() && class_name.string() == "MiniMaxH3DiTModel";
+  }
+
+  // A pruned MiniMax-H3 is always in bands; only a full one has two possible orders.
+  bool is_full_h3() const {
+    return !has_tensor_ending("adaln_t_table") &&
+           (has_minimax_config() || (has_layer_ending("adaln_proj.linear") && has_layer_ending("attn.qkv_proj")));
+  }
+
+  // Nothing tells the order of such a file's q, k and v rows, but ComfyUI's markers would vouch for bands.
+  bool is_h3_extract() const {
+    return is_full_h3() && !has_minimax_config() && source_.is_single_file() && source_.dialect() != Dialect::comfy &&
+           !(has_layer_ending("video_patch_proj") && has_layer_ending("final_layer.video_out"));
+  }
+
+  Dialect default_dialect() const {
+    const Dialect own = source_.dialect();
+    const bool has_mxfp4 = format_ ? format_ == Format::mxfp4 : has_format(Format::mxfp4);
+    if (options_.rotated || (own == Dialect::paroquant && !format_)) return Dialect::paroquant;
+    if (plan_.output.single_file) return Dialect::comfy;
+    if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
+    if (own == Dialect::comfy || source_.config().is_null())
+      return has_mxfp4 || is_h3_extract() ? Dialect::modelopt : Dialect::comfy;
+    return Dialect::compressed_tensors;
+  }
+
+  void choose_container(const std::string& output) {
+    io::CheckpointPlan& out = plan_.output;
+    out.single_file = output.ends_with(".safetensors");
+    out.dialect = format_ == Format::dense ? Dialect::plain : options_.dialect.value_or(default_dialect());
+    require(!out.single_file || out.dialect == Dialect::comfy || out.dialect == Dialect::plain, "the ",
+            name_of(out.dialect), " dialect needs a config beside its weights; name a folder, not ", output);
+    require(out.dialect != Dialect::comfy || (format_ ? format_ != Format::mxfp4 : !has_format(Format::mxfp4)),
+            "the comfy dialect has no MXFP4. Use --to nvfp4, which keeps MXFP4's values, or another --dialect");
+    require(format_ != Format::dense || (!options_.quantize_head && !options_.quantize_embedding),
+            "--to bf16 quantises nothing, so it cannot quantise the head or the embedding");
+    if (!source_.config().is_null()) out.config = io::read_config_for_copy(source_.folder() + "/config.json");
+    out.shard_bytes = options_.shard_bytes;
+    out.metadata = source_.metadata();
+    for (const char* key : {"_quantization_metadata", "quantization_config"}) out.metadata.erase(key);
+    out.metadata["format"] = "pt";
+    out.stem = io::weights_stem(source_.files());
+    if (!out.single_file) plan_.side_files = io::side_files(source_.files());
+    choose_qkv_order();
+  }
+
+  // MiniMax-H3's original files interleave q, k and v by head, and only their config says so. ComfyUI wants three
+  // bands, which is also what a file without that config is taken to have.
+  void choose_qkv_order() {
+    if (!is_full_h3()) return;
+    const bool is_original = has_minimax_config();
+    const bool is_comfy = source_.dialect() == Dialect::comfy;
+    const bool wants_bands = plan_.output.dialect == Dialect::comfy || plan_.output.single_file;
+    require(plan_.output.dialect != Dialect::comfy || !is_h3_extract(), source_.path(),
+            ": the order of MiniMax-H3's q, k and v rows is in doubt, as it holds only part of a model, and the comfy "
+            "dialect would declare it banded. Convert to a folder with --dialect modelopt, which leaves the order to "
+            "--qkv-order");
+    require(
+        is_original ? !(is_comfy && source_.is_single_file()) : is_comfy || source_.is_single_file() || !wants_bands,
+        source_.path(),
+        ": the order of MiniMax-H3's q, k and v rows is in doubt. Keep MiniMax's own files in a "
+        "folder with their config.json, and name a ComfyUI file by itself, away from that config");
+    makes_bands_ = is_original && wants_bands;
+    if (makes_bands_) plan_.output.config = {};
+  }
+
+  int64_t interleaved_head_rows(const StoredLayer& layer) {
+    constexpr std::string_view kFused = "qkv_proj";
+    if (!makes_bands_ || !layer.name.ends_with(kFused)) return 0;
+    const std::string norm = layer.name.substr(0, layer.name.size() - kFused.size()) + "q_norm.weight";
+    const int64_t head_rows = element_count(source_.shape(norm));
+    require(head_rows > 0 && layer.info.rows % (3 * head_rows) == 0 && !layer.info.has_bias,
+            source_.files().where(layer.codes), " is not q, k and v without a bias in heads of ", head_rows,
+            " rows, so it cannot be put in ComfyUI's order");
+    remark("matrix(es) had their q, k and v rows put in ComfyUI's three bands", layer.name);
+    return head_rows;
+  }
+
+  Format extra_format() const {
+    return format_.value_or(has_format(Format::mxfp4) && !has_format(Format::nvfp4) ? Format::mxfp4 : Format::nvfp4);
+  }
+
+  // Nothing means that the layer stays as it is.
+  std::optional<Format> wanted_format(const StoredLayer& layer) const {
+    const LayerRole role = role_of(layer.name);
+    const bool is_head = role == LayerRole::head;
+    if ((is_head && (options_.quantize_head || (options_.quantize_embedding && is_tied()))) ||
+        (role == LayerRole::embedding && options_.quantize_embedding)) {
+      return extra_format();
+    }
+
+    // Whoever quantised a model chose to leave its dense layers dense.
+    if (layer.info.format == Format::dense) return is_bulk(layer.name) && !bulk_is_quantised_ ? format_ : std::nullopt;
+    return is_bulk(layer.name) || is_fp4(layer.info.format) || format_ == Format::dense ? format_ : std::nullopt;
+  }
+
+  bool is_tied() const {
+    const Json& config = source_.config();
+    return config["tie_word_embeddings"].boolean_or(config["text_config"]["tie_word_embeddings"].boolean_or(false));
+  }
+
+  bool has_input_scales(const StoredLayer& layer) const {
+    for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
+      if (io::LayerReader(source_.files(), layer, expert, threads_).input_scale() == 0) return false;
+    }
+    return true;
+  }
+
+  std::optional<StoredLayer> kept(const StoredLayer& layer, const std::string& name) const {
+    StoredLayer target{.name = name,
+                       .info = layer.info,
+                       .code_dtype = layer.code_dtype,
+                       .block_rows = layer.block_rows,
+                       .block_cols = layer.block_cols,
+                       .part_rows = layer.part_rows};
+    target.info.has_input_scale = has_input_scales(layer);
+    bool one_scale = true;
+    for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
+      const io::LayerReader reader(source_.files(), layer, expert, threads_);
+      one_scale &=
+          std::ranges::adjacent_find(reader.part_scales(), std::not_equal_to<>()) == reader.part_scales().end();
+    }
+    if (one_scale) {
+      target.part_rows.clear();
+    } else if (layer.info.format != Format::nvfp4) {
+      target.part_rows.assign(static_cast<size_t>(layer.info.rows), 1);
+    }
+    return io::plan_layer(plan_.output.dialect, target);
+  }
+
+  std::optional<StoredLayer> quantised(const StoredLayer& layer, const std::string& name, Format format) const {
+    StoredLayer target{.name = name, .info = layer.info};
+    target.info.format = format;
+    target.info.rotation_group = target.info.rotation_rounds = 0;
+    target.info.has_input_scale = false;
+    if (auto planned = io::plan_layer(plan_.output.dialect, target)) return planned;
+    target.info.has_pre_quant_scale = false;
+    return io::plan_layer(plan_.output.dialect, target);
+  }
+
+  static StoredLayer dense(const StoredLayer& layer, const std::string& name, DType dtype) {
+    return {.name = name,
+            .info = {.rows = layer.info.rows, .cols = layer.info.cols, .experts = layer.info.experts},
+            .codes = name + ".weight",
+            .bias = layer.info.has_bias ? name + ".bias" : "",
+            .code_dtype = dtype,
+            .stored_rows = layer.info.rows,
+            .stored_cols = layer.info.cols};
+  }
+
+  [[noreturn]] void refuse_to_round(const StoredLayer& layer) const {
+    const std::string_view dialect = name_of(plan_.output.dialect);
+    source_.files().refuse(layer.codes, " cannot keep its codes in the ", dialect, " dialect, which ",
+                           layer.info.has_pre_quant_scale ? "has no pre_quant_scale"
+                                                          : "has one global scale for a matrix, where this has several",
+                           ". Use --dialect modelopt, or convert --to bf16 and quantise that");
+  }
+
+  // Those of the rotation that the layer is to be given; 0 if it keeps its own or gets none.
+  int64_t new_rotation_rounds(const StoredLayer& layer) {
+    const io::LayerInfo& info = layer.info;
+    const bool keeps_own = source_.dialect() == Dialect::paroquant && !options_.asks_for_new_rotations();
+    if (!options_.rotated || keeps_own || !is_bulk(layer.name) || !wanted_format(layer)) return 0;
+    const char* obstacle = info.cols % kRotationGroup != 0 ? "their inputs are no multiple of 128"
+                           : info.experts > 0              ? "they are stacks of experts"
+                                                           : nullptr;
+    if (obstacle == nullptr) {
+      const int64_t rounds = plan_.borrowed ? plan_.borrowed->rounds(layer.name, info.cols) : kMostRotationRounds;
+      if (rounds > 0) return rounds;
+      obstacle = "there is none to borrow";
+    }
+    remark(cat("layer(s) ", info.rotation_rounds > 0 ? "keep their own rotation" : "stay unrotated", " because ",
+               obstacle),
+           layer.name);
+    return 0;
+  }
+
+  // The target of a layer that gains or loses a rotation, and so cannot keep its codes; nothing for any other.
+  std::optional<StoredLayer> target_in_new_basis(const StoredLayer& layer) {
+    const int64_t rounds = new_rotation_rounds(layer);
+    if (rounds == 0 && (layer.info.rotation_rounds == 0 || plan_.output.dialect == Dialect::paroquant)) return {};
+    if (rounds == 0) remark("layer(s) had their rotation folded into their weights", layer.name);
+    if (format_ == Format::dense) return dense(layer, layer.name, DType::bf16);
+    if (is_fp4(layer.info.format))
+      remark("layer(s) were quantised a second time, which adds a second error; the unquantised model gives less",
+             layer.name);
+    std::optional<StoredLayer> target = quantised(layer, layer.name, extra_format());
+    HB_ASSERT(target.has_value());
+    if (target) target->info.rotation_rounds = rounds;
+    return target;
+  }
+
+  // Nothing means that its tensors are simply copied.
+  std::optional<StoredLayer> target_for(const StoredLayer& layer, const std::string& name,
+                                        std::optional<Format> wanted) {
+    const Format own = layer.info.format;
+    if (own == Format::dense && (!wanted || (wanted == own && layer.code_dtype == DType::bf16))) return std::nullopt;
+    if (wanted == Format::dense) return dense(layer, name, DType::bf16);
+    if (wanted && wanted != own) {
+      if (auto target = quantised(layer, name, *wanted)) return target;
+      remark(cat("layer(s) did not become ", name_of(*wanted), " because their rows are not whole blocks"), name);
+      if (own == Format::dense) return std::nullopt;
+    }
+    if (auto target = kept(layer, name)) return target;
+    if (is_fp4(own) && layer.info.cols % layer.block_cols == 0) refuse_to_round(layer);
+    remark(cat(name_of(own), " layer(s) became bf16 because the ", name_of(plan_.output.dialect),
+               " dialect cannot hold them"),
+           name);
+    return dense(layer, name, DType::bf16);
+  }
+
+  void plan_layer(const StoredLayer& layer) {
+    std::optional<StoredLayer> target = target_in_new_basis(layer);
+    const bool changes_basis = target.has_value();
+    if (!changes_basis) target = target_for(layer, layer.name, wanted_format(layer));
+    const int64_t head_rows = interleaved_head_rows(layer);
+    if (!target && head_rows != 0)
+      target = dense(layer, layer.name, layer.code_dtype == DType::f64 ? DType::f32 : layer.code_dtype);
+    if (!target) return;
+    add_step(
+        {&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), head_rows, changes_basis});
+    for (const std::string& tensor : layer.tensors()) planned_.insert(tensor);
+  }
+
+  void add_step(const LayerStep& step) {
+    const StoredLayer& target = step.target;
+    if (target.info.format == Format::dense) {
+      plan_.output.tensors.push_back(
+          io::TensorEntry::of(target.codes, target.code_dtype, target.stacked({target.info.rows, target.info.cols})));
+    } else {
+      plan_.output.layers.push_back(target);
+    }
+    if (!target.bias.empty()) add_copy(step.source->bias, target.bias);
+    if (!target.pre_quant_scale.empty()) add_copy(step.source->pre_quant_scale, target.pre_quant_scale);
+    if (target.info.rotation_rounds > 0) add_rotation(step);
+    if (target.info.experts > 0 && target.info.dialect != Dialect::comfy) {
+      remark("stack(s) of experts were written as [experts, rows, inputs], which only halfbyte reads in this dialect",
+             target.name);
+    }
+    if (step.source->info.full_precision && target.info.format != Format::dense &&
+        target.info.dialect != Dialect::comfy) {
+      remark("layer(s) lost their full_precision_matrix_mult mark, which only the comfy dialect has", target.name);
+    }
+    if (step.source->info.has_input_scale && target.info.format != Format::dense && !target.info.has_input_scale) {
+      remark("activation scale(s) were left out, being unset or made for another format", step.source->input_scale);
+    }
+    plan_.layers.push_back(step);
+  }
+
+  void add_rotation(const LayerStep& step) {
+    const StoredLayer& target = step.target;
+    if (step.gains_rotation()) {
+      io::plan_rotation(target.name, target.info.rotation_rounds, target.info.cols, plan_.output.tensors);
+      return;
+    }
+    const std::vector<std::string> from = io::rotation_tensors(step.source->name);
+    const std::vector<std::string> to = io::rotation_tensors(target.name);
+    for (size_t i = 0; i < from.size(); ++i) add_copy(from[i], to[i]);
+  }
+
+  // Other runtimes cannot quantise a tied head, so it gets a matrix of its own, made from the embedding.
+  void plan_head() {
+    const auto find = [&](LayerRole role) { return std::ranges::find(source_.layers(), role, role_of); };
+    const auto embedding = find(LayerRole::embedding);
+    const bool has_embedding = embedding != source_.layers().end();
+    require(has_embedding || !options_.quantize_embedding, source_.path(), " has no token embedding to quantise");
+    if (!options_.quantize_head || (options_.quantize_embedding && is_tied())) return;
+    if (find(LayerRole::head) == source_.layers().end()) {
+      require(has_embedding, source_.path(), " has no head to quantise");
+      const StoredLayer& table = source_.stored(*embedding);
+      require(table.info.rotation_rounds == 0, source_.files().where(table.codes),
+              " has a rotation, which only a linear layer can take");
+      const std::optional<StoredLayer> target = target_for(table, "lm_head", extra_format());
+      if (!target) return;
+      add_step({&table, *target});
+    }
+    Json& config = plan_.output.config;
+    if (!config.is_null()) config.set("tie_word_embeddings", false);
+    if (Json text = config["text_config"]; text.is_object()) {
+      text.set("tie_word_embeddings", false);
+      config.set("text_config", text);
+    }
+  }
+
+  // Kept codes keep their scales, but a runtime that joins layers may apply just one of them.
+  void note_unshared_scales() {
+    std::map<std::string, float> first_in_group;
+    for (const LayerStep& step : plan_.layers) {
+      if (!step.keeps_codes() || step.target.info.format != Format::nvfp4 || step.target.info.dialect == Dialect::comfy)
+        continue;
+      const float scale = io::LayerReader(source_.files(), *step.source, 0, threads_).part_scales().at(0);
+      if (first_in_group.emplace(fusion_group_of(step.target.name), scale).first->second != scale) {
+        remark("layer(s) keep a global scale unlike those of the layers that vLLM joins them with", step.target.name);
+      }
+    }
+  }
+
+  void plan_other(const std::string& name) {
+    if (io::is_cache_scale(name)) {
+      remark("scale(s) of an FP8 key and value cache were left out", name);
+    } else if (!io::is_file_marker(name)) {
+      add_copy(name, name);
+    }
+  }
+
+  void add_copy(const std::string& from, const std::string& to) {
+    plan_.output.tensors.push_back(source_.entry(from));
+    plan_.output.tensors.back().name = to;
+    plan_.copies.push_back({from, to});
+  }
+
+  void remark(const std::string& what, const std::string& name) { remarks_[what].push_back(name); }
+
+  const io::Checkpoint& source_;
+  const ConvertOptions& options_;
+  ThreadPool& threads_;
+  std::optional<Format> format_;
+  bool bulk_is_quantised_ = false;
+  bool has_blocks_ = false;
+  bool makes_bands_ = false;
+  ConvertPlan plan_;
+  std::set<std::string> planned_;
+  std::map<std::string, std::vector<std::string>> remarks_;
+};
+
+}  // namespace
+
+ConvertPlan plan_conversion(const io::Checkpoint& source, const std::string& output, const ConvertOptions& options,
+                            ThreadPool& threads) {
+  return Planner(source, options, threads).plan(output);
+}
+
+}  // namespace halfbyte::jobs

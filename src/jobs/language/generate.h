@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "halfbyte/sampling.h"
+#include "jobs/language/decoder.h"
+
+namespace halfbyte::jobs {
+
+struct GenerateSettings {
+  Sampling sampling{};
+  int64_t max_tokens = INT64_MAX;
+  std::vector<int32_t> stop_ids{};
+};
+
+/// What the user asked for. What is left open follows the model's `generation_config.json`.
+struct SamplingChoices {
+  std::optional<double> temperature{};
+  std::optional<int64_t> top_k{};
+  std::optional<double> top_p{};
+  uint64_t seed = 0;
+};
+
+/// The choices over the model's own settings, with its end-of-text ids. A model that does not ask for sampling is
+/// greedy until the user sets a temperature, top-k or top-p.
+GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const SamplingChoices& choices = {});
+
+struct Generation {
+  std::vector<int32_t> ids;  ///< the new tokens, with the stop id if one ended them
+  std::string_view finish;   ///< "stop", "length" (`max_tokens`), "context" (the model's limit) or "caller"
+  int64_t prompt_tokens = 0;
+  int64_t reused_tokens = 0;  ///< of the prompt, found in the cache
+  double prefill_seconds = 0;
+  double decode_seconds = 0;  ///< from the first new token to the last
+
+  Json report() const;
+};
+
+/// Gets each new token but a stop id. Returning false ends the generation.
+using OnToken = std::function<bool(int32_t id)>;
+
+/// Continues prompts. The cache stays between calls, so a prompt that extends an earlier one, as in a chat, costs only
+/// its new tokens. A callback may throw; the generator remains usable.
+class Generator {
+ public:
+  /// A chat's next prompt may part from the cache near the end of this one. With `is_chat`, a cache that cannot be cut
+  /// back keeps a mark there.
+  explicit Generator(ResidentModel& resident, bool is_chat = false)
+      : resident_(resident), decoder_(resident), is_chat_(is_chat) {}
+
+  Generation generate(std::span<const int32_t> prompt, const GenerateSettings& settings, const OnToken& on_token = {},
+                      const Progress& prefill_progress = {});
+
+ private:
+  ResidentModel& resident_;
+  Decoder decoder_;
+  bool is_chat_;
+};
+
+struct Request {
+  std::vector<int32_t> prompt;
+  GenerateSettings settings;
+  OnToken on_token{};
+};
+
+/// Continues each prompt as `Generator` would alone, `batch` at a time: when one ends, the next takes its place.
+/// All are checked before any runs. `progress` counts those that have ended.
+std::vector<Generation> generate_batch(ResidentModel& resident, std::span<const Request> requests, int64_t batch,
+                                       const Progress& progress = {});
+
+}  // namespace halfbyte::jobs

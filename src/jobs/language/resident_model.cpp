@@ -1,0 +1,60 @@
+#include "jobs/language/resident_model.h"
+
+#include "core/error.h"
+#include "jobs/measure.h"
+#include "models/qwen/model.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+const Family& language_family(const io::Checkpoint& checkpoint) {
+  const Family& family = family_of(checkpoint);
+  require(family.load_language_model != nullptr, checkpoint.path(), " is a ", family.kind, " model (", family.name,
+          "), but this job needs a language model");
+  return family;
+}
+
+}  // namespace
+
+ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress,
+                             const LoraChoices& loras)
+    : checkpoint_(checkpoint),
+      family_(language_family(checkpoint)),
+      ctx_(resolve(choices, defaults_for(checkpoint, family_.defaults))) {
+  require_applicable(choices, checkpoint);
+  const Stopwatch watch;
+  if (loras.empty()) {
+    model_ = family_.load_language_model(ctx_, checkpoint_, progress);
+  } else {
+    require(family_.load_language_model == models::qwen::load, checkpoint.path(), " is a ", family_.name,
+            " model, which takes no LoRA");
+    models::qwen::Adapters adapters;
+    for (const auto& [path, strength] : loras) adapters.add(path, strength);
+    model_ = models::qwen::load_adapted(ctx_, checkpoint_, std::move(adapters), progress);
+  }
+  load_seconds_ = watch.seconds();
+}
+
+void ResidentModel::check_ids(std::span<const int32_t> ids) const {
+  for (const int32_t id : ids) {
+    if (id >= 0 && id < model_->vocabulary()) continue;
+    fail("the token id ", id, " is outside the vocabulary of ", checkpoint_.path(), ", which has ids 0 to ",
+         model_->vocabulary() - 1);
+  }
+}
+
+std::vector<int32_t> token_ids(const Tensor& ids, const std::string& name) {
+  const bool is_wide = ids.dtype() == DType::i64;
+  require(is_wide || ids.dtype() == DType::i32, name, " is ", name_of(ids.dtype()), ", but token ids are i32 or i64");
+  require(ids.size() > 0 && (ids.rank() == 1 || (ids.rank() == 2 && ids.rows() == 1)), name, " is ", ids.shape(),
+          ", but must be one sequence of at least one token");
+  std::vector<int32_t> values;
+  for (int64_t i = 0; i < ids.size(); ++i) {
+    const int64_t id = is_wide ? ids.data<int64_t>()[i] : ids.data<int32_t>()[i];
+    require(id >= 0 && id <= INT32_MAX, name, " holds ", id, ", which is no token id");
+    values.push_back(static_cast<int32_t>(id));
+  }
+  return values;
+}
+
+}  // namespace halfbyte::jobs

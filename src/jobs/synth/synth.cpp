@@ -1,0 +1,208 @@
+#include "jobs/synth/synth.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "formats/rotate_pairs.h"
+#include "io/checkpoint_writer.h"
+#include "io/rotations.h"
+#include "jobs/layer_roles.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+constexpr int64_t kPieceBytes = int64_t{1} << 19;  // stays in cache from drawing to writing
+constexpr int64_t kPiecesPerReport = 256;
+constexpr int64_t kMostLayers = 10'000;
+constexpr uint8_t kFirstNvfp4Scale = 0x70;
+constexpr float kNvfp4ScaleDeviation = 187.6F;  // of the 8 bytes from that one: 128, 144, ... 240
+
+/// Work that any thread may do.
+struct Piece {
+  int64_t bytes;
+  std::function<void(const io::CheckpointWriter&)> write;
+};
+
+// Bytes `first` onwards of the sequence; `first` is a multiple of 8.
+Tensor draw_bytes(const Random& random, int64_t first, const Shape& shape) {
+  const int64_t words = ceil_div(element_count(shape), 8);
+  const Tensor drawn = Tensor::empty({words}, DType::i64);
+  auto* bits = drawn.data<uint64_t>();
+  for (int64_t word = 0; word < words; ++word) bits[word] = random.bits(static_cast<uint64_t>(first / 8 + word));
+  return drawn.reinterpret(DType::u8, shape);
+}
+
+// A sum of four bytes is near enough to a normal value, and many times cheaper.
+Tensor draw_dense(const Random& random, const SynthTensor& tensor, int64_t first, int64_t count) {
+  constexpr float kSumMean = 510;
+  constexpr float kSumDeviation = 147.8F;
+  const Tensor values = draw_bytes(random, 4 * first, {4 * count}).reinterpret(DType::f32, {count});
+  const float unit = tensor.deviation / kSumDeviation;
+  for (float* value = values.data<float>(); value < values.data<float>() + count; ++value) {
+    uint32_t bytes = 0;
+    std::memcpy(&bytes, value, sizeof bytes);
+    const uint32_t pairs = (bytes & 0x00FF00FFU) + (bytes >> 8 & 0x00FF00FFU);
+    *value =
+        tensor.mean + (static_cast<float>(static_cast<int32_t>((pairs + (pairs >> 16)) & 0xFFFFU)) - kSumMean) * unit;
+  }
+  if (tensor.dtype != DType::e4m3) return values.to(tensor.dtype);
+  Tensor codes = Tensor::empty({count}, DType::e4m3);
+  std::transform(values.data<float>(), values.data<float>() + count, codes.data<uint8_t>(), encode_e4m3);
+  return codes;
+}
+
+// Turns random bytes into block scales. MXFP4 has no global scale, so it mixes two exponents to reach the deviation.
+void shape_scales(const Tensor& scales, Format format, float deviation) {
+  auto* begin = scales.data<uint8_t>();
+  uint8_t* end = begin + scales.size();
+  if (format == Format::nvfp4) {
+    std::transform(begin, end, begin, [](uint8_t byte) { return kFirstNvfp4Scale + byte % 8; });
+    return;
+  }
+  const float wanted = deviation / kCodeDeviation;
+  const int exponent = std::ilogb(wanted);
+  const float excess = std::ldexp(wanted, -exponent);
+  const auto larger_below = static_cast<int>(256 * (excess * excess - 1) / 3);
+  std::transform(begin, end, begin, [=](uint8_t byte) { return 127 + exponent + (byte < larger_below ? 1 : 0); });
+}
+
+Tensor draw_codes(const Random& random, const SynthTensor& tensor, int64_t first, int64_t count) {
+  Tensor bytes = draw_bytes(random, first, {count});
+  if (tensor.dtype == DType::e8m0) shape_scales(bytes, Format::mxfp4, tensor.deviation);
+  return bytes;
+}
+
+void add_dense(const SynthTensor& tensor, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
+  plan.tensors.push_back(io::TensorEntry::of(tensor.name, tensor.dtype, tensor.shape));
+  const int64_t size = element_count(tensor.shape);
+  const int64_t width = element_bytes(tensor.dtype);
+  if (tensor.values) {
+    pieces.push_back(
+        {size * width, [=](const auto& writer) { writer.write(tensor.name, tensor.values.to(tensor.dtype)); }});
+    return;
+  }
+  const bool is_raw = tensor.dtype == DType::i8 || tensor.dtype == DType::e8m0;
+  const auto draw = is_raw ? draw_codes : draw_dense;
+  const int64_t step = is_raw ? kPieceBytes : kPieceBytes / 4;
+  for (int64_t first = 0; first < size; first += step) {
+    const int64_t count = std::min(step, size - first);
+    pieces.push_back({count * width, [=](const auto& writer) {
+                        writer.write(tensor.name, draw(random, tensor, first, count), first * width);
+                      }});
+  }
+}
+
+void add_fp4(const io::StoredLayer& layer, float deviation, const Random& random, std::vector<Piece>& pieces) {
+  const int64_t band = round_up(ceil_div(kPieceBytes, layer.row_bytes()), io::CheckpointWriter::kBandRows);
+  const Random scale_random = random.fork("scales");
+  for (int64_t begin = 0; begin < layer.info.rows; begin += band) {
+    const int64_t rows = std::min(band, layer.info.rows - begin);
+    const auto write = [=, &layer](const io::CheckpointWriter& writer) {
+      const int64_t blocks = layer.blocks_per_row();
+      const Tensor scales = draw_bytes(scale_random, begin * blocks, {rows, blocks});
+      shape_scales(scales, layer.info.format, deviation);
+      writer.write_band(layer, 0, begin, draw_bytes(random, begin * layer.row_bytes(), {rows, layer.row_bytes()}),
+                        scales);
+      if (begin == 0) writer.write_scales(layer, 0, {deviation / (kCodeDeviation * kNvfp4ScaleDeviation)}, 0);
+    };
+    pieces.push_back({rows * layer.row_bytes(), write});
+  }
+}
+
+void add_rotation(io::StoredLayer& layer, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
+  const int64_t cols = layer.info.cols;
+  if (cols % kRotationGroup != 0 || role_of(layer.name) != LayerRole::in_block) return;
+  layer.info.rotation_rounds = kMostRotationRounds;
+  io::plan_rotation(layer.name, kMostRotationRounds, cols, plan.tensors);
+  pieces.push_back({cols * (3 * kMostRotationRounds + 2), [=, &layer](const io::CheckpointWriter& writer) {
+                      io::write_rotation(writer, layer.name, draw_rotation(random, kMostRotationRounds, cols));
+                    }});
+}
+
+void add_layer(const SynthLayer& layer, Format format, const Random& random, io::CheckpointPlan& plan,
+               std::vector<Piece>& pieces) {
+  const float deviation = layer.deviation != 0 ? layer.deviation : 1 / std::sqrt(static_cast<float>(layer.cols));
+  if (format == Format::dense) {
+    add_dense({layer.name + ".weight", {layer.rows, layer.cols}, DType::bf16, 0, deviation}, random, plan, pieces);
+    return;
+  }
+  const auto planned =
+      io::plan_layer(plan.dialect, {layer.name, {.format = format, .rows = layer.rows, .cols = layer.cols}});
+  require(planned.has_value(), layer.name, " is ", Shape{layer.rows, layer.cols}, ", which ", name_of(plan.dialect),
+          " cannot hold as ", name_of(format));
+  add_fp4(plan.layers.emplace_back(planned.value()), deviation, random, pieces);
+  if (plan.dialect == io::Dialect::paroquant) add_rotation(plan.layers.back(), random.fork("rotation"), plan, pieces);
+}
+
+void write_pieces(const std::vector<Piece>& pieces, const io::CheckpointWriter& writer, ThreadPool& threads,
+                  const Progress& progress) {
+  int64_t total = 0;
+  for (const Piece& piece : pieces) total += piece.bytes;
+  int64_t done = 0;
+  for (int64_t first = 0; first < std::ssize(pieces); first += kPiecesPerReport) {
+    const auto batch = std::span(pieces).subspan(first, std::min(kPiecesPerReport, std::ssize(pieces) - first));
+    threads.run(std::ssize(batch), [&](int64_t index, int /*worker*/) { batch[index].write(writer); });
+    for (const Piece& piece : batch) done += piece.bytes;
+    if (progress) progress(done, total);
+  }
+}
+
+}  // namespace
+
+SynthResult synth(const SynthInventory& inventory, const std::string& output, const SynthOptions& options,
+                  const Progress& progress) {
+  HB_ASSERT(is_fp4(options.format) || options.format == Format::dense);
+  io::CheckpointPlan plan{
+      .dialect = inventory.dialect, .config = inventory.config, .single_file = inventory.config.is_null()};
+  // ComfyUI has no MXFP4. ModelOpt's names for it need neither a marker nor a config.
+  if (plan.dialect == io::Dialect::comfy && options.format == Format::mxfp4) plan.dialect = io::Dialect::modelopt;
+  HB_ASSERT(!options.rotated || options.format == Format::mxfp4);
+  if (options.rotated) plan.dialect = io::Dialect::paroquant;
+  if (!plan.single_file) plan.metadata = {{"format", "pt"}};
+  require(plan.single_file || !output.ends_with(".safetensors"),
+          "this preset is a folder with a config; name a folder, not ", output);
+  plan.layers.reserve(inventory.layers.size());  // pieces refer to the elements
+
+  const Random random(options.seed);
+  std::vector<Piece> pieces;
+  int64_t weights = 0;
+  for (const SynthTensor& tensor : inventory.tensors) {
+    add_dense(tensor, random.fork(tensor.name), plan, pieces);
+    weights += element_count(tensor.shape) * (tensor.dtype == DType::i8 ? 2 : tensor.dtype == DType::e8m0 ? 0 : 1);
+  }
+  for (const SynthLayer& layer : inventory.layers) {
+    add_layer(layer, options.format, random.fork(layer.name), plan, pieces);
+    weights += layer.rows * layer.cols;
+  }
+
+  io::CheckpointWriter writer(output, plan);
+  ThreadPool threads(options.threads);
+  write_pieces(pieces, writer, threads, progress);
+  // Waiting for the disk would take longer than writing the model again.
+  writer.publish(io::Flush::no);
+  return {output, writer.tensor_count(), weights, writer.bytes()};
+}
+
+SynthResult synth(std::string_view preset, const std::string& output, const SynthOptions& options,
+                  const Progress& progress) {
+  require(options.layers >= 0 && options.layers <= kMostLayers, "a model can have 1 to ", kMostLayers, " layers, not ",
+          options.layers);
+  std::string names;
+  for (const SynthPreset& known : synth_presets()) {
+    names += cat(names.empty() ? "" : ", ", known.name);
+    if (known.name != preset) continue;
+    const int64_t layers = options.layers > 0 ? options.layers : known.layers;
+    require(!options.rotated || known.describe != nullptr, preset, " has no ParoQuant form; use --to mxfp4");
+    if (known.describe_mixture != nullptr)
+      return synth(known.describe_mixture(layers, options), output, options, progress);
+    require(options.experts == 0, preset, " has no experts, so --experts does not apply");
+    if (known.write != nullptr) return known.write(output, options, progress);
+    return synth(known.describe(layers), output, options, progress);
+  }
+  fail("unknown preset '", preset, "': expected one of ", names);
+}
+
+}  // namespace halfbyte::jobs
