@@ -8,7 +8,7 @@ int main(int argc, char** argv) try {
     std::cerr << "usage: convert MODEL OUTPUT\n";
     return 2;
   }
-  std::cout << halfbyte::convert(argv[1], argv[2], {.to = "nvfp4"}) << '\n';
+  std::cout << halfbyte::convert(argv[1], argv[2], {.to = "nvfp4"}).report << '\n';
   return 0;
 } catch (const halfbyte::Error& error) {
   std::cerr << error.what() << '\n';

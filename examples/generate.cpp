@@ -15,7 +15,7 @@ int main(int argc, char** argv) try {
 
   halfbyte::LanguageModel model(argv[1]);
   const auto print = [](int32_t id) { return static_cast<bool>(std::cout << id << ' ' << std::flush); };
-  model.generate(prompt, {.max_tokens = std::stoi(argv[2]), .on_token = print});
+  model.generate(prompt, {.sampling = {.temperature = 0}, .max_tokens = std::stoi(argv[2]), .on_token = print});
   std::cout << '\n';
   std::cerr << model.describe_run() << '\n';
   return 0;

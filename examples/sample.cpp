@@ -10,7 +10,7 @@ int main(int argc, char** argv) try {
     return 2;
   }
   halfbyte::H3Model model(argv[1]);
-  for (int i = 7; i < argc; ++i) std::cerr << model.load_lora(std::to_string(i - 7), argv[i]) << '\n';
+  for (int i = 7; i < argc; ++i) std::cerr << model.load_lora(argv[i], {.name = std::to_string(i - 7)}) << '\n';
 
   const halfbyte::H3Latents latents = model.sample({
       .width = std::stoi(argv[3]),
@@ -18,7 +18,7 @@ int main(int argc, char** argv) try {
       .frames = std::stoi(argv[5]),
       .steps = std::stoi(argv[6]),
       .output = argv[2],
-      .on_step = [](int64_t done) { std::cerr << "step " << done << '\n'; },
+      .progress = [](int64_t done, int64_t total) { std::cerr << "step " << done << '/' << total << '\n'; },
   });
   std::cout << latents.report << '\n';
   return 0;

@@ -8,7 +8,7 @@ int main(int argc, char** argv) try {
     std::cerr << "usage: train_probe MODEL OUTPUT_FOLDER\n";
     return 2;
   }
-  const halfbyte::TrainingProbeResult result = halfbyte::probe_training(argv[1], {.output = argv[2]});
+  const halfbyte::TrainingProbeResult result = halfbyte::probe_training(argv[1], {}, {.output = argv[2]});
   std::cout << result.report << '\n';
   return result.passed ? 0 : 1;
 } catch (const halfbyte::Error& error) {

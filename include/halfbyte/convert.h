@@ -21,8 +21,12 @@ struct ConvertOptions {
   std::vector<int32_t> calibration{};
 };
 
-/// Quantises the checkpoint at `source`, or changes its dialect. `output` appears whole or not at all.
-/// Returns the JSON object that `halfbyte convert --json` prints. Bad input throws `Error`.
-std::string convert(const std::string& source, const std::string& output, const ConvertOptions& options = {});
+struct ConvertResult {
+  std::string report{};  ///< the JSON object that `halfbyte convert --json` prints
+};
+
+/// Quantises the checkpoint `model`, or changes its dialect. `output` appears whole or not at all.
+/// Bad input throws `Error`.
+ConvertResult convert(const std::string& model, const std::string& output, const ConvertOptions& options = {});
 
 }  // namespace halfbyte

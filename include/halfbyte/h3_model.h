@@ -13,14 +13,8 @@
 
 namespace halfbyte {
 
-/// As `LoadOptions`, for the flags that only H3 has.
-struct H3Options {
-  std::string attention{};   ///< "exact", "int8" or "int8-fp8"
-  std::string qkv_order{};   ///< "banded" or "interleaved"
-  std::string max_memory{};  ///< such as "8G"
-};
-
 struct LoraOptions {
+  std::string name{};  ///< by default the file's, without its suffix
   double strength = 1;
   std::optional<double> alpha{};  ///< overrides the file's
   std::string qkv_order{};        ///< of the rows of a fused B
@@ -41,8 +35,8 @@ struct H3SampleOptions {
   std::string text{};         ///< a safetensors file of embeddings
   int64_t text_tokens = 100;  ///< rows of random text, without `text`
   std::string output{};       ///< a safetensors file to write the latents to
-  /// Gets the number of steps done, after each. It may throw to stop the run.
-  std::function<void(int64_t done)> on_step{};
+  /// Called after each step. It may throw to stop the run.
+  std::function<void(int64_t done, int64_t total)> progress{};
 };
 
 struct H3Latents {
@@ -57,13 +51,13 @@ struct H3Latents {
 /// Bad input throws `Error`.
 class H3Model {
  public:
-  explicit H3Model(const std::string& path, const LoadOptions& options = {}, const H3Options& h3_options = {});
+  explicit H3Model(const std::string& path, const LoadOptions& options = {});
   H3Model(H3Model&& other) noexcept;
   H3Model& operator=(H3Model&& other) noexcept;
   ~H3Model();
 
   /// Stacks a LoRA on the active ones, and returns its receipt as a JSON object.
-  std::string load_lora(const std::string& name, const std::string& path, const LoraOptions& options = {});
+  std::string load_lora(const std::string& path, const LoraOptions& options = {});
   /// Makes exactly these of the loaded LoRAs active, at these strengths.
   void set_loras(const std::vector<std::pair<std::string, double>>& strengths);
 

@@ -14,7 +14,6 @@ struct TrainingProbeOptions {
   std::string output{};            ///< a folder for the adapter and the report; empty to write nothing
   std::optional<int64_t> block{};  ///< by default the first that the checkpoint holds
   uint64_t seed = 0;
-  std::string qkv_order{};  ///< "banded" or "interleaved"
 };
 
 struct TrainingProbeResult {
@@ -24,7 +23,7 @@ struct TrainingProbeResult {
 
 /// Trains a small LoRA on one block of an H3 denoiser for two steps, and checks its gradients. Bad input throws
 /// `Error`.
-TrainingProbeResult probe_training(const std::string& model, const TrainingProbeOptions& probe = {},
-                                   const LoadOptions& options = {});
+TrainingProbeResult probe_training(const std::string& model, const LoadOptions& options = {},
+                                   const TrainingProbeOptions& probe = {});
 
 }  // namespace halfbyte

@@ -2,7 +2,7 @@
 //
 //   const Bindings kJob([](nb::module_& module) { module.def("job", &job, ReleaseGil()); });
 //
-// `Tensor`, `Json` and `jobs::Progress` cross as arguments and results.
+// `Tensor`, `Json` and `Progress` cross as arguments and results.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -36,7 +36,7 @@ nb::object to_python(const Json& json);
 
 /// Calls `source(done, total)`, unless it is None, and raises a pending Ctrl-C either way. It needs no GIL, but must
 /// not outlive the call that it was passed to.
-bool from_python(nb::handle source, jobs::Progress& progress);
+bool from_python(nb::handle source, Progress& progress);
 
 /// Raises a pending Ctrl-C through the C++ frames above. The caller holds the GIL.
 void check_signals();
@@ -74,6 +74,6 @@ struct type_caster<halfbyte::Tensor> : halfbyte_caster<halfbyte::Tensor> {};
 template <>
 struct type_caster<halfbyte::Json> : halfbyte_caster<halfbyte::Json> {};
 template <>
-struct type_caster<halfbyte::jobs::Progress> : halfbyte_caster<halfbyte::jobs::Progress> {};
+struct type_caster<halfbyte::Progress> : halfbyte_caster<halfbyte::Progress> {};
 
 }  // namespace nanobind::detail

@@ -11,7 +11,7 @@ namespace {
 
 Json check_modules(const std::string& model, const jobs::Choices& choices, const std::vector<std::string>& modules,
                    const std::vector<int64_t>& layers, const std::optional<std::vector<int64_t>>& rows, int64_t tp,
-                   int64_t rank, const jobs::Progress& progress) {
+                   int64_t rank, const Progress& progress) {
   jobs::ModuleCheckOptions options{.modules = modules, .blocks = layers, .rank = {rank, tp}};
   if (rows) options.rows = *rows;
   return jobs::check_modules(jobs::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);

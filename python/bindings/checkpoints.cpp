@@ -17,14 +17,14 @@ io::Checkpoint open(const std::string& path, Name layout) {
   return io::Checkpoint(path, io::parse_layout(layout.value_or("auto")));
 }
 
-Json inspect(const std::string& path, Name layout, bool verify, int threads, const jobs::Progress& progress) {
+Json inspect(const std::string& path, Name layout, bool verify, int threads, const Progress& progress) {
   return jobs::inspect(open(path, layout), {verify, threads}, progress);
 }
 
 Json convert(const std::string& path, const std::string& output, Name layout, Name to, Name dialect, bool quantize_head,
              bool quantize_embedding, Name rotations, const std::vector<int32_t>& calibration,
              std::optional<int32_t> opening_id, Name device, std::optional<int64_t> steps, int threads,
-             const jobs::Progress& progress) {
+             const Progress& progress) {
   jobs::ConvertOptions options{.quantize_head = quantize_head,
                                .quantize_embedding = quantize_embedding,
                                .threads = threads,
@@ -37,7 +37,7 @@ Json convert(const std::string& path, const std::string& output, Name layout, Na
 }
 
 Json synth(const std::string& preset, const std::string& output, int64_t layers, int64_t experts, const std::string& to,
-           uint64_t seed, int threads, const jobs::Progress& progress) {
+           uint64_t seed, int threads, const Progress& progress) {
   const jobs::Target target = jobs::parse_target(to);
   const jobs::SynthResult result =
       jobs::synth(preset, output, {layers, target.format, seed, threads, experts, target.rotated}, progress);

@@ -11,14 +11,14 @@ namespace {
 
 Json diff_captures(const io::TraceSource& captures, const std::string& model, const jobs::Choices& choices,
                    bool reference_input, bool isolate, bool exact, bool allow_missing,
-                   const std::optional<std::string>& rounding, const jobs::Progress& progress) {
+                   const std::optional<std::string>& rounding, const Progress& progress) {
   return jobs::diff_captures(captures, jobs::open_checkpoint(model, choices, io::Shards::some), choices,
                              {reference_input, isolate, exact, allow_missing, rounding}, progress);
 }
 
 Json check(const std::string& model, const jobs::Choices& choices, std::optional<int64_t> first_layer,
            std::optional<int64_t> last_layer, std::optional<int64_t> rows, const std::vector<int32_t>& token_ids,
-           const jobs::Progress& progress) {
+           const Progress& progress) {
   const jobs::CheckOptions options{first_layer, last_layer, rows.value_or(jobs::CheckOptions{}.rows), nullptr,
                                    token_ids};
   return jobs::check(jobs::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);

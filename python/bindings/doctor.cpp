@@ -5,7 +5,7 @@
 namespace halfbyte::python {
 namespace {
 
-Json doctor(const jobs::Choices& choices, const jobs::Progress& progress) { return jobs::examine(choices, progress); }
+Json doctor(const jobs::Choices& choices, const Progress& progress) { return jobs::examine(choices, progress); }
 
 const Bindings kDoctor([](nb::module_& module) {
   using namespace nb::literals;

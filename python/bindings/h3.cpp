@@ -14,7 +14,6 @@ namespace {
 
 namespace h3 = models::h3;
 
-using jobs::Progress;
 using jobs::ResidentDenoiser;
 using jobs::SampleJob;
 using jobs::SampleRequest;
@@ -89,6 +88,15 @@ void define_jobs(nb::class_<ResidentDenoiser>& model) {
           nb::arg("job"), progress, ReleaseGil())
       .def("compare_fusion", &jobs::compare_fusion, nb::arg("job"), nb::arg("fusion"), nb::arg("warmup_steps"),
            progress, ReleaseGil())
+      .def("layers",
+           [](ResidentDenoiser& self) {
+             const h3::Reader& reader = self.model().reader();
+             std::vector<std::string> names;
+             for (const auto& [name, module] : reader.modules()) {
+               if (module.kind != h3::Module::Kind::gain && reader.has(module)) names.push_back(name);
+             }
+             return names;
+           })
       .def("linear", &ResidentDenoiser::linear, ReleaseGil())
       .def(
           "tensor",

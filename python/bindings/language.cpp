@@ -12,7 +12,6 @@
 namespace halfbyte::python {
 namespace {
 
-using jobs::Progress;
 using jobs::ResidentModel;
 using Ids = std::vector<int32_t>;
 
@@ -27,7 +26,7 @@ jobs::OnToken calling(const nb::callable& on_token, Labels... labels) {
   };
 }
 
-Json report_of(const jobs::Generation& generation, const Sampling& sampling) {
+Json report_of(const jobs::Generation& generation, const jobs::SamplerSettings& sampling) {
   Json report = generation.report();
   report.set("sampling", Json::Object{{"temperature", sampling.temperature},
                                       {"top_k", sampling.top_k},
@@ -61,7 +60,7 @@ void define_generator(nb::module_& module) {
           "__init__",
           [](jobs::GenerateSettings* self, const ResidentModel& model, std::optional<double> temperature,
              std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed) {
-            const jobs::SamplingChoices choices{temperature, top_k, top_p, static_cast<uint64_t>(seed)};
+            const Sampling choices{temperature, top_k, top_p, static_cast<uint64_t>(seed)};
             new (self) jobs::GenerateSettings(jobs::generate_settings(model.checkpoint(), choices));
           },
           nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),

@@ -1,5 +1,6 @@
 // Traces, as the comparisons take them.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -36,17 +37,18 @@ Json describe_stages(const TraceSource& source) {
   return stages;
 }
 
-void write_trace(const std::string& path, const std::map<std::string, Tensor>& stages, const io::Metadata& metadata) {
+void write_trace(const std::string& path, const std::vector<std::pair<std::string, Tensor>>& stages,
+                 const std::string& run) {
   std::vector<io::NamedTensor> tensors;
   tensors.reserve(stages.size());
   for (const auto& [name, tensor] : stages) tensors.push_back({name, tensor});
-  io::write_safetensors(path, tensors, metadata);
+  io::write_trace(path, tensors, run);
 }
 
 const Bindings kTraceSources([](nb::module_& module) {
   using namespace nb::literals;
   using Name = const std::string&;
-  module.def("write_trace", &write_trace, "path"_a, "stages"_a, "metadata"_a);
+  module.def("write_trace", &write_trace, "path"_a, "stages"_a, "run"_a);
   nb::class_<StagePlace>(module, "StagePlace")
       .def_static("in_file", &in_file, "name"_a, "where"_a, nb::kw_only(), "type"_a, "shape"_a, "strides"_a,
                   "first_element"_a, "file"_a, "storage_offset"_a, "storage_bytes"_a, "big_endian"_a)

@@ -108,7 +108,7 @@ nb::object to_python(const Json& json) {
   return nb::module_::import_("json").attr("loads")(nb::bytes(text.data(), text.size()));
 }
 
-bool from_python(nb::handle source, jobs::Progress& progress) {
+bool from_python(nb::handle source, Progress& progress) {
   progress = [source](int64_t done, int64_t total) {
     const nb::gil_scoped_acquire gil;
     check_signals();

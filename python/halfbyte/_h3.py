@@ -7,12 +7,9 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from halfbyte import _core
+from halfbyte._calls import Array, FilePath, Layer, Report, refuse_unknown
 from halfbyte._console import Progress
 from halfbyte._core import Error
-
-Report = dict[str, Any]
-FilePath = str | os.PathLike[str]
-Array = Any  # NumPy's, or that of any library with DLPack
 
 
 class ClipOptions(TypedDict, total=False):
@@ -155,10 +152,15 @@ class H3Model:
 
         return run
 
-    def linear(self, name: str, x: Array) -> Array:
-        """One layer, such as "blocks.0.mlp.fc1", with its LoRAs and in the model's precision, as float32 NumPy."""
-        with self._lock:
-            return self._native.linear(name, _array(x))
+    def layer_names(self) -> list[str]:
+        """The names that `layer` takes."""
+        return self._native.layers()
+
+    def layer(self, name: str) -> Layer:
+        """One linear layer, such as "blocks.0.mlp.fc1". Each call takes the LoRAs that are active then."""
+        if name not in self.layer_names():
+            raise Error(f"{self.info['path']} has no linear layer named {name!r}")
+        return Layer(lambda x: self._native.linear(name, _array(x)), lambda: self.tensor(f"{name}.weight"), self._lock)
 
     def tensor(self, name: str) -> Array:
         """A tensor by its original name, dequantised and without LoRAs, as float32 NumPy.
@@ -167,6 +169,12 @@ class H3Model:
         """
         with self._lock:
             return self._native.tensor(name)
+
+    def _unused_lora_name(self, path: FilePath) -> str:
+        name = Path(path).stem
+        while name in self.loras:
+            name += "+"
+        return name
 
     def _job(self, options: SampleOptions, output: FilePath | None) -> _core.SampleJob:
         if output is not None:
@@ -183,6 +191,7 @@ def _array(values: Array) -> Array:
 
 
 def _request(options: SampleOptions) -> _core.SampleRequest:
+    refuse_unknown(options, SampleOptions)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if "text" in given and "text_tokens" in given:
         raise Error("give either the text or a number of random text tokens, not both")
@@ -197,8 +206,6 @@ def _request(options: SampleOptions) -> _core.SampleRequest:
     if not 0 <= given.get("seed", 0) < 2**63:
         raise Error(f"the seed must be from 0 to 2^63 - 1, not {given['seed']}")
     for name, value in given.items():
-        if name not in SampleOptions.__annotations__:
-            raise TypeError(f"unknown option {name!r}: expected one of {', '.join(SampleOptions.__annotations__)}")
         setattr(request, name, _array(value) if name in ("text", "text_tags") else value)
     return request
 

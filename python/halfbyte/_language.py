@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from halfbyte import _core
+from halfbyte._calls import Layer, Report, refuse_unknown
 from halfbyte._console import Progress
 from halfbyte._core import Error
 from halfbyte._text import Message, TextStream, Tokenizer
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Report = dict[str, Any]
 Prompt = str | Sequence[Message] | Iterable[int]
 
 
@@ -80,7 +80,7 @@ class LanguageModel:
 
         "generations" holds their reports, in the prompts' order. `progress` counts the answers that have ended.
         """
-        _refuse_unknown(options, BatchOptions)
+        refuse_unknown(options, BatchOptions)
         if isinstance(prompts, str):
             raise TypeError("prompts is one string; pass a list of prompts")
         with self._lock:
@@ -96,7 +96,7 @@ class LanguageModel:
             generations = [answer.finish(report) for answer, report in zip(answers, reports, strict=True)]
             return {"generations": generations, "run": self._native.describe_run()}
 
-    def chat(self, system: str | None = None) -> "Chat":
+    def chat(self, *, system: str | None = None) -> "Chat":
         """Starts a conversation, which keeps its cache from turn to turn."""
         return Chat(self, system)
 
@@ -149,9 +149,10 @@ class LanguageModel:
         """The names that `layer` takes."""
         return self._native.layers()
 
-    def layer(self, *names: str) -> "Layer":
+    def layer(self, *names: str) -> Layer:
         """A copy of one linear layer, or of several that read the same input, running as this model does."""
-        return Layer(_core.SingleLayer(self._native, names))
+        native = _core.SingleLayer(self._native, names)
+        return Layer(native, native.weight, threading.Lock())
 
     @property
     def _folder(self) -> Path:
@@ -177,7 +178,7 @@ class LanguageModel:
         return _token_ids(items), False
 
     def _generate(self, generator: _core.Generator, prompt: Any, raw: bool, options: GenerateOptions) -> Report:
-        _refuse_unknown(options, GenerateOptions)
+        refuse_unknown(options, GenerateOptions)
         answer = _Answer(self, prompt, raw, options, options.get("on_text"))
         report = generator.generate(answer.prompt_ids, answer.settings, answer.push, options.get("progress"))
         return {**answer.finish(report), "run": self._native.describe_run()}
@@ -240,31 +241,6 @@ class Chat:
             report = self._model._generate(self._generator, asked, False, options)
         self.messages = [*asked, {"role": "assistant", "content": report["text"]}]
         return report
-
-
-class Layer:
-    """A linear layer on its own, from `LanguageModel.layer`."""
-
-    def __init__(self, native: _core.SingleLayer) -> None:
-        self._native = native
-        self._lock = threading.Lock()
-
-    def __call__(self, x: Any) -> "NDArray[np.float32]":
-        """x W^T + bias, for a NumPy array or any other DLPack tensor x [..., inputs]."""
-        with self._lock:
-            y: NDArray[np.float32] = self._native(x)
-        return y
-
-    def weight(self) -> "NDArray[np.float32]":
-        """W [outputs, inputs], dequantised as stored: a ParoQuant layer's is in its rotated basis."""
-        with self._lock:
-            weight: NDArray[np.float32] = self._native.weight()
-        return weight
-
-
-def _refuse_unknown(options: Mapping[str, object], known: type) -> None:
-    if unknown := options.keys() - known.__annotations__.keys():
-        raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown))}")
 
 
 def _token_ids(values: Iterable[Any]) -> list[int]:

@@ -35,7 +35,7 @@ def load(
     """Loads a folder, a .safetensors file or a Hub model, and returns an object with that family's jobs as methods.
 
     The options are the commands' flags; those left at None take the family's default for the device.
-    `lora` is for a language model: the path of a LoRA, or several paths with their strengths.
+    `lora` is the path of a LoRA, or several paths with their strengths.
     A folder or repository of several models gives an `H3Pipeline`, and so does any model with `parts`, which names
     its "denoiser", "text_encoder", "video_vae", "audio_vae" or "tokenizer". Its `cache` is a folder, or False for none.
     """
@@ -54,11 +54,18 @@ def load(
     )
     path = None if parts is not None else _hub.resolve(model, revision)
     kind = None if path is None or _parts.is_pipeline(model, path) else _core.model_kind(str(path), choices)
+    strengths = {} if lora is None else lora if isinstance(lora, Mapping) else {lora: 1.0}
     if path is not None and kind == "language":
-        strengths = {} if lora is None else lora if isinstance(lora, Mapping) else {lora: 1.0}
         return LanguageModel(path, choices, progress, [(os.fspath(file), value) for file, value in strengths.items()])
-    if lora is not None:
-        raise _core.Error(f"{model} is no language model; give it a LoRA with its `load_lora` method")
     if path is None or kind is None:
-        return H3Pipeline(_parts.find(model, revision, parts or {}, choices), choices, cache)
-    return H3Model(path, choices)
+        pipeline = H3Pipeline(_parts.find(model, revision, parts or {}, choices), choices, cache)
+        _stack_loras(pipeline.denoiser, strengths)
+        return pipeline
+    denoiser = H3Model(path, choices)
+    _stack_loras(denoiser, strengths)
+    return denoiser
+
+
+def _stack_loras(denoiser: H3Model, strengths: Mapping[Any, float]) -> None:
+    for file, strength in strengths.items():
+        denoiser.load_lora(file, name=denoiser._unused_lora_name(file), strength=strength)

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from halfbyte import _core, _flags
+from halfbyte._calls import Report
 from halfbyte._console import Progress, note
 from halfbyte._core import Error, format_bytes
-from halfbyte._h3 import H3Model, Report
+from halfbyte._h3 import H3Model
 
 _ORDERS = ["banded", "interleaved"]
 _SECONDS_TO_STOP = 1.0
@@ -92,11 +92,8 @@ def set_up(model: H3Model, args: argparse.Namespace) -> None:
     """Says what the denoiser is, and gives it the LoRAs of `add_loras`."""
     note_model(model)
     for lora in args.loras[1:]:
-        name = Path(lora.path).stem
-        while name in model.loras:
-            name += "+"
         settings = {key: value for key, value in vars(lora).items() if key != "path"}
-        _note_receipt(model.load_lora(lora.path, name=name, **settings))
+        _note_receipt(model.load_lora(lora.path, name=model._unused_lora_name(lora.path), **settings))
 
 
 def _note_receipt(receipt: Report) -> None:

@@ -16,8 +16,10 @@ inline jobs::Choices choices_of(const LoadOptions& options) {
           .precision = given(options.precision),
           .recipe = given(options.recipe),
           .kernels = given(options.kernels),
+          .attention = given(options.attention),
           .layout = given(options.layout),
           .threads = options.threads,
+          .qkv_order = given(options.qkv_order),
           .max_memory = given(options.max_memory),
           .fp8_cache = options.fp8_cache};
 }

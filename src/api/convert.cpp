@@ -4,7 +4,7 @@
 
 namespace halfbyte {
 
-std::string convert(const std::string& source, const std::string& output, const ConvertOptions& options) {
+ConvertResult convert(const std::string& model, const std::string& output, const ConvertOptions& options) {
   jobs::ConvertOptions settings{.quantize_head = options.quantize_head,
                                 .quantize_embedding = options.quantize_embedding,
                                 .threads = options.threads,
@@ -12,8 +12,8 @@ std::string convert(const std::string& source, const std::string& output, const 
                                 .calibration = {options.calibration}};
   if (!options.to.empty()) settings.set_target(jobs::parse_target(options.to));
   if (!options.dialect.empty()) settings.dialect = io::parse_dialect(options.dialect);
-  const io::Checkpoint checkpoint(source, io::parse_layout(options.layout.empty() ? "auto" : options.layout));
-  return jobs::convert(checkpoint, output, settings).dump();
+  const io::Checkpoint checkpoint(model, io::parse_layout(options.layout.empty() ? "auto" : options.layout));
+  return {jobs::convert(checkpoint, output, settings).dump()};
 }
 
 }  // namespace halfbyte

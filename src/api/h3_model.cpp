@@ -1,5 +1,7 @@
 #include "halfbyte/h3_model.h"
 
+#include <filesystem>
+
 #include "api/choices.h"
 #include "io/staging.h"
 #include "jobs/families.h"
@@ -33,21 +35,17 @@ struct H3Model::State {
   jobs::ResidentDenoiser resident;
 };
 
-H3Model::H3Model(const std::string& path, const LoadOptions& options, const H3Options& h3_options) {
-  jobs::Choices choices = api::choices_of(options);
-  choices.attention = api::given(h3_options.attention);
-  choices.qkv_order = api::given(h3_options.qkv_order);
-  choices.max_memory = api::given(h3_options.max_memory);
-  state_ = std::make_unique<State>(path, choices);
-}
+H3Model::H3Model(const std::string& path, const LoadOptions& options)
+    : state_(std::make_unique<State>(path, api::choices_of(options))) {}
 
 H3Model::H3Model(H3Model&& other) noexcept = default;
 H3Model& H3Model::operator=(H3Model&& other) noexcept = default;
 H3Model::~H3Model() = default;
 
-std::string H3Model::load_lora(const std::string& name, const std::string& path, const LoraOptions& options) {
+std::string H3Model::load_lora(const std::string& path, const LoraOptions& options) {
   h3::AdapterOptions binding{.alpha = options.alpha, .time_grid = options.time_grid};
   if (!options.qkv_order.empty()) binding.qkv_order = h3::parse_qkv_order(options.qkv_order);
+  const std::string name = options.name.empty() ? std::filesystem::path(path).stem().string() : options.name;
   return state_->resident.load_lora(name, path, options.strength, binding).dump();
 }
 
@@ -60,8 +58,8 @@ H3Latents H3Model::sample(const H3SampleOptions& options) {
   jobs::ResidentDenoiser& resident = state_->resident;
   const jobs::SampleJob job = jobs::make_job(resident, request_of(options));
   int64_t reported = 0;
-  const auto on_block = [&](int64_t done, int64_t /*total*/) {
-    if (options.on_step && std::exchange(reported, done) != done) options.on_step(done);
+  const auto on_block = [&](int64_t done, int64_t total) {
+    if (options.progress && std::exchange(reported, done) != done) options.progress(done, total);
   };
   const jobs::SampleResult result = jobs::sample(resident, job, jobs::plan_job(resident, job), on_block);
   if (!options.output.empty()) jobs::save_latents(options.output, result);

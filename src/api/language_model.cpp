@@ -10,7 +10,9 @@ struct LanguageModel::State {
       : resident(jobs::open_checkpoint(path, choices), choices) {}
 
   jobs::GenerateSettings settings(const Sampling& sampling, int64_t max_tokens) const {
-    return {sampling, max_tokens, jobs::generate_settings(resident.checkpoint()).stop_ids};
+    jobs::GenerateSettings complete = jobs::generate_settings(resident.checkpoint(), sampling);
+    complete.max_tokens = max_tokens;
+    return complete;
   }
 
   jobs::ResidentModel resident;

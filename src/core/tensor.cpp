@@ -66,6 +66,7 @@ Tensor Tensor::from(const std::vector<int32_t>& values, Shape shape) {
 }
 
 Tensor Tensor::slice_rows(int64_t begin, int64_t end) const {
+  if (!*this) return *this;
   HB_ASSERT(rank() > 0 && 0 <= begin && begin <= end && end <= rows());
   Tensor view = *this;
   view.data_ = row<std::byte>(begin);
@@ -74,6 +75,7 @@ Tensor Tensor::slice_rows(int64_t begin, int64_t end) const {
 }
 
 Tensor Tensor::slice_cols(int64_t begin, int64_t end) const {
+  if (!*this) return *this;
   HB_ASSERT(0 <= begin && begin <= end && end <= cols_);
   Tensor view = *this;
   view.data_ += begin * element_bytes(dtype_);

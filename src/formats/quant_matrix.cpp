@@ -148,9 +148,9 @@ QuantMatrix QuantMatrix::slice_rows(int64_t begin, int64_t end) const {
   QuantMatrix slice = *this;
   slice.rows = end - begin;
   slice.codes = codes.slice_rows(begin / unit, ceil_div(end, unit));
-  if (block_scales) slice.block_scales = block_scales.slice_rows(begin / unit, ceil_div(end, unit));
+  slice.block_scales = block_scales.slice_rows(begin / unit, ceil_div(end, unit));
   slice.global_scales = global_scales.slice_rows(begin, end);
-  if (e4m3_units) slice.e4m3_units = e4m3_units.slice_rows(begin, end);
+  slice.e4m3_units = e4m3_units.slice_rows(begin, end);
   return slice;
 }
 

@@ -5,10 +5,13 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "io/format_version.h"
 #include "io/tensor_files.h"
 
 namespace halfbyte::io {
 namespace {
+
+constexpr int64_t kTraceVersion = 1;
 
 void sort_stages(std::vector<TraceStage>& stages, const std::string& path, const Metadata& metadata) {
   std::map<std::string, size_t> listed;
@@ -27,12 +30,20 @@ void sort_stages(std::vector<TraceStage>& stages, const std::string& path, const
 
 }  // namespace
 
+void write_trace(const std::string& path, const std::vector<NamedTensor>& stages, const std::string& run) {
+  // A safetensors header does not keep the order of execution, which a comparison of two traces needs.
+  Json::Array order;
+  for (const NamedTensor& stage : stages) order.emplace_back(stage.name);
+  write_safetensors(path, stages, with_format_version({{"order", Json(order).dump()}, {"run", run}}, kTraceVersion));
+}
+
 int64_t TraceStage::rows() const {
   return shape.size() < 2 ? element_count(shape) : element_count({shape.begin(), shape.end() - 1});
 }
 
 TraceSource::TraceSource(std::string path, Metadata metadata, std::vector<TraceStage> stages)
     : path_(std::move(path)), metadata_(std::move(metadata)), stages_(std::move(stages)) {
+  require_known_version(path_, metadata_, kTraceVersion);
   sort_stages(stages_, path_, metadata_);
   for (const TraceStage& stage : stages_) {
     const auto [earlier, is_new] = index_.try_emplace(stage.name, index_.size());

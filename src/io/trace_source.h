@@ -89,4 +89,7 @@ struct StagePlace {
 std::shared_ptr<TraceSource> open_placed_trace(std::string path, const std::vector<StagePlace>& places,
                                                Metadata metadata = {});
 
+/// A safetensors trace of `stages`, which are in execution order. `run` is a JSON object that says how they were made.
+void write_trace(const std::string& path, const std::vector<NamedTensor>& stages, const std::string& run);
+
 }  // namespace halfbyte::io

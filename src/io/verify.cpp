@@ -33,7 +33,7 @@ struct Tally {
 
 class Verifier {
  public:
-  Verifier(const Checkpoint& checkpoint, ThreadPool& threads, const std::function<void(int64_t, int64_t)>& progress)
+  Verifier(const Checkpoint& checkpoint, ThreadPool& threads, const Progress& progress)
       : checkpoint_(checkpoint), files_(checkpoint.files()), threads_(threads), progress_(progress) {}
 
   std::vector<std::string> run() {
@@ -128,7 +128,7 @@ class Verifier {
   const Checkpoint& checkpoint_;
   const TensorFiles& files_;
   ThreadPool& threads_;
-  const std::function<void(int64_t, int64_t)>& progress_;
+  const Progress& progress_;
   int64_t done_ = 0;
   int64_t total_ = 0;
   Tally zeroed_;
@@ -137,8 +137,7 @@ class Verifier {
 
 }  // namespace
 
-std::vector<std::string> verify(const Checkpoint& checkpoint, ThreadPool& threads,
-                                const std::function<void(int64_t, int64_t)>& progress) {
+std::vector<std::string> verify(const Checkpoint& checkpoint, ThreadPool& threads, const Progress& progress) {
   return Verifier(checkpoint, threads, progress).run();
 }
 

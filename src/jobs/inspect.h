@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/json.h"
+#include "core/progress.h"
 #include "io/checkpoint.h"
-#include "jobs/progress.h"
 
 namespace halfbyte::jobs {
 

@@ -7,7 +7,7 @@
 
 #include "core/context.h"
 #include "core/json.h"
-#include "jobs/progress.h"
+#include "core/progress.h"
 
 namespace halfbyte::jobs {
 

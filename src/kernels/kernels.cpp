@@ -8,7 +8,7 @@
 namespace halfbyte {
 
 Prepared Prepared::copy(int index) const {
-  const auto slice = [&](const Tensor& all) { return all ? all.slice_rows(index * rows, (index + 1) * rows) : all; };
+  const auto slice = [&](const Tensor& all) { return all.slice_rows(index * rows, (index + 1) * rows); };
   return {recipe, dtype, rows, cols, slice(values), slice(block_scales), slice(row_scales), source, {}, interleaved};
 }
 

@@ -1,17 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <vector>
 
+#include "core/progress.h"
 #include "nn/cache.h"
 #include "nn/probe.h"
 
 namespace halfbyte::models {
-
-/// Called after each layer is loaded; it may be empty.
-using LoadProgress = std::function<void(int64_t done, int64_t total)>;
 
 /// The tokens of one step, on the device.
 struct TokenRows {

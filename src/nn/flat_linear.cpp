@@ -6,6 +6,7 @@
 
 #include "core/choice.h"
 #include "core/scalar.h"
+#include "io/format_version.h"
 #include "kernels/kernels.h"
 #include "kernels/routes.h"
 #include "ops/backward.h"
@@ -148,8 +149,7 @@ Tensor FlatLinear::flatten(const Linear& layer) {
 
 FlatLinear::FlatLinear(const std::string& layout) {
   const Json json = Json::parse(layout, "a packed layer's layout");
-  require(json.at("version").integer() == kVersion, "a packed layer has layout version ", json["version"].dump(),
-          ", but this halfbyte reads version ", kVersion);
+  io::require_known_version("a packed layer", json.at("version").integer(), kVersion);
   bytes_ = json.at("bytes").integer();
   for (const Json& product : json.at("products").array()) {
     Part& part = parts_.emplace_back();

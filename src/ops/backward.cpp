@@ -69,8 +69,8 @@ Tensor linear_backward(Context& ctx, const Tensor& dy, const QuantMatrix& w, con
   for (int64_t begin = 0; begin < w.cols; begin += at_once) {
     const int64_t end = std::min(begin + at_once, w.cols);
     Epilogue part = epilogue;
-    if (part.branch_weight) part.branch_weight = part.branch_weight.slice_rows(begin, end);
-    if (part.residual.base) part.residual.base = part.residual.base.slice_cols(begin, end);
+    part.branch_weight = part.branch_weight.slice_rows(begin, end);
+    part.residual.base = part.residual.base.slice_cols(begin, end);
     linear(ctx, rows, transposed_cols(ctx, w, begin, end, dy.dtype()), part, out.slice_cols(begin, end));
   }
   return out;

@@ -44,10 +44,10 @@ void multiply(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
   int64_t begin = 0;
   for (int p = 0; p < x.partitions.count; ++p) {
     const int64_t end = x.partitions.ends.at(p);
-    const auto own = [&](const Tensor& all) { return all ? all.slice_rows(begin, end) : Tensor(); };
     kernels.linear(ctx, {x.copy(p),
                          w.slice_rows(begin, end),
-                         {own(epilogue.bias), epilogue.branch_input, own(epilogue.branch_weight)},
+                         {epilogue.bias.slice_rows(begin, end), epilogue.branch_input,
+                          epilogue.branch_weight.slice_rows(begin, end)},
                          out.slice_cols(begin, end)});
     begin = end;
   }

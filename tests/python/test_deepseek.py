@@ -127,7 +127,7 @@ def test_prompts_that_decode_together_answer_as_they_do_alone(nvfp4, device, max
 
 def test_a_chat_equals_its_whole_conversation_run_afresh(nvfp4, device):
     model = halfbyte.load(nvfp4, device=device, **EXACT)
-    chat = model.chat("Be brief.")
+    chat = model.chat(system="Be brief.")
     chat.send("one", max_tokens=5)
     second = chat.send("two", max_tokens=5)
     assert second["token_ids"] == model.generate(chat.messages[:-1], max_tokens=5)["token_ids"]

@@ -106,7 +106,7 @@ def test_a_model_without_a_template_continues_the_prompt(endless, command):
 
 def test_a_chat_reuses_its_cache_and_answers_as_a_fresh_run_does(endless, device):
     model = halfbyte.load(endless, device=device, dtype="f32")
-    chat = model.chat("Be brief.")
+    chat = model.chat(system="Be brief.")
     first = chat.send("one", max_tokens=8)
 
     def interrupt(piece):

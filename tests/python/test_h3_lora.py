@@ -133,7 +133,7 @@ def test_the_receipt_gives_the_scale_that_is_used(tmp_path, paths, extra, metada
     assert source in group["scale_source"]
     down, up = PAIR.values()
     expected = torch.from_numpy(model.tensor(f"{FC2}.weight")) + scale * up @ down
-    assert distance(model.linear(FC2, torch.eye(192)), expected.T) <= F32_BOUND
+    assert distance(model.layer(FC2)(torch.eye(192)), expected.T) <= F32_BOUND
 
 
 def test_the_row_order_of_a_fused_b_can_be_overruled(tmp_path, theirs, paths):
@@ -145,7 +145,7 @@ def test_the_row_order_of_a_fused_b_can_be_overruled(tmp_path, theirs, paths):
     )
     down, up = (tensors[key.format(name)] for key in KEYS["diffsynth"])
     expected = torch.from_numpy(model.tensor(f"{name}.weight")) + up @ down
-    assert distance(model.linear(name, torch.eye(128)), expected.T) <= F32_BOUND
+    assert distance(model.layer(name)(torch.eye(128)), expected.T) <= F32_BOUND
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_w4a4_layers_round_their_input_as_comfy_kitchen_does(nvfp4, kitchen, dev
     for name in (f"blocks.1.{layer}" for layer in tiny_h3.BLOCK_LAYERS):
         weight = torch.from_numpy(model.tensor(f"{name}.weight"))
         x = torch.randn(37, weight.shape[1]) * torch.rand(37, 1) * 4
-        assert distance(model.linear(name, x), through_nvfp4(kitchen, x)[1] @ weight.T) <= F32_BOUND
+        assert distance(model.layer(name)(x), through_nvfp4(kitchen, x)[1] @ weight.T) <= F32_BOUND
 
 
 def test_w4a4_run_follows_diffusers_with_comfy_kitchen_before_each_layer(command, tmp_path, nvfp4, kitchen):

@@ -148,7 +148,7 @@ def test_diff_passes_transformers_and_finds_a_wrong_decay(torch, their_model, tm
 
 def test_a_chat_answers_as_a_fresh_run_does_after_its_history_changes(tmp_path, device):
     model = halfbyte.load(write_hybrid(tmp_path), device=device, **EXACT)
-    chat = model.chat("Answer in as few words as you can.")
+    chat = model.chat(system="Answer in as few words as you can.")
     chat.send("Why?", max_tokens=5)
     chat.messages[-1] = {"role": "assistant", "content": "Because."}
     turn = chat.send("And then?", max_tokens=5)

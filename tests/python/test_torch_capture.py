@@ -107,7 +107,7 @@ def test_diff_passes_an_honest_h3_and_finds_a_wrong_activation(torch, command, t
 
 
 def test_saved_trace_keeps_the_order_the_types_and_the_bits(torch, llama, tmp_path):
-    with halfbyte.torch.capture(llama, ["logits", "layers.1.fc?"]) as run, torch.autocast("cpu", torch.bfloat16):
+    with halfbyte.torch.capture(llama, stages=["logits", "layers.1.fc?"]) as run, torch.autocast("cpu", torch.bfloat16):
         logits = llama(torch.tensor([IDS, IDS[::-1]])).logits
     run.save(tmp_path / "trace.safetensors")
     source = _traces.open(tmp_path / "trace.safetensors")
@@ -146,7 +146,7 @@ def test_other_hooks_count_as_part_of_their_module(torch, llama):
 def test_mistakes_are_named(torch, llama, tmp_path):
     with pytest.raises(halfbyte.Error, match="cannot capture a Linear"):
         halfbyte.torch.capture(torch.nn.Linear(1, 1))
-    with pytest.raises(halfbyte.Error, match="matches no stage"), halfbyte.torch.capture(llama, "blocks.0.*"):
+    with pytest.raises(halfbyte.Error, match="matches no stage"), halfbyte.torch.capture(llama, stages="blocks.0.*"):
         pass
     assert hook_count(llama) == 0
     with pytest.raises(halfbyte.Error, match="nothing was recorded"):

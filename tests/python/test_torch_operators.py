@@ -92,7 +92,7 @@ def test_the_ranks_shares_make_up_the_layer(rotated):
     x = normal(3, 512)
     whole = hb.Linear.from_checkpoint(rotated, DOWN)(x)
     by_outputs, by_inputs = (
-        [hb.Linear.from_checkpoint(rotated, DOWN, rank=rank, ranks=2, split=split) for rank in (0, 1)]
+        [hb.Linear.from_checkpoint(rotated, DOWN, rank=rank, tp=2, split=split) for rank in (0, 1)]
         for split in ("outputs", "inputs")
     )
     assert torch.equal(torch.cat([share(x) for share in by_outputs], -1), whole)

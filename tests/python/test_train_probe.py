@@ -60,7 +60,7 @@ def test_it_reports_and_writes_an_adapter_that_loads(command, tmp_path, model, d
     outputs = []
     for strengths in ({}, {"comfyui": 1e4}, {"diffusers": 1e4}):
         ours.set_loras(strengths)
-        outputs.append(ours.linear("blocks.0.attn.qkv_proj", rows).reshape(3, 3, inner))
+        outputs.append(ours.layer("blocks.0.attn.qkv_proj")(rows).reshape(3, 3, inner))
     assert (outputs[1] != outputs[0]).any(axis=(0, 2)).tolist() == [True, False, True]  # q and v, and not k
     np.testing.assert_array_equal(outputs[1], outputs[2])
     up = load_file(report["files"]["diffusers"])["transformer.transformer_blocks.0.attn.to_v.lora_B.weight"]

@@ -66,7 +66,7 @@ def check(folder, method, rank, ranks):
     for name, inputs, bias in [(MLP + "down_proj", 512, False), (ATTENTION + "o_proj", 256, True)]:
         layer = fill(linear.RowParallelLinear(inputs, 256, bias=bias, **common), tensors, {name: None})
         pieces = x[:, :inputs].chunk(ranks, -1)
-        total = sum(whole(name, rank=index, ranks=ranks, split="inputs")(piece) for index, piece in enumerate(pieces))
+        total = sum(whole(name, rank=index, tp=ranks, split="inputs")(piece) for index, piece in enumerate(pieces))
         same(layer(pieces[rank]), total)
 
     with pytest.raises(halfbyte.Error, match="the checkpoint has no"):

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _console, _flags
+from halfbyte._calls import Report
 from halfbyte._core import Error
-from halfbyte._language import BatchOptions, LanguageModel, Prompt, Report
+from halfbyte._language import BatchOptions, LanguageModel, Prompt
 from halfbyte._text import read_text
 
 _ENDINGS = {"length": "; cut off by --max-tokens", "context": "; cut off at the model's longest sequence"}
@@ -78,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         _chat(model, args.system, options)
         return 0
     if args.system is not None:
-        opening = model.chat(args.system).messages
+        opening = model.chat(system=args.system).messages
         prompts = [[*opening, {"role": "user", "content": prompt}] for prompt in prompts]
     if len(prompts) == 1 and args.prompts is None:
         report = _answer_one(model, prompts[0], args, options)
@@ -121,7 +122,7 @@ def _answer_batch(
 
 
 def _chat(model: LanguageModel, system: str | None, options: BatchOptions) -> None:
-    chat = model.chat(system)
+    chat = model.chat(system=system)
     is_first = True
     for line in _turns():
         try:

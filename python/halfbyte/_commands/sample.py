@@ -9,9 +9,10 @@ import os
 from pathlib import Path
 
 from halfbyte import _console, _core, _flags, _sampling
+from halfbyte._calls import Report
 from halfbyte._console import Progress
 from halfbyte._core import Error, format_bytes
-from halfbyte._h3 import H3Model, Report, SampleOptions
+from halfbyte._h3 import H3Model, SampleOptions
 from halfbyte._video import parts
 
 _FUSIONS = ["modulate_fusion", "swiglu_fusion", "lora_producer_fusion"]

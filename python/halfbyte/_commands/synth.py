@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to", choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"], default="nvfp4", help="default: nvfp4"
     )
-    parser.add_argument("--seed", type=_flags.integer(0, 2**64 - 1), default=0, metavar="S", help="default: 0")
+    parser.add_argument("--seed", type=_flags.integer(0, 2**63 - 1), default=0, metavar="S", help="default: 0")
     _flags.add_threads(parser)
 
 

@@ -13,9 +13,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from halfbyte import _console, _core, _flags, _sampling, _signals
+from halfbyte._calls import Report
 from halfbyte._console import note
 from halfbyte._core import Error, format_bytes
-from halfbyte._h3 import H3Model, Report
+from halfbyte._h3 import H3Model
 from halfbyte._train import probe, ranks
 from halfbyte._train.loop import Loop
 from halfbyte._video import parts

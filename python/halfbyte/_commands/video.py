@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _console, _core, _flags, _sampling, _signals
+from halfbyte._calls import Report
 from halfbyte._console import note
 from halfbyte._core import FRAMES_PER_SECOND, Error, format_bytes
-from halfbyte._h3 import Report
 from halfbyte._video import decoding, media, parts
 from halfbyte._video.pipeline import Clip, H3Pipeline, VideoOptions
 from halfbyte._video.prompt_file import Entry, read_prompts
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _sampling.add_loras(parser)
     parts.add_flags(parser)
     cache = parser.add_argument_group("prompt embeddings").add_mutually_exclusive_group()
-    cache.add_argument("--cache", default=True, metavar="DIR", help="default: ~/.cache/halfbyte/prompts")
+    cache.add_argument("--cache", default=True, metavar="DIR", help="shared with `train`; default: ~/.cache/halfbyte")
     cache.add_argument("--no-cache", dest="cache", action="store_false", help="neither read nor write any")
     _flags.add_h3(parser)
     _flags.add_compute(parser)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfbyte import __version__, _console, _core
+from halfbyte._calls import Array, Report
 from halfbyte._console import note
 from halfbyte._core import Error
-from halfbyte._h3 import Array, Report
 from halfbyte._text import read_text
 from halfbyte._train import media
 from halfbyte._train.ranks import Ranks

@@ -9,8 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from halfbyte import _core
+from halfbyte._calls import Report
 from halfbyte._console import note
-from halfbyte._h3 import Report
 from halfbyte._train import records
 from halfbyte._train.ranks import Ranks
 

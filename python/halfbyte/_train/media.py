@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from halfbyte._calls import Array
 from halfbyte._core import FRAMES_PER_SECOND, Error
-from halfbyte._h3 import Array
 from halfbyte._video import keyframes
 
 CLIP_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".gif")

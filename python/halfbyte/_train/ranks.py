@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from halfbyte._calls import Array
 from halfbyte._core import Error
-from halfbyte._h3 import Array
 
 _LONGEST_WAIT = timedelta(hours=24)  # for a rank that is encoding
 

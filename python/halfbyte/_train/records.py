@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from halfbyte import _core
-from halfbyte._h3 import Report
+from halfbyte._calls import Report
 
 Points = Sequence[tuple[float, float]]
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._calls import Array
 from halfbyte._core import FRAMES_PER_SECOND, Error
-from halfbyte._h3 import Array
 
 SUFFIXES = (".mp4", ".y4m")
 Sink = Callable[[Array], None]

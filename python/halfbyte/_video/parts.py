@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfbyte import _core, _flags, _hub
+from halfbyte._calls import FilePath
 from halfbyte._console import note
 from halfbyte._core import Error
-from halfbyte._h3 import FilePath
 from halfbyte._text import read_text
 
 PARTS = ("denoiser", "text_encoder", "video_vae", "audio_vae", "tokenizer")

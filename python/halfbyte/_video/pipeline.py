@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from halfbyte import _core, _h3
+from halfbyte._calls import FilePath, Report, refuse_unknown
 from halfbyte._console import Progress
 from halfbyte._core import Error
-from halfbyte._h3 import FilePath, H3Model, Report
+from halfbyte._h3 import H3Model
 from halfbyte._video import decoding, keyframes, media
 from halfbyte._video.parts import Found, usual_cache
 from halfbyte._video.tokens import PromptTokenizer
@@ -34,9 +35,9 @@ class Clip:
 
 
 def _cache_folder(cache: FilePath | bool) -> str:
-    if not isinstance(cache, bool):
-        return str(Path(cache).expanduser())
-    return str(usual_cache() / "prompts") if cache else ""
+    if cache is False:
+        return ""
+    return str((usual_cache() if cache is True else Path(cache).expanduser()) / "prompts")
 
 
 class H3Pipeline:
@@ -87,10 +88,7 @@ class H3Pipeline:
             return decoding.decode(self._native, self._found, Path(latents), target, None)
 
     def _prepare(self, prompt: str, output: Path | None, options: VideoOptions) -> Clip:
-        if unknown := set(options) - set(VideoOptions.__annotations__):
-            raise TypeError(
-                f"unknown option {min(unknown)!r}: expected one of {', '.join(VideoOptions.__annotations__)}"
-            )
+        refuse_unknown(options, VideoOptions)
         try:
             prompt.encode()
         except UnicodeEncodeError as error:

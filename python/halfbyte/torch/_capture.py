@@ -16,10 +16,10 @@ from halfbyte.torch._taps import Taps
 _NARROWEST_FIRST = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
 
-def capture(model: torch.nn.Module, stages: str | Iterable[str] = "*") -> "Capture":
+def capture(model: torch.nn.Module, *, stages: str | Iterable[str] = "*") -> "Capture":
     """Records the calls to a transformers Llama or Qwen3, or a diffusers MiniMax-H3, made inside a `with` block.
 
-        with halfbyte.torch.capture(model, "layers.0.*") as run:
+        with halfbyte.torch.capture(model, stages="layers.0.*") as run:
             model(input_ids)
         run.save("theirs.safetensors")
 
@@ -31,7 +31,7 @@ def capture(model: torch.nn.Module, stages: str | Iterable[str] = "*") -> "Captu
 class Capture(Mapping[str, torch.Tensor]):
     """Stages in execution order, on the host, in the types they had. Each sequence and each call adds its rows."""
 
-    def __init__(self, model: torch.nn.Module, stages: str | Iterable[str] = "*") -> None:
+    def __init__(self, model: torch.nn.Module, stages: str | Iterable[str]) -> None:
         self._attach = attach_to(model)
         self._patterns = [stages] if isinstance(stages, str) else list(stages)
         self._parts: dict[str, list[torch.Tensor]] = {}
@@ -75,7 +75,7 @@ class Capture(Mapping[str, torch.Tensor]):
         types = {values.dtype for stage, values in self.items() if stage not in INPUTS}
         dtype = next((name for dtype, name in _NARROWEST_FIRST.items() if dtype in types), "f32")
         run = {"runtime": f"torch {torch.__version__}", "dtype": dtype}
-        _core.write_trace(os.fspath(path), dict(self), {"order": json.dumps(list(self)), "run": json.dumps(run)})
+        _core.write_trace(os.fspath(path), list(self.items()), json.dumps(run))
 
     def _wants(self, stage: str) -> bool:
         return stage in INPUTS or any(fnmatchcase(stage, pattern) for pattern in self._patterns)

@@ -29,7 +29,7 @@ def _frozen(tensor: Tensor) -> torch.nn.Parameter:
 
 
 class Prepared(NamedTuple):
-    """Rows as `layer` reads them: rotated and quantised. The tensors' order of elements is private to the device."""
+    """Rows as `layer` reads them: rotated and quantised. Pass it on whole: its fields may change in any release."""
 
     layer: "Linear"
     values: Tensor
@@ -84,23 +84,23 @@ class Linear(_Packed, torch.nn.Linear):
         device: str | torch.device = "cpu",
         precision: str | None = None,
         recipe: str | None = None,
+        tp: int = 1,
         rank: int = 0,
-        ranks: int = 1,
         split: str = "outputs",
         layout: str | None = None,
         revision: str | None = None,
     ) -> "Linear":
         """One layer of a checkpoint, or several that read one input, with their outputs side by side.
 
-        With `ranks`, it is the share of `rank` in each layer's "outputs", or in the "inputs", whose results are to
-        be summed. The other options are those of `halfbyte.torch.load`.
+        Among `tp` tensor-parallel ranks, it is the share of `rank` in each layer's "outputs", or in the "inputs", whose
+        results are to be summed. The other options are those of `halfbyte.torch.load`.
         """
         if split not in ("outputs", "inputs"):
             raise Error(f"split is {split!r}, but must be 'outputs' or 'inputs'")
         device = torch.device(device)
         weights = open_weights(model, revision, device, precision=precision, recipe=recipe, layout=layout)
         names = [layers] if isinstance(layers, str) else list(layers)
-        weight, bias = weights.packed(names, rank=rank, ranks=ranks, splits_inputs=split == "inputs")
+        weight, bias = weights.packed(names, rank=rank, ranks=tp, splits_inputs=split == "inputs")
         return cls(own(weight, device), None if bias is None else own(bias, device))
 
     def reset_parameters(self) -> None:

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "jobs/compare/tally.h"
 #include "kernels/recipes.h"
+#include "kernels/reference/rows.h"
 #include "kernels/rotations.h"
 #include "nn/cache.h"
 #include "ops/attention.h"
@@ -31,9 +32,7 @@ Tensor tabulate(Context& ctx, int64_t rows, int64_t cols, const Formula& formula
   return out;
 }
 
-float inverse_rms(const float* values, int64_t count, float eps) {
-  return static_cast<float>(1 / std::sqrt(mean_square(values, count) + eps));
-}
+using kernels::reference::inverse_rms;
 
 /// One step under one arithmetic.
 class Computation {

@@ -3,9 +3,9 @@
 
 #include <string>
 
+#include "core/progress.h"
 #include "jobs/compare/graph.h"
 #include "jobs/compare/report.h"
-#include "jobs/progress.h"
 
 namespace halfbyte::jobs::compare {
 

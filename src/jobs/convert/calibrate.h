@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "core/progress.h"
 #include "io/checkpoint.h"
-#include "jobs/progress.h"
 
 namespace halfbyte::jobs {
 

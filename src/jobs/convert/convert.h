@@ -6,9 +6,9 @@
 #include <string_view>
 
 #include "core/json.h"
+#include "core/progress.h"
 #include "io/checkpoint.h"
 #include "jobs/convert/calibrate.h"
-#include "jobs/progress.h"
 
 namespace halfbyte::jobs {
 

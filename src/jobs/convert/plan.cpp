@@ -8,6 +8,7 @@
 #include "io/rotations.h"
 #include "io/side_files.h"
 #include "io/survey.h"
+#include "jobs/convert/h3_order.h"
 #include "jobs/layer_roles.h"
 
 namespace halfbyte::jobs {
@@ -77,32 +78,6 @@ class Planner {
                                [&](const std::string& name) { return source_.info(name).format == format; });
   }
 
-  // Under any prefix, and in any block.
-  bool has_tensor_ending(std::string_view end) const {
-    return std::ranges::any_of(source_.names(), [&](const std::string& name) { return name.ends_with(end); });
-  }
-
-  bool has_layer_ending(std::string_view end) const {
-    return std::ranges::any_of(source_.layers(), [&](const std::string& name) { return name.ends_with(end); });
-  }
-
-  bool has_minimax_config() const {
-    const Json& class_name = source_.config()["_class_name"];
-    return class_name.is_string() && class_name.string() == "MiniMaxH3DiTModel";
-  }
-
-  // A pruned MiniMax-H3 is always in bands; only a full one has two possible orders.
-  bool is_full_h3() const {
-    return !has_tensor_ending("adaln_t_table") &&
-           (has_minimax_config() || (has_layer_ending("adaln_proj.linear") && has_layer_ending("attn.qkv_proj")));
-  }
-
-  // Nothing tells the order of such a file's q, k and v rows, but ComfyUI's markers would vouch for bands.
-  bool is_h3_extract() const {
-    return is_full_h3() && !has_minimax_config() && source_.is_single_file() && source_.dialect() != Dialect::comfy &&
-           !(has_layer_ending("video_patch_proj") && has_layer_ending("final_layer.video_out"));
-  }
-
   Dialect default_dialect() const {
     const Dialect own = source_.dialect();
     const bool has_mxfp4 = format_ ? format_ == Format::mxfp4 : has_format(Format::mxfp4);
@@ -110,7 +85,7 @@ class Planner {
     if (plan_.output.single_file) return Dialect::comfy;
     if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
     if (own == Dialect::comfy || source_.config().is_null())
-      return has_mxfp4 || is_h3_extract() ? Dialect::modelopt : Dialect::comfy;
+      return has_mxfp4 || is_h3_extract(source_) ? Dialect::modelopt : Dialect::comfy;
     return Dialect::compressed_tensors;
   }
 
@@ -131,39 +106,8 @@ class Planner {
     out.metadata["format"] = "pt";
     out.stem = io::weights_stem(source_.files());
     if (!out.single_file) plan_.side_files = io::side_files(source_.files());
-    choose_qkv_order();
-  }
-
-  // MiniMax-H3's original files interleave q, k and v by head, and only their config says so. ComfyUI wants three
-  // bands, which is also what a file without that config is taken to have.
-  void choose_qkv_order() {
-    if (!is_full_h3()) return;
-    const bool is_original = has_minimax_config();
-    const bool is_comfy = source_.dialect() == Dialect::comfy;
-    const bool wants_bands = plan_.output.dialect == Dialect::comfy || plan_.output.single_file;
-    require(plan_.output.dialect != Dialect::comfy || !is_h3_extract(), source_.path(),
-            ": the order of MiniMax-H3's q, k and v rows is in doubt, as it holds only part of a model, and the comfy "
-            "dialect would declare it banded. Convert to a folder with --dialect modelopt, which leaves the order to "
-            "--qkv-order");
-    require(
-        is_original ? !(is_comfy && source_.is_single_file()) : is_comfy || source_.is_single_file() || !wants_bands,
-        source_.path(),
-        ": the order of MiniMax-H3's q, k and v rows is in doubt. Keep MiniMax's own files in a "
-        "folder with their config.json, and name a ComfyUI file by itself, away from that config");
-    makes_bands_ = is_original && wants_bands;
-    if (makes_bands_) plan_.output.config = {};
-  }
-
-  int64_t interleaved_head_rows(const StoredLayer& layer) {
-    constexpr std::string_view kFused = "qkv_proj";
-    if (!makes_bands_ || !layer.name.ends_with(kFused)) return 0;
-    const std::string norm = layer.name.substr(0, layer.name.size() - kFused.size()) + "q_norm.weight";
-    const int64_t head_rows = element_count(source_.shape(norm));
-    require(head_rows > 0 && layer.info.rows % (3 * head_rows) == 0 && !layer.info.has_bias,
-            source_.files().where(layer.codes), " is not q, k and v without a bias in heads of ", head_rows,
-            " rows, so it cannot be put in ComfyUI's order");
-    remark("matrix(es) had their q, k and v rows put in ComfyUI's three bands", layer.name);
-    return head_rows;
+    makes_bands_ = needs_qkv_bands(source_, out);
+    if (makes_bands_) out.config = {};
   }
 
   Format extra_format() const {
@@ -303,7 +247,8 @@ class Planner {
     std::optional<StoredLayer> target = target_in_new_basis(layer);
     const bool changes_basis = target.has_value();
     if (!changes_basis) target = target_for(layer, layer.name, wanted_format(layer));
-    const int64_t head_rows = interleaved_head_rows(layer);
+    const int64_t head_rows = makes_bands_ ? qkv_head_rows(source_, layer) : 0;
+    if (head_rows != 0) remark("matrix(es) had their q, k and v rows put in ComfyUI's three bands", layer.name);
     if (!target && head_rows != 0)
       target = dense(layer, layer.name, layer.code_dtype == DType::f64 ? DType::f32 : layer.code_dtype);
     if (!target) return;

@@ -4,7 +4,6 @@
 #include <filesystem>
 
 #include "core/error.h"
-#include "jobs/language/token_sampler.h"
 #include "jobs/measure.h"
 
 namespace halfbyte::jobs {
@@ -136,7 +135,7 @@ std::vector<Continuation> check_requests(const ResidentModel& resident, std::spa
 
 }  // namespace
 
-GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const SamplingChoices& choices) {
+GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const Sampling& choices) {
   const Json config = read_generation_config(checkpoint);
   const bool samples = config["do_sample"].boolean_or(false) || choices.top_k || choices.top_p;
   GenerateSettings settings;

@@ -9,26 +9,19 @@
 
 #include "halfbyte/sampling.h"
 #include "jobs/language/decoder.h"
+#include "jobs/language/token_sampler.h"
 
 namespace halfbyte::jobs {
 
 struct GenerateSettings {
-  Sampling sampling{};
+  SamplerSettings sampling{};
   int64_t max_tokens = INT64_MAX;
   std::vector<int32_t> stop_ids{};
 };
 
-/// What the user asked for. What is left open follows the model's `generation_config.json`.
-struct SamplingChoices {
-  std::optional<double> temperature{};
-  std::optional<int64_t> top_k{};
-  std::optional<double> top_p{};
-  uint64_t seed = 0;
-};
-
 /// The choices over the model's own settings, with its end-of-text ids. A model that does not ask for sampling is
 /// greedy until the user sets a temperature, top-k or top-p.
-GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const SamplingChoices& choices = {});
+GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const Sampling& choices = {});
 
 struct Generation {
   std::vector<int32_t> ids;  ///< the new tokens, with the stop id if one ended them

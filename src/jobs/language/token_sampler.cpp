@@ -32,7 +32,7 @@ float largest_logit(std::span<const float> logits) {
   return from_bits(sortable(largest));
 }
 
-TokenSampler::TokenSampler(const Sampling& sampling) : sampling_(sampling), random_(sampling.seed) {
+TokenSampler::TokenSampler(const SamplerSettings& sampling) : sampling_(sampling), random_(sampling.seed) {
   require(sampling.temperature >= 0 && std::isfinite(sampling.temperature), "the temperature must be 0 or more, not ",
           sampling.temperature);
   require(sampling.top_k >= 0, "top-k must be 0 (no limit) or more, not ", sampling.top_k);

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "core/random.h"
-#include "halfbyte/sampling.h"
 
 namespace halfbyte::jobs {
 
@@ -14,10 +13,18 @@ void require_finite_logits(bool are_finite);
 /// The largest of `logits`, which must be finite.
 float largest_logit(std::span<const float> logits);
 
+/// A `Sampling` with nothing left open.
+struct SamplerSettings {
+  double temperature = 0;
+  int64_t top_k = 0;
+  double top_p = 1;
+  uint64_t seed = 0;
+};
+
 class TokenSampler {
  public:
   /// Throws if a setting is out of range.
-  explicit TokenSampler(const Sampling& sampling);
+  explicit TokenSampler(const SamplerSettings& sampling);
 
   bool is_greedy() const { return sampling_.temperature == 0; }
   /// The token for `position`. The random draw depends on the seed and the position alone. Ties go to the lower id.
@@ -39,7 +46,7 @@ class TokenSampler {
   double weigh(float largest);
   double keep_top_p(double total);
 
-  Sampling sampling_;
+  SamplerSettings sampling_;
   Random random_;
   std::vector<Candidate> candidates_;
 };

@@ -159,9 +159,12 @@ Tensor ResidentDenoiser::linear(std::string_view name, const Tensor& x) {
   select_device(ctx_);
   const nn::Linear layer = model_.layer(name);
   const Tensor rows = host_floats(x, "x").to(module.runs_in_f32() ? DType::f32 : ctx_.dtype());
-  require(rows.rank() == 2 && rows.cols() == module.cols, "x is ", rows.shape(), ", but ", name, " takes rows of ",
-          module.cols);
-  return ctx_.download(layer(ctx_, RowSource::plain(ctx_.upload(rows)))).to(DType::f32);
+  Shape shape = rows.shape();
+  require(!shape.empty() && shape.back() == module.cols, "x is ", shape, ", but ", name, " has ", module.cols,
+          " inputs");
+  const Tensor matrix = ctx_.upload(rows.reshape({rows.size() / module.cols, module.cols}));
+  shape.back() = module.rows;
+  return ctx_.download(layer(ctx_, RowSource::plain(matrix))).to(DType::f32).reshape(shape);
 }
 
 BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& position_ids, const Tensor& timesteps,

@@ -49,7 +49,7 @@ class ResidentDenoiser {
   /// The receipts of the active LoRAs, each with its `name` and `strength`.
   Json receipts() const;
 
-  /// A linear layer with its LoRAs on x [rows, inputs], from any device, as host f32.
+  /// A linear layer with its LoRAs on x [..., inputs], from any device, as host f32.
   Tensor linear(std::string_view name, const Tensor& x);
 
  private:

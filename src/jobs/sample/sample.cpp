@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "io/format_version.h"
 #include "jobs/measure.h"
 #include "jobs/sample/audit.h"
 
@@ -12,8 +13,7 @@ namespace halfbyte::jobs {
 namespace {
 
 constexpr int64_t kMostTextTokens = 1 << 16;
-constexpr std::string_view kVersionKey = "format_version";
-constexpr std::string_view kLatentsVersion = "1";
+constexpr int64_t kLatentsVersion = 1;
 
 std::vector<h3::Tag> tags_of(const Tensor& text_tags, int64_t rows) {
   if (!text_tags) return std::vector<h3::Tag>(rows, h3::Tag::text);
@@ -50,9 +50,7 @@ std::vector<h3::Sigmas> levels_of(const SampleRequest& request) {
 
 io::SafetensorsFile open_latents(const std::string& path) {
   io::SafetensorsFile file(path);
-  const auto version = file.metadata().find(std::string(kVersionKey));
-  if (version != file.metadata().end() && file.metadata().contains("halfbyte") && version->second != kLatentsVersion)
-    fail(path, " has latents of format version ", version->second, ", which needs a newer halfbyte");
+  io::require_known_version(path, file.metadata(), kLatentsVersion);
   return file;
 }
 
@@ -130,7 +128,7 @@ Json read_settings(const std::string& path) {
   const io::SafetensorsFile file = open_latents(path);
   Json settings = Json::Object{};
   for (const auto& [key, text] : file.metadata()) {
-    if (key == kVersionKey) continue;
+    if (key == "format_version") continue;
     try {
       settings.set(key, key == "prompt" ? Json(text) : Json::parse(text, path));
     } catch (const Error&) {
@@ -244,7 +242,7 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
 }
 
 void save_latents(const std::string& path, const SampleResult& result) {
-  io::Metadata metadata{{std::string(kVersionKey), std::string(kLatentsVersion)}};
+  io::Metadata metadata = io::with_format_version({}, kLatentsVersion);
   for (const auto& [key, value] : result.settings.object())
     metadata[key] = value.is_string() ? value.string() : value.dump();
   io::write_safetensors(path, {{"video", result.latents.video}, {"audio", result.latents.audio}}, metadata);

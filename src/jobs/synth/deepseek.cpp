@@ -1,7 +1,6 @@
 #include "jobs/synth/deepseek.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/error.h"
 #include "core/random.h"
@@ -80,8 +79,6 @@ Json write_config(const Release& release, int64_t layers, int64_t experts) {
                       {"tie_word_embeddings", false},
                       {"torch_dtype", "bfloat16"}};
 }
-
-float keeping_size(int64_t cols) { return 1 / std::sqrt(static_cast<float>(cols)); }
 
 class Describer {
  public:

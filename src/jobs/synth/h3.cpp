@@ -18,8 +18,6 @@ constexpr float kAdalnBiasDeviation = 0.3F;
 constexpr float kAdalnWeightDeviation = 0.1F;
 constexpr float kUpdateShare = 0.1F;
 
-float keeping_size(int64_t inputs) { return 1 / std::sqrt(static_cast<float>(inputs)); }
-
 /// Smooth curves over time, as a real table's are.
 Tensor time_table(const h3::Config& config) {
   Tensor table = Tensor::empty({config.time_table_rows, config.time_width}, DType::f32);

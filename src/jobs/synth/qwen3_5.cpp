@@ -1,7 +1,5 @@
 #include "jobs/synth/qwen3_5.h"
 
-#include <cmath>
-
 #include "core/error.h"
 
 namespace halfbyte::jobs {
@@ -69,7 +67,7 @@ void add_delta_net(SynthInventory& inventory, const Qwen35Sizes& sizes, const st
   const int64_t heads = sizes.delta_value_heads;
   const int64_t values = heads * kDeltaHeadDim;
   const int64_t channels = 2 * sizes.delta_key_heads * kDeltaHeadDim + values;
-  const float unit = 1 / std::sqrt(static_cast<float>(sizes.hidden));
+  const float unit = keeping_size(sizes.hidden);
   // The heads forget over a few tokens to a few hundred.
   inventory.tensors.insert(inventory.tensors.end(),
                            {noise(prefix + "A_log", {heads}, 0, 1), noise(prefix + "dt_bias", {heads}, -4, 1),

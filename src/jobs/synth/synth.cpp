@@ -124,7 +124,7 @@ void add_rotation(io::StoredLayer& layer, const Random& random, io::CheckpointPl
 
 void add_layer(const SynthLayer& layer, Format format, const Random& random, io::CheckpointPlan& plan,
                std::vector<Piece>& pieces) {
-  const float deviation = layer.deviation != 0 ? layer.deviation : 1 / std::sqrt(static_cast<float>(layer.cols));
+  const float deviation = layer.deviation != 0 ? layer.deviation : keeping_size(layer.cols);
   if (format == Format::dense) {
     add_dense({layer.name + ".weight", {layer.rows, layer.cols}, DType::bf16, 0, deviation}, random, plan, pieces);
     return;
@@ -151,6 +151,8 @@ void write_pieces(const std::vector<Piece>& pieces, const io::CheckpointWriter& 
 }
 
 }  // namespace
+
+float keeping_size(int64_t inputs) { return 1 / std::sqrt(static_cast<float>(inputs)); }
 
 SynthResult synth(const SynthInventory& inventory, const std::string& output, const SynthOptions& options,
                   const Progress& progress) {

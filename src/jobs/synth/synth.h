@@ -8,13 +8,16 @@
 #include <vector>
 
 #include "core/json.h"
+#include "core/progress.h"
 #include "formats/quant_matrix.h"
 #include "io/dialect.h"
-#include "jobs/progress.h"
 
 namespace halfbyte::jobs {
 
 constexpr float kCodeDeviation = 2.926F;  ///< of 16 equally likely E2M1 codes
+
+/// The deviation of weights whose product keeps the size of its input.
+float keeping_size(int64_t inputs);
 
 /// A tensor that stays dense: `mean` plus bell-shaped noise of that `deviation`, or else exactly `values`.
 /// An i8 tensor is random bytes, and an e8m0 one the block scales that give random FP4 codes that `deviation`.
@@ -32,7 +35,7 @@ struct SynthLayer {
   std::string name;  ///< the prefix, without ".weight"
   int64_t rows = 0;
   int64_t cols = 0;
-  float deviation = 0;  ///< of the weights; 0 means 1 / sqrt(cols), which keeps the input's size
+  float deviation = 0;  ///< of the weights; 0 means `keeping_size(cols)`
 };
 
 struct SynthInventory {
@@ -56,7 +59,7 @@ struct SynthPreset {
   SynthResult (*write)(const std::string& output, const SynthOptions& options, const Progress& progress) = nullptr;
 };
 
-/// The table is in synth_presets.cpp.
+/// The table is in presets.cpp.
 std::span<const SynthPreset> synth_presets();
 
 struct SynthOptions {

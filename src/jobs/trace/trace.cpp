@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "core/error.h"
+#include "io/trace_source.h"
 #include "jobs/families.h"
 
 namespace halfbyte::jobs {
@@ -99,9 +100,7 @@ Json trace(const std::string& folder, const std::string& output, const Choices& 
     stages.emplace_back(
         Json::Object{{"name", name}, {"shape", Json::Array(stage.shape().begin(), stage.shape().end())}});
   }
-  // A safetensors header does not keep the order of execution, which a comparison of two traces needs.
-  const Json order = Json::Array(job.order.begin(), job.order.end());
-  io::write_safetensors(output, tensors, {{"order", order.dump()}, {"run", result.run.dump()}});
+  io::write_trace(output, tensors, result.run.dump());
   return Json::Object{{"output", output}, {"stages", stages}, {"run", result.run}};
 }
 

@@ -1,6 +1,7 @@
 #include "jobs/train/state.h"
 
 #include "core/error.h"
+#include "io/format_version.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -24,9 +25,7 @@ TrainState read_train_state(const std::string& path) {
   const auto found = file.metadata().find(kKey);
   require(found != file.metadata().end(), path, " is not the state of a training run: its metadata lacks ", kKey);
   const Json header = Json::parse(found->second, path);
-  const int64_t version = header.at("format_version").integer();
-  require(version == kFormatVersion, path, " has format version ", version, ", but this halfbyte reads version ",
-          kFormatVersion);
+  io::require_known_version(path, header.at("format_version").integer(), kFormatVersion);
   return {header.at("steps_done").integer(), header.at("settings"), header.at("origin")};
 }
 

@@ -61,7 +61,7 @@ Tensor torch_normal(const Shape& shape, uint32_t seed) {
 }
 
 Tensor encode_keyframe(models::h3_vae::VideoEncoder& encoder, const models::h3_vae::VideoConfig& config,
-                       const Tensor& picture, const Tensor& noise, const models::h3_vae::Progress& progress) {
+                       const Tensor& picture, const Tensor& noise, const Progress& progress) {
   const Tensor moments = encoder.moments(picture.reshape({1, picture.dim(0), picture.dim(1), 3}), progress);
   Shape shape{config.latent_channels, 1, moments.dim(2), moments.dim(3)};
   require(!noise || noise.shape() == shape, "the posterior's noise is ", noise.shape(), ", but must be ", shape);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "jobs/progress.h"
+#include "core/progress.h"
 #include "models/qwen_vl/encoder.h"
 
 namespace halfbyte::jobs {

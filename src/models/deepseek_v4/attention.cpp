@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "models/deepseek_v4/attention_views.h"
-#include "models/qwen/rope.h"
 #include "nn/fusion.h"
+#include "nn/rope.h"
 #include "ops/sparse_attention.h"
 
 namespace halfbyte::models::deepseek_v4 {
@@ -33,10 +33,10 @@ class Columns {
 };
 
 std::vector<float> frequencies_of(const RopeConfig& rope, int64_t rope_dim) {
-  std::vector<float> frequencies = qwen::rope_frequencies(rope.theta, rope_dim);
+  std::vector<float> frequencies = nn::rope_frequencies(rope.theta, rope_dim);
   if (rope.factor != 1) {
-    qwen::slow_by_yarn(frequencies, rope.theta,
-                       {rope.factor, rope.original_positions, rope.beta_fast, rope.beta_slow, rope.truncate});
+    nn::slow_by_yarn(frequencies, rope.theta,
+                     {rope.factor, rope.original_positions, rope.beta_fast, rope.beta_slow, rope.truncate});
   }
   return frequencies;
 }

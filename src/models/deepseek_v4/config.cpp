@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/error.h"
-#include "models/qwen/settings.h"
+#include "models/settings.h"
 
 namespace halfbyte::models::deepseek_v4 {
 namespace {
@@ -20,13 +20,11 @@ constexpr std::string_view kCsa = "compressed_sparse_attention";
 constexpr std::string_view kHca = "heavily_compressed_attention";
 
 int64_t size_or(const Json& value, int64_t fallback, int64_t most = kMaxWidth, int64_t least = 1) {
-  const int64_t size = value.integer_or(fallback);
-  require(size >= least && size <= most, value.where(), " is ", size, ", but must be ", least, " to ", most);
-  return size;
+  return value.is_null() ? fallback : size_setting(value, most, least);
 }
 
 double number(const Json& object, std::string_view key, double fallback, double least, double most) {
-  return qwen::number_setting(qwen::find_setting({&object}, key), fallback, least, most);
+  return number_setting(find_setting({&object}, key), fallback, least, most);
 }
 
 /// Refuses a setting that would change the model into one that is not implemented.
@@ -113,8 +111,9 @@ void read_rope(const Json& config, Config& model) {
 
   const double share = number(config, "partial_rotary_factor", 0.125, 0, 1);
   model.rope_dim = size_or(config["qk_rope_head_dim"], std::llround(share * static_cast<double>(model.head_dim)));
-  require(model.rope_dim % 2 == 0 && model.rope_dim <= model.head_dim, config.where(), ": qk_rope_head_dim is ",
-          model.rope_dim, ", but must be even and at most head_dim, ", model.head_dim);
+  require(model.rope_dim > 0 && model.rope_dim % 2 == 0 && model.rope_dim <= model.head_dim, config.where(),
+          ": qk_rope_head_dim is ", model.rope_dim, ", but must be positive, even and at most head_dim, ",
+          model.head_dim);
 }
 
 void read_attention(const Json& config, Config& model) {
@@ -158,12 +157,12 @@ void read_experts(const Json& config, Config& model) {
 
 Config Config::read(const Json& config) {
   Config model;
-  model.vocabulary = size_or(config.at("vocab_size"), 0, int64_t{1} << 24);
-  model.hidden = size_or(config.at("hidden_size"), 0);
+  model.vocabulary = size_setting(config.at("vocab_size"), int64_t{1} << 24);
+  model.hidden = size_setting(config.at("hidden_size"), kMaxWidth);
   model.max_positions = size_or(config["max_position_embeddings"], 1 << 20, INT32_MAX);
   model.eps = static_cast<float>(number(config, "rms_norm_eps", 1e-6, 0, 1));
   model.tied = config["tie_word_embeddings"].boolean_or(false);
-  const int64_t layers = size_or(config.at("num_hidden_layers"), 0, kMaxCount);
+  const int64_t layers = size_setting(config.at("num_hidden_layers"), kMaxCount);
   for (int64_t layer = 0; layer < layers; ++layer) {
     model.layers.push_back({read_ratio(config, layer, layers), read_hashed(config, layer, layers)});
   }

@@ -70,7 +70,7 @@ class Model final : public LanguageModel {
   Model(Context& ctx, const io::Checkpoint& checkpoint)
       : config_(Config::read(checkpoint.config())), reader_(ctx, checkpoint, loaded_) {}
 
-  void load_all(const LoadProgress& progress) {
+  void load_all(const Progress& progress) {
     const int64_t layers = std::ssize(config_.layers);
     std::vector<std::string> routed;
     for (int64_t index = 0; index < layers; ++index) std::ranges::move(routed_of(index), std::back_inserter(routed));
@@ -211,7 +211,7 @@ bool is_deepseek_v4(const io::Checkpoint& checkpoint) {
   return checkpoint.config()["model_type"].string_or("") == "deepseek_v4";
 }
 
-std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress) {
+std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const Progress& progress) {
   auto model = std::make_unique<Model>(ctx, checkpoint);
   model->load_all(progress);
   return model;

@@ -15,7 +15,7 @@ namespace halfbyte::models::deepseek_v4 {
 bool is_deepseek_v4(const io::Checkpoint& checkpoint);
 
 /// The model on the context's device. Routed experts that fit neither `max_memory_bytes` nor the device stream.
-std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress = {});
+std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const Progress& progress = {});
 
 /// The parts of a model around its layers.
 struct Ends {

@@ -2,9 +2,9 @@
 // dtype. Latents here are normalised, as the denoiser has them, and all arguments and results are on the host.
 #pragma once
 
+#include "core/progress.h"
 #include "io/checkpoint.h"
 #include "models/h3_vae/audio_config.h"
-#include "models/h3_vae/progress.h"
 #include "nn/probe.h"
 
 namespace halfbyte::models::h3_vae {

@@ -6,18 +6,13 @@
 
 #include "io/layer_reader.h"
 #include "io/tensor_files.h"
+#include "models/settings.h"
 #include "nn/convolution.h"
 
 namespace halfbyte::models::h3_vae {
 namespace {
 
 constexpr int64_t kLargestSize = int64_t{1} << 16;
-
-int64_t size_of(const Json& number) {
-  const int64_t size = number.integer();
-  require(size > 0 && size <= kLargestSize, number.where(), " is ", size, ", but should be 1 to ", kLargestSize);
-  return size;
-}
 
 }  // namespace
 
@@ -45,7 +40,7 @@ const Json& Settings::find(Keys keys) const {
 }
 
 void Settings::read(Keys keys, int64_t& value) const {
-  if (const Json& found = find(keys); !found.is_null()) value = size_of(found);
+  if (const Json& found = find(keys); !found.is_null()) value = size_setting(found, kLargestSize);
 }
 
 void Settings::read(Keys keys, float& value) const {
@@ -60,7 +55,7 @@ void Settings::read(Keys keys, std::vector<int64_t>& values) const {
 
 std::vector<int64_t> Settings::sizes(const Json& list) {
   std::vector<int64_t> values;
-  for (const Json& item : list.array()) values.push_back(size_of(item));
+  for (const Json& item : list.array()) values.push_back(size_setting(item, kLargestSize));
   require(!values.empty(), list.where(), " is empty");
   return values;
 }

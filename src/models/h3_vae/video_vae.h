@@ -6,8 +6,8 @@
 #include <memory>
 #include <string>
 
+#include "core/progress.h"
 #include "io/checkpoint.h"
-#include "models/h3_vae/progress.h"
 #include "models/h3_vae/video_config.h"
 #include "nn/probe.h"
 

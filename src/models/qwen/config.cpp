@@ -1,7 +1,7 @@
 #include "models/qwen/config.h"
 
 #include "core/error.h"
-#include "models/qwen/settings.h"
+#include "models/settings.h"
 #include "ops/attention.h"
 #include "ops/delta_net.h"
 
@@ -12,11 +12,7 @@ namespace {
 constexpr int64_t kMaxWidth = int64_t{1} << 24;
 constexpr int64_t kMaxLayers = 4096;
 
-int64_t count(const Json& value, int64_t most = kMaxWidth) {
-  require(value.integer() >= 1 && value.integer() <= most, value.where(), " is ", value.integer(),
-          ", but must be 1 to ", most);
-  return value.integer();
-}
+int64_t count(const Json& value, int64_t most = kMaxWidth) { return size_setting(value, most); }
 
 int64_t count_or(const Json& value, int64_t fallback, int64_t most = kMaxWidth) {
   return value.is_null() ? fallback : count(value, most);

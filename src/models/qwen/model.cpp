@@ -63,13 +63,13 @@ bool is_qwen3_5(const io::Checkpoint& checkpoint) {
   return has_type(checkpoint, "qwen3_5") || has_type(checkpoint, "qwen3_5_text");
 }
 
-std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress) {
+std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const Progress& progress) {
   const Config config = Config::read(checkpoint.config());
   return std::make_unique<Model>(ctx, config, Weights::load(ctx, checkpoint, config, progress));
 }
 
 std::unique_ptr<LanguageModel> load_adapted(Context& ctx, const io::Checkpoint& checkpoint, Adapters adapters,
-                                            const LoadProgress& progress) {
+                                            const Progress& progress) {
   const Config config = Config::read(checkpoint.config());
   Weights weights = Weights::load(ctx, checkpoint, config, progress, &adapters);
   adapters.require_all_taken(checkpoint.path());

@@ -19,11 +19,11 @@ bool is_qwen3(const io::Checkpoint& checkpoint);
 bool is_qwen3_5(const io::Checkpoint& checkpoint);
 
 /// The model on the context's device, with the recipes of its precision.
-std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const LoadProgress& progress = {});
+std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const Progress& progress = {});
 
 /// The same with LoRAs, each of whose modules must belong to a linear layer.
 std::unique_ptr<LanguageModel> load_adapted(Context& ctx, const io::Checkpoint& checkpoint, Adapters adapters,
-                                            const LoadProgress& progress);
+                                            const Progress& progress);
 
 /// Layer `index` as a model of one layer, read from its own tensors alone. Its only token id is 0, so the caller
 /// replaces "embedded"; it has no `logits`.

@@ -5,7 +5,8 @@
 #include <numbers>
 
 #include "core/error.h"
-#include "models/qwen/settings.h"
+#include "models/settings.h"
+#include "nn/rope.h"
 
 namespace halfbyte::models::qwen {
 namespace {
@@ -24,12 +25,6 @@ double positive(const Json& value) {
 
 double positive_or(const Json& value, double fallback) { return value.is_null() ? fallback : positive(value); }
 
-/// A share `slowed` of the frequency is divided by `factor`.
-float blend(float frequency, double slowed, double factor) {
-  const double share = std::clamp(slowed, 0.0, 1.0);
-  return static_cast<float>(frequency * (1 - share + share / factor));
-}
-
 // Pairs that turn less than `low_freq_factor` times over the trained length are slowed; those that turn more than
 // `high_freq_factor` times are kept.
 void apply_llama3(Rope& rope, const Json& parameters, double trained_length) {
@@ -39,7 +34,11 @@ void apply_llama3(Rope& rope, const Json& parameters, double trained_length) {
   require(high >= low, parameters["high_freq_factor"].where(), " is ", high, ", below low_freq_factor, ", low);
   for (float& frequency : rope.frequencies) {
     const double turns = trained_length * frequency / kTurn;
-    frequency = blend(frequency, turns >= high ? 0 : turns <= low ? 1 : (high - turns) / (high - low), factor);
+    frequency = nn::slowed_frequency(frequency,
+                                     turns >= high  ? 0
+                                     : turns <= low ? 1
+                                                    : (high - turns) / (high - low),
+                                     factor);
   }
 }
 
@@ -52,44 +51,15 @@ double yarn_amplitude(const Json& parameters, double factor) {
 
 void apply_yarn(Rope& rope, const Json& parameters, double trained_length, double theta) {
   const double factor = positive_or(parameters["factor"], static_cast<double>(rope.max_positions) / trained_length);
-  slow_by_yarn(rope.frequencies, theta,
-               {factor, trained_length, positive_or(parameters["beta_fast"], 32),
-                positive_or(parameters["beta_slow"], 1), parameters["truncate"].boolean_or(true)});
+  nn::slow_by_yarn(rope.frequencies, theta,
+                   {factor, trained_length, positive_or(parameters["beta_fast"], 32),
+                    positive_or(parameters["beta_slow"], 1), parameters["truncate"].boolean_or(true)});
   rope.amplitude = static_cast<float>(yarn_amplitude(parameters, factor));
   const double stretched = std::min<double>(trained_length * factor, INT32_MAX);
   rope.max_positions = std::max(rope.max_positions, static_cast<int64_t>(stretched));
 }
 
 }  // namespace
-
-std::vector<float> rope_frequencies(double theta, int64_t channels) {
-  std::vector<float> frequencies;
-  // In f32, as the models were trained: at position 100,000 a last bit of a frequency is visible in the angle.
-  for (int64_t i = 0; i < channels; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
-    frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
-  }
-  return frequencies;
-}
-
-// The same idea as llama3's, with a ramp over the pairs' indices.
-void slow_by_yarn(std::vector<float>& frequencies, double theta, const Yarn& yarn) {
-  const auto pairs = static_cast<double>(frequencies.size());
-  const auto pair_with = [&](double turns) {
-    return pairs * std::log(yarn.trained_length / (kTurn * turns)) / std::log(theta);
-  };
-  double first = pair_with(yarn.beta_fast);
-  double last = pair_with(yarn.beta_slow);
-  if (yarn.truncate) {
-    first = std::floor(first);
-    last = std::ceil(last);
-  }
-  first = std::max(first, 0.0);
-  last = std::min(last, 2 * pairs - 1);
-  const double width = last == first ? 1e-3 : last - first;
-  for (size_t i = 0; i < frequencies.size(); ++i)
-    frequencies[i] = blend(frequencies[i], (static_cast<double>(i) - first) / width, yarn.factor);
-}
 
 Rope read_rope(const Json& config, int64_t head_dim, int64_t max_positions, bool is_partial) {
   // Users add `rope_scaling` to configs of either spelling, and transformers then lets it win.
@@ -106,7 +76,7 @@ Rope read_rope(const Json& config, int64_t head_dim, int64_t max_positions, bool
   require(channels > 0 && channels % 2 == 0, where, " is ", share, ", which gives ", channels, " of a head's ",
           head_dim, " channels; RoPE needs whole pairs");
 
-  Rope rope{rope_frequencies(theta, channels), 1, max_positions};
+  Rope rope{nn::rope_frequencies(theta, channels), 1, max_positions};
   const Json& kind = either(parameters, "rope_type", parameters, "type");
   if (kind.string_or("default") == "default") return rope;
   constexpr std::string_view kTrainedLength = "original_max_position_embeddings";

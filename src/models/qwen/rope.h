@@ -14,20 +14,6 @@ struct Rope {
   int64_t max_positions = 0;  ///< the config's, or more where YaRN stretches the model
 };
 
-struct Yarn {
-  double factor;
-  double trained_length;
-  double beta_fast;
-  double beta_slow;
-  bool truncate;  ///< the ramp's ends are rounded outwards to whole pairs
-};
-
-/// theta^(-2i / channels) for each pair i.
-std::vector<float> rope_frequencies(double theta, int64_t channels);
-
-/// Divides the low frequencies by YaRN's factor, keeps the high ones, and blends those between.
-void slow_by_yarn(std::vector<float>& frequencies, double theta, const Yarn& yarn);
-
 /// RoPE from either spelling of a config: `rope_parameters`, or `rope_theta` with `rope_scaling`.
 /// Knows the kinds `default`, `llama3` and `yarn`, and refuses the others. If `is_partial`, it turns the first
 /// `partial_rotary_factor` of a head, a quarter by default. Text has one position on all axes, so `mrope_*` is ignored.

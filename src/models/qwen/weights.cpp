@@ -27,7 +27,7 @@ class Loader {
         reader_(ctx, checkpoint, config, "", adapters),
         root_(key_root(checkpoint)) {}
 
-  Weights load(const LoadProgress& progress) {
+  Weights load(const Progress& progress) {
     for (int64_t index = 0; index < config_.layers(); ++index) {
       add_layer(index);
       if (progress) progress(index + 1, config_.layers() + 1);
@@ -100,8 +100,8 @@ class Loader {
 
 }  // namespace
 
-Weights Weights::load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config,
-                      const LoadProgress& progress, Adapters* adapters) {
+Weights Weights::load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, const Progress& progress,
+                      Adapters* adapters) {
   return Loader(ctx, checkpoint, config, adapters).load(progress);
 }
 

@@ -20,8 +20,8 @@ struct Weights {
 
   /// Moves each layer to the context's device as it is read. A tensor that is missing, misshapen or left over is an
   /// error.
-  static Weights load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config,
-                      const LoadProgress& progress, Adapters* adapters = nullptr);
+  static Weights load(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, const Progress& progress,
+                      Adapters* adapters = nullptr);
   /// Layer `index` alone, with an embedding of one row of zeros and no head.
   static Weights load_layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, int64_t index);
 };

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "io/tensor_files.h"
 #include "models/qwen/reader.h"
+#include "models/settings.h"
 
 namespace halfbyte::models::qwen_vl {
 namespace {
@@ -16,17 +17,11 @@ using Kind = Module::Kind;
 constexpr int64_t kLeastPixels = 65'536;
 constexpr int64_t kMostPixels = 16'777'216;
 
-int64_t within(const Json& value, int64_t least, int64_t most) {
-  require(value.integer() >= least && value.integer() <= most, value.where(), " is ", value.integer(), ", but must be ",
-          least, " to ", most);
-  return value.integer();
-}
-
-int64_t size_of(const Json& value) { return within(value, 1, 1 << 16); }
+int64_t size_of(const Json& value) { return size_setting(value, 1 << 16); }
 
 int64_t pixel_bound(const Json& preprocessor, const char* key, const char* size_key, int64_t usual) {
   const Json& bound = preprocessor[key].is_null() ? preprocessor["size"][size_key] : preprocessor[key];
-  return bound.is_null() ? usual : within(bound, 1, INT32_MAX);
+  return bound.is_null() ? usual : size_setting(bound, INT32_MAX);
 }
 
 VisionConfig read_vision(const Json& json, const Json& preprocessor) {
@@ -35,9 +30,9 @@ VisionConfig read_vision(const Json& json, const Json& preprocessor) {
                       .width = size_of(json.at("hidden_size")),
                       .heads = size_of(json.at("num_heads")),
                       .ffn = size_of(json.at("intermediate_size")),
-                      .patch = within(json.at("patch_size"), 1, 256),
-                      .patch_frames = within(json.at("temporal_patch_size"), 1, 16),
-                      .merge = within(json.at("spatial_merge_size"), 1, 16),
+                      .patch = size_setting(json.at("patch_size"), 256),
+                      .patch_frames = size_setting(json.at("temporal_patch_size"), 16),
+                      .merge = size_setting(json.at("spatial_merge_size"), 16),
                       .position_side = std::llround(std::sqrt(positions)),
                       .deepstack = {},
                       .least_pixels = pixel_bound(preprocessor, "min_pixels", "shortest_edge", kLeastPixels),
@@ -50,7 +45,7 @@ VisionConfig read_vision(const Json& json, const Json& preprocessor) {
           " must be gelu_pytorch_tanh");
   for (const Json& block : json.at("deepstack_visual_indexes").array())
     vision.deepstack.push_back(
-        within(block, vision.deepstack.empty() ? 0 : vision.deepstack.back() + 1, vision.blocks - 1));
+        size_setting(block, vision.blocks - 1, vision.deepstack.empty() ? 0 : vision.deepstack.back() + 1));
   return vision;
 }
 
@@ -116,7 +111,7 @@ Config Config::read(const Json& config, const Json& preprocessor) {
   qwen::Config text = qwen::Config::read(config);
   text.windows.resize(static_cast<size_t>(std::min(text.layers(), kConditioningLayers)));
   const auto token = [&](const char* key) {
-    return static_cast<int32_t>(within(config.at(key), 0, text.vocabulary - 1));
+    return static_cast<int32_t>(size_setting(config.at(key), text.vocabulary - 1, 0));
   };
   return {text,
           read_sections(config.at("text_config")),

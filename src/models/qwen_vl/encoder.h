@@ -1,9 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <span>
 #include <vector>
 
+#include "core/progress.h"
 #include "models/qwen_vl/presentation.h"
 #include "nn/probe.h"
 
@@ -13,8 +13,6 @@ namespace halfbyte::models::qwen_vl {
 /// presentations, and leaves.
 class Encoder {
  public:
-  using Progress = std::function<void(int64_t done, int64_t total)>;
-
   /// Throws for another model, and for a tensor of the language layers that is missing, misshapen or unknown.
   explicit Encoder(io::Checkpoint checkpoint);
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "nn/rope.h"
 
 namespace halfbyte::models::qwen_vl {
 namespace {
@@ -86,9 +87,9 @@ void interpolate_position(const Tensor& learned, int64_t side, Place row, Place 
 }
 
 void write_rotation(int64_t pairs_per_axis, Place row, Place col, float amplitude, float* target) {
+  const std::vector<float> frequencies = nn::rope_frequencies(kRopeBase, 2 * pairs_per_axis);
   for (const int64_t position : {row.index, col.index}) {
-    for (int64_t pair = 0; pair < pairs_per_axis; ++pair) {
-      const float frequency = 1 / std::pow(kRopeBase, static_cast<float>(pair) / static_cast<float>(pairs_per_axis));
+    for (const float frequency : frequencies) {
       *target++ = amplitude * std::cos(static_cast<float>(position) * frequency);
       *target++ = amplitude * std::sin(static_cast<float>(position) * frequency);
     }

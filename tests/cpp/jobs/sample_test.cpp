@@ -275,13 +275,16 @@ TEST(SynthH3, EachOfFiftyBlocksMovesItsInputAndStaysFinite) {
 
 TEST(H3Api, GivesTheJobsLatents) {
   H3Model model(files().model, {.device = "cpu"});
-  const Json receipt = Json::parse(model.load_lora("style", files().lora, {.strength = 0.5}), "receipt");
+  const Json receipt = Json::parse(model.load_lora(files().lora, {.name = "style", .strength = 0.5}), "receipt");
   EXPECT_EQ(receipt["tensors_bound"].integer(), 16);
   std::vector<int64_t> steps;
-  const H3Latents latents = model.sample(
-      {.width = 96, .height = 64, .frames = 5, .steps = 3, .seed = 7, .text_tokens = 7, .on_step = [&](int64_t done) {
-         steps.push_back(done);
-       }});
+  const H3Latents latents = model.sample({.width = 96,
+                                          .height = 64,
+                                          .frames = 5,
+                                          .steps = 3,
+                                          .seed = 7,
+                                          .text_tokens = 7,
+                                          .progress = [&](int64_t done, int64_t /*total*/) { steps.push_back(done); }});
   EXPECT_EQ(steps, (std::vector<int64_t>{1, 2, 3}));
   ResidentDenoiser resident(io::Checkpoint(files().model), {.device = "cpu"});
   resident.load_lora("style", files().lora, 0.5, {});

@@ -10,7 +10,7 @@ namespace halfbyte::jobs {
 namespace {
 
 /// Checks how often each token is drawn from `probabilities` against `weights`, which need not sum to 1.
-void expect_frequencies(const Sampling& sampling, const std::vector<double>& probabilities,
+void expect_frequencies(const SamplerSettings& sampling, const std::vector<double>& probabilities,
                         const std::vector<double>& weights) {
   constexpr int kDraws = 20000;
   std::vector<float> logits;

@@ -129,7 +129,7 @@ TEST(Trainer, TakesEachExampleOnceAnEpochInANewOrder) {
 }
 
 TEST(Trainer, TheNativeProbePasses) {
-  const TrainingProbeResult result = halfbyte::probe_training(model_path(), {.block = 2}, {.device = "cpu"});
+  const TrainingProbeResult result = halfbyte::probe_training(model_path(), {.device = "cpu"}, {.block = 2});
   EXPECT_TRUE(result.passed);
   EXPECT_EQ(Json::parse(result.report, "the report")["steps"].array().size(), 2);
 }

@@ -1,13 +1,21 @@
-// Reading a config where a null value and a missing key mean different things.
+// Numbers from a model's config, held to their bounds. A null value and a missing key may mean different things.
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 #include <string_view>
 
 #include "core/error.h"
 #include "core/json.h"
 
-namespace halfbyte::models::qwen {
+namespace halfbyte::models {
+
+/// A whole number from `least` to `most`.
+inline int64_t size_setting(const Json& value, int64_t most, int64_t least = 1) {
+  require(value.integer() >= least && value.integer() <= most, value.where(), " is ", value.integer(), ", but must be ",
+          least, " to ", most);
+  return value.integer();
+}
 
 /// The value of `key` in the first of `objects` that has one; failing that a null that was written; else nullptr.
 inline const Json* find_setting(std::initializer_list<const Json*> objects, std::string_view key) {
@@ -32,4 +40,4 @@ inline double number_setting(const Json* setting, double fallback, double least,
   return setting->number();
 }
 
-}  // namespace halfbyte::models::qwen
+}  // namespace halfbyte::models
