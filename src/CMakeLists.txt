@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp formats/*.cpp io/*.cpp kernels/reference/*.cpp ops/*.cpp nn/*.cpp
      models/*.cpp jobs/*.cpp api/*.cpp)
-list(FILTER sources EXCLUDE REGEX "core/gpu_(cuda|absent)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "core/gpu_(runtime|cuda|hip|absent)\\.cpp$")
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
 
@@ -15,7 +15,7 @@ target_link_libraries(halfbyte PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
 
 add_subdirectory(kernels/cpu)
 if(HALFBYTE_WITH_CUDA)
-  target_sources(halfbyte PRIVATE core/gpu_cuda.cpp)
+  target_sources(halfbyte PRIVATE core/gpu_runtime.cpp core/gpu_cuda.cpp)
   target_link_libraries(halfbyte PRIVATE CUDA::cudart_static)
   target_compile_definitions(halfbyte PRIVATE HALFBYTE_WITH_GPU)
   add_subdirectory(kernels/gpu)

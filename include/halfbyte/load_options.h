@@ -7,7 +7,7 @@ namespace halfbyte {
 /// How to run, in the words of the command's flags. An empty string takes the model's default for the device.
 /// Every struct of this library may gain members at its end, so name those that you set: `{.device = "cpu"}`.
 struct LoadOptions {
-  std::string device{};      ///< "auto", "cpu", "cuda" or "cuda:N"
+  std::string device{};      ///< "auto", "cpu", "cuda[:N]" or "hip[:N]"
   std::string dtype{};       ///< "f32" or "bf16"
   std::string precision{};   ///< "w4a16", "w4a8" or "w4a4"
   std::string recipe{};      ///< which w4a8: "int8-block", "int8-hadamard" or "e4m3-token"

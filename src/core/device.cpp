@@ -30,24 +30,49 @@ std::shared_ptr<void> map_memory(int64_t bytes) {
   return {memory, [length](void* mapped) { munmap(mapped, length); }};
 }
 
+std::string_view gpu_kind() { return gpu::backend() == gpu::Backend::hip ? "hip" : "cuda"; }
+
+Device first_supported() {
+  for (int index = 0; index < gpu::count(); ++index) {
+    if (gpu::why_unsupported(gpu::properties(index)).empty()) return Device::gpu(index);
+  }
+  return Device::cpu();
+}
+
+/// The N of "kind:N"; 0 without one, and -1 if it is no number.
+int index_in(std::string_view text) {
+  const size_t colon = text.find(':');
+  if (colon == std::string_view::npos) return 0;
+  int index = -1;
+  const char* end = text.data() + text.size();
+  return std::from_chars(text.data() + colon + 1, end, index).ptr == end ? index : -1;
+}
+
+void require_built(std::string_view text, gpu::Backend wanted) {
+  if (gpu::backend() == wanted) return;
+  const char* remedy = wanted == gpu::Backend::hip
+                           ? "HIP kernels; for an AMD card, install it again with CMAKE_ARGS=-DHALFBYTE_HIP=ON"
+                           : "CUDA kernels; for an NVIDIA card, install it again with nvcc on PATH";
+  fail("cannot use ", text, ": this build of halfbyte has no ", remedy,
+       gpu::backend() == gpu::Backend::none ? "" : cat(". This one is for --device ", gpu_kind()));
+}
+
 }  // namespace
 
-std::string name_of(Device device) { return device.is_gpu() ? cat("cuda:", device.gpu_index) : "cpu"; }
+std::string name_of(Device device) { return device.is_gpu() ? cat(gpu_kind(), ":", device.gpu_index) : "cpu"; }
 
 Device parse_device(std::string_view text) {
   if (text == "cpu") return Device::cpu();
-  if (text == "auto") return gpu::count() > 0 && gpu::properties(0).supported() ? Device::gpu() : Device::cpu();
-  int index = text == "cuda" ? 0 : -1;
-  if (text.starts_with("cuda:")) {
-    const char* end = text.data() + text.size();
-    if (std::from_chars(text.data() + 5, end, index).ptr != end) index = -1;
-  }
-  require(index >= 0, "unknown device '", text, "': expected auto, cpu, cuda or cuda:N");
+  if (text == "auto") return first_supported();
+  const std::string_view kind = text.substr(0, text.find(':'));
+  const int index = index_in(text);
+  require((kind == "cuda" || kind == "hip") && index >= 0, "unknown device '", text,
+          "': expected auto, cpu, cuda, cuda:N, hip or hip:N");
+  require_built(text, kind == "hip" ? gpu::Backend::hip : gpu::Backend::cuda);
   if (gpu::count() == 0) fail("cannot use ", text, ": ", gpu::why_absent());
   require(index < gpu::count(), "cannot use ", text, ": this machine has ", gpu::count(), " GPU(s), counted from 0");
-  const gpu::Properties card = gpu::properties(index);
-  require(card.supported(), "cannot use ", text, ": ", card.name, " is sm_", card.capability,
-          ", and sm_80 is the oldest supported");
+  const std::string reason = gpu::why_unsupported(gpu::properties(index));
+  require(reason.empty(), "cannot use ", text, ": ", reason);
   return Device::gpu(index);
 }
 

@@ -16,10 +16,10 @@ struct Device {
   constexpr bool operator==(const Device&) const = default;
 };
 
-/// "cpu" or "cuda:N".
+/// "cpu", or "cuda:N" or "hip:N" by this build's backend.
 std::string name_of(Device device);
 
-/// Reads "auto", "cpu", "cuda" or "cuda:N". Throws, with the reason, if that GPU cannot be used.
+/// Reads "auto", "cpu", "cuda[:N]" or "hip[:N]". Throws, with the reason, if that GPU cannot be used.
 Device parse_device(std::string_view text);
 
 /// Uninitialised memory, aligned for any vector load, freed with its last owner.

@@ -4,7 +4,7 @@
 
 namespace halfbyte::gpu {
 
-/// Such as "13.0": the CUDA that this build holds, and the newest that the driver supports.
+/// Such as "13.0": the CUDA or HIP that this build holds, and the newest that the driver supports.
 struct Versions {
   std::string runtime;
   std::string driver;

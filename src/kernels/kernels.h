@@ -45,7 +45,7 @@ class Kernels {
   /// Gets only a mode that `offers` accepted.
   virtual void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
                          const Tensor& out) const = 0;
-  virtual bool offers(AttentionMode mode, DType /*dtype*/, int64_t /*head_dim*/) const {
+  virtual bool offers(Context& /*ctx*/, AttentionMode mode, DType /*dtype*/, int64_t /*head_dim*/) const {
     return mode == AttentionMode::exact;
   }
 };

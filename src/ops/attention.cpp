@@ -107,7 +107,7 @@ Tensor attention(Context& ctx, const Heads& heads, const HeadTransform& transfor
 }
 
 void check_attention_mode(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) {
-  if (kernels::select(ctx).offers(mode, dtype, head_dim)) return;
+  if (kernels::select(ctx).offers(ctx, mode, dtype, head_dim)) return;
   fail("--attention ", name_of(mode), " needs a Hopper GPU, --kernels best, bf16 and heads of 128; this run has ",
        name_of(ctx.device()), ", ", name_of(ctx.options().kernels), ", ", name_of(dtype), " and ", head_dim,
        ". Use --attention exact");

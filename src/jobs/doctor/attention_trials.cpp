@@ -94,7 +94,7 @@ void add_attention_trials(Plan& plan) {
   plan.add(against_unrounded("batched attention", plan.bound(1e-5, 0x1p-8),
                              [=](const Side& side) { return batched(side, rows - 12); }));
   for (const AttentionMode mode : {AttentionMode::int8, AttentionMode::int8_fp8}) {
-    if (kernels::select(plan.ctx).offers(mode, plan.ctx.dtype(), 128)) plan.add(quantized(mode));
+    if (kernels::select(plan.ctx).offers(plan.ctx, mode, plan.ctx.dtype(), 128)) plan.add(quantized(mode));
   }
 }
 

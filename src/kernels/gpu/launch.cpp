@@ -5,14 +5,14 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/cuda_check.h"
+#include "core/gpu_api.h"
 #include "kernels/borrowed_stream.h"
 
 namespace halfbyte::kernels {
 namespace {
 
 struct KernelFacts {
-  bool has_hopper_code = false;
+  int capability = 0;
   int shared_limit_bytes = 0;
   std::map<std::array<int, 3>, int> resident_clusters{};  ///< by threads, shared bytes and cluster size
 };
@@ -32,7 +32,7 @@ KernelFacts& facts_of(Context& ctx, const void* kernel) {
   cudaFuncAttributes attributes{};
   gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   // The card's age does not tell: a new card may be running PTX that was compiled for sm_80.
-  return known[kernel] = {attributes.ptxVersion >= 90, attributes.maxDynamicSharedSizeBytes};
+  return known[kernel] = {attributes.ptxVersion, attributes.maxDynamicSharedSizeBytes};
 }
 
 /// Calls `use` with CUDA's description of the launch.
@@ -48,7 +48,7 @@ void configure(Context& ctx, const void* kernel, const Grid& grid, const Use& us
                "reserving shared memory");
     facts.shared_limit_bytes = grid.shared_bytes;
   }
-  HB_ASSERT(grid.cluster_x == 1 || facts.has_hopper_code);
+  HB_ASSERT(grid.cluster_x == 1 || facts.capability >= 90);
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -61,13 +61,13 @@ void configure(Context& ctx, const void* kernel, const Grid& grid, const Use& us
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = gpu::native(ctx.stream());
   config.attrs = attributes.data();
-  config.numAttrs = !facts.has_hopper_code ? 0 : grid.cluster_x > 1 ? 2 : 1;
+  config.numAttrs = facts.capability < 90 ? 0 : grid.cluster_x > 1 ? 2 : 1;
   use(config);
 }
 
 }  // namespace
 
-bool has_hopper_code(Context& ctx, const void* kernel) { return facts_of(ctx, kernel).has_hopper_code; }
+int compiled_capability(Context& ctx, const void* kernel) { return facts_of(ctx, kernel).capability; }
 
 int resident_clusters(Context& ctx, const void* kernel, const Grid& grid) {
   int& count = facts_of(ctx, kernel).resident_clusters[{grid.threads, grid.shared_bytes, grid.cluster_x}];

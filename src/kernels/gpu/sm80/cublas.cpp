@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-#include "core/cuda_check.h"
+#include "core/gpu_api.h"
 
 namespace halfbyte::kernels::cublas {
 namespace {

@@ -1,7 +1,7 @@
 // Chooses the packed product's tile and how its blocks share the work.
 #include <optional>
 
-#include "core/cuda_check.h"
+#include "core/gpu_api.h"
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/packed_gemm.cuh"

@@ -90,7 +90,7 @@ void Sm90::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand
   Sm80::dense_product(ctx, x, w, epilogue, out);
 }
 
-bool Sm90::offers(AttentionMode mode, DType dtype, int64_t head_dim) const {
+bool Sm90::offers(Context& /*ctx*/, AttentionMode mode, DType dtype, int64_t head_dim) const {
   return mode == AttentionMode::exact || (dtype == DType::bf16 && head_dim == sm90::kHeadDim);
 }
 

@@ -14,7 +14,7 @@ class Sm90 : public Sm80 {
   bool fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const override;
   void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
                  const Tensor& out) const override;
-  bool offers(AttentionMode mode, DType dtype, int64_t head_dim) const override;
+  bool offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const override;
 
  protected:
   void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/cuda_check.h"
+#include "core/gpu_api.h"
 
 namespace halfbyte::kernels::sm90 {
 namespace {

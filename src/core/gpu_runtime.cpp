@@ -1,0 +1,102 @@
+// What CUDA and HIP have in common.
+#include "core/device.h"
+#include "core/gpu.h"
+#include "core/gpu_api.h"
+
+namespace halfbyte::gpu {
+
+int count() {
+  int devices = 0;
+  if (HB_GPU(GetDeviceCount)(&devices) == HB_GPU(Success)) return devices;
+  forget_error();
+  return 0;
+}
+
+void select(int index) { check(HB_GPU(SetDevice)(index), "selecting the GPU"); }
+
+std::shared_ptr<void> allocate(int index, int64_t bytes) {
+  select(index);
+  void* memory = nullptr;
+  const HB_GPU(Error_t) status = HB_GPU(Malloc)(&memory, static_cast<size_t>(bytes));
+  if (status == HB_GPU(ErrorMemoryAllocation)) {
+    forget_error();
+    fail("out of GPU memory on ", name_of(Device::gpu(index)), ": ", format_bytes(bytes), " more is needed and ",
+         format_bytes(free_bytes(index)), " is free. Close other programs, ask for a smaller job, or use --device cpu");
+  }
+  check(status, "allocating memory");
+  return {memory, HB_GPU(Free)};
+}
+
+std::shared_ptr<void> allocate_pinned(int64_t bytes) {
+  // Our own large buffers lie in huge pages, which are locked faster than the runtime's small ones.
+  constexpr int64_t kRegisteredFromBytes = int64_t{16} << 20;
+  if (bytes >= kRegisteredFromBytes) {
+    const std::shared_ptr<void> pages = halfbyte::allocate(Device::cpu(), bytes);
+    if (HB_GPU(HostRegister)(pages.get(), static_cast<size_t>(bytes), HB_GPU(HostRegisterPortable)) ==
+        HB_GPU(Success)) {
+      return {pages.get(), [pages](void* locked) {
+                static_cast<void>(HB_GPU(DeviceSynchronize)());  // a copy may still be under way
+                static_cast<void>(HB_GPU(HostUnregister)(locked));
+              }};
+    }
+    forget_error();
+  }
+  return allocate_locked(static_cast<size_t>(bytes));
+}
+
+int64_t free_bytes(int index) {
+  select(index);
+  size_t unused = 0;
+  size_t total = 0;
+  check(HB_GPU(MemGetInfo)(&unused, &total), "reading free memory");
+  return static_cast<int64_t>(unused);
+}
+
+void copy(const Copy& rows, const Stream& stream) {
+  if (rows.rows == 1 || (rows.source_stride_bytes == rows.row_bytes && rows.target_stride_bytes == rows.row_bytes)) {
+    check(HB_GPU(MemcpyAsync)(rows.target, rows.source, rows.rows * rows.row_bytes, HB_GPU(MemcpyDefault),
+                              native(stream)),
+          "a copy");
+  } else {
+    check(HB_GPU(Memcpy2DAsync)(rows.target, rows.target_stride_bytes, rows.source, rows.source_stride_bytes,
+                                rows.row_bytes, rows.rows, HB_GPU(MemcpyDefault), native(stream)),
+          "a copy");
+  }
+  if (!stream) synchronize(stream);
+}
+
+void fill_zero(void* target, int64_t bytes, const Stream& stream) {
+  check(HB_GPU(MemsetAsync)(target, 0, static_cast<size_t>(bytes), native(stream)), "clearing memory");
+}
+
+void fill_apart(void* target, uint8_t byte, int64_t bytes) {
+  HB_GPU(Stream_t) stream = nullptr;
+  check(HB_GPU(StreamCreateWithFlags)(&stream, HB_GPU(StreamNonBlocking)), "creating a stream");
+  const Stream owner(stream, HB_GPU(StreamDestroy));
+  check(HB_GPU(MemsetAsync)(target, byte, static_cast<size_t>(bytes), stream), "filling memory");
+  synchronize(owner);
+}
+
+Stream make_stream(int index) {
+  select(index);
+  HB_GPU(Stream_t) stream = nullptr;
+  // A blocking stream: a copy with no stream is then ordered against it.
+  check(HB_GPU(StreamCreate)(&stream), "creating a stream");
+  return {stream, HB_GPU(StreamDestroy)};
+}
+
+void synchronize(const Stream& stream) { check(HB_GPU(StreamSynchronize)(native(stream)), "running queued work"); }
+
+Event record(const Stream& stream) {
+  HB_GPU(Event_t) created = nullptr;
+  check(HB_GPU(EventCreateWithFlags)(&created, HB_GPU(EventDisableTiming)), "creating an event");
+  Event event(created, HB_GPU(EventDestroy));
+  check(HB_GPU(EventRecord)(created, native(stream)), "recording an event");
+  return event;
+}
+
+void wait(const Stream& stream, const Event& event) {
+  check(HB_GPU(StreamWaitEvent)(native(stream), static_cast<HB_GPU(Event_t)>(event.get())), "waiting for an event");
+}
+
+}  // namespace halfbyte::gpu
