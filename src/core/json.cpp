@@ -164,6 +164,21 @@ const Value& Json::get(const char* expected) const {
   fail(where_.empty() ? "a JSON value" : where_, " should be ", expected, ", not ", dump().substr(0, 60));
 }
 
+Json::Json() = default;
+Json::Json(bool value) : value_(value) {}
+Json::Json(double value) : value_(value) {}
+Json::Json(int64_t value) : value_(value) {}
+Json::Json(const char* value) : value_(std::string(value)) {}
+Json::Json(std::string_view value) : value_(std::string(value)) {}
+Json::Json(std::string value) : value_(std::move(value)) {}
+Json::Json(Array value) : value_(std::move(value)) {}
+Json::Json(Object value) : value_(std::move(value)) {}
+Json::Json(const Json& other) = default;
+Json::Json(Json&& other) noexcept = default;
+Json& Json::operator=(const Json& other) = default;
+Json& Json::operator=(Json&& other) noexcept = default;
+Json::~Json() = default;
+
 bool Json::boolean() const { return get<bool>("true or false"); }
 const std::string& Json::string() const { return get<std::string>("a string"); }
 const Json::Array& Json::array() const { return get<Array>("a list"); }

@@ -16,16 +16,23 @@ class Json {
   using Array = std::vector<Json>;
   using Object = std::vector<std::pair<std::string, Json>>;  ///< in the order written
 
-  Json() = default;
-  Json(bool value) : value_(value) {}
-  Json(double value) : value_(value) {}
+  // Not inline: expanding the variant's code wherever a report is written would take much of the time to compile.
+  Json();
+  Json(bool value);
+  Json(double value);
+  Json(int64_t value);
   template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-  Json(Integer value) : value_(static_cast<int64_t>(value)) {}
-  Json(const char* value) : value_(std::string(value)) {}
-  Json(std::string_view value) : value_(std::string(value)) {}
-  Json(std::string value) : value_(std::move(value)) {}
-  Json(Array value) : value_(std::move(value)) {}
-  Json(Object value) : value_(std::move(value)) {}
+  Json(Integer value) : Json(static_cast<int64_t>(value)) {}
+  Json(const char* value);
+  Json(std::string_view value);
+  Json(std::string value);
+  Json(Array value);
+  Json(Object value);
+  Json(const Json& other);
+  Json(Json&& other) noexcept;
+  Json& operator=(const Json& other);
+  Json& operator=(Json&& other) noexcept;
+  ~Json();
 
   /// `origin` names the text in errors. Takes a byte-order mark, and Python's `Infinity` and `NaN` (as null).
   /// Refuses a repeated key and nesting deeper than 64.

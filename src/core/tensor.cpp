@@ -29,6 +29,12 @@ int64_t element_count(const Shape& shape) {
   return count;
 }
 
+Tensor::Tensor(const Tensor& other) = default;
+Tensor::Tensor(Tensor&& other) noexcept = default;
+Tensor& Tensor::operator=(const Tensor& other) = default;
+Tensor& Tensor::operator=(Tensor&& other) noexcept = default;
+Tensor::~Tensor() = default;
+
 Tensor Tensor::empty(Shape shape, DType dtype, Device device) {
   const std::shared_ptr<void> memory = allocate(device, element_count(shape) * element_bytes(dtype));
   return wrap(memory.get(), std::move(shape), dtype, device, memory);

@@ -21,6 +21,12 @@ int64_t element_count(const Shape& shape);
 class Tensor {
  public:
   Tensor() = default;
+  // Not inline: expanding these wherever a tensor is passed on would take much of the time to compile.
+  Tensor(const Tensor& other);
+  Tensor(Tensor&& other) noexcept;
+  Tensor& operator=(const Tensor& other);
+  Tensor& operator=(Tensor&& other) noexcept;
+  ~Tensor();
 
   static Tensor empty(Shape shape, DType dtype, Device device = {});
   static Tensor zeros(Shape shape, DType dtype, Device device = {});
