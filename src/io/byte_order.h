@@ -25,7 +25,9 @@ Tensor swizzle(const Tensor& scales);
 /// Row `row` of swizzled scales, `blocks` bytes of it.
 void unswizzle_row(const uint8_t* swizzled, int64_t row, int64_t blocks, uint8_t* target);
 
-/// Exchanges the two codes of each byte, in place.
+/// Exchanges the two codes of each byte.
+HB_HD uint32_t swap_nibbles(uint32_t word) { return (word << 4 & 0xF0F0F0F0U) | (word >> 4 & 0x0F0F0F0FU); }
+/// The same in place.
 void swap_nibbles(uint8_t* codes, int64_t count);
 
 }  // namespace halfbyte::io

@@ -39,6 +39,9 @@ struct Defaults {
 
 /// The device defaults to `auto`, or to the CPU for the reference kernels. A recipe alone implies w4a8.
 /// Throws for an unknown name, a contradiction or a GPU that cannot be used.
+Options resolve_as_asked(const Choices& choices, const Defaults& defaults = {});
+
+/// The same, without what fails the card's self-check (`doctor/self_check.h`). Every job starts from this.
 Options resolve(const Choices& choices, const Defaults& defaults = {});
 
 /// How the work on `ctx` so far has run: `device`, `card` (on a GPU), `threads`, `dtype`, `precision`, the distinct

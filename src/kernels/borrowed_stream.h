@@ -8,6 +8,9 @@ namespace halfbyte::kernels {
 /// A context's handle for the other library's `cudaStream_t`, which it does not own. 0 is the default stream.
 gpu::Stream borrow_stream(uintptr_t handle);
 
+/// True while the other library records a graph on `stream`.
+bool is_recording(const gpu::Stream& stream);
+
 /// Spans one call on a borrowed stream.
 ///
 /// The call's first kernel does not start early, since kernels read their weights and gains before they wait, and the

@@ -22,8 +22,7 @@ struct Repacking {
   HB_HD uint32_t move(int64_t row, int64_t first_col) const {
     for (int64_t col = first_col; col < first_col + kTileCols; col += kCodesPerWord) {
       const uint32_t word = stored_codes[(row * layout.cols + col) / kCodesPerWord];
-      codes[layout.word_index(row, col)] =
-          high_nibble_first ? (word << 4 & 0xF0F0F0F0U) | (word >> 4 & 0x0F0F0F0FU) : word;
+      codes[layout.word_index(row, col)] = high_nibble_first ? io::swap_nibbles(word) : word;
     }
     const bool is_nvfp4 = layout.format == Format::nvfp4;
     const int64_t count = is_nvfp4 ? kTileCols / kNvfp4Block : kTileCols / kMxBlock;

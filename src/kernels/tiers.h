@@ -12,11 +12,13 @@
 
 namespace halfbyte::kernels {
 
-/// The folder whose kernels run. Each hands what it does not cover to the one before it on the same device.
-enum class Tier : uint8_t { reference, cpu, generic, sm80, sm90 };
+/// The folder whose kernels run. Each hands what it does not cover to a plainer one on the same device:
+///   reference <- cpu        generic <- sm80 <- sm90 or sm100        generic <- hip
+enum class Tier : uint8_t { reference, cpu, generic, sm80, sm90, sm100, hip };
 
 /// The tier that the context's device and options ask for.
 Tier tier_of(const Context& ctx);
+Tier tier_of(KernelSet kernels, const gpu::Properties& card);
 
 template <class Interface>
 const Interface& select(const Context& ctx) {
