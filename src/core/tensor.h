@@ -61,7 +61,7 @@ class Tensor {
   }
 
   Tensor slice_rows(int64_t begin, int64_t end) const;
-  /// A matrix of the columns `begin` to `end` of every row.
+  /// A matrix of the columns `begin` to `end` of every row. Both slices pass an absent tensor through.
   Tensor slice_cols(int64_t begin, int64_t end) const;
   Tensor reshape(Shape shape) const;
   /// The same bytes under another type and shape. They may be fewer than this tensor's.
