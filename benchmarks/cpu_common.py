@@ -4,24 +4,26 @@ import argparse
 import os
 import platform
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from checks import require
+from common import seconds
 
 # Both sides' workers spin for a while after their last job, and would slow the next contestant.
 SETTLE_SECONDS = 0.1
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0))
+def parser_for(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--folder", type=Path, help="keep the checkpoints here, and reuse them")
+    return parser
 
 
 def processor_name() -> str:
@@ -38,28 +40,9 @@ def run_in_folder(run: Callable[[Path, argparse.Namespace], None], args: argpars
         run(args.folder or Path(temporary), args)
 
 
-def synthesize(preset: str, path: Path, *flags: str) -> Path:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "halfbyte", "synth", preset, "-o", str(path), *flags]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return path
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-
-
 def check(what: str, error: float, bound: float) -> None:
     print(f"{what}: relative error {error:.4f} (at most {bound})")
-    if not error <= bound:
-        raise SystemExit(f"{what}: the results differ, so nothing was timed")
+    require(error, bound, what)
 
 
 def interleave(contestants: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[float]]:

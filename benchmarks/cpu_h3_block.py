@@ -10,16 +10,9 @@ from pathlib import Path
 
 import diffusers
 import torch
-from cpu_common import (
-    available_cores,
-    check,
-    interleave,
-    processor_name,
-    relative_error,
-    run_in_folder,
-    seconds,
-    synthesize,
-)
+from checks import relative_error
+from common import seconds, synthesize
+from cpu_common import check, interleave, parser_for, processor_name, run_in_folder
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3RotaryPosEmbed, MiniMaxH3TransformerBlock
 from torch.utils.dlpack import from_dlpack
 
@@ -39,11 +32,8 @@ Block = Callable[[torch.Tensor], torch.Tensor]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=available_cores())
+    parser = parser_for(__doc__, rounds=3)
     parser.add_argument("--rows", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--folder", type=Path, help="keep the checkpoint here, and reuse it")
     return parser.parse_args()
 
 

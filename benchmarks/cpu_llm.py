@@ -11,16 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from cpu_common import (
-    MemoryReader,
-    available_cores,
-    check,
-    interleave,
-    processor_name,
-    relative_error,
-    run_in_folder,
-    synthesize,
-)
+from checks import relative_error
+from common import synthesize
+from cpu_common import MemoryReader, check, interleave, parser_for, processor_name, run_in_folder
 from llama_cpp_peer import LlamaCpp, Settings, build_description, write_gguf
 
 import halfbyte
@@ -37,12 +30,9 @@ LOGIT_BOUND = 0.05
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=available_cores())
+    parser = parser_for(__doc__, rounds=5)
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", type=Path, help="keep the checkpoints here, and reuse them")
     return parser.parse_args()
 
 

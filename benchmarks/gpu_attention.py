@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Callable
 
 import torch
-from gpu_common import normal, print_card, relative_error, require, sustained_ms
+from checks import relative_error, require
+from gpu_common import normal, print_card, sustained_ms
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from halfbyte import _core

@@ -54,17 +54,7 @@ def normal(*shape: int, mean: float = 0) -> torch.Tensor:
     return (torch.randn(shape, device="cuda") + mean).bfloat16()
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    expected = expected.double()
-    return float((actual.to(expected) - expected).norm() / expected.norm())
-
-
-def require(error: float, bound: float, what: str) -> None:
-    if not error <= bound:
-        raise SystemExit(f"{what} is wrong: relative error {error:.2e}, over {bound:.0e}")
-
-
-def _seconds_per_call(work: Callable[[], object], calls: int) -> float:
+def seconds_per_call(work: Callable[[], object], calls: int = 1) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
@@ -76,9 +66,9 @@ def _seconds_per_call(work: Callable[[], object], calls: int) -> float:
 def sustained_ms(work: Callable[[], object], seconds: float) -> float:
     """The mean over the second half of `seconds` of calls, by when the card has settled at its power limit."""
     work()
-    calls = max(2, round(seconds / 2 / _seconds_per_call(work, 1)))
-    _seconds_per_call(work, calls)
-    return 1e3 * _seconds_per_call(work, calls)
+    calls = max(2, round(seconds / 2 / seconds_per_call(work, 1)))
+    seconds_per_call(work, calls)
+    return 1e3 * seconds_per_call(work, calls)
 
 
 def replay_us(replay: Callable[[], object]) -> float:
@@ -87,8 +77,8 @@ def replay_us(replay: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     # The clocks take a moment to recover from heavy work, which would slow whoever is timed next.
     time.sleep(0.05)
-    calls = min(10, math.ceil(5e-3 / _seconds_per_call(replay, 1)))
-    return 1e6 * statistics.median(_seconds_per_call(replay, calls) for _ in range(9))
+    calls = min(10, math.ceil(5e-3 / seconds_per_call(replay, 1)))
+    return 1e6 * statistics.median(seconds_per_call(replay, calls) for _ in range(9))
 
 
 def print_card() -> None:

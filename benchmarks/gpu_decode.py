@@ -11,7 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import torch
-from gpu_common import Fp4Weight, normal, print_card, relative_error, replay_us, require
+from checks import relative_error, require
+from gpu_common import Fp4Weight, normal, print_card, replay_us
 
 from halfbyte import _core
 

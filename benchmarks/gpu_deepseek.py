@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from checks import relative_error, require
 from deepseek_layer import PRO, RATIOS, Peer, write_layer
-from gpu_common import normal, print_card, relative_error, replay_us, require, sustained_ms
+from gpu_common import normal, print_card, replay_us, sustained_ms
 from torch.profiler import ProfilerActivity, profile
 
 from halfbyte import _core

@@ -15,7 +15,8 @@ from functools import partial
 
 import h3_torch
 import torch
-from gpu_common import Fp4Weight, normal, print_card, relative_error, require, sustained_ms
+from checks import relative_error, require
+from gpu_common import Fp4Weight, normal, print_card, sustained_ms
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import h3_torch
 import torch
-from gpu_common import normal, print_card, relative_error, require, sustained_ms
+from checks import relative_error, require
+from gpu_common import normal, print_card, sustained_ms
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention

@@ -4,28 +4,19 @@ The same model in plain MXFP4 with e4m3-token is the peer. `--profile` adds each
 """
 
 import argparse
-import json
 import re
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from common import run_command, synthesize
 
 import halfbyte
 
 PROMPT_TOKENS = 2048
 NEW_TOKENS = 64
 PROFILED_STEPS = 8
-
-
-def run_command(*words: object) -> dict:
-    outcome = subprocess.run([sys.executable, "-m", "halfbyte", *map(str, words), "--json"], capture_output=True)
-    if outcome.returncode != 0:
-        raise SystemExit(f"halfbyte {words[0]} failed:\n{outcome.stdout.decode()}{outcome.stderr.decode()}")
-    return json.loads(outcome.stdout)
 
 
 def prompt(length: int) -> list[int]:
@@ -67,9 +58,7 @@ def profile(model: halfbyte.LanguageModel) -> None:
 
 def measure(folder: Path, format: str, args: argparse.Namespace) -> float:
     """Prints the rates, and returns the seconds of a decode step."""
-    path = folder / format
-    if not path.exists():
-        run_command("synth", "qwen-27b", "--to", format, "-o", path)
+    path = synthesize("qwen-27b", folder / format, "--to", format)
     if not args.no_check:
         run_command("check", path, "--layers", "2-3", "--rows", 70, "--device", "cuda", "--recipe", "e4m3-token")
     model = halfbyte.load(path, device="cuda", recipe="e4m3-token")
@@ -92,7 +81,6 @@ def main() -> None:
     parser.add_argument("--profile", nargs="*", default=[], metavar="FORMAT", help="needs torch")
     parser.add_argument("--no-check", action="store_true", help="skip comparing two layers with the reference")
     args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
     steps = {format: measure(args.folder, format, args) for format in args.formats}
     if {"paro-mxfp4", "mxfp4"} <= steps.keys():
         print(f"rotations: {1 - steps['mxfp4'] / steps['paro-mxfp4']:.1%} of a decode step")

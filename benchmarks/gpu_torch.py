@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from gpu_common import Fp4Weight, normal, print_card, relative_error, replay_us, require, sustained_ms
+from checks import relative_error, require
+from gpu_common import Fp4Weight, normal, print_card, replay_us, sustained_ms
 from safetensors.torch import save_file
 
 import halfbyte.torch

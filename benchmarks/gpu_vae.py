@@ -8,26 +8,18 @@ decoders go from latents to 8-bit frames on the host. PSNR is that of float fram
 
 import argparse
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from gpu_common import print_card, relative_error, require
+from checks import relative_error, require
+from gpu_common import print_card, seconds_per_call
 from safetensors.torch import load_file
 from vae_torch import TorchDecoder
 
 from halfbyte import _core
 
 CHECKED_SIZE = (24, 7, 16, 28)  # one chunk of two tiles
-
-
-def seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def psnr(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -42,16 +34,16 @@ def to_bytes(runs: Iterator[torch.Tensor]) -> None:
 def time_first_calls(ours: _core.Vaes, video: str, audio: str, latents: torch.Tensor, frames: int) -> None:
     """Each with the loading of its weights, from the page cache."""
     free = torch.cuda.mem_get_info()[0]
-    first = seconds(lambda: (ours.open_decoder(video), ours.decode_video(latents, lambda *_: None)))
+    first = seconds_per_call(lambda: (ours.open_decoder(video), ours.decode_video(latents, lambda *_: None)))
     print(f"video, load and decode: {first:.2f} s, {(free - torch.cuda.mem_get_info()[0]) / 1e9:.1f} GB on the card")
     sound = torch.randn(2, 32, round(frames * 40 / 24))
-    print(f"audio, load and decode: {seconds(lambda: ours.decode_audio(audio, sound)):.2f} s")
+    print(f"audio, load and decode: {seconds_per_call(lambda: ours.decode_audio(audio, sound)):.2f} s")
     waveform = 0.1 * torch.randn(2, 800 * sound.shape[2])
-    print(f"audio, load and encode: {seconds(lambda: ours.encode_audio(audio, waveform)):.2f} s")
+    print(f"audio, load and encode: {seconds_per_call(lambda: ours.encode_audio(audio, waveform)):.2f} s")
     image = torch.randint(256, (1, 16 * latents.shape[2], 16 * latents.shape[3], 3), dtype=torch.uint8)
     moments = {}
     for dtype in ("f32", "bf16"):
-        taken = seconds(lambda dtype=dtype: moments.update({dtype: ours.encode_video(video, image, dtype)}))
+        taken = seconds_per_call(lambda dtype=dtype: moments.update({dtype: ours.encode_video(video, image, dtype)}))
         print(f"keyframe, load and encode in {dtype}: {taken:.2f} s")
     print(f"bf16 moments are {relative_error(*(torch.from_numpy(moments[key]) for key in ('bf16', 'f32'))):.2%} off")
 
@@ -91,11 +83,11 @@ def main() -> None:
     tensors = load_file(video, device="cuda")
     peer = TorchDecoder(tensors, torch.float16)
     check(ours, peer, TorchDecoder(tensors, torch.float32))
-    own = seconds(lambda: ours.decode_video(latents, lambda *_: None))
+    own = seconds_per_call(lambda: ours.decode_video(latents, lambda *_: None))
     print(f"video, decode: {own:.2f} s with {', '.join(ours.describe_run()['used'])}")
     for batch in args.peer_batches:
         to_bytes(peer.decode(latents[:, :7, :16].cuda() if batch == 1 else latents[:, :7].cuda(), batch))
-        theirs = seconds(lambda batch=batch: to_bytes(peer.decode(latents.cuda(), batch)))
+        theirs = seconds_per_call(lambda batch=batch: to_bytes(peer.decode(latents.cuda(), batch)))
         print(f"PyTorch fp16, {batch} tiles at a time: {theirs:.2f} s; halfbyte is {theirs / own:.2f}x as fast")
 
 

@@ -34,8 +34,8 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--max-memory", default="8G", help="for the part `stream`")
     parser.add_argument("--device", default="cuda")
-    for name in ("precision", "attention", "kernels"):
-        parser.add_argument(f"--{name}")
+    for flag in ("--precision", "--attention", "--kernels"):
+        parser.add_argument(flag, help="as for `halfbyte sample`")
     args = parser.parse_args(words)
     if "lora" in args.parts and not args.lora:
         parser.error("the part `lora` needs --lora")
@@ -127,6 +127,7 @@ def check_block(args: argparse.Namespace) -> bool:
     """Block 0 in w4a16 against PyTorch in bf16: all rows of the clip, and the last ones of a long clip."""
     import h3_torch
     import torch
+    from checks import relative_error
 
     model = halfbyte.load(args.model, device=args.device, dtype="bf16", precision="w4a16", kernels=args.kernels)
     torch.manual_seed(0)
@@ -138,8 +139,8 @@ def check_block(args: argparse.Namespace) -> bool:
         x = torch.randn(rows, model.info["hidden"], device=args.device, dtype=torch.bfloat16)
         ours = torch.from_dlpack(model.block(0, **sequence)(x))[-count:]
         theirs = h3_torch.Block(model, 0, **sequence, device=args.device).last_rows(x, count)
-        errors.append(h3_torch.relative_error(ours, theirs))
-        change = h3_torch.relative_error(theirs, x[-count:])
+        errors.append(relative_error(ours, theirs))
+        change = relative_error(theirs, x[-count:])
         say(
             f"block, {rows:,} rows",
             f"error {errors[-1]:.2e} in the last {count:,}; the block changes them by {change:.0%}",

@@ -9,13 +9,13 @@ encoders are left out; `--encoders` in place of the model times those alone. Car
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from common import HALFBYTE
 
 PROMPT = "integrated_multimodal_description: [Shot 1] A lighthouse keeper climbs the stairs in a storm. " * 5
 
@@ -56,7 +56,7 @@ def measure(model: str, flags: list[str], folder: str) -> None:
     on_card = card_meter()
     card = host = 0
     start = time.monotonic()
-    with subprocess.Popen([sys.executable, "-m", "halfbyte", *words, *flags], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([*HALFBYTE, *words, *flags], stdout=subprocess.PIPE) as process:
         while process.poll() is None:
             card, host = max(card, on_card()), max(host, host_bytes(process.pid))
             time.sleep(0.01)

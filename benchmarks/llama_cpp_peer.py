@@ -11,7 +11,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
-from cpu_common import seconds
+from common import seconds
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 

@@ -6,22 +6,20 @@ The reference is the unquantised model in f32. The text is the language referenc
 
 import argparse
 import hashlib
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from common import run_command
+
 import halfbyte
 
 TOPICS = ["objects", "execmodel", "exceptions", "calls", "comparisons", "try", "function", "class"]
-PRECISIONS = [
-    {"precision": "w4a16"},
-    {"precision": "w4a8", "recipe": "int8-block"},
-    {"precision": "w4a8", "recipe": "int8-hadamard"},
-    {"precision": "w4a8", "recipe": "e4m3-token"},
-    {"precision": "w4a4"},
-]
+PRECISIONS = {
+    "wide": {"precision": "w4a16"},
+    **{recipe: {"precision": "w4a8", "recipe": recipe} for recipe in ("int8-block", "int8-hadamard", "e4m3-token")},
+    "fp4": {"precision": "w4a4"},
+}
 
 
 def python_reference() -> str:
@@ -30,13 +28,23 @@ def python_reference() -> str:
     return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_for(description: str | None, tokens: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="an unquantised model")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tokens", type=int, default=tokens, help="to score")
+    return parser
+
+
+def figures(report: dict) -> str:
+    return f"{report['perplexity']:.2f} | {report['kl']:.4f} | {report['top_token_agreement']:.1%}"
+
+
+def main() -> None:
+    parser = parser_for(__doc__, tokens=4096)
+    parser.add_argument("--recipes", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="wide is w4a16; fp4, w4a4")
     parser.add_argument("--dtype", help="of the runs that are judged; default: the device's")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to use instead")
-    parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--context", type=int, default=1024)
     args = parser.parse_args()
 
@@ -49,17 +57,15 @@ def main() -> None:
         model = halfbyte.load(path, device=args.device, dtype=args.dtype, **choices)
         report = model.perplexity(text, reference=reference, context=args.context, max_tokens=args.tokens)
         how = ", ".join([report["run"]["dtype"], *choices.values()])
-        figures = f"{report['perplexity']:.2f} | {report['kl']:.4f} | {report['top_token_agreement']:.1%}"
-        print(f"| {weights} | {how} | {figures} |", flush=True)
+        print(f"| {weights} | {how} | {figures(report)} |", flush=True)
 
     print_row("unquantised", args.model, {"precision": "w4a16"})
     with tempfile.TemporaryDirectory() as scratch:
         for weights in ("nvfp4", "mxfp4"):
             path = f"{scratch}/{weights}"
-            convert = [sys.executable, "-m", "halfbyte", "convert", args.model, "--to", weights, "-o", path]
-            subprocess.run(convert, check=True, stdout=subprocess.DEVNULL)
-            for choices in PRECISIONS:
-                print_row(weights.upper(), path, choices)
+            run_command("convert", args.model, "--to", weights, "-o", path)
+            for recipe in args.recipes:
+                print_row(weights.upper(), path, PRECISIONS[recipe])
 
 
 if __name__ == "__main__":
