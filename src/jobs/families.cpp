@@ -10,7 +10,7 @@
 namespace halfbyte::jobs {
 namespace {
 
-// docs/language-models.md has the measurements behind these.
+// docs/precision.md has the measurements behind these.
 constexpr Defaults kLanguageDefaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8_block},
                                      .gpu = {DType::bf16, Precision::w4a16, Recipe::e4m3_token}};
 constexpr Defaults kH3Defaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8_block},
