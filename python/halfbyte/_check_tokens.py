@@ -19,7 +19,13 @@ def _ids(text: str) -> list[int]:
 
 def add_flags(group: argparse._ArgumentGroup) -> None:
     source = group.add_mutually_exclusive_group()
-    source.add_argument("--token-ids", type=_ids, nargs="+", metavar="A,B", help="default: --rows random tokens")
+    source.add_argument(
+        "--token-ids",
+        type=_ids,
+        nargs="+",
+        metavar="A,B",
+        help="the tokens to run; default: as many random ones as --rows",
+    )
     source.add_argument("--prompt", metavar="TEXT", help="tokenised as it is, with no chat template")
 
 

@@ -17,7 +17,11 @@ BAD_INPUT = 2
 
 def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
     """The parser for every command, or, to import no more than a run needs, for `wanted` alone if that is one."""
-    parser = argparse.ArgumentParser(prog="halfbyte", description="Runs, converts and verifies FP4 models.")
+    parser = argparse.ArgumentParser(
+        prog="halfbyte",
+        description="Runs, fine-tunes and verifies models whose weights are 4-bit floats.",
+        epilog="`halfbyte COMMAND --help` lists a command's flags.",
+    )
     parser.add_argument("--version", action="version", version=f"halfbyte {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     names = [module.name for module in pkgutil.iter_modules(_commands.__path__)]

@@ -39,10 +39,20 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
 def add_h3(parser: argparse.ArgumentParser, *, streams: bool = True) -> None:
     """The flags of every command that runs the H3 denoiser."""
     group = parser.add_argument_group("MiniMax-H3")
-    group.add_argument("--qkv-order", choices=["banded", "interleaved"], help="default: from the file's evidence")
+    group.add_argument(
+        "--qkv-order",
+        choices=["banded", "interleaved"],
+        help="the order of qkv_proj's rows; default: from the file's evidence",
+    )
     if streams:
-        group.add_argument("--max-memory", metavar="SIZE", help="such as 8G: weights that do not fit are streamed")
-    group.add_argument("--attention", metavar="{exact,int8,int8-fp8}", help="in the blocks; default: exact")
+        group.add_argument(
+            "--max-memory",
+            metavar="SIZE",
+            help="the most memory to use, such as 8G; weights that do not fit are streamed",
+        )
+    group.add_argument(
+        "--attention", metavar="{exact,int8,int8-fp8}", help="the 8-bit modes are faster and less exact; default: exact"
+    )
 
 
 def add_deepseek(parser: argparse.ArgumentParser, *, streams: bool = True) -> argparse._ArgumentGroup:
@@ -50,24 +60,42 @@ def add_deepseek(parser: argparse.ArgumentParser, *, streams: bool = True) -> ar
     group = parser.add_argument_group("DeepSeek-V4")
     if streams:
         group.add_argument(
-            "--max-memory", metavar="SIZE", help="of the weights, such as 60G: other experts are streamed"
+            "--max-memory",
+            metavar="SIZE",
+            help="the most memory for weights, such as 60G; experts that do not fit are streamed",
         )
     group.add_argument("--fp8-cache", action="store_true", help="keep cache rows in FP8, at about half the memory")
     return group
 
 
 def add_threads(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--threads", type=integer(0, 1024), default=0, metavar="N", help="default: every core")
+    parser.add_argument(
+        "--threads", type=integer(0, 1024), default=0, metavar="N", help="CPU threads; default: every core"
+    )
 
 
 def add_compute(parser: argparse.ArgumentParser) -> None:
     """The flags of every command that runs a model."""
     group = parser.add_argument_group("how to run (defaults depend on the model and the device; each run prints them)")
-    group.add_argument("--device", metavar="{auto,cpu,cuda[:N]}")
-    group.add_argument("--dtype", choices=["f32", "bf16"], help="of the activations")
-    group.add_argument("--precision", choices=["w4a16", "w4a8", "w4a4"], help="how FP4 layers round their input")
-    group.add_argument("--recipe", choices=["int8-block", "int8-hadamard", "e4m3-token"], help="which w4a8; implies it")
-    group.add_argument("--kernels", choices=["best", "portable", "generic", "reference"])
+    group.add_argument(
+        "--device", metavar="{auto,cpu,cuda[:N]}", help="auto takes the first usable GPU, or else the CPU"
+    )
+    group.add_argument("--dtype", choices=["f32", "bf16"], help="the type of activations and caches")
+    group.add_argument(
+        "--precision",
+        choices=["w4a16", "w4a8", "w4a4"],
+        help="FP4 layers leave their input as it is, or round it to 8 or 4 bits",
+    )
+    group.add_argument(
+        "--recipe",
+        choices=["int8-block", "int8-hadamard", "e4m3-token"],
+        help="how w4a8 rounds; implies --precision w4a8",
+    )
+    group.add_argument(
+        "--kernels",
+        choices=["best", "portable", "generic", "reference"],
+        help="from those tuned for this machine down to plain loops on the CPU; default: best",
+    )
     add_threads(group)
 
 

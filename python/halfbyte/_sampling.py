@@ -69,11 +69,31 @@ def add_clip(parser: argparse.ArgumentParser, otherwise: Mapping[str, str] | Non
 def add_loras(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("LoRAs (a setting applies to the --lora before it, or to all if it comes first)")
     parser.set_defaults(loras=[_Lora()])
-    group.add_argument("--lora", action=_AddLora, type=_flags.lora, metavar="FILE[:STRENGTH]", help="may be repeated")
-    group.add_argument("--lora-alpha", action=_SetLastLora, type=float, metavar="A", help="overrides the file's")
-    group.add_argument("--lora-qkv-order", action=_SetLastLora, choices=_ORDERS, help="of the rows of a fused B")
     group.add_argument(
-        "--time-grid", action=_SetLastLora, metavar="FILE", help="for full-width AdaLN on a pruned model"
+        "--lora",
+        action=_AddLora,
+        type=_flags.lora,
+        metavar="FILE[:STRENGTH]",
+        help="a LoRA file or a PEFT folder; may be repeated",
+    )
+    group.add_argument(
+        "--lora-alpha",
+        action=_SetLastLora,
+        type=float,
+        metavar="A",
+        help="the alpha that it was trained with; default: the file's",
+    )
+    group.add_argument(
+        "--lora-qkv-order",
+        action=_SetLastLora,
+        choices=_ORDERS,
+        help="the order of the rows in its factor B for qkv_proj",
+    )
+    group.add_argument(
+        "--time-grid",
+        action=_SetLastLora,
+        metavar="FILE",
+        help="the full model's silu_t_emb_grid, to use its AdaLN LoRA on a pruned model",
     )
 
 

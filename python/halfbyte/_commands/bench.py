@@ -14,7 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = _flags.integer(1)
     parser.add_argument("--prompt-tokens", type=count, default=512, metavar="P", help="default: %(default)s")
     parser.add_argument("--new-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
-    parser.add_argument("--repeats", type=count, default=3, metavar="R", help="the median counts; default: %(default)s")
+    parser.add_argument(
+        "--repeats",
+        type=count,
+        default=3,
+        metavar="R",
+        help="timed passes, whose median is reported; default: %(default)s",
+    )
     parser.add_argument(
         "--batch", type=count, default=1, metavar="B", help="sequences that decode together; default: 1"
     )

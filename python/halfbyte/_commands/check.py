@@ -1,7 +1,7 @@
-"""Hold the fast path against the float32 reference, stage by stage, on this checkpoint and this machine.
+"""Compare the fast kernels with float32, stage by stage, on this checkpoint and this machine.
 
 Only the layers asked for are read or fetched, so a folder may lack the other shards. Exits with 1 on a divergence.
-With --modules, it holds single merged layers against the float32 reference at each number of rows.
+With --modules, it tests single merged layers instead, at each number of rows.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rows",
         type=_row_counts,
         metavar="N[,N...]",
-        help="of random input; default: 160, or with --modules 1,5,8,40,64,200,600,2048",
+        help="rows of random input; default: 160, or with --modules 1,5,8,40,64,200,600,2048",
     )
     group = parser.add_argument_group("single layers")
     group.add_argument(
@@ -49,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--tp", type=_flags.integer(1, 1024), metavar="N", help="take a share among N tensor-parallel ranks"
     )
-    group.add_argument("--rank", type=_flags.integer(0, 1023), metavar="R", help="whose share; default: 0")
+    group.add_argument(
+        "--rank", type=_flags.integer(0, 1023), metavar="R", help="the rank whose share to take; default: 0"
+    )
     _html.add_flag(parser)
     _flags.add_h3(parser, streams=False)
     _check_tokens.add_flags(_flags.add_deepseek(parser, streams=False))

@@ -47,9 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--rotations", metavar="MODEL", help="borrow those of a ParoQuant checkpoint, INT4 ones too")
     source.add_argument("--calibration", type=Path, metavar="FILE", help="learn them on this UTF-8 text")
     group.add_argument(
-        "--max-tokens", type=_flags.integer(1), metavar="N", help=f"of that text; default: {_USUAL_CALIBRATION_TOKENS}"
+        "--max-tokens",
+        type=_flags.integer(1),
+        metavar="N",
+        help=f"use at most N tokens of that text; default: {_USUAL_CALIBRATION_TOKENS}",
     )
-    group.add_argument("--steps", type=_flags.integer(1), metavar="N", help="of learning, for each layer; default: 200")
+    group.add_argument(
+        "--steps", type=_flags.integer(1), metavar="N", help="learning steps for each layer; default: 200"
+    )
 
 
 def _device(text: str) -> str:

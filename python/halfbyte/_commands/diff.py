@@ -14,7 +14,7 @@ _NEED_MODEL = ["revision", "layout", "qkv_order", "reference_input", "isolate", 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("actual", metavar="A", help="the trace or captures to judge")
-    parser.add_argument("expected", metavar="B", nargs="?", help="the trace to hold it against")
+    parser.add_argument("expected", metavar="B", nargs="?", help="the trace to compare it with")
     parser.add_argument("--exact", action="store_true", help="flag the first unequal bit")
     _html.add_flag(parser)
     group = parser.add_argument_group("against a model")

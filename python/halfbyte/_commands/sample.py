@@ -38,10 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _sampling.add_loras(parser)
     group = parser.add_argument_group("fusions (all are on by default, and none changes a bit)")
     group.add_argument(
-        "--no-fusion", action="append", default=[], choices=_FUSIONS, metavar="NAME", help="turn one off"
+        "--no-fusion", action="append", default=[], choices=_FUSIONS, metavar="NAME", help="turn off one of those below"
     )
     group.add_argument("--compare-fusion", choices=_FUSIONS, help="sample with it off and on; exit 1 if they differ")
-    group.add_argument("--warmup-steps", type=_flags.integer(0), default=1, metavar="N", help="each way; default: 1")
+    group.add_argument(
+        "--warmup-steps",
+        type=_flags.integer(0),
+        default=1,
+        metavar="N",
+        help="untimed steps before each side of --compare-fusion; default: 1",
+    )
     about = "in the first step, check sampled rows of every 8-bit operation; exit 1 if one is out of bounds"
     parser.add_argument("--audit", action="store_true", help=about)
     parser.add_argument("--report", metavar="FILE", help="write the JSON report here, even if the run fails")
@@ -51,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_text(group: argparse._ArgumentGroup) -> None:
     text = group.add_mutually_exclusive_group()
-    text.add_argument("--text", metavar="FILE", help="safetensors with `text` [tokens, width] and perhaps `text_tags`")
+    text.add_argument(
+        "--text", metavar="FILE", help="safetensors with `text` [tokens, width] and optionally `text_tags`"
+    )
     about = f"random text; default: {_core.SampleRequest().text_tokens}"
     text.add_argument("--text-tokens", type=_flags.integer(1), metavar="L", help=about)
     about = "latents `video` and `audio` as a first or last frame, or as an image, audio or video reference"

@@ -11,9 +11,15 @@ from halfbyte import _console, _core, _flags, _signals
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("preset", metavar="PRESET", help=", ".join(_core.synth_presets()))
-    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="a new folder, or a file for h3")
-    parser.add_argument("--layers", type=_flags.integer(1), default=0, metavar="N", help="default: the real model's")
-    parser.add_argument("--experts", type=_flags.integer(1), default=0, metavar="N", help="default: the real model's")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="PATH",
+        help="a new folder; for H3's denoisers and LoRAs, a .safetensors file",
+    )
+    parser.add_argument("--layers", type=_flags.integer(1), default=0, metavar="N", help="keep only the first N layers")
+    parser.add_argument("--experts", type=_flags.integer(1), default=0, metavar="N", help="keep only N routed experts")
     parser.add_argument(
         "--to", choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"], default="nvfp4", help="default: nvfp4"
     )

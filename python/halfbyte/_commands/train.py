@@ -34,7 +34,7 @@ _SETTINGS = {
     "guidance_from": "the level of noise, before the shifts, below which the loss is plain",
     "audio_weight": "of the sound's loss",
     "shift_video": "how far the video's noise leans towards high levels",
-    "shift_audio": "and the sound's",
+    "shift_audio": "the same for the sound's noise",
     "seed": "of the initial values, the order and the noise",
     "width": "clips keep their proportions, and shrink to width x height pixels in all",
     "height": "a multiple of 32, as the width is",
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("--data", metavar="DIR", help="clips and stills, each with its caption in a .txt beside it")
     job.add_argument("--probe", action="store_true", help="two steps on one block; exit 1 if its gradients are wrong")
-    parser.add_argument("-o", "--output", required=True, metavar="DIR")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for the LoRA and the log")
     parser.add_argument("--block", type=_flags.integer(0), metavar="N", help="for --probe; default: MODEL's first")
     parser.add_argument("--resume", action="store_true", help="go on from the output's checkpoint, if it has one")
     parser.add_argument("--validation-data", metavar="DIR", help="held-out clips; default: some of the training clips")

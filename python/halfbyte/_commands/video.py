@@ -28,7 +28,7 @@ _ANY_SHAPE = media.Shape(width=32, height=32, sample_rate=32000)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", metavar="TEXT")
+    source.add_argument("--prompt", metavar="TEXT", help="what the clip shows, and how it sounds")
     source.add_argument("--prompts", metavar="FILE", help="text, .jsonl or .json; torchrun's ranks share them out")
     source.add_argument("--decode", metavar="FILE", help="latents from `video` or `sample`; needs only the VAEs")
     about = "an .mp4, or a .y4m, which gets a .wav beside it; for --prompts, a folder or such a name to number"
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, {"width": canvas, "height": canvas, "shift-video": shifts, "shift-audio": shifts}
     )
     group.add_argument("--first-frame", metavar="PICTURE", help="a PNG or JPEG that the clip starts from")
-    group.add_argument("--last-frame", metavar="PICTURE", help="and one that it ends on")
+    group.add_argument("--last-frame", metavar="PICTURE", help="a picture that the clip ends on")
     _sampling.add_loras(parser)
     parts.add_flags(parser)
     cache = parser.add_argument_group("prompt embeddings").add_mutually_exclusive_group()

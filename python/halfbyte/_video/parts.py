@@ -77,7 +77,11 @@ def find(
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
     for part in PARTS:
-        group.add_argument("--" + part.replace("_", "-"), metavar="PATH")
+        group.add_argument(
+            "--" + part.replace("_", "-"),
+            metavar="PATH",
+            help=f"the {part.replace('_', ' ').replace('vae', 'VAE')} to use",
+        )
 
 
 def find_for(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> Found:
