@@ -1,11 +1,15 @@
 cmake_minimum_required(VERSION 3.25)
 project(halfbyte VERSION 0.1.0 LANGUAGES CXX)
 
-set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc is found")
+set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON for every card, AUTO for this machine's, or OFF")
 option(HALFBYTE_TESTS "Build the C++ tests and examples" OFF)
 option(HALFBYTE_PYTHON "Build the Python extension (needs the nanobind package)" OFF)
 option(HALFBYTE_WERROR "Treat compiler warnings as errors" OFF)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "halfbyte needs g++ 11 or later, but ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}: "
+                      "set CXX to a newer one, and start again without the folder ${PROJECT_BINARY_DIR}")
+endif()
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
@@ -21,7 +25,9 @@ if(HALFBYTE_WERROR)
 endif()
 
 include(cmake/Cuda.cmake)
+include(cmake/Download.cmake)
 include(cmake/Json.cmake)
+include(cmake/Precompile.cmake)
 include(cmake/Sanitize.cmake)
 find_package(Threads REQUIRED)
 

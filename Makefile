@@ -1,10 +1,11 @@
-# `make demo` and `make test` set up .venv and build what they need. Both need a C++20 compiler and Python 3.11 or later.
+# `make demo` and `make test` set up .venv and build what they need. docs/building.md lists what must be there first.
 
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
-# The GPU kernels take minutes to compile, so by default only a machine with a GPU gets them. CUDA=ON insists.
-CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+# AUTO compiles the GPU kernels for this machine's cards, if it has any; ON for every card; OFF for none. $(BUILD) starts
+# with AUTO, and remembers another choice.
+CUDA =
 # With "dev reference", the tests also compare with transformers, diffusers and others: a download of several GB.
 EXTRAS ?= dev
 CMAKE_FLAGS ?=
@@ -47,10 +48,12 @@ style: $(VENV)/.has-dev package
 	ruff check .
 	mypy
 
-# Needs a configured $(BUILD), and nothing built.
+# Needs a configured $(BUILD), and nothing built. clang cannot read g++'s precompiled headers.
 tidy:
+	@mkdir -p $(BUILD)/tidy
+	@sed -E 's/ -Winvalid-pch .*cmake_pch\.hxx(\\")?//' $(BUILD)/compile_commands.json > $(BUILD)/tidy/compile_commands.json
 	@set -- $(filter %.cpp,$(CXX_FILES)); for file; do grep -q "/$$file\"" $(BUILD)/compile_commands.json && echo $$file; done \
-		| xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(CLANG_TIDY) -p $(BUILD) --quiet --extra-arg=-w
+		| xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(CLANG_TIDY) -p $(BUILD)/tidy --quiet --extra-arg=-w
 
 # Builds the extension in place, and makes it `import halfbyte` and the `halfbyte` command of .venv.
 package: configure
@@ -60,7 +63,7 @@ package: configure
 
 configure: $(VENV)/.has-base
 	CMAKE_GENERATOR=Ninja cmake -B $(BUILD) -DPython_EXECUTABLE="$(BIN)/python" -DHALFBYTE_PYTHON=ON \
-		-DHALFBYTE_CUDA=$(CUDA) -DHALFBYTE_TESTS=$(if $(filter test lint,$(MAKECMDGOALS)),ON,OFF) $(CMAKE_FLAGS)
+		$(if $(CUDA),-DHALFBYTE_CUDA=$(CUDA)) -DHALFBYTE_TESTS=$(if $(filter test lint,$(MAKECMDGOALS)),ON,OFF) $(CMAKE_FLAGS)
 
 # Installs the requirements that a Python expression picks from pyproject.toml, which it knows as `toml`.
 install_from_pyproject = "$(BIN)/python" -c 'import tomllib; toml = tomllib.load(open("pyproject.toml", "rb")); \

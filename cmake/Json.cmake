@@ -9,9 +9,8 @@ if(NOT HALFBYTE_JSON_INCLUDE)
   endif()
 endif()
 if(NOT HALFBYTE_JSON_INCLUDE)
-  include(FetchContent)
-  FetchContent_Declare(nlohmann_json GIT_REPOSITORY https://github.com/nlohmann/json.git GIT_TAG v3.12.0 GIT_SHALLOW ON
-                       SOURCE_SUBDIR include)
-  FetchContent_MakeAvailable(nlohmann_json)
+  halfbyte_download(nlohmann_json https://github.com/nlohmann/json/releases/download/v3.12.0/json.tar.xz
+                    42f6e95cad6ec532fd372391373363b62a14af6d771056dbfc86160e6dfff7aa nlohmann-json3-dev
+                    SOURCE_SUBDIR include)
   set(HALFBYTE_JSON_INCLUDE "${nlohmann_json_SOURCE_DIR}/include")
 endif()

@@ -1,4 +1,8 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module Development.SABIModule)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "halfbyte: the headers of ${Python_EXECUTABLE} are not installed. On Debian and Ubuntu: "
+                      "apt install python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}-dev")
+endif()
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
@@ -15,6 +19,7 @@ target_link_libraries(_core PRIVATE halfbyte)
 target_compile_definitions(_core PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
 # The bindings only pass arguments on; optimising them would only lengthen the build.
 target_compile_options(_core PRIVATE -O0)
+halfbyte_precompile(_core nanobind/nanobind.h nanobind/stl/string.h)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Keeps our CUDA runtime and our own symbols apart from those of other extensions, such as PyTorch's.
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
@@ -27,13 +32,11 @@ set(stub "${CMAKE_CURRENT_BINARY_DIR}/_core.pyi")
 install(TARGETS _core LIBRARY DESTINATION halfbyte COMPONENT python EXCLUDE_FROM_ALL)
 install(FILES "${stub}" DESTINATION halfbyte COMPONENT python EXCLUDE_FROM_ALL)
 
-if(NOT SKBUILD)
-  # A plain CMake build completes the package where it lies, and writes a launcher for it.
-  add_custom_target(python_in_place ALL
-                    COMMAND "${CMAKE_COMMAND}" -E copy_if_different $<TARGET_FILE:_core> "${stub}"
-                            "${CMAKE_CURRENT_SOURCE_DIR}/halfbyte")
-  add_dependencies(python_in_place _core_stub)
-  file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/bin/halfbyte"
-       CONTENT "#!/bin/sh\nPYTHONPATH='${CMAKE_CURRENT_SOURCE_DIR}' exec '${Python_EXECUTABLE}' -P -m halfbyte \"$@\"\n"
-       FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
-endif()
+# Completes the package where it lies, and writes a launcher for it. A wheel's build leaves this target out.
+add_custom_target(python_in_place ALL
+                  COMMAND "${CMAKE_COMMAND}" -E copy_if_different $<TARGET_FILE:_core> "${stub}"
+                          "${CMAKE_CURRENT_SOURCE_DIR}/halfbyte")
+add_dependencies(python_in_place _core_stub)
+file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/bin/halfbyte"
+     CONTENT "#!/bin/sh\nPYTHONPATH='${CMAKE_CURRENT_SOURCE_DIR}' exec '${Python_EXECUTABLE}' -P -m halfbyte \"$@\"\n"
+     FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)

@@ -12,10 +12,12 @@ target_include_directories(halfbyte PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_D
                            "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>" $<INSTALL_INTERFACE:include>)
 target_include_directories(halfbyte SYSTEM PRIVATE "${HALFBYTE_JSON_INCLUDE}")
 target_link_libraries(halfbyte PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
+halfbyte_precompile(halfbyte)
 
 add_subdirectory(kernels/cpu)
 if(HALFBYTE_WITH_CUDA)
   target_sources(halfbyte PRIVATE core/gpu_runtime.cpp core/gpu_cuda.cpp)
+  set_property(SOURCE core/gpu_cuda.cpp PROPERTY COMPILE_DEFINITIONS HALFBYTE_OLDEST_CARD=${HALFBYTE_OLDEST_CARD})
   target_link_libraries(halfbyte PRIVATE CUDA::cudart_static)
   target_compile_definitions(halfbyte PRIVATE HALFBYTE_WITH_GPU)
   add_subdirectory(kernels/gpu)

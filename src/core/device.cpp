@@ -52,7 +52,8 @@ void require_built(std::string_view text, gpu::Backend wanted) {
   if (gpu::backend() == wanted) return;
   const char* remedy = wanted == gpu::Backend::hip
                            ? "HIP kernels; for an AMD card, install it again with CMAKE_ARGS=-DHALFBYTE_HIP=ON"
-                           : "CUDA kernels; for an NVIDIA card, install it again with nvcc on PATH";
+                           : "CUDA kernels; for an NVIDIA card, install it again with nvcc on PATH and "
+                             "CMAKE_ARGS=-DHALFBYTE_CUDA=ON";
   fail("cannot use ", text, ": this build of halfbyte has no ", remedy,
        gpu::backend() == gpu::Backend::none ? "" : cat(". This one is for --device ", gpu_kind()));
 }

@@ -23,7 +23,11 @@ Properties properties(int index) {
 }
 
 std::string why_unsupported(const Properties& card) {
-  return card.capability >= 80 ? "" : cat(card.name, " is ", card.architecture, ", and sm_80 is the oldest supported");
+  if (card.capability >= HALFBYTE_OLDEST_CARD) return "";
+  const std::string found = cat(card.name, " is ", card.architecture);
+  if (card.capability < 80) return cat(found, ", and sm_80 is the oldest supported");
+  return cat(found, ", and this build of halfbyte is for sm_", HALFBYTE_OLDEST_CARD,
+             " or later; build it again on this machine, or for every card with HALFBYTE_CUDA=ON");
 }
 
 Versions versions() {

@@ -1,9 +1,9 @@
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
-  include(FetchContent)
   set(INSTALL_GTEST OFF)
-  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
-  FetchContent_MakeAvailable(googletest)
+  set(BUILD_GMOCK OFF)
+  halfbyte_download(googletest https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+                    7b42b4d6ed48810c5362c265a17faebe90dc2373c885e5216439d37927f02926 libgtest-dev)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
@@ -16,7 +16,10 @@ if(HALFBYTE_WITH_CUDA)
 endif()
 # The tests' time is in the library; optimising them would only lengthen the build.
 target_compile_options(halfbyte_tests PRIVATE -O0)
+halfbyte_precompile(halfbyte_tests gtest/gtest.h)
 add_test(NAME halfbyte_tests COMMAND halfbyte_tests --gtest_brief=1)
+add_test(NAME each_card_gets_code_that_it_runs
+         COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_cards.cmake")
 
 foreach(set avx2 avx512)
   if(TARGET halfbyte_${set})
