@@ -1,4 +1,4 @@
-"""H3's attention (56 heads of 128, no mask) in each mode, quantisers included, beside cuDNN."""
+"""H3's attention (56 heads of 128, no mask) in each mode, quantisers included, beside cuDNN and FlashAttention-2."""
 
 import argparse
 from collections.abc import Callable
@@ -11,22 +11,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from halfbyte import _core
 
 HEADS, HEAD_DIM = 56, 128
-ERROR_BOUNDS = {"cudnn": 0.005, "exact": 0.005, "int8": 0.03, "int8-fp8": 0.05}
+PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+ERROR_BOUNDS = {"cudnn": 0.005, "flash": 0.005, "exact": 0.005, "int8": 0.03, "int8-fp8": 0.05}
 
 
 def split_heads(x: torch.Tensor) -> torch.Tensor:
     return x.unflatten(1, (HEADS, HEAD_DIM)).transpose(0, 1)
 
 
-def attention(ops: _core.Ops, qkv: torch.Tensor, mode: str) -> Callable[[], torch.Tensor]:
+def attention(ops: _core.Ops | None, qkv: torch.Tensor, mode: str) -> Callable[[], torch.Tensor]:
     q, k, v = qkv.chunk(3, 1)
 
-    def cudnn() -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    def peer() -> torch.Tensor:
+        with sdpa_kernel(PEERS[mode]):
             heads = torch.nn.functional.scaled_dot_product_attention(*(split_heads(x)[None] for x in (q, k, v)))
         return heads[0].transpose(0, 1).flatten(1)
 
-    return cudnn if mode == "cudnn" else lambda: torch.from_dlpack(ops.attention(q, k, v, HEAD_DIM, mode))
+    return peer if mode in PEERS else lambda: torch.from_dlpack(ops.attention(q, k, v, HEAD_DIM, mode))
 
 
 def sampled_error(qkv: torch.Tensor, result: torch.Tensor) -> float:
@@ -41,24 +42,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[37810, 15499, 4096])
     parser.add_argument("--modes", nargs="+", default=["exact", "int8", "int8-fp8"])
-    parser.add_argument("--kernels", default="best")
+    parser.add_argument("--kernels", nargs="+", default=["best", "portable"])
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
     args = parser.parse_args()
     print_card()
-    ops = _core.Ops("cuda", args.kernels)
-    print(f"{'rows':>6} {'mode':9}{'ms':>8}{'ratio':>7}{'TFLOP/s':>9}  error at logit deviation 1 / 4")
+    ops = {kernels: _core.Ops("cuda", kernels) for kernels in args.kernels}
+    contenders = [("torch", peer) for peer in PEERS] + [(kernels, mode) for kernels in ops for mode in args.modes]
+    print(
+        f"{'rows':>6} {'kernels':9}{'mode':9}{'ms':>8}{'cudnn':>7}{'flash':>7}{'TFLOP/s':>9}  error at logit deviation 1 / 4"
+    )
     for rows in args.rows:
         mild = normal(rows, 3 * HEADS * HEAD_DIM)
         sharp = mild.clone()
         sharp[:, : HEADS * HEAD_DIM] *= 4
         times = {}
-        for mode in ["cudnn", *args.modes]:
-            errors = [sampled_error(qkv, attention(ops, qkv, mode)()) for qkv in (mild, sharp)]
+        for kernels, mode in contenders:
+            runs = [attention(ops.get(kernels), qkv, mode) for qkv in (mild, sharp)]
+            errors = [sampled_error(qkv, run()) for qkv, run in zip((mild, sharp), runs, strict=True)]
             for error in errors:
-                require(error, ERROR_BOUNDS[mode], f"{mode} attention")
-            ms = times[mode] = sustained_ms(attention(ops, mild, mode), args.seconds)
-            speed = f"{ms:8.2f}{times['cudnn'] / ms:7.2f}{4 * rows**2 * HEADS * HEAD_DIM / ms / 1e9:9.0f}"
-            print(f"{rows:6} {mode:9}{speed}  {100 * errors[0]:.2f}% / {100 * errors[1]:.2f}%", flush=True)
+                require(error, ERROR_BOUNDS[mode], f"{kernels} {mode} attention")
+            ms = times[mode] = sustained_ms(runs[0], args.seconds)
+            ratios = "".join(f"{times[peer] / ms:7.2f}" if peer in times else " " * 7 for peer in PEERS)
+            speed = f"{ms:8.2f}{ratios}{4 * rows**2 * HEADS * HEAD_DIM / ms / 1e9:9.0f}"
+            print(f"{rows:6} {kernels:9}{mode:9}{speed}  {100 * errors[0]:.2f}% / {100 * errors[1]:.2f}%", flush=True)
 
 
 if __name__ == "__main__":

@@ -108,9 +108,12 @@ Tensor attention(Context& ctx, const Heads& heads, const HeadTransform& transfor
 
 void check_attention_mode(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) {
   if (kernels::select(ctx).offers(ctx, mode, dtype, head_dim)) return;
-  fail("--attention ", name_of(mode), " needs a Hopper GPU, --kernels best, bf16 and heads of 128; this run has ",
-       name_of(ctx.device()), ", ", name_of(ctx.options().kernels), ", ", name_of(dtype), " and ", head_dim,
-       ". Use --attention exact");
+  fail("--attention ", name_of(mode), " needs an NVIDIA GPU and a build for ",
+       mode == AttentionMode::int8 ? "sm_80" : "sm_89",
+       " or later, --kernels best or portable, bf16 and heads of 128; this run has ",
+       ctx.device().is_gpu() ? ctx.card().name : name_of(ctx.device()), ", ", name_of(ctx.options().kernels), ", ",
+       name_of(dtype), " and ", head_dim, ". Use --attention exact",
+       kernels::select(ctx).offers(ctx, AttentionMode::int8, dtype, head_dim) ? " or int8" : "");
 }
 
 }  // namespace halfbyte::ops

@@ -73,10 +73,10 @@ def test_by_default_the_guard_moves_that_layer_alone_to_e4m3(sample, planted):
 @pytest.mark.parametrize(("mode", "least", "most"), [("int8", 1e-3, 0.025), ("sage2", 3e-3, 0.05)])
 def test_eight_bit_attention_is_audited(sample, command, model, tmp_path, mode, least, most):
     if (
-        "needs a Hopper"
+        "needs an NVIDIA GPU"
         in command("sample", model, "-o", tmp_path / "x.safetensors", *CLIP, "--attention", mode).stderr
     ):
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("this card lacks the mode")
     stages = sample(model, "--audit", "--attention", mode)[1]["audit"]["stages"]
     errors = [stage["errors"]["video"] for stage in stages if stage["name"].endswith(".mixed")]
     assert len(errors) == 3

@@ -49,8 +49,8 @@ def test_eight_bit_attention_raises_no_alarm(command: Any, models: Any, device: 
     kernels = "reference" if device == "cpu" else "best"
     flags = ["--device", device, "--dtype", "bf16", "--kernels", kernels, "--attention", attention, "--json"]
     outcome = command("check", models["h3"], "--layers", "1", *flags)
-    if outcome.refused("Hopper"):
-        pytest.skip("needs a Hopper GPU")
+    if outcome.refused("needs an NVIDIA GPU"):
+        pytest.skip("this device lacks the mode")
     mixed = next(stage for stage in outcome.json()["stages"] if stage["name"] == "blocks.1.mixed")
     assert 0.004 < mixed["own"]["relative"] < 1.5 * mixed["own"]["noise_floor"]
 

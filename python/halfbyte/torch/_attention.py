@@ -29,7 +29,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, mode: str = "exact") -> Tensor
     """softmax(q k^T / sqrt(head_dim)) v with no mask, in q's shape. It has no gradient.
 
     Each is [rows, heads, head_dim], with or without a batch axis in front; k and v may have fewer heads.
-    `mode` is "exact", or on Hopper "int8" or "int8-fp8".
+    `mode` is "exact", or on an NVIDIA GPU "int8", and from sm_89 on "int8-fp8".
     """
     q, k, v = _bridge.autocast(q), _bridge.autocast(k), _bridge.autocast(v)
     if q.ndim != 4:

@@ -1,4 +1,8 @@
+#include <algorithm>
+#include <cmath>
+
 #include "core/error.h"
+#include "kernels/kernels.h"
 #include "kernels/reference/reference.h"
 #include "ops/attention.h"
 #include "support/heads.h"
@@ -8,67 +12,106 @@
 namespace halfbyte::test {
 namespace {
 
-constexpr AttentionMode kModes[] = {AttentionMode::int8, AttentionMode::int8_fp8};
-
 void add_to(const Tensor& x, float amount) {
   for (int64_t row = 0; row < x.rows(); ++row) {
     for (int64_t col = 0; col < x.cols(); ++col) x.row<float>(row)[col] += amount;
   }
 }
 
-class HopperAttention : public ::testing::Test {
+class QuantizedAttention : public BackendTest {
  protected:
+  /// The 8-bit modes that this set of kernels has.
+  std::vector<AttentionMode> modes;
+
   void SetUp() override {
-    if (gpu::count() == 0 || gpu::properties(0).capability != 90) GTEST_SKIP() << "needs a Hopper GPU";
-    ctx = make_context({.device = Device::gpu()});
+    BackendTest::SetUp();
+    if (IsSkipped()) return;
+    for (const AttentionMode mode : {AttentionMode::int8, AttentionMode::int8_fp8}) {
+      if (kernels::select(ctx()).offers(ctx(), mode, DType::bf16, 128)) modes.push_back(mode);
+    }
   }
 
-  /// The kernel against the reference of its own mode, for the first `queries` rows.
-  double error(const Tensor& qkv, int64_t query_heads, int64_t key_heads, int64_t queries, AttentionMode mode) {
-    const auto heads_on = [&](Device device) {
-      Heads heads = split_heads(qkv.to(DType::bf16).to(device), query_heads, key_heads);
-      heads.q = heads.q.slice_rows(0, queries);
-      return heads;
+  /// The kernel against the reference of its own mode, for the first `queries` and `keys` rows.
+  double error(const Tensor& qkv, int64_t query_heads, int64_t key_heads, int64_t queries, int64_t keys,
+               AttentionMode mode) {
+    const auto heads_on = [&](Device where) {
+      const Heads heads = split_heads(qkv.to(DType::bf16).to(where), query_heads, key_heads);
+      return Heads{heads.q.slice_rows(0, queries), heads.k.slice_rows(0, keys), heads.v.slice_rows(0, keys), 128};
     };
-    return relative_error(ops::attention(*ctx, heads_on(Device::gpu()), {}, mode),
-                          kernels::reference::quantized_attention(heads_on(Device::cpu()), mode, ctx->threads()));
+    return relative_error(ops::attention(ctx(), heads_on(device()), {}, mode),
+                          kernels::reference::quantized_attention(heads_on(Device::cpu()), mode, ctx().threads()));
   }
-
-  std::unique_ptr<Context> ctx;
 };
+
+TEST_P(QuantizedAttention, EveryTunedGpuSetHasInt8) {
+  ASSERT_FALSE(modes.empty());
+  EXPECT_EQ(modes.front(), AttentionMode::int8);
+}
 
 // The result's own rounding to bf16 is 0.17%. The rest is a few codes that fall the other way on a tie and, in E4M3,
 // the tensor core's short sums. Quantisation itself is 1% and 4%.
-TEST_F(HopperAttention, EightBitModesMatchTheirReferenceAtRaggedLengths) {
-  for (const AttentionMode mode : kModes) {
-    for (const int64_t rows : {1, 2, 127, 128, 193, 700, 2400}) {
-      EXPECT_LE(error(random_normal({rows, 10L * 128}), 6, 2, std::min<int64_t>(rows, 400), mode), 4e-3)
-          << cat(rows, " rows ", name_of(mode));
+TEST_P(QuantizedAttention, MatchesItsReferenceAtRaggedLengths) {
+  for (const AttentionMode mode : modes) {
+    for (const int64_t keys : {1, 2, 63, 65, 127, 128, 193, 700, 2400}) {
+      const int64_t queries = keys == 65 ? 300 : std::min<int64_t>(keys, 400);
+      EXPECT_LE(error(random_normal({std::max(queries, keys), 10L * 128}), 6, 2, queries, keys, mode), 4e-3)
+          << cat(keys, " keys ", name_of(mode));
     }
   }
 }
 
-TEST_F(HopperAttention, QuantisingWithTheTransformGivesTheBitsOfTwoPasses) {
-  const HeadTransform transform = random_transform(333, 128, 48, true, Device::gpu());
-  const auto heads = [] { return split_heads(random_normal({333, 15L * 128}, DType::bf16).to(Device::gpu()), 5, 5); };
-  for (const AttentionMode mode : kModes) {
+TEST_P(QuantizedAttention, QuantisingWithTheTransformGivesTheBitsOfTwoPasses) {
+  const HeadTransform transform = random_transform(333, 128, 48, true, device());
+  const auto heads = [] { return split_heads(random_normal({333, 15L * 128}, DType::bf16).to(device()), 5, 5); };
+  for (const AttentionMode mode : modes) {
     const Heads transformed = heads();
-    ops::transform_heads(*ctx, transformed, transform);
-    EXPECT_TRUE(same_bits(ops::attention(*ctx, heads(), transform, mode), ops::attention(*ctx, transformed, {}, mode)))
+    ops::transform_heads(ctx(), transformed, transform);
+    EXPECT_TRUE(
+        same_bits(ops::attention(ctx(), heads(), transform, mode), ops::attention(ctx(), transformed, {}, mode)))
         << name_of(mode);
+  }
+}
+
+// The key's logit is about 330 doublings above the rest, which no f32 factor between two windows can span.
+TEST_P(QuantizedAttention, OneDominantKeyInAnyWindowTakesAllTheWeight) {
+  for (const AttentionMode mode : modes) {
+    for (const int64_t dominant : {1, 1700, 3299}) {
+      const Tensor qkv = random_normal({3300, 3L * 128});
+      const Heads heads = split_heads(qkv, 1, 1);
+      add_to(heads.q, 1);
+      add_to(heads.k.slice_rows(dominant, dominant + 1), 20);
+      EXPECT_LE(error(qkv, 1, 1, 40, 3300, mode), 4e-3) << cat("key ", dominant, " ", name_of(mode));
+    }
+  }
+}
+
+TEST_P(QuantizedAttention, ANanInOneQueryReachesThatRowAlone) {
+  const Tensor qkv = random_normal({1700, 3L * 128});
+  qkv.row<float>(37)[5] = NAN;
+  for (const AttentionMode mode : modes) {
+    const Heads heads = split_heads(qkv.to(DType::bf16).to(device()), 1, 1);
+    const std::vector<float> out = ops::attention(ctx(), heads, {}, mode).floats();
+    const auto is_nan = [](float value) { return std::isnan(value); };
+    EXPECT_EQ(std::count_if(out.begin() + 37L * 128, out.begin() + 38L * 128, is_nan), 128) << name_of(mode);
+    EXPECT_EQ(std::ranges::count_if(out, is_nan), 128) << name_of(mode);
   }
 }
 
 // Queries favour the first half of the keys, whose values share an offset that the overall mean does not remove.
 // Kept in the tensor core's accumulator for all 16,384 keys, the sum would lose several per cent.
-TEST_F(HopperAttention, LongSumsOfValuesWithAMeanDoNotShrink) {
+TEST_P(QuantizedAttention, LongSumsOfValuesWithAMeanDoNotShrink) {
   const Tensor qkv = random_normal({32768, 3L * 128});
   const Heads heads = split_heads(qkv, 1, 1);
   add_to(heads.q, 0.5F);
   add_to(heads.k.slice_rows(0, 16384), 1);
   add_to(heads.v.slice_rows(0, 16384), 2);
-  EXPECT_LE(error(qkv, 1, 1, 8, AttentionMode::int8_fp8), 1e-2);
+  for (const AttentionMode mode : modes) EXPECT_LE(error(qkv, 1, 1, 8, 32768, mode), 1e-2) << name_of(mode);
 }
+
+INSTANTIATE_TEST_SUITE_P(On, QuantizedAttention,
+                         ::testing::Values(Backend{"gpu_best", Device::gpu(), KernelSet::best},
+                                           Backend{"gpu_portable", Device::gpu(), KernelSet::portable}),
+                         [](const auto& instance) { return std::string(instance.param.name); });
 
 TEST(ReferenceQuantizedAttention, StaysNearExactAttentionEvenWhenKeysAndValuesHaveALargeMean) {
   Context ctx({.kernels = KernelSet::reference});
@@ -91,7 +134,7 @@ TEST(ReferenceQuantizedAttention, KernelsWithoutAModeRefuseIt) {
   Context ctx;
   const Heads heads = split_heads(random_normal({4, 3L * 128}), 1, 1);
   EXPECT_TRUE(fails_with([&] { ops::attention(ctx, heads, {}, AttentionMode::int8); },
-                         {"--attention int8", "Hopper", "--attention exact"}));
+                         {"--attention int8", "sm_80", "--attention exact"}));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "kernels/gpu/generic/backward.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/attention.cuh"
+#include "kernels/gpu/sm80/quantized_attention.h"
 #include "kernels/gpu/sm80/sm80.h"
 
 namespace halfbyte::kernels {
@@ -169,8 +170,15 @@ void Sm80::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& plac
 
 void Sm80::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
                      const Tensor& out) const {
+  if (mode != AttentionMode::exact)
+    return sm80::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, transform, mode), mode, out);
   if (!transform.is_identity()) transform_heads(ctx, heads, transform);
   if (!try_tiled(ctx, {heads, out})) Generic::attention(ctx, heads, {}, mode, out);
+}
+
+bool Sm80::offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const {
+  if (mode == AttentionMode::exact) return true;
+  return sm80::can_quantize_heads(dtype, head_dim) && (mode == AttentionMode::int8 || sm80::attends_in_e4m3(ctx));
 }
 
 void sm80::attend_keeping(Context& ctx, const Heads& heads, const Attended& result) {

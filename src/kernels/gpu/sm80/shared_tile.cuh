@@ -26,6 +26,18 @@ struct SharedTile {
     commit_copies();
   }
 
+  /// `start_copy` of rows that all exist, with less arithmetic.
+  __device__ __forceinline__ void start_whole_copy(const Rows& source, int first, int col = 0) {
+    constexpr int kRowsAtOnce = kThreads / kPieces;
+    static_assert(kRowsAtOnce % 8 == 0, "all of a thread's pieces must be swizzled alike");
+    const int row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
+    const char* next = source.at<char>(first + row, 2 * (col + piece * 8));
+#pragma unroll
+    for (int offset = 0; offset < kRows; offset += kRowsAtOnce, next += kRowsAtOnce * source.stride_bytes)
+      copy_async(at(row, piece) + offset * kPieces, next, true);
+    commit_copies();
+  }
+
   // The 16 x 16 values from `row` and `col` on, as an operand of `mma_bf16`.
   __device__ __forceinline__ void load_a(uint32_t (&a)[4], int row, int col) {
     const int lane = threadIdx.x % kWarpSize;

@@ -14,6 +14,7 @@ class Sm80 : public Generic {
                         const Tensor& out) const override;
   void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
                  const Tensor& out) const override;
+  bool offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const override;
 
  protected:
   /// True if the product reads the packed weight, and does not expand it.

@@ -13,6 +13,8 @@
 namespace halfbyte::kernels::sm90 {
 namespace {
 
+using sm80::AttentionOperands;
+
 constexpr int kCluster = 2;
 constexpr int kGroups = 3;
 constexpr int kMathsThreads = kGroups * kWarpgroupSize;
@@ -50,8 +52,8 @@ struct OperandMap {
 struct AttentionArgs {
   OperandMap q, k, v;
   Rows out;
-  const float *q_scales, *k_scales, *v_means, *v_scales;
-  const int64_t* v_sums;
+  const float *q_scales, *k_scales;
+  sm80::ValueScales v_scales;
   int queries, keys, tiles, heads_per_key;  ///< of one sequence
   float score_scale;
   float* log_sums;  ///< `Attended::log_sums`, if they are wanted
@@ -128,11 +130,11 @@ class Attender {
     return blockIdx.x * kQueries + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * h;
   }
 
-  /// What turns a score of row `h` into a base-2 logit. It is above zero, so that a masked score stays minus infinity.
+  /// What turns a score of row `h` into a base-2 logit.
   __device__ static float row_scale(const AttentionArgs& args, int h) {
     if (!Tile::kInt8Scores) return args.score_scale;
     const float q_scale = args.q_scales[blockIdx.y * args.q.head_rows + min(query(h), args.queries - 1)];
-    return device_grow_amax(0x1p-60F, q_scale * args.score_scale) / kKeyScaleFactor;
+    return sm80::quantized_row_scale(q_scale, args.score_scale);
   }
 
   __device__ void await_turn() const { sync_named(1 + group_, 2 * kWarpgroupSize); }
@@ -142,9 +144,7 @@ class Attender {
     shared_.ring.await(cursor_);
     await_turn();
     Scores scores = score(true);
-    const int valid = args_.keys - (args_.tiles - 1) * kKeyTile - threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) scores[i] = i / 4 * 8 + i % 2 < valid ? scores[i] : -INFINITY;
+    sm80::keep_first_keys(scores, args_.keys - (args_.tiles - 1) * kKeyTile);
     softmax_.make_room_for(scores);
     return scores;
   }
@@ -213,18 +213,14 @@ class Attender {
 #pragma unroll
     for (int i = 0; i < Tile::kChannels / 4; i += 2) {
       const int channel = 4 * i + threadIdx.x % 4 * 2;
-      float scales[] = {1, 1}, means[] = {0, 0};
+      float2 restore[] = {{1, 0}, {1, 0}};
 #pragma unroll
-      for (int e = 0; e < 2 && Tile::kFp8Values; ++e) {
-        const int col = blockIdx.y / args_.heads_per_key * kHeadDim + channel + e;
-        scales[e] = args_.v_scales[col];
-        means[e] =
-            args_.v_means[col] - static_cast<float>(args_.v_sums[col]) * __fdividef(0x1p-9F, args_.keys) * scales[e];
-      }
+      for (int e = 0; e < 2 && Tile::kFp8Values; ++e)
+        restore[e] = args_.v_scales.at(blockIdx.y / args_.heads_per_key * kHeadDim + channel + e, args_.keys);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const uint32_t pair = pack_bf16(fmaf(softmax_.output(h, i), scales[0], means[0]),
-                                        fmaf(softmax_.output(h, i + 1), scales[1], means[1]));
+        const uint32_t pair = pack_bf16(fmaf(softmax_.output(h, i), restore[0].x, restore[0].y),
+                                        fmaf(softmax_.output(h, i + 1), restore[1].x, restore[1].y));
         const int row = blockIdx.z * args_.queries + query(h);
         if (query(h) < args_.queries) *args_.out.at<uint32_t>(row, (blockIdx.y * Tile::kChannels + channel) / 2) = pair;
       }
@@ -266,7 +262,7 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
 template <class Tile>
 void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& operands, const Tensor& out,
                   int64_t sequences = 1, const Tensor& log_sums = {}) {
-  const auto map = [&](const HeadMatrix& matrix, int box_rows) {
+  const auto map = [&](const sm80::HeadMatrix& matrix, int box_rows) {
     return OperandMap{make_tensor_map(matrix.values, box_rows), static_cast<int>(matrix.head_rows),
                       static_cast<int>(matrix.head_bytes), static_cast<int>(matrix.values.rows() / sequences)};
   };
@@ -276,9 +272,7 @@ void launch_tiles(Context& ctx, const Heads& heads, const AttentionOperands& ope
                            out,
                            operands.q_scales.data<float>(),
                            operands.k_scales.data<float>(),
-                           operands.v_means.data<float>(),
-                           operands.v_scales.data<float>(),
-                           operands.v_sums.data<int64_t>(),
+                           sm80::ValueScales(operands),
                            static_cast<int>(heads.q.rows() / sequences),
                            static_cast<int>(heads.k.rows() / sequences),
                            static_cast<int>(ceil_div(heads.k.rows() / sequences, kKeyTile)),

@@ -91,19 +91,17 @@ void Sm90::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand
 }
 
 bool Sm90::offers(Context& /*ctx*/, AttentionMode mode, DType dtype, int64_t head_dim) const {
-  return mode == AttentionMode::exact || (dtype == DType::bf16 && head_dim == sm90::kHeadDim);
+  return mode == AttentionMode::exact || sm80::can_quantize_heads(dtype, head_dim);
 }
 
 void Sm90::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
                      const Tensor& out) const {
   if (!has_own_attention(heads)) return Sm80::attention(ctx, heads, transform, mode, out);
+  if (mode != AttentionMode::exact)
+    return sm90::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, transform, mode), mode, out);
   const Heads readable{aligned(ctx, heads.q), aligned(ctx, heads.k), aligned(ctx, heads.v), heads.head_dim};
-  const bool is_exact = mode == AttentionMode::exact;
-  const bool fuses_transform = !is_exact && sm90::can_fuse_transform(readable, transform);
-  if (!fuses_transform && !transform.is_identity()) transform_heads(ctx, readable, transform);
-  if (is_exact) return sm90::attend_in_sequences(ctx, readable, 1, out);
-  const HeadTransform fused = fuses_transform ? transform : HeadTransform{};
-  sm90::attend(ctx, readable, sm90::quantize_heads(ctx, readable, fused, mode), mode, out);
+  if (!transform.is_identity()) transform_heads(ctx, readable, transform);
+  sm90::attend_in_sequences(ctx, readable, 1, out);
 }
 
 bool sm90::attends_in_place(const Heads& heads) {

@@ -1,6 +1,7 @@
 // Warpgroup MMAs. Each starts d[64, N] = a[64, 32 bytes] b[N, 32 bytes]^T, plus d if `adds`, and returns at once.
 #pragma once
 
+#include "kernels/gpu/sm80/sums.cuh"
 #include "kernels/gpu/sm90/pipeline.cuh"
 
 namespace halfbyte::kernels::sm90 {
@@ -8,28 +9,7 @@ namespace halfbyte::kernels::sm90 {
 /// MMAs that cover the width of one box.
 constexpr int kStepsPerBox = kBoxBytes / 32;
 
-/// A thread's part of d. With g = lane / 4 and t = lane % 4, value 4j + 2h + e lies in row 16 * warp + g + 8h and
-/// column 8j + 2t + e.
-template <class Number, int kCols>
-struct Sums {
-  static constexpr int kSize = kCols / 2;
-  Number values[kSize];
-
-  __device__ __forceinline__ Number& operator[](int index) { return values[index]; }
-  __device__ __forceinline__ Number operator[](int index) const { return values[index]; }
-
-  /// Keeps the compiler from moving a use of these registers across the start or the end of an MMA.
-  __device__ __forceinline__ void pin() {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if constexpr (std::is_integral_v<Number>) {
-        asm volatile("" : "+r"(values[i])::"memory");
-      } else {
-        asm volatile("" : "+f"(values[i])::"memory");
-      }
-    }
-  }
-};
+using sm80::Sums;  // warp w of the group holds rows 16w to 16w + 15 of d
 
 /// Describes swizzled boxes from `shared` on. Only an operand that is read transposed spans boxes, `box_bytes` apart.
 __device__ __forceinline__ uint64_t describe(const void* shared, uint32_t box_bytes = 16) {

@@ -2,11 +2,12 @@
 #include "kernels/attention_recipe.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/rows.cuh"
-#include "kernels/gpu/sm90/sm90.h"
+#include "kernels/gpu/sm80/quantized_attention.h"
 
-namespace halfbyte::kernels::sm90 {
+namespace halfbyte::kernels::sm80 {
 namespace {
 
+constexpr int kHeadDim = kQuantizedHeadDim;
 // A block takes one head; a thread takes 4 channels of the runs of 16 keys that fall to its warp.
 constexpr int kWarps = kKeyTile / 16;
 constexpr int kThreads = kWarps * kWarpSize;
@@ -145,4 +146,4 @@ void quantize_values(Context& ctx, const Tensor& v, AttentionOperands& operands)
   launch(ctx, round_and_transpose, {.blocks_x = heads, .blocks_y = tiles, .threads = kThreads}, args);
 }
 
-}  // namespace halfbyte::kernels::sm90
+}  // namespace halfbyte::kernels::sm80

@@ -4,11 +4,12 @@
 #include "kernels/attention_recipe.h"
 #include "kernels/gpu/head_transform.cuh"
 #include "kernels/gpu/launch.h"
-#include "kernels/gpu/sm90/sm90.h"
+#include "kernels/gpu/sm80/quantized_attention.h"
 
-namespace halfbyte::kernels::sm90 {
+namespace halfbyte::kernels::sm80 {
 namespace {
 
+constexpr int kHeadDim = kQuantizedHeadDim;
 constexpr int kThreads = 256;
 constexpr int kLanesPerHead = kHeadDim / kChunk;
 constexpr int kTeams = kThreads / kLanesPerHead;
@@ -116,17 +117,17 @@ Operand allocate(Context& ctx, const Tensor& x, HeadMatrix& codes, Tensor& scale
 
 }  // namespace
 
-bool can_fuse_transform(const Heads& heads, const HeadTransform& transform) {
-  return HeadTransformView::fits(heads, transform);
-}
-
-AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode) {
+AttentionOperands quantize_heads(Context& ctx, const Kernels& kernels, const Heads& given,
+                                 const HeadTransform& transform, AttentionMode mode) {
+  const Heads heads{aligned(ctx, given.q), aligned(ctx, given.k), aligned(ctx, given.v), given.head_dim};
+  const bool fuses_transform = HeadTransformView::fits(heads, transform);
+  if (!fuses_transform && !transform.is_identity()) kernels.transform_heads(ctx, heads, transform);
   AttentionOperands out{.v = {heads.v, 0, 2 * kHeadDim}};
   const Tensor k_means = ctx.empty({heads.k.cols()}, DType::f32);
   const QuantizeArgs args{allocate(ctx, heads.q, out.q, out.q_scales),
                           allocate(ctx, heads.k, out.k, out.k_scales),
                           k_means.data<float>(),
-                          {transform, kHeadDim}};
+                          {fuses_transform ? transform : HeadTransform{}, kHeadDim}};
   const int64_t row_groups = std::max(args.q.padded_rows, args.k.padded_rows) / kRowsPerBlock;
   launch(ctx, sample_key_means, {.blocks_x = args.k.heads, .threads = kThreads}, args);
   launch(ctx, quantize_queries_and_keys,
@@ -135,4 +136,4 @@ AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTra
   return out;
 }
 
-}  // namespace halfbyte::kernels::sm90
+}  // namespace halfbyte::kernels::sm80
