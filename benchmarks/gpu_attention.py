@@ -48,9 +48,8 @@ def main() -> None:
     print_card()
     ops = {kernels: _core.Ops("cuda", kernels) for kernels in args.kernels}
     contenders = [("torch", peer) for peer in PEERS] + [(kernels, mode) for kernels in ops for mode in args.modes]
-    print(
-        f"{'rows':>6} {'kernels':9}{'mode':9}{'ms':>8}{'cudnn':>7}{'flash':>7}{'TFLOP/s':>9}  error at logit deviation 1 / 4"
-    )
+    speed = f"{'ms':>8}{'cudnn':>7}{'flash':>7}{'TFLOP/s':>9}"
+    print(f"{'rows':>6} {'kernels':9}{'mode':9}{speed}  error at logit deviation 1 / 4")
     for rows in args.rows:
         mild = normal(rows, 3 * HEADS * HEAD_DIM)
         sharp = mild.clone()
