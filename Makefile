@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
+DIST ?= dist
 # AUTO compiles the GPU kernels for this machine's cards, if it has any; ON for every card; OFF for none. $(BUILD) starts
 # with AUTO, and remembers another choice.
 CUDA =
@@ -20,7 +21,7 @@ DEMO_MODEL := $(BUILD)/SmolLM2-135M-Instruct-NVFP4
 CXX_FILES = $(shell find src include python/bindings examples tests benchmarks -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test lint style tidy package configure
+.PHONY: demo test dist lint style tidy package configure
 .NOTPARALLEL:
 
 demo: package | $(DEMO_MODEL)
@@ -36,6 +37,11 @@ test: $(EXTRAS:%=$(VENV)/.has-%) package
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
+
+# An sdist, and a wheel of what $(BUILD) holds, so that nothing is compiled twice. Give CUDA=ON for a wheel for others.
+dist: configure
+	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check build
+	"$(BIN)/python" -m build --no-isolation --sdist --wheel --outdir "$(DIST)" -Cbuild-dir=$(BUILD)
 
 # `make sanitize-address`, `make sanitize-thread` and `make fuzz`.
 include tests/instrumented.mk
