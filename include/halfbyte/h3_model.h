@@ -47,8 +47,8 @@ struct H3Latents {
   std::string report;                ///< the JSON object that `halfbyte sample --json` prints
 };
 
-/// A MiniMax-H3 denoiser. Its blocks reach the device in the first run, and stay. One thread uses it at a time.
-/// Bad input throws `Error`.
+/// A MiniMax-H3 denoiser. Its blocks reach the device in the first run, and stay. Threads may share it; their calls
+/// take turns. Bad input throws `Error`.
 class H3Model {
  public:
   explicit H3Model(const std::string& path, const LoadOptions& options = {});

@@ -28,7 +28,8 @@ struct BatchOptions {
   std::function<bool(int64_t prompt, int32_t id)> on_token{};
 };
 
-/// A language model on its device, working on token ids. One thread uses it at a time. Bad input throws `Error`.
+/// A language model on its device, working on token ids. Threads may share it; their calls take turns. Bad input throws
+/// `Error`.
 class LanguageModel {
  public:
   /// `path` is a folder, or a safetensors file with its config.json beside it.

@@ -13,6 +13,9 @@ struct Sampling {
   std::optional<int64_t> top_k{};       ///< 0 keeps all
   std::optional<double> top_p{};
   uint64_t seed = 0;
+  /// Before all else, the logit of each token in the prompt or the answer so far is divided by this, or multiplied if
+  /// it is negative.
+  std::optional<double> repetition_penalty{};
 };
 
 }  // namespace halfbyte

@@ -18,7 +18,7 @@ io::Checkpoint open(const std::string& path, Name layout) {
 }
 
 Json inspect(const std::string& path, Name layout, bool verify, int threads, const Progress& progress) {
-  return jobs::inspect(open(path, layout), {verify, threads}, progress);
+  return jobs::inspect(path, {io::parse_layout(layout.value_or("auto")), verify, threads}, progress);
 }
 
 Json convert(const std::string& path, const std::string& output, Name layout, Name to, Name dialect, bool quantize_head,

@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "io/staging.h"
 #include "jobs/families.h"
 #include "jobs/sample/compare_fusion.h"
 
@@ -124,6 +123,7 @@ void define_model(nb::module_& module) {
            nb::arg("qkv_order").none(), nb::arg("time_grid").none(), ReleaseGil())
       .def("unload_lora", &ResidentDenoiser::unload_lora)
       .def("set_loras", &ResidentDenoiser::set_loras)
+      .def("files", &ResidentDenoiser::files)
       .def("loras", &ResidentDenoiser::loras);
   define_jobs(model);
   nb::class_<jobs::BlockCall>(module, "H3Block")
@@ -136,8 +136,6 @@ void define_model(nb::module_& module) {
 const Bindings kH3([](nb::module_& module) {
   define_request(module);
   define_model(module);
-  module.def("require_writable", &io::require_writable);
-  module.def("write_text_file", &io::write_text_file);
 });
 
 }  // namespace

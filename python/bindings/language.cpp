@@ -31,6 +31,7 @@ Json report_of(const jobs::Generation& generation, const jobs::SamplerSettings& 
   report.set("sampling", Json::Object{{"temperature", sampling.temperature},
                                       {"top_k", sampling.top_k},
                                       {"top_p", sampling.top_p},
+                                      {"repetition_penalty", sampling.repetition_penalty},
                                       {"seed", sampling.seed}});
   return report;
 }
@@ -59,12 +60,13 @@ void define_generator(nb::module_& module) {
       .def(
           "__init__",
           [](jobs::GenerateSettings* self, const ResidentModel& model, std::optional<double> temperature,
-             std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed) {
-            const Sampling choices{temperature, top_k, top_p, static_cast<uint64_t>(seed)};
+             std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed,
+             std::optional<double> repetition_penalty) {
+            const Sampling choices{temperature, top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty};
             new (self) jobs::GenerateSettings(jobs::generate_settings(model.checkpoint(), choices));
           },
           nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),
-          nb::arg("seed"))
+          nb::arg("seed"), nb::arg("repetition_penalty").none())
       .def_rw("max_tokens", &jobs::GenerateSettings::max_tokens)
       .def_rw("stop_ids", &jobs::GenerateSettings::stop_ids);
   nb::class_<jobs::Generator>(module, "Generator")

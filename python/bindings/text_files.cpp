@@ -1,5 +1,6 @@
 // Pages and reports, which appear whole or not at all.
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "io/staging.h"
@@ -8,7 +9,8 @@ namespace halfbyte::python {
 namespace {
 
 const Bindings kTextFiles([](nb::module_& module) {
-  module.def("require_writable", &io::require_writable, nb::arg("path"));
+  module.def("require_writable", &io::require_writable, nb::arg("path"),
+             nb::arg("inputs") = std::vector<std::string>());
   module.def("write_text_file", &io::write_text_file, nb::arg("path"), nb::arg("text"));
 });
 

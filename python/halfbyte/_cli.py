@@ -41,25 +41,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script, whatever the locale
     try:
-        args = build_parser(words[0] if words else None).parse_args(words)
-        for word in words:
-            _require_text(word)
-        status: int = args.run(args)
-        sys.stdout.flush()
+        return _run(words)
     except KeyboardInterrupt:
         print("\nhalfbyte: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader left, as `head` does. Python would complain again when it flushes stdout at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader left, as `head` does
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
         print(f"halfbyte: {error}", file=sys.stderr)
         return BAD_INPUT
     except MemoryError:
-        print("halfbyte: out of host memory", file=sys.stderr)
+        print("halfbyte: out of host memory. Ask for a smaller job, or close other programs", file=sys.stderr)
         return BAD_INPUT
-    return status
+
+
+def _run(words: list[str]) -> int:
+    try:
+        args = build_parser(words[0] if words else None).parse_args(words)
+        for word in words:
+            _require_text(word)
+        return int(args.run(args))
+    finally:
+        _flush_results()
+
+
+def _flush_results() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python would try again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 def _open_closed_streams() -> None:
@@ -70,6 +82,8 @@ def _open_closed_streams() -> None:
 
 
 def _require_text(word: str) -> None:
+    if not word.isascii() and (encoding := sys.getfilesystemencoding()) != "utf-8":
+        raise Error(f"the argument {word!a} needs a UTF-8 locale, and this one is {encoding}; set PYTHONUTF8=1")
     try:
         word.encode()
     except UnicodeEncodeError:

@@ -38,7 +38,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, nu
         table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000).print(table)
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    # Writing by itself, rich would exit with 1 on a closed pipe, which here means a failed comparison.
+    sys.stdout.flush()
+    with console.capture() as drawn:
+        console.print(table)
+    print(drawn.get(), end="")
 
 
 @contextmanager

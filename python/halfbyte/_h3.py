@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -47,7 +47,8 @@ class H3Model:
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
-        run = self._native.describe_run()
+        with self._lock:
+            run = self._native.describe_run()
         return f"<halfbyte.H3Model {self.info['path']} on {run['device']}, {run['dtype']}, {run['precision']}>"
 
     @property
@@ -178,8 +179,13 @@ class H3Model:
 
     def _job(self, options: SampleOptions, output: FilePath | None) -> _core.SampleJob:
         if output is not None:
-            _core.require_writable(os.fspath(output))
+            given = [options.get("text"), *(latents for _, latents in options.get("conditions") or ())]
+            _core.require_writable(os.fspath(output), self._native.files() + paths_among(given))
         return self._native.make_job(_request(options))
+
+
+def paths_among(values: Iterable[object]) -> list[str]:
+    return [os.fspath(value) for value in values if isinstance(value, str | os.PathLike)]
 
 
 def _array(values: Array) -> Array:

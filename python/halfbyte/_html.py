@@ -24,7 +24,7 @@ def check_target(path: str | None) -> None:
     if path is None:
         return
     _core.require_writable(path)
-    target = Path(path)
+    target = Path(path).resolve()
     if target.is_file() and target.suffix.lower() not in (".html", ".htm"):
         with target.open("rb") as file:
             if file.read(len(_DOCTYPE)).lower() not in (_DOCTYPE, b""):

@@ -28,6 +28,7 @@ class BatchOptions(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    repetition_penalty: float | None
     seed: int
     template_variables: Mapping[str, Any] | None
     progress: Progress | None
@@ -57,7 +58,8 @@ class LanguageModel:
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
-        run = self._native.describe_run()
+        with self._lock:
+            run = self._native.describe_run()
         return f"<halfbyte.LanguageModel {self._path} on {run['device']}, {run['dtype']}, {run['precision']}>"
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **options: Unpack[GenerateOptions]) -> Report:
@@ -67,8 +69,8 @@ class LanguageModel:
         `{"role": ..., "content": ...}` is a conversation. Token ids are continued as they are and need no tokenizer;
         without one, "text" is None.
 
-        `temperature`, `top_k` and `top_p` default to the model's own; `seed` to 0. `on_text` gets the answer piece by
-        piece. `template_variables` go to the chat template, such as Qwen3's `enable_thinking`.
+        `temperature`, `top_k`, `top_p` and `repetition_penalty` default to the model's own; `seed` to 0. `on_text` gets
+        the answer piece by piece. `template_variables` go to the chat template, such as Qwen3's `enable_thinking`.
         """
         with self._lock:
             return self._generate(_core.Generator(self._native), prompt, raw, options)
@@ -197,7 +199,8 @@ class _Answer:
     ) -> None:
         self.prompt_ids, is_chat = model._encode(prompt, raw, options.get("template_variables"))
         temperature, top_k, top_p = options.get("temperature"), options.get("top_k"), options.get("top_p")
-        self.settings = _core.GenerateSettings(model._native, temperature, top_k, top_p, options.get("seed", 0))
+        seed, penalty = options.get("seed", 0), options.get("repetition_penalty")
+        self.settings = _core.GenerateSettings(model._native, temperature, top_k, top_p, seed, penalty)
         if (max_tokens := options.get("max_tokens")) is not None:
             self.settings.max_tokens = max_tokens
         # Some chat models name the end of a turn only in their tokenizer's settings.
@@ -236,10 +239,10 @@ class Chat:
 
     def send(self, text: str, **options: Unpack[GenerateOptions]) -> Report:
         """Adds the user's `text` and the model's answer. A turn that fails or is interrupted adds nothing."""
-        asked = [*self.messages, {"role": "user", "content": text}]
         with self._model._lock:
+            asked = [*self.messages, {"role": "user", "content": text}]
             report = self._model._generate(self._generator, asked, False, options)
-        self.messages = [*asked, {"role": "assistant", "content": report["text"]}]
+            self.messages = [*asked, {"role": "assistant", "content": report["text"]}]
         return report
 
 

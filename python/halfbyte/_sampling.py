@@ -214,7 +214,7 @@ def run_interruptibly(work: Callable[[Progress], Result], progress: Progress) ->
         if not _is_done_within(outcome, _SECONDS_TO_STOP):
             # Nothing is being written, and the interpreter cannot shut down under a running kernel.
             note("\nhalfbyte: interrupted")
-            os._exit(128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT))
+            os._exit(int(stop.code or 0) if isinstance(stop, SystemExit) else 128 + signal.SIGINT)
         raise
     finally:
         worker.join()

@@ -1,5 +1,6 @@
 """Between text and token ids: the tokenizer, the chat template and streaming."""
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -18,15 +19,23 @@ Message = Mapping[str, Any]
 _OWN_TEMPLATES = {"deepseek_v4": "_deepseek_v4.jinja"}
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file, without any byte-order mark and with every kind of line ending as a newline."""
+def decode_text(data: bytes, origin: object) -> str:
+    """UTF-8, without any byte-order mark and with every kind of line ending as a newline."""
+    if b"\0" in data:
+        raise Error(f"{origin} holds zero bytes, so it is binary or UTF-16; save it as UTF-8")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise Error(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise Error(f"{path} holds zero bytes, so it is binary or UTF-16; save it as UTF-8")
-    return text
+        cause = "it may be UTF-16 or in a Windows code page"
+        raise Error(f"{origin} is not UTF-8 text (at byte {error.start}): {cause}; save it as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes(), path)
+
+
+def filled_lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line.strip()]
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
@@ -172,6 +181,8 @@ class TextStream:
     """
 
     _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+    _MOST_HELD = 16
+    _LONGEST_CHARACTER = 4  # in tokens
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
@@ -180,19 +191,30 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         self._held.append(token_id)
-        piece = self._held_text()
+        piece = self._text_of(self._held)
         if not piece or piece.endswith(self._INCOMPLETE):
-            return ""
+            return self._release_oldest(piece) if len(self._held) > self._MOST_HELD else ""
         self._shown, self._held = self._held, []
         return piece
 
     def finish(self) -> str:
         """What is still held; a character that was cut short comes as U+FFFD."""
-        piece = self._held_text()
+        piece = self._text_of(self._held)
         self._held = []
         return piece
 
-    def _held_text(self) -> str:
-        before, whole = self._decode(self._shown), self._decode(self._shown + self._held)
+    def _release_oldest(self, whole: str) -> str:
+        """Otherwise a long run of special tokens or bad bytes would be decoded again for each new one."""
+        # Twice, since a decoder may drop a space that stands alone.
+        self._held = [token_id for token_id in self._held if self._decode([token_id] * 2)]
+        oldest, rest = self._held[: -self._LONGEST_CHARACTER], self._held[-self._LONGEST_CHARACTER :]
+        piece = self._text_of(oldest)
+        if not piece or piece + self._decode(rest) != whole:  # the cut would go through a character
+            return ""
+        self._shown, self._held = oldest, rest
+        return piece
+
+    def _text_of(self, held: list[int]) -> str:
+        before, whole = self._decode(self._shown), self._decode(self._shown + held)
         # Some decoders spoil a whole run of byte tokens for one bad byte, and so the text already shown.
-        return whole.removeprefix(before) if whole.startswith(before) else self._decode(self._held)
+        return whole.removeprefix(before) if whole.startswith(before) else self._decode(held)

@@ -1,6 +1,7 @@
 #include "halfbyte/h3_model.h"
 
 #include <filesystem>
+#include <mutex>
 
 #include "api/choices.h"
 #include "io/staging.h"
@@ -33,6 +34,7 @@ struct H3Model::State {
       : resident(jobs::open_checkpoint(path, choices), choices) {}
 
   jobs::ResidentDenoiser resident;
+  std::recursive_mutex turn;  ///< a callback may call the model
 };
 
 H3Model::H3Model(const std::string& path, const LoadOptions& options)
@@ -43,6 +45,7 @@ H3Model& H3Model::operator=(H3Model&& other) noexcept = default;
 H3Model::~H3Model() = default;
 
 std::string H3Model::load_lora(const std::string& path, const LoraOptions& options) {
+  const std::lock_guard lock(state_->turn);
   h3::AdapterOptions binding{.alpha = options.alpha, .time_grid = options.time_grid};
   if (!options.qkv_order.empty()) binding.qkv_order = h3::parse_qkv_order(options.qkv_order);
   const std::string name = options.name.empty() ? std::filesystem::path(path).stem().string() : options.name;
@@ -50,12 +53,16 @@ std::string H3Model::load_lora(const std::string& path, const LoraOptions& optio
 }
 
 void H3Model::set_loras(const std::vector<std::pair<std::string, double>>& strengths) {
+  const std::lock_guard lock(state_->turn);
   state_->resident.set_loras(strengths);
 }
 
 H3Latents H3Model::sample(const H3SampleOptions& options) {
-  if (!options.output.empty()) io::require_writable(options.output);
+  const std::lock_guard lock(state_->turn);
   jobs::ResidentDenoiser& resident = state_->resident;
+  std::vector<std::string> inputs = resident.files();
+  inputs.push_back(options.text);
+  if (!options.output.empty()) io::require_writable(options.output, inputs);
   const jobs::SampleJob job = jobs::make_job(resident, request_of(options));
   int64_t reported = 0;
   const auto on_block = [&](int64_t done, int64_t total) {

@@ -1,5 +1,7 @@
 #include "halfbyte/language_model.h"
 
+#include <mutex>
+
 #include "api/choices.h"
 #include "jobs/language/generate.h"
 
@@ -16,6 +18,7 @@ struct LanguageModel::State {
   }
 
   jobs::ResidentModel resident;
+  std::recursive_mutex turn;  ///< a callback may call the model
 };
 
 LanguageModel::LanguageModel(const std::string& path, const LoadOptions& options)
@@ -27,15 +30,20 @@ LanguageModel::~LanguageModel() = default;
 
 int64_t LanguageModel::vocabulary() const { return state_->resident.model().vocabulary(); }
 
-std::string LanguageModel::describe_run() const { return state_->resident.describe_run().dump(); }
+std::string LanguageModel::describe_run() const {
+  const std::lock_guard lock(state_->turn);
+  return state_->resident.describe_run().dump();
+}
 
 std::vector<int32_t> LanguageModel::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
+  const std::lock_guard lock(state_->turn);
   const jobs::GenerateSettings settings = state_->settings(options.sampling, options.max_tokens);
   return jobs::Generator(state_->resident).generate(prompt, settings, options.on_token).ids;
 }
 
 std::vector<std::vector<int32_t>> LanguageModel::generate_batch(std::span<const std::vector<int32_t>> prompts,
                                                                 const BatchOptions& options) {
+  const std::lock_guard lock(state_->turn);
   const jobs::GenerateSettings settings = state_->settings(options.sampling, options.max_tokens);
   std::vector<jobs::Request> requests;
   for (int64_t index = 0; index < std::ssize(prompts); ++index) {
@@ -49,6 +57,7 @@ std::vector<std::vector<int32_t>> LanguageModel::generate_batch(std::span<const 
 }
 
 std::vector<float> LanguageModel::logits(std::span<const int32_t> ids) {
+  const std::lock_guard lock(state_->turn);
   return jobs::all_logits(state_->resident, ids, std::ssize(ids)).floats();
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/arena.h"
 #include "core/error.h"
+#include "core/gpu_streams.h"
 
 namespace halfbyte {
 
@@ -20,7 +21,7 @@ Context::Context(const Options& options, gpu::Stream stream)
           "the reference kernels run on the CPU: use --device cpu, or --kernels generic for the plainest GPU code");
   gpu::select(device().gpu_index);
   card_ = gpu::properties(device().gpu_index);
-  if (!stream_) stream_ = gpu::make_stream(device().gpu_index);
+  if (!stream_) stream_ = gpu::work_stream(device().gpu_index);
 }
 
 Tensor Context::empty(Shape shape, DType dtype) {
@@ -59,15 +60,22 @@ void Context::synchronize() {
 std::function<void()> Context::record(const std::function<void()>& step) {
   if (!device().is_gpu()) return step;
   // The graph keeps the addresses that it was recorded with, so no one else may be handed them.
-  const std::shared_ptr<Arena> shared = std::exchange(arena_, std::make_shared<Arena>(device()));
+  auto own = std::make_shared<Arena>(device());
+  gpu::Stream apart = gpu::make_stream_apart(device().gpu_index);
+  const auto swap = [&] {
+    arena_.swap(own);
+    stream_.swap(apart);
+  };
   gpu::Graph graph;
+  swap();
   try {
     graph = gpu::capture(stream_, step);
   } catch (...) {
-    arena_ = shared;
+    swap();
     throw;
   }
-  return [graph, own = std::exchange(arena_, shared), stream = stream_] { gpu::launch(graph, stream); };
+  swap();
+  return [graph, own, stream = stream_] { gpu::launch(graph, stream); };
 }
 
 void Context::note_use(std::string_view name) {

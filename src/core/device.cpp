@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/gpu.h"
+#include "core/out_of_memory.h"
 #include "core/scalar.h"
 
 namespace halfbyte {
@@ -16,7 +17,7 @@ constexpr int64_t kAlignment = 256;
 constexpr int64_t kMappedFromBytes = int64_t{1} << 20;
 
 [[noreturn]] void fail_out_of_memory(int64_t bytes) {
-  fail("out of host memory: ", format_bytes(bytes), " more is needed");
+  throw OutOfMemory(Device::cpu(), cat(format_bytes(bytes), " more is needed"));
 }
 
 // Large buffers bypass malloc, so that freeing one returns it to the system at once.

@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "core/gpu.h"
+#include "core/gpu_streams.h"
 #include "core/gpu_versions.h"
 
 namespace halfbyte::gpu {
@@ -18,6 +19,8 @@ void copy(const Copy& /*rows*/, const Stream& /*stream*/) { fail(why_absent()); 
 void fill_zero(void* /*target*/, int64_t /*bytes*/, const Stream& /*stream*/) { fail(why_absent()); }
 void fill_apart(void* /*target*/, uint8_t /*byte*/, int64_t /*bytes*/) { fail(why_absent()); }
 Stream make_stream(int /*index*/) { fail(why_absent()); }
+Stream make_stream_apart(int /*index*/) { fail(why_absent()); }
+Stream work_stream(int /*index*/) { fail(why_absent()); }
 void synchronize(const Stream& /*stream*/) { fail(why_absent()); }
 Event record(const Stream& /*stream*/) { fail(why_absent()); }
 void wait(const Stream& /*stream*/, const Event& /*event*/) { fail(why_absent()); }

@@ -17,11 +17,8 @@ namespace halfbyte::gpu {
 /// Keeps the next call from reporting the last failure again.
 inline void forget_error() { static_cast<void>(HB_GPU(GetLastError)()); }
 
-inline void check(HB_GPU(Error_t) status, const char* action) {
-  if (status == HB_GPU(Success)) return;
-  forget_error();
-  fail(backend() == Backend::hip ? "HIP" : "CUDA", " failed in ", action, ": ", HB_GPU(GetErrorString)(status));
-}
+/// Throws `OutOfMemory` where that is the cause: kernels, streams and graphs take the card's memory too.
+void check(HB_GPU(Error_t) status, const char* action);
 
 inline HB_GPU(Stream_t) native(const Stream& stream) { return static_cast<HB_GPU(Stream_t)>(stream.get()); }
 

@@ -1,9 +1,42 @@
 // What CUDA and HIP have in common.
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+
 #include "core/device.h"
 #include "core/gpu.h"
 #include "core/gpu_api.h"
+#include "core/gpu_streams.h"
+#include "core/out_of_memory.h"
 
 namespace halfbyte::gpu {
+namespace {
+
+int selected() {
+  int index = 0;
+  static_cast<void>(HB_GPU(GetDevice)(&index));
+  return index;
+}
+
+/// Unlike a wait for the whole card, this may fall into another thread's recording.
+void await_ordinary_streams() noexcept {
+  HB_GPU(Event_t) event = nullptr;
+  if (HB_GPU(EventCreateWithFlags)(&event, HB_GPU(EventDisableTiming)) != HB_GPU(Success)) return;
+  static_cast<void>(HB_GPU(EventRecord)(event, nullptr));
+  static_cast<void>(HB_GPU(EventSynchronize)(event));
+  static_cast<void>(HB_GPU(EventDestroy)(event));
+}
+
+}  // namespace
+
+void check(HB_GPU(Error_t) status, const char* action) {
+  if (status == HB_GPU(Success)) return;
+  forget_error();
+  if (status == HB_GPU(ErrorMemoryAllocation))
+    throw OutOfMemory(Device::gpu(selected()), cat("too little is free for ", action));
+  fail(backend() == Backend::hip ? "HIP" : "CUDA", " failed in ", action, ": ", HB_GPU(GetErrorString)(status));
+}
 
 int count() {
   int devices = 0;
@@ -12,7 +45,9 @@ int count() {
   return 0;
 }
 
-void select(int index) { check(HB_GPU(SetDevice)(index), "selecting the GPU"); }
+void select(int index) try { check(HB_GPU(SetDevice)(index), "selecting the GPU"); } catch (const OutOfMemory&) {
+  OutOfMemory(Device::gpu(index), "too little is free even to start").advise("Choose another card with --device");
+}
 
 std::shared_ptr<void> allocate(int index, int64_t bytes) {
   select(index);
@@ -20,8 +55,8 @@ std::shared_ptr<void> allocate(int index, int64_t bytes) {
   const HB_GPU(Error_t) status = HB_GPU(Malloc)(&memory, static_cast<size_t>(bytes));
   if (status == HB_GPU(ErrorMemoryAllocation)) {
     forget_error();
-    fail("out of GPU memory on ", name_of(Device::gpu(index)), ": ", format_bytes(bytes), " more is needed and ",
-         format_bytes(free_bytes(index)), " is free. Close other programs, ask for a smaller job, or use --device cpu");
+    throw OutOfMemory(Device::gpu(index),
+                      cat(format_bytes(bytes), " more is needed and ", format_bytes(free_bytes(index)), " is free"));
   }
   check(status, "allocating memory");
   return {memory, HB_GPU(Free)};
@@ -35,13 +70,20 @@ std::shared_ptr<void> allocate_pinned(int64_t bytes) {
     if (HB_GPU(HostRegister)(pages.get(), static_cast<size_t>(bytes), HB_GPU(HostRegisterPortable)) ==
         HB_GPU(Success)) {
       return {pages.get(), [pages](void* locked) {
-                static_cast<void>(HB_GPU(DeviceSynchronize)());  // a copy may still be under way
+                await_ordinary_streams();  // a copy may still be under way
                 static_cast<void>(HB_GPU(HostUnregister)(locked));
               }};
     }
     forget_error();
   }
-  return allocate_locked(static_cast<size_t>(bytes));
+  try {
+    return allocate_locked(static_cast<size_t>(bytes));
+  } catch (const OutOfMemory&) {
+    // Its page tables lie on the card, so either may be full.
+    constexpr int64_t kLeastForTables = int64_t{16} << 20;
+    if (free_bytes(selected()) < kLeastForTables) throw;
+    throw OutOfMemory(Device::cpu(), cat(format_bytes(bytes), " more cannot be page-locked"));
+  }
 }
 
 int64_t free_bytes(int index) {
@@ -70,11 +112,9 @@ void fill_zero(void* target, int64_t bytes, const Stream& stream) {
 }
 
 void fill_apart(void* target, uint8_t byte, int64_t bytes) {
-  HB_GPU(Stream_t) stream = nullptr;
-  check(HB_GPU(StreamCreateWithFlags)(&stream, HB_GPU(StreamNonBlocking)), "creating a stream");
-  const Stream owner(stream, HB_GPU(StreamDestroy));
-  check(HB_GPU(MemsetAsync)(target, byte, static_cast<size_t>(bytes), stream), "filling memory");
-  synchronize(owner);
+  const Stream stream = make_stream_apart(selected());
+  check(HB_GPU(MemsetAsync)(target, byte, static_cast<size_t>(bytes), native(stream)), "filling memory");
+  synchronize(stream);
 }
 
 Stream make_stream(int index) {
@@ -83,6 +123,25 @@ Stream make_stream(int index) {
   // A blocking stream: a copy with no stream is then ordered against it.
   check(HB_GPU(StreamCreate)(&stream), "creating a stream");
   return {stream, HB_GPU(StreamDestroy)};
+}
+
+Stream make_stream_apart(int index) {
+  select(index);
+  HB_GPU(Stream_t) stream = nullptr;
+  check(HB_GPU(StreamCreateWithFlags)(&stream, HB_GPU(StreamNonBlocking)), "creating a stream");
+  return {stream, HB_GPU(StreamDestroy)};
+}
+
+// The limit is the card's, so the table is the whole process's. It owns nothing, and changes no result.
+Stream work_stream(int index) {
+  static std::mutex mutex;
+  static std::map<int, std::array<std::weak_ptr<void>, kMostWorkStreams>> by_card;
+  const std::lock_guard lock(mutex);
+  std::weak_ptr<void>& least_used =
+      *std::ranges::min_element(by_card[index], {}, [](const auto& stream) { return stream.use_count(); });
+  Stream stream = least_used.lock();
+  if (!stream) least_used = stream = make_stream(index);
+  return stream;
 }
 
 void synchronize(const Stream& stream) { check(HB_GPU(StreamSynchronize)(native(stream)), "running queued work"); }

@@ -150,7 +150,7 @@ Json Json::read_file(const std::string& path) {
   require(static_cast<bool>(std::ifstream(path, std::ios::binary).read(text.data(), bytes)), "cannot read ", path);
   require(!text.starts_with("version https://git-lfs"), path,
           " is a Git LFS pointer, not the file; run `git lfs pull`");
-  require(!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF"), path, " is UTF-16; save it as UTF-8");
+  require(text.find('\0') == std::string::npos, path, " holds zero bytes, so it is binary or UTF-16; save it as UTF-8");
   return parse(text, path);
 }
 

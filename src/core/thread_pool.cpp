@@ -7,6 +7,7 @@
 #include <exception>
 #include <fstream>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -101,7 +102,12 @@ ThreadPool::ThreadPool(int threads)
     : size_(threads == 0 ? available_cores() : threads), state_(std::make_unique<State>()) {
   require(threads >= 0 && threads <= kMostThreads, "threads must be from 1 to ", kMostThreads,
           ", or 0 for all cores; got ", threads);
-  for (int worker = 1; worker < size_; ++worker) state_->workers.emplace_back(&State::serve, state_.get(), worker);
+  try {
+    for (int worker = 1; worker < size_; ++worker) state_->workers.emplace_back(&State::serve, state_.get(), worker);
+  } catch (const std::system_error& error) {
+    fail("cannot start ", size_, " threads, for want of memory or under a limit on processes (", error.what(),
+         "); ask for fewer with --threads");
+  }
 }
 
 ThreadPool::~ThreadPool() = default;

@@ -120,6 +120,9 @@ CheckpointWriter::CheckpointWriter(const std::string& path, const CheckpointPlan
     add_shard(path, entries, plan.metadata);
   } else {
     folder_.emplace(path, Staging::Kind::folder);
+    int64_t total_bytes = 0;
+    for (const TensorEntry& entry : entries) total_bytes += entry.bytes;
+    folder_->require_room(total_bytes);
     add_shards(plan, std::move(entries));
     write_configs(plan);
   }

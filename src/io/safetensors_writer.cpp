@@ -1,12 +1,5 @@
-#include <fcntl.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
-#include <cstring>
-#include <system_error>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -44,36 +37,9 @@ std::string lay_out(std::vector<TensorEntry>& entries, const Metadata& metadata)
 }  // namespace
 
 struct SafetensorsWriter::State {
-  explicit State(const std::string& path)
-      : staging(path, Staging::Kind::file), file(open(staging.path().c_str(), O_WRONLY | O_CLOEXEC)) {
-    check(file >= 0);
-  }
-  ~State() { close(file); }
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
-
-  void check(bool succeeded) const {
-    if (!succeeded) fail("cannot write ", staging.destination(), ": ", std::generic_category().message(errno));
-  }
-
-  void put(const char* data, int64_t count, int64_t offset) const {
-    for (int64_t done = 0; done < count;) {
-      const int64_t written = pwrite(file, data + done, static_cast<size_t>(count - done), offset + done);
-      check(written > 0 || errno == EINTR);
-      done += std::max<int64_t>(written, 0);
-    }
-  }
-
-  void require_room() const {
-    struct statvfs disk {};
-    if (fstatvfs(file, &disk) != 0 || disk.f_blocks == 0) return;
-    const auto free_bytes = static_cast<int64_t>(std::min(static_cast<double>(disk.f_bavail * disk.f_frsize), 0x1p62));
-    require(data_start + data_bytes <= free_bytes, "cannot write ", staging.destination(), ": it needs ",
-            format_bytes(data_start + data_bytes), ", and the disk has ", format_bytes(free_bytes), " free");
-  }
+  explicit State(const std::string& path) : staging(path, Staging::Kind::file) {}
 
   Staging staging;
-  int file;
   std::map<std::string, TensorEntry, std::less<>> entries;
   int64_t data_start = 0;
   int64_t data_bytes = 0;
@@ -90,9 +56,9 @@ SafetensorsWriter::SafetensorsWriter(const std::string& path, std::vector<Tensor
             entry.name);
     state_->data_bytes += entry.bytes;
   }
-  state_->require_room();
-  state_->check(ftruncate(state_->file, file_bytes()) == 0);
-  state_->put(header.data(), state_->data_start, 0);
+  state_->staging.require_room(file_bytes());
+  state_->staging.resize(file_bytes());
+  state_->staging.write(header, 0);
 }
 
 SafetensorsWriter::~SafetensorsWriter() = default;
@@ -103,13 +69,14 @@ void SafetensorsWriter::write(std::string_view name, const Tensor& piece, int64_
   const auto found = state_->entries.find(name);
   HB_ASSERT(found != state_->entries.end() && begin >= 0 && piece.bytes() <= found->second.bytes - begin);
   const Tensor host = (piece.is_contiguous() ? piece : piece.clone()).to(Device::cpu());
-  state_->put(host.data<char>(), host.bytes(), state_->data_start + found->second.offset + begin);
+  state_->staging.write({host.data<char>(), static_cast<size_t>(host.bytes())},
+                        state_->data_start + found->second.offset + begin);
   state_->written_bytes += host.bytes();
 }
 
 void SafetensorsWriter::publish(Flush flush) {
   HB_ASSERT(state_->written_bytes == state_->data_bytes);
-  if (flush == Flush::yes) state_->check(fsync(state_->file) == 0 || errno == EINVAL);
+  if (flush == Flush::yes) state_->staging.flush();
   state_->staging.publish();
 }
 

@@ -55,10 +55,26 @@ int64_t memory_bytes(const io::Checkpoint& checkpoint) {
   return bytes;
 }
 
+io::Checkpoint open_whole_or_part(const std::string& path, const InspectOptions& options, Json::Array& notes) {
+  try {
+    return io::Checkpoint(path, options.layout);
+  } catch (const Error& whole) {
+    if (options.verify) throw;
+    notes.emplace_back(cat("only the blocks whose shards are all here are counted: ", whole.what()));
+    try {
+      return io::Checkpoint(path, options.layout, io::Shards::some);
+    } catch (const Error&) {
+      fail(whole.what());
+    }
+  }
+}
+
 }  // namespace
 
-Json inspect(const io::Checkpoint& checkpoint, const InspectOptions& options, const Progress& progress) {
-  Json::Array notes(checkpoint.notes().begin(), checkpoint.notes().end());
+Json inspect(const std::string& path, const InspectOptions& options, const Progress& progress) {
+  Json::Array notes;
+  const io::Checkpoint checkpoint = open_whole_or_part(path, options, notes);
+  for (const std::string& note : checkpoint.notes()) notes.emplace_back(note);
   if (options.verify) {
     ThreadPool threads(options.threads);
     for (const std::string& note : io::verify(checkpoint, threads, progress)) notes.emplace_back(note);

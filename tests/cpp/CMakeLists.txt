@@ -14,6 +14,13 @@ if(HALFBYTE_WITH_CUDA)
   set_source_files_properties(support/kernel_watch.cpp PROPERTIES COMPILE_DEFINITIONS HALFBYTE_WRAPS_CUDA)
   target_link_options(halfbyte_tests PRIVATE LINKER:--wrap=__cudaRegisterFunction,--wrap=cudaLaunchKernelExC)
 endif()
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  # halfbyte::allocate, gpu::allocate_pinned and Arena::take
+  set_source_files_properties(api/out_of_memory_test.cpp PROPERTIES COMPILE_DEFINITIONS HALFBYTE_WRAPS_ALLOCATIONS)
+  foreach(symbol _ZN8halfbyte8allocateENS_6DeviceEl _ZN8halfbyte3gpu15allocate_pinnedEl _ZN8halfbyte5Arena4takeEl)
+    target_link_options(halfbyte_tests PRIVATE LINKER:--wrap=${symbol})
+  endforeach()
+endif()
 # The tests' time is in the library; optimising them would only lengthen the build.
 target_compile_options(halfbyte_tests PRIVATE -O0)
 halfbyte_precompile(halfbyte_tests gtest/gtest.h)

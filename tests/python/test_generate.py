@@ -43,16 +43,36 @@ def test_the_seed_decides_the_sample(endless, device):
     assert first["token_ids"] == again["token_ids"] != other["token_ids"]
 
 
+@pytest.mark.parametrize("penalty", [1.3, 0.8])
+def test_the_repetition_penalty_is_that_of_transformers(penalty, endless, device, torch, transformers):
+    edit_json(endless / "generation_config.json", repetition_penalty=penalty)
+    prompts = [list(range(0, 200, 2)), [5]]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(endless, dtype=torch.float32)
+    expected = [theirs.generate(torch.tensor([ids]), max_new_tokens=20)[0, len(ids) :].tolist() for ids in prompts]
+    model = halfbyte.load(endless, device=device, dtype="f32")
+    assert [answer["token_ids"] for answer in model.generate_batch(prompts, max_tokens=20)["generations"]] == expected
+    assert model.generate(prompts[0], max_tokens=20)["token_ids"] == expected[0]
+    assert model.generate(prompts[0], max_tokens=20, repetition_penalty=1)["token_ids"] != expected[0]
+    with pytest.raises(halfbyte.Error, match="repetition penalty"):
+        model.generate([1], repetition_penalty=0)
+
+
 def test_open_settings_follow_the_generation_config(endless, command):
     def sampling(*flags):
         return command("generate", endless, "--prompt", "a", "--max-tokens", 1, "--json", *flags).json()["sampling"]
 
-    assert sampling() == {"temperature": 0, "top_k": 0, "top_p": 1, "seed": 0}
+    assert sampling() == {"temperature": 0, "top_k": 0, "top_p": 1, "repetition_penalty": 1, "seed": 0}
     assert sampling("--top-k", 3)["temperature"] == 1
     edit_json(endless / "generation_config.json", temperature=0.6, top_k=20, top_p=0.95)
     assert sampling()["temperature"] == 0
     edit_json(endless / "generation_config.json", do_sample=True)
-    assert sampling("--top-p", 0.5, "--seed", 4) == {"temperature": 0.6, "top_k": 20, "top_p": 0.5, "seed": 4}
+    assert sampling("--top-p", 0.5, "--seed", 4) == {
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": 0.5,
+        "repetition_penalty": 1,
+        "seed": 4,
+    }
     assert sampling("--temperature", 0)["temperature"] == 0
 
 
@@ -123,7 +143,7 @@ def test_a_chat_reuses_its_cache_and_answers_as_a_fresh_run_does(endless, device
 def test_without_a_prompt_each_line_is_a_turn(endless, command, monkeypatch):
     chat = halfbyte.load(endless).chat()
     expected = "".join(chat.send(line, max_tokens=4)["text"] + "\n" for line in ("one", "two"))
-    monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("one\r\n\ntwo".encode("utf-8-sig"))))
     outcome = command("generate", endless, "--max-tokens", 4)
     assert (outcome.status, outcome.stdout) == (0, expected)
 

@@ -196,7 +196,20 @@ def test_an_index_that_promises_too_much_is_refused(command, sharded, shard, wor
     index = json.loads((sharded / INDEX).read_text())
     index["weight_map"]["extra.weight"] = shard
     (sharded / INDEX).write_text(json.dumps(index))
-    assert command("inspect", sharded).refused(INDEX, words)
+    assert command("inspect", sharded, "--verify").refused(INDEX, words)
+    assert shard == "absent.safetensors" or command("inspect", sharded).refused(INDEX, words)
+
+
+def test_a_folder_that_lacks_shards_is_described_as_far_as_its_blocks_are_whole(command, sharded):
+    whole = command("inspect", sharded, "--json").json()
+    index = json.loads((sharded / INDEX).read_text())
+    index["weight_map"]["model.layers.9.mlp.up_proj.weight"] = "absent.safetensors"
+    (sharded / INDEX).write_text(json.dumps(index))
+    part = command("inspect", sharded, "--json").json()
+    assert part["layers"] == whole["layers"]
+    assert "absent.safetensors is missing" in part["notes"][0]
+    (sharded / "part-1.safetensors").unlink()
+    assert command("inspect", sharded).refused("part-1.safetensors is missing")
 
 
 @pytest.mark.parametrize(

@@ -172,8 +172,8 @@ def test_bad_input_is_refused_before_any_work(sample, tmp_path, flags, words):
 
 
 def test_outputs_are_checked_before_any_work(sample, files, tmp_path):
-    assert sample("-o", files[0]).refused("other files")
-    assert sample("--report", tmp_path / "out.safetensors").refused("other files")
+    assert sample("-o", files[0]).refused("is an input")
+    assert sample("--report", tmp_path / "out.safetensors").refused("both the latents and the report")
     outcome = sample("-o", tmp_path)
     assert outcome.refused(str(tmp_path))
     assert "step" not in outcome.stderr

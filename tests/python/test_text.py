@@ -116,3 +116,16 @@ def test_streaming_random_bytes_equals_decoding_them_at_once(tmp_path):
     ids = np.random.default_rng(0).integers(258, size=3000).tolist()
     stream = TextStream(tokenizer)
     assert "".join(map(stream.push, ids)) + stream.finish() == tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("run", [[START], [START, 0x80], [0x80], [300]])
+def test_streaming_a_long_run_without_whole_characters_decodes_little_at_a_time(run, tmp_path, monkeypatch):
+    write_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    first, *rest = tokenizer.encode("字")
+    ids = [*tokenizer.encode("a"), first, *[START] * 40, *rest, *run * 200, *tokenizer.encode("👩b")]
+    decode, lengths = tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    stream = TextStream(tokenizer)
+    assert "".join(map(stream.push, ids)) + stream.finish() == decode(ids)
+    assert max(lengths) < 40

@@ -209,7 +209,7 @@ def test_sample_and_check_take_the_denoiser_of_a_pipeline(command, own_models):
     for model, output in ((own_models, "a.safetensors"), (denoiser, "b.safetensors")):
         assert command("sample", model, *FLAGS, "--text-tokens", 3, "-o", output).status == 0
     assert np.array_equal(load_file("a.safetensors")["video"], load_file("b.safetensors")["video"])
-    assert command("sample", own_models, *FLAGS, "-o", denoiser).refused("this run's other files")
+    assert command("sample", own_models, *FLAGS, "-o", denoiser).refused("is an input")
     assert str(denoiser) in command("check", own_models, "--layers", 0, "--rows", 8, "--json").json()["actual"]
     assert command("inspect", own_models).refused("pipeline of several models", "diffusion_models")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from halfbyte import _console, _core, _flags, _signals
 from halfbyte._hub_tensors import some_tensors
-from halfbyte._text import Tokenizer, read_text
+from halfbyte._text import Tokenizer, filled_lines, read_text
 
 _USUAL_CALIBRATION_TOKENS = 16384
 
@@ -84,8 +84,8 @@ def _calibration(args: argparse.Namespace, text: str, model: Path) -> tuple[list
 
 def run(args: argparse.Namespace) -> int:
     _check_rotation_flags(args)
-    text = read_text(args.calibration) if args.calibration else ""
-    if args.calibration and not text.strip():
+    text = "\n".join(filled_lines(read_text(args.calibration))) if args.calibration else ""
+    if args.calibration and not text:
         raise _core.Error(f"{args.calibration} holds no text")
     if args.device not in (None, "auto", "cpu") and not args.calibration:
         _console.note(f"note: convert runs on the CPU, not on {args.device}; its output serves every device")

@@ -16,7 +16,7 @@ from halfbyte import _console, _flags
 from halfbyte._calls import Report
 from halfbyte._core import Error
 from halfbyte._language import BatchOptions, LanguageModel, Prompt
-from halfbyte._text import read_text
+from halfbyte._text import decode_text, filled_lines, read_text
 
 _ENDINGS = {"length": "; cut off by --max-tokens", "context": "; cut off at the model's longest sequence"}
 
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
     group.add_argument("--top-k", type=_flags.integer(0), metavar="K", help="draw from the K likeliest; 0 for all")
     group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that together reach P")
+    group.add_argument("--repetition-penalty", type=float, metavar="X", help="on tokens seen so far; 1 for none")
     group.add_argument("--seed", type=_flags.integer(0, 2**63 - 1), default=0, help="default: %(default)s")
     _flags.add_deepseek(parser)
     _flags.add_compute(parser)
@@ -72,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
         temperature=args.temperature,
         top_k=args.top_k,
         top_p=args.top_p,
+        repetition_penalty=args.repetition_penalty,
         seed=args.seed,
         template_variables=dict(args.template_variable),
     )
@@ -90,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read_prompts(path: Path) -> list[str]:
-    prompts = [line for line in read_text(path).split("\n") if line.strip()]
+    prompts = filled_lines(read_text(path))
     if not prompts:
         raise Error(f"{path} holds no prompt")
     return prompts
@@ -140,19 +142,22 @@ def _chat(model: LanguageModel, system: str | None, options: BatchOptions) -> No
 
 
 def _turns() -> Iterator[str]:
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives input() line editing and history)
-        _console.note("Ctrl-C stops an answer; Ctrl-D leaves.")
+    if not sys.stdin.isatty():
+        for number, data in enumerate(sys.stdin.buffer, 1):
+            yield from filled_lines(decode_text(data, f"line {number} of the input"))
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() line editing and history)
+    _console.note("Ctrl-C stops an answer; Ctrl-D leaves.")
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "")
+            line = input("> ")
         except EOFError:
             return
         except UnicodeDecodeError:
             raise Error(f"the input is not {sys.stdin.encoding} text") from None
         if line.strip():
-            yield line.removesuffix("\r")
+            yield line
 
 
 def _show(piece: str) -> None:

@@ -6,13 +6,12 @@ Writes the tensors `video` and `audio`, with the settings as metadata. The text 
 import argparse
 import json
 import os
-from pathlib import Path
 
-from halfbyte import _console, _core, _flags, _sampling
+from halfbyte import _console, _core, _flags, _sampling, _signals
 from halfbyte._calls import Report
 from halfbyte._console import Progress
 from halfbyte._core import Error, format_bytes
-from halfbyte._h3 import H3Model, SampleOptions
+from halfbyte._h3 import H3Model, SampleOptions, paths_among
 from halfbyte._video import parts
 
 _FUSIONS = ["modulate_fusion", "swiglu_fusion", "lora_producer_fusion"]
@@ -70,10 +69,11 @@ def run(args: argparse.Namespace) -> int:
     if not args.output and not args.compare_fusion:
         raise Error("sample needs -o FILE, the file to write the latents to")
     _sampling.check_loras(args)
-    _check_outputs(args)
+    _check_outputs(args, os.path.expanduser(args.model))  # noqa: PTH111 (never raises)
     known: Report = dict.fromkeys(_COMPARISON_KEYS) if args.compare_fusion else {}
     try:
-        report = _sample(args, known)
+        with _signals.unwinding_on_sigterm():
+            report = _sample(args, known)
     except (Error, OSError) as error:
         _write_report(args, {**known, "error": str(error)})
         raise
@@ -87,17 +87,13 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.get("equal", True) and not report.get("audit", {}).get("first_out_of_bounds") else 1
 
 
-def _check_outputs(args: argparse.Namespace) -> None:
-    inputs = [args.model, args.text, *(path for _, path in args.condition or ())]
+def _check_outputs(args: argparse.Namespace, model: str) -> None:
+    inputs = [args.text, *(path for _, path in args.condition or ())]
     inputs += [path for lora in args.loras for path in (lora.path, lora.time_grid)]
-    if Path(args.model).is_dir():
-        inputs += Path(args.model).iterdir()
-    taken = {os.path.realpath(path) for path in inputs if path}
+    if args.output and args.report and os.path.realpath(args.output) == os.path.realpath(args.report):
+        raise Error(f"{args.report} cannot hold both the latents and the report; choose another name")
     for output in filter(None, [args.output, args.report]):
-        if os.path.realpath(output) in taken:
-            raise Error(f"{output} is one of this run's other files; choose another name")
-        taken.add(os.path.realpath(output))
-        _core.require_writable(output)
+        _core.require_writable(output, [model, *paths_among(inputs)])
 
 
 def _sample(args: argparse.Namespace, known: Report) -> Report:
@@ -107,10 +103,14 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
         known.update(
             feature=fusion, resolution=[args.width, args.height], steps=args.steps, seed=args.seed, equal=False
         )
-    if denoiser := parts.denoiser_in(args):
-        args.model = denoiser
-        _check_outputs(args)
-    model = H3Model(_flags.model_path(args), _flags.choices(args))
+    args.model = parts.denoiser_in(args) or args.model
+    path = _flags.model_path(args)
+    try:
+        _check_outputs(args, str(path))
+    except Error:
+        args.report = None  # it may be what was refused
+        raise
+    model = H3Model(path, _flags.choices(args))
     _sampling.set_up(model, args)
     for name in args.no_fusion:
         model.set_fusion(name, False)

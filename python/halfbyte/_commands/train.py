@@ -18,7 +18,7 @@ from halfbyte._console import note
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
 from halfbyte._train import probe, ranks
-from halfbyte._train.loop import Loop
+from halfbyte._train.loop import OUTPUTS, Loop
 from halfbyte._video import parts
 
 _SETTINGS = {
@@ -124,6 +124,9 @@ def _prepare(args: argparse.Namespace, settings: Report, own: ranks.Ranks) -> _c
     listing = repr((settings, [(source.name, source.caption) for source in sources]))
     own.require_agreement(zlib.crc32(listing.encode()), "the settings or the captions")
     found = parts.find_for(args, parts.PARTS, with_pictures=False)
+    read = [str(path) for source in sources for path in (source.path, source.path.with_suffix(".txt"))]
+    for name in OUTPUTS:
+        _core.require_writable(str(Path(args.output, name)), [*found.paths.values(), *filter(str.isprintable, read)])
     model = H3Model(Path(found.paths["denoiser"]), _core.for_training(_flags.choices(args)))
     _sampling.note_model(model)
     _core.require_trainable(model._native)

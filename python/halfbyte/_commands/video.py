@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
     with _signals.unwinding_on_sigterm():
         work = _list_work(args)[rank::world_size]
         skipped = [str(output) for _, output in work if args.skip_existing and output.is_file()]
-        work = [(entry, output) for entry, output in work if str(output) not in skipped]
+        done = set(skipped)
+        work = [(entry, output) for entry, output in work if str(output) not in done]
         if skipped or world_size > 1:
             note(f"rank {rank} of {world_size}: " * (world_size > 1) + f"{len(work)} to make, {len(skipped)} skipped")
         reports = [] if not work else [_decode(args)] if args.decode else _make_clips(args, work)
@@ -81,7 +82,7 @@ def _decode(args: argparse.Namespace) -> Report:
     if args.first_frame or args.last_frame or args.width or args.height or args.loras[1:]:
         raise Error("--decode takes the latents as they are, so sizes, keyframes and LoRAs cannot apply")
     _core.read_settings(args.decode)  # before any download, as is the next
-    media.check(Path(args.output), _ANY_SHAPE)
+    media.check(Path(args.output), _ANY_SHAPE, [args.decode])
     found = parts.find_for(args, parts.DECODERS, with_pictures=False)
     decoder = _core.ClipDecoder(found.paths, _flags.choices(args))
     with _console.progress("decoding") as progress:
@@ -99,7 +100,7 @@ def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]]) ->
         aside.submit(_core.warm_up, _flags.choices(args))  # whatever it raises, the pipeline raises too
         # These mistakes need not wait for a download.
         _core.choose_canvas(args.width, args.height, (16, 9))
-        media.check(work[0][1], _ANY_SHAPE)
+        media.check(work[0][1], _ANY_SHAPE, [])
         pipeline = H3Pipeline(
             parts.find_for(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache
         )
@@ -108,7 +109,7 @@ def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]]) ->
     def prepare(entry: Entry, output: Path) -> Clip:
         options: Any = flags | entry.options
         try:
-            return pipeline._prepare(entry.prompt, output, options)
+            return pipeline._prepare(entry.prompt, output, options, args.prompts)
         except Error as error:
             raise Error(f"{entry.where}: {error}" if entry.where else str(error)) from None
 

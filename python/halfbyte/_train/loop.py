@@ -8,14 +8,19 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from halfbyte import _core
+from halfbyte import _core, _signals
 from halfbyte._calls import Report
 from halfbyte._console import note
 from halfbyte._train import records
 from halfbyte._train.ranks import Ranks
 
+OUTPUTS = ("log.jsonl", "loss.svg", "report.json", "diffusers/pytorch_lora_weights.safetensors")
+"""What a new run replaces. It refuses a folder that has a state or a LoRA."""
+
 _SECONDS_BETWEEN_LINES = 1.0
 _STEPS_AVERAGED = 50
+# The report and the plot hold every step, so in a long run they are written less often than the checkpoint.
+_GROWTH_BETWEEN_REPORTS = 1.1
 
 
 class Loop:
@@ -25,6 +30,9 @@ class Loop:
         self._trainer, self._settings, self._folder, self._ranks = trainer, settings, folder, ranks
         self._log = records.Log(folder / "log.jsonl", trainer.steps_done) if ranks.is_first else None
         self._saved = trainer.steps_done
+        self._reported = 0
+        validations = self._log.having("validation_loss") if self._log else []
+        self._validated = validations[-1]["step"] if validations else None
         self._recent: list[Report] = []
         self._printed = 0.0
 
@@ -32,18 +40,23 @@ class Loop:
         """Returns the report, which is empty on all ranks but the first."""
         trainer = self._trainer
         try:
-            self._validate_if_due()
-            while trainer.steps_done < self._settings["steps"]:
-                self._record(trainer.step())
-                self._validate_if_due()
-                if trainer.steps_done % self._settings["save_every"] == 0 and not self._is_done():
-                    self._save(keeps_copy=True)
+            self._between_steps()  # a stopped run may have left some of that undone
+            while not self._is_done():
+                with _signals.held_back() as poll:  # or the log could lack a step that the checkpoint has
+                    self._record(trainer.step(poll))
+                self._between_steps()
         except (KeyboardInterrupt, SystemExit):
             # A step changes nothing before its very end, so the last whole one can be kept.
             if trainer.steps_done > self._saved and self._save(keeps_copy=False):
                 note(f"saved at step {trainer.steps_done}; --resume goes on from there")
             raise
         return self._save(keeps_copy=False)
+
+    def _between_steps(self) -> None:
+        self._validate_if_due()
+        step = self._trainer.steps_done
+        if step > 0 and step % self._settings["save_every"] == 0 and not self._is_done():
+            self._save(keeps_copy=True)
 
     def _is_done(self) -> bool:
         return bool(self._trainer.steps_done >= self._settings["steps"])
@@ -67,7 +80,7 @@ class Loop:
         if every == 0 or (step % every != 0 and not self._is_done()):
             return
         loss = self._trainer.validate()
-        if self._log is not None and all(line["step"] != step for line in self._log.having("validation_loss")):
+        if self._log is not None and step != self._validated:
             self._log.add({"step": step, "validation_loss": loss})
             note(f"step {step}: validation loss {loss:.5f}")
 
@@ -78,6 +91,9 @@ class Loop:
         self._saved = self._trainer.steps_done
         if keeps_copy:
             _keep(Path(files["comfyui"]), self._folder / "steps" / f"lora-{self._saved:06}.safetensors")
+            if self._saved < self._reported * _GROWTH_BETWEEN_REPORTS:
+                return {}
+        self._reported = self._saved
         files |= {"log": str(self._folder / "log.jsonl"), "plot": str(self._folder / "loss.svg")}
         report = {
             "steps_done": self._saved,
@@ -99,7 +115,10 @@ def _keep(source: Path, target: Path) -> None:
     partial = target.with_name(".partial")
     partial.unlink(missing_ok=True)
     try:
-        os.link(source, partial)
-    except OSError:
-        shutil.copyfile(source, partial)
-    partial.replace(target)
+        try:
+            os.link(source, partial)
+        except OSError:
+            shutil.copyfile(source, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

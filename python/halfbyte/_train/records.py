@@ -1,6 +1,7 @@
 """The log of a run, and its plot."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,9 +29,16 @@ class Log:
         _core.write_text_file(str(path), "".join(json.dumps(line) + "\n" for line in self.lines))
 
     def add(self, line: Report) -> None:
+        """A full disk leaves no half line."""
+        size = self._path.stat().st_size if self._path.exists() else 0
+        try:
+            with self._path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            with suppress(OSError):
+                os.truncate(self._path, size)
+            raise _core.Error(f"cannot write {self._path}: {error.strerror or error}") from None
         self.lines.append(line)
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
 
     def having(self, key: str) -> list[Report]:
         return [line for line in self.lines if key in line]

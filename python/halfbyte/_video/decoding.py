@@ -39,7 +39,7 @@ def render(
     size = decoder.check(latents, source)
     shape = media.Shape(size["width"], size["height"], decoder.sample_rate)
     if output is not None:
-        media.check(output, shape)
+        media.check(output, shape, [source, *found.paths.values()])
     sound = decoder.sound(latents, None)
     report = {**size, "output": output and str(output), "sound": sound.report}
     report["sound_seconds"] = time.monotonic() - start

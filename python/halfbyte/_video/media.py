@@ -4,7 +4,7 @@ import io
 import json
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -33,13 +33,13 @@ class Shape:
     sample_rate: int
 
 
-def check(path: Path, shape: Shape) -> None:
-    """Raises now if `writing` could not make this file later."""
+def check(path: Path, shape: Shape, inputs: Sequence[str]) -> None:
+    """Raises now if `writing` could not make this file later, or would replace one of `inputs`."""
     if path.suffix.lower() not in SUFFIXES:
         raise Error(f"{path} must end in .mp4, or in .y4m for raw frames beside a .wav")
-    _core.require_writable(str(path))
+    _core.require_writable(str(path), inputs)
     if _is_raw(path):
-        _core.require_writable(str(path.with_suffix(".wav")))
+        _core.require_writable(str(path.with_suffix(".wav")), inputs)
     else:
         _try_encoders(shape)
 
@@ -80,6 +80,8 @@ def _staged(path: Path) -> Iterator[str]:
     try:
         yield file.path
         file.publish()
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         file.discard()
 

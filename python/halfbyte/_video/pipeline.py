@@ -87,7 +87,7 @@ class H3Pipeline:
             target = None if output is None else Path(output)
             return decoding.decode(self._native, self._found, Path(latents), target, None)
 
-    def _prepare(self, prompt: str, output: Path | None, options: VideoOptions) -> Clip:
+    def _prepare(self, prompt: str, output: Path | None, options: VideoOptions, prompt_file: str | None = None) -> Clip:
         refuse_unknown(options, VideoOptions)
         try:
             prompt.encode()
@@ -102,8 +102,10 @@ class H3Pipeline:
         request = _h3._request(_h3.SampleOptions(width=width, height=height, **given))  # type: ignore[typeddict-item]
         native = self._native.prepare(request, prompt, pictures[0], pictures[1], self._tokenizer)
         if output is not None:
-            media.check(output, media.Shape(width, height, self._native.sample_rate))
-            _core.require_writable(str(decoding.latents_path(output)))
+            inputs = [*self._found.paths.values(), *self.denoiser._native.files()]
+            inputs += _h3.paths_among([options.get("first_frame"), options.get("last_frame"), prompt_file])
+            media.check(output, media.Shape(width, height, self._native.sample_rate), inputs)
+            _core.require_writable(str(decoding.latents_path(output)), inputs)
         return Clip(native, output)
 
     def _encode(self, clips: Sequence[Clip], progress: Progress | None) -> str:

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "core/random.h"
 #include "core/scalar.h"
 #include "jobs/check/deepseek.h"
@@ -202,7 +203,7 @@ std::vector<int64_t> chosen_layers(const std::vector<int64_t>& held, const Check
 }
 
 Json check(const io::Checkpoint& checkpoint, const Choices& choices, const CheckOptions& options,
-           const Progress& progress) {
+           const Progress& progress) try {
   require(options.rows > 0, "--rows must be 1 or more");
   const Family& family = family_of(checkpoint);
   require_applicable(choices, checkpoint);
@@ -243,6 +244,8 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
   if (family.kind == "video") run.set("attention", name_of(how.attention));
   json.set("run", run);
   return json;
+} catch (const OutOfMemory& shortage) {
+  shortage.advise("Lower --rows");
 }
 
 }  // namespace halfbyte::jobs

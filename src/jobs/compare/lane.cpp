@@ -62,7 +62,9 @@ Tensor Bench::compute(Context& ctx, const Step& step, const std::vector<Tensor>&
 }
 
 void Lane::keep(const std::set<std::string>& steps) {
-  std::erase_if(outputs_, [&](const auto& entry) { return !steps.contains(entry.first); });
+  // Later steps read the capture of a stage that is fed, not this lane's output.
+  std::erase_if(outputs_,
+                [&](const auto& entry) { return !steps.contains(entry.first) || plan_.fed.contains(entry.first); });
 }
 
 Tensor Lane::input(const std::string& name) {

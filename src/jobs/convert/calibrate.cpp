@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "io/layer_reader.h"
 #include "jobs/convert/learn_rotation.h"
 #include "jobs/language/decoder.h"
@@ -39,7 +40,7 @@ class MomentRecorder final : public nn::Observer {
 }  // namespace
 
 Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText& text, int threads,
-                         const Progress& progress) {
+                         const Progress& progress) try {
   ResidentModel resident(checkpoint, {.device = text.device, .precision = "w4a16", .threads = threads}, progress);
   MomentRecorder recorder(by_stage_);
   Decoder decoder(resident, nn::Probe(recorder));
@@ -58,6 +59,8 @@ Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText
     require(io::first_not_finite(moments.data(), DType::f32, moments.size()) < 0, checkpoint.path(), ": the input of ",
             stage, " holds NaN or infinity on the calibration text; `halfbyte inspect --verify` looks for the cause");
   }
+} catch (const OutOfMemory& shortage) {
+  shortage.advise("--calibration runs the whole model; without it, rotations are learned layer by layer on the CPU");
 }
 
 Tensor Calibration::moments(const std::string& layer) const {

@@ -4,6 +4,7 @@
 
 #include "core/arena.h"
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "core/random.h"
 #include "jobs/language/decoder.h"
 #include "jobs/measure.h"
@@ -43,7 +44,7 @@ int64_t tensor_bytes(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
-Json bench(ResidentModel& resident, const BenchSettings& settings, const Progress& progress) {
+Json bench(ResidentModel& resident, const BenchSettings& settings, const Progress& progress) try {
   check_settings(resident, settings);
   Decoder decoder(resident, {}, settings.batch);
   decoder.reserve(settings.prompt_tokens + settings.new_tokens);
@@ -90,6 +91,8 @@ Json bench(ResidentModel& resident, const BenchSettings& settings, const Progres
                       {"scratch_bytes", resident.ctx().arena().reserved_bytes()},
                       {"peak_resident_bytes", peak_resident_bytes()},
                       {"run", resident.describe_run()}};
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(resident.ctx().arena(), "Lower --batch, --prompt-tokens or --new-tokens");
 }
 
 }  // namespace halfbyte::jobs

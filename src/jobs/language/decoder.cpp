@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "core/scalar.h"
 #include "jobs/language/token_sampler.h"
 #include "ops/likeliest.h"
@@ -59,6 +60,12 @@ void Decoder::reserve(int64_t positions) {
   if (positions <= cache_->capacity()) return;
   for (auto& [rows, step] : recorded_steps_) step = nullptr;
   cache_->grow(ctx_, round_up(positions, kCacheGranule));
+}
+
+void Decoder::release() {
+  recorded_steps_.clear();
+  std::ranges::fill(sequences_, Sequence{});
+  cache_ = resident_.model().make_cache(std::ssize(sequences_));
 }
 
 void Decoder::make_room(int64_t positions) {
@@ -209,7 +216,7 @@ std::span<const float> Decoder::step(int32_t id) {
 }
 
 Tensor all_logits(ResidentModel& resident, std::span<const int32_t> ids, int64_t prefill, const nn::Probe& probe,
-                  const Progress& progress, std::span<const int64_t> cuts) {
+                  const Progress& progress, std::span<const int64_t> cuts) try {
   const int64_t total = std::ssize(ids);
   HB_ASSERT(prefill >= 0 && prefill <= total);
   Tensor all = Tensor::empty({total, resident.model().vocabulary()}, DType::f32);
@@ -228,6 +235,8 @@ Tensor all_logits(ResidentModel& resident, std::span<const int32_t> ids, int64_t
     if (progress) progress(decoder.length(), total);
   }
   return all;
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(resident.ctx().arena(), "Ask for the logits of fewer tokens");
 }
 
 }  // namespace halfbyte::jobs

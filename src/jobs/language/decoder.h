@@ -33,6 +33,8 @@ class Decoder {
 
   /// Makes room for `positions` in every sequence. Without this the cache grows as it fills.
   void reserve(int64_t positions);
+  /// Forgets every sequence, and frees the cache and the recorded steps.
+  void release();
   /// Keeps at most the first `length` tokens, and returns how many. A cache that cannot be cut back goes to the mark,
   /// if that lies no later, and otherwise to 0.
   int64_t rewind(int64_t length, int64_t sequence = 0);

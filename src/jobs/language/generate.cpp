@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "jobs/measure.h"
 
 namespace halfbyte::jobs {
@@ -61,6 +62,7 @@ class Continuation {
   /// Runs what `sequence` lacks of the prompt, whose first tokens it holds, and chooses the first new token.
   void start(Decoder& decoder, int64_t sequence, bool keeps_mark, const Progress& progress) {
     sequence_ = sequence;
+    sampler_.remember(prompt_);
     result_.reused_tokens = decoder.length(sequence);
     const std::span<const int32_t> rest = prompt_.subspan(result_.reused_tokens);
     const int64_t before_mark = keeps_mark ? std::max<int64_t>(std::ssize(rest) - kTokensAfterMark, 0) : 0;
@@ -83,8 +85,9 @@ class Continuation {
   /// Takes the next token from the decoder's prediction `row`.
   void choose(Decoder& decoder, int64_t row) {
     const int64_t position = decoder.length(sequence_);
-    result_.ids.push_back(sampler_.is_greedy() ? decoder.likeliest(row)
-                                               : sampler_.pick(decoder.next_logits(row), position));
+    result_.ids.push_back(sampler_.takes_likeliest() ? decoder.likeliest(row)
+                                                     : sampler_.pick(decoder.next_logits(row), position));
+    sampler_.remember(std::span(result_.ids).last(1));
     result_.finish = finish_at(result_.ids.back(), position);
     result_.decode_seconds = decoding_.seconds();
     if (has_ended()) sampler_ = TokenSampler({});  // frees a buffer as large as the vocabulary
@@ -141,7 +144,8 @@ GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const Sampl
   GenerateSettings settings;
   settings.sampling = {choices.temperature.value_or(samples ? config["temperature"].number_or(1) : 0),
                        choices.top_k.value_or(std::max<int64_t>(config["top_k"].integer_or(0), 0)),
-                       choices.top_p.value_or(config["top_p"].number_or(1)), choices.seed};
+                       choices.top_p.value_or(config["top_p"].number_or(1)), choices.seed,
+                       choices.repetition_penalty.value_or(config["repetition_penalty"].number_or(1))};
   for (const Json* source : {&checkpoint.config()["text_config"], &checkpoint.config(), &config}) {
     if (const Json& ids = (*source)["eos_token_id"]; !ids.is_null()) settings.stop_ids = read_ids(ids);
   }
@@ -158,7 +162,7 @@ Json Generation::report() const {
 }
 
 Generation Generator::generate(std::span<const int32_t> prompt, const GenerateSettings& settings,
-                               const OnToken& on_token, const Progress& prefill_progress) {
+                               const OnToken& on_token, const Progress& prefill_progress) try {
   Continuation continuation(resident_, prompt, settings, on_token);
   if (continuation.has_ended()) return continuation.result();
   // The last token runs even if it is cached, for its logits.
@@ -168,10 +172,13 @@ Generation Generator::generate(std::span<const int32_t> prompt, const GenerateSe
   continuation.start(decoder_, 0, is_chat_ && decoder_.needs_marks(), prefill_progress);
   while (!continuation.has_ended()) advance(decoder_, {&continuation});
   return continuation.result();
+} catch (const OutOfMemory& shortage) {
+  decoder_.release();
+  shortage.advise(resident_.ctx().arena(), "Shorten the prompt or the chat, or lower --max-tokens");
 }
 
 std::vector<Generation> generate_batch(ResidentModel& resident, std::span<const Request> requests, int64_t batch,
-                                       const Progress& progress) {
+                                       const Progress& progress) try {
   require(batch >= 1, "a batch needs at least 1 sequence, not ", batch);
   std::vector<Continuation> all = check_requests(resident, requests);
   if (all.empty()) return {};
@@ -179,10 +186,10 @@ std::vector<Generation> generate_batch(ResidentModel& resident, std::span<const 
   Decoder decoder(resident, {}, std::ssize(places));
   decoder.reserve(std::ranges::max_element(all, {}, &Continuation::usual_length)->usual_length());
 
-  const auto report = [&](int64_t /*done*/ = 0, int64_t /*total*/ = 0) {
-    if (progress) progress(std::ranges::count_if(all, &Continuation::has_ended), std::ssize(all));
-  };
   auto waiting = all.begin();
+  const auto report = [&](int64_t /*done*/ = 0, int64_t /*total*/ = 0) {
+    if (progress) progress(waiting - all.begin() - std::ranges::count_if(places, is_running), std::ssize(all));
+  };
   do {
     for (int64_t sequence = 0; sequence < std::ssize(places); ++sequence) {
       while (!is_running(places[sequence]) && waiting != all.end()) {
@@ -197,6 +204,8 @@ std::vector<Generation> generate_batch(ResidentModel& resident, std::span<const 
   std::vector<Generation> results(all.size());
   std::ranges::transform(all, results.begin(), &Continuation::result);
   return results;
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(resident.ctx().arena(), "Lower --batch or --max-tokens, or shorten the longest prompt");
 }
 
 }  // namespace halfbyte::jobs

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/arena.h"
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "jobs/language/decoder.h"
 #include "jobs/language/token_sampler.h"
 
@@ -123,7 +125,7 @@ int64_t choose_context(const ResidentModel& model, const ResidentModel* referenc
 }  // namespace
 
 Json perplexity(ResidentModel& model, std::span<const int32_t> ids, const PerplexitySettings& settings,
-                ResidentModel* reference, const Progress& progress) {
+                ResidentModel* reference, const Progress& progress) try {
   const int64_t context = choose_context(model, reference, settings.context);
   require(ids.size() >= 2, "perplexity needs a text of at least 2 tokens, not ", ids.size());
   model.check_ids(ids);
@@ -154,6 +156,10 @@ Json perplexity(ResidentModel& model, std::span<const int32_t> ids, const Perple
   report.set("top_token_agreement", mean(scorer.sum().agreements));
   report.set("reference_run", reference->describe_run());
   return report;
+} catch (const OutOfMemory& shortage) {
+  if (reference != nullptr) reference->ctx().arena().trim();
+  shortage.advise(model.ctx().arena(),
+                  reference != nullptr ? "Lower --context, or leave out --reference" : "Lower --context");
 }
 
 }  // namespace halfbyte::jobs

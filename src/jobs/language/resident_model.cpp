@@ -1,7 +1,10 @@
 #include "jobs/language/resident_model.h"
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
+#include "io/tensor_files.h"
 #include "jobs/measure.h"
+#include "models/deepseek_v4/model.h"
 #include "models/qwen/model.h"
 
 namespace halfbyte::jobs {
@@ -17,7 +20,7 @@ const Family& language_family(const io::Checkpoint& checkpoint) {
 }  // namespace
 
 ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& choices, const Progress& progress,
-                             const LoraChoices& loras)
+                             const LoraChoices& loras) try
     : checkpoint_(checkpoint),
       family_(language_family(checkpoint)),
       ctx_(resolve(choices, defaults_for(checkpoint, family_.defaults))) {
@@ -33,6 +36,12 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& ch
     model_ = models::qwen::load_adapted(ctx_, checkpoint_, std::move(adapters), progress);
   }
   load_seconds_ = watch.seconds();
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(
+      cat("The weights of ", checkpoint.path(), " take about ", format_bytes(checkpoint.files().file_bytes()),
+          models::deepseek_v4::is_deepseek_v4(checkpoint)
+              ? "; a lower --max-memory streams more of its experts"
+              : "; use a smaller model, or quantise more of this one with `halfbyte convert --quantize-embedding`"));
 }
 
 void ResidentModel::check_ids(std::span<const int32_t> ids) const {

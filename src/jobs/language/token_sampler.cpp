@@ -9,6 +9,8 @@
 namespace halfbyte::jobs {
 namespace {
 
+constexpr double kLargestPenalty = 1000;
+
 /// Between a float's bits and an integer that sorts as the float does. It is its own inverse.
 int32_t sortable(int32_t bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
 
@@ -37,11 +39,27 @@ TokenSampler::TokenSampler(const SamplerSettings& sampling) : sampling_(sampling
           sampling.temperature);
   require(sampling.top_k >= 0, "top-k must be 0 (no limit) or more, not ", sampling.top_k);
   require(sampling.top_p >= 0 && sampling.top_p <= 1, "top-p must be 0 to 1, not ", sampling.top_p);
+  require(sampling.repetition_penalty >= 1 / kLargestPenalty && sampling.repetition_penalty <= kLargestPenalty,
+          "the repetition penalty must be ", 1 / kLargestPenalty, " to ", kLargestPenalty, ", where 1 is none, not ",
+          sampling.repetition_penalty);
+}
+
+void TokenSampler::remember(std::span<const int32_t> ids) {
+  if (sampling_.repetition_penalty != 1) seen_.insert(ids.begin(), ids.end());
+}
+
+std::span<const float> TokenSampler::penalise(std::span<const float> logits) {
+  if (seen_.empty()) return logits;
+  const auto penalty = static_cast<float>(sampling_.repetition_penalty);
+  penalised_.assign(logits.begin(), logits.end());
+  for (const int32_t id : seen_) penalised_[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
+  return penalised_;
 }
 
 int32_t TokenSampler::pick(std::span<const float> logits, int64_t position) {
+  logits = penalise(logits);
   const float largest = largest_logit(logits);
-  if (is_greedy()) {
+  if (sampling_.temperature == 0) {
     return static_cast<int32_t>(std::find(logits.begin(), logits.end(), largest) - logits.begin());
   }
   keep_top_k(logits);

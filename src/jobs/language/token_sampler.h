@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "core/random.h"
@@ -19,6 +20,7 @@ struct SamplerSettings {
   int64_t top_k = 0;
   double top_p = 1;
   uint64_t seed = 0;
+  double repetition_penalty = 1;
 };
 
 class TokenSampler {
@@ -26,7 +28,10 @@ class TokenSampler {
   /// Throws if a setting is out of range.
   explicit TokenSampler(const SamplerSettings& sampling);
 
-  bool is_greedy() const { return sampling_.temperature == 0; }
+  /// True if `pick` would give the largest of the logits as they are.
+  bool takes_likeliest() const { return sampling_.temperature == 0 && sampling_.repetition_penalty == 1; }
+  /// The repetition penalty falls on these tokens from now on.
+  void remember(std::span<const int32_t> ids);
   /// The token for `position`. The random draw depends on the seed and the position alone. Ties go to the lower id.
   int32_t pick(std::span<const float> logits, int64_t position);
 
@@ -41,6 +46,7 @@ class TokenSampler {
     }
   };
 
+  std::span<const float> penalise(std::span<const float> logits);
   void keep_top_k(std::span<const float> logits);
   /// These return the sum of the weights that they leave.
   double weigh(float largest);
@@ -49,6 +55,8 @@ class TokenSampler {
   SamplerSettings sampling_;
   Random random_;
   std::vector<Candidate> candidates_;
+  std::unordered_set<int32_t> seen_;
+  std::vector<float> penalised_;
 };
 
 }  // namespace halfbyte::jobs

@@ -120,6 +120,7 @@ Json ResidentDenoiser::load_lora(const std::string& name, const std::string& pat
     loaded_.erase(name);
     throw;
   }
+  lora_files_[name] = {path, options.time_grid};
   return receipts().array().back();
 }
 
@@ -129,6 +130,7 @@ void ResidentDenoiser::unload_lora(const std::string& name) {
   std::erase_if(rest, [&](const auto& active) { return active.first == name; });
   set_loras(rest);
   loaded_.erase(name);
+  lora_files_.erase(name);
 }
 
 void ResidentDenoiser::set_loras(const LoraStrengths& strengths) {
@@ -151,6 +153,12 @@ Json ResidentDenoiser::receipts() const {
     receipt.set("strength", strength);
   }
   return all;
+}
+
+std::vector<std::string> ResidentDenoiser::files() const {
+  std::vector<std::string> paths{model_.reader().checkpoint().path()};
+  for (const auto& [name, own] : lora_files_) std::ranges::copy(own, std::back_inserter(paths));
+  return paths;
 }
 
 Tensor ResidentDenoiser::linear(std::string_view name, const Tensor& x) {

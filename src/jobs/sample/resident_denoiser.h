@@ -48,6 +48,8 @@ class ResidentDenoiser {
   const LoraStrengths& loras() const { return active_; }
   /// The receipts of the active LoRAs, each with its `name` and `strength`.
   Json receipts() const;
+  /// The paths of the model, and of the loaded LoRAs with their time grids.
+  std::vector<std::string> files() const;
 
   /// A linear layer with its LoRAs on x [..., inputs], from any device, as host f32.
   Tensor linear(std::string_view name, const Tensor& x);
@@ -59,6 +61,7 @@ class ResidentDenoiser {
   bool may_change_recipes_ = true;
   int64_t max_memory_ = 0;
   std::map<std::string, std::shared_ptr<const h3::Adapter>> loaded_;
+  std::map<std::string, std::vector<std::string>> lora_files_;
   LoraStrengths active_;
 };
 

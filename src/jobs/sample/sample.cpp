@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "core/random.h"
 #include "io/format_version.h"
 #include "jobs/measure.h"
@@ -194,7 +195,7 @@ MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request
 }
 
 SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan, const Progress& progress,
-                    const nn::Probe& probe) {
+                    const nn::Probe& probe) try {
   Context& ctx = resident.ctx();
   const int64_t steps = std::ssize(job.levels) - 1;
   const h3::LatentSize size = h3::size_of(job.noise);
@@ -239,6 +240,8 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
   if (job.audit) report.set("audit", audit.report());
   report.set("run", resident.describe_run());
   return {h3::from_rows(trajectory.rows(), size), full_settings(job, report), report};
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(resident.ctx().arena(), "Ask for a smaller or shorter clip, or stream more blocks with --max-memory");
 }
 
 void save_latents(const std::string& path, const SampleResult& result) {

@@ -1,12 +1,14 @@
 #include "jobs/trace/trace.h"
 
-#include <algorithm>
 #include <array>
 #include <filesystem>
+#include <set>
 
 #include "core/error.h"
+#include "io/staging.h"
 #include "io/trace_source.h"
 #include "jobs/families.h"
+#include "jobs/video/parts.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -46,24 +48,29 @@ TraceCase read_case(const std::string& folder, Choices choices) {
   if (!choices.precision && !choices.recipe) choices.precision = "w4a16";
 
   TraceCase job{file.parent_path().string(), Json::read_file(file.string()), {}, choices};
+  std::set<std::string_view> named;
   for (const Json& stage : job.description.at("order").array()) {
-    if (std::find(job.order.begin(), job.order.end(), stage.string()) == job.order.end()) {
-      job.order.push_back(stage.string());
-    }
+    if (named.insert(stage.string()).second) job.order.push_back(stage.string());
   }
   require(!job.order.empty(), job.description["order"].where(), " names no stage");
   return job;
 }
 
 // Replacing an earlier trace is usual; replacing what the case reads would lose it.
-void refuse_to_overwrite_inputs(const TraceCase& job, const std::string& output) {
-  std::error_code ignored;
-  const fs::path model = job.path(job.description["model"].string_or("case.json"));
-  std::vector<fs::path> inputs{job.path("case.json"), job.path("inputs.safetensors"), model};
-  for (const fs::directory_entry& entry : fs::directory_iterator(model, ignored)) inputs.push_back(entry.path());
-  for (const fs::path& input : inputs) {
-    require(!fs::equivalent(input, output, ignored), output, " is an input of this case; choose another output");
+std::vector<std::string> inputs_of(const TraceCase& job) {
+  const std::string model = job.path(job.description["model"].string_or("case.json"));
+  std::vector<std::string> inputs{job.path("case.json"), job.path("inputs.safetensors"), model};
+  const Json& loras = job.options()["loras"];
+  for (const Json& lora : loras.is_array() ? loras.array() : Json::Array()) {
+    for (const Json* name : {&lora["file"], &lora["time_grid"], &job.options()["time_grid"]}) {
+      if (name->is_string()) inputs.push_back(job.path(name->string()));
+    }
   }
+  if (is_pipeline_folder(model)) {
+    const PipelineFiles parts = find_parts(model, {}, {kParts.begin(), kParts.end()}, job.choices);
+    inputs.insert(inputs.end(), parts.paths.begin(), parts.paths.end());
+  }
+  return inputs;
 }
 
 }  // namespace
@@ -87,7 +94,9 @@ Json trace(const std::string& folder, const std::string& output, const Choices& 
   TraceCase job = read_case(folder, choices);
   job.tokenize = tokenize;
   const CaseFamily& family = case_family(job.description.at("family"));
-  refuse_to_overwrite_inputs(job, output);
+  std::vector<std::string> inputs = inputs_of(job);
+  if (fs::is_regular_file(folder)) inputs.push_back(folder);
+  io::require_writable(output, inputs);
   Trace result = family.run(job, progress);
 
   std::vector<io::NamedTensor> tensors;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "jobs/video/clip_decoder.h"
 
 namespace halfbyte::jobs {
@@ -33,7 +34,8 @@ ClipEncoder::ClipEncoder(const PipelineFiles& files, ResidentDenoiser& denoiser)
   require_channels(Part::audio_vae, audio_.config().latent_channels, config.audio_channels);
 }
 
-void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::string& path, const Progress& progress) {
+void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::string& path,
+                         const Progress& progress) try {
   const Tensor moments = encoder_.moments(frames, progress);
   Shape shape = moments.shape();
   shape[0] /= 2;
@@ -50,6 +52,8 @@ void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::s
   const Tensor audio = channels_first(audio_.encode(ctx_, waveform, progress));
   require(h3::is_finite(video) && h3::is_finite(audio), "the VAEs gave latents that are not finite");
   io::write_safetensors(path, {{"video", video}, {"audio", audio}}, {{"has_sound", sound ? "true" : "false"}});
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(ctx_.arena(), "Lower --width, --height or --frames");
 }
 
 Example read_example(const std::string& path) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "jobs/measure.h"
 #include "jobs/train/outputs.h"
 #include "jobs/train/state.h"
@@ -22,6 +23,8 @@ constexpr int64_t kFewestValidationDraws = 8;
 constexpr int64_t kFewestRowsToKeepAttention = 8192;
 /// The refiner's weights are read once for this many rows of text.
 constexpr int64_t kRefinedRows = 4096;
+constexpr std::string_view kMemoryAdvice =
+    "Stream more blocks with --max-memory, or start a run with lower --width, --height, --frames or --rank";
 
 std::vector<Example> checked(std::vector<Example> examples, const h3::Model& model) {
   model.reader().require_whole();
@@ -81,7 +84,7 @@ h3::Prompt refined_prompt(const Tensor& text) {
 }  // namespace
 
 Trainer::Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<Example> examples,
-                 const Tensor& blank_text, Ranks ranks, const h3::Poll& poll)
+                 const Tensor& blank_text, Ranks ranks, const h3::Poll& poll) try
     : resident_(resident),
       model_(resident.model()),
       complete_settings_(settings),
@@ -95,6 +98,8 @@ Trainer::Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<E
       optimizer_(lora_.split(lora_.values()), settings_.optimizer) {
   refine(blank_text, poll);
   initialise_lora();
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(resident.ctx().arena(), kMemoryAdvice);
 }
 
 // The LoRA does not reach the token refiner, so each caption passes through it once.
@@ -135,12 +140,15 @@ Json Trainer::describe() const {
       {"run", resident_.describe_run()}};
 }
 
-Draw Trainer::draw(int64_t number) const {
+Draw Trainer::draw(int64_t number) {
   const Random run(settings_.seed);
-  const Random shuffle = run.fork(cat("epoch ", number / std::ssize(trained_)));
-  std::vector<size_t> order = trained_;
-  std::ranges::stable_sort(order, {}, [&](size_t example) { return shuffle.bits(example); });
-  return {order[number % std::ssize(order)], run.fork("levels").uniform(number), run.fork(cat("noise ", number))};
+  if (const int64_t epoch = number / std::ssize(trained_); epoch != epoch_) {
+    const Random shuffle = run.fork(cat("epoch ", epoch));
+    order_ = trained_;
+    std::ranges::stable_sort(order_, {}, [&](size_t example) { return shuffle.bits(example); });
+    epoch_ = epoch;
+  }
+  return {order_[number % std::ssize(order_)], run.fork("levels").uniform(number), run.fork(cat("noise ", number))};
 }
 
 NoisedClip Trainer::noised(const Draw& draw) const {
@@ -192,7 +200,7 @@ void Trainer::add_up(const Tensor& values) const {
   if (ranks_.count > 1) ranks_.add_up(values);
 }
 
-Json Trainer::step(const h3::Poll& poll) {
+Json Trainer::step(const h3::Poll& poll) try {
   enum Measure : uint8_t { kVideo, kAudio, kInputNorm, kMeasures };
   const Stopwatch stopwatch;
   const int64_t first = steps_done() * batch();
@@ -230,9 +238,11 @@ Json Trainer::step(const h3::Poll& poll) {
                       {"learning_rate", learning_rate},
                       {"seconds", stopwatch.seconds()},
                       {"clips", clips}};
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(model_.context().arena(), kMemoryAdvice);
 }
 
-double Trainer::validate(const h3::Poll& poll) {
+double Trainer::validate(const h3::Poll& poll) try {
   const bool has_held_out = trained_.size() < examples_.size();
   const int64_t count = std::max(kFewestValidationDraws, has_held_out ? std::ssize(validated_) : 0);
   std::vector<Draw> draws;
@@ -253,6 +263,8 @@ double Trainer::validate(const h3::Poll& poll) {
   double total = 0;
   for (const float loss : losses.floats()) total += loss;
   return total / static_cast<double>(count);
+} catch (const OutOfMemory& shortage) {
+  shortage.advise(model_.context().arena(), kMemoryAdvice);
 }
 
 Json Trainer::origin() const {

@@ -59,7 +59,7 @@ class Trainer {
   /// Throws unless the state in `folder` is of this model, these examples and this batch.
   void resume(const std::string& folder);
 
-  Draw draw(int64_t number) const;
+  Draw draw(int64_t number);
   NoisedClip noised(const Draw& draw) const;
 
   struct Outcome {
@@ -92,6 +92,8 @@ class Trainer {
   Tensor blank_text_;
   h3::TrainedLora lora_;
   nn::AdamW optimizer_;
+  int64_t epoch_ = -1;  ///< the pass that `order_` is of
+  std::vector<size_t> order_;
   int64_t window_ = -1;  ///< the run of draws that `tables_` cover
   h3::AdalnTables tables_;
 };

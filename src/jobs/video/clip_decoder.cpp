@@ -5,6 +5,7 @@
 
 #include "core/arena.h"
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "jobs/video/prompts.h"
 
 namespace halfbyte::jobs {
@@ -77,12 +78,15 @@ Sound ClipDecoder::sound(const h3::Latents& latents, const Progress& progress) c
 }
 
 void ClipDecoder::frames(const h3::Latents& latents, const h3_vae::FrameSink& sink,
-                         const h3_vae::VideoDecodeOptions& how) {
+                         const h3_vae::VideoDecodeOptions& how) try {
   if (!ctx_) ctx_ = std::make_unique<Context>(options_);
   if (!decoder_) decoder_ = std::make_unique<h3_vae::VideoDecoder>(*ctx_, video_vae_);
   bytes_held_ = video_vae_.least_decoder_bytes(options_, size_of(h3::size_of(latents)));
   decoder_->decode(without_batch(latents.video), sink, how);
   ctx_->arena().trim();
+} catch (const OutOfMemory& shortage) {
+  release();
+  shortage.advise("Decode fewer tiles at once with --max-memory, or ask for a smaller clip");
 }
 
 void ClipDecoder::release() {

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "core/error.h"
+#include "core/out_of_memory.h"
 #include "io/tensor_files.h"
 #include "models/h3/latents.h"
 
@@ -142,7 +143,7 @@ Tensor PromptEncoder::cached(const qwen_vl::Presentation& presentation) const {
 }
 
 PromptEncoder::Result PromptEncoder::encode(std::span<const qwen_vl::Presentation> presentations,
-                                            const Progress& progress) const {
+                                            const Progress& progress) const try {
   Context ctx(options_);
   Result result{model_.encode(ctx, presentations, progress), ""};
   for (const Tensor& text : result.embeddings) {
@@ -163,6 +164,8 @@ PromptEncoder::Result PromptEncoder::encode(std::span<const qwen_vl::Presentatio
   }
   drop_oldest_entries(cache_);
   return result;
+} catch (const OutOfMemory& shortage) {
+  shortage.advise("The text encoder needs less for a shorter prompt and for smaller keyframes");
 }
 
 }  // namespace halfbyte::jobs

@@ -1,5 +1,6 @@
 #include "kernels/gpu/launch.h"
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <unordered_map>
@@ -14,6 +15,7 @@ namespace {
 struct KernelFacts {
   int capability = 0;
   int shared_limit_bytes = 0;
+  int static_shared_bytes = 0;
   std::map<std::array<int, 3>, int> resident_clusters{};  ///< by threads, shared bytes and cluster size
 };
 
@@ -32,7 +34,8 @@ KernelFacts& facts_of(Context& ctx, const void* kernel) {
   cudaFuncAttributes attributes{};
   gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   // The card's age does not tell: a new card may be running PTX that was compiled for sm_80.
-  return known[kernel] = {attributes.ptxVersion, attributes.maxDynamicSharedSizeBytes};
+  return known[kernel] = {attributes.ptxVersion, attributes.maxDynamicSharedSizeBytes,
+                          static_cast<int>(attributes.sharedSizeBytes)};
 }
 
 /// Calls `use` with CUDA's description of the launch.
@@ -44,9 +47,14 @@ void configure(Context& ctx, const void* kernel, const Grid& grid, const Use& us
           " blocks");
   KernelFacts& facts = facts_of(ctx, kernel);
   if (grid.shared_bytes > facts.shared_limit_bytes) {
-    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+    // The limit is the whole process's: asking for just enough could lower it under another context.
+    int most = 0;
+    gpu::check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, ctx.device().gpu_index),
+               "reading the GPU's properties");
+    most = std::max(most - facts.static_shared_bytes, grid.shared_bytes);
+    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
                "reserving shared memory");
-    facts.shared_limit_bytes = grid.shared_bytes;
+    facts.shared_limit_bytes = most;
   }
   HB_ASSERT(grid.cluster_x == 1 || facts.capability >= 90);
   std::array<cudaLaunchAttribute, 2> attributes{};

@@ -73,6 +73,21 @@ TEST(Staging, RunsThatShareANewFolderDoNotRemoveItUnderEachOther) {
   EXPECT_NO_THROW(other.get());
 }
 
+TEST(Staging, RemovesWhatNoLiveRunOwns) {
+  namespace fs = std::filesystem;
+  const test::ScratchFolder folder;
+  const Staging live(folder / "live", Staging::Kind::folder);
+  const std::string dead = live.path() + "-dead.partial";
+  const std::string recent = folder / ".halfbyte-elsewhere-1-0.partial";
+  const std::string old = folder / ".halfbyte-elsewhere-2-0.partial";
+  for (const std::string& path : {dead, recent, old, folder / "other.partial"})
+    fs::create_directories(path + "/inside");
+  fs::last_write_time(old, fs::file_time_type::clock::now() - std::chrono::hours(25));
+  write_text_file(folder / "next", "text");
+  for (const std::string& path : {live.path(), recent, folder / "other.partial"}) EXPECT_TRUE(fs::exists(path)) << path;
+  for (const std::string& path : {dead, old}) EXPECT_FALSE(fs::exists(path)) << path;
+}
+
 TEST(Staging, AFolderDoesNotReplaceOneThatWasFilledMeanwhile) {
   const test::ScratchFolder folder;
   Staging staging(folder / "out/", Staging::Kind::folder);

@@ -7,44 +7,16 @@
 #include "halfbyte/language_model.h"
 #include "jobs/synth/synth.h"
 #include "support/support.h"
+#include "support/tiny_models.h"
 
 namespace halfbyte::jobs {
 namespace {
 
-constexpr int64_t kVocabulary = 150;
 // Only the order of f32 sums differs, over two layers.
 constexpr double kF32Bound = 2e-5;
 
-/// A Qwen3 with real head sizes, whose second layer has a window.
-SynthInventory tiny_qwen3() {
-  SynthInventory model{.config = Json::parse(R"({"model_type": "qwen3", "vocab_size": 150, "hidden_size": 192,
-      "intermediate_size": 320, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
-      "tie_word_embeddings": true, "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1})",
-                                             "test")};
-  model.tensors = {{"model.embed_tokens.weight", {kVocabulary, 192}, DType::bf16, 0, 0.1F},
-                   {"model.norm.weight", {192}, DType::bf16, 1, 0.1F}};
-  for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
-    for (const SynthLayer& norm : {SynthLayer{"input_layernorm", 192},
-                                   {"post_attention_layernorm", 192},
-                                   {"self_attn.q_norm", 128},
-                                   {"self_attn.k_norm", 128}}) {
-      model.tensors.push_back({layer + norm.name + ".weight", {norm.rows}, DType::bf16, 1, 0.1F});
-    }
-    for (const SynthLayer& part : {SynthLayer{"self_attn.q_proj", 512, 192},
-                                   {"self_attn.k_proj", 256, 192},
-                                   {"self_attn.v_proj", 256, 192},
-                                   {"self_attn.o_proj", 192, 512},
-                                   {"mlp.gate_proj", 320, 192},
-                                   {"mlp.up_proj", 320, 192},
-                                   {"mlp.down_proj", 192, 320}}) {
-      model.layers.push_back({layer + part.name, part.rows, part.cols});
-    }
-  }
-  return model;
-}
-
 std::vector<int32_t> random_ids(int64_t count, uint64_t seed = 0) {
-  const Tensor ids = test::random_indices(count, kVocabulary, seed);
+  const Tensor ids = test::random_indices(count, test::kTinyVocabulary, seed);
   return {ids.data<int32_t>(), ids.data<int32_t>() + count};
 }
 
@@ -55,7 +27,7 @@ class Decoding : public test::BackendTest {
   static void SetUpTestSuite() {
     folder_ = ::testing::TempDir() + "halfbyte-XXXXXX";
     ASSERT_NE(mkdtemp(folder_.data()), nullptr);
-    synth(tiny_qwen3(), folder_);
+    synth(test::tiny_qwen3(), folder_);
   }
   static void TearDownTestSuite() { std::filesystem::remove_all(folder_); }
 
@@ -115,7 +87,7 @@ TEST_P(Decoding, SequencesShareACacheAndAStepWithoutMixing) {
   Context& ctx = resident.ctx();
   const std::unique_ptr<nn::Cache> cache = resident.model().make_cache(3);
   const auto upload = [&](const std::vector<int32_t>& values) { return ctx.upload(Tensor::from(values)); };
-  const Tensor logits = ctx.empty({3, kVocabulary}, DType::f32);
+  const Tensor logits = ctx.empty({3, test::kTinyVocabulary}, DType::f32);
   for (int32_t position = 0; position < 6; ++position) {
     if (position % 4 == 0) cache->grow(ctx, position + 4);
     const models::TokenRows rows{upload({sequences[2][position], sequences[0][position], sequences[1][position]}),

@@ -117,7 +117,7 @@ TEST_P(Training, StaysWithinItsPlan) {
 HB_TEST_ON_EVERY_BACKEND(Training);
 
 TEST(Trainer, TakesEachExampleOnceAnEpochInANewOrder) {
-  const Session session({.device = "cpu"}, {example(1, 2), example(2, 2), example(3, 2), example(4, 2)});
+  Session session({.device = "cpu"}, {example(1, 2), example(2, 2), example(3, 2), example(4, 2)});
   std::set<std::vector<size_t>> orders;
   for (int64_t epoch = 0; epoch < 5; ++epoch) {
     std::vector<size_t> order;
