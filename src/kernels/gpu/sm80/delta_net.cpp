@@ -20,8 +20,7 @@ class Sm80DeltaNet final : public GenericDeltaNet {
   }
 
   void apply_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override {
-    if (!is_tuned_for(call) || call.runs() > 1 || !sm80::has_room_for_scan(ctx.card()))
-      return GenericDeltaNet::apply_rule(ctx, call, convolved, gates);
+    if (!is_tuned_for(call) || call.runs() > 1) return GenericDeltaNet::apply_rule(ctx, call, convolved, gates);
     const auto scan = tier_of(ctx) == Tier::sm90 ? sm90::scan_chunks : sm80::scan_chunks;
     scan(ctx, call, convolved, sm80::relate_chunks(ctx, call, convolved, gates));
   }

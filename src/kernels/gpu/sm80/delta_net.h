@@ -21,7 +21,6 @@ struct ChunkRelations {
 };
 
 ChunkRelations relate_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates);
-bool has_room_for_scan(const gpu::Properties& card);
 void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const ChunkRelations& relations);
 
 }  // namespace halfbyte::kernels::sm80

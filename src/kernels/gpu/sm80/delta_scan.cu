@@ -5,13 +5,22 @@
 namespace halfbyte::kernels::sm80 {
 namespace {
 
-constexpr int kStages = 2;
-
-struct Stage {
+/// What a chunk needs first, and is copied during the chunk before it.
+struct ChunkHeads {
   HeadTile q, k;
+
+  __device__ void start_copy(const DeltaView& view, const ScanPlace& at, int chunk) {
+    q.start_copy(view.convolved, chunk * kChunkRows, view.run_rows, view.sizes.query_col(at.head));
+    k.start_copy(view.convolved, chunk * kChunkRows, view.run_rows, view.sizes.key_col(at.head));
+  }
+};
+
+struct SharedStorage {
+  ChunkHeads heads[2];
   SquareTile v, t, p;
   Fades fades;
 
+  /// All but the heads. It arrives while they meet the state.
   __device__ void start_copy(const ChunkView& args, const ScanPlace& at, int chunk) {
     const DeltaView& view = args.view;
     const int index = at.head * args.chunks + chunk;
@@ -19,8 +28,6 @@ struct Stage {
       copy_async(reinterpret_cast<uint4*>(&fades) + threadIdx.x,
                  reinterpret_cast<const uint4*>(args.fades + index) + threadIdx.x, true);
     }
-    q.start_copy(view.convolved, chunk * kChunkRows, view.run_rows, view.sizes.query_col(at.head));
-    k.start_copy(view.convolved, chunk * kChunkRows, view.run_rows, view.sizes.key_col(at.head));
     v.start_copy(view.convolved, chunk * kChunkRows, view.run_rows, view.sizes.value_col(at.head) + at.block_col);
     t.start_copy(args.relations, index * kChunkRows, (index + 1) * kChunkRows, 0);
     p.start_copy(args.relations, index * kChunkRows, (index + 1) * kChunkRows, kChunkRows);
@@ -41,7 +48,7 @@ __device__ __forceinline__ void add_triangle(ChunkSums& sums, const ChunkSums& x
   }
 }
 
-__device__ __forceinline__ void read_state(const StateSums& state, Stage& stage, ChunkSums& by_key,
+__device__ __forceinline__ void read_state(const StateSums& state, ChunkHeads& heads, ChunkSums& by_key,
                                            ChunkSums& by_query) {
 #pragma unroll
   for (int col = 0; col < kDeltaHeadDim; col += 16) {
@@ -49,22 +56,22 @@ __device__ __forceinline__ void read_state(const StateSums& state, Stage& stage,
     pack_a(a, state, col / 8);
 #pragma unroll
     for (int row = 0; row < kChunkRows; row += 16) {
-      stage.k.load_b(k, row, col);
-      stage.q.load_b(q, row, col);
+      heads.k.load_b(k, row, col);
+      heads.q.load_b(q, row, col);
       mma_bf16_pair(by_key, row / 8, a, k);
       mma_bf16_pair(by_query, row / 8, a, q);
     }
   }
 }
 
-__device__ __forceinline__ void write_state(StateSums& state, Stage& stage, const ChunkSums& updates) {
+__device__ __forceinline__ void write_state(StateSums& state, ChunkHeads& heads, const ChunkSums& updates) {
 #pragma unroll
   for (int row = 0; row < kChunkRows; row += 16) {
     uint32_t a[4], k[4];
     pack_a(a, updates, row / 8);
 #pragma unroll
     for (int col = 0; col < kDeltaHeadDim; col += 16) {
-      stage.k.load_b_transposed(k, row, col);
+      heads.k.load_b_transposed(k, row, col);
       mma_bf16_pair(state, col / 8, a, k);
     }
   }
@@ -82,44 +89,42 @@ __device__ __forceinline__ void store_results(const DeltaView& view, const ScanP
 }
 
 __global__ void __launch_bounds__(HeadTile::kThreads, 1) scan_in_warps(const __grid_constant__ ChunkView args) {
-  auto& stages = shared_storage<Stage[kStages]>();
+  auto& shared = shared_storage<SharedStorage>();
   await_earlier_kernels();
   const ScanPlace at;
-  stages[0].start_copy(args, at, 0);
+  shared.heads[0].start_copy(args.view, at, 0);
   StateSums state;
   at.load_state(args.view, state);
   for (int chunk = 0; chunk < args.chunks; ++chunk) {
     await_copies<0>();
     __syncthreads();
-    if (chunk + 1 < args.chunks) stages[(chunk + 1) % kStages].start_copy(args, at, chunk + 1);
-    Stage& stage = stages[chunk % kStages];
+    shared.start_copy(args, at, chunk);
+    ChunkHeads& heads = shared.heads[chunk % 2];
     ChunkSums surprises = {}, results = {}, updates = {};
-    read_state(state, stage, surprises, results);
-    at.subtract_from(stage.v, stage.fades, surprises);
-    add_triangle(updates, surprises, stage.t);
-    at.scale(results, stage.fades.since_start);
-    add_triangle(results, updates, stage.p);
+    read_state(state, heads, surprises, results);
+    await_copies<0>();
+    __syncthreads();
+    if (chunk + 1 < args.chunks) shared.heads[(chunk + 1) % 2].start_copy(args.view, at, chunk + 1);
+    at.subtract_from(shared.v, shared.fades, surprises);
+    add_triangle(updates, surprises, shared.t);
+    at.scale(results, shared.fades.since_start);
+    add_triangle(results, updates, shared.p);
     store_results(args.view, at, results, chunk);
-    at.scale(updates, stage.fades.until_end);
-    ScanPlace::decay(state, stage.fades);
-    write_state(state, stage, updates);
+    at.scale(updates, shared.fades.until_end);
+    ScanPlace::decay(state, shared.fades);
+    write_state(state, heads, updates);
   }
   at.store_state(args.view, state);
 }
 
 }  // namespace
 
-bool has_room_for_scan(const gpu::Properties& card) {
-  static_assert(kStages * sizeof(Stage) <= 163 * 1024, "an A100's limit; cards not named below have 99 KB");
-  return card.capability == 80 || card.capability == 87 || card.capability / 10 == 9 || card.capability / 10 == 10;
-}
-
 void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const ChunkRelations& relations) {
   ctx.note_use("sm80.delta_scan");
   launch(ctx, scan_in_warps,
          {.blocks_x = 2 * call.weights.sizes.value_heads,
           .threads = HeadTile::kThreads,
-          .shared_bytes = kStages * sizeof(Stage)},
+          .shared_bytes = sizeof(SharedStorage)},
          ChunkView(DeltaView(call, convolved), relations));
 }
 
