@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "core/choice.h"
+#include "kernels/block_scaled.h"
 #include "ops/attention.h"
 #include "ops/backward.h"
 #include "ops/linear.h"
@@ -36,6 +37,16 @@ std::function<void()> record_linears(Context& ctx, const std::vector<QuantMatrix
   });
 }
 
+/// What Blackwell's FP4 product would be handed: the codes and scales of w, those of x, and alpha.
+std::vector<Tensor> block_scaled_operands(Context& ctx, const Tensor& x, float input_scale, const QuantMatrix& w) {
+  const Prepared rows = ops::prepare(ctx, RowSource::plain(x), {.recipe = Recipe::nvfp4, .global_scale = input_scale});
+  const kernels::BlockScaled weights = kernels::arrange_block_scaled(ctx, w);
+  const kernels::BlockScaled input = kernels::arrange_block_scaled(ctx, rows, weights);
+  std::vector operands{weights.codes, weights.block_scales, input.codes, input.block_scales, input.alpha};
+  for (Tensor& operand : operands) operand = ctx.download(operand);
+  return operands;
+}
+
 Tensor attention(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim,
                  const std::string& mode) {
   return ops::attention(ctx, {q, k, v, head_dim}, {}, parse_attention_mode(mode));
@@ -60,6 +71,7 @@ const Bindings kOps([](nb::module_& module) {
       .def("pack", &pack, "A host matrix from low-first codes and row-major scale bytes.")
       .def("linear", &linear)
       .def("record_linears", &record_linears, "One graph that multiplies x by each weight in turn.")
+      .def("block_scaled_operands", &block_scaled_operands)
       .def("attention_backward", &attention_backward)
       .def("attention", &attention);
 });

@@ -26,8 +26,14 @@ struct Substitute {
 Tier tier_of(const Context& ctx) {
   const KernelSet set = ctx.options().kernels;
   if (!ctx.device().is_gpu()) return set == KernelSet::reference ? Tier::reference : Tier::cpu;
-  if (set == KernelSet::generic) return Tier::generic;
-  return set == KernelSet::best && ctx.card().capability == 90 ? Tier::sm90 : Tier::sm80;
+  return tier_of(set, ctx.card());
+}
+
+Tier tier_of(KernelSet kernels, const gpu::Properties& card) {
+  if (kernels == KernelSet::generic) return Tier::generic;
+  if (card.capability == 0) return Tier::hip;
+  if (kernels != KernelSet::best || card.capability < 90) return Tier::sm80;
+  return card.capability == 90 ? Tier::sm90 : Tier::sm100;
 }
 
 void substitute(Context& ctx, const Kernels& kernels) { ctx.backend_state<Substitute>().kernels = &kernels; }

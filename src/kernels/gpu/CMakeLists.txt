@@ -1,4 +1,4 @@
-file(GLOB portable CONFIGURE_DEPENDS *.cpp generic/*.cu generic/*.cpp sm80/*.cu sm80/*.cpp sm90/*.cpp)
+file(GLOB portable CONFIGURE_DEPENDS *.cpp generic/*.cu generic/*.cpp sm80/*.cu sm80/*.cpp sm90/*.cpp sm100/*.cpp)
 list(FILTER portable EXCLUDE REGEX "_absent\\.cpp$")
 target_sources(halfbyte PRIVATE ${portable})
 target_compile_options(halfbyte PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${HALFBYTE_CUDA_OPTIONS}>")

@@ -6,7 +6,11 @@ namespace halfbyte::kernels {
 
 const Kernels& gpu_kernels(Tier /*tier*/) { fail(gpu::why_absent()); }
 
+std::vector<Library> gpu_libraries() { return {}; }
+
 gpu::Stream borrow_stream(uintptr_t /*handle*/) { fail(gpu::why_absent()); }
+
+bool is_recording(const gpu::Stream& /*stream*/) { return false; }
 
 BorrowedCall::BorrowedCall(Context& /*ctx*/) {}
 

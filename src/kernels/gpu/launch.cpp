@@ -8,9 +8,14 @@
 
 #include "core/gpu_api.h"
 #include "kernels/borrowed_stream.h"
+#include "kernels/tiers.h"
 
 namespace halfbyte::kernels {
 namespace {
+
+// All that a block gets on sm_86, sm_89 and sm_120. Holding every card to it lets an H100 find a kernel that would not
+// fit.
+constexpr int kPortableSharedBytes = 99 * 1024;
 
 struct KernelFacts {
   int capability = 0;
@@ -46,6 +51,7 @@ void configure(Context& ctx, const void* kernel, const Grid& grid, const Use& us
           "the operands are too large for one GPU launch: ", Shape{grid.blocks_x, grid.blocks_y, grid.blocks_z},
           " blocks");
   KernelFacts& facts = facts_of(ctx, kernel);
+  HB_ASSERT(facts.static_shared_bytes + grid.shared_bytes <= kPortableSharedBytes || tier_of(ctx) == Tier::sm90);
   if (grid.shared_bytes > facts.shared_limit_bytes) {
     // The limit is the whole process's: asking for just enough could lower it under another context.
     int most = 0;
@@ -100,6 +106,12 @@ void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const voi
 gpu::Stream borrow_stream(uintptr_t handle) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the other library gives its handle as a number
   return {handle == 0 ? cudaStreamLegacy : reinterpret_cast<cudaStream_t>(handle), [](void* /*stream*/) {}};
+}
+
+bool is_recording(const gpu::Stream& stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  gpu::check(cudaStreamIsCapturing(gpu::native(stream), &status), "asking about a stream");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 BorrowedCall::BorrowedCall(Context& ctx) {

@@ -3,41 +3,14 @@
 
 #include "core/error.h"
 #include "kernels/gpu/generic/generic.h"
+#include "kernels/gpu/pieces.h"
 #include "kernels/recipes.h"
 
 namespace halfbyte::kernels {
 namespace {
 
-// The first holds H3's largest weight in bf16 whole.
+// This holds H3's largest weight in bf16 whole.
 constexpr int64_t kExpandedBytes = int64_t{320} << 20;
-constexpr int64_t kRowScratchBytes = int64_t{96} << 20;
-
-int64_t rows_within(int64_t bytes, int64_t row_bytes) {
-  constexpr int64_t kWholeTiles = 256;
-  return std::max(kWholeTiles, bytes / row_bytes / kWholeTiles * kWholeTiles);
-}
-
-Tensor rows_of(const Tensor& tensor, int64_t begin, int64_t end) {
-  return tensor ? tensor.slice_rows(begin, end) : tensor;
-}
-Tensor cols_of(const Tensor& tensor, int64_t begin, int64_t end) {
-  return tensor ? tensor.slice_cols(begin, end) : tensor;
-}
-
-Epilogue for_rows(Epilogue epilogue, int64_t begin, int64_t end) {
-  epilogue.branch_input = rows_of(epilogue.branch_input, begin, end);
-  epilogue.residual.base = rows_of(epilogue.residual.base, begin, end);
-  epilogue.residual.table_rows = rows_of(epilogue.residual.table_rows, begin, end);
-  return epilogue;
-}
-
-Epilogue for_outputs(Epilogue epilogue, int64_t begin, int64_t end) {
-  epilogue.bias = rows_of(epilogue.bias, begin, end);
-  epilogue.branch_weight = rows_of(epilogue.branch_weight, begin, end);
-  epilogue.residual.base = cols_of(epilogue.residual.base, begin, end);
-  epilogue.residual.gate = cols_of(epilogue.residual.gate, begin, end);
-  return epilogue;
-}
 
 }  // namespace
 
@@ -78,7 +51,7 @@ void Generic::linear_expanded(Context& ctx, const Product& product, DType operan
 void Generic::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                             const Tensor& out) const {
   const int64_t outputs = w.values.rows();
-  const int64_t rows_at_once = rows_within(kRowScratchBytes, outputs * (epilogue.branch_input ? 8 : 4));
+  const int64_t rows_at_once = rows_per_sums(outputs, epilogue);
   for (int64_t begin = 0; begin < out.rows(); begin += rows_at_once) {
     const int64_t end = std::min(out.rows(), begin + rows_at_once);
     const Epilogue part = for_rows(epilogue, begin, end);
@@ -86,7 +59,8 @@ void Generic::dense_product(Context& ctx, const DenseOperand& x, const DenseOper
     multiply(ctx, x.values.slice_rows(begin, end), w.values, sums);
     const Tensor branch_sums = part.branch_input ? ctx.empty(sums.shape(), DType::f32) : Tensor();
     if (branch_sums) multiply(ctx, part.branch_input, part.branch_weight, branch_sums);
-    generic::finish(ctx, sums, branch_sums, rows_of(x.scales, begin, end), w.scales, part, out.slice_rows(begin, end));
+    generic::finish(ctx, sums, branch_sums, x.scales.slice_rows(begin, end), w.scales, part,
+                    out.slice_rows(begin, end));
   }
 }
 

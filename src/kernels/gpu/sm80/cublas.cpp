@@ -42,6 +42,7 @@ void* find_symbol(const char* name) {
 struct Functions {
   HB_CUBLAS(cublasLtCreate);
   HB_CUBLAS(cublasLtDestroy);
+  HB_CUBLAS(cublasLtGetStatusString);
   HB_CUBLAS(cublasLtMatmul);
   HB_CUBLAS(cublasLtMatmulAlgoGetHeuristic);
   HB_CUBLAS(cublasLtMatmulDescInit_internal);
@@ -51,16 +52,14 @@ struct Functions {
   HB_CUBLAS(cublasLtMatmulPreferenceSetAttribute);
 };
 
-void check(cublasStatus_t status, const char* action) {
-  require(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt failed in ", action, " with status ", static_cast<int>(status));
-}
-
 cudaDataType_t type_of(const Tensor& tensor) {
   switch (tensor.dtype()) {
     case DType::bf16:
       return CUDA_R_16BF;
     case DType::i8:
       return CUDA_R_8I;
+    case DType::u8:
+      return CUDA_R_4F_E2M1;
     case DType::i32:
       return CUDA_R_32I;
     default:
@@ -75,10 +74,24 @@ uint32_t alignment_of(const Tensor& tensor) {
   return static_cast<uint32_t>(bits & -bits);
 }
 
-/// cuBLAS is column-major, so it computes out^T = b a^T.
+/// out = alpha a b^T + beta out. Matrices of u8 hold two FP4 codes to a byte, and have block scales.
+struct Call {
+  const Tensor& a;
+  const Tensor& b;
+  const Tensor& out;
+  cublasLtPointerMode_t pointer_mode;
+  const void* alpha;
+  const void* beta;
+  const void* a_block_scales = nullptr;
+  const void* b_block_scales = nullptr;
+
+  /// cuBLAS is column-major, so it computes out^T = b a^T: its A is our b.
+  std::array<const Tensor*, 3> matrices() const { return {&b, &a, &out}; }
+};
+
 struct Plan {
   cublasLtMatmulDescOpaque_t operation;
-  std::array<cublasLtMatrixLayoutOpaque_t, 3> layouts;  ///< of b, a and out
+  std::array<cublasLtMatrixLayoutOpaque_t, 3> layouts;  ///< of `Call::matrices`
   cublasLtMatmulHeuristicResult_t choice;
 };
 
@@ -89,26 +102,15 @@ class Session {
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
-  bool multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& scales, const Tensor& out) {
-    const std::array operands{&b, &a, &out};
-    Shape key{scales ? 1 : 0};
-    for (const Tensor* operand : operands) {
-      key.insert(key.end(),
-                 {type_of(*operand), operand->rows(), operand->cols(), operand->row_stride(), alignment_of(*operand)});
-    }
-    auto known = plans_.find(key);
-    if (known == plans_.end()) known = plans_.emplace(key, make_plan(operands, static_cast<bool>(scales))).first;
-    Plan* plan = known->second.get();
+  /// False, having done nothing, if the library has no kernel for the call.
+  bool multiply(Context& ctx, const Call& call) {
+    Plan* plan = plan_for(call);
     if (plan == nullptr) return false;
-
+    point_at_block_scales(*plan, call);
     const Tensor workspace = ctx.empty({static_cast<int64_t>(plan->choice.workspaceSize)}, DType::u8);
-    const int32_t integer_one = 1;
-    const float float_one = 1;
-    const int32_t zero = 0;
-    const void* one = out.dtype() == DType::i32 ? static_cast<const void*>(&integer_one) : &float_one;
     auto& [b_layout, a_layout, out_layout] = plan->layouts;
-    check(functions_.cublasLtMatmul(handle_, &plan->operation, scales ? scales.data() : one, b.data(), &b_layout,
-                                    a.data(), &a_layout, &zero, out.data(), &out_layout, out.data(), &out_layout,
+    check(functions_.cublasLtMatmul(handle_, &plan->operation, call.alpha, call.b.data(), &b_layout, call.a.data(),
+                                    &a_layout, call.beta, call.out.data(), &out_layout, call.out.data(), &out_layout,
                                     &plan->choice.algo, workspace.data(), plan->choice.workspaceSize,
                                     gpu::native(ctx.stream())),
           "a product");
@@ -116,26 +118,61 @@ class Session {
   }
 
  private:
-  std::unique_ptr<Plan> make_plan(const std::array<const Tensor*, 3>& operands, bool has_scales) const {
+  void check(cublasStatus_t status, const char* action) const {
+    if (status == CUBLAS_STATUS_SUCCESS) return;
+    fail("cuBLASLt failed in ", action, ": ", functions_.cublasLtGetStatusString(status));
+  }
+
+  Plan* plan_for(const Call& call) {
+    Shape key{call.pointer_mode};
+    for (const Tensor* matrix : call.matrices())
+      key.insert(key.end(),
+                 {type_of(*matrix), matrix->rows(), matrix->cols(), matrix->row_stride(), alignment_of(*matrix)});
+    if (const auto known = plans_.find(key); known != plans_.end()) return known->second.get();
     auto plan = std::make_unique<Plan>();
-    const bool is_integer = operands[2]->dtype() == DType::i32;
-    check(functions_.cublasLtMatmulDescInit_internal(&plan->operation, sizeof plan->operation,
+    describe(*plan, call);
+    if (!choose_kernel(*plan, call)) plan.reset();
+    return plans_.emplace(key, std::move(plan)).first->second.get();
+  }
+
+  template <class Value>
+  void set(Plan& plan, cublasLtMatmulDescAttributes_t attribute, Value value) const {
+    check(functions_.cublasLtMatmulDescSetAttribute(&plan.operation, attribute, static_cast<const void*>(&value),
+                                                    sizeof(Value)),
+          "describing a product");
+  }
+
+  void point_at_block_scales(Plan& plan, const Call& call) const {
+    if (call.a_block_scales == nullptr) return;
+    set(plan, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, call.b_block_scales);
+    set(plan, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, call.a_block_scales);
+  }
+
+  void describe(Plan& plan, const Call& call) const {
+    const bool is_integer = call.out.dtype() == DType::i32;
+    check(functions_.cublasLtMatmulDescInit_internal(&plan.operation, sizeof plan.operation,
                                                      is_integer ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
                                                      is_integer ? CUDA_R_32I : CUDA_R_32F),
           "describing a product");
-    const auto describe = [&](cublasLtMatmulDescAttributes_t attribute, int32_t value) {
-      check(functions_.cublasLtMatmulDescSetAttribute(&plan->operation, attribute, &value, sizeof value),
-            "describing a product");
-    };
-    describe(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-    if (has_scales) describe(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_ZERO);
-    for (size_t i = 0; i < operands.size(); ++i) {
-      const Tensor& operand = *operands[i];
-      check(functions_.cublasLtMatrixLayoutInit_internal(&plan->layouts[i], sizeof plan->layouts[i], type_of(operand),
-                                                         operand.cols(), operand.rows(), operand.row_stride()),
+    set<int32_t>(plan, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    set<int32_t>(plan, CUBLASLT_MATMUL_DESC_POINTER_MODE, call.pointer_mode);
+    if (call.a_block_scales != nullptr) {
+      set<int32_t>(plan, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+      set<int32_t>(plan, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+    }
+    // The choice of a kernel looks at these too.
+    point_at_block_scales(plan, call);
+    for (size_t i = 0; i < plan.layouts.size(); ++i) {
+      const Tensor& matrix = *call.matrices()[i];
+      const int64_t packing = matrix.dtype() == DType::u8 ? 2 : 1;  // cuBLAS counts codes, not bytes
+      check(functions_.cublasLtMatrixLayoutInit_internal(&plan.layouts[i], sizeof plan.layouts[i], type_of(matrix),
+                                                         matrix.cols() * packing, matrix.rows(),
+                                                         matrix.row_stride() * packing),
             "describing a matrix");
     }
+  }
 
+  bool choose_kernel(Plan& plan, const Call& call) const {
     cublasLtMatmulPreferenceOpaque_t preference;
     check(functions_.cublasLtMatmulPreferenceInit_internal(&preference, sizeof preference), "choosing a kernel");
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -145,17 +182,16 @@ class Session {
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
     // The other schemes for a split sum use atomics or the output's precision.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(*operands[0]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(*operands[1]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(*operands[2]));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(*operands[2]));
-    auto& [b_layout, a_layout, out_layout] = plan->layouts;
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(call.b));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(call.a));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(call.out));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(call.out));
+    auto& [b_layout, a_layout, out_layout] = plan.layouts;
     int found = 0;
-    const cublasStatus_t status =
-        functions_.cublasLtMatmulAlgoGetHeuristic(handle_, &plan->operation, &b_layout, &a_layout, &out_layout,
-                                                  &out_layout, &preference, 1, &plan->choice, &found);
+    const cublasStatus_t status = functions_.cublasLtMatmulAlgoGetHeuristic(
+        handle_, &plan.operation, &b_layout, &a_layout, &out_layout, &out_layout, &preference, 1, &plan.choice, &found);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choosing a kernel");
-    return found > 0 ? std::move(plan) : nullptr;
+    return found > 0;
   }
 
   Functions functions_;
@@ -163,15 +199,50 @@ class Session {
   std::map<Shape, std::unique_ptr<Plan>> plans_;
 };
 
+Session& session_of(Context& ctx) {
+  gpu::select(ctx.device().gpu_index);
+  return ctx.backend_state<Session>();
+}
+
 }  // namespace
 
 bool is_installed() { return library() != nullptr; }
 
+std::string version() {
+  if (!is_installed()) return {};
+  const HB_CUBLAS(cublasLtGetVersion);
+  const size_t number = cublasLtGetVersion();
+  return cat(number / 10000, ".", number / 100 % 100, ".", number % 100);
+}
+
 bool try_multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& scales, const Tensor& out) {
-  gpu::select(ctx.device().gpu_index);
-  if (!ctx.backend_state<Session>().multiply(ctx, a, b, scales, out)) return false;
-  ctx.note_use("cublaslt.gemm");
+  const int32_t integer_one = 1;
+  const float float_one = 1;
+  const int32_t zero = 0;
+  const void* one = out.dtype() == DType::i32 ? static_cast<const void*>(&integer_one) : &float_one;
+  const auto mode = scales ? CUBLASLT_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_ZERO : CUBLASLT_POINTER_MODE_HOST;
+  if (!session_of(ctx).multiply(ctx, {a, b, out, mode, scales ? scales.data() : one, &zero})) return false;
+  ctx.note_use(scales ? "cublaslt.scaled_gemm" : "cublaslt.gemm");
   return true;
+}
+
+void multiply_block_scaled(Context& ctx, const BlockScaled& x, const BlockScaled& w, const Tensor& sums) {
+  // Clearing beta here also keeps the library's kernel from starting early, before ours has written alpha.
+  const Tensor beta = ctx.empty({1}, DType::f32);
+  ctx.fill_zero(beta);
+  const Call call{x.codes,
+                  w.codes,
+                  sums,
+                  CUBLASLT_POINTER_MODE_DEVICE,
+                  x.alpha.data(),
+                  beta.data(),
+                  x.block_scales.data(),
+                  w.block_scales.data()};
+  if (!session_of(ctx).multiply(ctx, call)) {
+    fail("cuBLASLt ", version(), " has no FP4 kernel for ", x.codes.rows(), " rows, ", w.codes.rows(), " outputs and ",
+         2 * w.codes.cols(), " inputs");
+  }
+  ctx.note_use("cublaslt.fp4_gemm");
 }
 
 }  // namespace halfbyte::kernels::cublas

@@ -7,7 +7,7 @@ const SparseAttentionKernels& SparseAttentionKernels::on_gpu(Tier tier) {
   static const sm80::SparseKernels kSm80;
   static const sm90::SparseKernels kSm90;
   if (tier == Tier::sm90) return kSm90;
-  return tier == Tier::sm80 ? kSm80 : kGeneric;
+  return tier == Tier::generic ? kGeneric : kSm80;
 }
 
 }  // namespace halfbyte::kernels
