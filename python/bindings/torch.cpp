@@ -8,6 +8,7 @@
 #include "bindings.h"
 #include "core/arena.h"
 #include "core/choice.h"
+#include "jobs/doctor/self_check.h"
 #include "jobs/framework_weights.h"
 #include "kernels/borrowed_stream.h"
 #include "nn/flat_linear.h"
@@ -24,8 +25,8 @@ class Guest {
  public:
   /// `allocate(bytes)` gives an object that owns so many, and their address.
   Guest(const std::string& device, uintptr_t stream, int threads, const nb::callable& allocate)
-      : ctx_({.device = parse_device(device), .threads = threads},
-             device == "cpu" ? gpu::Stream() : kernels::borrow_stream(stream)) {
+      : stream_(device == "cpu" ? gpu::Stream() : kernels::borrow_stream(stream)),
+        ctx_(jobs::self_check({.device = parse_device(device), .threads = threads}, stream_), stream_) {
     ctx_.arena().borrow_from([this, allocate](int64_t bytes) {
       const nb::gil_scoped_acquire gil;
       const auto [owner, address] = nb::cast<std::pair<nb::object, uintptr_t>>(allocate(bytes));
@@ -60,6 +61,7 @@ class Guest {
 
  private:
   std::map<void*, nb::object> owners_;
+  gpu::Stream stream_;
   Context ctx_;
 };
 
@@ -127,7 +129,10 @@ void define_guest(nb::module_& module) {
            [](Guest& self, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim,
               const std::string& mode) {
              return self.run([&](Context& ctx) {
-               return Tensors{ops::attention(ctx, {q, k, v, head_dim}, {}, parse_attention_mode(mode))};
+               const Options asked{
+                   .device = ctx.device(), .attention = parse_attention_mode(mode), .threads = ctx.options().threads};
+               const AttentionMode checked = jobs::self_check(asked, ctx.stream()).attention;
+               return Tensors{ops::attention(ctx, {q, k, v, head_dim}, {}, checked)};
              });
            })
       .def(

@@ -21,7 +21,7 @@ namespace v4 = models::deepseek_v4;
 
 Options host_options(const Choices& choices, Defaults defaults = {}) {
   defaults.cpu.precision = defaults.gpu.precision = Precision::w4a16;
-  Options options = resolve(choices, defaults);
+  Options options = resolve_as_asked(choices, defaults);
   options.device = Device::cpu();
   return options;
 }

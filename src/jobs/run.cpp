@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "jobs/doctor/self_check.h"
 #include "jobs/sample/memory_plan.h"
 
 namespace halfbyte::jobs {
@@ -12,7 +13,7 @@ constexpr int kMaxThreads = 1024;
 
 }  // namespace
 
-Options resolve(const Choices& choices, const Defaults& defaults) {
+Options resolve_as_asked(const Choices& choices, const Defaults& defaults) {
   Options options;
   if (choices.kernels) options.kernels = parse_kernel_set(*choices.kernels);
   const std::string device = choices.device.value_or("auto");
@@ -33,6 +34,17 @@ Options resolve(const Choices& choices, const Defaults& defaults) {
   options.fp8_cache = choices.fp8_cache;
   if (choices.max_memory) options.max_memory_bytes = parse_bytes(*choices.max_memory);
   return options;
+}
+
+Options resolve(const Choices& choices, const Defaults& defaults) {
+  const Options asked = resolve_as_asked(choices, defaults);
+  const Options checked = self_check(asked);
+  if (checked.device == asked.device) return checked;
+  // What was left open takes the CPU's defaults.
+  Choices on_cpu = choices;
+  on_cpu.device = "cpu";
+  on_cpu.kernels = on_cpu.attention = std::nullopt;
+  return resolve_as_asked(on_cpu, defaults);
 }
 
 Json describe_run(Context& ctx, std::vector<Recipe> recipes) {

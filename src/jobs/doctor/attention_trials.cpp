@@ -53,10 +53,10 @@ Step batched(const Side& side, int64_t rows) {
 }
 
 /// Against the reference of the mode itself, which rounds the operands in the same way.
-Trial quantized(AttentionMode mode) {
-  const auto heads_on = [](const Side& side) {
-    Heads heads = split_heads(side.activations({700, 1280}), 6, 2);
-    heads.q = heads.q.slice_rows(0, 400);
+Trial quantized(AttentionMode mode, int64_t queries, int64_t keys) {
+  const auto heads_on = [=](const Side& side) {
+    Heads heads = split_heads(side.activations({keys, 1280}), 6, 2);
+    heads.q = heads.q.slice_rows(0, queries);
     return heads;
   };
   return {cat("attention ", name_of(mode)), 4e-3,
@@ -74,8 +74,8 @@ Trial quantized(AttentionMode mode) {
 
 void add_attention_trials(Plan& plan) {
   const double bound = plan.bound(1e-5, 4e-3);
-  const int64_t rows = plan.is_gpu() ? 401 : 67;
-  const int64_t capacity = plan.is_gpu() ? 2701 : 150;
+  const int64_t rows = plan.is_large ? 401 : 67;
+  const int64_t capacity = plan.is_large ? 2701 : 150;
   plan.add({"rope table", 1e-6, rope_table});
   for (const bool one_run : {true, false}) {
     plan.add({cat("head norm, rope and cache, ", one_run ? "prefill" : "decode"), plan.bound(1e-6, 3e-4),
@@ -93,9 +93,11 @@ void add_attention_trials(Plan& plan) {
   }
   plan.add(against_unrounded("batched attention", plan.bound(1e-5, 0x1p-8),
                              [=](const Side& side) { return batched(side, rows - 12); }));
-  for (const AttentionMode mode : {AttentionMode::int8, AttentionMode::int8_fp8}) {
-    if (kernels::select(plan.ctx).offers(plan.ctx, mode, plan.ctx.dtype(), 128)) plan.add(quantized(mode));
-  }
+}
+
+void add_quantized_attention_trial(Plan& plan, AttentionMode mode) {
+  if (!kernels::select(plan.ctx).offers(plan.ctx, mode, plan.ctx.dtype(), 128)) return;
+  plan.add(plan.is_large ? quantized(mode, 400, 700) : quantized(mode, 140, 300));
 }
 
 }  // namespace halfbyte::jobs::doctor

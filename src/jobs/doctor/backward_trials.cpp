@@ -65,7 +65,7 @@ Step attention(const Side& side, int64_t rows) {
 
 void add_backward_trials(Plan& plan) {
   const double bound = plan.bound(1e-5, 4e-3);
-  const int64_t rows = plan.is_gpu() ? 290 : 33;
+  const int64_t rows = plan.is_large ? 290 : 33;
   for (const Format format : {Format::nvfp4, Format::mxfp4, Format::dense})
     plan.add({cat("backward linear ", name_of(format)), bound, [=](const Side& side) { return linear(side, format); }});
   plan.add({"backward outer products", 1e-5, outer_products});

@@ -36,7 +36,7 @@ Step delta_net(const Side& side, int64_t calls, int64_t rows) {
 
 void add_delta_net_trials(Plan& plan) {
   const double bound = plan.bound(1e-5, 6e-3);
-  const int64_t rows = plan.is_gpu() ? 130 : 35;
+  const int64_t rows = plan.is_large ? 130 : 35;
   plan.add({"delta net, prefill", bound, [=](const Side& side) { return delta_net(side, 2, rows); }});
   plan.add({"delta net, decode", bound, [](const Side& side) { return delta_net(side, 8, 1); }});
 }

@@ -2,24 +2,17 @@
 
 #include <cmath>
 
-#include "formats/codecs.h"
+#include "jobs/doctor/self_check.h"
 #include "jobs/doctor/trial.h"
 #include "jobs/measure.h"
 #include "jobs/versions.h"
-
-#ifdef HALFBYTE_WITH_GPU
-#include "kernels/gpu/sm80/cublas.h"
-#endif
+#include "kernels/fallback.h"
+#include "kernels/gpu/gpu_kernels.h"
 
 namespace halfbyte::jobs {
 namespace {
 
 using namespace doctor;
-
-constexpr void (*kFamilies[])(Plan&) = {add_linear_trials,    add_prepare_trials,          add_elementwise_trials,
-                                        add_attention_trials, add_delta_net_trials,        add_sparse_attention_trials,
-                                        add_expert_trials,    add_hyper_connection_trials, add_vae_trials,
-                                        add_backward_trials};
 
 /// A message may name a source file or a library, whose folders may name their owner.
 std::string without_folders(std::string message) {
@@ -28,48 +21,14 @@ std::string without_folders(std::string message) {
   return message;
 }
 
-Results downloaded(Context& ctx, Results results) {
-  for (Tensor& result : results) result = ctx.download(result);
-  return results;
-}
-
-/// The 8-bit floats of a host tensor as f32; any other as it is.
-Tensor readable(const Tensor& result) {
-  if (result.dtype() != DType::e4m3 && result.dtype() != DType::e8m0) return result;
-  Tensor values = Tensor::empty(result.shape(), DType::f32);
-  for (int64_t row = 0; row < result.rows(); ++row) {
-    for (int64_t col = 0; col < result.cols(); ++col) {
-      const uint8_t code = result.row<uint8_t>(row)[col];
-      values.row<float>(row)[col] = result.dtype() == DType::e4m3 ? decode_e4m3(code) : decode_e8m0(code);
-    }
-  }
-  return values;
-}
-
-/// NaN if any is.
-double largest_error(const Results& actual, const Results& expected) {
-  HB_ASSERT(!actual.empty() && actual.size() == expected.size());
-  double largest = 0;
-  for (size_t i = 0; i < actual.size() && !std::isnan(largest); ++i) {
-    const double error = relative_error(readable(actual[i]), readable(expected[i]));
-    if (!(error <= largest)) largest = error;
-  }
-  return largest;
-}
-
 void measure(const Trial& trial, const Side& side, Json& entry) {
-  Context& ctx = side.ctx;
   const Step step = trial.setup(side);
-  const Results actual = downloaded(ctx, step(ctx));
+  const double error = error_of(trial, step, side);
   // The first run has loaded the kernels and grown the arena.
   const Stopwatch watch;
-  step(ctx);
-  ctx.synchronize();
+  step(side.ctx);
+  side.ctx.synchronize();
   entry.set("seconds", watch.seconds());
-
-  const Results expected =
-      trial.expect ? trial.expect(side) : trial.setup({side.reference, side.reference})(side.reference);
-  const double error = largest_error(actual, expected);
   entry.set("error", std::isfinite(error) ? Json(error) : Json());
   entry.set("ok", error <= trial.bound);
 }
@@ -93,10 +52,18 @@ Json describe_machine(const Context& ctx) {
   if (!ctx.device().is_gpu()) return machine;
   machine.set("multiprocessors", ctx.card().multiprocessors);
   machine.set("memory_bytes", ctx.card().memory_bytes);
-#ifdef HALFBYTE_WITH_GPU
-  machine.set("cublaslt", kernels::cublas::is_installed());
-#endif
+  machine.set("status", has_been_run(ctx.card()) ? "run" : "compiled only");
+  for (const kernels::Library& library : kernels::gpu_libraries()) machine.set(library.name, !library.version.empty());
   return machine;
+}
+
+Json versions_with_libraries(const Context& ctx) {
+  Json found = versions(ctx);
+  if (!ctx.device().is_gpu()) return found;
+  for (const kernels::Library& library : kernels::gpu_libraries()) {
+    if (!library.version.empty()) found.set(library.name, library.version);
+  }
+  return found;
 }
 
 std::vector<Recipe> recipes_for(const Choices& choices, const Options& options) {
@@ -113,13 +80,16 @@ std::vector<Recipe> recipes_for(const Choices& choices, const Options& options) 
 
 Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& progress) {
   const Stopwatch watch;
-  Plan plan{ctx, {Recipe::wide}};
+  Plan plan{ctx, {Recipe::wide}, ctx.device().is_gpu()};
   for (const Recipe recipe : recipes) plan.recipes.push_back(recipe);
-  for (const auto add_trials : kFamilies) add_trials(plan);
+  add_all_trials(plan);
+  for (const AttentionMode mode : {AttentionMode::int8, AttentionMode::int8_fp8})
+    add_quantized_attention_trial(plan, mode);
 
   Context reference({.dtype = ctx.dtype(), .kernels = KernelSet::reference, .threads = ctx.options().threads});
   const Json machine = describe_machine(ctx);
-  const Json found = versions(ctx);
+  const Json found = versions_with_libraries(ctx);
+  kernels::forbid_fallbacks(ctx);
   ctx.forget_uses();
   Json::Array entries;
   bool ok = true;
@@ -137,7 +107,7 @@ Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& p
 }
 
 Json examine(const Choices& choices, const Progress& progress) {
-  Context ctx(resolve(choices));
+  Context ctx(resolve_as_asked(choices));
   return examine(ctx, recipes_for(choices, ctx.options()), progress);
 }
 

@@ -11,7 +11,8 @@ namespace halfbyte::jobs {
 /// and `used`, and then `error` (null unless finite) and `seconds`, or the `message` of what it threw.
 Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& progress = {});
 
-/// `examine` with every recipe, unless the choices name a precision or a recipe.
+/// `examine` with every recipe, unless the choices name a precision or a recipe. It runs the kernels that were
+/// asked for, even those that the self-check would keep from other jobs.
 Json examine(const Choices& choices, const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

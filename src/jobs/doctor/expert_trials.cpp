@@ -50,7 +50,7 @@ void add_expert_trials(Plan& plan) {
     const Recipe other_fp4 = format == Format::nvfp4 ? Recipe::mxfp4 : Recipe::nvfp4;
     for (const Recipe recipe : plan.recipes) {
       if (recipe == Recipe::int8_hadamard || recipe == other_fp4) continue;
-      for (const int64_t rows : {1, plan.is_gpu() ? 70 : 9}) {
+      for (const int64_t rows : {1, plan.is_large ? 70 : 9}) {
         plan.add(against_unrounded(cat("experts ", name_of(format), " ", name_of(recipe), ", ", rows, " rows"), bound,
                                    [=](const Side& side) { return multiply(side, format, recipe, rows); }));
       }

@@ -23,7 +23,7 @@ Step collapse_and_spread(const Side& side, int64_t rows, int64_t width) {
 }  // namespace
 
 void add_hyper_connection_trials(Plan& plan) {
-  for (const Shape& shape : {Shape{1, plan.is_gpu() ? 7168 : 1024}, Shape{270, 72}}) {
+  for (const Shape& shape : {Shape{1, plan.is_large ? 7168 : 1024}, Shape{270, 72}}) {
     plan.add(against_unrounded(cat("hyper-connections, ", shape[0], " rows"), plan.bound(2e-6, 2.2e-3),
                                [=](const Side& side) { return collapse_and_spread(side, shape[0], shape[1]); }));
   }

@@ -16,9 +16,10 @@ struct Size {
 };
 
 // On Hopper, the first three take the packed products at several tile heights, and the last fills the card.
-constexpr Size kGpuSizes[] = {
+constexpr Size kLargeSizes[] = {
     {1, 1, 2056, 2048}, {13, 1, 1090, 4160}, {61, 1, 2056, 2048}, {61, 4, 2056, 2048}, {61, 37, 2312, 1312}};
-constexpr Size kCpuSizes[] = {{1, 1, 136, 576}, {7, 1, 72, 160}, {19, 7, 72, 288}};
+// On a GPU, the first three take each height of the packed product, and the last one cuBLASLt.
+constexpr Size kSmallSizes[] = {{1, 1, 136, 1088}, {13, 1, 72, 160}, {7, 5, 40, 160}, {19, 7, 72, 288}};
 
 double bound_of(const Plan& plan, Format format, Recipe recipe) {
   if (format == Format::fp8) return plan.bound(1e-5, 4e-3);
@@ -114,13 +115,13 @@ void add_epilogues(Plan& plan, Recipe recipe) {
     plan.add({cat("linear with bias and branch, ", name_of(recipe), ", ", rows, " rows"), bound,
               [=](const Side& side) { return with_branch(side, recipe, rows); }});
   }
-  for (const Size size : {Size{3, 1, 128, 96}, plan.is_gpu() ? Size{300, 1, 656, 160} : Size{20, 1, 80, 64}}) {
+  for (const Size size : {Size{3, 1, 128, 96}, plan.is_large ? Size{300, 1, 656, 160} : Size{133, 1, 80, 64}}) {
     plan.add({cat("linear with fused epilogues, ", name_of(recipe), ", ", size.rows, " rows"), 0,
               [=](const Side& side) { return with_epilogues(side, recipe, size, true); },
               [=](const Side& side) { return with_epilogues(side, recipe, size, false)(side.ctx); }});
   }
   if (recipe != Recipe::wide && recipe != Recipe::e4m3_token) return;
-  const Size size = plan.is_gpu() ? Size{130, 1, 1410, 3072} : Size{9, 1, 354, 128};
+  const Size size = plan.is_large ? Size{130, 1, 1410, 3072} : Size{9, 1, 354, 128};
   plan.add({cat("linear in partitions, ", name_of(recipe)), bound,
             [=](const Side& side) { return partitioned(side, recipe, size); }});
 }
@@ -129,10 +130,10 @@ void add_epilogues(Plan& plan, Recipe recipe) {
 
 void add_linear_trials(Plan& plan) {
   const auto matrices = std::make_shared<Matrices>();
-  for (const Size& size : plan.is_gpu() ? std::span<const Size>(kGpuSizes) : std::span<const Size>(kCpuSizes))
+  for (const Size& size : plan.is_large ? std::span<const Size>(kLargeSizes) : std::span<const Size>(kSmallSizes))
     add_products(plan, matrices, size);
   for (const Recipe recipe : plan.recipes) {
-    if (recipe != Recipe::nvfp4 && recipe != Recipe::mxfp4) add_epilogues(plan, recipe);
+    if (recipe != Recipe::mxfp4) add_epilogues(plan, recipe);
   }
 }
 

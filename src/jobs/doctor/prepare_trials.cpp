@@ -55,7 +55,7 @@ InputForm rotating(const Side& side, Recipe recipe, int64_t cols) {
 }
 
 void add_quantizer(Plan& plan, Recipe recipe) {
-  for (const Shape& shape : {Shape{4, 17408}, Shape{plan.is_gpu() ? 300 : 20, 576}}) {
+  for (const Shape& shape : {Shape{4, 17408}, Shape{plan.is_large ? 300 : 20, 576}}) {
     plan.add({cat("quantise ", name_of(recipe), " ", shape[0], "x", shape[1]), 0,
               [=](const Side& side) { return preparing(source_of(side, Kind::plain, shape[0], shape[1]), {recipe}); }});
   }
@@ -73,7 +73,7 @@ void add_quantizer(Plan& plan, Recipe recipe) {
 
 void add_rotations(Plan& plan, Recipe recipe) {
   const double bound = recipe == Recipe::wide ? plan.bound(4e-7, 2e-3) : 3e-3;
-  for (const Shape& shape : {Shape{1, 5120}, plan.is_gpu() ? Shape{300, 640} : Shape{70, 384}}) {
+  for (const Shape& shape : {Shape{1, 5120}, plan.is_large ? Shape{300, 640} : Shape{70, 384}}) {
     plan.add({cat("rotate pairs into ", name_of(recipe), " ", shape[0], "x", shape[1]), bound, [=](const Side& side) {
                 return preparing(source_of(side, Kind::plain, shape[0], shape[1]), rotating(side, recipe, shape[1]));
               }});

@@ -117,8 +117,8 @@ Step turn_heads(const Side& side) {
 }
 
 void add_grouped_linear(Plan& plan, Format format, int64_t rows) {
-  const int64_t outputs = plan.is_gpu() ? 256 : 32;
-  const int64_t inputs = plan.is_gpu() ? 1792 : 128;
+  const int64_t outputs = plan.is_large ? 256 : 32;
+  const int64_t inputs = plan.is_large ? 1792 : 512;
   plan.add(against_unrounded(cat("grouped linear ", name_of(format), ", ", rows, " rows"), plan.bound(1e-5, 3e-3),
                              [=](const Side& side) -> Step {
                                const Tensor x = side.activations({rows, 3 * inputs}, 1);
@@ -130,17 +130,17 @@ void add_grouped_linear(Plan& plan, Format format, int64_t rows) {
 }  // namespace
 
 void add_sparse_attention_trials(Plan& plan) {
-  const bool is_gpu = plan.is_gpu();
+  const bool is_large = plan.is_large;
   for (const bool is_fp8 : {false, true}) {
     for (const Size size :
-         {is_gpu ? Size{1, 128, 1024} : Size{1, 4, 40}, is_gpu ? Size{300, 2, 150} : Size{5, 2, 40}}) {
+         {is_large ? Size{1, 128, 1024} : Size{1, 4, 40}, is_large ? Size{300, 2, 150} : Size{5, 2, 40}}) {
       plan.add(against_unrounded(cat("sparse attention, ", is_fp8 ? "FP8 cache, " : "", size.rows, " rows"),
                                  plan.bound(2e-6, 3.5e-3),
                                  [=](const Side& side) { return attend(side, size, is_fp8); }));
     }
   }
-  add_indexer(plan, {2, 64, is_gpu ? 5008 : 112});
-  if (is_gpu) add_indexer(plan, {300, 2, 2112});
+  add_indexer(plan, {2, 64, is_large ? 5008 : 112});
+  if (is_large) add_indexer(plan, {300, 2, 2112});
   plan.add({"sparse cache update", plan.bound(1e-6, 2e-3), update_cache});
   plan.add({"turn heads", 1e-6, turn_heads});
   for (const Format format : {Format::nvfp4, Format::fp8, Format::dense}) {

@@ -1,6 +1,26 @@
 #include "jobs/doctor/trial.h"
 
+#include <cmath>
+
+#include "formats/codecs.h"
+
 namespace halfbyte::jobs::doctor {
+namespace {
+
+/// The 8-bit floats of a host tensor as f32; any other as it is.
+Tensor readable(const Tensor& result) {
+  if (result.dtype() != DType::e4m3 && result.dtype() != DType::e8m0) return result;
+  Tensor values = Tensor::empty(result.shape(), DType::f32);
+  for (int64_t row = 0; row < result.rows(); ++row) {
+    for (int64_t col = 0; col < result.cols(); ++col) {
+      const uint8_t code = result.row<uint8_t>(row)[col];
+      values.row<float>(row)[col] = result.dtype() == DType::e4m3 ? decode_e4m3(code) : decode_e8m0(code);
+    }
+  }
+  return values;
+}
+
+}  // namespace
 
 Tensor Side::activations(const Shape& shape, uint64_t seed, float mean) const {
   const Tensor values = random_normal(shape, ctx.dtype(), seed, mean);
@@ -25,6 +45,27 @@ Trial against_unrounded(std::string name, double bound, const Setup& setup) {
   return {std::move(name), bound, setup, [setup](const Side& side) {
             return setup({side.reference, side.reference, true})(side.reference);
           }};
+}
+
+double error_of(const Trial& trial, const Step& step, const Side& side) {
+  Results actual = step(side.ctx);
+  for (Tensor& result : actual) result = side.ctx.download(result);
+  const Results expected =
+      trial.expect ? trial.expect(side) : trial.setup({side.reference, side.reference})(side.reference);
+  HB_ASSERT(!actual.empty() && actual.size() == expected.size());
+  double largest = 0;
+  for (size_t i = 0; i < actual.size() && !std::isnan(largest); ++i) {
+    const double error = relative_error(readable(actual[i]), readable(expected[i]));
+    if (!(error <= largest)) largest = error;
+  }
+  return largest;
+}
+
+void add_all_trials(Plan& plan) {
+  for (const auto add_trials : {add_linear_trials, add_prepare_trials, add_elementwise_trials, add_attention_trials,
+                                add_delta_net_trials, add_sparse_attention_trials, add_expert_trials,
+                                add_hyper_connection_trials, add_vae_trials, add_backward_trials})
+    add_trials(plan);
 }
 
 }  // namespace halfbyte::jobs::doctor

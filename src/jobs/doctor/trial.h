@@ -48,21 +48,28 @@ struct Trial {
 /// A trial against a reference that does not round its results to bf16.
 Trial against_unrounded(std::string name, double bound, const Setup& setup);
 
-/// What decides which trials there are, and their sizes: a GPU needs large ones to reach its tuned kernels.
+/// Runs `step`, which is the trial's on `side`, and gives the largest error of its results; NaN if any is.
+double error_of(const Trial& trial, const Step& step, const Side& side);
+
+/// What decides which trials there are, and their sizes.
 struct Plan {
   Context& ctx;
   std::vector<Recipe> recipes;  ///< `wide` first
+  bool is_large;                ///< sizes that fill a GPU, and reach more of its tile shapes
   std::vector<Trial> trials{};
 
-  bool is_gpu() const { return ctx.device().is_gpu(); }
   double bound(double in_f32, double in_bf16) const { return ctx.dtype() == DType::f32 ? in_f32 : in_bf16; }
   void add(Trial trial) { trials.push_back(std::move(trial)); }
 };
 
+/// Every family below. The 8-bit modes of attention come apart, since they have a fallback of their own.
+void add_all_trials(Plan& plan);
 void add_linear_trials(Plan& plan);
 void add_prepare_trials(Plan& plan);
 void add_elementwise_trials(Plan& plan);
 void add_attention_trials(Plan& plan);
+/// One trial, if the context offers the 8-bit `mode`.
+void add_quantized_attention_trial(Plan& plan, AttentionMode mode);
 void add_delta_net_trials(Plan& plan);
 void add_sparse_attention_trials(Plan& plan);
 void add_expert_trials(Plan& plan);

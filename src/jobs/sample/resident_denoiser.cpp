@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "jobs/doctor/self_check.h"
 #include "jobs/families.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
@@ -96,8 +97,10 @@ void ResidentDenoiser::set_max_memory(const std::optional<std::string>& size) {
 }
 
 void ResidentDenoiser::set_attention(std::string_view mode) {
-  ops::check_attention_mode(ctx_, parse_attention_mode(mode), ctx_.dtype(), model_.config().head_dim);
-  ctx_.set_attention(parse_attention_mode(mode));
+  Options asked = ctx_.options();
+  asked.attention = parse_attention_mode(mode);
+  ops::check_attention_mode(ctx_, asked.attention, ctx_.dtype(), model_.config().head_dim);
+  ctx_.set_attention(self_check(asked).attention);
 }
 
 bool ResidentDenoiser::fusion(std::string_view name) const { return ctx_.options().fusions.*switch_of(name); }

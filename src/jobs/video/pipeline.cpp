@@ -185,9 +185,10 @@ void Pipeline::frames(const h3::Latents& latents, const h3_vae::FrameSink& sink,
 
 void warm_up(const Choices& choices) {
   constexpr int64_t kSide = 256;
-  const Device device = resolve(choices).device;
+  const Options options = resolve(choices);
+  const Device device = options.device;
   if (!device.is_gpu()) return;
-  Context ctx({.device = device, .dtype = DType::bf16, .threads = 1});
+  Context ctx({.device = device, .dtype = DType::bf16, .kernels = options.kernels, .threads = 1});
   const Tensor square = Tensor::zeros({kSide, kSide}, DType::bf16, device);
   ctx.download(nn::Linear(ctx, {{QuantMatrix::dense(square)}})(ctx, RowSource::plain(square)));
 }

@@ -1,0 +1,124 @@
+#include "jobs/doctor/self_check.h"
+
+#include <mutex>
+
+#include "core/out_of_memory.h"
+#include "jobs/doctor/trial.h"
+#include "kernels/borrowed_stream.h"
+#include "kernels/fallback.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+using kernels::Tier;
+using kernels::tier_of;
+
+// Another card adds in another order, and in a small result one value that rounds the other way can exceed a bound.
+// A wrong kernel misses by far more, and a false alarm would cost the user all the card's speed.
+constexpr double kAllowance = 4;
+
+std::string_view describe(Tier tier) {
+  if (tier == Tier::sm100) return "the Blackwell kernels";
+  if (tier == Tier::hip) return "hipBLAS";
+  return tier == Tier::generic ? "the generic kernels" : "the portable kernels";
+}
+
+/// The next set that runs other kernels than `set`, which is not the generic one.
+KernelSet plainer(KernelSet set, const gpu::Properties& card) {
+  return tier_of(set, card) == tier_of(KernelSet::portable, card) ? KernelSet::generic : KernelSet::portable;
+}
+
+/// Empty if the trial passes.
+std::string failure_of(const doctor::Trial& trial, const doctor::Side& side) {
+  side.ctx.forget_uses();
+  std::string failure;
+  try {
+    const double error = doctor::error_of(trial, trial.setup(side), side);
+    if (error <= kAllowance * trial.bound) return {};
+    failure = cat("an error of ", error, " against the reference, where ", kAllowance * trial.bound, " is allowed");
+  } catch (const OutOfMemory&) {
+    throw;  // says nothing about the kernels
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  std::string place = cat("'", trial.name, "'");
+  for (const std::string& kernel : side.ctx.uses()) place += cat(", ", kernel);
+  return cat(place, ": ", failure);
+}
+
+}  // namespace
+
+bool has_been_run(const gpu::Properties& card) { return tier_of(KernelSet::best, card) == Tier::sm90; }
+
+Options self_check(const Options& asked, const gpu::Stream& borrowed) {
+  if (!asked.device.is_gpu()) return asked;
+  // Facts about the machine, which no job's options or inputs change.
+  static std::mutex mutex;
+  static std::map<int, SelfCheck> cards;
+  const std::scoped_lock lock(mutex);
+  const int index = asked.device.gpu_index;
+  if (!cards.contains(index)) cards.emplace(index, SelfCheck(gpu::properties(index)));
+  return cards.at(index).settle(asked, borrowed);
+}
+
+Options SelfCheck::settle(const Options& asked, const gpu::Stream& borrowed) {
+  if (has_been_run(card_) || asked.kernels == KernelSet::reference) return asked;
+  Options options = settle_kernels(asked, borrowed);
+  if (asked.attention == AttentionMode::exact || asked.kernels == KernelSet::generic) return options;
+
+  const bool keeps_tuned_kernels = options.kernels != KernelSet::generic;
+  if (!keeps_tuned_kernels)
+    verdicts_.try_emplace({Tier::generic, asked.attention}, Verdict{"it needs the kernels that have failed"});
+  Verdict& verdict = verdict_on(options, asked.attention, borrowed);
+  if (verdict.failure.empty()) return options;
+  tell(verdict, cat(name_of(asked.attention), " attention"), "exact attention");
+  options.attention = AttentionMode::exact;
+  return options;
+}
+
+Options SelfCheck::settle_kernels(Options options, const gpu::Stream& borrowed) {
+  Verdict& verdict = verdict_on(options, AttentionMode::exact, borrowed);
+  if (verdict.failure.empty()) return options;
+  const std::string_view what = describe(tier_of(options.kernels, card_));
+  if (options.kernels != KernelSet::generic) {
+    options.kernels = plainer(options.kernels, card_);
+    tell(verdict, what, describe(tier_of(options.kernels, card_)));
+    return settle_kernels(options, borrowed);
+  }
+  require(!borrowed, "no GPU kernels work on ", card_.name, " (", verdict.failure,
+          "). Move the model to the CPU, and please send us the report of `halfbyte doctor`");
+  tell(verdict, what, "the CPU");
+  options.device = Device::cpu();
+  return options;
+}
+
+SelfCheck::Verdict& SelfCheck::verdict_on(const Options& options, AttentionMode mode, const gpu::Stream& borrowed) {
+  const std::pair key{tier_of(options.kernels, card_), mode};
+  if (const auto known = verdicts_.find(key); known != verdicts_.end()) return known->second;
+  require(!borrowed || !kernels::is_recording(borrowed), "halfbyte checks its kernels on ", card_.name,
+          " when they are first used, which it cannot do while a graph is recorded: run the model once before that");
+  return verdicts_.emplace(key, Verdict{first_failure(options, mode)}).first->second;
+}
+
+std::string SelfCheck::first_failure(const Options& options, AttentionMode mode) const {
+  // The tuned kernels take bf16, and some of these trials are in f32 all the same.
+  Context ctx({.device = options.device, .dtype = DType::bf16, .kernels = options.kernels, .threads = 1});
+  Context reference({.dtype = DType::bf16, .kernels = KernelSet::reference, .threads = options.threads});
+  kernels::forbid_fallbacks(ctx);
+  if (plant_) plant_(ctx);
+  doctor::Plan plan{
+      ctx,
+      {Recipe::wide, Recipe::int8_block, Recipe::int8_hadamard, Recipe::e4m3_token, Recipe::nvfp4, Recipe::mxfp4},
+      false};
+  mode == AttentionMode::exact ? doctor::add_all_trials(plan) : doctor::add_quantized_attention_trial(plan, mode);
+  for (const doctor::Trial& trial : plan.trials) {
+    if (std::string failure = failure_of(trial, {ctx, reference}); !failure.empty()) return failure;
+  }
+  return {};
+}
+
+void SelfCheck::tell(Verdict& verdict, std::string_view what, std::string_view instead) const {
+  if (!std::exchange(verdict.is_told, true)) kernels::announce_fallback(card_.name, what, verdict.failure, instead);
+}
+
+}  // namespace halfbyte::jobs
