@@ -24,6 +24,7 @@ if(HALFBYTE_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
 endif()
 
+include(cmake/Hip.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Download.cmake)
 include(cmake/Json.cmake)

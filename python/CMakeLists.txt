@@ -25,6 +25,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
   # Where the [cuda] extra puts cuBLASLt.
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib")
+  # A HIP build keeps the path to the ROCm that it was linked with.
+  set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ${HALFBYTE_HIP})
 endif()
 nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
 

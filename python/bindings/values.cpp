@@ -53,6 +53,10 @@ bool is_contiguous(const Array& array) {
   return true;
 }
 
+int gpu_device_type() {
+  return gpu::backend() == gpu::Backend::hip ? nb::device::rocm::value : nb::device::cuda::value;
+}
+
 }  // namespace
 
 bool from_python(nb::handle source, Tensor& tensor) {
@@ -64,7 +68,7 @@ bool from_python(nb::handle source, Tensor& tensor) {
     array = Array(nb::cast<nb::ndarray<nb::ro, nb::c_contig>>(source));
   const auto* type =
       std::find_if(kTypes.begin(), kTypes.end(), [&](const TypePair& pair) { return pair.dlpack() == array.dtype(); });
-  const bool is_gpu = array.device_type() == nb::device::cuda::value;
+  const bool is_gpu = array.device_type() == gpu_device_type();
   const bool is_host =
       array.device_type() == nb::device::cpu::value || array.device_type() == nb::device::cuda_host::value;
   if (type == kTypes.end() || !(is_gpu || is_host)) return false;
@@ -95,7 +99,7 @@ nb::object to_python(const Tensor& tensor) {
   }
   return nb::cast(nb::ndarray<nb::array_api>(
       tensor.data(), shape.size(), shape.data(), owner, strides.data(), type->dlpack(),
-      device.is_gpu() ? nb::device::cuda::value : nb::device::cpu::value, std::max(device.gpu_index, 0)));
+      device.is_gpu() ? gpu_device_type() : nb::device::cpu::value, std::max(device.gpu_index, 0)));
 }
 
 bool from_python(nb::handle source, Json& json) {

@@ -78,7 +78,7 @@ def add_compute(parser: argparse.ArgumentParser) -> None:
     """The flags of every command that runs a model."""
     group = parser.add_argument_group("how to run (defaults depend on the model and the device; each run prints them)")
     group.add_argument(
-        "--device", metavar="{auto,cpu,cuda[:N]}", help="auto takes the first usable GPU, or else the CPU"
+        "--device", metavar="{auto,cpu,cuda[:N],hip[:N]}", help="auto takes the first usable GPU, or else the CPU"
     )
     group.add_argument("--dtype", choices=["f32", "bf16"], help="the type of activations and caches")
     group.add_argument(
@@ -141,8 +141,9 @@ def take_rank(args: argparse.Namespace) -> tuple[int, int]:
     if not all(word.isdecimal() for word in words.values()) or int(words["RANK"]) >= int(words["WORLD_SIZE"]):
         raise Error(f"the environment names no rank: {', '.join(f'{name}={word}' for name, word in words.items())}")
     rank, world_size, local_rank, local_size = map(int, words.values())
-    if args.device in (None, "auto", "cuda") and args.kernels != "reference" and (cards := _core.gpu_count()) > 1:
-        args.device = f"cuda:{local_rank % cards}"
+    kind = _core.gpu_kind()
+    if args.device in (None, "auto", kind) and args.kernels != "reference" and (cards := _core.gpu_count()) > 1:
+        args.device = f"{kind}:{local_rank % cards}"
     if args.threads == 0 and local_size > 1:
         args.threads = max(1, _core.available_cores() // local_size)
     return rank, world_size

@@ -141,7 +141,7 @@ class H3Model:
         (start, stop, 3 * index in `timesteps` + tag), where the tags are 0 for video, 1 for text and 2 for audio.
 
         The result has the input's dtype and device: a NumPy array for f32 on the CPU, and otherwise an object for
-        `from_dlpack`. On a GPU the call is ordered with CUDA's default stream and may return before its work has ended,
+        `from_dlpack`. On a GPU the call is ordered with the default stream and may return before its work has ended,
         as a PyTorch operation does. Work on other streams must be synchronised with it.
         """
         with self._lock:

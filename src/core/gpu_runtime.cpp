@@ -155,7 +155,7 @@ Event record(const Stream& stream) {
 }
 
 void wait(const Stream& stream, const Event& event) {
-  check(HB_GPU(StreamWaitEvent)(native(stream), static_cast<HB_GPU(Event_t)>(event.get())), "waiting for an event");
+  check(HB_GPU(StreamWaitEvent)(native(stream), static_cast<HB_GPU(Event_t)>(event.get()), 0), "waiting for an event");
 }
 
 }  // namespace halfbyte::gpu

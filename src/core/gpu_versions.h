@@ -4,7 +4,8 @@
 
 namespace halfbyte::gpu {
 
-/// Such as "13.0": the CUDA or HIP that this build holds, and the newest that the driver supports.
+/// Such as "13.0": the CUDA or HIP that this build holds, and the newest CUDA that the driver supports or the
+/// HIP that is installed.
 struct Versions {
   std::string runtime;
   std::string driver;

@@ -21,6 +21,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
     target_link_options(halfbyte_tests PRIVATE LINKER:--wrap=${symbol})
   endforeach()
 endif()
+set_source_files_properties(kernels/wavefront_test.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
+                            "-D__HIP_PLATFORM_AMD__;-isystem${PROJECT_SOURCE_DIR}/tests/hip/on_host;-Wno-unknown-pragmas")
 # The tests' time is in the library; optimising them would only lengthen the build.
 target_compile_options(halfbyte_tests PRIVATE -O0)
 halfbyte_precompile(halfbyte_tests gtest/gtest.h)

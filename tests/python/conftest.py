@@ -16,6 +16,8 @@ from halfbyte import _cli, _core, _hub
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and _core.gpu_count() == 0:
         pytest.skip(f"needs a GPU: {_core.why_no_gpu()}")
+    if item.get_closest_marker("gpu") and _core.gpu_kind() == "hip" and item.path.match("test_torch_*"):
+        pytest.skip("halfbyte.torch does not run on AMD cards")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -24,7 +26,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             item.add_marker(pytest.mark.hub)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param(_core.gpu_kind(), marks=pytest.mark.gpu)])
 def device(request: pytest.FixtureRequest) -> str:
     """Runs a test on the CPU and on a GPU."""
     return request.param

@@ -63,7 +63,7 @@ def test_a_planted_outlier_is_named_when_the_user_insists_on_int8(sample, plante
 
 @pytest.mark.gpu
 def test_by_default_the_guard_moves_that_layer_alone_to_e4m3(sample, planted):
-    outcome, report, _ = sample(planted, "--audit", "--device=cuda")
+    outcome, report, _ = sample(planted, "--audit", "--device=auto")
     assert [(layer["name"], layer["recipe"]) for layer in report["guarded"]] == [("blocks.1.fc1", "e4m3-token")]
     assert (outcome.status, report["audit"]["first_out_of_bounds"]) == (0, None)
     assert "blocks.1.fc1 is out of bounds in int8-hadamard" in outcome.stderr

@@ -34,6 +34,7 @@ def test_a_command_imports_only_what_it_needs(tmp_path):
     [
         (["--device", "tpu"], ["tpu", "cuda:N"]),
         (["--device", "cuda:99"], ["cuda:99"]),
+        (["--device", "hip:99"], ["cannot use hip:99"]),
         (["--precision", "w4a16", "--recipe", "int8-block"], ["--recipe", "w4a16"]),
         (["--threads", "-1"], ["--threads"]),
         (["--layout", "sideways"], ["sideways", "modelopt"]),
@@ -68,7 +69,7 @@ def test_defaults_follow_the_device(tmp_path, command, device):
         found = command("bench", write_model(tmp_path), *QUICK, "--device", device, "--json", *flags).json()["run"]
         return found["dtype"], found["precision"]
 
-    assert run() == {"cpu": ("f32", "w4a8"), "cuda": ("bf16", "w4a16")}[device]
+    assert run() == (("f32", "w4a8") if device == "cpu" else ("bf16", "w4a16"))
     assert run("--dtype", "f32", "--recipe", "e4m3-token") == ("f32", "w4a8")
 
 

@@ -57,6 +57,12 @@ def test_logits_are_the_native_engines(transformers, tmp_path, device, form, fla
     assert tiny.relative_error(logits_of(model), native_logits(folder)) <= 2e-5  # the order of f32 sums
 
 
+def test_a_card_of_pytorch_for_rocm_is_refused(nvfp4, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    with pytest.raises(halfbyte.Error, match="does not run on AMD cards"):
+        hb.load(nvfp4, device="cuda")
+
+
 def test_a_model_stays_packed_generates_and_is_copied(transformers, nvfp4):
     model = hb.load(nvfp4, dtype=torch.bfloat16)
     assert model.dtype == torch.bfloat16

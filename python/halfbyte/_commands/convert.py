@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also the token embedding, and a head tied to it; other runtimes may not read that",
     )
     parser.add_argument(
-        "--device", type=_device, metavar="{auto,cpu,cuda[:N]}", help="for --calibration; it quantises on the CPU"
+        "--device",
+        type=_device,
+        metavar="{auto,cpu,cuda[:N],hip[:N]}",
+        help="for --calibration; it quantises on the CPU",
     )
     _flags.add_threads(parser)
     group = parser.add_argument_group("rotations for --to paro-mxfp4 (default: learned on the weights' own error)")
@@ -58,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
-        raise argparse.ArgumentTypeError(f"unknown device {text!r}: expected auto, cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|cpu|(cuda|hip)(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"unknown device {text!r}: expected auto, cpu, cuda, cuda:N, hip or hip:N")
     return text
 
 

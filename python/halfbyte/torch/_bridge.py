@@ -44,10 +44,20 @@ def call(method: str, *arguments: Any) -> list[Any]:
         return [result and _adopt(*result) for result in getattr(guest, method)(*shared)]
 
 
+def is_gpu(device: torch.device) -> bool:
+    """PyTorch for ROCm calls its cards "cuda" too. It brings its own HIP runtime, whose streams ours cannot use."""
+    if device.type == "cuda" and torch.version.hip:
+        raise Error(
+            "halfbyte.torch does not run on AMD cards: keep the model on the CPU, or use the halfbyte command or "
+            "halfbyte.load with the device hip"
+        )
+    return device.type == "cuda"
+
+
 def _guest_for(device: torch.device) -> tuple[_core.Guest, threading.Lock]:
     if device.type not in ("cpu", "cuda"):
         raise Error(f"halfbyte runs on cpu and cuda, not on {device}")
-    on_gpu = device.type == "cuda"
+    on_gpu = is_gpu(device)
     key = (device, torch.cuda.current_stream(device).cuda_stream if on_gpu else torch.get_num_threads())
     if key in _guests:
         return _guests[key]

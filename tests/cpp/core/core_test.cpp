@@ -3,6 +3,7 @@
 
 #include "core/arena.h"
 #include "core/error.h"
+#include "core/gpu.h"
 #include "core/json.h"
 #include "core/random.h"
 #include "support/support.h"
@@ -106,6 +107,18 @@ TEST(Options, AnUnknownNameListsTheChoices) {
   EXPECT_TRUE(fails_with([] { parse_precision("w4a2"); }, {"w4a2", "w4a16, w4a8, w4a4"}));
   EXPECT_TRUE(fails_with([] { parse_device("cuda:x"); }, {"cuda:x", "cuda:N"}));
   EXPECT_TRUE(fails_with([] { parse_device("cuda:99"); }, {"cannot use cuda:99"}));
+  for (const char* text : {"hip:", "hip:-1", "hip:0x", "hips", "cpu:0"})
+    EXPECT_TRUE(fails_with([&] { parse_device(text); }, {"unknown device", "hip:N"})) << text;
+}
+
+TEST(Device, ABuildSaysHowToGetTheKernelsThatItLacks) {
+  if (gpu::backend() == gpu::Backend::hip) {
+    EXPECT_TRUE(fails_with([] { parse_device("cuda"); }, {"no CUDA kernels", "nvcc", "is for --device hip"}));
+    EXPECT_EQ(name_of(Device::gpu(1)), "hip:1");
+  } else {
+    EXPECT_TRUE(fails_with([] { parse_device("hip:0"); }, {"no HIP kernels", "-DHALFBYTE_HIP=ON"}));
+    EXPECT_EQ(name_of(Device::gpu(1)), "cuda:1");
+  }
 }
 
 }  // namespace

@@ -30,6 +30,14 @@ __device__ __forceinline__ Value shuffle_xor(Value value, int lane_mask) {
   return shuffle_from(value, static_cast<int>(__lane_id()) ^ lane_mask);
 }
 
+/// Orders global memory too, as CUDA's barrier does and some kernels need. Some releases of HIP ask that only of LDS.
+__device__ __forceinline__ void synchronize_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+#define __syncthreads ::halfbyte::kernels::synchronize_block
+
 /// Kernels on one stream never overlap here.
 __device__ __forceinline__ void await_earlier_kernels() {}
 
