@@ -46,7 +46,9 @@ int count() {
 }
 
 void select(int index) try { check(HB_GPU(SetDevice)(index), "selecting the GPU"); } catch (const OutOfMemory&) {
-  OutOfMemory(Device::gpu(index), "too little is free even to start").advise("Choose another card with --device");
+  // Not a shortage that a job's advice could mend.
+  fail("out of GPU memory on ", name_of(Device::gpu(index)),
+       ": too little is free even to start. Close other programs, or choose another --device");
 }
 
 std::shared_ptr<void> allocate(int index, int64_t bytes) {

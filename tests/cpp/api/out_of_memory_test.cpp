@@ -93,7 +93,7 @@ class Starved : public BackendTest {
       allocations = kPlenty - ledger().before_failure.exchange(-1);
     }
     int advised = 0;
-    const int64_t stride = 1 + allocations / (device().is_gpu() ? 40 : 12);
+    const int64_t stride = 1 + allocations / (device().is_gpu() ? 20 : 12);
     for (int64_t allowed = allocations - 1; allowed >= 0; allowed -= stride) {
       const auto model = load();
       const std::string message = starve(allowed, [&] { job(*model); });

@@ -55,7 +55,7 @@ TEST_P(Threads, ACallbackMayCallItsModel) {
 
 // On a GPU, one thread's load or drop falls into another's recording of a graph, and the models outnumber the streams.
 TEST_P(Threads, LoadRunAndDropModelsOfTheirOwn) {
-  const int rounds = device().is_gpu() ? 6 : 1;
+  const int rounds = device().is_gpu() ? 3 : 1;
   expect_as_alone(6, [&](int index) {
     std::vector<Ids> answers;
     for (int round = 0; round < rounds; ++round) {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "core/gpu_api.h"
+#include "core/out_of_memory.h"
 
 namespace halfbyte::kernels::cublas {
 namespace {
@@ -120,6 +121,11 @@ class Session {
  private:
   void check(cublasStatus_t status, const char* action) const {
     if (status == CUBLAS_STATUS_SUCCESS) return;
+    // A kernel that cannot be loaded for want of room fails under other names.
+    int index = 0;
+    gpu::check(cudaGetDevice(&index), "asking for the current GPU");
+    if (status == CUBLAS_STATUS_ALLOC_FAILED || gpu::free_bytes(index) < kWorkspaceBytes)
+      throw OutOfMemory(Device::gpu(index), cat("too little is free for cuBLASLt, which failed in ", action));
     fail("cuBLASLt failed in ", action, ": ", functions_.cublasLtGetStatusString(status));
   }
 
