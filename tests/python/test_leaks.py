@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import halfbyte
+import tiny_rotated
 from tiny_jobs import write_inputs
 
 pytestmark = pytest.mark.skipif(
@@ -78,3 +79,10 @@ def test_sampling_to_a_file_with_a_lora_on_and_off(home, device, tmp_path):
         model.unload_lora("lora")
 
     assert_no_leak(call, 30)
+
+
+def test_torch_operators_forward_and_backward(torch, device, tmp_path):
+    model = tiny_rotated.write(tmp_path, "modelopt")
+    layer = halfbyte.torch.Linear.from_checkpoint(model, ["model.layers.0.self_attn.q_proj"], device=device)
+    x = torch.ones(3, layer.in_features, device=device, requires_grad=True)
+    assert_no_leak(lambda: layer(x).sum().backward(), 300)
