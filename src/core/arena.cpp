@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "core/sanitizer.h"
 #include "core/scalar.h"
 
 namespace halfbyte {
@@ -16,6 +17,7 @@ constexpr int64_t kSmallestChunkBytes = int64_t{4} << 20;
 std::shared_ptr<void> Arena::take(int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);
   if (lender_) return lender_(bytes);
+  const std::shared_ptr<void> apart = kAllocatesExactly ? allocate(device_, bytes) : nullptr;
   bytes = round_up(bytes, kAlignment);
   Run run;
   {
@@ -26,8 +28,8 @@ std::shared_ptr<void> Arena::take(int64_t bytes) {
     used_bytes_ += bytes;
     peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
   }
-  return {static_cast<std::byte*>(run.chunk->memory.get()) + run.offset,
-          [arena = shared_from_this(), run, bytes](void* /*piece*/) { arena->give_back(run, bytes); }};
+  return {apart ? apart.get() : static_cast<std::byte*>(run.chunk->memory.get()) + run.offset,
+          [arena = shared_from_this(), run, bytes, apart](void* /*piece*/) { arena->give_back(run, bytes); }};
 }
 
 void Arena::reserve(int64_t bytes) {

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/gpu.h"
 #include "core/out_of_memory.h"
+#include "core/sanitizer.h"
 #include "core/scalar.h"
 
 namespace halfbyte {
@@ -81,10 +82,10 @@ Device parse_device(std::string_view text) {
 std::shared_ptr<void> allocate(Device device, int64_t bytes) {
   bytes = bytes > 0 ? bytes : 1;
   if (device.is_gpu()) return gpu::allocate(device.gpu_index, bytes);
-  bytes = round_up(bytes, kAlignment);
+  if (!kAllocatesExactly) bytes = round_up(bytes, kAlignment);
   if (bytes >= kMappedFromBytes) return map_memory(bytes);
-  void* memory = std::aligned_alloc(kAlignment, static_cast<size_t>(bytes));
-  if (memory == nullptr) fail_out_of_memory(bytes);
+  void* memory = nullptr;
+  if (posix_memalign(&memory, kAlignment, static_cast<size_t>(bytes)) != 0) fail_out_of_memory(bytes);
   return {memory, [](void* allocated) { std::free(allocated); }};
 }
 
