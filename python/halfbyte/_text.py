@@ -3,17 +3,17 @@
 import io
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
+from halfbyte._chat_template import ChatTemplate
 from halfbyte._core import Error
 
-if TYPE_CHECKING:
-    import jinja2
-
 Message = Mapping[str, Any]
+
+# Eight characters for each token of a context of a million. A tokenizer takes some hundred bytes for each.
+LONGEST_PROMPT = 8_000_000
 
 # Chat templates, by model_type, for releases that come without one.
 _OWN_TEMPLATES = {"deepseek_v4": "_deepseek_v4.jinja"}
@@ -48,6 +48,12 @@ def _read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise Error(f"{path} should hold a JSON object")
     return settings
+
+
+def limit_prompt(text: str) -> str:
+    if len(text) > LONGEST_PROMPT:
+        raise Error(f"the prompt has {len(text):,} characters, and the limit is {LONGEST_PROMPT:,}")
+    return text
 
 
 def parse_tokenizer(source: str) -> Any:
@@ -112,8 +118,8 @@ class Tokenizer:
         self.require_chat_template()
         given = {"tools": None, "documents": None, **self._special_tokens(), **(variables or {})}
         try:
-            return self._template.render(given, messages=messages, add_generation_prompt=True)
-        except Exception as error:  # a template is a program, and can fail in any way
+            return self._template.render(given | {"messages": list(messages), "add_generation_prompt": True})
+        except Exception as error:  # also a variable that cannot be sent to the template's process
             raise Error(f"the chat template of {self._folder} failed: {error}") from None
 
     def _special_tokens(self) -> dict[str, str]:
@@ -139,38 +145,8 @@ class Tokenizer:
         return source
 
     @cached_property
-    def _template(self) -> "jinja2.Template":
-        return _sandbox().from_string(self._template_source or "")
-
-
-def _sandbox() -> "jinja2.Environment":
-    """The dialect of Jinja that chat templates are written in. They come with downloads, so they reach no objects."""
-    from jinja2.ext import Extension
-    from jinja2.nodes import Node
-    from jinja2.parser import Parser
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class GenerationTag(Extension):
-        """`{% generation %}` marks the answers for training, and changes no text."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Parser) -> list[Node]:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    def refuse(reason: str) -> NoReturn:
-        raise ValueError(reason)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
-    )
-    # Jinja's own filter escapes HTML.
-    environment.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
-        value, ensure_ascii=ensure_ascii, **style
-    )
-    environment.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    return environment
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._template_source or "", LONGEST_PROMPT)
 
 
 class TextStream:
