@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "io/dialects/dialects.h"
 #include "io/layer_shapes.h"
+#include "io/limits.h"
 
 namespace halfbyte::io {
 namespace {
@@ -150,9 +152,7 @@ bool is_all_zero(const TensorFiles& files, const std::string& tensor) {
 void account_for_tensors(const TensorFiles& files, StoredLayer& layer) {
   const std::vector<std::string> known = layer.tensors();
   for (const std::string& tensor : files.names_under(layer.name + ".")) {
-    if (std::ranges::count(known, tensor) > 0 || is_cache_scale(tensor)) continue;
-    // A router keeps these beside its matrix, and its model accounts for them.
-    if (strip_suffix(tensor, {".e_score_correction_bias", ".tid2eid"})) continue;
+    if (std::ranges::count(known, tensor) > 0 || may_lie_under_layer(tensor)) continue;
     if (!tensor.ends_with("_zero_point") || !is_all_zero(files, tensor)) {
       files.refuse(tensor, " lies under a quantised layer, but ", name_of(layer.info.format), " in the ",
                    name_of(layer.info.dialect), " dialect has no use for it; ignoring it could give wrong output");
@@ -192,18 +192,37 @@ void name_dialect(const Declarations& declared, Survey& found) {
   }
 }
 
+/// A config's shell patterns. They only lead to a note, so those past the first few hundred wildcards go unchecked.
+class Exclusions {
+ public:
+  explicit Exclusions(const std::vector<std::string>& patterns) : names_(patterns.begin(), patterns.end()) {
+    constexpr size_t kMostWildcards = 256;
+    for (const std::string& pattern : patterns) {
+      const bool is_wild =
+          pattern.find_first_of("*?[") != std::string::npos && std::ssize(pattern) <= kLongestNameBytes;
+      if (is_wild && wildcards_.size() < kMostWildcards) wildcards_.push_back(pattern);
+    }
+  }
+
+  bool contain(const std::string& layer) const {
+    const auto matches = [&](const std::string& pattern) { return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0; };
+    return names_.contains(layer) || std::ranges::any_of(wildcards_, matches);
+  }
+
+ private:
+  std::set<std::string> names_;
+  std::vector<std::string> wildcards_;
+};
+
 void note_disagreements(const Declarations& declared, Survey& found) {
+  const Exclusions exclusions(declared.exclusions);
   std::vector<std::string> excluded;
   bool has_fp4 = false;
   const StoredLayer* other_rounds = nullptr;
   bool group_size_seen = declared.group_size == 0;
   for (const auto& [name, layer] : found.layers) {
     if (layer.info.format == Format::dense) continue;
-    const auto matches = [&layer = layer](const std::string& pattern) {
-      return fnmatch(pattern.c_str(), layer.name.c_str(), 0) == 0;
-    };
-    if (layer.info.dialect == found.dialect && std::ranges::any_of(declared.exclusions, matches))
-      excluded.push_back(name);
+    if (layer.info.dialect == found.dialect && exclusions.contain(name)) excluded.push_back(name);
     has_fp4 |= is_fp4(layer.info.format);
     if (layer.info.rotation_rounds > 0 && layer.info.rotation_rounds != declared.rotation_rounds) other_rounds = &layer;
     group_size_seen |= layer.block_cols == declared.group_size;
@@ -251,6 +270,11 @@ Survey survey(const TensorFiles& files, const Declarations& declared, Layout cho
   name_dialect(declared, found);
   note_disagreements(declared, found);
   return found;
+}
+
+bool may_lie_under_layer(std::string_view tensor) {
+  // A router keeps these beside its matrix, and its model accounts for them.
+  return is_cache_scale(tensor) || strip_suffix(tensor, {".e_score_correction_bias", ".tid2eid"});
 }
 
 bool is_cache_scale(std::string_view tensor) {

@@ -21,6 +21,9 @@ struct Survey {
 /// Decides each layer's format from its tensors, and accounts for every tensor under a quantised layer.
 Survey survey(const TensorFiles& files, const Declarations& declared, Layout choice);
 
+/// True for the tensors that may share a quantised layer's prefix without being part of it.
+bool may_lie_under_layer(std::string_view tensor);
+
 /// True for the scales of an FP8 key and value cache, which have no bearing on weights.
 bool is_cache_scale(std::string_view tensor);
 

@@ -45,6 +45,7 @@ class Planner {
     }
     require(format_ == Format::dense || !plan_.layers.empty(), source_.path(), " has no layer that can become ",
             name_of(extra_format()), ": that takes a matrix named *.weight whose rows are whole blocks");
+    require(!plan_.layers.empty() || !plan_.copies.empty(), source_.path(), " holds no weights");
     require(!plan_.borrowed || std::ranges::any_of(plan_.layers, &LayerStep::gains_rotation), options_.rotations,
             " has a rotation for no layer of ", source_.path(), "; it was made from another model");
     if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
@@ -257,12 +258,22 @@ class Planner {
     for (const std::string& tensor : layer.tensors()) planned_.insert(tensor);
   }
 
+  // Beside a dense weight they are harmless, but a reader refuses a quantised layer that has them.
+  void refuse_strangers(const StoredLayer& layer, const std::string& name) const {
+    const std::vector<std::string> own = layer.tensors();
+    for (const std::string& tensor : source_.files().names_under(name + ".")) {
+      if (std::ranges::count(own, tensor) > 0 || io::may_lie_under_layer(tensor)) continue;
+      source_.files().refuse(tensor, " lies under ", name, ", where a quantised layer has no place for it");
+    }
+  }
+
   void add_step(const LayerStep& step) {
     const StoredLayer& target = step.target;
     if (target.info.format == Format::dense) {
       plan_.output.tensors.push_back(
           io::TensorEntry::of(target.codes, target.code_dtype, target.stacked({target.info.rows, target.info.cols})));
     } else {
+      refuse_strangers(*step.source, target.name);
       plan_.output.layers.push_back(target);
     }
     if (!target.bias.empty()) add_copy(step.source->bias, target.bias);
