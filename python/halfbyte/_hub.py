@@ -16,6 +16,7 @@ OUTSIDE = -1
 """Among `Layers`, the tensors that belong to none: the embedding and the head."""
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.+))?")
+_LARGEST_JSON_BYTES = 100_000_000
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"]
 
 
@@ -106,10 +107,31 @@ def _is_in(layers: Layers, tensor: str) -> bool:
 def weight_patterns(folder: Path, is_wanted: Callable[[str], bool]) -> list[str]:
     """The shards that an index names, since many repositories hold the same weights a second time."""
     for index in sorted(folder.glob("*.safetensors.index.json")):
-        try:
-            shards = json.loads(index.read_bytes())["weight_map"]
-            wanted = {shard for tensor, shard in shards.items() if is_wanted(tensor)}
-            return sorted(map(glob.escape, wanted or list(shards.values())[:1]))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Error(f"{index} is not an index of shards: {error!r}") from error
+        limit_json(index.stat().st_size, index)
+        shards = read_index(index.read_bytes(), index)
+        wanted = {shard for tensor, shard in shards.items() if is_wanted(tensor)}
+        return sorted(map(glob.escape, wanted or list(shards.values())[:1]))
     return ["*.safetensors"]
+
+
+def limit_json(size: int, origin: object) -> None:
+    if size > _LARGEST_JSON_BYTES:
+        raise Error(f"{origin} has {size:,} bytes of JSON, and the limit is {_LARGEST_JSON_BYTES:,}")
+
+
+def read_index(data: bytes, origin: object) -> dict[str, str]:
+    """Each tensor's shard."""
+    try:
+        shards: dict[str, str] = json.loads(data)["weight_map"]
+        for shard in set(shards.values()):
+            require_inside(shard, origin)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Error(f"{origin} is not an index of shards: {error!r}") from error
+    return shards
+
+
+def require_inside(name: str, index: object) -> str:
+    """Judged as text: in the Hub's cache every file is a link that leaves its folder."""
+    if not name or "\0" in name or name.startswith("/") or ".." in name.split("/"):
+        raise Error(f"{index} names {name!r}, which is not a path inside its folder")
+    return name

@@ -36,7 +36,7 @@ def _fetch(model: str, is_wanted: Callable[[str], bool], folder: Path) -> None:
     paths = [model] if model.endswith(".safetensors") else sorted(hub.ls(model, detail=False))
     shards = [path for path in paths if path.endswith(".safetensors")]
     if index := next((path for path in paths if path.endswith(".safetensors.index.json")), None):
-        places = json.loads(hub.cat_file(index))["weight_map"]
+        places = _hub.read_index(hub.cat_file(index), index)
         shards = sorted({f"{model}/{shard}" for tensor, shard in places.items() if is_wanted(tensor)})
     if f"{model}/config.json" in paths:
         (folder / "config.json").write_bytes(hub.cat_file(f"{model}/config.json"))

@@ -12,7 +12,7 @@ from halfbyte import _core
 from halfbyte._calls import Layer, Report, refuse_unknown
 from halfbyte._console import Progress
 from halfbyte._core import Error
-from halfbyte._text import Message, TextStream, Tokenizer
+from halfbyte._text import Message, TextStream, Tokenizer, limit_prompt
 
 if TYPE_CHECKING:
     import numpy as np
@@ -172,7 +172,7 @@ class LanguageModel:
         """The prompt's ids, and whether it went through the chat template."""
         if isinstance(prompt, str):
             if raw or not self._tokenizer.has_chat_template:
-                return self._tokenizer.encode(prompt), False
+                return self._tokenizer.encode(limit_prompt(prompt)), False
             prompt = [{"role": "user", "content": prompt}]
         items = list(prompt)
         if items and isinstance(items[0], Mapping):

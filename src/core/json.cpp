@@ -14,6 +14,24 @@ namespace {
 
 constexpr size_t kDeepestNesting = 64;
 constexpr int64_t kLargestFileBytes = 100'000'000;
+// An index of DeepSeek-V4-Pro has under 300,000, and one header for all of its tensors would have 2.3 million.
+constexpr int64_t kMostValues = 4'000'000;
+// Each value's place repeats its parent's, so a small text with long keys could otherwise fill the memory.
+constexpr size_t kMostPlaceBytes = 200'000'000;
+
+// Before anything is built, since a value takes some fifty times the two bytes that can spell it.
+void limit_values(std::string_view text, const std::string& origin) {
+  int64_t values = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size() && values <= kMostValues; ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == '\\')
+      ++i;
+    else if (!in_string && (text[i] == ',' || text[i] == '[' || text[i] == '{'))
+      ++values;
+  }
+  require(values <= kMostValues, origin, " holds more JSON values than the limit of ", kMostValues);
+}
 
 // Python writes these three words for numbers that JSON lacks.
 std::string without_python_numbers(std::string_view text) {
@@ -21,7 +39,7 @@ std::string without_python_numbers(std::string_view text) {
   plain.reserve(text.size());
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
-    if (!in_string) {
+    if (!in_string && (text[i] == 'I' || text[i] == '-' || text[i] == 'N')) {
       constexpr std::array<std::string_view, 3> kWords{"Infinity", "-Infinity", "NaN"};
       const auto* word =
           std::find_if(kWords.begin(), kWords.end(), [&](auto w) { return text.substr(i).starts_with(w); });
@@ -85,11 +103,16 @@ class JsonBuilder {
     }
     Json& parent = *open_.back().value;
     if (auto* array = std::get_if<Json::Array>(&parent.value_)) {
-      value.where_ = cat(parent.where_, "[", array->size(), "]");
+      value.where_ = place(cat(parent.where_, "[", array->size(), "]"));
       return &array->emplace_back(std::move(value));
     }
-    value.where_ = cat(parent.where_, open_.size() == 1 ? ": " : ".", std::string_view(key_).substr(0, 256));
+    value.where_ = place(cat(parent.where_, open_.size() == 1 ? ": " : ".", std::string_view(key_).substr(0, 256)));
     return &std::get<Json::Object>(parent.value_).emplace_back(std::move(key_), std::move(value)).second;
+  }
+
+  std::string place(const std::string& whole) {
+    place_bytes_ += whole.size();
+    return place_bytes_ <= kMostPlaceBytes ? whole : origin_;
   }
 
   bool open(Json container) {
@@ -108,6 +131,7 @@ class JsonBuilder {
   Json root_;
   std::vector<Level> open_;
   std::string key_;
+  size_t place_bytes_ = 0;
 };
 
 struct JsonWriter {
@@ -135,6 +159,7 @@ struct JsonWriter {
 };
 
 Json Json::parse(std::string_view text, const std::string& origin) {
+  limit_values(text, origin);
   JsonBuilder builder(origin);
   nlohmann::json::sax_parse(without_python_numbers(text), &builder);
   return builder.take();

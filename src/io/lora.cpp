@@ -1,7 +1,5 @@
 #include "io/lora.h"
 
-#include <regex.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -11,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "io/module_patterns.h"
 #include "io/safetensors.h"
 
 namespace halfbyte::io {
@@ -67,17 +66,6 @@ Tensor finite_tensor(const SafetensorsFile& file, const TensorEntry& entry, bool
   return tensor;
 }
 
-/// PEFT's rule: the pattern, a regular expression, matches the end of the name from a dot or from the start.
-bool matches(std::string pattern, const std::string& name, const std::string& where) {
-  for (size_t at = 0; (at = pattern.find("\\d", at)) != std::string::npos;) pattern.replace(at, 2, "[0-9]");
-  regex_t compiled;
-  require(regcomp(&compiled, cat("(^|\\.)(", pattern, ")$").c_str(), REG_EXTENDED | REG_NOSUB) == 0, where,
-          ": cannot read the pattern '", pattern, "'; give the alpha yourself");
-  const bool found = regexec(&compiled, name.c_str(), 0, nullptr, 0) == 0;
-  regfree(&compiled);
-  return found;
-}
-
 /// What the file as a whole says about alpha.
 class AlphaRules {
  public:
@@ -95,7 +83,7 @@ class AlphaRules {
     }
   }
 
-  void set_scale(Draft& module) const {
+  void set_scale(Draft& module) {
     const auto rank = static_cast<double>(module.down.rows());
     const bool is_rslora = !module.alpha && peft(module, "use_rslora").boolean_or(false);
     const auto [alpha, source] = alpha_of(module);
@@ -112,21 +100,21 @@ class AlphaRules {
     return peft_[setting];
   }
 
-  std::optional<double> peft_alpha(const Draft& module) const {
+  std::optional<double> peft_alpha(const Draft& module) {
     if (const Json& patterns = peft(module, "alpha_pattern"); !patterns.is_null()) {
       std::string_view inner = module.name;
       for (const std::string_view prefix : {"transformer.", "transformer_ref.", "base_model.model."}) {
         if (inner.starts_with(prefix)) inner.remove_prefix(prefix.size());
       }
       for (const auto& [pattern, alpha] : patterns.object()) {
-        if (matches(pattern, std::string(inner), patterns.where())) return alpha.number();
+        if (patterns_.matches(pattern, std::string(inner), patterns.where())) return alpha.number();
       }
     }
     const Json& alpha = peft(module, "lora_alpha");
     return alpha.is_null() ? std::nullopt : std::optional(alpha.number());
   }
 
-  std::pair<std::optional<double>, std::string> alpha_of(const Draft& module) const {
+  std::pair<std::optional<double>, std::string> alpha_of(const Draft& module) {
     if (chosen_) return {chosen_, "the override"};
     if (module.alpha) return {module.alpha.floats()[0], "the .alpha tensors"};
     if (const std::optional<double> alpha = peft_alpha(module)) return {alpha, peft_source_};
@@ -144,16 +132,16 @@ class AlphaRules {
   bool has_alpha_tensors_ = false;
   Json peft_;
   std::string peft_source_;
+  ModulePatterns patterns_;
 };
 
 // Factors under names that we do not know would otherwise be reported as absent.
 void check_spelling(const LoraFile& lora, const Draft& module) {
   if (module.down && module.up) return;
-  for (const std::string& key : lora.unknown_keys) {
-    require(!key.starts_with(module.name + "."), lora.path, ": ", key,
-            " binds to nothing: factors are named lora_A.weight and lora_B.weight, or lora_down.weight and "
-            "lora_up.weight");
-  }
+  const auto key = std::ranges::lower_bound(lora.unknown_keys, module.name + ".");
+  if (key == lora.unknown_keys.end() || !key->starts_with(module.name + ".")) return;
+  fail(lora.path, ": ", *key,
+       " binds to nothing: factors are named lora_A.weight and lora_B.weight, or lora_down.weight and lora_up.weight");
 }
 
 void check_factors(const std::string& path, const Draft& module) {
@@ -194,7 +182,7 @@ LoraFile read_lora(const std::string& path, std::optional<double> alpha) {
     module.keys.push_back(key);
     module.has_adapter_name |= suffix->text.ends_with(".default.weight");
   }
-  const AlphaRules rules(file, alpha);
+  AlphaRules rules(file, alpha);
   for (auto& [name, module] : drafts) {
     check_spelling(lora, module);
     check_factors(lora.path, module);

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "io/limits.h"
 #include "io/mapped_file.h"
 #include "io/safetensors_types.h"
 
@@ -13,7 +14,6 @@ namespace halfbyte::io {
 namespace {
 
 constexpr int64_t kLengthBytes = 8;
-constexpr uint64_t kLargestHeaderBytes = 100'000'000;
 constexpr int64_t kLargestOffset = int64_t{1} << 62;
 
 bool is_web_page(std::string_view contents) {
@@ -43,7 +43,12 @@ bool is_web_page(std::string_view contents) {
 std::string_view header_text(const std::string& path, std::string_view contents) {
   uint64_t length = 0;
   if (contents.size() > kLengthBytes) std::memcpy(&length, contents.data(), sizeof length);
-  if (length == 0 || length > kLargestHeaderBytes) fail_not_safetensors(path, contents);
+  if (length == 0) fail_not_safetensors(path, contents);
+  if (length > kLargestHeaderBytes) {
+    require(!contents.substr(kLengthBytes).starts_with("{\""), path, " is damaged or too large: its header claims ",
+            length, " bytes, and the limit is ", format_bytes(kLargestHeaderBytes));
+    fail_not_safetensors(path, contents);
+  }
   const std::string_view header = contents.substr(kLengthBytes, length);
   const size_t first = header.find_first_not_of(" \t\r\n");
   if (first == std::string_view::npos || header[first] != '{') fail_not_safetensors(path, contents);
@@ -68,6 +73,7 @@ TensorEntry parse_entry(const std::string& name, const Json& json, int64_t data_
   const FileType* type = find_file_type(entry.type);
   require(type != nullptr, json.where(), " has the unknown dtype '", entry.type, "'");
   for (const Json& extent : json.at("shape").array()) entry.shape.push_back(extent.integer());
+  check_limits(name, entry.shape, json.where());
   const Json::Array& offsets = json.at("data_offsets").array();
   require(offsets.size() == 2, json.where(), " has ", offsets.size(), " data offsets, but needs 2");
   const int64_t begin = offsets[0].integer();

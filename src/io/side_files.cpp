@@ -37,17 +37,17 @@ constexpr std::array kPatterns{"tokenizer*",
 constexpr std::string_view kInfinity = "Infinity";
 constexpr std::string_view kLargestDouble = "1.7976931348623157e+308";
 
-std::string replace_all(std::string text, std::string_view from, std::string_view to) {
-  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
-    text.replace(at, from.size(), to);
-  }
-  return text;
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string result;
+  for (size_t at = 0; (at = text.find(from)) != std::string_view::npos; text.remove_prefix(at + from.size()))
+    result.append(text.substr(0, at)).append(to);
+  return result.append(text);
 }
 
 }  // namespace
 
 Json read_config_for_copy(const std::string& path) {
-  return Json::parse(replace_all(std::string(MappedFile(path).contents()), kInfinity, kLargestDouble), path);
+  return Json::parse(replace_all(MappedFile(path).contents(), kInfinity, kLargestDouble), path);
 }
 
 std::string dump_config(const Json& config) { return replace_all(config.dump(2), kLargestDouble, kInfinity) + "\n"; }

@@ -5,6 +5,7 @@
 
 #include "core/json.h"
 #include "formats/codecs.h"
+#include "io/limits.h"
 
 namespace halfbyte::io {
 namespace {
@@ -47,13 +48,6 @@ std::string choose_index(const std::string& folder, const std::vector<std::strin
   fail(folder, " has no .safetensors file", pickled ? "; PyTorch's pickled checkpoints are not supported" : "");
 }
 
-// Judged as text: in a Hub cache every file is a link that leaves the folder.
-bool stays_in_folder(const std::string& name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::none_of(path.begin(), path.end(), [](const fs::path& part) { return part == ".."; });
-}
-
 /// The block of a tensor, such as "model.layers.3", or else its layer.
 std::string_view owner_of(std::string_view name) {
   for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
@@ -74,12 +68,18 @@ TensorFiles::TensorFiles(const std::string& path, Shards needed) : path_(path), 
     folder_ = fs::path(path).has_parent_path() ? fs::path(path).parent_path() : ".";
     is_single_file_ = !path.ends_with(kIndexSuffix);
     if (is_single_file_) {
-      shards_.emplace_back(path);
+      add_shard(path);
     } else {
       open_index(path);
     }
   }
   list_tensors();
+}
+
+void TensorFiles::add_shard(const std::string& path) {
+  require(std::ssize(shards_) < kMostShards, path_, " has more shards than the limit of ", kMostShards);
+  tensor_count_ += std::ssize(shards_.emplace_back(path).entries());
+  require(tensor_count_ <= kMostTensors, path_, " has more tensors than the limit of ", kMostTensors);
 }
 
 void TensorFiles::open_folder() {
@@ -88,14 +88,16 @@ void TensorFiles::open_folder() {
     open_index(choose_index(folder_, indexes));
     return;
   }
-  for (const std::string& path : list_folder(folder_, ".safetensors")) shards_.emplace_back(path);
+  for (const std::string& path : list_folder(folder_, ".safetensors")) add_shard(path);
   if (shards_.empty()) fail_no_weights(folder_);
 }
 
 void TensorFiles::open_index(const std::string& index_path) {
   const Json index = Json::read_file(index_path);
   std::map<std::string, size_t> opened;
-  for (const auto& [tensor, shard] : index.at("weight_map").object()) {
+  const Json::Object& places = index.at("weight_map").object();
+  require(std::ssize(places) <= kMostTensors, index_path, " names more tensors than the limit of ", kMostTensors);
+  for (const auto& [tensor, shard] : places) {
     if (needed_ == Shards::some && stays_in_folder(shard.string()) &&
         !path_exists(fs::path(folder_) / shard.string())) {
       left_out_.emplace(owner_of(tensor));
@@ -107,7 +109,7 @@ void TensorFiles::open_index(const std::string& index_path) {
               "', which is not a path inside its folder");
       const std::string path = fs::path(folder_) / shard.string();
       require(path_exists(path), path, " is missing, although ", index_path, " names it; download it");
-      shards_.emplace_back(path);
+      add_shard(path);
     }
     const SafetensorsFile& file = shards_[known->second];
     require(file.find(tensor) != nullptr, file.path(), ": ", tensor, " is missing, although ", index_path,

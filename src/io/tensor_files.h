@@ -55,6 +55,7 @@ class TensorFiles {
 
   void open_index(const std::string& index_path);
   void open_folder();
+  void add_shard(const std::string& path);
   void list_tensors();
   const Place* place_of(std::string_view name) const;
 
@@ -64,6 +65,7 @@ class TensorFiles {
   std::set<std::string, std::less<>> left_out_;  ///< blocks and layers that reach into an absent shard
   bool is_single_file_ = false;
   std::vector<SafetensorsFile> shards_;
+  int64_t tensor_count_ = 0;
   Metadata metadata_;
   std::vector<std::string> names_;
   std::vector<Place> places_;  ///< beside `names_`

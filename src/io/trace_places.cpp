@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "io/limits.h"
 #include "io/mapped_file.h"
 #include "io/trace_source.h"
 
@@ -22,6 +23,7 @@ Shape row_major_strides(const Shape& shape) {
 }
 
 void check_shape(const TraceStage& stage) {
+  check_limits(stage.name, stage.shape, stage.where);
   int64_t bytes = element_bytes(stage.dtype);
   for (const int64_t extent : stage.shape) {
     require(extent >= 0 && !__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes) &&
@@ -52,6 +54,8 @@ void check_bounds(const StagePlace& place, int64_t file_bytes) {
   require(is_possible && last < stored, stage.where, " is damaged: the shape ", stage.shape, " with the strides ",
           place.strides, " from element ", place.first_element, " reaches outside its storage of ", stored,
           " elements");
+  require(element_count(stage.shape) <= std::max(stored, kMostUnstoredElements), stage.where, " repeats its ", stored,
+          " stored elements to the shape ", stage.shape, ", and the limit for such a view is ", kMostUnstoredElements);
 }
 
 int64_t first_element_of_row(const StagePlace& place, int64_t row) {

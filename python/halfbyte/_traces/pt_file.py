@@ -1,5 +1,6 @@
 """Finds the tensors in a file that `torch.save` wrote: a ZIP archive of a pickle and of uncompressed storages."""
 
+import itertools
 import struct
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,9 @@ _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 # A pickle can refer to a list many times, or from within itself.
 _MOST_VALUES = 2_000_000
 _DEEPEST = 32
+_LARGEST_PICKLE_BYTES = 32_000_000
+_LONGEST_NAME = 1024
+_MOST_STAGES = 100_000
 
 
 def read(path: Path) -> list[Member]:
@@ -26,7 +30,15 @@ def read(path: Path) -> list[Member]:
                 return _Archive(path, file, archive).members()
         except Error as error:
             raise Error(f"{path}: {error}") from None
-        except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError, struct.error) as error:
+        except (
+            zipfile.BadZipFile,
+            EOFError,
+            OSError,
+            ValueError,
+            OverflowError,
+            NotImplementedError,
+            struct.error,
+        ) as error:
             raise Error(f"{path} is truncated or damaged: its ZIP archive cannot be read ({error})") from None
 
 
@@ -46,11 +58,20 @@ class _Archive:
         self._path, self._file, self._archive = path, file, archive
         # All entries lie in one folder, named for the file as it was first saved.
         self._entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-        self._big_endian = "byteorder" in self._entries and archive.read(self._entry("byteorder")) == b"big"
+        self._big_endian = "byteorder" in self._entries and self._read("byteorder") == b"big"
         self._values_left = _MOST_VALUES
 
     def members(self) -> list[Member]:
-        return list(self._walk(pickles.load(self._archive.read(self._entry("data.pkl"))), ()))
+        members = list(itertools.islice(self._walk(pickles.load(self._read("data.pkl")), ()), _MOST_STAGES + 1))
+        if len(members) > _MOST_STAGES:
+            raise Error(f"it holds more tensors than the limit of {_MOST_STAGES:,}")
+        return members
+
+    def _read(self, name: str) -> bytes:
+        entry = self._entry(name)
+        if (size := max(entry.file_size, entry.compress_size)) > _LARGEST_PICKLE_BYTES:
+            raise Error(f"the entry {name!a} has {size:,} bytes, and the limit is {_LARGEST_PICKLE_BYTES:,}")
+        return self._archive.read(entry)
 
     def _entry(self, name: str) -> zipfile.ZipInfo:
         entry = self._entries.get(name)
@@ -79,14 +100,17 @@ class _Archive:
         self._values_left -= values
         if self._values_left < 0 or len(keys) > _DEEPEST:
             raise Error(f"its pickle holds more than {_MOST_VALUES:,} values, or nests them more than {_DEEPEST} deep")
+        if sum(map(len, keys)) > _LONGEST_NAME:
+            raise Error(f"the keys that lead to a value pass the limit of {_LONGEST_NAME} characters")
 
     def _table(self, values: Sequence[Any], keys: tuple[str, ...]) -> Any:
         """An i64 or f64 array, if `values` is a list of numbers, or of equally long lists of numbers."""
         import numpy as np
 
+        self._spend(len(values), keys)
         is_matrix = all(isinstance(row, list | tuple) and len(row) == len(values[0]) > 0 for row in values)
         rows = values if is_matrix else [values]
-        self._spend(len(rows) * len(rows[0]), keys)
+        self._spend(len(rows) * len(rows[0]) - len(values), keys)
         return np.array(values) + np.int64(0) if all(_is_number(cell) for row in rows for cell in row) else None
 
     def _locate(self, view: pickles.View) -> Stored:

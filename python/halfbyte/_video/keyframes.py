@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Picture = Any  # a path, a Pillow image, or a uint8 array [height, width, 3]
 
+_MOST_PIXELS = 120_000_000
+
 
 def put_on_canvas(
     first: Picture | None, last: Picture | None, width: int | None, height: int | None
@@ -37,6 +39,8 @@ def read_picture(picture: Picture) -> "Image":
             image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
             return _to_srgb(ImageOps.exif_transpose(image) or image)
         with Image.open(Path(picture).expanduser()) as image:
+            if image.width * image.height > _MOST_PIXELS:
+                raise Error(f"{picture} is {image.width} x {image.height}, and the limit is {_MOST_PIXELS:,} pixels")
             return _to_srgb(ImageOps.exif_transpose(image) or image)
     except FileNotFoundError:
         raise Error(f"{picture}: no such file") from None
@@ -76,5 +80,7 @@ def fit(image: "Image", canvas: tuple[int, int], *, cover: bool) -> Any:
     if cover:
         scale = max(width / image.width, height / image.height)
         size = max(width, round(image.width * scale)), max(height, round(image.height * scale))
+        if size[0] * size[1] > _MOST_PIXELS:
+            raise Error(f"a picture of {image.width} x {image.height} is too narrow to cover {width} x {height}")
     left, top = (size[0] - width) // 2, (size[1] - height) // 2
     return np.array(image.resize(size, Image.Resampling.LANCZOS).crop((left, top, left + width, top + height)))

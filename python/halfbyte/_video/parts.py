@@ -166,8 +166,9 @@ def _fetch(
 def _subfolders(index: Path) -> dict[str, str]:
     try:
         entries = {key: entry for key, entry in json.loads(read_text(index)).items() if isinstance(entry, list)}
-        return {key: (entry[2].get("subfolder") if entry[2:] else None) or key for key, entry in entries.items()}
-    except (ValueError, AttributeError) as error:
+        folders = {key: (entry[2].get("subfolder") if entry[2:] else None) or key for key, entry in entries.items()}
+        return {key: _hub.require_inside(folder, index) for key, folder in folders.items()}
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"{index} is not the index of a pipeline: {error!r}") from None
 
 

@@ -222,10 +222,14 @@ SynthInventory describe(const Release& release, int64_t layers, const SynthOptio
   require(options.experts >= 0 && options.experts <= release.experts, "this model has 1 to ", release.experts,
           " experts, not ", options.experts);
   const int64_t experts = options.experts > 0 ? options.experts : release.experts;
-  return Describer(write_config(release, layers, experts), options).describe();
+  return describe_deepseek_v4(write_config(release, layers, experts), options);
 }
 
 }  // namespace
+
+SynthInventory describe_deepseek_v4(const Json& config, const SynthOptions& options) {
+  return Describer(config, options).describe();
+}
 
 SynthInventory describe_deepseek_v4_pro(int64_t layers, const SynthOptions& options) {
   return describe(kPro, layers, options);

@@ -90,7 +90,10 @@ std::map<std::string, Tensor> train_block(const TraceCase& job, h3::Model& model
       stages[cat(prefix, problem.pairs[index].target, ".b")] = lora.factors(all, index).up.clone();
     }
   };
+  constexpr int64_t kMostSteps = 1000;  // each one's stages stay in memory
   const int64_t steps = job.options().at("steps").integer();
+  require(steps >= 1 && steps <= kMostSteps, job.options()["steps"].where(), " is ", steps, ", but must be 1 to ",
+          kMostSteps);
   for (int64_t step = 0; step < steps; ++step) {
     const std::string prefix = cat("step.", step, ".");
     const BlockTrainer::Result result = trainer.differentiate();

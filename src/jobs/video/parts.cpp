@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "core/choice.h"
+#include "io/limits.h"
 #include "io/tensor_files.h"
 #include "jobs/families.h"
 #include "models/h3/reader.h"
@@ -180,7 +181,10 @@ Json read_index(const fs::path& root) {
 fs::path subfolder_of(const fs::path& root, const Json& index, const char* key) {
   const Json& entry = index[key];
   const bool has_details = entry.is_array() && entry.array().size() > 2;
-  return root / (has_details ? entry.array()[2]["subfolder"].string_or(key) : key);
+  const std::string name = has_details ? entry.array()[2]["subfolder"].string_or(key) : key;
+  require(name.empty() || io::stays_in_folder(name), entry.where(), " names '", name,
+          "', which is not a path inside its folder");
+  return root / name;
 }
 
 std::string indexed_path(const fs::path& root, const Json& index, Part part) {

@@ -146,6 +146,10 @@ int64_t packed_rows(int64_t text_rows, const std::vector<Condition>& conditions,
     const LatentSize size = size_of(conditions[index].latents);
     rows += size.audio_rows() + size.video_rows();
   }
+  // 15 seconds of 1344 x 768 are 110,000 rows.
+  constexpr int64_t kMostRows = 2'000'000;
+  require(rows <= kMostRows, "this clip has ", rows, " rows, and the limit is ", kMostRows,
+          ". Ask for a smaller or shorter clip");
   return rows;
 }
 

@@ -1,0 +1,58 @@
+#include "io/module_patterns.h"
+
+#include <cmath>
+
+#include "core/error.h"
+#include "io/limits.h"
+
+namespace halfbyte::io {
+namespace {
+
+constexpr size_t kMostPatterns = 4096;
+constexpr int64_t kMostTries = 4'000'000;
+constexpr double kMostGrowth = 16384;
+
+// regcomp copies what a repetition or an anchor applies to, so each can double the automaton, and a count n can make
+// it n^2 times as large. Back-references and word boundaries cost without bound, and are no use in a module's name.
+double growth_of(const std::string& pattern) {
+  double growth = 1;
+  bool in_count = false;
+  for (size_t at = 0; at < pattern.size(); ++at) {
+    const char letter = pattern[at];
+    in_count = letter == '{' || (in_count && letter != '}');
+    if (letter == '\\') {
+      if (in_count || std::string_view("dw._-").find(pattern[++at]) == std::string_view::npos) return INFINITY;
+    } else if (in_count && letter >= '0' && letter <= '9') {
+      growth *= 16;
+    } else if (std::string_view("*+?^$({").find(letter) != std::string_view::npos) {
+      growth *= 2;
+    }
+  }
+  return growth;
+}
+
+std::shared_ptr<regex_t> compile(const std::string& pattern, const std::string& where) {
+  require(std::ssize(pattern) <= kLongestNameBytes && growth_of(pattern) <= kMostGrowth, where, ": the pattern '",
+          pattern.substr(0, 100), "' is too long or too intricate; give the alpha yourself");
+  std::string posix = pattern;
+  for (size_t at = 0; (at = posix.find("\\d", at)) != std::string::npos;) posix.replace(at, 2, "[0-9]");
+  auto compiled = std::make_unique<regex_t>();
+  require(regcomp(compiled.get(), cat("(^|\\.)(", posix, ")$").c_str(), REG_EXTENDED | REG_NOSUB) == 0, where,
+          ": cannot read the pattern '", pattern, "'; give the alpha yourself");
+  return {compiled.release(), [](regex_t* done) {
+            regfree(done);
+            delete done;
+          }};
+}
+
+}  // namespace
+
+bool ModulePatterns::matches(const std::string& pattern, const std::string& name, const std::string& where) {
+  std::shared_ptr<regex_t>& compiled = compiled_[pattern];
+  require(compiled_.size() <= kMostPatterns && ++tries_ <= kMostTries, where, " passes the limit of ", kMostPatterns,
+          " patterns or of ", kMostTries, " pairs of a pattern and a module; give the alpha yourself");
+  if (!compiled) compiled = compile(pattern, where);
+  return regexec(compiled.get(), name.c_str(), 0, nullptr, 0) == 0;
+}
+
+}  // namespace halfbyte::io
