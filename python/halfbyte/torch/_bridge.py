@@ -46,12 +46,14 @@ def call(method: str, *arguments: Any) -> list[Any]:
 
 def is_gpu(device: torch.device) -> bool:
     """PyTorch for ROCm calls its cards "cuda" too. It brings its own HIP runtime, whose streams ours cannot use."""
-    if device.type == "cuda" and torch.version.hip:
+    if device.type != "cuda":
+        return False
+    if torch.version.hip:
         raise Error(
             "halfbyte.torch does not run on AMD cards: keep the model on the CPU, or use the halfbyte command or "
             "halfbyte.load with the device hip"
         )
-    return device.type == "cuda"
+    return True
 
 
 def _guest_for(device: torch.device) -> tuple[_core.Guest, threading.Lock]:
