@@ -39,7 +39,10 @@ void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::s
   const Tensor moments = encoder_.moments(frames, progress);
   Shape shape = moments.shape();
   shape[0] /= 2;
-  const Tensor noise = Random(0).fork(path.substr(path.rfind('/') + 1)).normal_tensor(shape);
+  // Seeded by the clip alone, so that encoding it again, on any machine or release, draws the same.
+  const Tensor first = frames.slice_rows(0, 1).to(Device::cpu()).clone();
+  const std::string_view pixels(first.data<char>(), static_cast<size_t>(first.bytes()));
+  const Tensor noise = Random(0).fork(pixels).normal_tensor(shape);
   const Tensor video = h3_vae::sampled_latents(video_.config(), moments, noise).reshape(with_batch(shape));
 
   const int64_t hop = audio_.config().hop();

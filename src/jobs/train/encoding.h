@@ -19,7 +19,7 @@ class ClipEncoder {
 
   int64_t sample_rate() const { return audio_.config().sample_rate; }
 
-  /// Writes one clip's latents to `path`. The video's are a draw from the posterior that `path`'s file name decides.
+  /// Writes one clip's latents to `path`. The video's are a draw from the posterior that the first frame decides.
   ///   frames: u8 [1 or 17n + 5, height, width, 3]   sound: f32 [2, samples], cut or padded to fit; absent for none
   void encode(const Tensor& frames, const Tensor& sound, const std::string& path, const Progress& progress = {});
 
