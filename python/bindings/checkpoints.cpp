@@ -42,7 +42,7 @@ Json synth(const std::string& preset, const std::string& output, int64_t layers,
   const jobs::SynthResult result =
       jobs::synth(preset, output, {layers, target.format, seed, threads, experts, target.rotated}, progress);
   return Json::Object{
-      {"path", result.path}, {"tensors", result.tensors}, {"weights", result.weights}, {"bytes", result.bytes}};
+      {"output", result.path}, {"tensors", result.tensors}, {"weights", result.weights}, {"bytes", result.bytes}};
 }
 
 Json synth_presets() {

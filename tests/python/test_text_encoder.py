@@ -8,6 +8,7 @@ from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
 from halfbyte import _cli
+from tiny_language import relative_error
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +42,13 @@ def encode(source, command, tmp_path):
     return run
 
 
-def distance(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
 @pytest.mark.parametrize("stage", ["vision.embeds", "prompt_embeds"])
 def test_bf16_with_padded_heads_follows_float32(source, encode, device, stage):
     # Three blocks of roundings to 8 bits. The softmax scale of heads of 128 would give 0.4.
-    assert distance(encode(source[1], stage, "--dtype", "bf16", "--device", device), encode(source[1], stage)) <= 0.04
+    assert (
+        relative_error(encode(source[1], stage, "--dtype", "bf16", "--device", device), encode(source[1], stage))
+        <= 0.04
+    )
 
 
 def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(source, encode, device):
@@ -65,7 +65,7 @@ def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(sourc
         int8[name], int8[name + "_scale"] = (rotated / scale).round().astype(np.int8), scale
         int8[name.replace("weight", "comfy_quant")] = np.frombuffer(marker, np.uint8)
         dense[name] = rotate(int8[name] * scale)
-    assert distance(encode(int8, "prompt_embeds", "--device", device), encode(dense, "prompt_embeds")) <= 1e-5
+    assert relative_error(encode(int8, "prompt_embeds", "--device", device), encode(dense, "prompt_embeds")) <= 1e-5
 
 
 @pytest.mark.parametrize(

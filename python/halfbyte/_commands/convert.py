@@ -149,4 +149,4 @@ def _print(report: Mapping[str, Any]) -> None:
         headings = ["layer", "shape", "from", "to", "error", "rotation"]
         _console.print_table(headings[: len(rows[0])], rows, numeric=["error"])
     before, after = (_core.format_bytes(report[key]) for key in ("source_bytes", "bytes"))
-    print(f"{report['path']}: {report['dialect']}, {after} from {before}, relative error {report['error']:.4f}")
+    print(f"{report['output']}: {report['dialect']}, {after} from {before}, relative error {report['error']:.4f}")

@@ -43,5 +43,5 @@ def run(args: argparse.Namespace) -> int:
         _console.print_json(report)
     else:
         size = _core.format_bytes(report["bytes"])
-        print(f"{report['path']}: {report['weights']:,} random weights in {report['tensors']} tensors, {size}")
+        print(f"{report['output']}: {report['weights']:,} random weights in {report['tensors']} tensors, {size}")
     return 0

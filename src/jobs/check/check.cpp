@@ -23,8 +23,6 @@ namespace {
 using namespace compare;
 namespace h3 = models::h3;
 
-/// Decoding has kernels of its own, so a language model takes the last rows one at a time.
-constexpr int64_t kDecodedRows = 2;
 constexpr int64_t kCacheGranule = 256;
 
 /// Keeps host copies of a layer's stages under their last names, and gives a language model its input.
@@ -153,8 +151,7 @@ class QwenSubject final : public Subject {
   void run(Context& fast, Context& exact, int64_t index, const Tensor& hidden, LayerRun& result) const override {
     const int64_t rows = hidden.rows();
     result.graph = qwen_layer(exact, checkpoint_, index, hidden.to(DType::f32));
-    std::vector<int64_t> ends;
-    for (int64_t end = std::max<int64_t>(rows - kDecodedRows, 1); end <= rows; ++end) ends.push_back(end);
+    const std::vector<int64_t> ends = call_ends(rows);
     result.graph.calls.assign(ends.begin(), ends.end() - 1);
 
     const std::unique_ptr<models::LanguageModel> model = models::qwen::load_layer(fast, checkpoint_, index);
@@ -181,6 +178,13 @@ class QwenSubject final : public Subject {
 };
 
 }  // namespace
+
+std::vector<int64_t> call_ends(int64_t rows) {
+  constexpr int64_t kDecodedRows = 2;
+  std::vector<int64_t> ends;
+  for (int64_t end = std::max<int64_t>(rows - kDecodedRows, 1); end <= rows; ++end) ends.push_back(end);
+  return ends;
+}
 
 KernelSet other_kernels(const Options& tested) {
   if (tested.device.is_gpu()) return KernelSet::best;

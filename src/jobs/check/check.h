@@ -28,6 +28,9 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
 /// The layers that `options` ask for, all of which must be among those `held` by the checkpoint at `path`.
 std::vector<int64_t> chosen_layers(const std::vector<int64_t>& held, const CheckOptions& options,
                                    const std::string& path);
+/// Where the calls end that take `rows` rows through a language model. Decoding has kernels of its own, so the last
+/// rows go one at a time.
+std::vector<int64_t> call_ends(int64_t rows);
 /// CPU kernels that share the least with those under test.
 KernelSet other_kernels(const Options& tested);
 

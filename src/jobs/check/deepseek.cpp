@@ -25,8 +25,6 @@ constexpr double kLeastLogitDeviation = 0.5;
 constexpr double kMostLogitDeviation = 50;
 
 constexpr int64_t kTopTokens = 5;
-/// Decoding has kernels of its own, so the last rows go one at a time.
-constexpr int64_t kDecodedRows = 2;
 
 double deviation_of(const Tensor& logits) {
   const std::vector<float> values = logits.floats();
@@ -114,8 +112,7 @@ class Checker {
       const Shape shape{input.rows(), config_.streams * config_.hidden};
       input.streams = random.normal_tensor(shape).to(how_.dtype).to(DType::f32);
     }
-    for (int64_t end = std::max<int64_t>(input.rows() - kDecodedRows, 1); end <= input.rows(); ++end)
-      input.call_ends.push_back(end);
+    input.call_ends = call_ends(input.rows());
     return input;
   }
 

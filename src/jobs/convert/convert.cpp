@@ -348,7 +348,7 @@ Json convert(const io::Checkpoint& source, const std::string& output, const Conv
             options.calibration.ids.empty() ? "; with --calibration TEXT they would follow the layers' real inputs"
                                             : ", whose input the calibration does not see"));
   }
-  return Json::Object{{"path", output},
+  return Json::Object{{"output", output},
                       {"dialect", name_of(plan.output.dialect)},
                       {"source_dialect", name_of(source.dialect())},
                       {"bytes", writer.bytes()},

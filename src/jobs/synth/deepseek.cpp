@@ -89,9 +89,8 @@ class Describer {
         inventory_{.dialect = is_official_ ? io::Dialect::deepseek : io::Dialect::modelopt, .config = config} {}
 
   SynthInventory describe() {
-    constexpr float kEmbeddingDeviation = 0.02F;
-    for (const char* name : {"embed.weight", "head.weight"})
-      add_tensor(name, {config_.vocabulary, config_.hidden}, DType::bf16, 0, kEmbeddingDeviation);
+    for (const char* name : {"embed", "head"})
+      inventory_.tensors.push_back(synth_table(stored(name), config_.vocabulary, config_.hidden));
     add_norm("norm", config_.hidden);
     add_connection("hc_head_", config_.streams, 1);
     for (size_t index = 0; index < config_.layers.size(); ++index) {
@@ -124,7 +123,7 @@ class Describer {
   void add_tensor(const std::string& name, Shape shape, DType dtype, float mean, float deviation) {
     inventory_.tensors.push_back({stored(name), std::move(shape), dtype, mean, deviation});
   }
-  void add_norm(const std::string& name, int64_t size) { add_tensor(name + ".weight", {size}, DType::bf16, 1, 0.05F); }
+  void add_norm(const std::string& name, int64_t size) { inventory_.tensors.push_back(synth_gain(stored(name), size)); }
   void add_dense(const std::string& name, int64_t rows, int64_t cols) {
     add_tensor(name + ".weight", {rows, cols}, DType::bf16, 0, keeping_size(cols));
   }

@@ -11,7 +11,6 @@ namespace {
 
 using Kind = h3::Module::Kind;
 
-constexpr float kGainDeviation = 0.05F;
 constexpr float kBiasDeviation = 0.02F;
 /// With these, shifts, scales and gates have a deviation of 0.36, of which 0.2 varies with time.
 constexpr float kAdalnBiasDeviation = 0.3F;
@@ -59,7 +58,7 @@ SynthInventory describe_h3(const h3::Config& config) {
   add_exact(h3::kRopeFrequencies, Tensor::from(h3::usual_rope_frequencies(config)));
   for (const h3::Module& module : h3::modules_of(config)) {
     if (module.kind == Kind::gain) {
-      inventory.tensors.push_back({module.name + ".weight", {module.rows}, DType::bf16, 1, kGainDeviation});
+      inventory.tensors.push_back(synth_gain(module.name, module.rows));
     } else if (is_block_layer(module)) {
       inventory.layers.push_back({module.name, module.rows, module.cols});
     } else {

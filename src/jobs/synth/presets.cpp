@@ -48,34 +48,28 @@ Json decoder_config(const Decoder& model, int64_t layers) {
                       {"torch_dtype", "bfloat16"}};
 }
 
-SynthTensor norm(const std::string& name, int64_t size) { return {name + ".weight", {size}, DType::bf16, 1, 0.05F}; }
-
 void add_decoder_block(SynthInventory& inventory, const Decoder& model, const std::string& block) {
   const int64_t query = model.heads * model.head_dim;
   const int64_t key = model.kv_heads * model.head_dim;
-  inventory.tensors.push_back(norm(block + "input_layernorm", model.hidden));
-  inventory.tensors.push_back(norm(block + "post_attention_layernorm", model.hidden));
+  inventory.tensors.push_back(synth_gain(block + "input_layernorm", model.hidden));
+  inventory.tensors.push_back(synth_gain(block + "post_attention_layernorm", model.hidden));
   if (model.qwen3) {
-    inventory.tensors.push_back(norm(block + "self_attn.q_norm", model.head_dim));
-    inventory.tensors.push_back(norm(block + "self_attn.k_norm", model.head_dim));
+    inventory.tensors.push_back(synth_gain(block + "self_attn.q_norm", model.head_dim));
+    inventory.tensors.push_back(synth_gain(block + "self_attn.k_norm", model.head_dim));
   }
   inventory.layers.push_back({block + "self_attn.q_proj", query, model.hidden});
   inventory.layers.push_back({block + "self_attn.k_proj", key, model.hidden});
   inventory.layers.push_back({block + "self_attn.v_proj", key, model.hidden});
   inventory.layers.push_back({block + "self_attn.o_proj", model.hidden, query});
-  inventory.layers.push_back({block + "mlp.gate_proj", model.intermediate, model.hidden});
-  inventory.layers.push_back({block + "mlp.up_proj", model.intermediate, model.hidden});
-  inventory.layers.push_back({block + "mlp.down_proj", model.hidden, model.intermediate});
+  add_synth_mlp(inventory, block, model.hidden, model.intermediate);
 }
 
 template <const Decoder& kModel>
 SynthInventory describe_decoder(int64_t layers) {
-  constexpr float kEmbeddingDeviation = 0.02F;
   SynthInventory inventory{.config = decoder_config(kModel, layers)};
-  const Shape table{kModel.vocabulary, kModel.hidden};
-  inventory.tensors.push_back({"model.embed_tokens.weight", table, DType::bf16, 0, kEmbeddingDeviation});
-  if (!kModel.tied) inventory.tensors.push_back({"lm_head.weight", table, DType::bf16, 0, kEmbeddingDeviation});
-  inventory.tensors.push_back(norm("model.norm", kModel.hidden));
+  inventory.tensors.push_back(synth_table("model.embed_tokens", kModel.vocabulary, kModel.hidden));
+  if (!kModel.tied) inventory.tensors.push_back(synth_table("lm_head", kModel.vocabulary, kModel.hidden));
+  inventory.tensors.push_back(synth_gain("model.norm", kModel.hidden));
   for (int64_t layer = 0; layer < layers; ++layer)
     add_decoder_block(inventory, kModel, cat("model.layers.", layer, "."));
   return inventory;

@@ -52,7 +52,7 @@ SynthTensor noise(const std::string& name, const Shape& shape, float mean, float
   return {name, shape, DType::bf16, mean, deviation};
 }
 
-SynthTensor norm(const std::string& name, int64_t size) { return noise(name + ".weight", {size}, 0, 0.05F); }
+SynthTensor norm(const std::string& name, int64_t size) { return synth_gain(name, size, /*mean=*/0); }
 
 void add_attention(SynthInventory& inventory, const Qwen35Sizes& sizes, const std::string& prefix) {
   inventory.tensors.insert(inventory.tensors.end(),
@@ -69,12 +69,12 @@ void add_delta_net(SynthInventory& inventory, const Qwen35Sizes& sizes, const st
   const int64_t channels = 2 * sizes.delta_key_heads * kDeltaHeadDim + values;
   const float unit = keeping_size(sizes.hidden);
   // The heads forget over a few tokens to a few hundred.
-  inventory.tensors.insert(inventory.tensors.end(),
-                           {noise(prefix + "A_log", {heads}, 0, 1), noise(prefix + "dt_bias", {heads}, -4, 1),
-                            noise(prefix + "in_proj_a.weight", {heads, sizes.hidden}, 0, unit),
-                            noise(prefix + "in_proj_b.weight", {heads, sizes.hidden}, 0, unit),
-                            noise(prefix + "conv1d.weight", {channels, 1, kTaps}, 0, 0.5F),
-                            noise(prefix + "norm.weight", {kDeltaHeadDim}, 1, 0.05F)});
+  inventory.tensors.insert(
+      inventory.tensors.end(),
+      {noise(prefix + "A_log", {heads}, 0, 1), noise(prefix + "dt_bias", {heads}, -4, 1),
+       noise(prefix + "in_proj_a.weight", {heads, sizes.hidden}, 0, unit),
+       noise(prefix + "in_proj_b.weight", {heads, sizes.hidden}, 0, unit),
+       noise(prefix + "conv1d.weight", {channels, 1, kTaps}, 0, 0.5F), synth_gain(prefix + "norm", kDeltaHeadDim)});
   inventory.layers.insert(inventory.layers.end(), {{prefix + "in_proj_qkv", channels, sizes.hidden},
                                                    {prefix + "in_proj_z", values, sizes.hidden},
                                                    {prefix + "out_proj", sizes.hidden, values}});
@@ -83,12 +83,10 @@ void add_delta_net(SynthInventory& inventory, const Qwen35Sizes& sizes, const st
 }  // namespace
 
 SynthInventory describe_qwen3_5(const Qwen35Sizes& sizes, int64_t layers) {
-  constexpr float kEmbeddingDeviation = 0.02F;
   SynthInventory inventory{.config = config_of(sizes, layers)};
-  const Shape table{sizes.vocabulary, sizes.hidden};
-  inventory.tensors = {noise(cat(kRoot, "embed_tokens.weight"), table, 0, kEmbeddingDeviation),
+  inventory.tensors = {synth_table(cat(kRoot, "embed_tokens"), sizes.vocabulary, sizes.hidden),
                        norm(cat(kRoot, "norm"), sizes.hidden)};
-  inventory.tensors.push_back(noise("lm_head.weight", table, 0, kEmbeddingDeviation));
+  inventory.tensors.push_back(synth_table("lm_head", sizes.vocabulary, sizes.hidden));
   for (int64_t index = 0; index < layers; ++index) {
     const std::string layer = cat(kRoot, "layers.", index, ".");
     inventory.tensors.insert(inventory.tensors.end(), {norm(layer + "input_layernorm", sizes.hidden),
@@ -98,9 +96,7 @@ SynthInventory describe_qwen3_5(const Qwen35Sizes& sizes, int64_t layers) {
     } else {
       add_delta_net(inventory, sizes, layer + "linear_attn.");
     }
-    inventory.layers.insert(inventory.layers.end(), {{layer + "mlp.gate_proj", sizes.intermediate, sizes.hidden},
-                                                     {layer + "mlp.up_proj", sizes.intermediate, sizes.hidden},
-                                                     {layer + "mlp.down_proj", sizes.hidden, sizes.intermediate}});
+    add_synth_mlp(inventory, layer, sizes.hidden, sizes.intermediate);
   }
   return inventory;
 }

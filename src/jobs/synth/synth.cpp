@@ -154,6 +154,20 @@ void write_pieces(const std::vector<Piece>& pieces, const io::CheckpointWriter& 
 
 float keeping_size(int64_t inputs) { return 1 / std::sqrt(static_cast<float>(inputs)); }
 
+SynthTensor synth_gain(const std::string& name, int64_t size, float mean) {
+  return {name + ".weight", {size}, DType::bf16, mean, 0.05F};
+}
+
+SynthTensor synth_table(const std::string& name, int64_t vocabulary, int64_t hidden) {
+  return {name + ".weight", {vocabulary, hidden}, DType::bf16, 0, 0.02F};
+}
+
+void add_synth_mlp(SynthInventory& inventory, const std::string& block, int64_t hidden, int64_t intermediate) {
+  inventory.layers.push_back({block + "mlp.gate_proj", intermediate, hidden});
+  inventory.layers.push_back({block + "mlp.up_proj", intermediate, hidden});
+  inventory.layers.push_back({block + "mlp.down_proj", hidden, intermediate});
+}
+
 SynthResult synth(const SynthInventory& inventory, const std::string& output, const SynthOptions& options,
                   const Progress& progress) {
   HB_ASSERT(is_fp4(options.format) || options.format == Format::dense);

@@ -46,6 +46,13 @@ struct SynthInventory {
   std::vector<SynthLayer> layers{};
 };
 
+/// The gain of the norm `name`, scattered around `mean`.
+SynthTensor synth_gain(const std::string& name, int64_t size, float mean = 1);
+/// A token embedding or a head.
+SynthTensor synth_table(const std::string& name, int64_t vocabulary, int64_t hidden);
+/// The three layers of a decoder block's MLP, under transformers' names.
+void add_synth_mlp(SynthInventory& inventory, const std::string& block, int64_t hidden, int64_t intermediate);
+
 struct SynthOptions;
 struct SynthResult;
 
