@@ -13,6 +13,10 @@ import halfbyte
 from halfbyte import _cli, _core, _hub
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--pin", action="store_true", help="add what is new to the lists of test_public_surface.py")
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and _core.gpu_count() == 0:
         pytest.skip(f"needs a GPU: {_core.why_no_gpu()}")
