@@ -4,6 +4,7 @@
 #include "kernels/gpu/gpu_kernels.h"
 #include "kernels/reference/reference.h"
 #include "kernels/tiers.h"
+#include "kernels/with_sm90.h"
 
 namespace halfbyte {
 
@@ -33,7 +34,8 @@ Tier tier_of(KernelSet kernels, const gpu::Properties& card) {
   if (kernels == KernelSet::generic) return Tier::generic;
   if (card.capability == 0) return Tier::hip;
   if (kernels != KernelSet::best || card.capability < 90) return Tier::sm80;
-  return card.capability == 90 ? Tier::sm90 : Tier::sm100;
+  if (card.capability > 90) return Tier::sm100;
+  return kWithSm90 ? Tier::sm90 : Tier::sm80;
 }
 
 void substitute(Context& ctx, const Kernels& kernels) { ctx.backend_state<Substitute>().kernels = &kernels; }

@@ -2,6 +2,7 @@
 
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/generic/backward.h"
+#include "kernels/with_sm90.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -32,9 +33,11 @@ class TunedBackward final : public GenericBackward {
 const BackwardKernels& BackwardKernels::on_gpu(Tier tier) {
   static const GenericBackward kGeneric;
   static const TunedBackward<sm80::attend_keeping, sm80::attention_backward> kSm80;
-  static const TunedBackward<sm90::attend_keeping, sm90::attention_backward> kSm90;
   if (tier == Tier::generic) return kGeneric;
-  if (tier == Tier::sm90) return kSm90;
+  if constexpr (kWithSm90) {
+    static const TunedBackward<sm90::attend_keeping, sm90::attention_backward> kSm90;
+    if (tier == Tier::sm90) return kSm90;
+  }
   return kSm80;
 }
 

@@ -2,6 +2,7 @@
 
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/generic/delta_net.h"
+#include "kernels/with_sm90.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -21,7 +22,10 @@ class Sm80DeltaNet final : public GenericDeltaNet {
 
   void apply_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override {
     if (!is_tuned_for(call) || call.runs() > 1) return GenericDeltaNet::apply_rule(ctx, call, convolved, gates);
-    const auto scan = tier_of(ctx) == Tier::sm90 ? sm90::scan_chunks : sm80::scan_chunks;
+    auto scan = sm80::scan_chunks;
+    if constexpr (kWithSm90) {
+      if (tier_of(ctx) == Tier::sm90) scan = sm90::scan_chunks;
+    }
     scan(ctx, call, convolved, sm80::relate_chunks(ctx, call, convolved, gates));
   }
 

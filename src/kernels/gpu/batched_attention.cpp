@@ -1,6 +1,7 @@
 #include "kernels/batched_attention.h"
 
 #include "kernels/gpu/sm90/sm90.h"
+#include "kernels/with_sm90.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -16,8 +17,11 @@ class InOneLaunch final : public BatchedAttention {
 }  // namespace
 
 const BatchedAttention& BatchedAttention::on_gpu(Tier tier) {
-  static const InOneLaunch kHopper;
-  return tier == Tier::sm90 ? kHopper : on_cpu(tier);
+  if constexpr (kWithSm90) {
+    static const InOneLaunch kHopper;
+    if (tier == Tier::sm90) return kHopper;
+  }
+  return on_cpu(tier);
 }
 
 }  // namespace halfbyte::kernels
