@@ -48,8 +48,11 @@ Json run_trial(const Trial& trial, const Side& side) {
 
 Json describe_machine(const Context& ctx) {
   Json machine = Json::Object{{"gpus", gpu::count()}};
-  if (gpu::count() == 0) machine.set("why_no_gpu", gpu::why_absent());
-  if (!ctx.device().is_gpu()) return machine;
+  if (!ctx.device().is_gpu()) {
+    const std::string reason = gpu::count() == 0 ? gpu::why_absent() : gpu::why_unsupported(gpu::properties(0));
+    if (!reason.empty()) machine.set("why_no_gpu", reason);
+    return machine;
+  }
   machine.set("multiprocessors", ctx.card().multiprocessors);
   machine.set("memory_bytes", ctx.card().memory_bytes);
   machine.set("status", has_been_run(ctx.card()) ? "run" : "compiled only");

@@ -6,6 +6,7 @@
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
+#include "ops/repack.h"
 
 namespace halfbyte::jobs::doctor {
 namespace {
@@ -126,6 +127,17 @@ void add_epilogues(Plan& plan, Recipe recipe) {
             [=](const Side& side) { return partitioned(side, recipe, size); }});
 }
 
+/// Any bytes are valid codes, and a matrix of one swizzled tile of rows has as many scales in either order.
+Step repacking(const Side& side, Format format, bool as_comfy) {
+  const auto bytes = [](const Tensor& all) { return all.reinterpret(DType::u8, {all.bytes()}); };
+  const QuantMatrix source = side.put(random_matrix(format, 128, 384));
+  const QuantMatrix target = side.put(random_matrix(format, 128, 384, 1));
+  return [=](Context& ctx) {
+    ops::repack(ctx, {bytes(source.codes), bytes(source.block_scales), as_comfy, as_comfy}, target);
+    return Results{bytes(target.codes), bytes(target.block_scales), target.e4m3_units};
+  };
+}
+
 }  // namespace
 
 void add_linear_trials(Plan& plan) {
@@ -134,6 +146,12 @@ void add_linear_trials(Plan& plan) {
     add_products(plan, matrices, size);
   for (const Recipe recipe : plan.recipes) {
     if (recipe != Recipe::mxfp4) add_epilogues(plan, recipe);
+  }
+  for (const Format format : {Format::nvfp4, Format::mxfp4}) {
+    for (const bool as_comfy : {false, true}) {
+      plan.add({cat("repack ", name_of(format), as_comfy ? ", swizzled" : ""), 0,
+                [=](const Side& side) { return repacking(side, format, as_comfy); }});
+    }
   }
 }
 

@@ -19,7 +19,7 @@ constexpr double kAllowance = 4;
 
 std::string_view describe(Tier tier) {
   if (tier == Tier::sm100) return "the Blackwell kernels";
-  if (tier == Tier::hip) return "hipBLAS";
+  if (tier == Tier::hip) return "the kernels with hipBLAS";
   return tier == Tier::generic ? "the generic kernels" : "the portable kernels";
 }
 
@@ -100,7 +100,7 @@ SelfCheck::Verdict& SelfCheck::verdict_on(const Options& options, AttentionMode 
   return verdicts_.emplace(key, Verdict{first_failure(options, mode)}).first->second;
 }
 
-std::string SelfCheck::first_failure(const Options& options, AttentionMode mode) const {
+std::string SelfCheck::first_failure(const Options& options, AttentionMode mode) const try {
   // The tuned kernels take bf16, and some of these trials are in f32 all the same.
   Context ctx({.device = options.device, .dtype = DType::bf16, .kernels = options.kernels, .threads = 1});
   Context reference({.dtype = DType::bf16, .kernels = KernelSet::reference, .threads = options.threads});
@@ -115,6 +115,11 @@ std::string SelfCheck::first_failure(const Options& options, AttentionMode mode)
     if (std::string failure = failure_of(trial, {ctx, reference}); !failure.empty()) return failure;
   }
   return {};
+} catch (const OutOfMemory&) {
+  throw;
+} catch (const Error& error) {
+  // After a fault such as an illegal address, the card cannot even make a context for the next set of kernels.
+  return error.what();
 }
 
 void SelfCheck::tell(Verdict& verdict, std::string_view what, std::string_view instead) const {

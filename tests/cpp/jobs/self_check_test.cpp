@@ -128,6 +128,11 @@ TEST(SelfCheck, EachKindOfFaultIsFollowedDownToTheCpu) {
   }
 }
 
+TEST(SelfCheck, ACardThatNoLongerStartsAContextIsLeftForTheCpu) {
+  SelfCheck check(ada(), [](Context& /*ctx*/) { fail("an illegal memory access"); });
+  EXPECT_TRUE(settle(check, {.threads = 1}).says(2, {"an illegal memory access", "Using the CPU"}));
+}
+
 TEST(SelfCheck, AWrongModeOfAttentionBecomesExactAndLeavesTheRest) {
   const Faulty faulty(Fault::wrong_attention);
   SelfCheck check(ada(), down_to(KernelSet::best, faulty));

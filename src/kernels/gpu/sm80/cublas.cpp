@@ -10,6 +10,7 @@
 
 #include "core/gpu_api.h"
 #include "core/out_of_memory.h"
+#include "kernels/fallback.h"
 
 namespace halfbyte::kernels::cublas {
 namespace {
@@ -26,10 +27,13 @@ void* library() {
   return kHandle;
 }
 
-void* find_symbol(const char* name) {
+void require_installed() {
   require(is_installed(), library_name(),
           " was not found, and large products on this GPU need it: install halfbyte[cuda], put the CUDA "
           "toolkit's libraries on LD_LIBRARY_PATH, or run slowly with --kernels generic");
+}
+
+void* find_symbol(const char* name) {
   void* symbol = dlsym(library(), name);
   require(symbol != nullptr, library_name(), " has no ", name);
   return symbol;
@@ -221,18 +225,26 @@ std::string version() {
   return cat(number / 10000, ".", number / 100 % 100, ".", number % 100);
 }
 
-bool try_multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& scales, const Tensor& out) {
+bool try_multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& out) {
+  require_installed();
   const int32_t integer_one = 1;
   const float float_one = 1;
   const int32_t zero = 0;
   const void* one = out.dtype() == DType::i32 ? static_cast<const void*>(&integer_one) : &float_one;
-  const auto mode = scales ? CUBLASLT_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_ZERO : CUBLASLT_POINTER_MODE_HOST;
-  if (!session_of(ctx).multiply(ctx, {a, b, out, mode, scales ? scales.data() : one, &zero})) return false;
-  ctx.note_use(scales ? "cublaslt.scaled_gemm" : "cublaslt.gemm");
+  try {
+    if (!session_of(ctx).multiply(ctx, {a, b, out, CUBLASLT_POINTER_MODE_HOST, one, &zero})) return false;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    fall_back(ctx, "a dense product", error.what(), "the generic product");
+    return false;
+  }
+  ctx.note_use("cublaslt.gemm");
   return true;
 }
 
 void multiply_block_scaled(Context& ctx, const BlockScaled& x, const BlockScaled& w, const Tensor& sums) {
+  require_installed();
   // Clearing beta here also keeps the library's kernel from starting early, before ours has written alpha.
   const Tensor beta = ctx.empty({1}, DType::f32);
   ctx.fill_zero(beta);

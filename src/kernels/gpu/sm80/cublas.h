@@ -12,9 +12,9 @@ bool is_installed();
 /// Such as "13.1.0"; empty if it is not installed.
 std::string version();
 
-/// out[m, n] = scales[n] * sum over k of a[m, k] * b[n, k], summed in f32, or in i32 for i8 operands. `scales` may be
-/// absent. Returns false, having done nothing, if the library has no kernel for these shapes; throws if it is missing.
-bool try_multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& scales, const Tensor& out);
+/// out = a b^T, summed in f32, or in i32 for i8 operands. Returns false if the library has no kernel for these shapes,
+/// or fails, which is announced. Throws if it is missing.
+bool try_multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& out);
 
 /// sums = alpha x w^T on FP4 tensor cores. Throws, having written nothing, if the library fails or has no kernel.
 void multiply_block_scaled(Context& ctx, const BlockScaled& x, const BlockScaled& w, const Tensor& sums);
