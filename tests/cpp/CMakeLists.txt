@@ -37,3 +37,6 @@ foreach(set avx2 avx512)
                      "${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_symbols.cmake")
   endif()
 endforeach()
+
+add_subdirectory(../fuzz "${PROJECT_BINARY_DIR}/tests/fuzz")
+target_link_libraries(halfbyte_tests PRIVATE halfbyte_fuzz_targets)
