@@ -101,7 +101,7 @@ DenseOperand Generic::expand(Context& ctx, const QuantMatrix& w, Recipe recipe, 
 }
 
 DenseOperand generic::widen(Context& ctx, const Prepared& x, int64_t begin, int64_t end, DType operand) {
-  const auto rows_of = [&](const Tensor& tensor) { return tensor ? tensor.slice_rows(begin, end) : tensor; };
+  const auto rows_of = [&](const Tensor& tensor) { return tensor.slice_rows(begin, end); };
   if (x.values.dtype() == operand) return {rows_of(x.values), rows_of(x.row_scales)};
   const int64_t cols = padded_cols(x.recipe, x.cols);
   DenseOperand wide{ctx.empty({end - begin, cols}, operand), rows_of(x.row_scales)};

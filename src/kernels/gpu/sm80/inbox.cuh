@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/gpu/sm80/ptx.cuh"
+#include "kernels/gpu/sm80/barrier.cuh"
 
 namespace halfbyte::kernels {
 
@@ -9,18 +9,16 @@ namespace halfbyte::kernels {
 template <int kSlots>
 struct Inbox {
   float2 slots[kSlots];
-  uint64_t barrier;
+  Barrier barrier;
 
   /// The whole block calls `open` early, `await_all_open` before it sends, and `await_mail` before it reads.
   __device__ void open(int blocks, int expected_slots) {
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
     if (threadIdx.x == 0) {
-      asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1;\nmbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-          "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
-          "r"(expected_slots * 8)
-          : "memory");
+      barrier.init(1);
+      barrier.arrive_expecting(expected_slots * 8);
+      fence_new_barriers();
     }
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -51,10 +49,7 @@ struct Inbox {
     if (blocks == 1) __syncthreads();
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
-    asm volatile(
-        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0;\n@!done bra again;\n}" ::
-            "r"(shared_address(&barrier))
-        : "memory");
+    barrier.wait(0);
 #endif
   }
 };

@@ -153,8 +153,7 @@ struct TaskReader {
     return static_cast<Action>(shuffle_from(static_cast<int>(task().action), 0));
   }
   __device__ __forceinline__ Action finish_and_await() {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) shared.task_done[cursor.stage].arrive();
+    shared.task_done[cursor.stage].arrive();
     cursor.advance();
     return await();
   }
@@ -198,7 +197,7 @@ __global__ void __maxnreg__(T::kRegisters) multiply_packed_tiles(const __grid_co
   if (threadIdx.x == 0) shared.ring.init(T::kMathsWarps, 2);
   if (const unsigned i = threadIdx.x - kWarpSize; i < kTasks) {
     shared.task_written[i].init(kWarpSize);
-    shared.task_done[i].init(T::kMathsWarps);
+    shared.task_done[i].init(T::kMathsThreads);
   }
   if (const unsigned i = threadIdx.x - 2 * kWarpSize; i < T::kStages) shared.weights_landed[i].init(1);
   if (threadIdx.x == 3 * kWarpSize) {

@@ -22,7 +22,7 @@ struct PackedGemmArgs {
   const float* e4m3_units;
   float4* mail;  ///< `kMostBlockSums` for each of two segments of each block
   StreamK plan;
-  int row_tiles, output_tiles;
+  int row_tiles;
   std::array<int, Partitions::kMost> tile_ends, output_ends;  ///< of each partition; the last repeats
   uint64_t weight_policy;
 };

@@ -1,7 +1,6 @@
 // Chooses the packed product's tile and how its blocks share the work.
 #include <optional>
 
-#include "core/gpu_api.h"
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/packed_gemm.cuh"
@@ -60,12 +59,7 @@ float4* mail_of(Context& ctx) {
   Tensor& slots = ctx.backend_state<Mail>().slots;
   if (!slots) {
     const Tensor fresh = Tensor::empty({2 * ctx.card().multiprocessors, kMostBlockSums}, DType::f32, ctx.device());
-    // On a stream that stands apart, because the context's may be recording.
-    cudaStream_t stream = nullptr;
-    gpu::check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
-    const gpu::Stream owner(stream, [](void* made) { cudaStreamDestroy(static_cast<cudaStream_t>(made)); });
-    gpu::check(cudaMemsetAsync(fresh.data(), 0xFF, fresh.bytes(), stream), "clearing the partial sums");
-    gpu::synchronize(owner);
+    gpu::fill_apart(fresh.data(), 0xFF, fresh.bytes());
     slots = fresh;
   }
   return slots.data<float4>();
@@ -98,7 +92,6 @@ void packed_gemm(Context& ctx, const Product& product) {
                             mail_of(ctx),
                             tiling.priced.plan,
                             tiling.row_tiles,
-                            tiling.tile_ends.back(),
                             tiling.tile_ends,
                             tiling.output_ends,
                             weight_policy};

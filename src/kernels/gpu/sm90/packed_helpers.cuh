@@ -18,8 +18,9 @@ template <class T>
 __device__ __forceinline__ TilePlace place_of(const PackedGemmArgs& args, int tile) {
   int row_tile = 0;
   if (args.row_tiles > 1) {
-    const int first = tile / (kBandTiles * args.output_tiles) * kBandTiles;
-    const int within = tile - first * args.output_tiles, height = min(kBandTiles, args.row_tiles - first);
+    const int output_tiles = args.tile_ends.back();
+    const int first = tile / (kBandTiles * output_tiles) * kBandTiles;
+    const int within = tile - first * output_tiles, height = min(kBandTiles, args.row_tiles - first);
     row_tile = first + within % height;
     tile = within / height;
   }

@@ -1,7 +1,7 @@
-// Barriers, TMA and warp roles: how a loading warp feeds maths warpgroups through a ring of shared memory.
+// Rings, TMA and warp roles: how a loading warp feeds maths warpgroups through a ring of shared memory.
 #pragma once
 
-#include "kernels/gpu/sm80/ptx.cuh"
+#include "kernels/gpu/sm80/barrier.cuh"
 #include "kernels/gpu/sm90/tensor_map.h"
 
 namespace halfbyte::kernels::sm90 {
@@ -49,50 +49,9 @@ __device__ __forceinline__ void arrive_named(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/// A phase ends when its arrivals and its expected bytes have all come.
-struct Barrier {
-  uint64_t state;
-
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
-  }
-  /// One arrival, after all that the warp's threads have read and written.
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0)
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  /// Holds the phase open until this thread's `copy_async`s so far have landed.
-  __device__ void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  /// Arrives at this barrier's twin in `block` of the cluster.
-  __device__ void arrive_in(int block) {
-    asm volatile(
-        "{\n.reg .b32 twin;\nmapa.shared::cluster.u32 twin, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, "
-        "[twin];\n}" ::"r"(shared_address(this)),
-        "r"(block)
-        : "memory");
-  }
-  __device__ void wait(int parity) {
-    asm volatile(
-        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}" ::
-            "r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
-  }
-};
-
 /// Makes new barriers visible to TMA and to the rest of the cluster. All threads call it.
 __device__ __forceinline__ void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  fence_new_barriers();
   __syncthreads();
   sync_cluster();
 }

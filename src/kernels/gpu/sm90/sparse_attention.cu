@@ -56,7 +56,7 @@ class Scorer {
         Sums<float, kTile> scores;
         start_scores(scores);
         // The sums of the tile before wait until now, so that they keep the tensor cores busy during this softmax.
-        if (unannounced >= 0) shared_.scored[unannounced].arrive_as_warp();
+        if (unannounced >= 0) shared_.scored[unannounced].arrive();
         await_mmas<0>();
         scores.pin();
         const bool is_last = shared_.tiles[slot].is_last;
@@ -68,7 +68,7 @@ class Scorer {
         unannounced = slot;
         if (is_last) break;
       }
-      shared_.scored[unannounced].arrive_as_warp();
+      shared_.scored[unannounced].arrive();
     }
   }
 
@@ -85,7 +85,7 @@ class Scorer {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
       load_matrices(q_[step], fragment_row(shared_.slots[cursor_.stage][step / kStepsPerBox], step % kStepsPerBox));
-    shared_.scored[cursor_.stage].arrive_as_warp();
+    shared_.scored[cursor_.stage].arrive();
     cursor_.advance();
     sync_named(kScorerBarrier, kWarpgroupSize);
 #pragma unroll
@@ -280,7 +280,7 @@ class Summer {
 template <bool kIsFp8>
 __global__ void __launch_bounds__(kThreads, 1) attend_to_tiles(const __grid_constant__ Args args) {
   auto& shared = shared_storage<SharedStorage>();
-  if (threadIdx.x < kSlots) shared.filled[threadIdx.x].init(8), shared.scored[threadIdx.x].init(4);
+  if (threadIdx.x < kSlots) shared.filled[threadIdx.x].init(8), shared.scored[threadIdx.x].init(kWarpgroupSize);
   if (threadIdx.x * 8 < args.heads) prefetch_to_l2(args.sinks + threadIdx.x * 8);
   __syncthreads();
 
