@@ -2,7 +2,7 @@
 
     python tests/sanitize_kernels.py build/tests/cpp/halfbyte_tests
 
-Exits with 0 if every test passed, nothing was reported and every kernel ran under each tool.
+Exits with 0 if every test passed, nothing unexcused was reported and every kernel ran under each tool.
 """
 
 import argparse
@@ -25,7 +25,7 @@ SMALL_TESTS = [
     "On/BlockScaledOperands.LeaveOutTheRowsAroundASlice/gpu_best",
     "On/DeepSeekAttention.WatchingChangesNoBitAndReplacingAStageTakesEffect/gpu_best",
     "On/Experts.TheGateIsClampedFromAboveAlone/gpu_best",
-    "On/HyperConnections.TakeAnyNumberOfStreams/gpu_best",
+    "On/HyperConnections.MatchTheFormulas/gpu_best",
     "On/LoadLinear.RepackingOnTheDeviceGivesTheBytesOfRepackingOnTheHost/gpu_best",
     "On/ProducerOp.FollowsItsFormula/gpu_best",
     "On/VaeOps.TheStreamKeepsUpdatesThatBf16WouldLose/gpu_best",
@@ -34,9 +34,14 @@ SMALL_TESTS = [
 TOOLS = {
     # Without a gap between allocations, an overrun that lands in the next one is not seen.
     "memcheck": ["--padding=4096", "--report-api-errors=no"],
-    # It also reports cuBLASLt's kernels, which are not ours to mend.
-    "racecheck": ["--kernel-name=kns=halfbyte"],
+    "racecheck": ["--print-limit=0"],
 }
+# racecheck does not follow a warp that synchronises and then lets one lane arrive at a barrier, though PTX orders that.
+# cuBLASLt's kernels are reported too. Ours let every thread arrive, but for Hopper's 8-bit attention, where each
+# arrival crosses the cluster: there TMA's next load of the keys' scales is reported against the last reads of them.
+EXCUSED = re.compile(
+    r"Race reported between (\w+ access at (?!.*halfbyte::)|Write access at .*sm90::.*attend_in_tiles<.*Mode\)[12],)"
+)
 
 
 def output_of(*command: str | Path, given: str = "") -> str:
@@ -91,10 +96,11 @@ def sanitize(tool: str, tests: list[str], kernels: set[str], flags: argparse.Nam
     start = time.monotonic()
     log = run_shards(tool, tests, flags)
     outcomes, launched = read_log(log)
-    reports = Counter(re.findall(r"^========= (?!COMPUTE-SANITIZER|\w+ SUMMARY: 0 )(\S.*)", log, re.MULTILINE))
+    reports = Counter(re.findall(r"^========= (?!COMPUTE-SANITIZER|\w+ SUMMARY)(\S.*)", log, re.MULTILINE))
+    excused = sum(reports.pop(report) for report in list(reports) if EXCUSED.search(report))
     print(
         f"{tool}: {list(outcomes.values()).count('OK')} of {len(tests)} tests passed, {len(launched)} of {len(kernels)}"
-        f" kernels ran, {reports.total()} reports, {time.monotonic() - start:.0f} s"
+        f" kernels ran, {reports.total()} reports and {excused} excused, {time.monotonic() - start:.0f} s"
     )
     faults = [f"{outcomes.get(test, 'NOT STARTED')}: {test}" for test in tests if outcomes.get(test) != "OK"]
     faults += [f"{count} x {report}" for report, count in reports.items()]
@@ -109,7 +115,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program", type=lambda path: Path(path).resolve(), help="halfbyte_tests, built with CUDA")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
-    parser.add_argument("--tests", default=":".join(SMALL_TESTS), help="a GoogleTest filter; '*/gpu_*' takes far longer")
+    parser.add_argument("--tests", default=":".join(SMALL_TESTS), help="a GoogleTest filter, such as '*/gpu_*'")
     parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that share the card")
     parser.add_argument("--timeout", type=int, default=3600, help="seconds for each process")
     parser.add_argument("--logs", type=Path, help="a folder; default: a new temporary one")

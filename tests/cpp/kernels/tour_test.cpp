@@ -4,8 +4,13 @@
 #include "ops/linear.h"
 #include "ops/prepare.h"
 #include "ops/sparse_attention.h"
+#include "ops/vae.h"
 #include "support/kernel_watch.h"
 #include "support/support.h"
+
+#ifdef HALFBYTE_WRAPS_CUDA
+#include "kernels/gpu/generic/generic.h"
+#endif
 
 namespace halfbyte::test {
 namespace {
@@ -71,7 +76,16 @@ class Tour : public BackendTest {
   }
 };
 
-TEST_P(Tour, Products) { pass_trials(add_linear_trials); }
+TEST_P(Tour, Products) {
+  pass_trials([](Plan& plan) {
+    // The generic product is one kernel for floats and one for integers, whatever the recipe and the rows.
+    const bool is_generic = plan.ctx.options().kernels == KernelSet::generic;
+    if (is_generic) plan.recipes = {Recipe::int8_hadamard};
+    add_linear_trials(plan);
+    if (is_generic) std::erase_if(plan.trials, [](const Trial& trial) { return !trial.name.ends_with("x160"); });
+  });
+}
+
 TEST_P(Tour, Producers) { pass_trials(add_prepare_trials); }
 TEST_P(Tour, Elementwise) { pass_trials(add_elementwise_trials); }
 TEST_P(Tour, Attention) { pass_trials(add_attention_trials, /*is_large=*/true); }
@@ -91,13 +105,42 @@ TEST_P(Tour, Int8Fp8Attention) {
 }
 
 TEST_P(Tour, DenseProductsFillASmallCard) {
+  if (options().kernels != KernelSet::best)
+    return expect_product(random_matrix(Format::dense, 8, 37), Recipe::wide, 130);
   shrink_card(ctx(), 2);
   const QuantMatrix w = random_matrix(Format::nvfp4, 264, 1056);
-  if (options().kernels == KernelSet::best) {
-    for (const Recipe recipe : {Recipe::wide, Recipe::int8_hadamard}) expect_product(w, recipe, 260);
-  } else if (options().kernels == KernelSet::generic) {
-    expect_product(random_matrix(Format::nvfp4, 8, kLongRow), Recipe::int8_hadamard, 1);
-  }
+  for (const Recipe recipe : {Recipe::wide, Recipe::int8_hadamard}) expect_product(w, recipe, 260);
+}
+
+#ifdef HALFBYTE_WRAPS_CUDA
+// Alone, since the generic product that would follow takes racecheck minutes at this length.
+TEST_P(Tour, LongRowsOfWeightsAreRotatedAsInputsAre) {
+  const QuantMatrix w = random_matrix(Format::nvfp4, 2, kLongRow);
+  const RowSource rows = RowSource::plain(w.dequantize(reference().threads()));
+  // The global scale enters before the rounding on one side and after it on the other, which moves a few codes by one.
+  EXPECT_LE(relative_error(kernels::generic::expand_rotated(ctx(), w.to(device())).values,
+                           ops::prepare(reference(), rows, {Recipe::int8_hadamard}).values),
+            0x1p-8);
+}
+#endif
+
+TEST_P(Tour, Bf16RowsOfOddWidths) {
+  const auto run = [](Context& side) -> Results {
+    const Device device = side.device();
+    const Window window{{5, 3, 1, 1, 2}, {4, 3, 1, 1, 1, 1, true}, {7, 3, 1, 1, 1, 1, true}};
+    const Tensor pixels = random_normal({window.inputs(), 3}, DType::bf16).to(device);
+    const RowPages ring = ops::make_row_pages(side, {RowEncoding::f32, 22, 6}, 4);
+    ops::update_cache(side, {Side{side, side}.run_of(0, 4),
+                             random_normal({3}).to(device),
+                             1e-6F,
+                             {random_normal({4, 22}, DType::bf16).to(device), random_normal({22}).to(device), ring, 4},
+                             {}});
+    return {ops::unfold(side, pixels, window, 0, window.outputs()), ops::read_rows(side, ring, 0, 4)};
+  };
+  const Results actual = run(ctx());
+  const Results expected = run(reference());
+  EXPECT_TRUE(same_bits(actual[0], expected[0]));
+  EXPECT_LE(relative_error(actual[1], expected[1]), 0x1p-8);
 }
 
 TEST_P(Tour, LongRowsAreQuantisedAsTheirOwnValues) {
