@@ -43,7 +43,8 @@ Options resolve(const Choices& choices, const Defaults& defaults) {
   // What was left open takes the CPU's defaults.
   Choices on_cpu = choices;
   on_cpu.device = "cpu";
-  on_cpu.kernels = on_cpu.attention = std::nullopt;
+  on_cpu.kernels.reset();
+  on_cpu.attention.reset();
   return resolve_as_asked(on_cpu, defaults);
 }
 
