@@ -106,7 +106,7 @@ TEST_P(Tour, Int8Fp8Attention) {
 
 TEST_P(Tour, DenseProductsFillASmallCard) {
   if (options().kernels != KernelSet::best)
-    return expect_product(random_matrix(Format::dense, 8, 37), Recipe::wide, 130);
+    return expect_product(random_matrix(Format::int8, 8, 37), Recipe::wide, 130);
   shrink_card(ctx(), 2);
   const QuantMatrix w = random_matrix(Format::nvfp4, 264, 1056);
   for (const Recipe recipe : {Recipe::wide, Recipe::int8_hadamard}) expect_product(w, recipe, 260);
