@@ -6,7 +6,6 @@ in a process of their own, whose time and memory the system limits. That process
 
 import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -33,7 +32,7 @@ class ChatTemplate:
         self._worker: _Worker | None = None
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        request = pickle.dumps((self._source, dict(variables), SECONDS, self._longest))
+        request = json.dumps((self._source, variables, SECONDS, self._longest), default=_plain).encode() + b"\n"
         with self._lock:
             # Put back only after a whole answer, so that no later call reads the rest of an interrupted one.
             worker, self._worker = self._worker, None
@@ -44,6 +43,12 @@ class ChatTemplate:
         if "error" in answer:
             raise TemplateError(answer["error"])
         return str(answer["text"])
+
+
+def _plain(value: object) -> object:
+    if not isinstance(value, Mapping):
+        raise TemplateError(f"messages and variables must be plain data, not {type(value).__name__}")
+    return dict(value)
 
 
 class _Worker:

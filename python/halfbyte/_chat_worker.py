@@ -1,11 +1,10 @@
 """The process in which chat templates run: a script, which does not import halfbyte.
 
-Its arguments are a limit on its memory and where to find modules. It reads pickled requests, and answers each with a
-line of JSON, which cannot carry code back.
+Its arguments are a limit on its memory and where to find modules. Each request and each answer is a line of JSON, which
+cannot carry code.
 """
 
 import json
-import pickle
 import resource
 import signal
 import sys
@@ -69,8 +68,8 @@ def _serve(memory_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     _sandbox()  # its imports do not count against a template
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        source, variables, seconds, longest = pickle.load(sys.stdin.buffer)
+    for request in sys.stdin.buffer:
+        source, variables, seconds, longest = json.loads(request)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # which ends the process, even inside a library call
         try:
             answer = {"text": _render(source, variables, longest)}

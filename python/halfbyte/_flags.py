@@ -8,6 +8,7 @@ from pathlib import Path
 from halfbyte import _console, _core, _hub
 from halfbyte._core import Error
 from halfbyte._language import LanguageModel
+from halfbyte._text import decode_text
 
 
 def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -19,6 +20,16 @@ def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def text(word: str) -> str:
+    """An argparse type for a prompt, which is often a file's content, as in "$(cat prompt.txt)"."""
+    try:
+        decoded = decode_text(word.encode(errors="surrogateescape"), "the value")
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    # The shell drops a file's last newlines, but not the carriage returns between them.
+    return decoded.rstrip("\n") if word.endswith("\r") else decoded
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

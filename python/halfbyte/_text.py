@@ -24,7 +24,8 @@ def decode_text(data: bytes, origin: object) -> str:
     if b"\0" in data:
         raise Error(f"{origin} holds zero bytes, so it is binary or UTF-16; save it as UTF-8")
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        # Files that were joined have a mark at the start of each.
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read().replace("\n\ufeff", "\n")
     except UnicodeDecodeError as error:
         cause = "it may be UTF-16 or in a Windows code page"
         raise Error(f"{origin} is not UTF-8 text (at byte {error.start}): {cause}; save it as UTF-8") from None

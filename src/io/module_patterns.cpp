@@ -31,14 +31,34 @@ double growth_of(const std::string& pattern) {
   return growth;
 }
 
+/// From Python's syntax. Inside POSIX's brackets a backslash is a letter, so an escape becomes a class.
+std::string to_posix(const std::string& pattern) {
+  std::string posix;
+  bool in_brackets = false;
+  for (size_t at = 0; at < pattern.size(); ++at) {
+    const char letter = pattern[at];
+    if (letter == '\\') {
+      const char escaped = pattern[++at];
+      const std::string members = escaped == 'd'   ? "0-9"
+                                  : escaped == 'w' ? "[:alnum:]_"
+                                                   : cat("[.", pattern.substr(at, 1), ".]");
+      posix += in_brackets ? members : cat("[", members, "]");
+      continue;
+    }
+    posix += letter;
+    if (!in_brackets && pattern.compare(at, 3, "(?:") == 0) at += 2;
+    in_brackets = letter == '[' || (in_brackets && letter != ']');
+  }
+  return posix;
+}
+
 std::shared_ptr<regex_t> compile(const std::string& pattern, const std::string& where) {
   require(std::ssize(pattern) <= kLongestNameBytes && growth_of(pattern) <= kMostGrowth, where, ": the pattern '",
-          pattern.substr(0, 100), "' is too long or too intricate; give the alpha yourself");
-  std::string posix = pattern;
-  for (size_t at = 0; (at = posix.find("\\d", at)) != std::string::npos;) posix.replace(at, 2, "[0-9]");
+          pattern.substr(0, 100), "' is too long or too intricate; simplify alpha_pattern in the adapter's config");
+  const std::string posix = to_posix(pattern);
   auto compiled = std::make_unique<regex_t>();
   require(regcomp(compiled.get(), cat("(^|\\.)(", posix, ")$").c_str(), REG_EXTENDED | REG_NOSUB) == 0, where,
-          ": cannot read the pattern '", pattern, "'; give the alpha yourself");
+          ": cannot read the pattern '", pattern, "'; simplify alpha_pattern in the adapter's config");
   return {compiled.release(), [](regex_t* done) {
             regfree(done);
             delete done;
@@ -50,7 +70,8 @@ std::shared_ptr<regex_t> compile(const std::string& pattern, const std::string& 
 bool ModulePatterns::matches(const std::string& pattern, const std::string& name, const std::string& where) {
   std::shared_ptr<regex_t>& compiled = compiled_[pattern];
   require(compiled_.size() <= kMostPatterns && ++tries_ <= kMostTries, where, " passes the limit of ", kMostPatterns,
-          " patterns or of ", kMostTries, " pairs of a pattern and a module; give the alpha yourself");
+          " patterns or of ", kMostTries,
+          " pairs of a pattern and a module; simplify alpha_pattern in the adapter's config");
   if (!compiled) compiled = compile(pattern, where);
   return regexec(compiled.get(), name.c_str(), 0, nullptr, 0) == 0;
 }

@@ -216,6 +216,7 @@ void require_writable(const std::string& path, const std::vector<std::string>& i
   for (const std::string& input : inputs) {
     for (const fs::path& file : files_of_input(input)) {
       require(!fs::equivalent(file, target, problem), path, " is an input of this run",
+              fs::is_directory(input, problem) ? " or lies among them" : "",
               file == path ? "" : cat(", as ", file.string()), "; choose another output");
     }
   }

@@ -140,6 +140,7 @@ def inputs(home):
         ("sample", ["--text", "text.safetensors"], "text.safetensors", "out"),
         ("sample", ["--condition", "first:text.safetensors"], "text.safetensors", "out"),
         ("sample", [], "models/diffusion_models/denoiser.safetensors", "out"),
+        ("sample", [], "models/vae/video_vae.safetensors", "out"),
         ("video", ["--first-frame", "data/still.png"], "data/still.png", "out.y4m"),
         ("video", ["--lora", "lora.safetensors"], "lora.safetensors", "out.latents.safetensors"),
         ("video", [], "models/tokenizer/vocab.json", "out.wav"),

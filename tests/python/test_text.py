@@ -1,5 +1,8 @@
 """Chat templates against transformers, and streaming against whole decoding."""
 
+import enum
+import types
+
 import numpy as np
 import pytest
 
@@ -44,6 +47,15 @@ def test_a_template_renders_as_in_transformers(place, tmp_path, transformers):
     )
     assert "no thought" in theirs
     assert Tokenizer(tmp_path).render_chat(MESSAGES, {"enable_thinking": False}) == theirs
+
+
+def test_messages_may_be_any_mappings_of_plain_data(tmp_path):
+    role = enum.StrEnum("Role", ["user"])
+    write_tokenizer(tmp_path, "{{ messages[0].role }}: {{ messages[0].content }}")
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.render_chat([types.MappingProxyType({"role": role.user, "content": "é\n"})]) == "user: é\n"
+    with pytest.raises(halfbyte.Error, match="plain data, not object"):
+        tokenizer.render_chat([{"role": "user", "content": object()}])
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,14 @@ def test_prompts_are_the_same_from_any_file_or_pipe(model, tmp_path, command, mo
     assert all(outcome.refused("Windows code page") for outcome in run("un café\n".encode("cp1252")))
 
 
+def test_a_prompt_that_the_shell_read_from_a_windows_file_gives_the_same_tokens(model, command):
+    def run(word):
+        report = command("generate", model, "--max-tokens", 3, "--prompt", word, "--system", word, "--json").json()
+        return report["prompt_tokens"], report["token_ids"]
+
+    assert run("\ufeffone\r\n\ufefftwo\r") == run("one\ntwo")
+
+
 def test_calibration_text_gives_the_same_rotations_however_it_is_saved(tmp_path, command):
     model = write_model(
         tmp_path / "model", hidden_size=128, intermediate_size=128, num_attention_heads=4, num_hidden_layers=1

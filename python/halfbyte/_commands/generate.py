@@ -24,7 +24,9 @@ _ENDINGS = {"length": "; cut off by --max-tokens", "context": "; cut off at the 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--prompt", action="append", metavar="TEXT", help="the user's message; repeat it for a batch")
+    source.add_argument(
+        "--prompt", type=_flags.text, action="append", metavar="TEXT", help="the user's message; repeat it for a batch"
+    )
     source.add_argument("--prompts", type=Path, metavar="FILE", help="a batch of prompts, one a line")
     parser.add_argument(
         "--batch",
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most prompts that decode together; default: %(default)s",
     )
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--system", metavar="TEXT", help="the system message")
+    form.add_argument("--system", type=_flags.text, metavar="TEXT", help="the system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     parser.add_argument(
         "--template-variable",

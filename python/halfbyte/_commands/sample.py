@@ -6,6 +6,7 @@ Writes the tensors `video` and `audio`, with the settings as metadata. The text 
 import argparse
 import json
 import os
+from pathlib import Path
 
 from halfbyte import _console, _core, _flags, _sampling, _signals
 from halfbyte._calls import Report
@@ -90,6 +91,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_outputs(args: argparse.Namespace, model: str) -> None:
     inputs = [args.text, *(path for _, path in args.condition or ())]
     inputs += [path for lora in args.loras for path in (lora.path, lora.time_grid)]
+    if model and _core.is_pipeline_folder(model):
+        inputs += [folder for folder in Path(model).iterdir() if folder.is_dir()]
     if args.output and args.report and os.path.realpath(args.output) == os.path.realpath(args.report):
         raise Error(f"{args.report} cannot hold both the latents and the report; choose another name")
     for output in filter(None, [args.output, args.report]):

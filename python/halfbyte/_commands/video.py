@@ -28,7 +28,7 @@ _ANY_SHAPE = media.Shape(width=32, height=32, sample_rate=32000)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", metavar="TEXT", help="what the clip shows, and how it sounds")
+    source.add_argument("--prompt", type=_flags.text, metavar="TEXT", help="what the clip shows, and how it sounds")
     source.add_argument("--prompts", metavar="FILE", help="text, .jsonl or .json; torchrun's ranks share them out")
     source.add_argument("--decode", metavar="FILE", help="latents from `video` or `sample`; needs only the VAEs")
     about = "an .mp4, or a .y4m, which gets a .wav beside it; for --prompts, a folder or such a name to number"
