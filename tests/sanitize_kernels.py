@@ -37,11 +37,8 @@ TOOLS = {
     "racecheck": ["--print-limit=0"],
 }
 # racecheck does not follow a warp that synchronises and then lets one lane arrive at a barrier, though PTX orders that.
-# cuBLASLt's kernels are reported too. Ours let every thread arrive, but for Hopper's 8-bit attention, where each
-# arrival crosses the cluster: there TMA's next load of the keys' scales is reported against the last reads of them.
-EXCUSED = re.compile(
-    r"Race reported between (\w+ access at (?!.*halfbyte::)|Write access at .*sm90::.*attend_in_tiles<.*Mode\)[12],)"
-)
+# Ours therefore let every thread arrive. Kernels that are not ours, such as cuBLASLt's, are counted and excused.
+EXCUSED = re.compile(r"Race reported between \w+ access at (?!.*halfbyte::)")
 
 
 def output_of(*command: str | Path, given: str = "") -> str:

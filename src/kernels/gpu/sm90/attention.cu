@@ -195,7 +195,7 @@ class Attender {
 #pragma unroll
         for (int i = 0; i < 8; ++i) scores[place(i / 4, 4 * run + i % 4)] *= four[i % 4];
       }
-      __syncwarp();
+      shared_.ring.drained[cursor_.stage].arrive();  // every thread, as each has read the keys' scales
     }
     shared_.ring.release(cursor_.stage);
     cursor_.advance();
@@ -240,7 +240,8 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
   static_assert(sizeof(SharedStorage<Tile>) <= kMostSharedBytes);
   auto& shared = shared_storage<SharedStorage<Tile>>();
   if (threadIdx.x == 0) {
-    shared.ring.init(4 * kGroups);
+    // The ring counts each of these once for every block of the cluster.
+    shared.ring.init(4 * kGroups + (Tile::kInt8Scores ? kMathsThreads / kCluster : 0));
     shared.q_filled.init(1);
   }
   shared.softmax.init();

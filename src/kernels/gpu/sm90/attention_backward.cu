@@ -206,7 +206,7 @@ class KeyHolder {
     await_mmas<0>();
     dk_.pin();
     dv_.pin();
-    shared_.ring.release(stage);
+    shared_.ring.drained[stage].arrive();  // every thread, as each has read the statistics
   }
 
   __device__ __forceinline__ void hand_over(const Fragments& d_scores, int owner, int parity) {
@@ -255,7 +255,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kWarpgroupSize, 1)
   await_earlier_kernels();
   if (threadIdx.x == 0) {
     shared.ticket = atomicAdd(args.tickets, 1);
-    shared.ring.init(4 * kGroups);
+    shared.ring.init(kGroups * kWarpgroupSize);
     shared.keys_filled.init(1);
     for (Handover& handover : shared.handovers) {
       handover.scores_filled.init(4 * kGroups), handover.scores_drained.init(4);

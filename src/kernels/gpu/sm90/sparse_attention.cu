@@ -280,7 +280,8 @@ class Summer {
 template <bool kIsFp8>
 __global__ void __launch_bounds__(kThreads, 1) attend_to_tiles(const __grid_constant__ Args args) {
   auto& shared = shared_storage<SharedStorage>();
-  if (threadIdx.x < kSlots) shared.filled[threadIdx.x].init(8), shared.scored[threadIdx.x].init(kWarpgroupSize);
+  if (threadIdx.x < kSlots)
+    shared.filled[threadIdx.x].init(kIsFp8 ? 2 * kWarpgroupSize : 8), shared.scored[threadIdx.x].init(kWarpgroupSize);
   if (threadIdx.x * 8 < args.heads) prefetch_to_l2(args.sinks + threadIdx.x * 8);
   __syncthreads();
 

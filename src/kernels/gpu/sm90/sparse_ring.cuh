@@ -128,7 +128,7 @@ class Loader {
       }
     }
     publish_to_tma();
-    shared_.filled[narrow_slot_].arrive_as_warp();
+    shared_.filled[narrow_slot_].arrive();
     narrow_slot_ = -1;
   }
 
@@ -192,7 +192,8 @@ class Loader {
         copy_async(piece(slot, i, box), source + box * kBoxBytes, row != nullptr);
     }
     shared_.filled[slot].expect_copies();
-    shared_.filled[slot].arrive_as_warp();
+    // Widened rows are plain stores, so with them the barrier counts threads. That would cost bf16 rows a fifth.
+    kIsFp8 ? shared_.filled[slot].arrive() : shared_.filled[slot].arrive_as_warp();
   }
 
   __device__ void copy_fp8(int slot, const uint8_t* own) {
