@@ -1,6 +1,7 @@
 #include "core/device.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <charconv>
 #include <cstdlib>
@@ -77,6 +78,10 @@ Device parse_device(std::string_view text) {
   const std::string reason = gpu::why_unsupported(gpu::properties(index));
   require(reason.empty(), "cannot use ", text, ": ", reason);
   return Device::gpu(index);
+}
+
+int64_t available_bytes(Device device) {
+  return device.is_gpu() ? gpu::free_bytes(device.gpu_index) : int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
 }
 
 std::shared_ptr<void> allocate(Device device, int64_t bytes) {

@@ -22,6 +22,9 @@ std::string name_of(Device device);
 /// Reads "auto", "cpu", "cuda[:N]" or "hip[:N]". Throws, with the reason, if that GPU cannot be used.
 Device parse_device(std::string_view text);
 
+/// A GPU's free memory, or all of the host's.
+int64_t available_bytes(Device device);
+
 /// Uninitialised memory, aligned for any vector load, freed with its last owner.
 std::shared_ptr<void> allocate(Device device, int64_t bytes);
 

@@ -14,6 +14,8 @@ namespace halfbyte {
 using Shape = std::vector<int64_t>;
 
 int64_t element_count(const Shape& shape);
+/// Without the axes of extent 1, which move no byte, and which writers differ in keeping.
+Shape squeezed(Shape shape);
 
 /// A shared handle to row-major elements on one device. Copies and views share the memory, and `const` guards the
 /// handle alone. Elements are contiguous within a row (all axes but the first); rows may lie further apart.

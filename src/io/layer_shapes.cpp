@@ -11,12 +11,6 @@ bool is_one_byte_scale(const TensorEntry& entry) {
   return entry.type == "U8" || entry.dtype == DType::e4m3 || entry.dtype == DType::e8m0;
 }
 
-// Axes of extent 1 move no byte, and writers differ in keeping them.
-Shape squeezed(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
-
 const TensorEntry& needed(const TensorFiles& files, const StoredLayer& layer, const std::string& name,
                           std::string_view role) {
   if (!files.has(name)) {

@@ -1,16 +1,10 @@
 #include "nn/expert_cache.h"
 
-#include <unistd.h>
-
 #include "core/error.h"
 #include "nn/upload.h"
 #include "nn/weight_store.h"
 
 namespace halfbyte::nn {
-
-int64_t available_bytes(Device device) {
-  return device.is_gpu() ? gpu::free_bytes(device.gpu_index) : int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-}
 
 int64_t ExpertCache::slot_bytes_for(int64_t bytes) {
   constexpr int64_t kTensorsOfMatrix = 4;

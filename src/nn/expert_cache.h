@@ -10,9 +10,6 @@
 
 namespace halfbyte::nn {
 
-/// A GPU's free memory, or all of the host's.
-int64_t available_bytes(Device device);
-
 /// Slots on the context's device for the experts' matrices that were used last, shared by all of a model's layers.
 class ExpertCache {
  public:

@@ -112,11 +112,6 @@ class Walk {
   Depth reached_;
 };
 
-Shape squeezed(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
-
 /// A few values, such as a schedule or a loss, cannot show how they were rounded, so the trace's last stage tells.
 DType type_in(const io::TraceSource& source, const io::TraceStage& stage) {
   constexpr int64_t kFewValues = 16;

@@ -1,7 +1,5 @@
 #include "jobs/sample/memory_plan.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -201,9 +199,8 @@ int64_t bytes_held(const Model& model) {
 int64_t runtime_bytes(Device device) { return device.is_gpu() ? kCudaBytes : 0; }
 
 int64_t available_bytes(Device device, int64_t held_bytes) {
-  if (!device.is_gpu()) return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   // CUDA has taken about half of its share by now, and takes the rest as kernels are first used.
-  return gpu::free_bytes(device.gpu_index) + held_bytes + kCudaBytes / 2;
+  return halfbyte::available_bytes(device) + (device.is_gpu() ? held_bytes + kCudaBytes / 2 : 0);
 }
 
 std::string as_limit(int64_t bytes) {

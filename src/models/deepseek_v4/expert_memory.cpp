@@ -41,7 +41,7 @@ std::shared_ptr<nn::ExpertCache> plan_expert_cache(const Context& ctx, const io:
   int64_t routed_bytes = 0;
   for (const std::string& name : routed) routed_bytes += checkpoint.info(name).resident_bytes;
   const int64_t other_bytes = all_weight_bytes(checkpoint) - routed_bytes;
-  const int64_t available = nn::available_bytes(ctx.device());
+  const int64_t available = available_bytes(ctx.device());
   const int64_t spare = available - other_bytes;
   const int64_t fitting = spare - std::min(spare / 2, kWorkBytes);
   const int64_t limit = ctx.options().max_memory_bytes;
