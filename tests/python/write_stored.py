@@ -17,8 +17,9 @@ from tiny_language import write_case
 
 STORED = Path(__file__).parent / "stored"
 LAYER = "model.layers.0.mlp.down_proj"
-WEIGHT = np.sin(np.arange(32 * 128, dtype=np.float32) ** 1.5).reshape(32, 128)
-ROWS = np.cos(np.arange(2 * 128, dtype=np.float32)).reshape(2, 128)
+# From float64: in float32, the last bit of such a power depends on the processor, and it moves the sine by 3%.
+WEIGHT = np.sin(np.arange(32 * 128) ** 1.5).astype(np.float32).reshape(32, 128)
+ROWS = np.cos(np.arange(2 * 128)).astype(np.float32).reshape(2, 128)
 CHECKPOINTS = {
     "modelopt": ("--dialect", "modelopt"),
     "compressed-tensors": ("--dialect", "compressed-tensors"),
