@@ -154,7 +154,7 @@ def test_the_size_named_by_a_refusal_fits_and_gives_the_same_file(sample, tmp_pa
     ("flags", "words"),
     [
         (["--height", 720], ["704 or 736"]),
-        (["--width", 65536, "--height", 65536, "--frames", 999], ["rows need", "smaller or shorter"]),
+        (["--width", 65536, "--height", 65536, "--frames", 999], ["the limit is 2000000", "smaller or shorter"]),
         (["--steps", 1001], ["1 to 1000"]),
         (["--shift-video", "nan"], ["shift"]),
         (["--max-memory", "lots"], ["'lots' is not a size"]),

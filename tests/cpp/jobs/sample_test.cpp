@@ -110,11 +110,18 @@ TEST_P(Sample, StreamingGivesTheSameBitsWithinTheLimit) {
     const int64_t limit = whole.total_bytes() - fewer * whole.weight_bytes / 8;
     resident.set_max_memory(cat(limit));
     const MemoryPlan plan = plan_job(resident, job);
-    EXPECT_EQ(plan.resident_blocks<8, fewer> 0);
+    EXPECT_EQ(plan.resident_blocks == 8, fewer == 0);
     EXPECT_LE(plan.total_bytes(), limit);
     EXPECT_TRUE(same_bits(run(resident), expected)) << plan.resident_blocks << " blocks resident";
     EXPECT_LE(resident.model().store().bytes_held(), plan.weight_bytes);
   }
+}
+
+TEST_P(Sample, AClipThatNoDeviceCanHoldIsRefusedWithAdvice) {
+  ResidentDenoiser resident(io::Checkpoint(files().model), choices("bf16", "w4a8"));
+  // The hidden rows alone would take 35 TB.
+  const Workload workload{.rows = int64_t{1} << 36, .text_rows = 100};
+  EXPECT_TRUE(fails_with([&] { plan_memory(resident.model(), workload, 0); }, {"rows need", "smaller or shorter"}));
 }
 
 TEST_P(Sample, TheArenaNeverOutgrowsThePlan) {
