@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from halfbyte import Error, _core
+from halfbyte import Error, _console, _core
 
 _DOCTYPE = b"<!doctype html"
 _TEMPLATE = Path(__file__).with_name("_html.jinja")
@@ -40,7 +40,7 @@ def render(report: Mapping[str, Any]) -> str:
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["figure"] = _figure
+    environment.filters["figure"] = _console.figure
     stages = report["stages"]
     first = next((stage for stage in stages if stage["name"] == report["first_divergence"]), None)
     heat = [value for row in (report["heat_map"] or {}).get("values", ()) for value in row]
@@ -89,9 +89,3 @@ def _labelled(stages: Sequence[Mapping[str, Any]], first: Mapping[str, Any] | No
 def _colour(share: float) -> str:
     """From pale yellow to dark red. Lightness falls all the way, so the order holds for any colour vision."""
     return f"hsl({55 - 70 * share:.0f} 85% {96 - 72 * share:.0f}%)"
-
-
-def _figure(value: float | None) -> str:
-    if value is None:
-        return "not finite"
-    return f"{value:.2e}" if value else "0"

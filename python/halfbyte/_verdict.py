@@ -28,10 +28,6 @@ def conclude(args: argparse.Namespace, report: Mapping[str, Any]) -> int:
     return 0 if report["first_divergence"] is None else 1
 
 
-def _figure(value: float | None) -> str:
-    return "inf" if value is None else f"{value:.2e}" if value else "0"
-
-
 def _print_stages(report: Mapping[str, Any]) -> None:
     has_own = any("own" in stage for stage in report["stages"])
     has_trials = "trials" in report
@@ -43,7 +39,8 @@ def _print_stages(report: Mapping[str, Any]) -> None:
         remarks = [f"diverges: {stage['where']['summary']}"] if stage["diverges"] else []
         remarks += [f"{count} not finite" for count in [stage["non_finite"]["actual"]] if count]
         sizes = [f"{stage['largest']:.4g}", stage["non_finite"]["actual"]] if has_trials else []
-        rows.append([stage["name"], *map(_figure, figures), f"{stage['cosine']:.6f}", *sizes, "; ".join(remarks)])
+        cosine = f"{stage['cosine']:.6f}"
+        rows.append([stage["name"], *map(_console.figure, figures), cosine, *sizes, "; ".join(remarks)])
     figure_names = _FIGURES if has_trials else _FIGURES[:-2]
     headings = [heading for heading in figure_names if has_own or not heading.startswith("own")]
     _console.print_table(["stage", *headings, ""], rows, numeric=_FIGURES)
