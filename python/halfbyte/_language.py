@@ -230,9 +230,11 @@ class _Answer:
 class Chat:
     """A conversation with a model. `messages` is its history, and may be edited between turns."""
 
+    messages: list[Message]
+
     def __init__(self, model: LanguageModel, system: str | None) -> None:
         model._tokenizer.require_chat_template()
-        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self.messages = [] if system is None else [{"role": "system", "content": system}]
         self._model = model
         with model._lock:
             self._generator = _core.Generator(model._native, is_chat=True)

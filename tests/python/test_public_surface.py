@@ -20,7 +20,7 @@ from tiny_language import write_case, write_model
 ROOT = Path(__file__).parents[2]
 # Only `load` and the methods of its results make these.
 NO_CONSTRUCTOR = {"Capture", "Chat", "Error", "H3Model", "H3Pipeline", "LanguageModel", "Layer", "Prepared"}
-NAMED_BY_THE_MODEL = {"formats", "key_mapping"}
+NAMED_BY_MODEL_OR_MACHINE = {"formats", "key_mapping", "machine"}
 CLIP = ("--width", 32, "--height", 32, "--frames", 5, "--steps", 1)
 
 
@@ -54,6 +54,8 @@ def parameters_of(name, function):
 def members_of(name, kind):
     yield name
     special = {"__call__", "__enter__"} | ({"__init__"} if kind.__name__ not in NO_CONSTRUCTOR else set())
+    if not issubclass(kind, tuple):  # the fields of `Prepared` may change
+        yield from (f"{name}.{member}" for member in inspect.get_annotations(kind) if not member.startswith("_"))
     for member, value in vars(kind).items():
         if isinstance(value, property) and not member.startswith("_"):
             yield f"{name}.{member}"
@@ -98,7 +100,7 @@ def keys_of(name, result):
     elif isinstance(result, dict):
         for key, value in result.items():
             yield f"{name}.{key}"
-            if key not in NAMED_BY_THE_MODEL:
+            if key not in NAMED_BY_MODEL_OR_MACHINE:
                 yield from keys_of(f"{name}.{key}", value)
 
 
@@ -146,6 +148,7 @@ def test_reports_keep_their_keys(hold, command, tmp_path, monkeypatch):
         "video": ("video", "h3", "--prompt", "a", "-o", "clip.y4m", "--cache", "cache", *CLIP, *how),
         "train": ("train", "h3", "--data", "data", "-o", "run", "--cache", "cache", "--rank", 1, *CLIP, *how),
         "train --probe": ("train", "h3", "--probe", "-o", "probe", *how),
+        "doctor": ("doctor", "--precision", "w4a16", *how),
     }
     keys = [key for name, words in jobs.items() for key in keys_of(name, command(*words, "--json").json())]
     hold("keys.txt", keys, whole=False)

@@ -46,6 +46,8 @@ class H3Pipeline:
     LoRAs, the attention mode and the memory limit are set on `denoiser`.
     """
 
+    denoiser: H3Model
+
     def __init__(self, found: Found, choices: _core.Choices, cache: FilePath | bool) -> None:
         self._found = found
         self._tokenizer = PromptTokenizer(Path(found.paths["tokenizer"]))
