@@ -11,6 +11,7 @@ constexpr int kLanes = 8;
 constexpr int kPanelRows = 3;
 constexpr int kDenseRows = 3;
 constexpr int kInt8Rows = 2;
+constexpr int kInt8PairRows = 2;
 constexpr int kDirectRows = 2;
 
 using Floats = float __attribute__((vector_size(32)));

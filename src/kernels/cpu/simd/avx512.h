@@ -11,6 +11,7 @@ constexpr int kLanes = 16;
 constexpr int kPanelRows = 8;
 constexpr int kDenseRows = 4;
 constexpr int kInt8Rows = 6;
+constexpr int kInt8PairRows = 4;  // measured on Ice Lake, where 6 spill registers and take 7% longer
 constexpr int kDirectRows = 4;
 
 using Floats = float __attribute__((vector_size(64)));

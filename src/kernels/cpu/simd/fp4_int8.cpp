@@ -99,15 +99,16 @@ __attribute__((noinline)) void add_panel(const DecodedWeights<kBlockCols>* panel
 
 template <int64_t kBlockCols, int64_t kInputCols>
 void add_tile(const ProductArgs& args, const TileSums& tile) {
+  constexpr int kGroupRows = kInputCols == kBlockCols ? kInt8Rows : kInt8PairRows;
   DecodedWeights<kBlockCols> panel[kChunkSteps];
   // The next chunk is fetched a little before each group of rows. All at once, it would stall the core.
-  const int64_t fetch_cols = round_up(ceil_div(kChunkCols, ceil_div(tile.rows.size(), kInt8Rows)), kTileCols);
+  const int64_t fetch_cols = round_up(ceil_div(kChunkCols, ceil_div(tile.rows.size(), kGroupRows)), kTileCols);
   for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
     const int64_t cols = least(kChunkCols, args.w.padded_cols - col);
     const StoredWeights<kBlockCols> stored(args.w, tile.first_output, col);
     decode_panel(stored, cols / kTileCols, panel);
     int64_t fetched = 0;
-    for_each_row_group<kInt8Rows>(tile.rows, [&]<int kRows>(int64_t row) {
+    for_each_row_group<kGroupRows>(tile.rows, [&]<int kRows>(int64_t row) {
       if (fetched < cols) stored.fetch(kChunkCols + fetched, fetch_cols);
       fetched += fetch_cols;
       add_panel<kRows, kBlockCols, kInputCols>(panel, args.x.at<Int8Block>(row, col), cols / kTileCols, tile.row(row));

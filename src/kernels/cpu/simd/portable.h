@@ -17,6 +17,8 @@ constexpr int kLanes = 4;
 constexpr int kPanelRows = 1;
 constexpr int kDenseRows = 2;
 constexpr int kInt8Rows = 1;
+/// The same where two blocks of weights share one of activations, which takes a third register for each sum.
+constexpr int kInt8PairRows = 1;
 /// Up to this many rows, FP4 is decoded in registers and not into a panel.
 constexpr int kDirectRows = 1;
 
