@@ -66,7 +66,7 @@ LayerReader::LayerReader(const TensorFiles& files, const StoredLayer& layer, int
 // This matrix's values in a tensor that has the same number for each expert, or one for all.
 std::vector<float> LayerReader::matrix_share(const std::string& name) const {
   const Tensor values = files_.floats(name);
-  const bool shared = values.rows() != layer_.info.experts;
+  const bool shared = layer_.info.experts == 0 || values.rows() != layer_.info.experts;
   const float* first = shared ? values.data<float>() : values.row<float>(expert_);
   return {first, first + (shared ? values.size() : values.cols())};
 }

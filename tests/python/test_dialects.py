@@ -139,6 +139,7 @@ def test_the_pre_quant_scale_and_the_bias_are_applied(command, tmp_path):
         (files.compressed_tensors().having(input_global_scale=f32([4])), 0.25),
         (files.fused().having(input_scale=f32([0.125, 0.25])), 0.25),
         (files.modelopt().having(input_scale=f32(0)), 1 / 2688),
+        (files.modelopt().having(input_scale=f32(np.ones((0, 122)))), 1 / 2688),
         (files.compressed_tensors().having(input_global_scale=f32([0])), 1 / 2688),
         (files.compressed_tensors().having(input_global_scale=f32([np.inf])), 1 / 2688),
     ],
