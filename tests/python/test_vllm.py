@@ -47,6 +47,8 @@ def test_a_name_that_is_taken_is_left_alone(monkeypatch):
 def test_vllms_layers_load_merge_and_slice(environment, tmp_path, ranks):
     models = {str(tiny_rotated.write(tmp_path / form, form, **HYBRID)): name for form, name in METHODS.items()}
     script = Path(__file__).with_name("vllm_layers.py")
+    # vLLM's own worker sets this. With AVX-512 it names the memory that the ranks share.
+    environment = environment | {"VLLM_DIST_IDENT": str(os.getpid())}
     workers = [
         subprocess.Popen(
             [sys.executable, script, str(rank), str(ranks), tmp_path / "store", json.dumps(models)], env=environment
