@@ -6,6 +6,7 @@
 #include "io/dialects/dialects.h"
 #include "io/mapped_file.h"
 #include "io/side_files.h"
+#include "io/survey.h"
 
 namespace halfbyte::io {
 namespace {
@@ -252,6 +253,22 @@ int64_t CheckpointWriter::bytes() const {
 void CheckpointWriter::publish(Flush flush) {
   for (const auto& shard : shards_) shard->publish(flush);
   if (folder_) folder_->publish();
+}
+
+void CheckpointWriter::publish_if_readable() {
+  if (folder_) {
+    for (const auto& shard : shards_) shard->publish();
+  }
+  try {
+    const TensorFiles files(folder_ ? folder_->path() : shards_[0]->hidden_path());
+    // A single file speaks for itself, whatever config lies beside it.
+    Declarations declared = folder_ ? read_declarations(files) : Declarations();
+    if (!folder_) comfy::read_markers(files, declared);
+    survey(files, declared, Layout::automatic);
+  } catch (const Error& error) {
+    fail("nothing was written, because the result would not open: ", error.what());
+  }
+  folder_ ? folder_->publish() : shards_[0]->publish();
 }
 
 }  // namespace halfbyte::io

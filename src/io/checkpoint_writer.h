@@ -51,6 +51,8 @@ class CheckpointWriter {
   /// Of the safetensors files.
   int64_t bytes() const;
   void publish(Flush flush = Flush::yes);
+  /// The same, but throws instead if the names, shapes and configs are such as a reader would refuse.
+  void publish_if_readable();
 
  private:
   void add_shard(const std::string& path, const std::vector<TensorEntry>& entries, const Metadata& metadata);

@@ -67,6 +67,8 @@ class SafetensorsWriter {
   SafetensorsWriter& operator=(const SafetensorsWriter&) = delete;
 
   int64_t file_bytes() const;
+  /// Where the file lies until it is published.
+  const std::string& hidden_path() const;
   /// Puts the bytes of `piece`, from any device, at byte `begin` of the tensor. Threads may call it together.
   void write(std::string_view name, const Tensor& piece, int64_t begin = 0);
   /// Every declared byte has been written once.

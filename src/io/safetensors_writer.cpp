@@ -65,6 +65,8 @@ SafetensorsWriter::~SafetensorsWriter() = default;
 
 int64_t SafetensorsWriter::file_bytes() const { return state_->data_start + state_->data_bytes; }
 
+const std::string& SafetensorsWriter::hidden_path() const { return state_->staging.path(); }
+
 void SafetensorsWriter::write(std::string_view name, const Tensor& piece, int64_t begin) {
   const auto found = state_->entries.find(name);
   HB_ASSERT(found != state_->entries.end() && begin >= 0 && piece.bytes() <= found->second.bytes - begin);

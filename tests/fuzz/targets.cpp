@@ -1,6 +1,7 @@
 #include "fuzz/targets.h"
 
 #include <filesystem>
+#include <stdexcept>
 
 #include "core/error.h"
 #include "fuzz/sketch.h"
@@ -80,7 +81,11 @@ void read_dialects(std::string_view input, const std::string& scratch) {
       pick(input, {"modelopt", "compressed-tensors", "comfy", "quark", "nvfp4", "mxfp4", "bf16"});
   if (!accepts([&] { options.dialect = io::parse_dialect(wanted); })) options.set_target(jobs::parse_target(wanted));
   if (!accepts([&] { jobs::convert(checkpoint, output, options).dump(); })) return;
-  HB_ASSERT(accepts([&] { const io::Checkpoint written(output); }));
+  try {
+    const io::Checkpoint written(output);
+  } catch (const Error& error) {
+    throw std::logic_error(cat("convert wrote what cannot be read: ", error.what()));
+  }
 }
 
 void read_adapters(std::string_view input, const std::string& scratch) {

@@ -236,6 +236,31 @@ def test_nothing_is_overwritten(command, tmp_path):
     assert {path: path.read_bytes() for path in model.iterdir()} == before
 
 
+@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+@pytest.mark.parametrize(
+    ("layer", "beside", "words"),
+    [
+        ("h.0.fc", {"h.0.fc.bias": f32(np.ones(64))}, ["h.0.fc.bias", "[inputs, outputs]"]),
+        ("h.0.fc", {"h.0.fc.gain": f32(1)}, ["h.0.fc.gain", "no place"]),
+        # The scales' names are longer than the weight's, and only they pass the limit.
+        ("h.0." + "x" * 1012, {}, ["would not open", "the limit is 1024"]),
+    ],
+    ids=["transposed", "stranger", "long name"],
+)
+def test_what_would_not_open_is_not_written(command, tmp_path, name, layer, beside, words):
+    source = tmp_path / "dense.safetensors"
+    write_tensors(source, {f"{layer}.weight": f32(np.ones((32, 64))), **beside})
+    assert command("inspect", source).status == 0
+    assert command("convert", source, "-o", tmp_path / name).refused(*words)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_one_file_may_be_written_beside_any_config(command, tmp_path):
+    source = gaussian(32, 32).write(tmp_path / "model")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "gptq"}}))
+    assert command("convert", source, "-o", tmp_path / "out.safetensors", "--json").json()["dialect"] == "comfy"
+
+
 def test_a_failure_or_an_interrupt_leaves_nothing_behind(command, tmp_path):
     model, output = write_model(tmp_path / "model"), tmp_path / "new" / "folder" / "out"
 

@@ -335,7 +335,7 @@ Json convert(const io::Checkpoint& source, const std::string& output, const Conv
     learning.calibration = Calibration(source, options.calibration, options.threads, progress);
   Converter converter(source, plan, writer, learning, threads, progress);
   Json::Array layers = converter.run();
-  writer.publish();
+  writer.publish_if_readable();
 
   Json::Array notes(plan.notes.begin(), plan.notes.end());
   if (converter.rounded_blocks() > 0) {

@@ -267,6 +267,15 @@ class Planner {
     }
   }
 
+  // Likewise a bias that does not fit the rows, which a dense layer has if its matrix is stored transposed.
+  void check_bias(const StoredLayer& layer) const {
+    const Shape needed = layer.stacked({layer.info.rows});
+    if (layer.bias.empty() || squeezed(source_.shape(layer.bias)) == squeezed(needed)) return;
+    source_.files().refuse(layer.bias, " has the shape ", source_.shape(layer.bias), ", but ", layer.codes, " needs ",
+                           needed,
+                           ". A matrix that is stored as [inputs, outputs], as GPT-2's are, cannot be quantised");
+  }
+
   void add_step(const LayerStep& step) {
     const StoredLayer& target = step.target;
     if (target.info.format == Format::dense) {
@@ -274,6 +283,7 @@ class Planner {
           io::TensorEntry::of(target.codes, target.code_dtype, target.stacked({target.info.rows, target.info.cols})));
     } else {
       refuse_strangers(*step.source, target.name);
+      check_bias(*step.source);
       plan_.output.layers.push_back(target);
     }
     if (!target.bias.empty()) add_copy(step.source->bias, target.bias);
