@@ -5,7 +5,7 @@ target_compile_options(halfbyte PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${HALFBYTE_C
 target_compile_definitions(halfbyte PRIVATE HALFBYTE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
 
 if(NOT HALFBYTE_WITH_SM90)
-  target_compile_definitions(halfbyte PRIVATE HALFBYTE_WITHOUT_SM90)
+  target_compile_definitions(halfbyte PUBLIC $<BUILD_INTERFACE:HALFBYTE_WITHOUT_SM90>) # the tests need it too
   return()
 endif()
 file(GLOB hopper_host CONFIGURE_DEPENDS sm90/*.cpp)

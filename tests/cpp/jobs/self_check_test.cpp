@@ -8,6 +8,7 @@
 #include "kernels/borrowed_stream.h"
 #include "kernels/fallback.h"
 #include "kernels/reference/reference.h"
+#include "kernels/with_sm90.h"
 #include "support/block_scaled.h"
 #include "support/support.h"
 
@@ -84,10 +85,12 @@ SelfCheck::Plant down_to(KernelSet last, const Faulty& faulty) {
   };
 }
 
-TEST(SelfCheck, RunsNothingForHopper) {
-  SelfCheck check(card_of("H100", 90), [](Context& /*ctx*/) { ADD_FAILURE() << "a trial was set up"; });
+TEST(SelfCheck, RunsNothingForHopperUnlessTheBuildIsForOtherCards) {
+  bool has_tried = false;
+  SelfCheck check(card_of("H100", 90), [&](Context& /*ctx*/) { has_tried = true; });
   for (const KernelSet kernels : {KernelSet::best, KernelSet::portable, KernelSet::generic})
     EXPECT_EQ(settle(check, {.kernels = kernels, .attention = AttentionMode::int8}).options.kernels, kernels);
+  EXPECT_EQ(has_tried, !kernels::kWithSm90);
 }
 
 TEST(SelfCheck, AWrongFp4ProductLeavesThePortableKernelsAndIsToldOnce) {
