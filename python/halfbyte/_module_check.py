@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _error(*stages: Mapping[str, Any]) -> str:
     worst = max(float("inf") if stage["relative"] is None else stage["relative"] for stage in stages)
-    return f"{worst:.2e}" if worst else "0"
+    return _console.figure(worst)
 
 
 def _describe(result: Mapping[str, Any]) -> list[object]:
