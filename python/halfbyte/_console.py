@@ -13,9 +13,9 @@ def print_json(report: Mapping[str, Any]) -> None:
     print(json.dumps(report))
 
 
-def figure(value: float | None) -> str:
-    """An error from a report, in which None stands for both NaN and infinity."""
-    return "not finite" if value is None else f"{value:.2e}" if value else "0"
+def figure(value: float | None, form: str = ".2e") -> str:
+    """A number from a report, in which None stands for both NaN and infinity."""
+    return "not finite" if value is None else format(value, form) if value else "0"
 
 
 def note(text: str) -> None:

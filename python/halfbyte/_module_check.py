@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _error(*stages: Mapping[str, Any]) -> str:
-    worst = max(float("inf") if stage["relative"] is None else stage["relative"] for stage in stages)
-    return _console.figure(worst)
+    errors = [stage["relative"] for stage in stages]
+    return _console.figure(None if None in errors else max(errors))
 
 
 def _describe(result: Mapping[str, Any]) -> list[object]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from halfbyte import _core, _flags
 from halfbyte._calls import Report
-from halfbyte._console import Progress, note
+from halfbyte._console import Progress, figure, note
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
 
@@ -150,9 +150,7 @@ def note_memory(run: Mapping[str, Any], plan: Mapping[str, int]) -> None:
 
 def note_accuracy(report: Report) -> None:
     def errors(stage: Report) -> str:
-        return ", ".join(
-            f"{rows} {'NaN' if error is None else f'{error:.1%}'}" for rows, error in stage["errors"].items()
-        )
+        return ", ".join(f"{rows} {figure(error, '.1%')}" for rows, error in stage["errors"].items())
 
     for layer in report["guarded"]:
         note(f"{layer['name']} is out of bounds in int8-hadamard ({errors(layer)}), and ran in {layer['recipe']}")

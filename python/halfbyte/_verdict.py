@@ -63,8 +63,7 @@ def _print_trial(trial: Mapping[str, Any]) -> None:
         f"  cosine: {trial['wo_b_cosine']:.6f} for wo_b alone, {trial['attention_cosine']:.6f} for the attention path"
     )
     if "top_tokens" in trial:
-        deviation = trial["logits_deviation"]
-        print(f"  logits' deviation: {'not finite' if deviation is None else f'{deviation:.3f}'}")
+        print(f"  logits' deviation: {_console.figure(trial['logits_deviation'], '.3f')}")
         for label, key in (("top tokens", "top_tokens"), ("the reference's", "reference_top_tokens")):
             print(f"  {label}: {', '.join(map(_token, trial[key]))}")
     for remark in trial["notes"]:

@@ -350,3 +350,10 @@ def test_check_of_modules_prints_a_table_and_refuses_what_it_cannot_run(command,
     assert check("--modules", "q_proj", "--tp", 2, "--rank", 2).refused("--rank 2")
     assert check("--modules", "q_proj", path=base).refused("is f32", "FP4")
     assert check().refused("for --modules")
+
+
+def test_check_of_modules_names_an_error_that_is_not_finite(command, model, monkeypatch):
+    report = command("check", model, "--rows", 1, "--modules", "o_proj", "--json").json()
+    report["modules"][0]["rows"][0]["producers"]["add_norm"]["hs"]["relative"] = None
+    monkeypatch.setattr(halfbyte._core, "check_modules", lambda *_, **__: report)
+    assert command("check", model, "--modules", "o_proj").stdout.count("not finite") == 1

@@ -121,3 +121,4 @@ def test_it_fails_on_a_gradient_that_is_zero_or_not_finite(command, tmp_path, bl
     assert outcome.status == 1
     assert failure in json.loads((tmp_path / "out/report.json").read_text())["failure"]
     assert not (tmp_path / "out/lora.safetensors").exists()
+    assert "not finite" in outcome.stdout  # a distance from a gradient of zero is 0 / 0

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from halfbyte import _console, _core, _flags, _hub
-from halfbyte._console import note
+from halfbyte._console import figure, note
 from halfbyte._video import parts
 
 
@@ -29,13 +29,9 @@ def run(args: argparse.Namespace) -> int:
             "input_grad_distance",
             "seconds",
         )
-        rows = [[number, *(_figure(step[key]) for key in keys)] for number, step in enumerate(report["steps"], 1)]
+        rows = [[number, *(figure(step[key], ".4g") for key in keys)] for number, step in enumerate(report["steps"], 1)]
         _console.print_table(["step", *keys], rows, numeric=keys)
         print("block {block}: {trained_parameters:,} trained and {frozen_parameters:,} frozen values".format(**report))
         print(f"peak memory {_core.format_bytes(report['peak_bytes'])}; wrote {args.output}")
     note("the probe passed" if report["passed"] else f"the probe FAILED: {report['failure']}")
     return 0 if report["passed"] else 1
-
-
-def _figure(value: float | None) -> str:
-    return "NaN" if value is None else f"{value:.4g}"
