@@ -11,8 +11,9 @@ import halfbyte
 import tiny_rotated
 from tiny_jobs import write_inputs
 
+LIBC = ctypes.CDLL(None)
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs /proc and glibc"
+    sys.platform != "linux" or not hasattr(LIBC, "mallinfo2"), reason="needs /proc and glibc"
 )
 
 
@@ -20,13 +21,20 @@ class Heap(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h")]
 
 
+def heap_bytes():
+    """glibc caches a few freed chunks of each small size, and counts them as used. So that cache is filled first."""
+    LIBC.malloc.restype, LIBC.free.argtypes, LIBC.mallinfo2.restype = ctypes.c_void_p, [ctypes.c_void_p], Heap
+    for size in range(24, 1040, 16):
+        for chunk in [LIBC.malloc(size) for _ in range(32)]:
+            LIBC.free(chunk)
+    heap = LIBC.mallinfo2()
+    return heap.mapped + heap.used
+
+
 def holdings():
     gc.collect()
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Heap
-    heap = mallinfo()
     return {
-        "heap bytes": heap.mapped + heap.used,
+        "heap bytes": heap_bytes(),
         "python blocks": sys.getallocatedblocks(),
         "mapped pages": int(Path("/proc/self/statm").read_text().split()[0]),
         "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
@@ -48,6 +56,11 @@ def assert_no_leak(call, calls):
         if all(min(grown[name] for grown in rounds) <= bounds.get(name, 0) for name in before):
             return
     pytest.fail(f"each {calls} calls took {rounds}")
+
+
+def test_the_smallest_leak_is_found():
+    with pytest.raises(pytest.fail.Exception, match="each 30 calls took"):
+        assert_no_leak(lambda: LIBC.malloc(1), 30)
 
 
 @pytest.fixture(scope="module")
