@@ -344,7 +344,10 @@ def test_check_of_modules_prints_a_table_and_refuses_what_it_cannot_run(command,
         return command("check", path, "--rows", "1,5", *flags)
 
     printed = check("--modules", "qkv_proj").stdout
-    assert all(words in printed for words in ["K=128 N=256", "[128, 64, 64], 3 distinct", "/1280", "linear", "no div"])
+    kernels = check("--modules", "qkv_proj", "--json").json()["modules"][0]["rows"][0]["kernels"]
+    assert kernels
+    for words in ["K=128 N=256", "[128, 64, 64], 3 distinct", "/1280", "no div", *kernels]:
+        assert words in printed
     assert check("--modules", "fc9").refused("no module named 'fc9'")
     assert check("--modules", "o_proj", "--tp", 2).refused("o_proj.weight cannot be split", "128 inputs", "2 ranks")
     assert check("--modules", "q_proj", "--tp", 2, "--rank", 2).refused("--rank 2")
