@@ -42,7 +42,6 @@ class Tensor {
   const Shape& shape() const { return shape_; }
   DType dtype() const { return dtype_; }
   Device device() const { return device_; }
-  const std::shared_ptr<const void>& owner() const { return owner_; }
   int rank() const { return static_cast<int>(shape_.size()); }
   int64_t dim(int axis) const { return shape_.at(static_cast<size_t>(axis)); }
   int64_t rows() const { return shape_.empty() ? 1 : shape_[0]; }

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <system_error>
 
 #include "core/error.h"
@@ -17,11 +16,6 @@ namespace {
 
 // One fault may map the neighbouring pages too, up to a huge page of them.
 constexpr int64_t kFaultReachBytes = int64_t{2} << 20;
-constexpr int64_t kBulkBytes = int64_t{1} << 20;
-// Without O_NONBLOCK, opening a named pipe would wait for a writer.
-constexpr int kOpenFlags = O_RDONLY | O_CLOEXEC | O_NONBLOCK;
-
-std::pair<uint64_t, uint64_t> identity_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
 
 int64_t past_boundary(const void* address, int64_t unit) {
   return static_cast<int64_t>(reinterpret_cast<uintptr_t>(address) % static_cast<uintptr_t>(unit));
@@ -36,20 +30,12 @@ int64_t past_boundary(const void* address, int64_t unit) {
 
 }  // namespace
 
-struct MappedFile::ViewOwner {
-  std::shared_ptr<const MappedFile> file;
-  int64_t offset = 0;
-  int64_t count = 0;
-
-  void operator()(const void* /*data*/) const { file->drop_pages(offset, count); }
-};
-
-MappedFile::MappedFile(const std::string& path) : path_(path) {
-  const int file = open(path.c_str(), kOpenFlags);
+MappedFile::MappedFile(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) fail_to_open(path, errno);
   struct stat status {};
   const bool regular = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
-  identity_ = identity_of(status);
   size_ = regular ? status.st_size : 0;
   void* memory = size_ == 0 ? nullptr : mmap(nullptr, static_cast<size_t>(size_), PROT_READ, MAP_PRIVATE, file, 0);
   const int error = errno;
@@ -65,8 +51,10 @@ MappedFile::~MappedFile() {
 
 Tensor MappedFile::view(int64_t offset, int64_t count) const {
   HB_ASSERT(offset >= 0 && count >= 0 && count <= size_ - offset);
-  const ViewOwner owner{shared_from_this(), offset, count};
-  return Tensor::wrap(data_ + offset, {count}, DType::u8, Device::cpu(), {data_ + offset, owner});
+  const auto release = [file = shared_from_this(), offset, count](const void* /*data*/) {
+    file->drop_pages(offset, count);
+  };
+  return Tensor::wrap(data_ + offset, {count}, DType::u8, Device::cpu(), {data_ + offset, release});
 }
 
 // Another view of the same pages stays valid: it faults them in again from the page cache.
@@ -75,44 +63,6 @@ void MappedFile::drop_pages(int64_t offset, int64_t count) const {
   const int64_t last = offset + count;
   const int64_t end = std::min(size_, last + kFaultReachBytes - past_boundary(data_ + last, kFaultReachBytes));
   madvise(data_ + begin, static_cast<size_t>(end - begin), MADV_DONTNEED);
-}
-
-// No descriptor is kept, since a checkpoint may have more shards than a process may hold open.
-int MappedFile::reopen() const {
-  const int file = open(path_.c_str(), kOpenFlags);
-  struct stat status {};
-  if (file < 0 || (fstat(file, &status) == 0 && identity_of(status) == identity_)) return file;
-  close(file);
-  return -1;
-}
-
-BulkReader::BulkReader(Tensor source) : source_(std::move(source)) {
-  HB_ASSERT(source_.is_contiguous() && !source_.device().is_gpu());
-  const auto* owner = std::get_deleter<MappedFile::ViewOwner>(source_.owner());
-  if (owner == nullptr || source_.bytes() < kBulkBytes) return;
-  file_ = owner->file.get();
-  descriptor_ = file_->reopen();
-}
-
-BulkReader::~BulkReader() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
-void BulkReader::copy(int64_t offset, int64_t count, void* target) const {
-  HB_ASSERT(offset >= 0 && count >= 0 && count <= source_.bytes() - offset);
-  const char* start = source_.data<char>() + offset;
-  if (descriptor_ < 0) {
-    std::memcpy(target, start, static_cast<size_t>(count));
-    return;
-  }
-  for (int64_t done = 0; done < count;) {
-    const ssize_t got = pread(descriptor_, static_cast<char*>(target) + done, static_cast<size_t>(count - done),
-                              start - file_->data_ + done);
-    if (got < 0 && errno == EINTR) continue;
-    if (got < 0) fail("cannot read ", file_->path_, ": ", std::generic_category().message(errno));
-    require(got > 0, file_->path_, " has become shorter since it was opened");
-    done += got;
-  }
 }
 
 void prefetch(const Tensor& view) {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/error.h"
 #include "core/scalar.h"
-#include "io/mapped_file.h"
 
 namespace halfbyte::nn {
 namespace {
@@ -60,12 +60,12 @@ void upload(Context& ctx, const Tensor& source, const Tensor& target) {
   HB_ASSERT(source.dtype() == target.dtype() && source.size() == target.size());
   gpu::select(ctx.device().gpu_index);
   const Tensor bytes = target.reinterpret(DType::u8, {target.bytes()});
-  const io::BulkReader reader(source);
   for (int64_t done = 0; done < bytes.size();) {
     const Tensor room = ctx.backend_state<Ring>().take(ctx, bytes.size() - done);
     ctx.threads().run(ceil_div(room.size(), kTaskBytes), [&](int64_t task, int /*worker*/) {
       const int64_t begin = task * kTaskBytes;
-      reader.copy(done + begin, std::min(kTaskBytes, room.size() - begin), room.data<std::byte>() + begin);
+      std::memcpy(room.data<std::byte>() + begin, source.data<std::byte>() + done + begin,
+                  static_cast<size_t>(std::min(kTaskBytes, room.size() - begin)));
     });
     ctx.copy(room, bytes.slice_rows(done, done + room.size()));
     done += room.size();

@@ -2,7 +2,6 @@
 
 #include <fstream>
 
-#include "io/safetensors.h"
 #include "jobs/synth/synth.h"
 #include "nn/upload.h"
 #include "support/scratch_folder.h"
@@ -83,15 +82,6 @@ TEST_P(LoadLinear, UploadsSurviveSeveralTurnsOfTheBuffers) {
     uploaded.push_back(nn::upload(ctx(), source.slice_rows(first, source.rows())));
   for (int64_t first = 0; first < 5; ++first)
     EXPECT_TRUE(same_bits(uploaded[first], source.slice_rows(first, source.rows())));
-}
-
-TEST_P(LoadLinear, UploadsFromAFileSurviveSeveralTurnsOfTheBuffers) {
-  if (!device().is_gpu()) GTEST_SKIP() << "only a GPU has buffers";
-  const ScratchFolder folder;
-  const Tensor source = random_indices(26'000'001, INT32_MAX);
-  io::write_safetensors(folder / "file", {{"source", source}});
-  const Tensor mapped = io::SafetensorsFile(folder / "file").tensor("source");
-  EXPECT_TRUE(same_bits(nn::upload(ctx(), mapped.slice_rows(3, source.rows())), source.slice_rows(3, source.rows())));
 }
 
 HB_TEST_ON_EVERY_BACKEND(LoadLinear);
