@@ -86,8 +86,9 @@ def log_of(folder):
     return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]
 
 
-def test_training_lowers_the_validation_loss(train, tmp_path, home):
-    outcome = train(tmp_path, *SMALL, "--steps", 24, "--save-every", 12, "--validate-every", 12)
+def test_training_lowers_the_validation_loss(train, tmp_path, tmp_path_factory, home, device):
+    where = ("--device", device, "--cache", tmp_path_factory.mktemp("cache"))
+    outcome = train(tmp_path, *SMALL, *where, "--steps", 24, "--save-every", 12, "--validate-every", 12)
     report = outcome.json()
     assert [line["step"] for line in report["validation"]] == [0, 12, 24]
     losses = [line["validation_loss"] for line in report["validation"]]
