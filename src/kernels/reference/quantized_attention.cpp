@@ -4,50 +4,12 @@
 #include <numeric>
 
 #include "kernels/attention_recipe.h"
+#include "kernels/reference/attention_rounding.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/rows.h"
 
 namespace halfbyte::kernels::reference {
 namespace {
-
-/// One head in f32, [rows, head_dim].
-Tensor head_of(const Tensor& x, int64_t head, int64_t head_dim) {
-  return x.slice_cols(head * head_dim, (head + 1) * head_dim).to(DType::f32).clone();
-}
-
-void subtract_sampled_mean(const Tensor& k) {
-  const int64_t samples = sample_count(k.rows());
-  for (int64_t d = 0; d < k.cols(); ++d) {
-    double sum = 0;
-    for (int64_t sample = 0; sample < samples; ++sample) sum += k.row<float>(sampled_row(sample, k.rows()))[d];
-    for (int64_t row = 0; row < k.rows(); ++row)
-      k.row<float>(row)[d] -= static_cast<float>(sum / static_cast<double>(samples));
-  }
-}
-
-void round_rows_to_int8(const Tensor& x) {
-  for (int64_t row = 0; row < x.rows(); ++row) {
-    auto* values = x.row<float>(row);
-    const Int8Scale scale(amax_of(values, x.cols()));
-    for (int64_t d = 0; d < x.cols(); ++d)
-      values[d] = static_cast<float>(static_cast<int8_t>(scale.encode(values[d]))) * scale.scale;
-  }
-}
-
-float mean_of(const std::vector<float>& values) {
-  return static_cast<float>(std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size()));
-}
-
-void round_channels_to_e4m3(const Tensor& v) {
-  for (int64_t d = 0; d < v.cols(); ++d) {
-    std::vector<float> channel = v.slice_cols(d, d + 1).floats();
-    const float mean = mean_of(channel);
-    const E4m3Scale scale(amax_of(channel.data(), v.rows()) + std::abs(mean));
-    for (float& value : channel) value = decode_e4m3(encode_e4m3((value - mean) * scale.inverse)) * scale.scale;
-    const float lacking = mean - mean_of(channel);
-    for (int64_t row = 0; row < v.rows(); ++row) v.row<float>(row)[d] = channel[row] + lacking;
-  }
-}
 
 /// Unnormalised weights for base-2 logits. As in exact attention, their rounding to bf16 is left out.
 std::vector<double> exact_weights(std::vector<double> logits) {
@@ -94,13 +56,17 @@ Tensor quantized_attention(const Heads& heads, AttentionMode mode, ThreadPool& t
   Tensor out = Tensor::empty(heads.q.shape(), DType::f32);
   for (int64_t head = 0; head < heads.query_heads(); ++head) {
     const int64_t key_head = head / (heads.query_heads() / heads.key_heads());
-    const Tensor q = head_of(heads.q, head, heads.head_dim);
-    const Tensor k = head_of(heads.k, key_head, heads.head_dim);
-    const Tensor v = head_of(heads.v, key_head, heads.head_dim);
-    subtract_sampled_mean(k);
-    round_rows_to_int8(q);
-    round_rows_to_int8(k);
-    if (mode == AttentionMode::int8_fp8) round_channels_to_e4m3(v);
+    const Tensor q = copy_head(heads.q, head, heads.head_dim);
+    const Tensor k = copy_head(heads.k, key_head, heads.head_dim);
+    const Tensor v = copy_head(heads.v, key_head, heads.head_dim);
+    const ScoreRounding scores(heads, key_head);
+    scores.round_queries(q);
+    scores.round_keys(k, 1);
+    if (mode == AttentionMode::int8_fp8) {
+      const ValueRounding values(v);
+      values.round(v);
+      values.restore_means(v);
+    }
     threads.run(q.rows(), [&](int64_t row, int /*worker*/) {
       attend(q.row<float>(row), k, v, mode, out.row<float>(row) + head * heads.head_dim);
     });

@@ -72,7 +72,6 @@ __global__ void join_parts(const __grid_constant__ ValueArgs args) {
   const float mean = all.x / args.rows;
   args.means[col] = mean;
   args.scales[col] = E4m3Scale(all.y + fabsf(mean)).scale;
-  args.code_sums[col] = 0;
 }
 
 /// In units of 2^-9. Sixteen codes sum exactly in f32.
@@ -119,30 +118,41 @@ __global__ void __launch_bounds__(kThreads, 4) round_and_transpose(const __grid_
   atomicAdd(args.code_sums + blockIdx.x * kHeadDim + threadIdx.x, static_cast<unsigned long long>(sum));
 }
 
+ValueArgs args_of(const Tensor& v, const ValueRange& range) {
+  return {.v = v,
+          .rows = static_cast<int>(v.rows()),
+          .cols = static_cast<int>(v.cols()),
+          .padded_rows = static_cast<int>(round_up(v.rows(), kKeyTile)),
+          .means = range.means.data<float>(),
+          .scales = range.scales.data<float>()};
+}
+
 }  // namespace
+
+ValueRange measure_values(Context& ctx, const Tensor& v) {
+  const int64_t heads = v.cols() / kHeadDim;
+  const int64_t parts = ceil_div(v.rows(), kKeyTile * kTilesPerMeasure);
+  const ValueRange range{ctx.empty({v.cols()}, DType::f32), ctx.empty({v.cols()}, DType::f32)};
+  const Tensor part_measures = ctx.empty({parts, v.cols(), 2}, DType::f32);
+  ValueArgs args = args_of(v, range);
+  args.parts = static_cast<int>(parts);
+  args.part_measures = part_measures.data<float2>();
+  launch(ctx, measure_parts, {.blocks_x = heads, .blocks_y = parts, .threads = kThreads}, args);
+  launch(ctx, join_parts, {.blocks_x = heads, .threads = kHeadDim}, args);
+  return range;
+}
 
 void quantize_values(Context& ctx, const Tensor& v, AttentionOperands& operands) {
   static_assert(kKeyTile == kHeadDim, "a transposed tile of V has as many rows as a tile of K");
   const int64_t heads = v.cols() / kHeadDim;
   const int64_t tiles = ceil_div(v.rows(), kKeyTile);
-  const int64_t parts = ceil_div(tiles, kTilesPerMeasure);
   operands.v = {ctx.empty({heads * tiles * kHeadDim, kKeyTile}, DType::e4m3), tiles * kHeadDim, 0};
-  operands.v_means = ctx.empty({v.cols()}, DType::f32);
-  operands.v_scales = ctx.empty({v.cols()}, DType::f32);
   operands.v_sums = ctx.empty({v.cols()}, DType::i64);
-  const Tensor part_measures = ctx.empty({parts, v.cols(), 2}, DType::f32);
-  const ValueArgs args{v,
-                       static_cast<int>(v.rows()),
-                       static_cast<int>(v.cols()),
-                       static_cast<int>(tiles * kKeyTile),
-                       static_cast<int>(parts),
-                       part_measures.data<float2>(),
-                       operands.v_means.data<float>(),
-                       operands.v_scales.data<float>(),
-                       operands.v_sums.data<unsigned long long>(),
-                       operands.v.values.data<uint8_t>()};
-  launch(ctx, measure_parts, {.blocks_x = heads, .blocks_y = parts, .threads = kThreads}, args);
-  launch(ctx, join_parts, {.blocks_x = heads, .threads = kHeadDim}, args);
+  ctx.fill_zero(operands.v_sums);
+  operands.v_range = measure_values(ctx, v);
+  ValueArgs args = args_of(v, operands.v_range);
+  args.code_sums = operands.v_sums.data<unsigned long long>();
+  args.codes = operands.v.values.data<uint8_t>();
   launch(ctx, round_and_transpose, {.blocks_x = heads, .blocks_y = tiles, .threads = kThreads}, args);
 }
 

@@ -22,6 +22,12 @@ struct HeadMatrix {
   int64_t head_bytes = 0;
 };
 
+/// A channel of V is about code * scale + mean. Both are f32 [key heads * head_dim].
+struct ValueRange {
+  Tensor means{};
+  Tensor scales{};
+};
+
 /// `kernels/attention_recipe.h` says what the 8-bit forms hold. Their rows are padded to whole tiles with zeros.
 struct AttentionOperands {
   HeadMatrix q;
@@ -29,9 +35,8 @@ struct AttentionOperands {
   HeadMatrix v;       ///< in E4M3, each tile is [channel][`key_slot`]
   Tensor q_scales{};  ///< f32 [heads, padded rows]
   Tensor k_scales{};  ///< f32 [key heads, padded rows], in the order of `key_slot`, times `kKeyScaleFactor`
-  Tensor v_means{};   ///< f32 [key heads * head_dim]
-  Tensor v_scales{};  ///< likewise
-  Tensor v_sums{};    ///< likewise, i64: the sum of a channel's codes, in units of 2^-9
+  ValueRange v_range{};
+  Tensor v_sums{};  ///< i64 [key heads * head_dim]: the sum of a channel's codes, in units of 2^-9
 };
 
 inline bool can_quantize_heads(DType dtype, int64_t head_dim) {
@@ -41,6 +46,8 @@ inline bool can_quantize_heads(DType dtype, int64_t head_dim) {
 /// Applies `transform` and quantises, in one pass if it can. Otherwise `kernels` transforms q and k in place first.
 AttentionOperands quantize_heads(Context& ctx, const Kernels& kernels, const Heads& heads,
                                  const HeadTransform& transform, AttentionMode mode);
+
+ValueRange measure_values(Context& ctx, const Tensor& v);
 
 /// The E4M3 part of `quantize_heads`.
 void quantize_values(Context& ctx, const Tensor& v, AttentionOperands& operands);

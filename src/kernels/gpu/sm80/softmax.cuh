@@ -144,8 +144,8 @@ struct ValueScales {
   const int64_t* code_sums;
 
   explicit ValueScales(const AttentionOperands& operands)
-      : means(operands.v_means.data<float>()),
-        scales(operands.v_scales.data<float>()),
+      : means(operands.v_range.means.data<float>()),
+        scales(operands.v_range.scales.data<float>()),
         code_sums(operands.v_sums.data<int64_t>()) {}
 
   /// The factor and the term for column `col` of V.
