@@ -9,15 +9,26 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
-from halfbyte import Error, __version__, _commands
+from halfbyte import Error, __version__, _commands, _console
+from halfbyte._console import note
 
 BAD_INPUT = 2
 
 
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.color = False  # stdout would spell out Python 3.14's colours
+
+    def error(self, message: str) -> NoReturn:
+        super().error(_console.plain(message))  # a shell's wildcard can bring in any name
+
+
 def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
     """The parser for every command, or, to import no more than a run needs, for `wanted` alone if that is one."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="halfbyte",
         description="Runs, fine-tunes and verifies models whose weights are 4-bit floats.",
         epilog="`halfbyte COMMAND --help` lists a command's flags.",
@@ -40,18 +51,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script, whatever the locale
+    with _console.guarded_streams():
+        return _exit_status(words)
+
+
+def _exit_status(words: list[str]) -> int:
     try:
         return _run(words)
     except KeyboardInterrupt:
-        print("\nhalfbyte: interrupted", file=sys.stderr)
+        note("\nhalfbyte: interrupted")
         return 128 + signal.SIGINT
     except BrokenPipeError:  # the reader left, as `head` does
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
-        print(f"halfbyte: {error}", file=sys.stderr)
+        note(f"halfbyte: {error}")
         return BAD_INPUT
     except MemoryError:
-        print("halfbyte: out of host memory. Ask for a smaller job, or close other programs", file=sys.stderr)
+        note("halfbyte: out of host memory. Ask for a smaller job, or close other programs")
         return BAD_INPUT
 
 
@@ -69,8 +85,7 @@ def _flush_results() -> None:
     try:
         sys.stdout.flush()
     except OSError:
-        # Python would try again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _console.discard(sys.stdout)
         raise
 
 

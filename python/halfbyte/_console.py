@@ -1,12 +1,63 @@
 """What commands print. Results go to stdout; progress and remarks go to stderr."""
 
 import json
+import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO
 
 Progress = Callable[[int, int], None]
+
+# Every C0 and C1 control but the tab and the end of a line, and the overrides that reverse a line's text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]|\r(?!\n)")
+
+
+def plain(text: str) -> str:
+    """Spells out what a terminal would obey. Names and answers come from strangers' files."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class _Stream:
+    def __init__(self, stream: TextIO) -> None:
+        self.unguarded = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unguarded, name)
+
+
+class _Results(_Stream):
+    def write(self, text: str) -> int:
+        self.unguarded.write(plain(text))
+        return len(text)
+
+
+class _Remarks(_Stream):
+    """A job goes on when nobody reads its remarks any more. Libraries' progress bars need their codes passed on."""
+
+    def write(self, text: str) -> int:
+        try:
+            self.unguarded.write(text)
+            self.unguarded.flush()
+        except OSError:
+            discard(self.unguarded)
+        return len(text)
+
+
+@contextmanager
+def guarded_streams() -> Iterator[None]:
+    """Inside, all that is printed on stdout is `plain`, and a stderr that fails is dropped."""
+    streams: tuple[Any, Any] = _Results(sys.stdout), _Remarks(sys.stderr)
+    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+        yield
+
+
+def discard(stream: TextIO) -> None:
+    """Sends all further output to the null device, and also what is buffered, which Python would try again at exit."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def print_json(report: Mapping[str, Any]) -> None:
@@ -19,7 +70,7 @@ def figure(value: float | None, form: str = ".2e") -> str:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(plain(text), file=sys.stderr, flush=True)
 
 
 def note_run(run: Mapping[str, Any]) -> None:
@@ -40,15 +91,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, nu
 
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
+        table.add_column(plain(heading), justify="right" if heading in numeric else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(plain(str(cell)) for cell in row))
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
     # Writing by itself, rich would exit with 1 on a closed pipe, which here means a failed comparison.
     sys.stdout.flush()
     with console.capture() as drawn:
         console.print(table)
-    print(drawn.get(), end="")
+    print(drawn.get(), end="", file=getattr(sys.stdout, "unguarded", sys.stdout))  # the headings are bold
 
 
 @contextmanager
