@@ -7,7 +7,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "formats/yuv.h"
 #include "io/staging.h"
 #include "jobs/families.h"
 #include "jobs/video/keyframes.h"
@@ -135,10 +134,6 @@ void define_files(nb::module_& module) {
         return std::pair{canvas.width, canvas.height};
       },
       "width"_a.none(), "height"_a.none(), "like"_a);
-  module.def(
-      "to_yuv420",
-      [](const Tensor& rgb, bool is_bt709) { return to_yuv420(rgb, is_bt709 ? YuvMatrix::bt709 : YuvMatrix::bt601); },
-      "rgb"_a, "bt709"_a, ReleaseGil());
   module.def("warm_up", &warm_up, ReleaseGil());
   module.def("available_cores", &available_cores);
   module.attr("FRAMES_PER_SECOND") = kFramesPerSecond;

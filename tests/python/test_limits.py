@@ -17,8 +17,9 @@ import trace_files
 import halfbyte
 from checkpoint_files import f32, write_tensors
 from halfbyte import _chat_template, _hub, _traces
+from halfbyte._media import pictures
 from halfbyte._text import Tokenizer
-from halfbyte._video import keyframes, parts
+from halfbyte._video import parts
 from tiny_language import write_tokenizer
 
 MEMORY_BYTES = 1_500_000_000
@@ -224,9 +225,9 @@ def test_a_vast_or_endlessly_narrow_picture_is_refused(tmp_path):
     image = pytest.importorskip("PIL.Image", reason="needs Pillow")
     (tmp_path / "vast.pgm").write_bytes(b"P5 12000 12000 255 ")
     with pytest.raises(halfbyte.Error, match="the limit is 120,000,000 pixels"):
-        keyframes.read_picture(tmp_path / "vast.pgm")
+        pictures.read_picture(tmp_path / "vast.pgm")
     with pytest.raises(halfbyte.Error, match="too narrow"):
-        keyframes.fit(image.new("RGB", (1, 60_000)), (1344, 768), cover=True)
+        pictures.fit(image.new("RGB", (1, 60_000)), (1344, 768), cover=True)
 
 
 @pytest.mark.parametrize(

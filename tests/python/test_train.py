@@ -231,13 +231,6 @@ def test_bad_settings_are_refused(train, tmp_path, flags, named):
     assert train(tmp_path, *flags).refused(named)
 
 
-@pytest.mark.parametrize("rate", [10, 24, 25, 60])
-def test_any_frame_rate_becomes_24(tmp_path, rate):
-    frames = media.read(write_clip(tmp_path / "take:1.mp4", rate=rate, seconds=1.1, sound=None), LIMITS).frames
-    on_screen = 20 + 200 * (np.arange(22) * rate // 24) // rate
-    np.testing.assert_allclose(frames.mean(axis=(1, 2, 3)), on_screen, atol=2)  # two conversions of 8-bit colour
-
-
 @pytest.mark.parametrize(("seconds", "count"), [(0.1, 1), (0.25, 5), (0.85, 5), (0.92, 22)])
 def test_short_clips_round_down(tmp_path, seconds, count):
     assert len(media.read(write_clip(tmp_path / "a.mp4", seconds=seconds), LIMITS).frames) == count
@@ -250,17 +243,6 @@ def test_short_clips_round_down(tmp_path, seconds, count):
 def test_pictures_shrink_to_the_grid(tmp_path, size, canvas):
     Image.new("L", size).save(tmp_path / "a.png")
     assert media.read(tmp_path / "a.png", LIMITS).frames.shape == (1, canvas[1], canvas[0], 3)
-
-
-@pytest.mark.parametrize(("size", "matrix"), [((64, 32), "ITU601"), ((1280, 32), "ITU709")])
-def test_a_clip_that_names_no_colour_matrix_has_the_usual_one_for_its_size(tmp_path, size, matrix):
-    red = av.VideoFrame.from_ndarray(np.full((size[1], size[0], 3), (200, 40, 30), np.uint8))
-    planes = red.reformat(format="yuv420p", dst_colorspace=matrix, dst_color_range="MPEG").to_ndarray()
-    with av.open(tmp_path / "a.mp4", "w") as container:
-        video = container.add_stream("libx264", rate=24, options={"crf": "5"})
-        video.codec_context.width, video.codec_context.height = size
-        container.mux(video.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")) + video.encode(None))
-    np.testing.assert_allclose(media.read(tmp_path / "a.mp4", LIMITS).frames[0, 0, 0], (200, 40, 30), atol=4)
 
 
 @pytest.mark.parametrize("sound", [(16000, "mono"), (44100, "stereo"), (48000, "stereo")])

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -145,7 +144,7 @@ def test_a_failure_while_writing_keeps_the_latents_and_nothing_else(video, tmp_p
     def full_disk(*arguments, **options):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(_core, "to_yuv420", full_disk)
+    monkeypatch.setattr("halfbyte._video.media._Tracks.write", full_disk)
     assert video("-o", "out/clip.y4m").refused("No space", "--decode out/clip.latents.safetensors")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["clip.latents.safetensors"]
 
@@ -156,7 +155,7 @@ def test_a_failure_while_writing_keeps_the_latents_and_nothing_else(video, tmp_p
         (["--width", 100], ["width", "96 or 128"]),
         (["-o", "clip.avi"], ["clip.avi", ".mp4"]),
         (["-o", "file/clip.y4m"], ["cannot write"]),
-        (["-o", "clip.mp4"], ["pip install av"]),
+        (["-o", "clip.mp4"], ["no H.264 encoder"]),
         (["--max-memory", "1M"], ["--max-memory"]),
         (["--shift-video", "-1"], ["shift"]),
         (["--first-frame", "file"], ["file cannot be read as a picture"]),
@@ -167,7 +166,7 @@ def test_a_failure_while_writing_keeps_the_latents_and_nothing_else(video, tmp_p
     ],
 )
 def test_what_would_fail_is_refused_before_anything_runs(video, tmp_path, monkeypatch, flags, words):
-    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.setattr("av.codecs_available", set())
     monkeypatch.setattr("halfbyte._video.media._try_encoders", halfbyte._video.media._try_encoders.__wrapped__)
     (tmp_path / "file").write_text("no picture")
     assert video(*flags).refused(*words)

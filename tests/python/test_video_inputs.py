@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 import halfbyte
-from halfbyte._video.keyframes import put_on_canvas, read_picture
+from halfbyte._media.pictures import read_picture
+from halfbyte._video.keyframes import put_on_canvas
 from halfbyte._video.prompt_file import read_prompts
 
 

@@ -18,6 +18,7 @@ from halfbyte._video.tokens import PromptTokenizer
 
 BLANK_PROMPT = " "
 _MOST_FAULTS_SHOWN = 50
+_SUFFIXES = {f".{kind}" for kind in "mp4 mov m4v mkv webm avi mpg mpeg gif png jpg jpeg webp bmp tif tiff avif".split()}
 
 
 @dataclass
@@ -37,7 +38,7 @@ def list_sources(folder: Path, faults: list[str], *, held_out: bool) -> list[Sou
         folders[:] = [name for name in folders if not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     captions = {path.with_suffix(""): path for path in sorted(files) if path.suffix.lower() == ".txt"}
-    paths = sorted(path for path in files if path.suffix.lower() in media.CLIP_SUFFIXES + media.STILL_SUFFIXES)
+    paths = sorted(path for path in files if path.suffix.lower() in _SUFFIXES)
     if not paths:
         raise Error(f"{folder} holds no clip or still: expected files such as a.mp4 or a.png, each with an a.txt")
     for stem in sorted(captions.keys() - {path.with_suffix("") for path in paths}):

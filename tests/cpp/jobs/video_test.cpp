@@ -1,6 +1,5 @@
 #include <cmath>
 
-#include "formats/yuv.h"
 #include "jobs/video/keyframes.h"
 #include "jobs/video/sound.h"
 #include "support/support.h"
@@ -45,19 +44,6 @@ TEST(Sound, IsCutOrPaddedAndMadeFinite) {
   const Tensor waveform = Tensor::from(std::vector<float>{0.5F, NAN, -0.5F, 0.25F}, {2, 2});
   EXPECT_EQ(jobs::finish_sound(waveform, 1, 8).waveform.floats(), (std::vector<float>{0.5F, -0.5F}));
   EXPECT_EQ(jobs::finish_sound(waveform, 3, 8).waveform.floats(), (std::vector<float>{0.5F, 0, 0, -0.5F, 0.25F, 0}));
-}
-
-TEST(Yuv, PrimariesHaveTheStandardsValues) {
-  const auto planes = [](std::array<uint8_t, 3> colour, YuvMatrix matrix) {
-    const Tensor frame = Tensor::empty({2, 2, 3}, DType::u8);
-    for (int index = 0; index < 12; ++index) frame.data<uint8_t>()[index] = colour.at(index % 3);
-    const std::vector<float> all = to_yuv420(frame, matrix).floats();
-    return std::vector(all.begin() + 3, all.end());
-  };
-  EXPECT_EQ(planes({255, 255, 255}, YuvMatrix::bt709), (std::vector<float>{235, 128, 128}));
-  EXPECT_EQ(planes({255, 0, 0}, YuvMatrix::bt709), (std::vector<float>{63, 102, 240}));
-  EXPECT_EQ(planes({0, 255, 0}, YuvMatrix::bt709), (std::vector<float>{173, 42, 26}));
-  EXPECT_EQ(planes({0, 0, 255}, YuvMatrix::bt601), (std::vector<float>{41, 240, 110}));
 }
 
 }  // namespace
