@@ -3,25 +3,29 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <filesystem>
 #include <map>
 
 #include "core/error.h"
-#include "core/json.h"
-#include "io/module_patterns.h"
-#include "io/safetensors.h"
+#include "io/limits.h"
+#include "io/lora_scale.h"
+#include "io/lora_variants.h"
 
 namespace halfbyte::io {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kPeftWeights = "adapter_model.safetensors";
-constexpr std::string_view kDiffusersWeights = "pytorch_lora_weights.safetensors";
+/// The names under which PEFT, diffusers and mlx-lm save.
+constexpr std::array kUsualFiles{"adapter_model.safetensors", "pytorch_lora_weights.safetensors",
+                                 "adapters.safetensors"};
 
 struct Draft : LoraModule {
-  Tensor alpha{};
+  Tensor w1{};
+  Tensor w2{};
+  Tensor w2_a{};
+  Tensor w2_b{};
+  Tensor new_shape{};
 };
 
 struct Suffix {
@@ -29,111 +33,138 @@ struct Suffix {
   Tensor Draft::*member;
 };
 
-constexpr auto kSuffixes = std::to_array<Suffix>({
-    {".lora_A.weight", &Draft::down},
-    {".lora_B.weight", &Draft::up},
-    {".lora_A.default.weight", &Draft::down},
-    {".lora_B.default.weight", &Draft::up},
-    {".lora_down.weight", &Draft::down},
-    {".lora_up.weight", &Draft::up},
-    {".lora.down.weight", &Draft::down},
-    {".lora.up.weight", &Draft::up},
+/// Each may be followed by an adapter's name, and by ".weight".
+constexpr auto kFactors = std::to_array<Suffix>({
+    {".lora_A", &Draft::down},
+    {".lora_B", &Draft::up},
+    {".lora_a", &Draft::down},
+    {".lora_b", &Draft::up},
+    {".lora_down", &Draft::down},
+    {".lora_up", &Draft::up},
+    {".lora.down", &Draft::down},
+    {".lora.up", &Draft::up},
+    {".lora.A", &Draft::down},
+    {".lora.B", &Draft::up},
+    {"_lora.down", &Draft::down},
+    {"_lora.up", &Draft::up},
+    {".lora_linear_layer.down", &Draft::down},
+    {".lora_linear_layer.up", &Draft::up},
+    {".lokr_w1", &Draft::w1},
+    {".lokr_w1_a", &Draft::outer_up},
+    {".lokr_w1_b", &Draft::outer_down},
+    {".lokr_w2", &Draft::w2},
+    {".lokr_w2_a", &Draft::w2_a},
+    {".lokr_w2_b", &Draft::w2_b},
+});
+
+constexpr auto kOthers = std::to_array<Suffix>({
     {".alpha", &Draft::alpha},
+    {".lora_alpha", &Draft::alpha},
     {".diff", &Draft::diff},
     {".diff_b", &Draft::diff_b},
+    {".w_norm", &Draft::diff},
+    {".b_norm", &Draft::diff_b},
+    {".lora_B.bias", &Draft::up_bias},
+    {".lora_B.default.bias", &Draft::up_bias},
+    {".set_weight", &Draft::set_weight},
+    {".set_bias", &Draft::set_bias},
+    {".reshape_weight", &Draft::new_shape},
 });
+
+/// Parts of keys that give away another method.
+constexpr auto kOtherMethods = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {".dora_scale", "a DoRA, which rescales the frozen weights"},
+    {".lora_magnitude_vector", "a DoRA, which rescales the frozen weights"},
+    {".hada_", "a LoHa, which multiplies two updates element by element"},
+    {".oft_", "an OFT, which rotates the frozen weights"},
+    {".lora_mid", "a LoCon, which adapts a convolution"},
+    {".lokr_t2", "a LoKr of a convolution"},
+    {".lora_embedding_", "a LoRA of the embedding, which is no linear layer"},
+});
+
+struct Key {
+  std::string_view module;
+  Tensor Draft::*member;
+  std::string_view adapter{};
+};
+
+std::optional<Key> parse_key(const TensorEntry& entry) {
+  const std::string_view key = entry.name;
+  const auto without = [](std::string_view text, std::string_view end) {
+    return text.substr(0, text.size() - end.size());
+  };
+  for (const Suffix& suffix : kOthers) {
+    if (key.ends_with(suffix.text)) return Key{without(key, suffix.text), suffix.member};
+  }
+  const std::string_view stem = key.ends_with(".weight") ? without(key, ".weight") : key;
+  const std::string_view last = stem.substr(std::min(stem.rfind('.'), stem.size()));
+  for (const std::string_view adapter : {std::string_view(), last}) {
+    for (const Suffix& suffix : kFactors) {
+      if (adapter != ".bias" && without(stem, adapter).ends_with(suffix.text))
+        return Key{without(without(stem, adapter), suffix.text), suffix.member, adapter};
+    }
+  }
+  if (key.ends_with(".weight") && entry.shape.size() == 3) return Key{stem, &Draft::weights};
+  if (key.ends_with(".bias") && entry.shape.size() == 2) return Key{without(key, ".bias"), &Draft::biases};
+  return {};
+}
 
 std::string weights_file(const std::string& path) {
   std::error_code ignored;
   if (!fs::is_directory(path, ignored)) return path;
-  for (const std::string_view name : {kPeftWeights, kDiffusersWeights}) {
+  for (const char* name : kUsualFiles) {
     if (fs::exists(fs::path(path) / name, ignored)) return (fs::path(path) / name).string();
   }
-  fail(path, " is a folder with no ", kPeftWeights, " or ", kDiffusersWeights, "; name the LoRA's file");
+  std::vector<fs::path> files(fs::directory_iterator(path, ignored), {});
+  std::erase_if(files, [](const fs::path& file) { return file.extension() != ".safetensors"; });
+  require(files.size() == 1, path, " is a folder with no ", kUsualFiles[0], " or ", kUsualFiles[1],
+          "; name the LoRA's file");
+  return files[0].string();
 }
 
-Tensor finite_tensor(const SafetensorsFile& file, const TensorEntry& entry, bool may_be_integer) {
+Tensor read_tensor(const SafetensorsFile& file, const TensorEntry& entry, Tensor Draft::*member) {
   const DType dtype = entry.dtype.value_or(DType::u8);
   const bool is_float = dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;
+  const bool may_be_integer = member == &Draft::alpha || member == &Draft::new_shape;
   require(is_float || (may_be_integer && (dtype == DType::i64 || dtype == DType::i32)), file.path(), ": ", entry.name,
           " is ", entry.type, ", but a LoRA's tensors must be F32, BF16 or F16");
   require(entry.bytes > 0, file.path(), ": ", entry.name, " is empty");
   // A copy, so that a trainer may overwrite the file while the adapter stays loaded.
   Tensor tensor = file.tensor(entry.name).clone();
+  // A LoKr's unused alpha of 1e10 is infinite in F16.
+  if (member == &Draft::alpha) return tensor;
   const std::vector<float> values = tensor.reshape({1, tensor.size()}).floats();
   require(std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); }), file.path(),
           ": ", entry.name, " holds NaN or infinity");
-  return tensor;
+  return dtype == DType::f64 ? tensor.to(DType::f32) : tensor;
 }
 
-/// What the file as a whole says about alpha.
-class AlphaRules {
- public:
-  AlphaRules(const SafetensorsFile& file, std::optional<double> chosen) : file_(file), chosen_(chosen) {
-    require(std::isfinite(chosen.value_or(0)), "a LoRA's alpha must be finite");
-    for (const TensorEntry& entry : file.entries()) has_alpha_tensors_ |= entry.name.ends_with(".alpha");
-    const fs::path config = fs::path(file.path()).replace_filename("adapter_config.json");
-    std::error_code ignored;
-    if (const auto found = file.metadata().find("lora_adapter_metadata"); found != file.metadata().end()) {
-      peft_source_ = found->first;
-      peft_ = Json::parse(found->second, cat(file.path(), ": ", peft_source_));
-    } else if (fs::path(file.path()).filename() == kPeftWeights && fs::exists(config, ignored)) {
-      peft_source_ = config.filename().string();
-      peft_ = Json::read_file(config.string());
+std::map<std::string, Draft> read_drafts(const SafetensorsFile& file, LoraFile& lora) {
+  std::map<std::string, Draft> drafts;
+  std::string_view adapter;
+  for (const TensorEntry& entry : file.entries()) {
+    for (const auto& [mark, method] : kOtherMethods) {
+      require(entry.name.find(mark) == std::string::npos, lora.path, ": ", entry.name, " belongs to ", method,
+              " and cannot run as a side branch");
     }
-  }
-
-  void set_scale(Draft& module) {
-    const auto rank = static_cast<double>(module.down.rows());
-    const bool is_rslora = !module.alpha && peft(module, "use_rslora").boolean_or(false);
-    const auto [alpha, source] = alpha_of(module);
-    module.scale = alpha.value_or(rank) / (is_rslora ? std::sqrt(rank) : rank);
-    module.scale_source = alpha ? cat("alpha ", *alpha, " from ", source, is_rslora ? ", rsLoRA" : "") : source;
-  }
-
- private:
-  /// diffusers puts the component's name before each setting, as it does before each key.
-  const Json& peft(const Draft& module, std::string_view setting) const {
-    for (const std::string& component : {module.name.substr(0, module.name.find('.')), std::string("transformer")}) {
-      if (const Json& value = peft_[cat(component, ".", setting)]; !value.is_null()) return value;
+    const std::optional<Key> key = parse_key(entry);
+    if (!key) {
+      lora.unknown_keys.push_back(entry.name);
+      continue;
     }
-    return peft_[setting];
+    if (adapter.empty()) adapter = key->adapter;
+    require(key->adapter.empty() || key->adapter == adapter, lora.path, " holds two adapters, ", adapter, " and ",
+            key->adapter, "; save each by itself");
+    Draft& module = drafts[std::string(key->module)];
+    module.name = key->module;
+    require(!(module.*key->member), lora.path, ": ", entry.name, " repeats a factor that ", module.name,
+            " already has");
+    module.*key->member = read_tensor(file, entry, key->member);
+    module.keys.push_back(entry.name);
+    module.has_adapter_name |= key->adapter == ".default";
   }
-
-  std::optional<double> peft_alpha(const Draft& module) {
-    if (const Json& patterns = peft(module, "alpha_pattern"); !patterns.is_null()) {
-      std::string_view inner = module.name;
-      for (const std::string_view prefix : {"transformer.", "transformer_ref.", "base_model.model."}) {
-        if (inner.starts_with(prefix)) inner.remove_prefix(prefix.size());
-      }
-      for (const auto& [pattern, alpha] : patterns.object()) {
-        if (patterns_.matches(pattern, std::string(inner), patterns.where())) return alpha.number();
-      }
-    }
-    const Json& alpha = peft(module, "lora_alpha");
-    return alpha.is_null() ? std::nullopt : std::optional(alpha.number());
-  }
-
-  std::pair<std::optional<double>, std::string> alpha_of(const Draft& module) {
-    if (chosen_) return {chosen_, "the override"};
-    if (module.alpha) return {module.alpha.floats()[0], "the .alpha tensors"};
-    if (const std::optional<double> alpha = peft_alpha(module)) return {alpha, peft_source_};
-    const auto found = file_.metadata().find("alpha");
-    if (found == file_.metadata().end() || has_alpha_tensors_) return {std::nullopt, "no alpha given, so alpha = rank"};
-    char* end = nullptr;
-    const double alpha = std::strtod(found->second.c_str(), &end);
-    require(!found->second.empty() && *end == '\0' && std::isfinite(alpha), file_.path(), ": the metadata's alpha is '",
-            found->second, "', not a number; give the alpha yourself");
-    return {alpha, "the metadata"};
-  }
-
-  const SafetensorsFile& file_;
-  std::optional<double> chosen_;
-  bool has_alpha_tensors_ = false;
-  Json peft_;
-  std::string peft_source_;
-  ModulePatterns patterns_;
-};
+  return drafts;
+}
 
 // Factors under names that we do not know would otherwise be reported as absent.
 void check_spelling(const LoraFile& lora, const Draft& module) {
@@ -144,50 +175,88 @@ void check_spelling(const LoraFile& lora, const Draft& module) {
        " binds to nothing: factors are named lora_A.weight and lora_B.weight, or lora_down.weight and lora_up.weight");
 }
 
+Tensor transposed(const Tensor& matrix) {
+  if (!matrix || matrix.rank() != 2) return matrix;
+  const std::vector<float> values = matrix.floats();
+  Tensor result = Tensor::empty({matrix.cols(), matrix.rows()}, DType::f32);
+  for (int64_t row = 0; row < matrix.rows(); ++row) {
+    for (int64_t col = 0; col < matrix.cols(); ++col) result.row<float>(col)[row] = values[row * matrix.cols() + col];
+  }
+  return result;
+}
+
+bool can_multiply(const Tensor& up, const Tensor& down) {
+  return up && down && up.rank() == 2 && down.rank() == 2 && up.cols() == down.rows();
+}
+
+void take_lokr(const std::string& path, Draft& module) {
+  if (!module.w1 && !module.outer_up && !module.outer_down && !module.w2 && !module.w2_a && !module.w2_b) return;
+  require(!module.down && !module.up, path, ": ", module.name, " has the factors of both a LoRA and a LoKr");
+  const auto check = [&](std::string_view name, const Tensor& whole, const Tensor& a, const Tensor& b) {
+    require(whole ? whole.rank() == 2 && !a && !b : can_multiply(a, b), path, ": ", module.name, " needs the matrix ",
+            name, ", or else ", name, "_a [rows, rank] and ", name, "_b [rank, cols]");
+  };
+  check("lokr_w1", module.w1, module.outer_up, module.outer_down);
+  check("lokr_w2", module.w2, module.w2_a, module.w2_b);
+  require(!module.outer_down || module.outer_up.rows() * module.outer_down.cols() <= kMostUnstoredElements, path, ": ",
+          module.name, ".lokr_w1_a and lokr_w1_b are too large");
+  if (module.w1) module.outer_up = module.w1;
+  module.up = module.w2 ? module.w2 : module.w2_a;
+  module.down = module.w2_b;
+}
+
 void check_factors(const std::string& path, const Draft& module) {
+  require(!module.alpha || module.alpha.size() == 1, path, ": ", module.name, ".alpha is ", module.alpha.shape(),
+          ", not one number");
+  if (module.is_lokr()) return;
   if (!module.down && !module.up) {
     require(!module.alpha, path, ": ", module.name, ".alpha has no A and B to scale");
+    require(!module.up_bias && !module.new_shape, path, ": ", module.keys[0], " has no A and B to go with");
     return;
   }
   require(module.down && module.up, path, ": ", module.name, " has ", module.down ? "A but no B" : "B but no A");
-  require(module.down.rank() == 2 && module.up.rank() == 2 && module.down.rows() == module.up.cols(), path, ": ",
-          module.name, " has A ", module.down.shape(), " and B ", module.up.shape(),
-          ", but they must be [rank, inputs] and [outputs, rank]");
-  require(!module.alpha || module.alpha.size() == 1, path, ": ", module.name, ".alpha is ", module.alpha.shape(),
-          ", not one number");
+  require(can_multiply(module.up, module.down), path, ": ", module.name, " has A ", module.down.shape(), " and B ",
+          module.up.shape(), ", but they must be [rank, inputs] and [outputs, rank]");
+}
+
+Shape shape_in(const std::string& path, const Draft& module) {
+  Shape shape;
+  for (const float extent : module.new_shape.floats()) {
+    require(extent >= 1 && extent <= 1 << 24, path, ": ", module.name, ".reshape_weight is not a shape");
+    shape.push_back(static_cast<int64_t>(extent));
+  }
+  return shape;
 }
 
 }  // namespace
 
+int64_t LoraModule::rank() const {
+  if (down) return down.rows();
+  return outer_down ? outer_down.rows() : 0;
+}
+
 LoraFile read_lora(const std::string& path, std::optional<double> alpha) {
   const SafetensorsFile file(weights_file(path));
-  LoraFile lora{file.path(), std::ssize(file.entries())};
-  require(lora.tensors > 0, lora.path, " holds no tensors");
-  std::map<std::string, Draft> drafts;
-  for (const TensorEntry& entry : file.entries()) {
-    const std::string& key = entry.name;
-    require(!key.ends_with(".dora_scale") && key.find(".lora_magnitude_vector") == std::string::npos, lora.path, ": ",
-            key, " belongs to a DoRA, which rescales the frozen weights and cannot run as a side branch");
-    const auto* suffix = std::find_if(kSuffixes.begin(), kSuffixes.end(),
-                                      [&](const Suffix& known) { return key.ends_with(known.text); });
-    if (suffix == kSuffixes.end()) {
-      lora.unknown_keys.push_back(key);
-      continue;
-    }
-    const std::string name = key.substr(0, key.size() - suffix->text.size());
-    Draft& module = drafts[name];
-    require(!(module.*suffix->member), lora.path, ": ", key, " repeats a factor that ", name, " already has");
-    module.*suffix->member = finite_tensor(file, entry, suffix->member == &Draft::alpha);
-    module.name = name;
-    module.keys.push_back(key);
-    module.has_adapter_name |= suffix->text.ends_with(".default.weight");
-  }
-  AlphaRules rules(file, alpha);
-  for (auto& [name, module] : drafts) {
+  require(!file.entries().empty(), file.path(), " holds no tensors");
+  LoraFile lora{file.path(), std::ssize(file.entries()), LoraSettings(file)};
+  refuse_variants(lora.settings);
+  // mlx-lm computes x A B.
+  const bool is_transposed = lora.settings.find({"lora_parameters"}).has_value();
+  for (auto& [name, module] : read_drafts(file, lora)) {
     check_spelling(lora, module);
+    if (is_transposed) {
+      module.down = transposed(module.down);
+      module.up = transposed(module.up);
+    }
+    take_lokr(lora.path, module);
     check_factors(lora.path, module);
-    if (module.down) rules.set_scale(module);
+    if (module.new_shape) module.reshape = shape_in(lora.path, module);
     lora.modules.push_back(static_cast<const LoraModule&>(module));
+  }
+  refuse_excluded_modules(lora);
+  LoraScales scales(lora, alpha);
+  for (LoraModule& module : lora.modules) {
+    if (module.up) scales.apply(module);
   }
   return lora;
 }

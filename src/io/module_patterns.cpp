@@ -54,11 +54,11 @@ std::string to_posix(const std::string& pattern) {
 
 std::shared_ptr<regex_t> compile(const std::string& pattern, const std::string& where) {
   require(std::ssize(pattern) <= kLongestNameBytes && growth_of(pattern) <= kMostGrowth, where, ": the pattern '",
-          pattern.substr(0, 100), "' is too long or too intricate; simplify alpha_pattern in the adapter's config");
+          pattern.substr(0, 100), "' is too long or too intricate; simplify the patterns in the adapter's config");
   const std::string posix = to_posix(pattern);
   auto compiled = std::make_unique<regex_t>();
   require(regcomp(compiled.get(), cat("(^|\\.)(", posix, ")$").c_str(), REG_EXTENDED | REG_NOSUB) == 0, where,
-          ": cannot read the pattern '", pattern, "'; simplify alpha_pattern in the adapter's config");
+          ": cannot read the pattern '", pattern, "'; simplify the patterns in the adapter's config");
   return {compiled.release(), [](regex_t* done) {
             regfree(done);
             delete done;
@@ -71,7 +71,7 @@ bool ModulePatterns::matches(const std::string& pattern, const std::string& name
   std::shared_ptr<regex_t>& compiled = compiled_[pattern];
   require(compiled_.size() <= kMostPatterns && ++tries_ <= kMostTries, where, " passes the limit of ", kMostPatterns,
           " patterns or of ", kMostTries,
-          " pairs of a pattern and a module; simplify alpha_pattern in the adapter's config");
+          " pairs of a pattern and a module; simplify the patterns in the adapter's config");
   if (!compiled) compiled = compile(pattern, where);
   return regexec(compiled.get(), name.c_str(), 0, nullptr, 0) == 0;
 }

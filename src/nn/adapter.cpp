@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "io/lora.h"
 
 namespace halfbyte::nn {
 namespace {
@@ -15,26 +16,82 @@ Tensor identity(int64_t size) {
   return matrix;
 }
 
+/// up down in f32, or `up` alone if `down` is absent. Zeros are skipped, so an identity as `up` costs nothing.
+Tensor multiply_out(const Tensor& up, const Tensor& down) {
+  Tensor left = up.to(DType::f32);
+  if (!down) return left;
+  const Tensor right = down.to(DType::f32);
+  const int64_t cols = right.cols();
+  Tensor product = Tensor::zeros({left.rows(), cols}, DType::f32);
+  for (int64_t n = 0; n < left.rows(); ++n) {
+    auto* sums = product.row<float>(n);
+    for (int64_t r = 0; r < right.rows(); ++r) {
+      const float factor = left.row<float>(n)[r];
+      const float* row = right.row<float>(r);
+      if (factor == 0) continue;
+      for (int64_t k = 0; k < cols; ++k) sums[k] += factor * row[k];
+    }
+  }
+  return product;
+}
+
 }  // namespace
+
+int64_t LowRank::inputs() const { return (down ? down.cols() : up.cols()) * (outer ? outer.cols() : 1); }
+
+int64_t LowRank::outputs() const { return up.rows() * (outer ? outer.rows() : 1); }
+
+void LowRank::reorder(const std::vector<OutputRun>& runs) {
+  HB_ASSERT(order.empty());
+  if (outer) order = runs;
+  if (outer || runs.empty()) return;
+  std::vector<Tensor> parts;
+  parts.reserve(runs.size());
+  for (const OutputRun& run : runs) parts.push_back(up.slice_rows(run.begin, run.end));
+  up = join_rows(parts);
+}
+
+LowRank update_of(const io::LoraModule& module, double strength) {
+  LowRank update{module.down, module.up, static_cast<float>(module.scale * strength)};
+  if (module.is_lokr()) update.outer = multiply_out(module.outer_up, module.outer_down);
+  return update;
+}
 
 LowRank as_low_rank(const Tensor& difference) {
   if (difference.rows() < difference.cols()) return {difference, identity(difference.rows())};
   return {identity(difference.cols()), difference};
 }
 
+void merge(const LowRank& update, const Tensor& weight) {
+  HB_ASSERT(update.order.empty() && update.inputs() == weight.cols() &&
+            update.first_row + update.outputs() <= weight.rows());
+  const Tensor inner = multiply_out(update.up, update.down);
+  const Tensor outer = update.outer ? update.outer.to(DType::f32) : Tensor::from(std::vector{1.0F});
+  for (int64_t n = 0; n < update.outputs(); ++n) {
+    const float* row = inner.row<float>(n % inner.rows());
+    for (int64_t j = 0; j < outer.cols(); ++j) {
+      const float factor = update.scale * outer.row<float>(n / inner.rows())[j];
+      float* sums = weight.row<float>(update.first_row + n) + j * inner.cols();
+      for (int64_t k = 0; k < inner.cols(); ++k) sums[k] += factor * row[k];
+    }
+  }
+}
+
 int64_t joint_rank(const std::vector<LowRank>& updates) {
   int64_t rank = 0;
-  for (const LowRank& update : updates) rank += update.down.rows();
+  for (const LowRank& update : updates) rank += update.outer ? 0 : update.down.rows();
   return round_up(rank, kRankMultiple);
 }
 
 Branch join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dtype) {
-  if (updates.empty()) return {};
-  const int64_t rank = joint_rank(updates);
-  Branch branch{QuantMatrix::dense(Tensor::zeros({rank, updates[0].down.cols()}, dtype)),
-                Tensor::zeros({outputs, rank}, dtype)};
+  Branch branch;
+  if (const int64_t rank = joint_rank(updates); rank > 0) {
+    branch.down = QuantMatrix::dense(Tensor::zeros({rank, updates[0].inputs()}, dtype));
+    branch.up = Tensor::zeros({outputs, rank}, dtype);
+  }
   int64_t begin = 0;
   for (const LowRank& update : updates) {
+    require(!update.outer, "a LoKr cannot run on this layer");
     const int64_t end = begin + update.down.rows();
     const Tensor rows = branch.up.slice_rows(update.first_row, update.first_row + update.up.rows());
     copy(update.down.to(dtype), branch.down.codes.slice_rows(begin, end));
@@ -43,6 +100,27 @@ Branch join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType d
     begin = end;
   }
   return branch;
+}
+
+int64_t branch_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment) {
+  const int64_t rank = joint_rank(updates);
+  int64_t bytes = rank == 0 ? 0 : rank * ((outputs + updates[0].inputs()) * element_bytes(dtype) + 4) + 3 * alignment;
+  for (const LowRank& update : updates) {
+    for (const Tensor* factor : {&update.outer, &update.down, &update.up}) {
+      if (update.outer && *factor) bytes += factor->size() * element_bytes(dtype) + 4 * factor->rows() + 2 * alignment;
+    }
+  }
+  return bytes;
+}
+
+int64_t branch_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, DType dtype) {
+  int64_t largest = 0;
+  for (const LowRank& update : updates) {
+    if (!update.outer) continue;
+    const int64_t inner = std::max({update.down.cols(), update.up.rows(), update.up.cols()});
+    largest = std::max(largest, kronecker_scratch_bytes(update.outer.shape(), inner, tokens, dtype));
+  }
+  return tokens * joint_rank(updates) * element_bytes(dtype) + largest;
 }
 
 std::vector<Tensor*> tensors_of(Branch& branch) {

@@ -37,3 +37,59 @@ def test_two_loras_add_their_updates_at_their_strengths(tmp_path, device, form):
         model = halfbyte.load(folder, device=device, lora=loras, **options)
         assert tiny.relative_error(model.logits(IDS), expected) <= bound
     assert tiny.relative_error(dense.logits(IDS), expected) >= 0.5
+
+
+def adapted_by_peft(folder, config, adapter):
+    """Saves an adapter with random factors, and returns the logits of PEFT's model as it loads that again."""
+    torch, transformers, peft = (pytest.importorskip(name) for name in ("torch", "transformers", "peft"))
+
+    def base():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(base(), config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "lora_" in name or "lokr_" in name:
+            weight.normal_(0, 0.2)
+    model.save_pretrained(adapter)
+    with torch.no_grad():
+        return peft.PeftModel.from_pretrained(base(), adapter)(torch.tensor([IDS])).logits[0].numpy()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"fan_in_fan_out": True, "bias": "all", "lora_dropout": 0.5},
+        {"init_lora_weights": "mica", "layers_to_transform": [1], "exclude_modules": ["up_proj"]},
+        {"init_lora_weights": "orthogonal", "use_rslora": True, "rank_pattern": {"q_proj": 2}},
+    ],
+)
+def test_pefts_settings_act_as_in_peft(tmp_path, settings):
+    peft, folder = pytest.importorskip("peft"), tiny.write_model(tmp_path / "model")
+    config = peft.LoraConfig(r=4, lora_alpha=3, target_modules=["q_proj", "up_proj"], **settings)
+    expected = adapted_by_peft(folder, config, tmp_path / "lora")
+    assert tiny.relative_error(halfbyte.load(folder, device="cpu").logits(IDS), expected) >= 1e-2
+    model = halfbyte.load(folder, device="cpu", dtype="f32", lora=tmp_path / "lora")
+    assert tiny.relative_error(model.logits(IDS), expected) <= 2e-5
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*lora_bias")
+@pytest.mark.parametrize("settings", [{"init_lora_weights": "pissa"}, {"lora_bias": True}])
+def test_pefts_variants_are_refused_by_name(tmp_path, settings):
+    peft, folder = pytest.importorskip("peft"), tiny.write_model(tmp_path / "model")
+    adapted_by_peft(folder, peft.LoraConfig(r=4, target_modules=["q_proj"], **settings), tmp_path / "lora")
+    with pytest.raises(halfbyte.Error, match=next(iter(settings))):
+        halfbyte.load(folder, device="cpu", lora=tmp_path / "lora")
+
+
+def test_mlx_lms_factors_are_transposed_and_a_vision_towers_are_passed_over(tmp_path):
+    folder, layer = tiny.write_model(tmp_path / "model"), "model.layers.0.self_attn.q_proj"
+    a, b = (np.random.default_rng(0).normal(0, 0.1, size).astype(np.float32) for size in [(96, 4), (4, 96)])
+    factors = {f"{name}.lora_{key}": x for name in (layer, "model.visual.fc") for key, x in {"a": a, "b": b}.items()}
+    (lora := tmp_path / "lora").mkdir()
+    tiny.save_file(factors, lora / "adapters.safetensors")
+    (lora / "adapter_config.json").write_text('{"fine_tune_type": "lora", "lora_parameters": {"rank": 4, "scale": 20}}')
+    actual = halfbyte.load(folder, device="cpu", dtype="f32", lora=lora).logits(IDS)
+    tiny.edit_weights(folder, {f"{layer}.weight": tiny.read_weights(folder)[f"{layer}.weight"] + 20 * b.T @ a.T})
+    assert tiny.relative_error(actual, halfbyte.load(folder, device="cpu", dtype="f32").logits(IDS)) <= 2e-5

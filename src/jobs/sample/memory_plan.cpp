@@ -57,7 +57,6 @@ class WorkBound {
   int64_t tables_of_timestep() const { return config_.blocks * wide(1, config_.adaln_width()) + 8 * config_.hidden; }
   int64_t wide(int64_t rows, int64_t cols) const { return rows * cols * element_bytes(options_.dtype); }
   int64_t hidden(int64_t rows) const { return wide(rows, config_.hidden); }
-  int64_t rank(std::string_view layer) const { return nn::joint_rank(model_.updates(layer).pairs); }
   bool is_quantised(const io::LayerInfo& part) const {
     return is_fp4(part.format) && !part.full_precision && options_.precision != Precision::w4a16;
   }
@@ -65,18 +64,19 @@ class WorkBound {
   /// What preparing the layer's input takes. `is_fused` is absent when the rows exist already.
   int64_t input(const std::string& layer, int64_t rows, std::optional<bool> is_fused) const {
     const std::vector<io::LayerInfo> parts = model_.reader().infos(layer);
+    const std::vector<nn::LowRank> pairs = model_.updates(layer).pairs;
     const int64_t cols = parts[0].cols;
     const bool has_block_scales =
         options_.precision == Precision::w4a8 && options_.eight_bit_recipe == Recipe::int8_block;
     const int64_t quantised = rows * (round_up(cols, kHadamardGroup) + (has_block_scales ? cols / 8 : 0) + 4);
     int64_t largest = 0;
     for (const io::LayerInfo& part : parts) {
-      const bool writes_wide = is_fused && (!*is_fused || !is_quantised(part) || rank(layer) > 0 || parts.size() > 1);
+      const bool writes_wide = is_fused && (!*is_fused || !is_quantised(part) || !pairs.empty() || parts.size() > 1);
       const int copies = int{writes_wide} + int{part.has_pre_quant_scale} + int{part.rotation_group != 0} +
                          (part.rotation_rounds > 0 ? static_cast<int>(parts.size()) : 0);
       largest = std::max(largest, copies * wide(rows, cols) + (is_quantised(part) ? quantised : 0));
     }
-    return largest + wide(rows, rank(layer));
+    return largest + nn::branch_scratch_bytes(pairs, rows, options_.dtype);
   }
 
   int64_t product_scratch(const std::string& layer, int64_t rows) const {

@@ -1,8 +1,10 @@
 #include "models/h3/adapter.h"
 
 #include <algorithm>
-#include <set>
+#include <array>
+#include <deque>
 #include <tuple>
+#include <utility>
 
 #include "core/error.h"
 #include "io/lora.h"
@@ -12,6 +14,15 @@ namespace halfbyte::models::h3 {
 namespace {
 
 constexpr std::string_view kGridTensor = "silu_t_emb_grid";
+constexpr std::string_view kGateLayer = "attn.to_gate_compress";
+constexpr std::array kOutputLayers{"final_layer.video_out", "final_layer.audio_out"};
+
+bool is_gate(const Module& module) { return module.name.ends_with(kGateLayer); }
+
+bool is_output(const Module& module) { return std::ranges::find(kOutputLayers, module.name) != kOutputLayers.end(); }
+
+/// ComfyUI keeps the biases of a bank as a module of their own.
+bool is_widened_bias(const io::LoraModule& entry) { return !entry.reshape.empty() && entry.name.ends_with(".bias"); }
 
 /// The module that a name in a LoRA file means.
 struct Target {
@@ -22,29 +33,44 @@ struct Target {
   int64_t rows() const { return module->rows / (has_diffusers_name ? std::ssize(module->diffusers_names) : 1); }
 };
 
-/// Every name of every module that the model has. kohya joins the words with underscores, which the names also
-/// contain, so its names are looked up and not parsed.
+/// Every name of every module that the model has, and of the gates that an adapter may add. kohya joins the words with
+/// underscores, which the names also contain, so its names are looked up and not parsed.
 class Targets {
  public:
   explicit Targets(const Reader& model) {
     for (const auto& [name, module] : model.modules()) {
-      if (!model.has(module)) continue;
-      add(name, {&module, false});
-      for (int64_t part = 0; part < std::ssize(module.diffusers_names); ++part)
-        add(module.diffusers_names[part], {&module, true, part});
+      if (model.has(module)) add(module);
+    }
+    const Config& config = model.config();
+    for (int64_t index = 0; index < config.blocks; ++index) {
+      const std::string name = cat(block_prefix(index), kGateLayer);
+      if (by_name_.contains(name)) continue;
+      add(absent_gates_.emplace_back(
+          Module{name, {"transformer_" + name}, Module::Kind::projection, config.inner(), config.hidden}));
     }
   }
 
-  const Target* find(std::string_view name) const {
-    for (const std::string_view prefix : {"base_model.model.", "model.", "pipe.dit.", "diffusion_model.",
-                                          "transformer.", "transformer_ref.", "lora_unet_"}) {
+  bool lacks_gates() const { return !absent_gates_.empty(); }
+
+  const Target* find(const io::LoraModule& entry) const {
+    std::string_view name = entry.name;
+    for (const std::string_view prefix :
+         {"base_model.model.", "model.", "pipe.dit.", "dit.", "pdd.", "diffusion_model.", "transformer.",
+          "transformer_ref.", "lora_unet_", "lora_transformer_", "lycoris_"}) {
       if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
     }
+    if (is_widened_bias(entry)) name = name.substr(0, name.rfind('.'));
     const auto found = by_name_.find(name);
     return found == by_name_.end() ? nullptr : &found->second;
   }
 
  private:
+  void add(const Module& module) {
+    add(module.name, {&module, false});
+    for (int64_t part = 0; part < std::ssize(module.diffusers_names); ++part)
+      add(module.diffusers_names[part], {&module, true, part});
+  }
+
   void add(std::string name, const Target& target) {
     by_name_.emplace(name, target);
     std::replace(name.begin(), name.end(), '.', '_');
@@ -52,10 +78,11 @@ class Targets {
   }
 
   std::map<std::string, Target, std::less<>> by_name_;
+  std::deque<Module> absent_gates_;
 };
 
 std::string_view dialect_of(const io::LoraModule& entry, const Target& target) {
-  if (entry.name.starts_with("lora_unet_")) return "kohya";
+  if (entry.name.starts_with("lora_") || entry.name.starts_with("lycoris_")) return "kohya";
   if (target.has_diffusers_name)
     return entry.name.starts_with("transformer.") || entry.name.starts_with("transformer_ref.") ? "diffusers" : "peft";
   if (entry.has_adapter_name) return "diffsynth";
@@ -65,7 +92,7 @@ std::string_view dialect_of(const io::LoraModule& entry, const Target& target) {
 void refuse_unbound(const io::LoraFile& file, const Targets& targets, const Reader& model) {
   std::vector<std::string> unbound = file.unknown_keys;
   for (const io::LoraModule& entry : file.modules) {
-    if (targets.find(entry.name) == nullptr) unbound.insert(unbound.end(), entry.keys.begin(), entry.keys.end());
+    if (targets.find(entry) == nullptr) unbound.insert(unbound.end(), entry.keys.begin(), entry.keys.end());
   }
   if (unbound.empty()) return;
   constexpr size_t kNamed = 6;
@@ -95,16 +122,19 @@ struct Binding {
   const io::LoraModule& entry;
   const Target& target;
   const Config& config;
-  QkvOrder qkv_order;
+  std::vector<RowRun> runs;  ///< that put the file's rows in our order
 
   void add_pair(nn::LowRank pair, std::string_view what, const Tensor& grid, Updates& updates) const {
     const Module& module = *target.module;
-    const int64_t inputs = pair.down.cols();
+    const int64_t inputs = pair.inputs();
     const bool is_other_adaln = module.kind == Module::Kind::adaln && inputs != module.cols;
-    require(pair.up.rows() == target.rows() && (inputs == module.cols || is_other_adaln), path, ": ", entry.name,
-            " has ", what, " for a weight of ", Shape{pair.up.rows(), inputs}, ", but the model's is ",
+    require(pair.outputs() == target.rows() && (inputs == module.cols || is_other_adaln), path, ": ", entry.name,
+            " has ", what, " for a weight of ", Shape{pair.outputs(), inputs}, ", but the model's is ",
             Shape{target.rows(), module.cols});
-    pair.up = reorder_rows(pair.up, reordering(module, config, target.has_diffusers_name, qkv_order));
+    std::vector<nn::OutputRun> order;
+    order.reserve(runs.size());
+    for (const RowRun& run : runs) order.push_back({run.begin, run.end});
+    pair.reorder(order);
     pair.first_row = target.part * target.rows();
     if (!is_other_adaln) {
       updates.pairs.push_back(pair);
@@ -113,6 +143,8 @@ struct Binding {
     require(config.is_pruned(), path, ": ", entry.name, " reads ", inputs,
             " time coordinates, but this full model has ", module.cols,
             ". It was probably made for a pruned file, and suits only that one");
+    require(!pair.outer, path, ": ", entry.name, " is a LoKr that reads the full model's ", inputs,
+            " time features, so it needs the full model");
     require(static_cast<bool>(grid), path, ": ", entry.name, " reads the full model's ", inputs,
             " time features, but this model is pruned to ", module.cols, ". Pass the file that holds ", kGridTensor,
             " with --time-grid");
@@ -121,33 +153,81 @@ struct Binding {
     updates.grid_pairs.push_back({pair, grid});
   }
 
-  void add_offset(const Tensor& values, std::string_view suffix, Updates& updates) const {
+  void add_offset(const Tensor& values, double scale, std::string_view suffix, Updates& updates) const {
     require(values.shape() == Shape{target.rows()}, path, ": ", entry.name, suffix, " is ", values.shape(), ", but ",
             Shape{target.rows()}, " is needed");
-    updates.offsets.push_back({values.to(DType::f32)});
+    updates.offsets.push_back({values.to(DType::f32), static_cast<float>(scale)});
   }
 
+  void add_to_bias(const Tensor& values, double scale, std::string_view suffix, Updates& updates) const {
+    if (!values) return;
+    require(target.module->has_bias(), path, ": ", entry.name, suffix, " binds to nothing, as ", target.module->name,
+            " has no bias");
+    add_offset(values, scale, suffix, updates);
+  }
+
+  void set_weight(Updates& updates) const {
+    const Module& module = *target.module;
+    const std::string_view suffix = entry.set_weight ? ".set_weight" : ".set_bias";
+    // Converters have written both encodings under these keys.
+    require(!is_output(module), path, ": ", entry.name, suffix,
+            " does not say whether it holds whole heads or differences from the first. Use the original PDD file, "
+            "or ComfyUI's with reshape_weight");
+    require(is_gate(module) && !entry.set_bias, path, ": ", entry.name, entry.set_bias ? ".set_bias" : suffix,
+            " would replace a part of the model, but only a gate's weight can be replaced");
+    require(entry.set_weight.shape() == Shape{module.rows, module.cols}, path, ": ", entry.name, suffix, " is ",
+            entry.set_weight.shape(), ", but a gate is ", Shape{module.rows, module.cols});
+    require(!updates.weight, path, " has two weights for ", module.name);
+    updates.weight = {entry.set_weight};
+  }
+
+  /// All but a bank.
   void bind(const Tensor& grid, Updates& updates) const {
-    require(!entry.diff_b || target.module->has_bias(), path, ": ", entry.name, ".diff_b binds to nothing, as ",
-            target.module->name, " has no bias");
+    require((!entry.weights && !entry.biases && entry.reshape.empty()) || is_output(*target.module), path, ": ",
+            entry.name, " has a bank of weights or a reshape_weight, which only the output heads can take");
+    if (entry.set_weight || entry.set_bias) set_weight(updates);
+    add_to_bias(entry.diff_b, 1, ".diff_b", updates);
+    add_to_bias(entry.up_bias, entry.scale, ".lora_B.bias (lora_bias)", updates);
     if (target.module->kind == Module::Kind::gain) {
-      require(!entry.down, path, ": ", entry.name, " has A and B, but ", target.module->name, " is a norm");
-      add_offset(entry.diff, ".diff", updates);
+      require(!entry.up, path, ": ", entry.name, " has A and B, but ", target.module->name, " is a norm");
+      add_offset(entry.diff, 1, ".diff", updates);
       return;
     }
-    if (entry.down) add_pair({entry.down, entry.up, static_cast<float>(entry.scale)}, "A and B", grid, updates);
+    if (entry.up && entry.reshape.empty())
+      add_pair(nn::update_of(entry), entry.is_lokr() ? "a LoKr" : "A and B", grid, updates);
     if (entry.diff) {
       require(entry.diff.rank() == 2, path, ": ", entry.name, ".diff is ", entry.diff.shape(), ", not a matrix");
       add_pair(nn::as_low_rank(entry.diff), "a .diff", grid, updates);
     }
-    if (entry.diff_b) add_offset(entry.diff_b, ".diff_b", updates);
   }
 };
+
+HeadBank read_bank(const io::LoraFile& file, const Targets& targets, const Reader& model, std::string_view layer) {
+  std::vector<const io::LoraModule*> whole, weights, biases;
+  for (const io::LoraModule& entry : file.modules) {
+    if (targets.find(entry)->module->name != layer) continue;
+    if (entry.weights || entry.biases) whole.push_back(&entry);
+    if (!entry.reshape.empty()) (is_widened_bias(entry) ? biases : weights).push_back(&entry);
+  }
+  if (whole.empty() && weights.empty() && biases.empty()) return {};
+  require(whole.size() + weights.size() <= 1, file.path, " has two banks of heads for ", layer);
+  require(weights.size() == biases.size(), file.path, ": ", layer,
+          " needs a reshape_weight for its weight and one for its bias");
+  const Module& module = model.module(layer);
+  return whole.empty() ? read_head_differences(file.path, *weights[0], *biases[0], module, model)
+                       : read_whole_heads(file.path, *whole[0], module);
+}
+
+/// Of the update itself, for a LoKr too.
+int64_t rank_of(const io::LoraModule& entry) {
+  if (!entry.is_lokr()) return entry.rank();
+  return std::min(entry.outer_up.rows(), entry.outer_up.cols()) * std::min(entry.up.rows(), entry.up.cols());
+}
 
 Json groups_of(const io::LoraFile& file) {
   std::map<std::tuple<int64_t, double, std::string>, int64_t> counts;
   for (const io::LoraModule& entry : file.modules) {
-    if (entry.down) ++counts[{entry.down.rows(), entry.scale, entry.scale_source}];
+    if (entry.up && entry.reshape.empty()) ++counts[{rank_of(entry), entry.scale, entry.scale_source}];
   }
   Json::Array groups;
   for (const auto& [key, count] : counts) {
@@ -157,33 +237,59 @@ Json groups_of(const io::LoraFile& file) {
   return groups;
 }
 
+QkvOrder fused_order_of(const io::LoraFile& file, const io::LoraModule& entry, const AdapterOptions& options) {
+  if (options.qkv_order) return *options.qkv_order;
+  // Only DiffSynth leaves PEFT's ".default" on the original names, and it trains on the interleaved shards.
+  return declared_qkv_order(file.settings).value_or(entry.has_adapter_name ? QkvOrder::interleaved : QkvOrder::banded);
+}
+
 }  // namespace
 
 Adapter::Adapter(const std::string& path, const Reader& model, const AdapterOptions& options) {
   const io::LoraFile file = io::read_lora(path, options.alpha);
+  path_ = file.path;
   const Targets targets(model);
   refuse_unbound(file, targets, model);
   const Tensor grid = read_grid(options.time_grid);
+  const bool is_gate_first = declares_gate_first(file.settings);
 
   std::map<std::pair<const Module*, int64_t>, const io::LoraModule*> pair_owners;
   std::string_view dialect;
   Json fused_order;
   int64_t bound = 0;
+  int64_t gates = 0;
   for (const io::LoraModule& entry : file.modules) {
-    const Target& target = *targets.find(entry.name);
-    if (entry.down) {
-      const auto [owner, is_first] = pair_owners.emplace(std::pair(target.module, target.part), &entry);
-      require(is_first, file.path, ": ", owner->second->name, " and ", entry.name, " both adapt ", target.module->name);
+    const Target& target = *targets.find(entry);
+    const Module& module = *target.module;
+    if (entry.up && entry.reshape.empty()) {
+      const auto [owner, is_first] = pair_owners.emplace(std::pair(&module, target.part), &entry);
+      require(is_first, path_, ": ", owner->second->name, " and ", entry.name, " both adapt ", module.name);
+      bytes_ += entry.down.bytes() + entry.up.bytes() + entry.outer_up.bytes();
     }
-    // Only DiffSynth leaves PEFT's ".default" on the original names, and it trains on the interleaved shards.
-    const QkvOrder order =
-        options.qkv_order.value_or(entry.has_adapter_name ? QkvOrder::interleaved : QkvOrder::banded);
-    Binding{file.path, entry, target, model.config(), order}.bind(grid, updates_[target.module->name]);
-    if (target.module->kind == Module::Kind::qkv && !target.has_diffusers_name) fused_order = name_of(order);
-    if (entry.down || dialect.empty()) dialect = dialect_of(entry, target);
-    bytes_ += entry.down.bytes() + entry.up.bytes() + entry.diff.bytes();
+    const bool is_fused = module.kind == Module::Kind::qkv && !target.has_diffusers_name;
+    const QkvOrder order = is_fused ? fused_order_of(file, entry, options) : QkvOrder::banded;
+    const bool has_diffusers_rows = target.has_diffusers_name && !(is_gate_first && module.kind == Module::Kind::fc1);
+    Binding{path_, entry, target, model.config(), reordering(module, model.config(), has_diffusers_rows, order)}.bind(
+        grid, updates_[module.name]);
+    if (is_fused) fused_order = name_of(order);
+    if (entry.up || dialect.empty()) dialect = dialect_of(entry, target);
+    gates += entry.set_weight ? 1 : 0;
+    needs_gates_ |= is_gate(module) && targets.lacks_gates();
+    bytes_ += entry.diff.bytes() + entry.set_weight.bytes();
     bound += std::ssize(entry.keys);
   }
+  require(gates == 0 || gates == model.config().blocks, path_, " has gates for ", gates, " blocks, but the model has ",
+          model.config().blocks);
+  has_gates_ = gates > 0;
+  needs_gates_ &= !has_gates_;
+
+  const HeadBank& video = updates_[kOutputLayers[0]].bank = read_bank(file, targets, model, kOutputLayers[0]);
+  const HeadBank& audio = updates_[kOutputLayers[1]].bank = read_bank(file, targets, model, kOutputLayers[1]);
+  require(video.heads() == audio.heads(), path_, " has ", video.heads(), " heads for video but ", audio.heads(),
+          " for audio");
+  heads_ = video.heads();
+  bytes_ += video.weights.bytes() + audio.weights.bytes();
+  sampling_ = declared_sampling(file.settings, heads_);
   receipt_ = Json::Object{{"file", file.path},      {"dialect", dialect},       {"tensors_found", file.tensors},
                           {"tensors_bound", bound}, {"qkv_order", fused_order}, {"groups", groups_of(file)}};
 }
@@ -194,6 +300,27 @@ void Adapter::add_to(Updates& updates, std::string_view module, float strength) 
   for (const nn::LowRank& pair : found->second.pairs) updates.pairs.emplace_back(pair).scale *= strength;
   for (const GridPair& pair : found->second.grid_pairs) updates.grid_pairs.emplace_back(pair).pair.scale *= strength;
   for (const Offset& offset : found->second.offsets) updates.offsets.emplace_back(offset).scale *= strength;
+  if (found->second.weight) updates.weight = {found->second.weight->values, strength};
+  if (found->second.bank) updates.bank = found->second.bank;
+}
+
+void check_stack(const std::vector<ActiveAdapter>& adapters) {
+  const Adapter* gated = nullptr;
+  const Adapter* banked = nullptr;
+  for (const auto& [adapter, strength] : adapters) {
+    if (strength == 0) continue;
+    const auto claim = [&path = adapter->path()](const Adapter* earlier, std::string_view what) {
+      if (earlier != nullptr) fail(earlier->path(), " and ", path, " both bring ", what, "; use one of them");
+    };
+    if (adapter->has_gates()) claim(std::exchange(gated, adapter.get()), "whole gates");
+    if (adapter->heads() == 0) continue;
+    claim(std::exchange(banked, adapter.get()), "banks of output heads");
+    require(strength == 1, adapter->path(), " brings banks of output heads, so its strength must be 1, not ", strength);
+  }
+  for (const auto& [adapter, strength] : adapters) {
+    require(strength == 0 || !adapter->needs_gates() || gated != nullptr, adapter->path(), " adapts ", kGateLayer,
+            ", but the model has no such gates. Use it on FastH3, or after the adapter that brings them");
+  }
 }
 
 }  // namespace halfbyte::models::h3

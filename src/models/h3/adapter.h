@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "core/json.h"
+#include "models/h3/adapter_settings.h"
+#include "models/h3/head_bank.h"
 #include "models/h3/reader.h"
 #include "nn/adapter.h"
 
@@ -30,11 +32,19 @@ struct Offset {
   float scale = 1;
 };
 
-/// What adapters do to one module.
+/// A gate's weight becomes scale * values, whether or not the checkpoint has one.
+struct WholeWeight {
+  Tensor values;  ///< [rows, cols], in the file's float type
+  float scale = 1;
+};
+
+/// What adapters do to one module. The pairs and offsets go on top of a weight or a bank that takes the module's place.
 struct Updates {
   std::vector<nn::LowRank> pairs{};
   std::vector<GridPair> grid_pairs{};
   std::vector<Offset> offsets{};
+  std::optional<WholeWeight> weight{};  ///< only of a block's gate
+  HeadBank bank{};                      ///< only of the two output layers
 };
 
 /// A LoRA file with every tensor bound to a module of one model, on the host.
@@ -46,13 +56,26 @@ class Adapter {
   /// `file`, `dialect`, `tensors_found`, `tensors_bound`, `qkv_order` (of a fused B, else null) and `groups`: for each
   /// distinct `rank`, `scale` and `scale_source`, the number of `modules`.
   const Json& receipt() const { return receipt_; }
-  /// The host memory of its factors.
+  const std::string& path() const { return path_; }
+  const DeclaredSampling& sampling() const { return sampling_; }
+  /// True if it brings a whole gate for every block.
+  bool has_gates() const { return has_gates_; }
+  /// True if it updates gates that neither it nor the checkpoint has.
+  bool needs_gates() const { return needs_gates_; }
+  /// In each of its two banks, or 0.
+  int64_t heads() const { return heads_; }
+  /// The host memory of its tensors.
   int64_t bytes() const { return bytes_; }
   /// Appends what this adapter does to `module`, times `strength`.
   void add_to(Updates& updates, std::string_view module, float strength) const;
 
  private:
+  std::string path_;
   std::map<std::string, Updates, std::less<>> updates_;
+  DeclaredSampling sampling_;
+  bool has_gates_ = false;
+  bool needs_gates_ = false;
+  int64_t heads_ = 0;
   Json receipt_;
   int64_t bytes_ = 0;
 };
@@ -61,5 +84,8 @@ struct ActiveAdapter {
   std::shared_ptr<const Adapter> adapter;
   float strength = 1;
 };
+
+/// Throws unless these can act together: at most one brings gates and one banks, the latter at strength 1.
+void check_stack(const std::vector<ActiveAdapter>& adapters);
 
 }  // namespace halfbyte::models::h3

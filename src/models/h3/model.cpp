@@ -45,6 +45,7 @@ Model::Model(Context& ctx, const io::Checkpoint& checkpoint, std::optional<QkvOr
 void Model::set_adapters(std::vector<ActiveAdapter> adapters) {
   for (const ActiveAdapter& active : adapters)
     require(std::isfinite(active.strength), "a LoRA's strength must be finite");
+  check_stack(adapters);
   ctx_.synchronize();
   adapters_ = std::move(adapters);
   drop_branches();
@@ -58,9 +59,7 @@ Updates Model::updates(std::string_view module) const {
 
 int64_t Model::branch_bytes(std::string_view name) const {
   const Module& module = reader_.module(name);
-  const int64_t rank = nn::joint_rank(updates(name).pairs);
-  if (rank == 0) return 0;
-  return rank * ((module.rows + module.cols) * element_bytes(dtype_of(module)) + 4) + 3 * WeightStore::kAlignment;
+  return nn::branch_bytes(updates(name).pairs, module.rows, dtype_of(module), WeightStore::kAlignment);
 }
 
 int64_t Model::layer_bytes(std::string_view name) const { return reader_.bytes(name) + branch_bytes(name); }

@@ -24,17 +24,25 @@ void Adapters::add(const std::string& path, double strength) {
     fail(lora.path, ": ", key, " is no LoRA factor of a linear layer. Running without it would not be this adapter");
   };
   if (!lora.unknown_keys.empty()) refuse(lora.unknown_keys[0]);
+  const size_t before = modules_.size();
   for (const io::LoraModule& module : lora.modules) {
+    // Text never passes through the vision tower.
+    if (without_wrappers(module.name).starts_with("visual.")) continue;
+    if (module.up_bias) refuse(module.name + ".lora_B.bias (lora_bias)");
     if (module.diff || module.diff_b) refuse(module.name + (module.diff ? ".diff" : ".diff_b"));
-    modules_.push_back({lora.path, module.name, {module.down, module.up, static_cast<float>(module.scale * strength)}});
+    if (module.set_weight || module.set_bias) refuse(module.name + (module.set_weight ? ".set_weight" : ".set_bias"));
+    if (module.weights || module.biases) refuse(module.name + (module.weights ? ".weight" : ".bias"));
+    if (!module.reshape.empty()) refuse(module.name + ".reshape_weight");
+    modules_.push_back({lora.path, module.name, nn::update_of(module, strength)});
   }
+  require(modules_.size() > before, lora.path, " adapts only the vision tower, which text does not use");
 }
 
 std::vector<nn::LowRank> Adapters::take(std::string_view name, int64_t rows, int64_t cols) {
   std::vector<nn::LowRank> updates;
   for (Module& module : modules_) {
     if (without_wrappers(module.name) != without_wrappers(name)) continue;
-    const Shape shape{module.update.up.rows(), module.update.down.cols()};
+    const Shape shape{module.update.outputs(), module.update.inputs()};
     require(shape == Shape{rows, cols}, module.path, ": ", module.name, " updates a weight of ", shape,
             ", but the model's is ", Shape{rows, cols});
     module.is_taken = true;

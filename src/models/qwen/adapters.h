@@ -11,7 +11,7 @@ namespace halfbyte::models::qwen {
 /// The LoRAs that a model is loaded with. A module finds its layer whatever wrappers stand before "layers.N.".
 class Adapters {
  public:
-  /// Reads a file or a folder that PEFT saved. Refuses any tensor that is not a factor or an alpha.
+  /// Reads a LoRA or a LoKr. Refuses any tensor that is not a factor or an alpha.
   void add(const std::string& path, double strength);
 
   /// The updates of the checkpoint's layer `name`, which is [rows, cols].

@@ -35,7 +35,9 @@ nn::Linear read_qkv(const Reader& reader, const Config& config) {
   const auto part = [&](const char* name) { return reader.weights(name, keys, config.hidden, config.attention_bias); };
   const int64_t first_key = 2 * config.query_heads * config.head_dim;
   std::vector<nn::LowRank> updates = reader.updates("self_attn.q_proj", first_key, config.hidden);
-  for (nn::LowRank& update : updates) update.up = queries_then_gates(update.up, config);
+  std::vector<nn::OutputRun> heads;
+  for (const int64_t begin : gated_order(config)) heads.push_back({begin, begin + config.head_dim});
+  for (nn::LowRank& update : updates) update.reorder(heads);
   for (const auto& [name, first] : {std::pair{"self_attn.k_proj", first_key}, {"self_attn.v_proj", first_key + keys}})
     std::ranges::copy(reader.updates(name, keys, config.hidden, first), std::back_inserter(updates));
   return reader.adapted({reader.ctx(), {read_queries(reader), part("self_attn.k_proj"), part("self_attn.v_proj")}},

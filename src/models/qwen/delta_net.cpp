@@ -18,18 +18,6 @@ Tensor read_filters(const Reader& reader, const DeltaNetSizes& sizes) {
   return filters;
 }
 
-/// weight += scale * up down, in f32 on the host.
-void merge(const nn::LowRank& update, const Tensor& weight) {
-  const Tensor down = update.down.to(DType::f32);
-  const Tensor up = update.up.to(DType::f32);
-  for (int64_t n = 0; n < weight.rows(); ++n) {
-    for (int64_t r = 0; r < down.rows(); ++r) {
-      const float factor = update.scale * up.row<float>(n)[r];
-      for (int64_t k = 0; k < weight.cols(); ++k) weight.row<float>(n)[k] += factor * down.row<float>(r)[k];
-    }
-  }
-}
-
 class DeltaNet final : public Mixer {
  public:
   DeltaNet(const Reader& reader, const Config& config)
@@ -76,7 +64,7 @@ DeltaNetWeights read_delta_rule(const Reader& reader) {
   const auto gate = [&](const char* name) {
     const int64_t hidden = reader.config().hidden;
     Tensor weight = effective_weight(reader.weights(name, sizes.value_heads, hidden), reader.ctx().threads());
-    for (const nn::LowRank& update : reader.updates(name, sizes.value_heads, hidden)) merge(update, weight);
+    for (const nn::LowRank& update : reader.updates(name, sizes.value_heads, hidden)) nn::merge(update, weight);
     return weight;
   };
   const Tensor gates = join_rows({gate("linear_attn.in_proj_b"), gate("linear_attn.in_proj_a")});
