@@ -19,6 +19,7 @@ struct ConvertOptions {
   /// For "paro-mxfp4": a ParoQuant checkpoint to borrow the rotations from, or else token ids to learn them on.
   std::string rotations{};
   std::vector<int32_t> calibration{};
+  std::string qkv_order{};  ///< "banded" or "interleaved", for an H3 source whose order is in doubt
 };
 
 struct ConvertResult {

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "io/declarations.h"
 #include "io/rotations.h"
 #include "jobs/convert/convert.h"
 #include "jobs/inspect.h"
@@ -23,14 +24,15 @@ Json inspect(const std::string& path, Name layout, bool verify, int threads, con
 
 Json convert(const std::string& path, const std::string& output, Name layout, Name to, Name dialect, bool quantize_head,
              bool quantize_embedding, Name rotations, const std::vector<int32_t>& calibration,
-             std::optional<int32_t> opening_id, Name device, std::optional<int64_t> steps, int threads,
+             std::optional<int32_t> opening_id, Name device, std::optional<int64_t> steps, Name qkv_order, int threads,
              const Progress& progress) {
   jobs::ConvertOptions options{.quantize_head = quantize_head,
                                .quantize_embedding = quantize_embedding,
                                .threads = threads,
                                .rotations = rotations.value_or(""),
                                .calibration = {calibration, opening_id, device},
-                               .steps = steps};
+                               .steps = steps,
+                               .qkv_order = qkv_order};
   if (to) options.set_target(jobs::parse_target(*to));
   if (dialect) options.dialect = io::parse_dialect(*dialect);
   return jobs::convert(open(path, layout), output, options, progress);
@@ -45,6 +47,13 @@ Json synth(const std::string& preset, const std::string& output, int64_t layers,
       {"output", result.path}, {"tensors", result.tensors}, {"weights", result.weights}, {"bytes", result.bytes}};
 }
 
+/// Refuses what the engine would. True if the config says that the high nibble comes first.
+bool check_quantization_config(const std::string& text) {
+  io::Declarations declared;
+  io::read_method("MODEL", Json::parse(text, "quantization_config"), "quantization_config", declared);
+  return declared.swapped_nibbles;
+}
+
 Json synth_presets() {
   Json::Array names;
   for (const jobs::SynthPreset& preset : jobs::synth_presets()) names.emplace_back(preset.name);
@@ -57,11 +66,12 @@ const Bindings kCheckpoints([](nb::module_& module) {
              "progress"_a.none(), ReleaseGil());
   module.def("convert", &convert, "path"_a, "output"_a, nb::kw_only(), "layout"_a.none(), "to"_a.none(),
              "dialect"_a.none(), "quantize_head"_a, "quantize_embedding"_a, "rotations"_a.none(), "calibration"_a,
-             "opening_id"_a.none(), "device"_a.none(), "steps"_a.none(), "threads"_a, "progress"_a.none(),
-             ReleaseGil());
+             "opening_id"_a.none(), "device"_a.none(), "steps"_a.none(), "qkv_order"_a = nb::none(), "threads"_a,
+             "progress"_a.none(), ReleaseGil());
   module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "experts"_a, "to"_a, "seed"_a,
              "threads"_a, "progress"_a.none(), ReleaseGil());
   module.def("is_rotation_tensor", [](const std::string& name) { return io::layer_rotated_by(name).has_value(); });
+  module.def("check_quantization_config", &check_quantization_config);
   module.def("synth_presets", &synth_presets);
 });
 

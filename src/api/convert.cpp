@@ -11,6 +11,7 @@ ConvertResult convert(const std::string& model, const std::string& output, const
                                 .rotations = options.rotations,
                                 .calibration = {options.calibration}};
   if (!options.to.empty()) settings.set_target(jobs::parse_target(options.to));
+  if (!options.qkv_order.empty()) settings.qkv_order = options.qkv_order;
   if (!options.dialect.empty()) settings.dialect = io::parse_dialect(options.dialect);
   const io::Checkpoint checkpoint(model, io::parse_layout(options.layout.empty() ? "auto" : options.layout));
   return {jobs::convert(checkpoint, output, settings).dump()};

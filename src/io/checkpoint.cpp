@@ -108,14 +108,23 @@ LinearWeights Checkpoint::linear(std::string_view layer, ThreadPool& threads, co
     files().refuse(source.codes, " is a stack of ", info.experts, " experts; choose one from 0 to ", info.experts - 1);
   }
   for (const std::string& name : source.tensors()) state_->mark_used(name);
-  return LayerReader(files(), source, std::max<int64_t>(request.expert, 0), threads)
-      .whole(request.rows == kAny ? info.rows : request.rows, request.cols == kAny ? info.cols : request.cols);
+  const LayerReader reader(files(), source, std::max<int64_t>(request.expert, 0), threads,
+                           request.borrowed ? Codes::borrowed : Codes::copied);
+  LinearWeights weights =
+      reader.whole(request.rows == kAny ? info.rows : request.rows, request.cols == kAny ? info.cols : request.cols);
+  require_unchanged(layer);
+  return weights;
+}
+
+void Checkpoint::require_unchanged(std::string_view layer) const {
+  for (const std::string& name : stored(layer).tensors()) files().file_of(name).require_unchanged();
 }
 
 std::vector<std::string> Checkpoint::unused() const {
   const std::scoped_lock lock(state_->mutex);
   std::vector<std::string> left = names();
-  std::erase_if(left, [&](const std::string& name) { return state_->used.contains(name) || is_cache_scale(name); });
+  std::erase_if(left,
+                [&](const std::string& name) { return state_->used.contains(name) || is_calibration_record(name); });
   return left;
 }
 

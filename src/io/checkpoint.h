@@ -43,6 +43,9 @@ struct LayerRequest {
   int64_t rows = kAny;
   int64_t cols = kAny;
   int64_t expert = kAny;  ///< required for a stack, and refused for a lone matrix
+  /// Codes that are not FP4 come as views of the file, for a caller that copies them at once and then calls
+  /// `Checkpoint::require_unchanged`.
+  bool borrowed = false;
 };
 
 /// A model's files in any dialect. Copies share them, and threads may read together.
@@ -73,7 +76,7 @@ class Checkpoint {
   /// These throw if there is no such tensor.
   const TensorEntry& entry(std::string_view name) const;
   const Shape& shape(std::string_view name) const { return entry(name).shape; }
-  /// Read-only and as stored; see `SafetensorsFile::tensor`. Values are not checked.
+  /// A copy, as stored. Values are not checked.
   Tensor tensor(std::string_view name) const;
   Tensor tensor(std::string_view name, const Shape& expected) const;
   /// A floating-point tensor as a new f32 one. Refuses NaN and infinity.
@@ -83,9 +86,11 @@ class Checkpoint {
   const std::vector<std::string>& layers() const;
   bool has_layer(std::string_view layer) const;
   const LayerInfo& info(std::string_view layer) const;
-  /// The layer on the host, without padding. Refuses scales that are not finite. FP4 is repacked and its file pages
-  /// are dropped; other codes are views where they can be, aligned to their elements only.
+  /// The layer on the host, without padding. Refuses scales that are not finite. It owns its memory, and the
+  /// file's pages are dropped. Throws if the files have changed since they were opened.
   LinearWeights linear(std::string_view layer, ThreadPool& threads, const LayerRequest& request = {}) const;
+  /// Throws if a file of `layer` was written to or cut short since it was opened.
+  void require_unchanged(std::string_view layer) const;
 
   /// Tensors that nothing has read yet, sorted. A layer's tensors count as read when any of its matrices is.
   std::vector<std::string> unused() const;

@@ -170,6 +170,7 @@ void CheckpointWriter::write_configs(const CheckpointPlan& plan) const {
   // Layers of this dialect come as plain tensors, which the caller has described.
   if (plan.dialect != Dialect::deepseek) config.erase("quantization_config");
   config.erase("compression_config");
+  config.erase("quantization");  // MLX's
   if (Json text = config["text_config"]; text.is_object()) {
     text.erase("quantization_config");
     config.set("text_config", text);
@@ -241,7 +242,9 @@ void CheckpointWriter::write_scales(const StoredLayer& layer, int64_t expert, st
 
 void CheckpointWriter::copy_file(const std::string& source, const std::string& name) const {
   HB_ASSERT(folder_.has_value());
-  write_text_file(cat(folder_->path(), "/", name), MappedFile(source).contents());
+  const MappedFile file(source);
+  write_text_file(cat(folder_->path(), "/", name), file.contents());
+  file.require_unchanged();
 }
 
 int64_t CheckpointWriter::bytes() const {
@@ -251,7 +254,7 @@ int64_t CheckpointWriter::bytes() const {
 }
 
 void CheckpointWriter::publish(Flush flush) {
-  for (const auto& shard : shards_) shard->publish(flush);
+  for (const auto& shard : shards_) shard->publish(flush, Replace::no);
   if (folder_) folder_->publish();
 }
 
@@ -268,7 +271,7 @@ void CheckpointWriter::publish_if_readable() {
   } catch (const Error& error) {
     fail("nothing was written, because the result would not open: ", error.what());
   }
-  folder_ ? folder_->publish() : shards_[0]->publish();
+  folder_ ? folder_->publish() : shards_[0]->publish(Flush::yes, Replace::no);
 }
 
 }  // namespace halfbyte::io

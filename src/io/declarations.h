@@ -36,6 +36,9 @@ struct Declarations {
   std::string old_fp8_flag{};                            ///< the name of ComfyUI's `scaled_fp8` tensor
 };
 
+/// Adds what one `quantization_config` of the checkpoint at `path` says. `origin` names its file, as evidence.
+void read_method(const std::string& path, const Json& config, const std::string& origin, Declarations& declared);
+
 /// Reads the configs and markers. Refuses, by name, methods and schemes that are not supported.
 Declarations read_declarations(const TensorFiles& files);
 

@@ -7,8 +7,8 @@
 namespace halfbyte::io {
 
 std::string_view name_of(Dialect dialect) {
-  constexpr std::array kNames{"plain", "modelopt", "compressed-tensors", "comfy",
-                              "quark", "gpt-oss",  "deepseek",           "paroquant"};
+  constexpr std::array kNames{"plain",   "modelopt", "compressed-tensors", "comfy", "quark",
+                              "gpt-oss", "deepseek", "paroquant",          "mlx"};
   return kNames.at(static_cast<size_t>(dialect));
 }
 

@@ -6,7 +6,7 @@
 namespace halfbyte::io {
 
 /// Whose conventions a checkpoint follows. `plain` has no quantised layer.
-enum class Dialect : uint8_t { plain, modelopt, compressed_tensors, comfy, quark, gpt_oss, deepseek, paroquant };
+enum class Dialect : uint8_t { plain, modelopt, compressed_tensors, comfy, quark, gpt_oss, deepseek, paroquant, mlx };
 
 /// The byte order of NVFP4 layers stored as `weight`, `weight_scale` and `weight_scale_2`, which names and shapes
 /// often cannot tell.

@@ -12,6 +12,7 @@ namespace halfbyte::io {
 namespace {
 
 constexpr int64_t kRowsPerTask = 128;
+constexpr int64_t kCopyBytes = int64_t{4} << 20;
 
 // The first element with all the bits of `mask` set, or -1. The first loop has no exit, so that it vectorises.
 template <class Bits>
@@ -48,8 +49,9 @@ int64_t find_not_finite(const Tensor& matrix, DType dtype, ThreadPool& threads) 
 
 }  // namespace
 
-LayerReader::LayerReader(const TensorFiles& files, const StoredLayer& layer, int64_t expert, ThreadPool& threads)
-    : files_(files), layer_(layer), expert_(expert), threads_(threads) {
+LayerReader::LayerReader(const TensorFiles& files, const StoredLayer& layer, int64_t expert, ThreadPool& threads,
+                         Codes codes)
+    : files_(files), layer_(layer), expert_(expert), threads_(threads), codes_(codes) {
   HB_ASSERT(expert >= 0 && expert < layer.matrices());
   if (layer.global_scales.empty()) return;
   part_scales_ = matrix_share(layer.global_scales);
@@ -74,9 +76,18 @@ std::vector<float> LayerReader::matrix_share(const std::string& name) const {
 Tensor LayerReader::byte_rows(const std::string& name, int64_t row_bytes, int64_t begin, int64_t end) const {
   const int64_t matrix_bytes = files_.entry(name).bytes / layer_.matrices();
   if (!layer_.transposed) {
-    const Tensor view = files_.bytes(name, expert_ * matrix_bytes + begin * row_bytes, (end - begin) * row_bytes);
+    const int64_t first = expert_ * matrix_bytes + begin * row_bytes;
+    const Tensor view = files_.bytes(name, first, (end - begin) * row_bytes);
     prefetch(view);
-    return view.reshape({end - begin, row_bytes});
+    if (codes_ == Codes::borrowed || is_fp4(layer_.info.format)) return view.reshape({end - begin, row_bytes});
+    // Each piece has a view of its own, whose pages leave memory as soon as they are copied.
+    Tensor copied = Tensor::empty({end - begin, row_bytes}, DType::u8);
+    threads_.run(ceil_div(view.size(), kCopyBytes), [&](int64_t task, int /*worker*/) {
+      const int64_t done = task * kCopyBytes;
+      const Tensor piece = files_.bytes(name, first + done, std::min(kCopyBytes, view.size() - done));
+      std::memcpy(copied.data<char>() + done, piece.data(), static_cast<size_t>(piece.size()));
+    });
+    return copied;
   }
   const Tensor stored =
       files_.bytes(name, expert_ * matrix_bytes, matrix_bytes).reshape({row_bytes, layer_.stored_rows});
@@ -91,7 +102,7 @@ Tensor LayerReader::codes(int64_t begin, int64_t end) const {
   Tensor bytes = byte_rows(layer_.codes, layer_.row_bytes(), begin, end);
   if (is_fp4(layer_.info.format)) return bytes;
   const DType dtype = layer_.code_dtype;
-  if (files_.entry(layer_.codes).offset % element_bytes(dtype) != 0) bytes = bytes.clone();
+  if (codes_ == Codes::borrowed && files_.entry(layer_.codes).offset % element_bytes(dtype) != 0) bytes = bytes.clone();
   Tensor values = bytes.reinterpret(dtype, {end - begin, layer_.stored_cols});
   if (dtype == DType::e4m3 || dtype == DType::e5m2) {
     const int64_t bad = find_not_finite(values, dtype, threads_);

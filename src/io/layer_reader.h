@@ -10,11 +10,15 @@
 
 namespace halfbyte::io {
 
+/// Whether codes and scales that need no repacking stay views of the file.
+enum class Codes : bool { borrowed, copied };
+
 /// Reads one matrix of a stored layer, whole or a band of rows at a time, and refuses values that cannot be right.
 class LayerReader {
  public:
   /// `expert` is 0 for a lone matrix. All three references outlive the reader.
-  LayerReader(const TensorFiles& files, const StoredLayer& layer, int64_t expert, ThreadPool& threads);
+  LayerReader(const TensorFiles& files, const StoredLayer& layer, int64_t expert, ThreadPool& threads,
+              Codes codes = Codes::borrowed);
 
   /// Rows `begin` to `end`, with all the stored columns.
   QuantMatrix rows(int64_t begin, int64_t end) const;
@@ -45,6 +49,7 @@ class LayerReader {
   const StoredLayer& layer_;
   int64_t expert_;
   ThreadPool& threads_;
+  Codes codes_;
   std::vector<float> part_scales_;
 };
 

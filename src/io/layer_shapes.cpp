@@ -188,7 +188,9 @@ void measure(const TensorFiles& files, const Declarations& declared, StoredLayer
   layer.pre_quant_scale = if_present(files, layer.name + ".pre_quant_scale");
   measure_codes(files, layer);
   layer.info.rows = layer.stored_rows;
-  if (is_wide_float(*codes)) {
+  if (layer.info.dialect == Dialect::mlx) {
+    mlx::measure(files, layer);
+  } else if (is_wide_float(*codes)) {
     for (std::string* scale : {&layer.block_scales, &layer.global_scales}) {
       if (!scale->empty() && files.has(*scale)) {
         files.refuse(*scale, " is a quantised layer's scale, but ", layer.codes, " is ", describe(*codes));

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <system_error>
 
 #include "core/error.h"
@@ -28,6 +29,12 @@ int64_t past_boundary(const void* address, int64_t unit) {
   fail("cannot read ", path, ": ", std::generic_category().message(error));
 }
 
+std::pair<uint64_t, uint64_t> identity_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
+
+std::pair<int64_t, int64_t> modified_at(const struct stat& status) {
+  return {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+}
+
 }  // namespace
 
 MappedFile::MappedFile(const std::string& path) {
@@ -43,14 +50,29 @@ MappedFile::MappedFile(const std::string& path) {
   require(regular, "cannot read ", path, ": it is not an ordinary file");
   if (memory == MAP_FAILED) fail("cannot map ", path, " into memory: ", std::generic_category().message(error));
   data_ = static_cast<char*>(memory);
+  std::error_code problem;
+  path_ = std::filesystem::canonical(path, problem);
+  identity_ = identity_of(status);
+  modified_ = modified_at(status);
+  guard_.emplace(data_, size_);
+}
+
+void MappedFile::require_unchanged() const {
+  struct stat status {};
+  const bool is_there = stat(path_.c_str(), &status) == 0 && identity_of(status) == identity_;
+  require(!is_there || (status.st_size == size_ && modified_at(status) == modified_), path_,
+          " has changed since it was opened; load it again");
+  require(!guard_ || !guard_->has_tripped(), path_, " was cut short or became unreadable while it was open");
 }
 
 MappedFile::~MappedFile() {
+  guard_.reset();
   if (data_ != nullptr) munmap(data_, static_cast<size_t>(size_));
 }
 
 Tensor MappedFile::view(int64_t offset, int64_t count) const {
   HB_ASSERT(offset >= 0 && count >= 0 && count <= size_ - offset);
+  require_unchanged();
   const auto release = [file = shared_from_this(), offset, count](const void* /*data*/) {
     file->drop_pages(offset, count);
   };

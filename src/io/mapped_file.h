@@ -2,14 +2,18 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "core/tensor.h"
+#include "io/bus_guard.h"
 
 namespace halfbyte::io {
 
-/// A whole file, mapped read-only.
+/// A whole file, mapped read-only. A mapping shows what others write to the file later, so nothing that outlives a load
+/// may be a view: copy what is needed, then call `require_unchanged`.
 class MappedFile : public std::enable_shared_from_this<MappedFile> {
  public:
   explicit MappedFile(const std::string& path);
@@ -22,12 +26,19 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 
   /// u8 [count]. The view keeps the file mapped, and gives its pages back to the system with its last owner.
   Tensor view(int64_t offset, int64_t count) const;
+  /// Throws if the file was written to or cut short since it was opened. Deleting it, or renaming another over it,
+  /// leaves the mapping as it was.
+  void require_unchanged() const;
 
  private:
   void drop_pages(int64_t offset, int64_t count) const;
 
+  std::string path_;  ///< absolute
   char* data_ = nullptr;
   int64_t size_ = 0;
+  std::pair<uint64_t, uint64_t> identity_;  ///< device and inode
+  std::pair<int64_t, int64_t> modified_;    ///< seconds and nanoseconds
+  std::optional<BusGuard> guard_;
 };
 
 /// Asks the system to start reading a view that is about to be read whole.

@@ -74,7 +74,7 @@ int64_t measure_rotation(const TensorFiles& files, std::string_view layer, int64
 PairRotation read_rotation(const TensorFiles& files, std::string_view layer, int64_t cols) {
   if (measure_rotation(files, layer, cols) == 0) return {};
   const std::vector<std::string> names = rotation_tensors(layer);
-  const Tensor pairs = files.tensor(names[kPairs]).clone();
+  const Tensor pairs = files.tensor(names[kPairs]);
   if (const std::string fault = fault_of_pairs(pairs); !fault.empty()) files.refuse(names[kPairs], fault);
   return {pairs, finite_floats(files, names[kTheta]), finite_floats(files, names[kChannelScales]).reshape({cols})};
 }

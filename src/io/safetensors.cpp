@@ -149,10 +149,12 @@ Tensor SafetensorsFile::tensor(std::string_view name) const {
   const TensorEntry* entry = find(name);
   require(entry != nullptr, path_, ": the tensor ", name, " is missing");
   if (!entry->dtype) fail(path_, ": ", name, " is ", entry->type, ", which is not supported");
-  const Tensor view = bytes(*entry, 0, entry->bytes);
-  const bool aligned = entry->offset % element_bytes(*entry->dtype) == 0;
-  return (aligned ? view : view.clone()).reinterpret(*entry->dtype, entry->shape);
+  const Tensor copied = bytes(*entry, 0, entry->bytes).clone();
+  require_unchanged();
+  return copied.reinterpret(*entry->dtype, entry->shape);
 }
+
+void SafetensorsFile::require_unchanged() const { mapping_->require_unchanged(); }
 
 Tensor SafetensorsFile::bytes(const TensorEntry& entry, int64_t begin, int64_t count) const {
   HB_ASSERT(begin >= 0 && count <= entry.bytes - begin);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "io/staging.h"
 
 namespace halfbyte::io {
 
@@ -41,11 +42,13 @@ class SafetensorsFile {
   /// Null if there is no such tensor.
   const TensorEntry* find(std::string_view name) const;
 
-  /// The tensor as stored, read-only: a view of the file if its data is aligned to its elements, else a copy.
-  /// A view's pages leave memory with its last owner.
+  /// A copy of the tensor as stored.
   Tensor tensor(std::string_view name) const;
-  /// A read-only u8 view of `count` bytes of `entry`, from its byte `begin`.
+  /// A read-only u8 view of `count` bytes of `entry`, from its byte `begin`. Its pages leave memory with its last
+  /// owner. What was read from it can be trusted once `require_unchanged` has passed.
   Tensor bytes(const TensorEntry& entry, int64_t begin, int64_t count) const;
+  /// Throws if the file was written to or cut short since it was opened.
+  void require_unchanged() const;
 
  private:
   std::string path_;
@@ -72,7 +75,7 @@ class SafetensorsWriter {
   /// Puts the bytes of `piece`, from any device, at byte `begin` of the tensor. Threads may call it together.
   void write(std::string_view name, const Tensor& piece, int64_t begin = 0);
   /// Every declared byte has been written once.
-  void publish(Flush flush = Flush::yes);
+  void publish(Flush flush = Flush::yes, Replace replace = Replace::yes);
 
  private:
   struct State;

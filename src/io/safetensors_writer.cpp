@@ -76,10 +76,10 @@ void SafetensorsWriter::write(std::string_view name, const Tensor& piece, int64_
   state_->written_bytes += host.bytes();
 }
 
-void SafetensorsWriter::publish(Flush flush) {
+void SafetensorsWriter::publish(Flush flush, Replace replace) {
   HB_ASSERT(state_->written_bytes == state_->data_bytes);
   if (flush == Flush::yes) state_->staging.flush();
-  state_->staging.publish();
+  state_->staging.publish(replace);
 }
 
 void write_safetensors(const std::string& path, const std::vector<NamedTensor>& tensors, const Metadata& metadata) {

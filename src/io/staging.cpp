@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cerrno>
 #include <chrono>
+#include <cstdio>
 #include <filesystem>
 
 #include "core/error.h"
@@ -183,13 +184,19 @@ void Staging::write(std::string_view data, int64_t offset) const {
 
 void Staging::flush() const { check(fsync(descriptor_) == 0 || errno == EINVAL); }
 
-void Staging::publish() {
+void Staging::publish(Replace replace) {
   // A network file system may report a full disk only when a descriptor is closed.
   const int twin = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
   check(twin < 0 || close(twin) == 0);
-  std::error_code problem;
-  fs::rename(path_, target_, problem);
-  if (problem) fail("cannot write ", destination_, ": ", problem.message());
+  const unsigned flags = replace == Replace::no ? RENAME_NOREPLACE : 0;
+  int result = renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, target_.c_str(), flags);
+  if (result != 0 && errno == EINVAL) {  // NFS has no such flag
+    require_absent(destination_);
+    result = rename(path_.c_str(), target_.c_str());
+  }
+  if (result != 0 && (errno == EEXIST || errno == ENOTEMPTY))
+    fail(destination_, " already exists: it appeared during this run, and is left as it is; choose another output");
+  check(result == 0);
   published_ = true;
 }
 

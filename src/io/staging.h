@@ -7,6 +7,9 @@
 
 namespace halfbyte::io {
 
+/// Whether a file may take the place of one that is there, or that another run puts there meanwhile.
+enum class Replace : bool { no, yes };
+
 /// A file or folder that is built under a hidden name beside its destination and appears there whole, or not at all.
 /// Unless it is published, it is removed on destruction, with any parent folders that were made for it. One whose
 /// process was killed is removed by the next that is made in the same folder.
@@ -30,7 +33,7 @@ class Staging {
   void write(std::string_view data, int64_t offset) const;
   /// Waits for the disk, so that the file is whole even after a power cut.
   void flush() const;
-  void publish();
+  void publish(Replace replace = Replace::yes);
 
  private:
   void check(bool succeeded) const;

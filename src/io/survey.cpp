@@ -16,8 +16,8 @@ namespace {
 using Layers = decltype(Survey::layers);
 
 // Names that prove a dialect come before the names that several share.
-constexpr std::array kClaims{compressed_tensors::claim, gpt_oss::claim, deepseek::claim, modelopt::claim_stack,
-                             modelopt::claim};
+constexpr std::array kClaims{compressed_tensors::claim, mlx::claim,     gpt_oss::claim, deepseek::claim,
+                             modelopt::claim_stack,     modelopt::claim};
 
 struct Foreign {
   std::string_view suffix;
@@ -181,7 +181,7 @@ void name_dialect(const Declarations& declared, Survey& found) {
   std::string sample = cat(first->name, " is ", name_of(first->info.format));
   if (is_fp4(first->info.format)) sample += first->high_nibble_first ? ", high nibble first" : ", low nibble first";
   if (first->is_microscaled()) sample += cat(", with ", first->swizzled ? "swizzled" : "row-major", " block scales");
-  if (first->info.format == Format::nvfp4)
+  if (first->info.format == Format::nvfp4 && !first->global_scales.empty())
     sample += cat(" and a global scale that ", first->reciprocal ? "divides" : "multiplies");
   if (first->info.rotation_rounds > 0)
     sample += cat(" and a rotation of ", first->info.rotation_rounds, " round(s) of pairs");
@@ -248,6 +248,7 @@ void note_disagreements(const Declarations& declared, Survey& found) {
 
 Survey survey(const TensorFiles& files, const Declarations& declared, Layout choice) {
   Survey found;
+  found.notes = files.notes();
   found.layers = claim_layers(files);
   accept_unscaled_fp8(files, declared, found);
   for (auto& [name, layer] : found.layers) {
@@ -274,13 +275,18 @@ Survey survey(const TensorFiles& files, const Declarations& declared, Layout cho
 
 bool may_lie_under_layer(std::string_view tensor) {
   // A router keeps these beside its matrix, and its model accounts for them.
-  return is_cache_scale(tensor) || strip_suffix(tensor, {".e_score_correction_bias", ".tid2eid"});
+  return is_calibration_record(tensor) || strip_suffix(tensor, {".e_score_correction_bias", ".tid2eid"});
 }
 
-bool is_cache_scale(std::string_view tensor) {
-  return strip_suffix(tensor, {".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale", ".k_proj.output_scale",
-                               ".v_proj.output_scale"})
-      .has_value();
+bool is_calibration_record(std::string_view tensor) {
+  const bool is_for_attention =
+      strip_suffix(
+          tensor, {".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale", ".k_zero_point", ".v_zero_point",
+                   ".q_zero_point", ".k_proj.k_bias", ".v_proj.v_bias", ".prob_output_scale", ".prob_output_zero_point",
+                   ".k_cache.scale", ".v_cache.scale", "_bmm_quantizer._bias_value"})
+          .has_value();
+  return is_for_attention || strip_suffix(tensor, {"_proj.output_scale", "_proj.output_zero_point", ".input_zero_point",
+                                                   "_quantizer._amax", "_quantizer._global_amax", ".weight_shape"});
 }
 
 }  // namespace halfbyte::io

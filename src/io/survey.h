@@ -24,7 +24,8 @@ Survey survey(const TensorFiles& files, const Declarations& declared, Layout cho
 /// True for the tensors that may share a quantised layer's prefix without being part of it.
 bool may_lie_under_layer(std::string_view tensor);
 
-/// True for the scales of an FP8 key and value cache, which have no bearing on weights.
-bool is_cache_scale(std::string_view tensor);
+/// True for what calibration leaves that has no bearing on weights: the scales and offsets of a quantised KV cache,
+/// attention or layer output, and observers' ranges.
+bool is_calibration_record(std::string_view tensor);
 
 }  // namespace halfbyte::io

@@ -1,6 +1,9 @@
 #include "io/tensor_files.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
+#include <array>
 #include <filesystem>
 
 #include "core/json.h"
@@ -13,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
+constexpr std::array<std::string_view, 2> kUsualStems{"model", "diffusion_pytorch_model"};
 
 // Hidden files are left out: macOS puts a "._" twin beside each file that it copies.
 std::vector<std::string> list_folder(const std::string& folder, std::string_view suffix) {
@@ -28,12 +32,60 @@ std::vector<std::string> list_folder(const std::string& folder, std::string_view
 }
 
 std::string choose_index(const std::string& folder, const std::vector<std::string>& indexes) {
-  for (const std::string_view stem : {"model", "diffusion_pytorch_model"}) {
+  for (const std::string_view stem : kUsualStems) {
     const fs::path usual = fs::path(folder) / cat(stem, kIndexSuffix);
     if (path_exists(usual)) return usual;
   }
   if (indexes.size() > 1) fail(folder, " has several indexes, such as ", indexes[0], " and ", indexes[1], "; name one");
   return indexes[0];
+}
+
+bool name_matches(const std::string& path, const std::string& pattern) {
+  return fnmatch(pattern.c_str(), fs::path(path).filename().c_str(), 0) == 0;
+}
+
+/// "model.safetensors" or diffusers' equivalent; empty if neither is among `paths`.
+std::string usual_file(const std::vector<std::string>& paths) {
+  for (const std::string_view stem : kUsualStems) {
+    for (const std::string& path : paths) {
+      if (name_matches(path, cat(stem, ".safetensors"))) return path;
+    }
+  }
+  return "";
+}
+
+/// "model-00001-of-0000N.safetensors" and the rest, if `paths` hold exactly one such set whole.
+std::vector<std::string> numbered_shards(const std::vector<std::string>& paths) {
+  constexpr size_t kCountFromEnd = std::string_view("00002.safetensors").size();
+  std::map<std::pair<std::string_view, size_t>, std::vector<std::string>> sets;
+  for (const std::string_view stem : kUsualStems) {
+    for (const std::string& path : paths) {
+      if (name_matches(path, cat(stem, "-*-of-[0-9][0-9][0-9][0-9][0-9].safetensors")))
+        sets[{stem, std::stoul(path.substr(path.size() - kCountFromEnd))}].push_back(path);
+    }
+  }
+  std::erase_if(sets, [](const auto& set) { return set.second.size() != set.first.second; });
+  return sets.size() == 1 ? sets.begin()->second : std::vector<std::string>();
+}
+
+/// Saving a model over an older one leaves the older index. transformers prefers model.safetensors to any index, while
+/// diffusers prefers the index.
+bool is_stale(const std::string& index_path, const std::vector<std::string>& paths) {
+  const std::string single = usual_file(paths);
+  if (single.empty() && numbered_shards(paths).empty()) return false;
+  const Json index = Json::read_file(index_path);
+  std::set<std::string> named;
+  for (const auto& [tensor, shard] : index.at("weight_map").object())
+    named.insert(fs::path(shard.string()).lexically_normal());
+  if (name_matches(single, "model.safetensors")) return !named.contains("model.safetensors");
+  return std::ranges::none_of(named, [&](const std::string& shard) {
+    return !stays_in_folder(shard) || path_exists(fs::path(index_path).parent_path() / shard);
+  });
+}
+
+/// Such as "model_mtp.safetensors": tools put a draft head or a vision tower beside the model so, and vLLM reads it.
+bool may_supplement(const std::string& path) {
+  return (name_matches(path, "model[-_]*") || name_matches(path, "mtp*")) && !name_matches(path, "*-of-*");
 }
 
 [[noreturn]] void fail_no_weights(const std::string& folder) {
@@ -83,13 +135,38 @@ void TensorFiles::add_shard(const std::string& path) {
 }
 
 void TensorFiles::open_folder() {
-  const std::vector<std::string> indexes = list_folder(folder_, kIndexSuffix);
-  if (!indexes.empty()) {
-    open_index(choose_index(folder_, indexes));
-    return;
+  const std::vector<std::string> paths = list_folder(folder_, ".safetensors");
+  if (const std::vector<std::string> indexes = list_folder(folder_, kIndexSuffix); !indexes.empty()) {
+    const std::string index = choose_index(folder_, indexes);
+    if (!is_stale(index, paths)) {
+      open_index(index);
+      return;
+    }
+    notes_.push_back(cat(index, " describes another save of the model, and is not used; name it to use it"));
   }
-  for (const std::string& path : list_folder(folder_, ".safetensors")) add_shard(path);
-  if (shards_.empty()) fail_no_weights(folder_);
+  if (paths.empty()) fail_no_weights(folder_);
+  const std::string single = usual_file(paths);
+  std::vector<std::string> main = single.empty() ? numbered_shards(paths) : std::vector{single};
+  if (main.empty()) {
+    std::ranges::remove_copy_if(paths, std::back_inserter(main),
+                                [](const std::string& path) { return name_matches(path, "adapter*"); });
+  }
+  for (const std::string& path : main.empty() ? paths : main) add_shard(path);
+  if (main.empty()) return;
+  for (const std::string& path : paths) {
+    if (std::ranges::count(main, path) > 0) continue;
+    if (may_supplement(path) && !repeats_a_tensor(SafetensorsFile(path))) {
+      add_shard(path);
+    } else {
+      notes_.push_back(cat(path, " is no part of the model, and is not read"));
+    }
+  }
+}
+
+bool TensorFiles::repeats_a_tensor(const SafetensorsFile& other) const {
+  return std::ranges::any_of(other.entries(), [&](const TensorEntry& entry) {
+    return std::ranges::any_of(shards_, [&](const SafetensorsFile& file) { return file.find(entry.name) != nullptr; });
+  });
 }
 
 void TensorFiles::open_index(const std::string& index_path) {
@@ -134,6 +211,10 @@ void TensorFiles::list_tensors() {
     }
     names_.push_back(place.entry->name);
   }
+}
+
+void TensorFiles::require_unchanged() const {
+  for (const SafetensorsFile& file : shards_) file.require_unchanged();
 }
 
 int64_t TensorFiles::file_bytes() const {

@@ -22,6 +22,10 @@ class TensorFiles {
   const std::vector<SafetensorsFile>& shards() const { return shards_; }
   int64_t file_bytes() const;
   const Metadata& metadata() const { return metadata_; }
+  /// Files in the folder that were passed over, and why.
+  const std::vector<std::string>& notes() const { return notes_; }
+  /// Throws if a file was written to or cut short since it was opened.
+  void require_unchanged() const;
   /// Sorted.
   const std::vector<std::string>& names() const { return names_; }
   /// The names that begin with `prefix`.
@@ -55,6 +59,7 @@ class TensorFiles {
 
   void open_index(const std::string& index_path);
   void open_folder();
+  bool repeats_a_tensor(const SafetensorsFile& other) const;
   void add_shard(const std::string& path);
   void list_tensors();
   const Place* place_of(std::string_view name) const;
@@ -67,6 +72,7 @@ class TensorFiles {
   std::vector<SafetensorsFile> shards_;
   int64_t tensor_count_ = 0;
   Metadata metadata_;
+  std::vector<std::string> notes_;
   std::vector<std::string> names_;
   std::vector<Place> places_;  ///< beside `names_`
 };

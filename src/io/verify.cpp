@@ -50,8 +50,9 @@ class Verifier {
       }
     }
     for (const std::string& name : files_.names()) {
-      if (!scanned.contains(name)) scan(name, !is_cache_scale(name), files_.entry(name).shape.size() >= 2, 0);
+      if (!scanned.contains(name)) scan(name, !is_calibration_record(name), files_.entry(name).shape.size() >= 2, 0);
     }
+    files_.require_unchanged();
     return notes();
   }
 

@@ -73,6 +73,21 @@ LinearWeights checked_layer(Format format, const LoadedProjection& loaded, Threa
           .rotation = rotation};
 }
 
+/// As transformers holds it; absent if the checkpoint lacks it.
+Tensor stored_tensor(const io::Checkpoint& checkpoint, const std::string& name, const Shape& expected) {
+  namespace qwen = models::qwen;
+  if (!checkpoint.has(name)) return {};
+  const bool is_offset_norm = name.ends_with("norm.weight") && !name.ends_with("linear_attn.norm.weight");
+  if (is_offset_norm && qwen::has_mlx_norms(checkpoint)) {
+    Tensor gain = checkpoint.floats(name, expected);
+    for (int64_t i = 0; i < gain.size(); ++i) gain.data<float>()[i] -= 1;
+    return gain;
+  }
+  const Shape stored = qwen::stored_shape(checkpoint, name, expected);
+  const Tensor tensor = checkpoint.tensor(name, stored);
+  return stored == expected ? tensor : tensor.reshape(expected);
+}
+
 }  // namespace
 
 FrameworkWeights::FrameworkWeights(const std::string& path, const Choices& choices)
@@ -129,6 +144,8 @@ std::optional<FrameworkWeights::H3Part> FrameworkWeights::find_h3(const std::str
 // transformers calls a text model "model", wherever the checkpoint keeps it.
 std::string FrameworkWeights::stored_name(const std::string& name) const {
   if (deepseek_) return deepseek_->stored_name(name);
+  constexpr std::string_view kHead = "lm_head";
+  if (name.starts_with(kHead)) return models::qwen::head_name(checkpoint_) + name.substr(kHead.size());
   constexpr std::string_view kUsualRoot = "model.";
   if (checkpoint_.has(name) || checkpoint_.has_layer(name) || !name.starts_with(kUsualRoot)) return name;
   return root_ + name.substr(kUsualRoot.size());
@@ -181,7 +198,7 @@ PackedLayer FrameworkWeights::packed(const std::vector<std::string>& names, cons
 }
 
 Tensor FrameworkWeights::tensor(const std::string& name, const Shape& expected) {
-  if (!h3_) return checkpoint_.has(stored_name(name)) ? checkpoint_.tensor(stored_name(name), expected) : Tensor();
+  if (!h3_) return stored_tensor(checkpoint_, stored_name(name), expected);
   const std::string owner = name.substr(0, name.rfind('.'));
   const auto part = find_h3(owner);
   if (!part) return {};

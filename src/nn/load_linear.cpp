@@ -83,16 +83,19 @@ std::optional<LinearWeights> read_fp4(Context& ctx, const io::Checkpoint& checkp
     joined.pre_quant_scale = reader.pre_quant_scale();
     joined.input_scale = reader.input_scale();
     joined.full_precision = layer.info.full_precision;
+    checkpoint.require_unchanged(part.name);
     begin += part.rows;
   }
   return joined;
 }
 
 std::vector<LinearWeights> read_to_host(Context& ctx, const io::Checkpoint& checkpoint,
-                                        const std::vector<StoredPart>& parts, int64_t cols) {
+                                        const std::vector<StoredPart>& parts, int64_t cols, bool borrowed = false) {
   std::vector<LinearWeights> layers;
   layers.reserve(parts.size());
-  for (const StoredPart& part : parts) layers.push_back(checkpoint.linear(part.name, ctx.threads(), {part.rows, cols}));
+  for (const StoredPart& part : parts)
+    layers.push_back(
+        checkpoint.linear(part.name, ctx.threads(), {.rows = part.rows, .cols = cols, .borrowed = borrowed}));
   return layers;
 }
 
@@ -127,10 +130,12 @@ std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& 
     rows += part.rows;
   }
   if (is_fp4(first.info.format)) return read_fp4(ctx, checkpoint, parts, rows);
-  std::vector<LinearWeights> layers = read_to_host(ctx, checkpoint, parts, cols);
+  std::vector<LinearWeights> layers = read_to_host(ctx, checkpoint, parts, cols, true);
   const auto joins = [&](const LinearWeights& layer) { return can_join(layers[0].matrix, layer.matrix); };
   if (!std::ranges::all_of(layers, joins)) return std::nullopt;
-  return join_row_major(ctx, std::move(layers), rows);
+  LinearWeights joined = join_row_major(ctx, std::move(layers), rows);
+  for (const StoredPart& part : parts) checkpoint.require_unchanged(part.name);
+  return joined;
 }
 
 QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const StoredPart& part, int64_t cols) {

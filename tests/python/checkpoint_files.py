@@ -19,6 +19,7 @@ _NUMPY_TYPES = {
     "F16": "<f2",
     "BF16": "<u2",
     "I32": "<i4",
+    "U32": "<u4",
     "I64": "<i8",
     "I16": "<i2",
     "I8": "i1",
@@ -220,6 +221,17 @@ def modelopt_stack() -> Sample:
     return renamed(sample, weight="", weight_scale="_weight_scale", weight_scale_2="_weight_scale_2")
 
 
+def mlx(sample: Sample, mode: str) -> Sample:
+    codes, scales = (sample.tensors[suffix][1] for suffix in (".weight", ".weight_scale"))
+    sample.tensors = {".weight": ("U32", codes.view("<u4")), ".scales": ("U8", scales)}
+    sample.files = {"config.json": {"quantization": {"bits": int(mode[-1]), "mode": mode}}}
+    return sample
+
+
+def auto_round(sample: Sample, data_type: str) -> Sample:
+    return sample.configured(quant_method="auto-round", bits=4, data_type=data_type, extra_config={"a": {"bits": 16}})
+
+
 ROW_SCALES = np.linspace(0.01, 0.02, 40)[:, None]
 
 # Name: (builder, dialect, format).
@@ -252,6 +264,15 @@ SAMPLES = {
     "comfy, old fp8": (old_comfy_fp8, "comfy", "fp8"),
     "quark": (lambda: nvfp4().having(input_scale_2=f32(0.1)).configured(quant_method="quark"), "quark", "nvfp4"),
     "quark, mxfp4": (lambda: mxfp4().configured(quant_method="quark"), "quark", "mxfp4"),
+    "auto-round": (lambda: auto_round(compressed_tensors(), "nv_fp"), "compressed-tensors", "nvfp4"),
+    "auto-round, mxfp4": (
+        lambda: auto_round(renamed(mxfp4(), weight=".weight_packed"), "mx_fp"),
+        "compressed-tensors",
+        "mxfp4",
+    ),
+    "mlx, mxfp4": (lambda: mlx(mxfp4(), "mxfp4"), "mlx", "mxfp4"),
+    "mlx, nvfp4": (lambda: mlx(nvfp4(scale=1), "nvfp4"), "mlx", "nvfp4"),
+    "mlx, mxfp8": (lambda: mlx(mxfp8(False), "mxfp8"), "mlx", "mxfp8"),
     "gpt-oss": (gpt_oss, "gpt-oss", "mxfp4"),
     "gpt-oss, original names": (lambda: gpt_oss(".blocks", ".scales"), "gpt-oss", "mxfp4"),
     "deepseek, mxfp4": (deepseek_mxfp4, "deepseek", "mxfp4"),

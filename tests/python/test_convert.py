@@ -206,8 +206,8 @@ def test_part_of_minimax_h3_does_not_gain_a_qkv_order(command, convert, tmp_path
     part = write("part.safetensors")
     assert convert(part)[1]["dialect"] == "modelopt"
     assert convert(part, "--to", "bf16", name="dense.safetensors")[1]["dialect"] == "plain"
-    assert command("convert", part, "-o", tmp_path / "no", "--dialect", "comfy").refused("in doubt", "modelopt")
-    assert command("convert", part, "-o", tmp_path / "no.safetensors").refused("in doubt", "modelopt")
+    assert command("convert", part, "-o", tmp_path / "no", "--dialect", "comfy").refused("in doubt", "--qkv-order")
+    assert command("convert", part, "-o", tmp_path / "no.safetensors").refused("in doubt", "--qkv-order")
     whole = write("whole.safetensors", "video_patch_proj.weight", "final_layer.video_out.weight")
     assert convert(whole, name="whole")[1]["dialect"] == "comfy"
     assert convert(write("pruned.safetensors", "adaln_t_table"), name="pruned")[1]["dialect"] == "comfy"

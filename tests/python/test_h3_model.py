@@ -174,7 +174,8 @@ def test_the_qkv_order_comes_with_its_evidence_and_can_be_overruled(command, tmp
     assert "MiniMaxH3DiTModel" in halfbyte.load(tiny_h3.save_as(theirs, "original", tmp_path)).info["qkv_evidence"]
     path = tiny_h3.save(tiny_h3.original_tensors(theirs, interleaved=True), tmp_path / "merged.safetensors")
     assert halfbyte.load(path).info["qkv_order"] == "banded"
-    assert "against the evidence" in halfbyte.load(path, qkv_order="interleaved").info["qkv_evidence"]
+    assert halfbyte.load(path).info["qkv_evidence"].startswith("assumed")
+    assert "against the evidence" in halfbyte.load(tmp_path / "original", qkv_order="banded").info["qkv_evidence"]
     expected = Case().their_velocity(theirs)
     assert distance(Case().our_velocity(command, tmp_path, path), expected) > 0.05
     assert distance(Case().our_velocity(command, tmp_path, path, "--qkv-order", "interleaved"), expected) <= F32_BOUND

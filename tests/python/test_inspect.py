@@ -87,6 +87,23 @@ def test_a_bad_value_is_found_by_verify(command, tmp_path, name):
     assert outcome.refused("model.safetensors", LAYER, *words), outcome.stderr
 
 
+def transforms(*locations):
+    return {"config_groups": {"R": {"type": "hadamard", "apply": [{"location": place} for place in locations]}}}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "compressed-tensors", "transform_config": transforms("weight_output", "weight_input")},
+        {"quant_method": "quark", "algo_config": [{"name": "rotation", "r1": True, "r2": True}, {"name": "awq"}]},
+        {"quant_method": "auto-round", "data_type": "nv_fp", "spinquant_config": {"online_r1_rotation": False}},
+    ],
+)
+def test_rotations_that_are_folded_in_leave_the_weights_as_they_are(command, tmp_path, settings):
+    sample = files.compressed_tensors().configured(**settings)
+    assert np.allclose(files.weight_of(command, sample.write(tmp_path / "model"), sample), sample.weight, 1e-6, 0)
+
+
 @pytest.mark.parametrize(
     ("settings", "word"),
     [
@@ -97,7 +114,15 @@ def test_a_bad_value_is_found_by_verify(command, tmp_path, name):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "INT4"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quant_method": "compressed-tensors", "transform_config": transforms("input", "weight_input")}, "run time"),
+        ({"quant_method": "compressed-tensors", "transform_config": transforms("q_attn")}, "transform_config"),
+        ({"quant_method": "quark", "algo_config": [{"name": "rotation", "r4": True}]}, "run time"),
+        ({"quant_method": "quark", "algo_config": [{"name": "rotation", "online_r1_rotation": True}]}, "run time"),
+        ({"quant_method": "auto-round", "bits": 4}, "'int'"),
+        ({"quant_method": "auto-round", "data_type": "mx_int"}, "'mx_int'"),
+        ({"quant_method": "auto-round", "data_type": "nv_fp", "extra_config": {"a": {"data_type": "nvfp4_v2"}}}, "v2"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp", "rotation_config": {"block_size": 32}}, "run time"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp", "spinquant_config": {"r1": True}}, "run time"),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "mx"}}}, "'mx'"),
         ({"quant_method": "quark", "layer_quant_config": {"*": {"weight": [{"dtype": "fp6_e2m3"}]}}}, "FP6"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
@@ -161,6 +186,7 @@ def sharded(tmp_path):
     for number, (name, tensor) in enumerate(files.read_tensors(folder).items()):
         weight_map[name] = f"part-{number}.safetensors"
         write_tensors(folder / weight_map[name], {name: tensor})
+    (folder / "model.safetensors").rename(folder / "whole.safetensors")
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": 1}, "weight_map": weight_map}))
     return folder
 
@@ -168,8 +194,8 @@ def sharded(tmp_path):
 def test_an_index_selects_the_shards_and_without_one_duplicates_are_refused(command, sharded):
     assert command("inspect", sharded, "--verify", "--json").json()["files"] == 3
     (sharded / INDEX).unlink()
-    assert command("inspect", sharded).refused("duplicate", "model.safetensors", "part-0.safetensors")
-    (sharded / "model.safetensors").rename(sharded / "._part-0.safetensors")
+    assert command("inspect", sharded).refused("duplicate", "whole.safetensors", "part-0.safetensors")
+    (sharded / "whole.safetensors").rename(sharded / "._part-0.safetensors")
     assert command("inspect", sharded, "--json").json()["files"] == 3
 
 
@@ -178,7 +204,7 @@ def test_a_hub_cache_of_links_is_read_by_the_names_of_the_links(command, sharded
     for path in list(sharded.iterdir()):
         path.rename(tmp_path / "blobs" / path.name.encode().hex())
         path.symlink_to(f"../blobs/{path.name.encode().hex()}")
-    for model in (sharded, sharded / "model.safetensors"):
+    for model in (sharded, sharded / "whole.safetensors"):
         assert "config.json" in command("inspect", model, "--verify", "--json").json()["evidence"][0]
     (sharded / "part-1.safetensors").resolve().unlink()
     assert command("inspect", sharded).refused("part-1.safetensors is missing")

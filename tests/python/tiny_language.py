@@ -138,7 +138,7 @@ def read_weights(folder: Path) -> dict[str, np.ndarray]:
 def edit_weights(folder: Path, changes: dict[str, np.ndarray | None]) -> None:
     """Adds or replaces tensors; None removes one."""
     weights = {name: values for name, values in (read_weights(folder) | changes).items() if values is not None}
-    # A new file, since a loaded model maps the old one.
+    # A new file, which a loaded model takes no notice of.
     save_file(weights, folder / "edited", {"format": "pt"})
     (folder / "edited").replace(folder / "model.safetensors")
 

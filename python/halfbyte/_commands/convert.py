@@ -45,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for --calibration; it quantises on the CPU",
     )
     _flags.add_threads(parser)
+    parser.add_argument(
+        "--qkv-order",
+        choices=["banded", "interleaved"],
+        help="the order of qkv_proj's rows in a MiniMax-H3 source; default: from the file's evidence",
+    )
     group = parser.add_argument_group("rotations for --to paro-mxfp4 (default: learned on the weights' own error)")
     source = group.add_mutually_exclusive_group()
     source.add_argument("--rotations", metavar="MODEL", help="borrow those of a ParoQuant checkpoint, INT4 ones too")
@@ -121,6 +126,7 @@ def _convert(args: argparse.Namespace, text: str, rotations: Path | None) -> Any
             opening_id=opening_id,
             device=args.device,
             steps=args.steps,
+            qkv_order=args.qkv_order,
             threads=args.threads,
             progress=progress,
         )

@@ -29,8 +29,6 @@ void read_group(const Json& group, Declarations& declared) {
   if (weights["num_bits"].integer_or(0) == 4) declared.group_size = weights["group_size"].integer_or(0);
 }
 
-bool has_content(const Json& config) { return config.is_object() && !config.object().empty(); }
-
 Json arguments(const StoredLayer& layer, const char* strategy, Json dynamic) {
   const Format format = layer.info.format;
   Json result = Json::Object{{"num_bits", is_fp4(format) ? 4 : 8},
@@ -73,8 +71,6 @@ Json describe_layer(const StoredLayer& layer) {
 
 void read_config(const Json& config, Declarations& declared) {
   check_format(config["format"]);
-  require(!has_content(config["transform_config"]), config["transform_config"].where(),
-          " asks for rotations, which are not supported");
   const Json& sparsity = config["sparsity_config"]["format"];
   require(sparsity.string_or("dense") == "dense", sparsity.where(), ": sparse storage is not supported");
   append_strings(config["ignore"], declared.exclusions);

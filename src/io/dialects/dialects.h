@@ -86,11 +86,24 @@ void read_config(const Json& config, Declarations& declared);
 Claim claim(const TensorFiles& files, const std::string& tensor);
 }  // namespace deepseek
 
+namespace auto_round {
+void read_config(const Json& config, Declarations& declared);
+}  // namespace auto_round
+
+namespace mlx {
+/// MLX's config names no method.
+bool is_config(const Json& config);
+void read_config(const Json& config, Declarations& declared);
+Claim claim(const TensorFiles& files, const std::string& tensor);
+/// Sets the format and the columns of a layer whose `stored_cols` still counts U32 words.
+void measure(const TensorFiles& files, StoredLayer& layer);
+}  // namespace mlx
+
 namespace paroquant {
 constexpr std::string_view kMethod = "paroquant_mxfp4";
 
 /// These refuse INT4 and MXFP6, by a config's lower-case `method` or by the tensors, and say what to do instead.
-void refuse_other_variants(const TensorFiles& files, const Json& config, std::string_view method);
+void refuse_other_variants(const std::string& path, const Json& config, std::string_view method);
 void refuse_other_variants(const TensorFiles& files);
 /// Refuses a config of any variant whose rotations have groups of another size.
 void check_group_size(const Json& config);

@@ -9,31 +9,31 @@ namespace {
 
 constexpr int kBits = 4;
 
-[[noreturn]] void refuse_variant(const TensorFiles& files, const std::string& where, const std::string& variant) {
+[[noreturn]] void refuse_variant(const std::string& path, const std::string& where, const std::string& variant) {
   fail(where, ": ParoQuant in ", variant, " is not supported, only in MXFP4. Its rotations carry over, so convert the ",
-       "model that it was made from: halfbyte convert BASE_MODEL -o DIR --to paro-mxfp4 --rotations ", files.path());
+       "model that it was made from: halfbyte convert BASE_MODEL -o DIR --to paro-mxfp4 --rotations ", path);
 }
 
 }  // namespace
 
-void refuse_other_variants(const TensorFiles& files, const Json& config, std::string_view method) {
+void refuse_other_variants(const std::string& path, const Json& config, std::string_view method) {
   if (!method.starts_with("paroquant") || method == kMethod) return;
   const std::string variant = method == "paroquant"         ? cat("INT", config["bits"].integer_or(kBits))
                               : method == "paroquant_mxfp6" ? "MXFP6"
                                                             : "another format";
-  refuse_variant(files, config.where(), cat(variant, " (quant_method '", method, "')"));
+  refuse_variant(path, config.where(), cat(variant, " (quant_method '", method, "')"));
 }
 
 void refuse_other_variants(const TensorFiles& files) {
   for (const std::string& tensor : files.names()) {
     const std::optional<std::string> layer = strip_suffix(tensor, {".pairs"});
     if (!layer) continue;
-    if (files.has(*layer + ".qweight")) refuse_variant(files, files.where(*layer + ".qweight"), "INT4");
+    if (files.has(*layer + ".qweight")) refuse_variant(files.path(), files.where(*layer + ".qweight"), "INT4");
     const TensorEntry* codes = files.find(*layer + ".weight");
     const Shape& pairs = files.entry(tensor).shape;
     const bool has_six_bits = holds_codes(codes) && codes->shape.size() == 2 && pairs.size() == 2 && codes->bytes > 0 &&
                               pairs[1] % 4 == 0 && codes->shape[1] == pairs[1] / 4 * 3;
-    if (has_six_bits) refuse_variant(files, files.where(codes->name), "MXFP6");
+    if (has_six_bits) refuse_variant(files.path(), files.where(codes->name), "MXFP6");
   }
 }
 

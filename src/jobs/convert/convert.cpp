@@ -46,11 +46,17 @@ double sum_of_squares(const Tensor& a, const Tensor& b, ThreadPool& threads) {
 class Bands {
  public:
   Bands(const io::TensorFiles& files, const LayerStep& step, int64_t expert, ThreadPool& threads)
-      : files_(files), step_(step), threads_(threads), reader_(files, *step.source, expert, threads) {
-    if (const PairRotation rotation = reader_.rotation(); rotation && step.changes_basis) folded_.emplace(rotation);
+      : files_(files), step_(step), threads_(threads) {
+    for (const io::StoredLayer* part : step.source->parts()) readers_.try_emplace(part, files, *part, expert, threads);
+    if (const PairRotation rotation = reader().rotation(); rotation && step.changes_basis) folded_.emplace(rotation);
   }
 
-  const io::LayerReader& reader() const { return reader_; }
+  /// The parts of a joined layer share one input, so the largest of their scales is the one that clips none.
+  float input_scale() const {
+    float largest = 0;
+    for (const auto& [part, reader] : readers_) largest = std::max(largest, reader.input_scale());
+    return largest;
+  }
 
   /// Calls `visit(begin, band)`.
   template <class Visit>
@@ -65,7 +71,7 @@ class Bands {
   Tensor values(const QuantMatrix& band) const {
     Tensor weights = band.dequantize(threads_).slice_cols(0, step_.source->info.cols);
     if (folded_) folded_->unrotate(weights, threads_);
-    const Tensor factors = step_.folds_pre_quant_scale ? reader_.pre_quant_scale() : Tensor();
+    const Tensor factors = step_.folds_pre_quant_scale ? reader().pre_quant_scale() : Tensor();
     threads_.run(weights.rows(), [&](int64_t row, int /*worker*/) {
       auto* first = weights.row<float>(row);
       if (factors) std::transform(first, first + weights.cols(), factors.data<float>(), first, std::multiplies<>());
@@ -83,14 +89,17 @@ class Bands {
   }
 
  private:
+  const io::LayerReader& reader() const { return readers_.at(step_.source->stored); }
+
   QuantMatrix read(int64_t begin, int64_t end) const {
-    const int64_t head = step_.interleaved_head_rows;
-    if (head == 0) return reader_.rows(begin, end);
-    const int64_t heads = step_.source->info.rows / (3 * head);
+    if (step_.source->pieces.empty()) return reader().rows(begin, end);
     std::vector<QuantMatrix> pieces;
-    for (int64_t row = begin; row < end; row += pieces.back().rows) {
-      const int64_t stored = (row / head % heads * 3 + row / head / heads) * head + row % head;
-      pieces.push_back(reader_.rows(stored, stored + std::min(head - row % head, end - row)));
+    int64_t row = 0;
+    for (const RowPiece& piece : step_.source->pieces) {
+      const int64_t first = std::max(piece.begin, piece.begin + begin - row);
+      const int64_t last = std::min(piece.end, piece.begin + end - row);
+      if (first < last) pieces.push_back(readers_.at(piece.layer).rows(first, last));
+      row += piece.end - piece.begin;
     }
     std::vector<RowRange> ranges;
     ranges.reserve(pieces.size());
@@ -101,7 +110,7 @@ class Bands {
   const io::TensorFiles& files_;
   const LayerStep& step_;
   ThreadPool& threads_;
-  io::LayerReader reader_;
+  std::map<const io::StoredLayer*, io::LayerReader> readers_;
   std::optional<WeightRotator> folded_;
 };
 
@@ -153,6 +162,8 @@ class Converter {
       overall_ = {overall_.error + distance.error, overall_.size + distance.size};
     }
     for (const CopyStep& step : plan_.copies) copy_tensor(step);
+    for (const auto& [name, tensor] : plan_.new_tensors) writer_.write(name, tensor);
+    files_.require_unchanged();
     return layers;
   }
 
@@ -222,7 +233,7 @@ class Converter {
       part_scales.push_back(step.keeps_codes() ? row_scales.at(first_row) : global_scale);
       first_row += static_cast<size_t>(rows);
     }
-    writer_.write_scales(target, expert, part_scales, bands.reader().input_scale());
+    writer_.write_scales(target, expert, part_scales, bands.input_scale());
   }
 
   const char* origin_of_rotation(const LayerStep& step) const {

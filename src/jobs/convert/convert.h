@@ -36,6 +36,8 @@ struct ConvertOptions {
   CalibrationText calibration{};   ///< to learn on; without ids, they are learned on the weights' own error
   std::optional<int64_t> steps{};  ///< of learning, for each layer
 
+  std::optional<std::string> qkv_order{};  ///< of an H3 source; without it, from the evidence
+
   void set_target(Target target) {
     format = target.format;
     rotated = target.rotated;

@@ -8,8 +8,9 @@
 #include "io/rotations.h"
 #include "io/side_files.h"
 #include "io/survey.h"
-#include "jobs/convert/h3_order.h"
+#include "jobs/convert/h3_parts.h"
 #include "jobs/layer_roles.h"
+#include "models/qwen/reader.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -20,11 +21,16 @@ using io::StoredLayer;
 class Planner {
  public:
   Planner(const io::Checkpoint& source, const ConvertOptions& options, ThreadPool& threads)
-      : source_(source), options_(options), threads_(threads), format_(options.format) {
+      : source_(source),
+        options_(options),
+        threads_(threads),
+        format_(options.format),
+        qkv_(judge_h3(source, options)) {
     bool is_quantised = false;
     for (const std::string& name : source.layers()) {
       has_blocks_ |= role_of(name) == LayerRole::in_block;
     }
+    for (const std::string& name : source.names()) has_blocks_ |= is_expert_stack(name);
     for (const std::string& name : source.layers()) {
       if (source.info(name).format == Format::dense) continue;
       is_quantised = true;
@@ -36,20 +42,23 @@ class Planner {
   ConvertPlan plan(const std::string& output) {
     check_rotation_options();
     if (!options_.rotations.empty()) plan_.borrowed = std::make_shared<BorrowedRotations>(options_.rotations);
+    plan_.notes = source_.notes();
     choose_container(output);
-    for (const std::string& name : source_.layers()) plan_layer(source_.stored(name));
+    arrange();
+    for (const auto& [name, layer] : plan_.arrangement->layers()) plan_layer(layer);
     plan_head();
     note_unshared_scales();
     for (const std::string& name : source_.names()) {
       if (!planned_.contains(name)) plan_other(name);
     }
+    for (const auto& [name, tensor] : plan_.new_tensors)
+      plan_.output.tensors.push_back(io::TensorEntry::of(name, tensor.dtype(), tensor.shape()));
     require(format_ == Format::dense || !plan_.layers.empty(), source_.path(), " has no layer that can become ",
             name_of(extra_format()), ": that takes a matrix named *.weight whose rows are whole blocks");
     require(!plan_.layers.empty() || !plan_.copies.empty(), source_.path(), " holds no weights");
     require(!plan_.borrowed || std::ranges::any_of(plan_.layers, &LayerStep::gains_rotation), options_.rotations,
             " has a rotation for no layer of ", source_.path(), "; it was made from another model");
     if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
-    plan_.notes = source_.notes();
     for (const auto& [what, names] : remarks_)
       plan_.notes.push_back(cat(names.size(), " ", what, ", such as ", names[0]));
     return std::move(plan_);
@@ -74,6 +83,14 @@ class Planner {
     return role_of(layer) == (has_blocks_ ? LayerRole::in_block : LayerRole::outside);
   }
 
+  /// True for the weights of a block's experts that are no layer, as they have no `.weight` or an axis too many.
+  bool is_expert_stack(const std::string& tensor) const {
+    const auto has = [&](std::string_view word) { return tensor.find(word) != std::string::npos; };
+    return (has("expert") || has("moe") || has("switch_mlp")) && !tensor.ends_with("bias") &&
+           io::is_wide_float(source_.entry(tensor)) && squeezed(source_.shape(tensor)).size() >= 2 &&
+           role_of(tensor) == LayerRole::in_block && !source_.has_layer(tensor.substr(0, tensor.rfind('.')));
+  }
+
   bool has_format(Format format) const {
     return std::ranges::any_of(source_.layers(),
                                [&](const std::string& name) { return source_.info(name).format == format; });
@@ -86,7 +103,7 @@ class Planner {
     if (plan_.output.single_file) return Dialect::comfy;
     if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
     if (own == Dialect::comfy || source_.config().is_null())
-      return has_mxfp4 || is_h3_extract(source_) ? Dialect::modelopt : Dialect::comfy;
+      return has_mxfp4 || (qkv_ && !qkv_->order) ? Dialect::modelopt : Dialect::comfy;
     return Dialect::compressed_tensors;
   }
 
@@ -107,8 +124,22 @@ class Planner {
     out.metadata["format"] = "pt";
     out.stem = io::weights_stem(source_.files());
     if (!out.single_file) plan_.side_files = io::side_files(source_.files());
-    makes_bands_ = needs_qkv_bands(source_, out);
-    if (makes_bands_) out.config = {};
+  }
+
+  void arrange() {
+    const io::CheckpointPlan& out = plan_.output;
+    plan_.arrangement = std::make_unique<Arrangement>(source_);
+    arrange_h3(source_, qkv_, out.single_file || options_.dialect.value_or(out.dialect) == Dialect::comfy, plan_);
+    if (models::qwen::has_mlx_norms(source_))
+      plan_.notes.emplace_back(
+          "Qwen3.5's norms and filters stay in MLX's form, which transformers and vLLM do not read");
+    if (!format_ || format_ == Format::dense || bulk_is_quantised_) return;
+    for (const std::string& name : source_.names()) {
+      if (!name.ends_with("experts.down_proj") || role_of(name) != LayerRole::in_block) continue;
+      const std::string experts = name.substr(0, name.rfind('.'));
+      if (plan_.arrangement->split_experts(experts, io::block_cols_of(*format_)))
+        remark("stack(s) of experts were split into a gate_proj, up_proj and down_proj for each expert", experts);
+    }
   }
 
   Format extra_format() const {
@@ -134,14 +165,25 @@ class Planner {
     return config["tie_word_embeddings"].boolean_or(config["text_config"]["tie_word_embeddings"].boolean_or(false));
   }
 
-  bool has_input_scales(const StoredLayer& layer) const {
-    for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
-      if (io::LayerReader(source_.files(), layer, expert, threads_).input_scale() == 0) return false;
+  bool has_input_scales(const SourceLayer& layer) const {
+    for (const StoredLayer* part : layer.parts()) {
+      for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
+        if (io::LayerReader(source_.files(), *part, expert, threads_).input_scale() == 0) return false;
+      }
     }
     return true;
   }
 
-  std::optional<StoredLayer> kept(const StoredLayer& layer, const std::string& name) const {
+  std::set<float> global_scales(const SourceLayer& layer, int64_t expert) const {
+    std::set<float> scales;
+    for (const StoredLayer* part : layer.parts()) {
+      const io::LayerReader reader(source_.files(), *part, expert, threads_);
+      scales.insert(reader.part_scales().begin(), reader.part_scales().end());
+    }
+    return scales.empty() ? std::set{1.0F} : scales;
+  }
+
+  std::optional<StoredLayer> kept(const SourceLayer& layer, const std::string& name) const {
     StoredLayer target{.name = name,
                        .info = layer.info,
                        .code_dtype = layer.code_dtype,
@@ -150,11 +192,7 @@ class Planner {
                        .part_rows = layer.part_rows};
     target.info.has_input_scale = has_input_scales(layer);
     bool one_scale = true;
-    for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
-      const io::LayerReader reader(source_.files(), layer, expert, threads_);
-      one_scale &=
-          std::ranges::adjacent_find(reader.part_scales(), std::not_equal_to<>()) == reader.part_scales().end();
-    }
+    for (int64_t expert = 0; expert < layer.matrices(); ++expert) one_scale &= global_scales(layer, expert).size() == 1;
     if (one_scale) {
       target.part_rows.clear();
     } else if (layer.info.format != Format::nvfp4) {
@@ -226,7 +264,7 @@ class Planner {
   }
 
   // Nothing means that its tensors are simply copied.
-  std::optional<StoredLayer> target_for(const StoredLayer& layer, const std::string& name,
+  std::optional<StoredLayer> target_for(const SourceLayer& layer, const std::string& name,
                                         std::optional<Format> wanted) {
     const Format own = layer.info.format;
     if (own == Format::dense && (!wanted || (wanted == own && layer.code_dtype == DType::bf16))) return std::nullopt;
@@ -244,17 +282,14 @@ class Planner {
     return dense(layer, name, DType::bf16);
   }
 
-  void plan_layer(const StoredLayer& layer) {
+  void plan_layer(const SourceLayer& layer) {
     std::optional<StoredLayer> target = target_in_new_basis(layer);
     const bool changes_basis = target.has_value();
     if (!changes_basis) target = target_for(layer, layer.name, wanted_format(layer));
-    const int64_t head_rows = makes_bands_ ? qkv_head_rows(source_, layer) : 0;
-    if (head_rows != 0) remark("matrix(es) had their q, k and v rows put in ComfyUI's three bands", layer.name);
-    if (!target && head_rows != 0)
+    if (!target && !layer.pieces.empty())
       target = dense(layer, layer.name, layer.code_dtype == DType::f64 ? DType::f32 : layer.code_dtype);
     if (!target) return;
-    add_step(
-        {&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), head_rows, changes_basis});
+    add_step({&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), changes_basis});
     for (const std::string& tensor : layer.tensors()) planned_.insert(tensor);
   }
 
@@ -309,21 +344,24 @@ class Planner {
       io::plan_rotation(target.name, target.info.rotation_rounds, target.info.cols, plan_.output.tensors);
       return;
     }
-    const std::vector<std::string> from = io::rotation_tensors(step.source->name);
+    const std::vector<std::string> from = io::rotation_tensors(step.source->stored->name);
     const std::vector<std::string> to = io::rotation_tensors(target.name);
     for (size_t i = 0; i < from.size(); ++i) add_copy(from[i], to[i]);
   }
 
   // Other runtimes cannot quantise a tied head, so it gets a matrix of its own, made from the embedding.
   void plan_head() {
-    const auto find = [&](LayerRole role) { return std::ranges::find(source_.layers(), role, role_of); };
+    const std::map<std::string, SourceLayer>& layers = plan_.arrangement->layers();
+    const auto find = [&](LayerRole role) {
+      return std::ranges::find_if(layers, [&](const auto& layer) { return role_of(layer.first) == role; });
+    };
     const auto embedding = find(LayerRole::embedding);
-    const bool has_embedding = embedding != source_.layers().end();
+    const bool has_embedding = embedding != layers.end();
     require(has_embedding || !options_.quantize_embedding, source_.path(), " has no token embedding to quantise");
     if (!options_.quantize_head || (options_.quantize_embedding && is_tied())) return;
-    if (find(LayerRole::head) == source_.layers().end()) {
+    if (find(LayerRole::head) == layers.end()) {
       require(has_embedding, source_.path(), " has no head to quantise");
-      const StoredLayer& table = source_.stored(*embedding);
+      const SourceLayer& table = embedding->second;
       require(table.info.rotation_rounds == 0, source_.files().where(table.codes),
               " has a rotation, which only a linear layer can take");
       const std::optional<StoredLayer> target = target_for(table, "lm_head", extra_format());
@@ -344,7 +382,7 @@ class Planner {
     for (const LayerStep& step : plan_.layers) {
       if (!step.keeps_codes() || step.target.info.format != Format::nvfp4 || step.target.info.dialect == Dialect::comfy)
         continue;
-      const float scale = io::LayerReader(source_.files(), *step.source, 0, threads_).part_scales().at(0);
+      const float scale = *global_scales(*step.source, 0).begin();
       if (first_in_group.emplace(fusion_group_of(step.target.name), scale).first->second != scale) {
         remark("layer(s) keep a global scale unlike those of the layers that vLLM joins them with", step.target.name);
       }
@@ -352,10 +390,16 @@ class Planner {
   }
 
   void plan_other(const std::string& name) {
-    if (io::is_cache_scale(name)) {
-      remark("scale(s) of an FP8 key and value cache were left out", name);
+    if (io::is_calibration_record(name)) {
+      remark("calibration record(s), such as an FP8 key and value cache needs, were left out", name);
     } else if (!io::is_file_marker(name)) {
-      add_copy(name, name);
+      if (format_ != Format::dense && is_expert_stack(name)) {
+        remark(bulk_is_quantised_ ? "stack(s) of experts stay dense, like every dense layer of a quantised model"
+                                  : "stack(s) of experts stay dense: only gate_up_proj [E, 2M, H] with down_proj "
+                                    "[E, H, M], in whole blocks and without biases, can be quantised",
+               name);
+      }
+      add_copy(name, plan_.arrangement->name_in_output(name));
     }
   }
 
@@ -371,9 +415,9 @@ class Planner {
   const ConvertOptions& options_;
   ThreadPool& threads_;
   std::optional<Format> format_;
+  std::optional<models::h3::QkvVerdict> qkv_;
   bool bulk_is_quantised_ = false;
   bool has_blocks_ = false;
-  bool makes_bands_ = false;
   ConvertPlan plan_;
   std::set<std::string> planned_;
   std::map<std::string, std::vector<std::string>> remarks_;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "io/checkpoint_writer.h"
+#include "jobs/convert/arrangement.h"
 #include "jobs/convert/borrowed_rotations.h"
 #include "jobs/convert/convert.h"
 
@@ -14,10 +15,9 @@ namespace halfbyte::jobs {
 
 /// A layer that is read as a matrix. Its target is dense, in its own format (codes and scales are kept), or FP4.
 struct LayerStep {
-  const io::StoredLayer* source;
+  const SourceLayer* source;
   io::StoredLayer target;
   bool folds_pre_quant_scale = false;  ///< into the weights
-  int64_t interleaved_head_rows = 0;   ///< if not 0, rows [head][q, k, v] become [q, k, v][head]
   /// The source's rotation, if any, is folded into the weights, and the target's, if any, is a new one.
   bool changes_basis = false;
 
@@ -34,8 +34,10 @@ struct CopyStep {
 
 struct ConvertPlan {
   io::CheckpointPlan output;
+  std::unique_ptr<Arrangement> arrangement{};
   std::vector<LayerStep> layers{};
   std::vector<CopyStep> copies{};
+  std::vector<io::NamedTensor> new_tensors{};
   std::vector<std::string> side_files{};  ///< relative to the source's folder
   std::vector<std::string> notes{};
   std::shared_ptr<const BorrowedRotations> borrowed{};  ///< null if new rotations are to be learned

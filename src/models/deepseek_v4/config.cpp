@@ -109,7 +109,7 @@ void read_rope(const Json& config, Config& model) {
     model.compressed_rope = read_scaling(given, compressed, model.max_positions);
   }
 
-  const double share = number(config, "partial_rotary_factor", 0.125, 0, 1);
+  const double share = number_setting(find_setting({&given["main"], &config}, "partial_rotary_factor"), 0.125, 0, 1);
   model.rope_dim = size_or(config["qk_rope_head_dim"], std::llround(share * static_cast<double>(model.head_dim)));
   require(model.rope_dim > 0 && model.rope_dim % 2 == 0 && model.rope_dim <= model.head_dim, config.where(),
           ": qk_rope_head_dim is ", model.rope_dim, ", but must be positive, even and at most head_dim, ",

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "models/h3/qkv_order.h"
 
 namespace halfbyte::models::h3 {
 namespace {
@@ -99,9 +100,7 @@ void read_time_sizes(const io::Checkpoint& checkpoint, const Sizes& sizes, Confi
   sizes.rows(sizes.name("time_embedder.proj_out", "time_embedder.linear_2"), config.time_width);
 }
 
-/// What shapes cannot show comes from the configuration, if it is the denoiser's own.
 void read_constants(const Json& json, Config& config) {
-  if (!json["_class_name"].string_or("").starts_with("MiniMaxH3")) return;
   const auto positive = [&](std::string_view key, double fallback) {
     const double value = json[key].number_or(fallback);
     require(value > 0, json[key].where(), " must be positive, not ", value);
@@ -127,7 +126,11 @@ Config read_config(const io::Checkpoint& checkpoint, const Layout& layout, int64
     return cat(stem, first_block, ".", layout.has_diffusers_names ? diffusers : original);
   };
   Config config;
-  read_constants(checkpoint.config(), config);
+  // What shapes cannot show comes from config.json, if it is the denoiser's own, and from where ComfyUI looks.
+  if (checkpoint.config()["_class_name"].string_or("").starts_with("MiniMaxH3"))
+    read_constants(checkpoint.config(), config);
+  if (const auto header = checkpoint.metadata().find("config"); header != checkpoint.metadata().end())
+    read_constants(Json::parse(header->second, cat(checkpoint.path(), ": the header's config"))["transformer"], config);
   config.blocks = sizes.count(stem);
   config.refiner_blocks = sizes.count(sizes.name("token_refiner.blocks.", "token_refiner.refiner_blocks."));
   const std::string qkv = in_block("attn.qkv_proj", "attn.to_q");
@@ -163,27 +166,6 @@ void refuse_variants(const io::Checkpoint& checkpoint, const Layout& layout) {
   refuse_bank(sizes.name("final_layer.audio_out", "audio_proj_out"), layout.config.audio_channels);
 }
 
-struct OrderEvidence {
-  std::optional<QkvOrder> order;
-  std::string reason;
-};
-
-OrderEvidence weigh_qkv_order(const io::Checkpoint& checkpoint, const Layout& layout) {
-  if (layout.config.is_pruned()) return {QkvOrder::banded, "adaln_t_table marks a ComfyUI file"};
-  const bool is_comfy = checkpoint.dialect() == io::Dialect::comfy;
-  if (checkpoint.config()["_class_name"].string_or("") == "MiniMaxH3DiTModel") {
-    if (!is_comfy || !checkpoint.is_single_file())
-      return {QkvOrder::interleaved, "config.json names MiniMaxH3DiTModel"};
-    return {std::nullopt, "it is quantised as ComfyUI's files are, but lies beside MiniMax's own config.json"};
-  }
-  if (is_comfy) return {QkvOrder::banded, "ComfyUI's quantisation markers"};
-  if (!checkpoint.is_single_file()) return {std::nullopt, "the folder has no config.json of MiniMax's"};
-  const auto has = [&](std::string_view layer) { return checkpoint.has_layer(cat(layout.prefix, layer)); };
-  if (has("video_patch_proj") && has("final_layer.video_out"))
-    return {QkvOrder::banded, "a whole model in one file, as ComfyUI has it"};
-  return {std::nullopt, "it holds only part of a model"};
-}
-
 void settle_qkv_order(const io::Checkpoint& checkpoint, std::optional<QkvOrder> chosen, Layout& layout) {
   if (layout.has_diffusers_names) {
     require(chosen != QkvOrder::interleaved, checkpoint.path(),
@@ -191,14 +173,9 @@ void settle_qkv_order(const io::Checkpoint& checkpoint, std::optional<QkvOrder> 
     layout.qkv_evidence = "q, k and v are stored apart";
     return;
   }
-  const OrderEvidence evidence = weigh_qkv_order(checkpoint, layout);
-  require(chosen || evidence.order, checkpoint.path(), ": the order of the QKV rows is unknown, as ", evidence.reason,
-          ". The wrong one gives noise without an error. Pass --qkv-order interleaved for tensors from MiniMax's "
-          "shards, or --qkv-order banded for tensors from a ComfyUI file");
-  layout.qkv_order = chosen.value_or(evidence.order.value_or(QkvOrder::banded));
-  layout.qkv_evidence = chosen ? "set by --qkv-order" : evidence.reason;
-  if (evidence.order && evidence.order != layout.qkv_order)
-    layout.qkv_evidence += cat(", against the evidence for ", name_of(*evidence.order), ": ", evidence.reason);
+  const QkvVerdict verdict = judge_qkv_order(checkpoint, chosen);
+  layout.qkv_order = require_qkv_order(checkpoint, verdict);
+  layout.qkv_evidence = verdict.reason;
 }
 
 }  // namespace

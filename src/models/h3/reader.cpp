@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "formats/linear_weights.h"
+#include "io/survey.h"
 #include "nn/load_linear.h"
 #include "nn/upload.h"
 
@@ -89,8 +90,14 @@ void Reader::refuse_strangers() const {
       known.insert(module.kind == Module::Kind::gain ? stored + ".weight" : stored);
   }
   for (const std::string_view name : {kTimeTable, kRopeFrequencies}) known.insert(cat(layout_.prefix, name));
+  // Records of how a pruned model's table was made, which play no part in a run.
+  for (const std::string_view name : {"adaln_basis", "adaln_mean", "silu_t_emb_grid", "time_embedder"}) {
+    if (config().is_pruned()) known.insert(cat(layout_.prefix, name));
+  }
   for (const std::string_view key : checkpoint_.names()) {
-    if (!key.starts_with(layout_.prefix) || known.contains(key) || key == "scaled_fp8") continue;
+    if (!key.starts_with(layout_.prefix) || known.contains(key) || io::is_file_marker(key) ||
+        io::is_calibration_record(key))
+      continue;
     bool has_owner = false;
     for (size_t dot = key.find('.'); dot != std::string_view::npos; dot = key.find('.', dot + 1))
       has_owner |= known.contains(key.substr(0, dot));

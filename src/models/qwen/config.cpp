@@ -87,6 +87,17 @@ void require_silu(const Json& activation) {
   require(name == "silu" || name == "swish", activation.where(), " is '", name, "', but only silu can run");
 }
 
+// Each of these leaves every tensor's name and shape as it is, and changes the result.
+void refuse_variants(const Json& config, bool is_qwen3) {
+  require(config["is_causal"].boolean_or(true), config["is_causal"].where(),
+          " is false, but only causal attention can run");
+  for (const std::string_view key : {"use_bidirectional_attention", "rope_traditional"})
+    require(!config[key].boolean_or(false), config[key].where(), " is true, which is not supported");
+  if (is_qwen3 || config["layer_types"].is_null()) return;
+  for (const Json& type : config["layer_types"].array())
+    require(type.string() == "full_attention", type.where(), " is '", type.string(), "', but Llama has full_attention");
+}
+
 }  // namespace
 
 Config Config::read(const Json& whole) {
@@ -94,6 +105,7 @@ Config Config::read(const Json& whole) {
   const bool is_qwen3 = whole.at("model_type").string().starts_with("qwen3");
   const bool is_hybrid = whole["model_type"].string().starts_with("qwen3_5");
   require_silu(config["hidden_act"]);
+  refuse_variants(config, is_qwen3);
 
   Config model;
   model.vocabulary = count(config.at("vocab_size"));

@@ -16,15 +16,31 @@ Tensor to_bf16(const Tensor& matrix, ThreadPool& threads) {
   return rounded;
 }
 
+bool is_mlx_filter(const io::Checkpoint& checkpoint, std::string_view name) {
+  if (!name.ends_with("linear_attn.conv1d.weight") || !checkpoint.has(name)) return false;
+  const Shape& shape = checkpoint.shape(name);
+  return shape.size() == 3 && shape[1] > 1 && shape[2] == 1;
+}
+
+/// The start of `name` that consists of "model." and "language_model." alone.
+std::string_view wrappers_of(std::string_view name) {
+  size_t end = 0;
+  while (name.substr(end).starts_with("model.") || name.substr(end).starts_with("language_model."))
+    end = name.find('.', end) + 1;
+  return name.substr(0, end);
+}
+
 }  // namespace
 
 Tensor Reader::floats(std::string_view name, const Shape& shape) const {
-  return checkpoint_.floats(cat(prefix_, name), shape);
+  const std::string stored = cat(prefix_, name);
+  return checkpoint_.floats(stored, stored_shape(checkpoint_, stored, shape)).reshape(shape);
 }
 
 Tensor Reader::gain(std::string_view name, int64_t size) const {
+  const float offset = has_mlx_norms(checkpoint_) ? 0 : config_.gain_offset;
   Tensor gain = floats(cat(name, ".weight"), {size});
-  for (int64_t i = 0; i < size; ++i) gain.data<float>()[i] += config_.gain_offset;
+  for (int64_t i = 0; i < size; ++i) gain.data<float>()[i] += offset;
   return gain;
 }
 
@@ -64,23 +80,41 @@ nn::Linear Reader::adapted(nn::Linear layer, const std::vector<nn::LowRank>& upd
   return layer;
 }
 
+// Some releases of transformers saved "language_model." several times over.
 std::string key_root(const io::Checkpoint& checkpoint) {
-  for (const char* root : {"model.language_model.", "language_model.model.", "language_model.", "model.", ""}) {
-    const std::string layers = cat(root, "layers.");
-    const auto is_layer = [&](const std::string& name) { return name.starts_with(layers); };
-    if (checkpoint.has_layer(cat(root, "embed_tokens")) || std::ranges::any_of(checkpoint.names(), is_layer))
-      return root;
+  for (const std::string_view name : checkpoint.names()) {
+    const std::string_view root = wrappers_of(name);
+    const std::string_view rest = name.substr(root.size());
+    if (rest.starts_with("embed_tokens.") || rest.starts_with("layers.")) return std::string(root);
   }
   return "model.";
 }
 
-// RoPE's frequencies follow from the config, and the other scales serve attention in 8 bits. Text needs
-// neither the vision tower nor the draft head for speculative decoding.
+std::string head_name(const io::Checkpoint& checkpoint) {
+  for (const std::string& layer : checkpoint.layers()) {
+    if (layer == cat(wrappers_of(layer), "lm_head")) return layer;
+  }
+  return "lm_head";
+}
+
+bool has_mlx_norms(const io::Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.names(),
+                             [&](const std::string& name) { return is_mlx_filter(checkpoint, name); });
+}
+
+Shape stored_shape(const io::Checkpoint& checkpoint, std::string_view name, Shape shape) {
+  if (shape.size() == 3 && is_mlx_filter(checkpoint, name)) std::swap(shape[1], shape[2]);
+  return shape;
+}
+
+// RoPE's tables follow from the config. Text needs no vision tower, no draft head for speculative decoding and no value
+// head from reinforcement learning.
 bool is_needless(std::string_view name) {
-  constexpr std::array kEndings{".rotary_emb.inv_freq", ".k_scale", ".v_scale", ".q_scale", ".prob_scale", ".kv_scale"};
-  constexpr std::array kBeginnings{"model.visual.", "visual.", "mtp."};
-  return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); }) ||
-         std::ranges::any_of(kBeginnings, [&](const char* beginning) { return name.starts_with(beginning); });
+  constexpr std::array kBeginnings{"visual.", "vision_tower.", "vision_model.", "multi_modal_projector.",
+                                   "mtp.",    "v_head."};
+  const std::string_view rest = name.substr(wrappers_of(name).size());
+  return name.find("rotary_emb.") != std::string_view::npos ||
+         std::ranges::any_of(kBeginnings, [&](const char* beginning) { return rest.starts_with(beginning); });
 }
 
 }  // namespace halfbyte::models::qwen

@@ -55,6 +55,15 @@ class Reader {
 /// What stands before "embed_tokens" and "layers.N." in the text model's names. Part of a model is enough.
 std::string key_root(const io::Checkpoint& checkpoint);
 
+/// "lm_head", which a multimodal model may keep under its text model.
+std::string head_name(const io::Checkpoint& checkpoint);
+
+/// MLX saves Qwen3.5's norms with their offset of 1 already added, and its filters as [channels, taps, 1]. As in MLX,
+/// the filters' shape tells.
+bool has_mlx_norms(const io::Checkpoint& checkpoint);
+/// The shape under which the checkpoint holds the elements that transformers gives `shape`.
+Shape stored_shape(const io::Checkpoint& checkpoint, std::string_view name, Shape shape);
+
 /// True for a tensor that a run on text may leave unread.
 bool is_needless(std::string_view name);
 

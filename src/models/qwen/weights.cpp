@@ -70,14 +70,15 @@ class Loader {
   void load_embedding_and_head() {
     const auto table = [&](std::string_view name) { return reader_.weights(name, config_.vocabulary, config_.hidden); };
     const std::string embedding_name = root_ + "embed_tokens";
-    const bool only_head = config_.tied && checkpoint_.has_layer(kHead) && !checkpoint_.has_layer(embedding_name);
-    LinearWeights embedding = table(only_head ? kHead : embedding_name);
+    const std::string head_layer = head_name(checkpoint_);
+    const bool only_head = config_.tied && checkpoint_.has_layer(head_layer) && !checkpoint_.has_layer(embedding_name);
+    LinearWeights embedding = table(only_head ? head_layer : embedding_name);
     require(!embedding.pre_quant_scale && !embedding.rotation, checkpoint_.path(), ": the embedding has a ",
             embedding.rotation ? "rotation" : "pre_quant_scale", ", which only a linear layer can take");
 
     bool is_shared = config_.tied;
-    if (!config_.tied || (!only_head && checkpoint_.has_layer(kHead))) {
-      const LinearWeights head = table(kHead);
+    if (!config_.tied || (!only_head && checkpoint_.has_layer(head_layer))) {
+      const LinearWeights head = table(head_layer);
       is_shared = config_.tied && is_same_dense_matrix(head, embedding);
       if (!is_shared) set_head(head);
     }

@@ -83,13 +83,8 @@ TEST_F(Checkpoints, LeaveNoFilePagesResidentOnceALayerIsRepackedOrCopied) {
   for (const Format format : {Format::nvfp4, Format::dense}) {
     const Checkpoint checkpoint = make({.dialect = Dialect::comfy, .layers = {{"fc", 2048, 4096}}}, format);
     if (resident_bytes_of(checkpoint.path()) < 0) GTEST_SKIP() << "needs /proc/self/smaps";
-    QuantMatrix matrix = checkpoint.linear("fc", threads_).matrix;
-    const Tensor copied = matrix.codes.clone();
-    if (format == Format::dense) {
-      EXPECT_GE(resident_bytes_of(checkpoint.path()), copied.bytes()) << "a dense layer is a view";
-      matrix.codes = copied;
-    }
-    EXPECT_LE(resident_bytes_of(checkpoint.path()), copied.bytes() / 20) << name_of(format);
+    const QuantMatrix matrix = checkpoint.linear("fc", threads_).matrix;
+    EXPECT_LE(resident_bytes_of(checkpoint.path()), matrix.codes.bytes() / 20) << name_of(format);
   }
 }
 

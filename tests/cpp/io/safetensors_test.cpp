@@ -63,6 +63,16 @@ TEST(Safetensors, AWriterThatStopsLeavesNothing) {
   EXPECT_TRUE(folder.is_empty());
 }
 
+TEST(Safetensors, AViewOfAFileThatWasCutShortReadsAsZerosAndIsRefused) {
+  const test::ScratchFolder folder;
+  write_safetensors(folder / "file", {{"x", Tensor::from(std::vector<float>(1 << 16, 1))}});
+  const SafetensorsFile file(folder / "file");
+  const Tensor view = file.bytes(file.entries()[0], 0, file.entries()[0].bytes);
+  std::filesystem::resize_file(folder / "file", 0);
+  EXPECT_EQ(view.data<uint8_t>()[view.size() - 1], 0);
+  EXPECT_TRUE(test::fails_with([&] { file.require_unchanged(); }, {"file", "has changed"}));
+}
+
 TEST(Staging, RunsThatShareANewFolderDoNotRemoveItUnderEachOther) {
   const test::ScratchFolder folder;
   const auto rank = [&](const char* name) {
@@ -92,7 +102,7 @@ TEST(Staging, AFolderDoesNotReplaceOneThatWasFilledMeanwhile) {
   const test::ScratchFolder folder;
   Staging staging(folder / "out/", Staging::Kind::folder);
   write_text_file(folder / "out/mine", "text");
-  EXPECT_TRUE(test::fails_with([&] { staging.publish(); }, {"cannot write", "out"}));
+  EXPECT_TRUE(test::fails_with([&] { staging.publish(); }, {"already exists", "out"}));
   EXPECT_EQ(std::filesystem::file_size(folder / "out/mine"), 4U);
 }
 

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+namespace halfbyte::io {
+
+/// Reading a mapped page that its file has lost, by truncation or an I/O error, raises SIGBUS. While a guard lives,
+/// such pages of its range read as zeros instead, and `has_tripped` says so. Any other SIGBUS goes where it went
+/// before.
+class BusGuard {
+ public:
+  BusGuard(const void* data, int64_t bytes);
+  ~BusGuard();
+  BusGuard(const BusGuard&) = delete;
+  BusGuard& operator=(const BusGuard&) = delete;
+
+  bool has_tripped() const;
+
+  struct Range;
+
+ private:
+  Range* range_;
+};
+
+}  // namespace halfbyte::io
