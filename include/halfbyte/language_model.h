@@ -15,7 +15,7 @@ namespace halfbyte {
 
 struct GenerateOptions {
   Sampling sampling{};
-  int64_t max_tokens = INT64_MAX;
+  int64_t max_tokens = INT64_MAX;  ///< if left so, the limit in the model's generation_config.json
   /// Gets each new token but the one that ends the text. Returning false stops the generation.
   std::function<bool(int32_t id)> on_token{};
 };

@@ -2,12 +2,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 namespace halfbyte {
 
 /// How the next token is chosen: the logits are divided by `temperature`, cut to the `top_k` likeliest tokens, cut
 /// again to the fewest whose share of what is left reaches `top_p`, and one of those is drawn.
-/// What is left open follows the model's generation_config.json.
+/// What is left open follows the model's generation_config.json, whose other rules apply as in transformers.
 struct Sampling {
   std::optional<double> temperature{};  ///< 0 takes the likeliest token
   std::optional<int64_t> top_k{};       ///< 0 keeps all
@@ -16,6 +17,8 @@ struct Sampling {
   /// Before all else, the logit of each token in the prompt or the answer so far is divided by this, or multiplied if
   /// it is negative.
   std::optional<double> repetition_penalty{};
+  /// A JSON object whose keys replace that file's, such as {"min_p": 0.05, "num_beams": null}; or empty.
+  std::string generation_config{};
 };
 
 }  // namespace halfbyte

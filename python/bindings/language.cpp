@@ -15,23 +15,23 @@ namespace {
 using jobs::ResidentModel;
 using Ids = std::vector<int32_t>;
 
-/// Hands each token to `on_token`, after the `labels`.
+/// Hands each token to `on_token`, after the `labels`. It returns whether to go on.
 template <class... Labels>
 jobs::OnToken calling(const nb::callable& on_token, Labels... labels) {
   return [&on_token, labels...](int32_t id) {
     const nb::gil_scoped_acquire gil;
     check_signals();
-    on_token(labels..., id);
-    return true;
+    return nb::cast<bool>(on_token(labels..., id));
   };
 }
 
-Json report_of(const jobs::Generation& generation, const jobs::SamplerSettings& sampling) {
+Json report_of(const jobs::Generation& generation, const jobs::GenerateSettings& settings) {
+  const jobs::SamplerSettings& sampling = settings.sampling;
   Json report = generation.report();
   report.set("sampling", Json::Object{{"temperature", sampling.temperature},
                                       {"top_k", sampling.top_k},
                                       {"top_p", sampling.top_p},
-                                      {"repetition_penalty", sampling.repetition_penalty},
+                                      {"repetition_penalty", settings.rules.repetition_penalty},
                                       {"seed", sampling.seed}});
   return report;
 }
@@ -39,7 +39,7 @@ Json report_of(const jobs::Generation& generation, const jobs::SamplerSettings& 
 Json generate(jobs::Generator& generator, const Ids& prompt, const jobs::GenerateSettings& settings,
               const nb::callable& on_token, const Progress& progress) {
   const nb::gil_scoped_release released;
-  return report_of(generator.generate(prompt, settings, calling(on_token), progress), settings.sampling);
+  return report_of(generator.generate(prompt, settings, calling(on_token), progress), settings);
 }
 
 Json generate_batch(ResidentModel& model, const std::vector<Ids>& prompts,
@@ -51,7 +51,7 @@ Json generate_batch(ResidentModel& model, const std::vector<Ids>& prompts,
   for (size_t i = 0; i < prompts.size(); ++i) requests.push_back({prompts[i], settings.at(i), calling(on_token, i)});
   Json::Array reports;
   for (const jobs::Generation& generation : jobs::generate_batch(model, requests, batch, progress))
-    reports.push_back(report_of(generation, settings[reports.size()].sampling));
+    reports.push_back(report_of(generation, settings[reports.size()]));
   return reports;
 }
 
@@ -61,13 +61,16 @@ void define_generator(nb::module_& module) {
           "__init__",
           [](jobs::GenerateSettings* self, const ResidentModel& model, std::optional<double> temperature,
              std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed,
-             std::optional<double> repetition_penalty) {
-            const Sampling choices{temperature, top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty};
-            new (self) jobs::GenerateSettings(jobs::generate_settings(model.checkpoint(), choices));
+             std::optional<double> repetition_penalty, const std::string& generation_config,
+             std::optional<int64_t> max_tokens) {
+            const Sampling choices{temperature,      top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty,
+                                   generation_config};
+            new (self) jobs::GenerateSettings(jobs::generate_settings(model.checkpoint(), choices, max_tokens));
           },
           nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),
-          nb::arg("seed"), nb::arg("repetition_penalty").none())
-      .def_rw("max_tokens", &jobs::GenerateSettings::max_tokens)
+          nb::arg("seed"), nb::arg("repetition_penalty").none(), nb::arg("generation_config"),
+          nb::arg("max_tokens").none())
+      .def_ro("stop_strings", &jobs::GenerateSettings::stop_strings)
       .def_rw("stop_ids", &jobs::GenerateSettings::stop_ids);
   nb::class_<jobs::Generator>(module, "Generator")
       .def(nb::init<ResidentModel&, bool>(), nb::arg("model"), nb::arg("is_chat") = false, nb::keep_alive<1, 2>())

@@ -1,5 +1,6 @@
 """Language models."""
 
+import json
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from halfbyte import _core
 from halfbyte._calls import Layer, Report, refuse_unknown
 from halfbyte._console import Progress
 from halfbyte._core import Error
-from halfbyte._text import Message, TextStream, Tokenizer, limit_prompt
+from halfbyte._text import Message, StopStrings, TextStream, Tokenizer, limit_prompt
 
 if TYPE_CHECKING:
     import numpy as np
@@ -30,6 +31,7 @@ class BatchOptions(TypedDict, total=False):
     top_p: float | None
     repetition_penalty: float | None
     seed: int
+    generation_config: Mapping[str, Any] | None
     template_variables: Mapping[str, Any] | None
     progress: Progress | None
 
@@ -69,11 +71,12 @@ class LanguageModel:
         `{"role": ..., "content": ...}` is a conversation. Token ids are continued as they are and need no tokenizer;
         without one, "text" is None.
 
-        `temperature`, `top_k`, `top_p` and `repetition_penalty` default to the model's own; `seed` to 0. `on_text` gets
-        the answer piece by piece. `template_variables` go to the chat template, such as Qwen3's `enable_thinking`.
+        The model's generation_config.json applies, under the keys of `generation_config` and then the named options.
+        `seed` defaults to 0. `on_text` gets the answer piece by piece. `template_variables` go to the chat template,
+        such as Qwen3's `enable_thinking`.
         """
         with self._lock:
-            return self._generate(_core.Generator(self._native), prompt, raw, options)
+            return self._generate(_core.Generator(self._native), prompt, raw, options)[0]
 
     def generate_batch(
         self, prompts: Iterable[Prompt], *, raw: bool = False, batch: int = 16, **options: Unpack[BatchOptions]
@@ -85,15 +88,20 @@ class LanguageModel:
         refuse_unknown(options, BatchOptions)
         if isinstance(prompts, str):
             raise TypeError("prompts is one string; pass a list of prompts")
+        return self._generate_batch([(prompt, options) for prompt in prompts], raw, batch, options.get("progress"))
+
+    def _generate_batch(
+        self, jobs: Sequence[tuple[Prompt, BatchOptions]], raw: bool, batch: int, progress: Progress | None
+    ) -> Report:
         with self._lock:
-            answers = [_Answer(self, prompt, raw, options) for prompt in prompts]
+            answers = [_Answer(self, prompt, raw, options) for prompt, options in jobs]
             reports = _core.generate_batch(
                 self._native,
                 [answer.prompt_ids for answer in answers],
                 [answer.settings for answer in answers],
                 batch,
                 lambda index, token_id: answers[index].push(token_id),
-                options.get("progress"),
+                progress,
             )
             generations = [answer.finish(report) for answer, report in zip(answers, reports, strict=True)]
             return {"generations": generations, "run": self._native.describe_run()}
@@ -112,14 +120,13 @@ class LanguageModel:
         progress: Progress | None = None,
     ) -> Report:
         """Scores a text or token ids in windows of `context` tokens, with the KL divergence from any `reference`."""
-        ids = self._tokenizer.encode(text) if isinstance(text, str) else _token_ids(text)
+        if max_tokens is not None and max_tokens < 1:
+            raise Error(f"max_tokens must be at least 1, not {max_tokens}")
+        most = None if max_tokens is None else max_tokens + 1
+        ids = self._tokenizer.encode(text, most=most) if isinstance(text, str) else _token_ids(text)[:most]
         opening_id = self._tokenizer.opening_id() if isinstance(text, str) else None
-        if max_tokens is not None:
-            if max_tokens < 1:
-                raise Error(f"max_tokens must be at least 1, not {max_tokens}")
-            ids = ids[: max_tokens + 1]
         if reference and isinstance(text, str) and reference._has_tokenizer:
-            theirs = reference._tokenizer.encode(text)
+            theirs = reference._tokenizer.encode(text, most=most)
             if theirs[: len(ids)] != ids:
                 raise Error(f"{self._path} and {reference._path} split this text into different tokens")
         with ExitStack() as held:
@@ -179,11 +186,13 @@ class LanguageModel:
             return self._tokenizer.encode(self._tokenizer.render_chat(items, variables), add_special=False), True
         return _token_ids(items), False
 
-    def _generate(self, generator: _core.Generator, prompt: Any, raw: bool, options: GenerateOptions) -> Report:
+    def _generate(
+        self, generator: _core.Generator, prompt: Any, raw: bool, options: GenerateOptions
+    ) -> "tuple[Report, _Answer]":
         refuse_unknown(options, GenerateOptions)
         answer = _Answer(self, prompt, raw, options, options.get("on_text"))
         report = generator.generate(answer.prompt_ids, answer.settings, answer.push, options.get("progress"))
-        return {**answer.finish(report), "run": self._native.describe_run()}
+        return {**answer.finish(report), "run": self._native.describe_run()}, answer
 
 
 class _Answer:
@@ -200,25 +209,34 @@ class _Answer:
         self.prompt_ids, is_chat = model._encode(prompt, raw, options.get("template_variables"))
         temperature, top_k, top_p = options.get("temperature"), options.get("top_k"), options.get("top_p")
         seed, penalty = options.get("seed", 0), options.get("repetition_penalty")
-        self.settings = _core.GenerateSettings(model._native, temperature, top_k, top_p, seed, penalty)
-        if (max_tokens := options.get("max_tokens")) is not None:
-            self.settings.max_tokens = max_tokens
+        overrides = json.dumps(dict(options.get("generation_config") or {}))
+        self.settings = _core.GenerateSettings(
+            model._native, temperature, top_k, top_p, seed, penalty, overrides, options.get("max_tokens")
+        )
+        stops = self.settings.stop_strings
+        self._stops = StopStrings(model._tokenizer, stops, self.prompt_ids) if stops else None
         # Some chat models name the end of a turn only in their tokenizer's settings.
         if is_chat and (end_id := model._tokenizer.end_id()) is not None:
             self.settings.stop_ids = [*self.settings.stop_ids, end_id]
         self._stream = (
             TextStream(model._tokenizer, () if is_chat else self.prompt_ids) if model._has_tokenizer else None
         )
+        self.ids: list[int] = []  # without a stop token
         self._pieces: list[str] = []
         self._on_text = on_text
 
-    def push(self, token_id: int) -> None:
+    def push(self, token_id: int) -> bool:
+        """Returns whether to go on."""
+        self.ids.append(token_id)
         if self._stream:
             self._emit(self._stream.push(token_id))
+        return not (self._stops and self._stops.completes(token_id))
 
     def finish(self, report: Report) -> Report:
         if self._stream:
             self._emit(self._stream.finish())
+        if report["finish_reason"] == "caller":
+            report["finish_reason"] = "stop"
         return {"text": "".join(self._pieces) if self._stream else None, **report}
 
     def _emit(self, piece: str) -> None:
@@ -243,8 +261,8 @@ class Chat:
         """Adds the user's `text` and the model's answer. A turn that fails or is interrupted adds nothing."""
         with self._model._lock:
             asked = [*self.messages, {"role": "user", "content": text}]
-            report = self._model._generate(self._generator, asked, False, options)
-            self.messages = [*asked, {"role": "assistant", "content": report["text"]}]
+            report, answer = self._model._generate(self._generator, asked, False, options)
+            self.messages = [*asked, self._model._tokenizer.answer_message(answer.prompt_ids, answer.ids)]
         return report
 
 

@@ -2,21 +2,28 @@
 
 import io
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
 from halfbyte._chat_template import ChatTemplate
 from halfbyte._core import Error
+from halfbyte._pieces import encode_in_pieces
 
 Message = Mapping[str, Any]
 
-# Eight characters for each token of a context of a million. A tokenizer takes some hundred bytes for each.
+# Eight characters for each token of a context of a million.
 LONGEST_PROMPT = 8_000_000
 
 # Chat templates, by model_type, for releases that come without one.
 _OWN_TEMPLATES = {"deepseek_v4": "_deepseek_v4.jinja"}
+
+_THINK, _END_THINK = "<think>", "</think>"
+# Where templates look for a message's reasoning.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def decode_text(data: bytes, origin: object) -> str:
@@ -70,6 +77,12 @@ def parse_tokenizer(source: str) -> Any:
     return tokenizer
 
 
+def encode_text(tokenizer: Any, text: str, most: int | None = None) -> list[int]:
+    """The first `most` ids, with no special tokens around them. Only as much text as they need is tokenised."""
+    runs = encode_in_pieces(lambda piece: list(tokenizer.encode(piece, add_special_tokens=False).ids), text)
+    return list(islice(chain.from_iterable(runs), most))
+
+
 class Tokenizer:
     """The tokenizer and chat template in a model's folder."""
 
@@ -87,20 +100,26 @@ class Tokenizer:
             folder / "tokenizer_config.json"
         )
 
-    def encode(self, text: str, *, add_special: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise Error(f"the text is not valid Unicode at character {error.start}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special).ids)
+    def encode(self, text: str, *, add_special: bool = True, most: int | None = None) -> list[int]:
+        """With `most`, only that many ids."""
+        if surrogate := re.search("[\ud800-\udfff]", text):
+            raise Error(f"the text is not valid Unicode at character {surrogate.start()}")
+        opening, closing = self._frame if add_special else ([], [])
+        return [*opening, *encode_text(self._tokenizer, text, most), *closing][:most]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before and after every text."""
+        bare, framed = (list(self._tokenizer.encode("a", add_special_tokens=add).ids) for add in (False, True))
+        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+        return framed[:start], framed[start + len(bare) :]
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not keep_special))
 
     def opening_id(self) -> int | None:
         """The token that `encode` puts before every text, if any."""
-        first = self.encode("a")[:1]
-        return first[0] if first != self.encode("a", add_special=False)[:1] else None
+        return next(iter(self._frame[0]), None)
 
     def end_id(self) -> int | None:
         token = self._special_tokens().get("eos_token")
@@ -122,6 +141,26 @@ class Tokenizer:
             return self._template.render(given | {"messages": list(messages), "add_generation_prompt": True})
         except Exception as error:  # also a variable that cannot be sent to the template's process
             raise Error(f"the chat template of {self._folder} failed: {error}") from None
+
+    def answer_message(self, prompt_ids: Sequence[int], ids: Sequence[int]) -> Message:
+        """An answer as history: its reasoning goes to the field that the template reads, or else stays in place."""
+        tags = {self._tokenizer.token_to_id(tag): tag for tag in (_THINK, _END_THINK)}
+        # Run by run, since decoding drops the tags if they are special tokens.
+        text = "".join(
+            "".join(map(tags.__getitem__, run)) if is_tag else self.decode(list(run))
+            for is_tag, run in groupby(ids, tags.__contains__)
+        )
+        opening = self.decode(prompt_ids[-16:], keep_special=True)
+        field = self._reasoning_field
+        if field is None or not (opening.rstrip().endswith(_THINK) or text.lstrip().startswith(_THINK)):
+            return {"role": "assistant", "content": text}
+        reasoning, _, content = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
+        return {"role": "assistant", "content": content.lstrip("\n"), field: reasoning.strip("\n")}
+
+    @cached_property
+    def _reasoning_field(self) -> str | None:
+        source = self._template_source or ""
+        return next((name for name in _REASONING_FIELDS if re.search(rf"""(\.|\[["']|\(["']){name}\b""", source)), None)
 
     def _special_tokens(self) -> dict[str, str]:
         named = {name: token for name, token in self._settings.items() if name.endswith("_token")}
@@ -159,11 +198,12 @@ class TextStream:
 
     _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
     _MOST_HELD = 16
+    _LONGEST_CONTEXT = 1024
     _LONGEST_CHARACTER = 4  # in tokens
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
-        self._shown = list(context)
+        self._shown = list(context[-self._LONGEST_CONTEXT :])
         self._held: list[int] = []
 
     def push(self, token_id: int) -> str:
@@ -195,3 +235,19 @@ class TextStream:
         before, whole = self._decode(self._shown), self._decode(self._shown + held)
         # Some decoders spoil a whole run of byte tokens for one bad byte, and so the text already shown.
         return whole.removeprefix(before) if whole.startswith(before) else self._decode(held)
+
+
+class StopStrings:
+    """As in transformers, a string counts if it ends in a new token. It may begin in the prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, strings: Sequence[str], prompt_ids: Sequence[int]) -> None:
+        self._tokenizer, self._strings = tokenizer, strings
+        self._reach = max(len(string.encode()) for string in strings) + 4  # tokens, with a cut character before them
+        self._tail = list(prompt_ids[-self._reach :])
+
+    def completes(self, token_id: int) -> bool:
+        before = self._tokenizer.decode(self._tail, keep_special=True)
+        after = self._tokenizer.decode([*self._tail, token_id], keep_special=True)
+        self._tail = [*self._tail, token_id][-self._reach :]
+        old = len(before.rstrip("\N{REPLACEMENT CHARACTER}"))
+        return any(string in after[max(0, old - len(string) + 1) :] for string in self._strings)

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "api/choices.h"
+#include "core/error.h"
 #include "jobs/language/generate.h"
 
 namespace halfbyte {
@@ -12,8 +13,11 @@ struct LanguageModel::State {
       : resident(jobs::open_checkpoint(path, choices), choices) {}
 
   jobs::GenerateSettings settings(const Sampling& sampling, int64_t max_tokens) const {
-    jobs::GenerateSettings complete = jobs::generate_settings(resident.checkpoint(), sampling);
-    complete.max_tokens = max_tokens;
+    jobs::GenerateSettings complete = jobs::generate_settings(
+        resident.checkpoint(), sampling, max_tokens == INT64_MAX ? std::nullopt : std::optional(max_tokens));
+    require(complete.stop_strings.empty(), "stop_strings in the generation config of ", resident.checkpoint().path(),
+            " need a tokenizer, which the library lacks. Watch for them in on_token, and set "
+            "sampling.generation_config to {\"stop_strings\": null}");
     return complete;
   }
 

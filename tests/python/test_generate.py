@@ -1,6 +1,8 @@
 """`generate`: sampling, stopping, chats and interruption."""
 
 import io
+import itertools
+import json
 import signal
 import subprocess
 import sys
@@ -202,3 +204,45 @@ def test_bad_settings_are_refused(flags, words, endless, command):
 def test_an_id_outside_the_vocabulary_is_refused(token_id, endless):
     with pytest.raises(halfbyte.Error, match=str(token_id)):
         halfbyte.load(endless).generate([1, token_id])
+
+
+def test_a_json_file_of_prompts_gives_the_answers_of_single_runs(endless, command):
+    def text(*flags):
+        return command("generate", endless, "--max-tokens", 5, "--json", *flags).json()
+
+    talk = [{"role": "system", "content": "s"}, {"role": "user", "content": "c"}]
+    entries = ["a\nb", {"prompt": "b", "name": "hot", "temperature": 2, "seed": 3, "max_tokens": 7}, {"messages": talk}]
+    (endless / "p.json").write_text(json.dumps(entries, indent=2))
+    singles = [
+        ["--prompt", "a\nb"],
+        ["--prompt", "b", "--temperature", 2, "--seed", 3, "--max-tokens", 7],
+        ["--prompt", "c", "--system", "s"],
+    ]
+    answers = text("--prompts", endless / "p.json")["generations"]
+    assert [answer["token_ids"] for answer in answers] == [text(*flags)["token_ids"] for flags in singles]
+    assert answers[1]["name"] == "hot"
+    assert command("generate", endless, "--prompts", endless / "p.json", "--raw").refused("entry 3", "--raw")
+
+
+@pytest.mark.parametrize("is_special", [False, True])
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking", None])
+def test_a_chat_keeps_reasoning_where_its_template_reads_it(endless, field, is_special):
+    description = json.loads((endless / "tokenizer.json").read_text())
+    for token, tag in zip(description["added_tokens"], ("<think>", "</think>"), strict=False):
+        token.update(content=tag, special=is_special)
+    (endless / "tokenizer.json").write_text(json.dumps(description))
+    (endless / "chat_template.jinja").write_text(
+        f"{{% for m in messages %}}{{{{ m.{field or 'role'} }}}}{{{{ m.content }}}}{{% endfor %}}<think>"
+    )
+    think, end = (token["id"] for token in description["added_tokens"][:2])
+    chain = [think, ord("R") - 33, end, ord("A") - 33]
+    script = {"sequence_bias": [[list(pair), 99.0] for pair in itertools.pairwise(chain)]}
+    chat = halfbyte.load(endless).chat()
+    chat.send("hi", max_tokens=3, generation_config=script)
+    chat.send("cut short", max_tokens=1, generation_config=script)
+    whole, cut = (
+        ({"content": "A", field: "R"}, {"content": "", field: "R"})
+        if field
+        else ({"content": "R</think>A"}, {"content": "R"})
+    )
+    assert chat.messages[1::2] == [{"role": "assistant", **whole}, {"role": "assistant", **cut}]

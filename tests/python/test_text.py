@@ -1,12 +1,14 @@
 """Chat templates against transformers, and streaming against whole decoding."""
 
 import enum
+import random
 import types
 
 import numpy as np
 import pytest
 
 import halfbyte
+from halfbyte import _pieces
 from halfbyte._text import TextStream, Tokenizer
 from tiny_language import OPENING, START, edit_json, write_tokenizer
 
@@ -141,3 +143,36 @@ def test_streaming_a_long_run_without_whole_characters_decodes_little_at_a_time(
     stream = TextStream(tokenizer)
     assert "".join(map(stream.push, ids)) + stream.finish() == decode(ids)
     assert max(lengths) < 40
+
+
+@pytest.mark.parametrize("style", ["bytes", "prefixed bytes", "metaspace", "prepend"])
+def test_a_long_text_gives_the_ids_of_one_call_in_bounded_pieces(style, monkeypatch):
+    import tokenizers
+    from tokenizers import normalizers, pre_tokenizers
+
+    draws = random.Random(0)
+    words = ["the", " cat", "s ", "  ", "\n\n", "1234567", "雨の日", "e\u0301", "<s>", "'ll", "!!", "🙂"]
+    mixed = "".join(draws.choices(words, k=6000))
+    text = mixed + "a" * 9001 + mixed[:999] + " " * 700 + "7" * 9001 + mixed
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    if style == "prepend":  # as in Llama 2, where merges span words
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    elif style == "metaspace":
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    else:
+        digits = pre_tokenizers.Split(tokenizers.Regex(r"\d{1,3}"), "isolated")
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(style != "bytes")])
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=200, special_tokens=["<s>"], max_token_length=12, show_progress=False
+    )
+    tokenizer.train_from_iterator([mixed[:4000], "a" * 99, "7" * 99], trainer)
+    lengths = []
+
+    def encode(piece):
+        lengths.append(len(piece))
+        return tokenizer.encode(piece).ids
+
+    monkeypatch.setattr(_pieces, "PIECE", 4000)
+    assert [token for run in _pieces.encode_in_pieces(encode, text) for token in run] == tokenizer.encode(text).ids
+    assert max(lengths) <= 8000

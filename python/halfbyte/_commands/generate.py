@@ -16,9 +16,20 @@ from halfbyte import _console, _flags
 from halfbyte._calls import Report
 from halfbyte._core import Error
 from halfbyte._language import BatchOptions, LanguageModel, Prompt
-from halfbyte._text import decode_text, filled_lines, read_text
+from halfbyte._prompt_file import Entry, read_entries
+from halfbyte._text import decode_text, filled_lines
 
-_ENDINGS = {"length": "; cut off by --max-tokens", "context": "; cut off at the model's longest sequence"}
+_ENDINGS = {
+    "length": "; cut off by --max-tokens or the generation config",
+    "time": "; cut off by the generation config's max_time",
+    "context": "; cut off at the model's longest sequence",
+}
+_KINDS: dict[str, type] = {
+    "messages": list,
+    **dict.fromkeys(("name", "system"), str),
+    **dict.fromkeys(("max_tokens", "top_k", "seed"), int),
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), float),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--prompt", type=_flags.text, action="append", metavar="TEXT", help="the user's message; repeat it for a batch"
     )
-    source.add_argument("--prompts", type=Path, metavar="FILE", help="a batch of prompts, one a line")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="a batch of prompts: text, .jsonl or .json")
     parser.add_argument(
         "--batch",
         type=_flags.integer(1),
@@ -46,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="for the chat template, such as enable_thinking=false",
     )
-    parser.add_argument("--max-tokens", type=_flags.integer(0), metavar="N", help="default: until the model stops")
+    parser.add_argument(
+        "--max-tokens", type=_flags.integer(0), metavar="N", help="default: the model's limit, if it has one"
+    )
     parser.add_argument(
         "--lora",
         type=_flags.lora,
@@ -61,13 +74,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that together reach P")
     group.add_argument("--repetition-penalty", type=float, metavar="X", help="on tokens seen so far; 1 for none")
     group.add_argument("--seed", type=_flags.integer(0, 2**63 - 1), default=0, help="default: %(default)s")
+    group.add_argument(
+        "--generation-config",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="replaces any key of that file, such as min_p=0.05; null gives the default",
+    )
     _flags.add_deepseek(parser)
     _flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    prompts = args.prompt if args.prompts is None else _read_prompts(args.prompts)
-    if prompts is None and (args.json or args.raw):
+    entries = [Entry("--prompt", prompt) for prompt in args.prompt or ()]
+    if args.prompts is not None:
+        entries = read_entries(args.prompts, _KINDS, strip=not args.raw)
+    if not entries and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
     model = _flags.language_model(_flags.model_path(args), _flags.choices(args), args.lora)
     options = BatchOptions(
@@ -77,27 +100,35 @@ def run(args: argparse.Namespace) -> int:
         top_p=args.top_p,
         repetition_penalty=args.repetition_penalty,
         seed=args.seed,
+        generation_config=dict(args.generation_config),
         template_variables=dict(args.template_variable),
     )
-    if prompts is None:
+    if not entries:
         _chat(model, args.system, options)
         return 0
-    if args.system is not None:
-        opening = model.chat(system=args.system).messages
-        prompts = [[*opening, {"role": "user", "content": prompt}] for prompt in prompts]
-    if len(prompts) == 1 and args.prompts is None:
-        report = _answer_one(model, prompts[0], args, options)
+    jobs = [_job(entry, args, options) for entry in entries]
+    if len(jobs) == 1 and args.prompts is None:
+        report = _answer_one(model, jobs[0][0], args, options)
     else:
-        report = _answer_batch(model, prompts, args, options)
+        report = _answer_batch(model, jobs, [entry.options.get("name") for entry in entries], args)
     _console.note_run(report["run"])
     return 0
 
 
-def _read_prompts(path: Path) -> list[str]:
-    prompts = filled_lines(read_text(path))
-    if not prompts:
-        raise Error(f"{path} holds no prompt")
-    return prompts
+def _job(entry: Entry, args: argparse.Namespace, flags: BatchOptions) -> tuple[Prompt, BatchOptions]:
+    options: Any = flags | {key: entry.options[key] for key in entry.options.keys() & flags.keys()}
+    system, messages = entry.options.get("system", args.system), entry.options.get("messages")
+    if system is None and messages is None:
+        return entry.prompt, options
+    if args.raw:
+        raise Error(f"{entry.where}: a system message and messages need the chat template, which --raw leaves out")
+    if messages is None:
+        messages = [{"role": "user", "content": entry.prompt}]
+    if not messages or not all(isinstance(message, dict) and "role" in message for message in messages):
+        raise Error(f'{entry.where}: messages must be objects, each with a "role" and a "content"')
+    if system is None or messages[0]["role"] == "system":
+        return messages, options
+    return [{"role": "system", "content": system}, *messages], options
 
 
 def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, options: BatchOptions) -> Report:
@@ -111,16 +142,18 @@ def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, 
 
 
 def _answer_batch(
-    model: LanguageModel, prompts: Sequence[Prompt], args: argparse.Namespace, options: BatchOptions
+    model: LanguageModel, jobs: Sequence[tuple[Prompt, BatchOptions]], names: list[str | None], args: argparse.Namespace
 ) -> Report:
     with _console.progress("answering") as progress:
-        options["progress"] = progress
-        report = model.generate_batch(prompts, raw=args.raw, batch=args.batch, **options)
+        report = model._generate_batch(jobs, args.raw, args.batch, progress)
+    for name, generation in zip(names, report["generations"], strict=True):
+        if name is not None:
+            generation["name"] = name
     if args.json:
         _console.print_json(report)
         return report
     for number, generation in enumerate(report["generations"], 1):
-        _show(f"[{number}] {generation['text']}\n")
+        _show(f"[{generation.get('name', number)}] {generation['text']}\n")
         _note_speed(generation)
     return report
 

@@ -1,7 +1,6 @@
 #include "jobs/language/generate.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "core/error.h"
 #include "core/out_of_memory.h"
@@ -14,20 +13,6 @@ namespace {
 constexpr int64_t kUsualAnswerTokens = 512;
 /// A chat template rewrites the opening of an answer once it is history. Qwen's is 7 tokens long.
 constexpr int64_t kTokensAfterMark = 16;
-
-Json read_generation_config(const io::Checkpoint& checkpoint) {
-  const std::filesystem::path path = std::filesystem::path(checkpoint.folder()) / "generation_config.json";
-  std::error_code ignored;
-  return std::filesystem::exists(path, ignored) ? Json::read_file(path.string()) : Json();
-}
-
-std::vector<int32_t> read_ids(const Json& one_or_list) {
-  std::vector<int32_t> ids;
-  for (const Json& id : one_or_list.is_array() ? one_or_list.array() : Json::Array{one_or_list}) {
-    if (id.integer() >= 0 && id.integer() <= INT32_MAX) ids.push_back(static_cast<int32_t>(id.integer()));
-  }
-  return ids;
-}
 
 double rate(int64_t tokens, double seconds) {
   return tokens > 0 && seconds > 0 ? static_cast<double>(tokens) / seconds : 0;
@@ -43,26 +28,30 @@ class Continuation {
         settings_(settings),
         on_token_(on_token),
         limit_(resident.model().max_positions()),
+        max_tokens_(std::min(settings.max_tokens, settings.max_length - std::ssize(prompt))),
         sampler_(settings.sampling),
         result_{.ids = {}, .finish = settings.max_tokens == 0 ? "length" : "", .prompt_tokens = std::ssize(prompt)} {
     require(!prompt.empty(), "the prompt has no tokens");
     require(result_.prompt_tokens <= limit_, "the prompt has ", prompt.size(), " tokens, but ",
             resident.checkpoint().path(), " takes at most ", limit_);
     require(settings.max_tokens >= 0, "the most tokens to generate must be 0 or more, not ", settings.max_tokens);
+    require(result_.prompt_tokens < settings.max_length, "the prompt has ", prompt.size(),
+            " tokens, but the generation config has a max_length of ", settings.max_length, "; give --max-tokens");
     resident.check_ids(prompt);
+    check_rules(settings.rules, resident.model().vocabulary());
   }
 
   bool has_ended() const { return !result_.finish.empty(); }
   const Generation& result() const { return result_; }
   int64_t usual_length() const {
-    return std::min(limit_, result_.prompt_tokens + std::min(settings_.max_tokens, kUsualAnswerTokens));
+    return std::min(limit_, result_.prompt_tokens + std::min(max_tokens_, kUsualAnswerTokens));
   }
   Decoder::Token last_token() const { return {sequence_, result_.ids.back()}; }
 
   /// Runs what `sequence` lacks of the prompt, whose first tokens it holds, and chooses the first new token.
   void start(Decoder& decoder, int64_t sequence, bool keeps_mark, const Progress& progress) {
     sequence_ = sequence;
-    sampler_.remember(prompt_);
+    text_.assign(prompt_.begin(), prompt_.end());
     result_.reused_tokens = decoder.length(sequence);
     const std::span<const int32_t> rest = prompt_.subspan(result_.reused_tokens);
     const int64_t before_mark = keeps_mark ? std::max<int64_t>(std::ssize(rest) - kTokensAfterMark, 0) : 0;
@@ -85,19 +74,27 @@ class Continuation {
   /// Takes the next token from the decoder's prediction `row`.
   void choose(Decoder& decoder, int64_t row) {
     const int64_t position = decoder.length(sequence_);
-    result_.ids.push_back(sampler_.takes_likeliest() ? decoder.likeliest(row)
-                                                     : sampler_.pick(decoder.next_logits(row), position));
-    sampler_.remember(std::span(result_.ids).last(1));
+    result_.ids.push_back(pick(decoder, row, position));
+    text_.push_back(result_.ids.back());
     result_.finish = finish_at(result_.ids.back(), position);
     result_.decode_seconds = decoding_.seconds();
     if (has_ended()) sampler_ = TokenSampler({});  // frees a buffer as large as the vocabulary
   }
 
  private:
+  int32_t pick(Decoder& decoder, int64_t row, int64_t position) {
+    const History history{text_, result_.prompt_tokens, std::ssize(result_.ids) + 1 == max_tokens_, settings_.stop_ids};
+    if (!rules_apply(settings_.rules, history))
+      return sampler_.takes_likeliest() ? decoder.likeliest(row) : sampler_.pick(decoder.next_logits(row), position);
+    return sampler_.pick(decoder.next_logits(row), position,
+                         [&](std::span<float> logits) { apply_rules(settings_.rules, history, logits); });
+  }
+
   std::string_view finish_at(int32_t id, int64_t position) const {
     if (std::ranges::find(settings_.stop_ids, id) != settings_.stop_ids.end()) return "stop";
     if (on_token_ && !on_token_(id)) return "caller";
-    if (std::ssize(result_.ids) == settings_.max_tokens) return "length";
+    if (std::ssize(result_.ids) == max_tokens_) return "length";
+    if (result_.prefill_seconds + decoding_.seconds() > settings_.max_seconds) return "time";
     return position == limit_ ? "context" : "";
   }
 
@@ -105,7 +102,9 @@ class Continuation {
   const GenerateSettings& settings_;
   const OnToken& on_token_;
   int64_t limit_;
+  int64_t max_tokens_;
   TokenSampler sampler_;
+  std::vector<int32_t> text_;  ///< the prompt and the answer
   Generation result_;
   int64_t sequence_ = 0;
   Stopwatch decoding_;
@@ -137,20 +136,6 @@ std::vector<Continuation> check_requests(const ResidentModel& resident, std::spa
 }
 
 }  // namespace
-
-GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const Sampling& choices) {
-  const Json config = read_generation_config(checkpoint);
-  const bool samples = config["do_sample"].boolean_or(false) || choices.top_k || choices.top_p;
-  GenerateSettings settings;
-  settings.sampling = {choices.temperature.value_or(samples ? config["temperature"].number_or(1) : 0),
-                       choices.top_k.value_or(std::max<int64_t>(config["top_k"].integer_or(0), 0)),
-                       choices.top_p.value_or(config["top_p"].number_or(1)), choices.seed,
-                       choices.repetition_penalty.value_or(config["repetition_penalty"].number_or(1))};
-  for (const Json* source : {&checkpoint.config()["text_config"], &checkpoint.config(), &config}) {
-    if (const Json& ids = (*source)["eos_token_id"]; !ids.is_null()) settings.stop_ids = read_ids(ids);
-  }
-  return settings;
-}
 
 Json Generation::report() const {
   return Json::Object{{"token_ids", Json::Array(ids.begin(), ids.end())},

@@ -2,30 +2,18 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include "halfbyte/sampling.h"
 #include "jobs/language/decoder.h"
-#include "jobs/language/token_sampler.h"
+#include "jobs/language/generation_config.h"
 
 namespace halfbyte::jobs {
 
-struct GenerateSettings {
-  SamplerSettings sampling{};
-  int64_t max_tokens = INT64_MAX;
-  std::vector<int32_t> stop_ids{};
-};
-
-/// The choices over the model's own settings, with its end-of-text ids. A model that does not ask for sampling is
-/// greedy until the user sets a temperature, top-k or top-p.
-GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const Sampling& choices = {});
-
 struct Generation {
   std::vector<int32_t> ids;  ///< the new tokens, with the stop id if one ended them
-  std::string_view finish;   ///< "stop", "length" (`max_tokens`), "context" (the model's limit) or "caller"
+  std::string_view finish;   ///< "stop", "length", "time", "context" (the model's limit) or "caller"
   int64_t prompt_tokens = 0;
   int64_t reused_tokens = 0;  ///< of the prompt, found in the cache
   double prefill_seconds = 0;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
-#include <unordered_set>
 #include <vector>
 
 #include "core/random.h"
@@ -14,13 +14,18 @@ void require_finite_logits(bool are_finite);
 /// The largest of `logits`, which must be finite.
 float largest_logit(std::span<const float> logits);
 
-/// A `Sampling` with nothing left open.
+/// As transformers' logits warpers: after the temperature come top-h, top-k, top-p and then the others in this order,
+/// each on the distribution that the ones before it leave.
 struct SamplerSettings {
   double temperature = 0;
   int64_t top_k = 0;
   double top_p = 1;
   uint64_t seed = 0;
-  double repetition_penalty = 1;
+  double top_h = 0;           ///< keeps the likeliest, up to this share of the entropy of the first 100; 0 for none
+  double min_p = 0;           ///< drops p < min_p max(p)
+  double typical_p = 1;       ///< keeps this mass of those whose -log p is nearest the entropy H
+  double epsilon_cutoff = 0;  ///< drops p < epsilon
+  double eta_cutoff = 0;      ///< drops p < min(eta, sqrt(eta) exp(-H))
 };
 
 class TokenSampler {
@@ -29,11 +34,10 @@ class TokenSampler {
   explicit TokenSampler(const SamplerSettings& sampling);
 
   /// True if `pick` would give the largest of the logits as they are.
-  bool takes_likeliest() const { return sampling_.temperature == 0 && sampling_.repetition_penalty == 1; }
-  /// The repetition penalty falls on these tokens from now on.
-  void remember(std::span<const int32_t> ids);
+  bool takes_likeliest() const { return sampling_.temperature == 0; }
   /// The token for `position`. The random draw depends on the seed and the position alone. Ties go to the lower id.
-  int32_t pick(std::span<const float> logits, int64_t position);
+  /// `edit` changes a copy of the logits first, and bans a token with minus infinity.
+  int32_t pick(std::span<const float> logits, int64_t position, const std::function<void(std::span<float>)>& edit = {});
 
  private:
   struct Candidate {
@@ -46,17 +50,19 @@ class TokenSampler {
     }
   };
 
-  std::span<const float> penalise(std::span<const float> logits);
-  void keep_top_k(std::span<const float> logits);
+  void keep_top_k(std::span<const float> logits, int64_t top_k);
+  double entropy(double total) const;
   /// These return the sum of the weights that they leave.
   double weigh(float largest);
+  double keep_top_h(double total);
   double keep_top_p(double total);
+  double keep_typical(double total);
+  double keep_from(double least_weight);
 
   SamplerSettings sampling_;
   Random random_;
   std::vector<Candidate> candidates_;
-  std::unordered_set<int32_t> seen_;
-  std::vector<float> penalised_;
+  std::vector<float> edited_;
 };
 
 }  // namespace halfbyte::jobs
