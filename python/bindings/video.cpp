@@ -9,7 +9,7 @@
 #include "bindings.h"
 #include "io/staging.h"
 #include "jobs/families.h"
-#include "jobs/video/keyframes.h"
+#include "jobs/video/fingerprint.h"
 #include "jobs/video/pipeline.h"
 
 namespace halfbyte::python {
@@ -20,12 +20,12 @@ using namespace nb::literals;
 using Paths = std::map<std::string, std::string>;
 using Sink = std::function<void(Tensor)>;
 
-Json find(const std::string& model, const Paths& named, const std::vector<std::string>& needed,
-          const Choices& choices) {
+Json find(const std::string& model, const Paths& named, const std::vector<std::string>& needed, const Choices& choices,
+          bool with_pictures) {
   std::vector<Part> parts;
   parts.reserve(needed.size());
   for (const std::string& part : needed) parts.push_back(parse_part(part));
-  const PipelineFiles files = find_parts(model, files_of(named), parts, choices);
+  const PipelineFiles files = find_parts(model, files_of(named), parts, choices, with_pictures);
   Json paths = Json::Object{};
   for (const Part part : parts) {
     if (!files[part].empty()) paths.set(name_of(part), files[part]);
@@ -33,6 +33,9 @@ Json find(const std::string& model, const Paths& named, const std::vector<std::s
   return Json::Object{
       {"paths", paths},
       {"shifts", Json::Object{{"shift_video", files.shifts.video}, {"shift_audio", files.shifts.audio}}},
+      {"canvas", Json::Array{files.canvas.grid, files.canvas.short_side, files.canvas.most_pixels}},
+      {"scheduler_fault", files.scheduler_fault},
+      {"is_for_references", files.is_for_references},
       {"notes", Json::Array(files.notes.begin(), files.notes.end())}};
 }
 
@@ -88,7 +91,10 @@ void define_decoder(nb::module_& module) {
 }
 
 void define_pipeline(nb::module_& module) {
-  nb::class_<Clip>(module, "Clip").def_ro("is_text_cached", &Clip::is_text_cached);
+  nb::class_<Clip>(module, "Clip")
+      .def_ro("is_text_cached", &Clip::is_text_cached)
+      .def_prop_ro("token_ids", [](const Clip& clip) { return clip.presentation.ids; })
+      .def_prop_ro("keyframes", [](const Clip& clip) { return clip.presentation.pictures; });
   nb::class_<Pipeline>(module, "Pipeline")
       .def(
           "__init__",
@@ -107,10 +113,12 @@ void define_pipeline(nb::module_& module) {
           "clips"_a, "progress"_a.none(), ReleaseGil())
       .def(
           "sample",
-          [](Pipeline& self, const Clip& clip, const Progress& progress) {
-            return self.sample(self.job(clip), progress);
+          [](Pipeline& self, const Clip& clip, const std::string& fingerprint, const Progress& progress) {
+            SampleJob job = self.job(clip);
+            if (!fingerprint.empty()) job.settings.set("fingerprint", fingerprint);
+            return self.sample(job, progress);
           },
-          "clip"_a, "progress"_a.none(), ReleaseGil())
+          "clip"_a, "fingerprint"_a, "progress"_a.none(), ReleaseGil())
       .def("check", [](Pipeline& self, const h3::Latents& latents,
                        const std::string& what) { return describe_clip(self.decoder(), latents, what); })
       .def("sound", &Pipeline::sound, "latents"_a, "progress"_a.none(), ReleaseGil())
@@ -122,18 +130,31 @@ void define_pipeline(nb::module_& module) {
           "latents"_a, "sink"_a, "progress"_a.none(), ReleaseGil());
 }
 
-void define_files(nb::module_& module) {
+void define_parts(nb::module_& module) {
   module.def("find_parts", &find, ReleaseGil());
   module.def("is_pipeline_folder", &is_pipeline_folder);
   module.def("text_encoder_reads", &qwen_vl::reads_tensor);
   module.def(
+      "fingerprint",
+      [](const std::string& part, const std::string& path, const std::string& cache, bool with_pictures,
+         const std::optional<Choices>& choices) {
+        return fingerprint(parse_part(part), path, cache, with_pictures, choices.value_or(Choices{}));
+      },
+      "part"_a, "path"_a, "cache"_a, "with_pictures"_a = true, "choices"_a = nb::none(), ReleaseGil());
+  module.def("fingerprint_file", &fingerprint_file, "path"_a, "cache"_a, ReleaseGil());
+  module.def(
       "choose_canvas",
-      [](std::optional<int64_t> width, std::optional<int64_t> height, std::pair<int64_t, int64_t> like) {
-        const Canvas canvas = choose_canvas(width, height, {like.first, like.second});
+      [](std::optional<int64_t> width, std::optional<int64_t> height, std::pair<int64_t, int64_t> like,
+         const std::optional<std::vector<int64_t>>& sizes) {
+        const CanvasRule rule = sizes ? CanvasRule{sizes->at(0), sizes->at(1), sizes->at(2)} : CanvasRule{};
+        const Canvas canvas = choose_canvas(width, height, {like.first, like.second}, rule);
         h3::latent_size(canvas.width, canvas.height, 1);
         return std::pair{canvas.width, canvas.height};
       },
-      "width"_a.none(), "height"_a.none(), "like"_a);
+      "width"_a.none(), "height"_a.none(), "like"_a, "rule"_a = nb::none());
+}
+
+void define_files(nb::module_& module) {
   module.def("warm_up", &warm_up, ReleaseGil());
   module.def("available_cores", &available_cores);
   module.attr("FRAMES_PER_SECOND") = kFramesPerSecond;
@@ -156,6 +177,7 @@ const Bindings kVideo([](nb::module_& module) {
   define_latents(module);
   define_decoder(module);
   define_pipeline(module);
+  define_parts(module);
   define_files(module);
 });
 

@@ -16,6 +16,7 @@ OUTSIDE = -1
 """Among `Layers`, the tensors that belong to none: the embedding and the head."""
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.+))?")
+WHOLE_FILES = ["model.safetensors", "diffusion_pytorch_model.safetensors"]
 _LARGEST_JSON_BYTES = 100_000_000
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"]
 
@@ -54,8 +55,25 @@ def explaining_failure(model: str | os.PathLike[str]) -> Iterator[None]:
     except (Error, MemoryError):
         raise
     except Exception as error:  # the Hub client raises its HTTP library's errors too, and that library varies
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise Error(f"{model}: no such file or folder, and the Hugging Face Hub did not serve it: {reason}") from error
+        raise Error(f"{model}{_reason(error)}") from error
+
+
+def _reason(error: BaseException) -> str:
+    from huggingface_hub.errors import GatedRepoError
+
+    cause: BaseException | None = error
+    while cause is not None:  # the client wraps it in some of its calls
+        if isinstance(cause, GatedRepoError):
+            return (
+                " is a gated repository. Accept its terms on its page at the Hugging Face Hub, then log in with "
+                "`hf auth login` or set HF_TOKEN"
+            )
+        cause = cause.__cause__
+    # The first line of an HTTP error is only its status.
+    lines = [line for line in str(error).splitlines() if line and not line.startswith("Request ID")]
+    return ": no such file or folder, and the Hugging Face Hub did not serve it: " + (
+        "\n  ".join(lines) or type(error).__name__
+    )
 
 
 def download(repository: str, inside: str, patterns: list[str], revision: str | None, *, deep: bool = False) -> Path:
@@ -93,8 +111,23 @@ def _fetch(repository: str, inside: str, revision: str | None, layers: Layers) -
         with _client() as hub:
             return Path(hub.hf_hub_download(repository, inside, revision=revision))
     snapshot = download(repository, inside, _SMALL_FILES, revision)
-    shards = weight_patterns(snapshot / inside, lambda tensor: _is_in(layers, tensor))
-    return download(repository, inside, shards, snapshot.name) / inside
+    return fetch_weights(repository, inside, snapshot, lambda tensor: _is_in(layers, tensor))
+
+
+def fetch_weights(
+    repository: str, inside: str, snapshot: Path, is_wanted: Callable[[str], bool], *, deep: bool = False
+) -> Path:
+    """Adds a folder's weights to a snapshot that has its index. An index may be stale, so whole files go first."""
+    folder = snapshot / inside
+    named = weight_patterns(folder, lambda _: True)
+    tries = [weight_patterns(folder, is_wanted)]
+    if named != ["*.safetensors"] and not set(named) & set(WHOLE_FILES):
+        tries = [WHOLE_FILES, *tries, ["*-of-*.safetensors"]]
+    for patterns in tries:
+        download(repository, inside, patterns, snapshot.name, deep=deep)
+        if any(next(folder.glob(pattern), None) for pattern in patterns):
+            break
+    return folder
 
 
 def _is_in(layers: Layers, tensor: str) -> bool:

@@ -13,6 +13,7 @@ from halfbyte._core import Error
 
 _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100_000_000
+_USUAL_HEADER_BYTES = 65_536
 _DOWNLOADS = 8
 
 
@@ -43,6 +44,45 @@ def _fetch(model: str, is_wanted: Callable[[str], bool], folder: Path) -> None:
     copies = [_copy_shard(hub, shard, is_wanted, folder / f"{i}.safetensors") for i, shard in enumerate(shards)]
     if not any(copies):
         raise Error(f"{model} holds none of the tensors that are needed from it")
+
+
+def copy_hollow(shard: str, size: int, target: Path) -> None:
+    """Writes a sparse file of `size` bytes with what opening `shard` reads: its header, markers and latent statistics.
+
+    Hundreds of ComfyUI's markers would take as many requests, so one stands for all of its length and weight type.
+    A damaged file gives a damaged copy.
+    """
+    from huggingface_hub import HfFileSystem
+
+    hub = HfFileSystem()
+    with target.open("wb") as file:
+        file.truncate(size)
+        opening = _read(hub, shard, 0, min(size, _USUAL_HEADER_BYTES))
+        start = _LENGTH_BYTES + int.from_bytes(opening[:_LENGTH_BYTES], "little")
+        if len(opening) < start <= min(size, _MOST_HEADER_BYTES):
+            opening += _read(hub, shard, len(opening), start)
+        file.write(opening)
+        fetched: dict[object, bytes] = {}
+        for kind, begin, end in _small_tensors(opening[_LENGTH_BYTES:start]):
+            if 0 <= begin < end <= min(size - start, begin + _USUAL_HEADER_BYTES):
+                if kind not in fetched:
+                    fetched[kind] = _read(hub, shard, start + begin, start + end)
+                file.seek(start + begin)
+                file.write(fetched[kind])
+
+
+def _small_tensors(text: bytes) -> list[tuple[object, int, int]]:
+    try:
+        header = json.loads(text)
+        found: list[tuple[object, int, int]] = []
+        for name, entry in header.items():
+            layer, _, last = name.rpartition(".")
+            if last in ("comfy_quant", "latents_mean", "latents_std"):
+                begin, end = map(int, entry["data_offsets"])
+                found.append(((last, end - begin, str(header.get(f"{layer}.weight", {}).get("dtype"))), begin, end))
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        return []  # opening the copy names the fault
+    return found
 
 
 def _read(hub: Any, shard: str, begin: int, end: int) -> bytes:

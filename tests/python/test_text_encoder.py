@@ -80,3 +80,17 @@ def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(sourc
 def test_a_tensor_that_is_missing_misshapen_or_unknown_is_named(source, encode, name, replacement, words):
     tensors = {key: value for key, value in (source[1] | {name: replacement}).items() if value is not None}
     assert encode(tensors, "prompt_embeds").refused(name, words)
+
+
+@pytest.mark.parametrize("file", ["preprocessor_config.json", "processor_config.json"])
+def test_the_processors_scale_mean_and_deviation_apply(source, encode, tmp_path, file):
+    # (level / 100 - mean) / std is affine in the usual level / 127.5 - 1, so the patch embedding can do it instead.
+    mean, std = np.array([1.0, 1.2, 1.5]), np.array([1.1, 2.0, 3.0])
+    gain, offset = (values.reshape(3, 1, 1, 1) for values in (1.275 / std, (1.275 - mean) / std))
+    weight, bias = (source[1][f"visual.patch_embed.proj.{name}"] for name in ("weight", "bias"))
+    folded = {"weight": weight * gain, "bias": bias + (weight * offset).sum((1, 2, 3, 4))}
+    folded = {f"visual.patch_embed.proj.{name}": values.astype(np.float32) for name, values in folded.items()}
+    expected = encode(source[1] | folded, "vision.embeds")
+    settings = {"do_resize": False, "rescale_factor": 0.01, "image_mean": list(mean), "image_std": list(std)}
+    (tmp_path / file).write_text(json.dumps(settings if file.startswith("pre") else {"image_processor": settings}))
+    assert relative_error(encode(source[1], "vision.embeds"), expected) <= 1e-5

@@ -1,8 +1,10 @@
 """`halfbyte video` and `H3Pipeline`, on the tiny synthetic pipeline."""
 
 import json
+import os
 import shutil
 import subprocess
+import time
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -58,6 +60,10 @@ def hub(tmp_path, monkeypatch):
         listed = [SimpleNamespace(rfilename=name, size=path.stat().st_size) for name, path in state.files.items()]
         return SimpleNamespace(siblings=listed)
 
+    def open_remote(path, mode, **how):
+        return state.files[path.partition("@snapshot/")[2]].open(mode)
+
+    monkeypatch.setitem(vars(huggingface_hub), "HfFileSystem", lambda: SimpleNamespace(open=open_remote))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -81,6 +87,14 @@ def ffmpeg(program, *words):
     if not shutil.which(program):
         pytest.skip(f"needs {program}")
     return subprocess.run([program, "-v", "error", *words], check=True, capture_output=True).stdout
+
+
+def flip_last_weight(path):
+    """Changes one low bit, and keeps the size and the time."""
+    before, data = path.stat(), bytearray(path.read_bytes())
+    data[-4] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def fetched(hub):
@@ -276,7 +290,10 @@ def test_embeddings_are_cached_under_all_that_changes_them(video, own_models, tm
     assert not is_cached()
     for change in (["--no-cache"], ["--dtype", "bf16"], ["--first-frame", "red.png"], ["--first-frame", "blue.png"]):
         assert not is_cached(*change), change
-    (own_models / FILES["text_encoder"]).touch()
+    encoder = own_models / FILES["text_encoder"]
+    encoder.touch()
+    assert is_cached()
+    flip_last_weight(encoder)
     assert not is_cached()
     outcome = video("--cache", "red.png")
     assert outcome.status == 0
@@ -344,3 +361,153 @@ def test_bad_audio_is_reported_and_the_picture_still_written(video, own_models, 
     assert outcome.json()["sound"]["clipped"] > 0.5
     assert "clip.y4m" in next(line for line in outcome.stderr.splitlines() if "clipped" in line)
     assert video().json()["sound"]["problems"] == []
+
+
+def write_narrow_encoder(models, folder):
+    """A Qwen3-VL of half the width, which is smaller and runs, but does not fit the denoiser."""
+    config = json.loads((models / "text_encoders/config.json").read_text())
+    text = config["text_config"]
+    text.update(hidden_size=text["hidden_size"] // 2, num_hidden_layers=1)
+    width, head, inner = text["hidden_size"], text["head_dim"], text["intermediate_size"]
+    queries, keys = text["num_attention_heads"] * head, text["num_key_value_heads"] * head
+    shapes = {"input_layernorm": [width], "post_attention_layernorm": [width], "mlp.down_proj": [width, inner]}
+    shapes |= {f"mlp.{name}_proj": [inner, width] for name in ("gate", "up")}
+    shapes |= {f"self_attn.{name}_norm": [head] for name in "qk"} | {"self_attn.o_proj": [width, queries]}
+    shapes |= {f"self_attn.{name}_proj": [rows, width] for name, rows in zip("qkv", (queries, keys, keys), strict=True)}
+    shapes = {f"layers.0.{name}": shape for name, shape in shapes.items()} | {
+        "embed_tokens": [text["vocab_size"], width]
+    }
+    folder.mkdir()
+    save_file({f"model.{n}.weight": np.ones(s, np.float16) for n, s in shapes.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_parts_are_chosen_among_those_that_run_and_fit(video, own_models, hub, is_remote):
+    write_narrow_encoder(own_models, own_models / "text_encoders/captioner")
+    marker = np.frombuffer(b'{"format": "w6a8_int8"}', np.uint8)
+    layer = {
+        "blocks.0.attn.qkv_proj.weight": np.zeros((512, 192), np.int8),
+        "blocks.0.attn.qkv_proj.comfy_quant": marker,
+    }
+    save_file(layer, own_models / "diffusion_models/h3_small.safetensors")
+    (own_models / "vae/video_cut.safetensors").write_text("cut short")
+    hub.files = {str(path.relative_to(own_models)): path for path in own_models.rglob("*.*")}
+    model, root = ("a/b", hub.snapshot) if is_remote else (own_models, own_models)
+    assert video(model=model).json()["parts"] == {part: str(root / name) for part, name in FILES.items()}
+    assert fetched(hub) == {name for name in FILES.values() if is_remote and "." in name}
+
+    shutil.rmtree(hub.snapshot, ignore_errors=True)
+    hub.files.pop(FILES["text_encoder"]).unlink()
+    assert video(model=model).refused("captioner", "channels of text", "not parts of one model")
+    hub.files.pop(FILES["denoiser"]).unlink()
+    assert video(model=model).refused("no H3 denoiser", "h3_small.safetensors", "w6a8_int8")
+    assert not fetched(hub)
+
+
+def test_a_fingerprint_follows_content_and_not_names_or_times(own_models, models, tmp_path):
+    def of(part, folder=own_models):
+        return _core.fingerprint(part, str(folder / FILES[part]), "")
+
+    assert len({of(part) for part in FILES}) == len(FILES)
+    assert all(of(part) == of(part, models) for part in FILES)
+    changes = [
+        ("denoiser", lambda: flip_last_weight(own_models / FILES["denoiser"])),
+        ("video_vae", lambda: (own_models / "vae/config.json").write_text('{"norm_eps": 0.5}')),
+        ("audio_vae", lambda: (own_models / "vae/metadata.json").write_text('{"metadata": {}}')),
+        ("text_encoder", lambda: (own_models / "text_encoders/preprocessor_config.json").write_text("{}")),
+    ]
+    for part, change in changes:
+        before = of(part)
+        change()
+        assert of(part) != before, part
+
+    large = tmp_path / "large"
+    large.write_bytes(bytes(40 << 20))
+    time.sleep(2)  # until the file's times can be trusted
+    first = _core.fingerprint_file(str(large), "memo")
+    assert len(list((tmp_path / "memo/fingerprints").iterdir())) == 1
+    assert _core.fingerprint_file(str(large), "memo") == first
+    flip_last_weight(large)
+    assert _core.fingerprint_file(str(large), "memo") != first
+
+
+@pytest.mark.parametrize("output", ["clips", "clips/a.y4m"])
+def test_a_batch_keeps_other_clips_and_skips_its_own_wherever_they_are(video, tmp_path, output):
+    def batch(prompts, *flags):
+        (tmp_path / "p.txt").write_text("\n".join(prompts))
+        report = video("--prompts", "p.txt", "-o", output, *flags).json()
+        return [clip["prompt"] for clip in report["clips"]], report["skipped"]
+
+    batch(["cat", "dog"])
+    before = {path: path.read_bytes() for path in (tmp_path / "clips").iterdir()}
+    made, skipped = batch(["bird", "cat", "dog", "cat"], "--skip-existing")
+    assert made == ["bird", "cat"]
+    assert [name[-8:-4] for name in skipped] == ["0001", "0002"]
+    assert batch(["bird", "cat", "dog", "cat"], "--skip-existing")[0] == []
+    assert batch(["ship"])[0] == ["ship"]
+    assert {path: path.read_bytes() for path in before} == before
+    assert len(list((tmp_path / "clips").iterdir())) == 5 * len(before) // 2
+
+
+def test_skipping_notices_each_input(video, command, own_models, tmp_path):
+    command("synth", "h3-tiny-lora", "--layers", 2, "-o", "lora.safetensors")
+    Image.new("RGB", (64, 32), "red").save("still.png")
+
+    def again(*flags):
+        usual = ["-o", "clip.mp4", "--first-frame", "still.png", "--skip-existing"]
+        return video(*usual, *([] if "--lora" in flags else ["--lora", "lora.safetensors"]), *flags, model=own_models)
+
+    made = again().json()
+    shutil.copy("lora.safetensors", "copy.safetensors")
+    assert again("--lora", "copy.safetensors", "--seed", 0, "--no-cache").json()["skipped"] == ["clip.mp4"]
+    for flags in (["--prompt", "a dog"], ["--seed", 1], ["--lora", "lora.safetensors:0.5"], ["--dtype", "bf16"]):
+        assert again(*flags).refused("clip.mp4 differs"), flags
+    for path in [tmp_path / "lora.safetensors", *(own_models / name for name in FILES.values() if "." in name)]:
+        flip_last_weight(path)
+        assert again().refused("clip.mp4 differs"), path
+        flip_last_weight(path)
+    (tmp_path / "clip.mp4").unlink()
+    video("--decode", made["latents"], "-o", "clip.mp4", model=own_models).json()
+    assert again().json()["skipped"] == ["clip.mp4"]
+    Image.new("RGB", (64, 32), "blue").save("still.png")
+    assert again().refused("clip.mp4 differs")
+
+
+def test_files_beside_an_output_are_replaced_only_if_they_are_its_own(video, models, tmp_path):
+    (tmp_path / "song.wav").write_text("my recording")
+    (tmp_path / "clip.latents.safetensors").write_text("my latents")
+    assert video("-o", "song.y4m").refused("song.wav would be replaced")
+    with pytest.raises(halfbyte.Error, match=r"song\.wav would be replaced"):
+        halfbyte.load(models).video("a cat", output="song.y4m", **CLIP)
+    latents = video().json()["latents"]
+    assert video("--decode", latents, "-o", "song.y4m").refused("song.wav would be replaced")
+    assert video("--seed", 1).json()["latents"] == latents == "clip.y4m.latents.safetensors"
+    assert (tmp_path / "song.wav").read_text() == "my recording"
+    assert (tmp_path / "clip.latents.safetensors").read_text() == "my latents"
+
+
+def test_what_a_folder_declares_is_honoured_or_refused(video, command, own_models):
+    def declare(name, **settings):
+        (own_models / name).parent.mkdir(exist_ok=True)
+        (own_models / name).write_text(json.dumps(settings))
+
+    (own_models / "vae").rename(own_models / "vaes")  # with an index, the first would be one model
+    declare("modular_model_index.json", canvas_short_edge=64, canvas_max_pixels=64 * 96)
+    declare("scheduler/scheduler_config.json", shift=5)
+    report = command("video", own_models, "--prompt", "a", "-o", "a.mp4", "--frames", 5, "--steps", 1, "--json").json()
+    assert (report["width"], report["height"], report["shift_video"]) == (96, 64, 5)
+    for settings in ({"stochastic_sampling": True}, {"_class_name": "UniPCMultistepScheduler"}):
+        declare("audio_scheduler/scheduler_config.json", **settings)
+        assert video(model=own_models).refused(*settings, "--sampler")
+    assert video("--sampler", "euler", model=own_models).status == 0
+    for name, settings in [
+        ("processor/preprocessor_config.json", {"resample": 2}),
+        ("processor/preprocessor_config.json", {"patch_size": 14}),
+        ("vaes/config.json", {"causal_encoder": False}),
+        ("vaes/config.json", {"vae_decoder_tiling": 0}),
+        ("modular_model_index.json", {"_class_name": "MiniMaxH3ImageModularPipeline"}),
+    ]:
+        declare(name, **settings)
+        assert video("--sampler", "euler", model=own_models).refused(*settings), settings
+        (own_models / name).unlink()

@@ -53,6 +53,10 @@ def test_a_picture_that_is_cut_short_is_refused(tmp_path):
         ("p.txt", "one\n\noverall_soundscape: rain\n\n--- \ntwo\n---\n", ["one\n\noverall_soundscape: rain", "two"]),
         ("p.txt", '{"prompt": "a\\nb"}\n', ["a\nb"]),
         ("p.JSONL", '"a"\n\n{"prompt": "b", "seed": 3.0, "steps": null}\n', ["a", "b"]),
+        ("p.json", '{"prompt": "a"}\n{"prompt": "b"}', ["a", "b"]),
+        ("p.json", '{"prompts": ["a", "b"]}', ["a", "b"]),
+        ("p.txt", '[\n  "a",\n  "b"\n]\n', ["a", "b"]),
+        ("p.txt", '["Rain"] on a roof\n"b"', ['["Rain"] on a roof', '"b"']),
         ("p.json", '[\n "a",\n {"prompt": "b"}\n]', ["a", "b"]),
     ],
 )

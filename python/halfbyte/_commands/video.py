@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from halfbyte import _console, _core, _flags, _sampling, _signals
+from halfbyte import _console, _core, _flags, _hub, _sampling, _signals
 from halfbyte._calls import Report
 from halfbyte._console import note
 from halfbyte._core import FRAMES_PER_SECOND, Error, format_bytes
-from halfbyte._video import decoding, media, parts
+from halfbyte._video import decoding, media, outputs, parts
+from halfbyte._video.identity import Identifier
 from halfbyte._video.pipeline import Clip, H3Pipeline, VideoOptions
 from halfbyte._video.prompt_file import Entry, read_prompts
 
@@ -33,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--decode", metavar="FILE", help="latents from `video` or `sample`; needs only the VAEs")
     about = "an .mp4, or a .y4m, which gets a .wav beside it; for --prompts, a folder or such a name to number"
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help=about)
-    parser.add_argument("--skip-existing", action="store_true", help="leave clips that are there already as they are")
+    parser.add_argument("--skip-existing", action="store_true", help="skip clips already made from the same inputs")
     canvas, shifts = "in the keyframe's proportions", "the folder's"
     group = _sampling.add_clip(
-        parser, {"width": canvas, "height": canvas, "shift-video": shifts, "shift-audio": shifts}
+        parser,
+        {"width": canvas, "height": canvas, "shift-video": shifts, "shift-audio": shifts, "sampler": "the model's"},
     )
     group.add_argument("--first-frame", metavar="PICTURE", help="a PNG or JPEG that the clip starts from")
     group.add_argument("--last-frame", metavar="PICTURE", help="a picture that the clip ends on")
@@ -54,12 +56,10 @@ def run(args: argparse.Namespace) -> int:
     rank, world_size = _flags.take_rank(args)
     with _signals.unwinding_on_sigterm():
         work = _list_work(args)[rank::world_size]
-        skipped = [str(output) for _, output in work if args.skip_existing and output.is_file()]
-        done = set(skipped)
-        work = [(entry, output) for entry, output in work if str(output) not in done]
+        skipped: list[str] = []
+        reports = [] if not work else _decode(args, skipped) if args.decode else _make_clips(args, work, skipped)
         if skipped or world_size > 1:
-            note(f"rank {rank} of {world_size}: " * (world_size > 1) + f"{len(work)} to make, {len(skipped)} skipped")
-        reports = [] if not work else [_decode(args)] if args.decode else _make_clips(args, work)
+            note(f"rank {rank} of {world_size}: " * (world_size > 1) + f"{len(reports)} made, {len(skipped)} skipped")
     if args.json and (args.prompts or not reports):
         _console.print_json({"clips": reports, "skipped": skipped, "rank": rank, "world_size": world_size})
     elif args.json:
@@ -67,31 +67,47 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _list_work(args: argparse.Namespace) -> list[tuple[Entry, Path]]:
+def _batch(args: argparse.Namespace) -> outputs.Batch:
     output = Path(args.output)
+    return outputs.Batch(output, output.suffix.lower() in media.SUFFIXES)
+
+
+def _list_work(args: argparse.Namespace) -> list[tuple[Entry, Path]]:
     if args.prompts is None:
-        return [(Entry("", args.prompt or ""), output)]
-    is_pattern = output.suffix.lower() in media.SUFFIXES
-    return [
-        (entry, output.with_stem(f"{output.stem}-{entry.name}") if is_pattern else output / f"{entry.name}.mp4")
-        for entry in read_prompts(Path(args.prompts))
-    ]
+        return [(Entry("", args.prompt or ""), Path(args.output))]
+    return [(entry, _batch(args).path(entry.name)) for entry in read_prompts(Path(args.prompts))]
 
 
-def _decode(args: argparse.Namespace) -> Report:
+def _is_finished(output: Path, identity: outputs.Identity) -> bool:
+    """For --skip-existing and a name that the user chose, where another clip can be neither skipped nor replaced."""
+    if (found := outputs.identity_of(output)) not in (None, identity):
+        raise Error(
+            f"{output} differs from the clip asked for: it was made from another prompt, or other keyframes, parts, "
+            "LoRAs or settings. Move it, or leave out --skip-existing to replace it"
+        )
+    return found is not None
+
+
+def _decode(args: argparse.Namespace, skipped: list[str]) -> list[Report]:
     if args.first_frame or args.last_frame or args.width or args.height or args.loras[1:]:
         raise Error("--decode takes the latents as they are, so sizes, keyframes and LoRAs cannot apply")
     _core.read_settings(args.decode)  # before any download, as is the next
     media.check(Path(args.output), _ANY_SHAPE, [args.decode])
     found = parts.find_for(args, parts.DECODERS, with_pictures=False)
+    latents, output, cache = Path(args.decode), Path(args.output), parts.cache_folder(args.cache)
+    if args.skip_existing and _is_finished(
+        output, outputs.identity_in(decoding.stored_settings(found, latents, cache))
+    ):
+        skipped.append(str(output))
+        return []
     decoder = _core.ClipDecoder(found.paths, _flags.choices(args))
     with _console.progress("decoding") as progress:
-        report = decoding.decode(decoder, found, Path(args.decode), Path(args.output), progress)
+        report = decoding.decode(decoder, found, latents, output, cache, progress)
     _announce(args, report)
-    return report
+    return [report]
 
 
-def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]]) -> list[Report]:
+def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]], skipped: list[str]) -> list[Report]:
     flags = {name: getattr(args, name) for name in VideoOptions.__annotations__}
     with_pictures = any((flags | entry.options)[key] for entry, _ in work for key in ("first_frame", "last_frame"))
     if not all(entry.prompt.strip() for entry, _ in work):
@@ -99,27 +115,62 @@ def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]]) ->
     with ThreadPoolExecutor(1) as aside:
         aside.submit(_core.warm_up, _flags.choices(args))  # whatever it raises, the pipeline raises too
         # These mistakes need not wait for a download.
-        _core.choose_canvas(args.width, args.height, (16, 9))
+        if _hub.hub_name(args.model):
+            _core.choose_canvas(args.width, args.height, (16, 9))
         media.check(work[0][1], _ANY_SHAPE, [])
         pipeline = H3Pipeline(
             parts.find_for(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache
         )
     _sampling.set_up(pipeline.denoiser, args)
+    identify, batch = Identifier(pipeline, args), _batch(args)
 
     def prepare(entry: Entry, output: Path) -> Clip:
         options: Any = flags | entry.options
         try:
-            return pipeline._prepare(entry.prompt, output, options, args.prompts)
+            clip = pipeline._prepare(entry.prompt, output, options, args.prompts)
         except Error as error:
             raise Error(f"{entry.where}: {error}" if entry.where else str(error)) from None
+        clip.identity, clip.is_numbered = identify(clip), entry.is_numbered
+        return clip
 
-    for entry, output in work[_CLIPS_AT_ONCE:]:  # so that none fails after hours
-        prepare(entry, output)
-    reports = []
-    for first in range(0, len(work), _CLIPS_AT_ONCE):
-        reports += _make_group(args, pipeline, [prepare(*job) for job in work[first : first + _CLIPS_AT_ONCE]])
-    _console.note_run(reports[-1]["run"])
+    # Every entry is checked first, so that none fails after hours. Only the first group is kept meanwhile.
+    waiting: list[tuple[Entry, Path]] = []
+    clips: list[Clip] = []
+    for job in work:
+        clip = prepare(*job)
+        if finished := _settle(args, clip, batch):
+            skipped.append(str(finished))
+        elif len(clips) < _CLIPS_AT_ONCE:
+            clips.append(clip)
+        else:
+            waiting.append(job)
+    reports: list[Report] = []
+    while clips:
+        reports += _make_group(args, pipeline, clips)
+        clips, waiting = [prepare(*job) for job in waiting[:_CLIPS_AT_ONCE]], waiting[_CLIPS_AT_ONCE:]
+    if reports:
+        _console.note_run(reports[-1]["run"])
     return reports
+
+
+def _settle(args: argparse.Namespace, clip: Clip, batch: outputs.Batch) -> Path | None:
+    """The file that makes this clip needless, if any. Raises if the clip has no place."""
+    assert clip.output is not None
+    assert clip.identity is not None
+    if not clip.is_numbered:
+        if args.skip_existing and _is_finished(clip.output, clip.identity):
+            return clip.output
+        outputs.require_own_sound(clip.output)
+        return None
+    return batch.claim(clip.identity, clip.output) if args.skip_existing else None
+
+
+def _avoid_other_clips(clip: Clip) -> None:
+    """Called before each of a clip's files is written, since another run may have written there meanwhile."""
+    if clip.is_numbered and clip.output and clip.identity:
+        numbered, clip.output = clip.output, outputs.unused_path(clip.output, clip.identity)
+        if clip.output != numbered:
+            note(f"warning: {numbered} is taken by a different clip, which is kept; this one is {clip.output}")
 
 
 def _make_group(args: argparse.Namespace, pipeline: H3Pipeline, clips: list[Clip]) -> list[Report]:
@@ -155,11 +206,13 @@ def _sample(pipeline: H3Pipeline, clip: Clip, frames: int) -> None:
     if frames not in _TRAINED_FRAMES:
         note(f"warning: H3 was trained on {_TRAINED_FRAMES[0]} to {_TRAINED_FRAMES[-1]} frames")
     _sampling.run_interruptibly(lambda progress: pipeline._sample(clip, progress), _sampling.StepPrinter())
+    _avoid_other_clips(clip)
     pipeline._save(clip)
     _sampling.note_accuracy(clip.report)
 
 
 def _render(args: argparse.Namespace, pipeline: H3Pipeline, clip: Clip) -> Report:
+    _avoid_other_clips(clip)
     try:
         with _console.progress("decoding") as progress:
             report = pipeline._render(clip, progress)

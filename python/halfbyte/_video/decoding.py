@@ -8,19 +8,27 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._calls import Array, Report
 from halfbyte._console import Progress
-from halfbyte._video import media
+from halfbyte._video import media, outputs
 from halfbyte._video.parts import DECODERS, Found
 
 Decoder = _core.Pipeline | _core.ClipDecoder
 
 
-def latents_path(output: Path) -> Path:
-    return output.with_suffix(".latents.safetensors")
+def vae_fingerprint(found: Found, cache: str) -> str:
+    return outputs.digest([_core.fingerprint(part, found.paths[part], cache) for part in DECODERS])
 
 
-def decode(decoder: Decoder, found: Found, path: Path, output: Path | None, progress: Progress | None) -> Report:
+def stored_settings(found: Found, path: Path, cache: str) -> dict[str, Any]:
+    """Those of the clip that a file of latents decodes to."""
+    settings = {**_core.read_settings(str(path)), "vae_fingerprint": vae_fingerprint(found, cache)}
+    return {"fingerprint": outputs.digest(_core.fingerprint_file(str(path), ""))} | settings
+
+
+def decode(
+    decoder: Decoder, found: Found, path: Path, output: Path | None, cache: str, progress: Progress | None
+) -> Report:
     """Decodes a file of latents. The report has the settings that it holds."""
-    settings = _core.read_settings(str(path))
+    settings = _core.read_settings(str(path)) if output is None else stored_settings(found, path, cache)
     report = render(decoder, found, _core.Latents(str(path)), str(path), settings, output, progress)
     return {**settings, "latents": str(path), **report}
 
@@ -40,6 +48,7 @@ def render(
     shape = media.Shape(size["width"], size["height"], decoder.sample_rate)
     if output is not None:
         media.check(output, shape, [source, *found.paths.values()])
+        outputs.require_own_sound(output)
     sound = decoder.sound(latents, None)
     report = {**size, "output": output and str(output), "sound": sound.report}
     report["sound_seconds"] = time.monotonic() - start

@@ -12,8 +12,8 @@ from halfbyte._calls import FilePath, Report, refuse_unknown
 from halfbyte._console import Progress
 from halfbyte._core import Error
 from halfbyte._h3 import H3Model
-from halfbyte._video import decoding, keyframes, media
-from halfbyte._video.parts import Found, usual_cache
+from halfbyte._video import decoding, keyframes, media, outputs
+from halfbyte._video.parts import Found, cache_folder
 from halfbyte._video.tokens import PromptTokenizer
 
 
@@ -30,14 +30,10 @@ class Clip:
 
     native: _core.Clip
     output: Path | None
+    identity: outputs.Identity | None = None
+    is_numbered: bool = False  # its name is not the user's own, so it replaces no other clip
     report: Report = field(default_factory=dict)
     result: _core.SampleResult | None = None
-
-
-def _cache_folder(cache: FilePath | bool) -> str:
-    if cache is False:
-        return ""
-    return str((usual_cache() if cache is True else Path(cache).expanduser()) / "prompts")
 
 
 class H3Pipeline:
@@ -49,10 +45,10 @@ class H3Pipeline:
     denoiser: H3Model
 
     def __init__(self, found: Found, choices: _core.Choices, cache: FilePath | bool) -> None:
-        self._found = found
+        self._found, self._cache = found, cache_folder(cache)
         self._tokenizer = PromptTokenizer(Path(found.paths["tokenizer"]))
         self.denoiser = H3Model(Path(found.paths["denoiser"]), choices)
-        self._native = _core.Pipeline(self.denoiser._native, found.paths, choices, _cache_folder(cache))
+        self._native = _core.Pipeline(self.denoiser._native, found.paths, choices, self._cache)
 
     def __repr__(self) -> str:
         return f"<halfbyte.H3Pipeline around {self.denoiser!r}>"
@@ -77,6 +73,8 @@ class H3Pipeline:
         """
         with self.denoiser._lock:
             clip = self._prepare(prompt, None if output is None else Path(output), options)
+            if clip.output is not None:
+                outputs.require_own_sound(clip.output)
             if fault := self._encode([clip], None):
                 warnings.warn(fault, stacklevel=2)
             self._sample(clip, _h3._once_a_step(progress))
@@ -87,7 +85,7 @@ class H3Pipeline:
         """Decodes a file that `video` or `sample` wrote. The result is as `video`'s."""
         with self.denoiser._lock:
             target = None if output is None else Path(output)
-            return decoding.decode(self._native, self._found, Path(latents), target, None)
+            return decoding.decode(self._native, self._found, Path(latents), target, self._cache, None)
 
     def _prepare(self, prompt: str, output: Path | None, options: VideoOptions, prompt_file: str | None = None) -> Clip:
         refuse_unknown(options, VideoOptions)
@@ -95,19 +93,20 @@ class H3Pipeline:
             prompt.encode()
         except UnicodeEncodeError as error:
             raise Error(f"the prompt is not valid Unicode at character {error.start}") from None
+        if self._found.scheduler_fault and options.get("sampler") is None:
+            raise Error(f"{self._found.scheduler_fault}; name a sampler to use in its place, such as --sampler euler")
         given: dict[str, Any] = self._found.shifts | {
             name: value for name, value in options.items() if value is not None
         }
-        (width, height), pictures = keyframes.put_on_canvas(
-            *(given.pop(name, None) for name in ("first_frame", "last_frame", "width", "height"))
-        )
+        first, last, width, height = (given.pop(key, None) for key in ("first_frame", "last_frame", "width", "height"))
+        (width, height), pictures = keyframes.put_on_canvas(first, last, width, height, self._found.canvas)
         request = _h3._request(_h3.SampleOptions(width=width, height=height, **given))  # type: ignore[typeddict-item]
         native = self._native.prepare(request, prompt, pictures[0], pictures[1], self._tokenizer)
         if output is not None:
             inputs = [*self._found.paths.values(), *self.denoiser._native.files()]
             inputs += _h3.paths_among([options.get("first_frame"), options.get("last_frame"), prompt_file])
             media.check(output, media.Shape(width, height, self._native.sample_rate), inputs)
-            _core.require_writable(str(decoding.latents_path(output)), inputs)
+            _core.require_writable(str(outputs.latents_path(output)), inputs)
         return Clip(native, output)
 
     def _encode(self, clips: Sequence[Clip], progress: Progress | None) -> str:
@@ -120,17 +119,19 @@ class H3Pipeline:
         return fault and f"prompt embeddings are not being cached: {fault}"
 
     def _sample(self, clip: Clip, progress: Progress) -> None:
-        clip.result = self._native.sample(clip.native, progress)
+        clip.result = self._native.sample(clip.native, clip.identity[0] if clip.identity else "", progress)
         clip.report.update(clip.result.report, parts=self.parts, latents=None)
 
     def _save(self, clip: Clip) -> None:
         if clip.result is not None and clip.output is not None:
-            clip.report["latents"] = str(decoding.latents_path(clip.output))
+            clip.report["latents"] = str(outputs.latents_path(clip.output, clip.identity if clip.is_numbered else None))
             clip.result.save(clip.report["latents"])
 
     def _render(self, clip: Clip, progress: Progress | None) -> Report:
         assert clip.result is not None
         latents, settings = _core.Latents(clip.result), clip.result.settings
+        if clip.identity:
+            settings = {**settings, "vae_fingerprint": clip.identity[1]}
         return clip.report | decoding.render(
             self._native, self._found, latents, "the latents", settings, clip.output, progress
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte._core import Error
-from halfbyte._text import limit_prompt, parse_tokenizer, read_text
+from halfbyte._text import encode_text, limit_prompt, parse_tokenizer, read_text
 
 # Numbered from the end of the vocabulary. Older Qwen tokenizers lack the later ones, and none has H3's seven.
 _ADDED = (
@@ -51,7 +51,7 @@ class PromptTokenizer:
         ids: list[int] = []
         for piece in filter(None, _ANY_ADDED.split(limit_prompt(text))):
             known = piece in self._added
-            ids += [self._added[piece]] if known else self._tokenizer.encode(piece, add_special_tokens=False).ids
+            ids += [self._added[piece]] if known else encode_text(self._tokenizer, piece)
         return ids
 
 

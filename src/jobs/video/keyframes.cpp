@@ -10,28 +10,9 @@
 namespace halfbyte::jobs {
 namespace {
 
-constexpr double kGrid = 32;
-constexpr double kShortSide = 768;
-constexpr double kMostPixels = 1344.0 * 768;
-constexpr double kWidestRatio = 4;
 constexpr uint32_t kPosteriorSeed = 42;
 
-int64_t on_grid(double pixels) { return static_cast<int64_t>(std::max(1.0, std::nearbyint(pixels / kGrid)) * kGrid); }
-
 }  // namespace
-
-Canvas choose_canvas(std::optional<int64_t> width, std::optional<int64_t> height, Canvas like) {
-  if (width && height) return {*width, *height};
-  const double ratio = static_cast<double>(like.width) / static_cast<double>(like.height);
-  require(ratio >= 1 / kWidestRatio && ratio <= kWidestRatio, "a keyframe of ", like.width, "x", like.height,
-          " is outside H3's proportions, 1:4 to 4:1. Crop it, or give --width and --height to stretch it");
-  if (width) return {*width, on_grid(static_cast<double>(*width) / ratio)};
-  if (height) return {on_grid(static_cast<double>(*height) * ratio), *height};
-  const double across = kShortSide * std::max(ratio, 1.0);
-  const double down = kShortSide / std::min(ratio, 1.0);
-  const double shrink = std::min(1.0, std::sqrt(kMostPixels / (across * down)));
-  return {on_grid(across * shrink), on_grid(down * shrink)};
-}
 
 // PyTorch fills the tensor with uniform values, and then turns each run of 16 into 8 Box-Muller pairs. A last run that
 // is not whole is drawn again, overlapping the one before it.

@@ -10,6 +10,7 @@
 
 #include "io/checkpoint.h"
 #include "jobs/run.h"
+#include "jobs/video/canvas.h"
 #include "models/h3/schedule.h"
 
 namespace halfbyte::jobs {
@@ -25,6 +26,9 @@ struct PipelineFiles {
   std::array<std::string, kParts.size()> paths{};  ///< empty for a part that is not known
   models::h3::Shifts shifts{};                     ///< those that the folder's configs name
   std::vector<std::string> notes{};                ///< choices among several files
+  CanvasRule canvas{};                             ///< the folder's, on the video VAE's grid
+  std::string scheduler_fault{};                   ///< why none of our samplers is the folder's, if so
+  bool is_for_references = false;                  ///< of the denoiser, by its name or its index
 
   std::string& operator[](Part part) { return paths.at(static_cast<size_t>(part)); }
   const std::string& operator[](Part part) const { return paths.at(static_cast<size_t>(part)); }
@@ -38,9 +42,11 @@ bool is_pipeline_folder(const std::string& path);
 
 /// Adds to `named` those of `needed` that it lacks, from `model`: a diffusers or original folder, ComfyUI's folder or
 /// its `models`, or one denoiser, whose neighbours are then searched. Weights are recognised by their keys.
-/// Throws if a named part is something else or a needed one is not found. The tokenizer alone may stay unknown.
+/// Among those that run and fit each other, a text encoder that can see comes first `with_pictures`.
+/// Throws if a named part is something else or does not fit, or a needed one is not found. The tokenizer alone may stay
+/// unknown.
 PipelineFiles find_parts(const std::string& model, PipelineFiles named, const std::vector<Part>& needed,
-                         const Choices& choices = {});
+                         const Choices& choices = {}, bool with_pictures = true);
 
 /// Shards that are absent are allowed where the part may not need them.
 io::Checkpoint open_part(Part part, const std::string& path, const Choices& choices = {});

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/out_of_memory.h"
 #include "io/tensor_files.h"
+#include "jobs/video/fingerprint.h"
 #include "models/h3/latents.h"
 
 namespace halfbyte::jobs {
@@ -28,21 +29,13 @@ io::Metadata entry_metadata(const std::string& key, const Tensor& text) {
   return {{"format_version", kFormatVersion}, {"key", key}, {"checksum", cat(hash_of(text))}};
 }
 
-std::string identity_of(const qwen_vl::Encoder& model, const Options& options) {
-  const qwen_vl::VisionConfig& vision = model.config().vision;
-  const std::string card = options.device.is_gpu() ? gpu::properties(options.device.gpu_index).name : "cpu";
-  std::string identity =
-      cat(HALFBYTE_VERSION, " ", card, " ", name_of(options.dtype), " ", name_of(options.kernels), " ",
-          hash_of(model.checkpoint().config().dump()), " ", Shape{vision.least_pixels, vision.most_pixels});
-  // Reading the weights to hash them would take longer than running them.
-  std::string files;
-  for (const std::string& line : model.checkpoint().evidence()) files += line;
-  for (const io::SafetensorsFile& shard : model.checkpoint().files().shards()) {
-    std::error_code ignored;
-    files += cat(fs::canonical(shard.path(), ignored).string(), " ", shard.file_bytes(), " ",
-                 fs::last_write_time(shard.path(), ignored).time_since_epoch().count(), "\n");
-  }
-  return cat(identity, " ", hash_of(files));
+std::string identity_of(const io::Checkpoint& checkpoint, const Options& options, const std::string& cache,
+                        bool with_pictures) {
+  const std::string gpu = options.device.is_gpu() ? gpu::properties(options.device.gpu_index).name : "cpu";
+  std::string layout;  // which --layout can choose
+  for (const std::string& line : checkpoint.evidence()) layout += line;
+  return cat(HALFBYTE_VERSION, " ", gpu, " ", name_of(options.dtype), " ", name_of(options.kernels), " ",
+             hash_of(layout), " ", fingerprint(Part::text_encoder, checkpoint, cache, with_pictures));
 }
 
 void drop_oldest_entries(const std::string& folder) {
@@ -108,23 +101,23 @@ Options exact_options(const Options& denoiser) {
 }
 
 PromptEncoder::PromptEncoder(io::Checkpoint checkpoint, const Options& options, std::string cache)
-    : model_(std::move(checkpoint)),
-      options_(exact_options(options)),
-      cache_(std::move(cache)),
-      identity_(identity_of(model_, options_)) {}
+    : model_(std::move(checkpoint)), options_(exact_options(options)), cache_(std::move(cache)) {}
 
 int64_t PromptEncoder::bytes(std::span<const qwen_vl::Presentation> presentations) const {
   return model_.bytes(options_, presentations);
 }
 
 std::string PromptEncoder::key_of(const qwen_vl::Presentation& presentation) const {
-  std::string key = cat(identity_, " ", Shape(presentation.ids.begin(), presentation.ids.end()));
+  const bool with_pictures = !presentation.pictures.empty();
+  std::string& identity = identities_.at(with_pictures ? 1 : 0);
+  if (identity.empty()) identity = identity_of(model_.checkpoint(), options_, cache_, with_pictures);
+  std::string key = cat(identity, " ", Shape(presentation.ids.begin(), presentation.ids.end()));
   for (const Tensor& picture : presentation.pictures) key += cat(" ", picture.shape(), hash_of(picture));
   return key;
 }
 
 std::string PromptEncoder::path_of(const std::string& key) const {
-  return cat(cache_, "/", hash_of(key), kEntrySuffix);
+  return cat(cache_, "/prompts/", hash_of(key), kEntrySuffix);
 }
 
 Tensor PromptEncoder::cached(const qwen_vl::Presentation& presentation) const {
@@ -162,7 +155,7 @@ PromptEncoder::Result PromptEncoder::encode(std::span<const qwen_vl::Presentatio
   } catch (const Error& error) {
     result.cache_fault = error.what();
   }
-  drop_oldest_entries(cache_);
+  drop_oldest_entries(cache_ + "/prompts");
   return result;
 } catch (const OutOfMemory& shortage) {
   shortage.advise("The text encoder needs less for a shorter prompt and for smaller keyframes");

@@ -1,6 +1,7 @@
 // From a prompt and its keyframes to the rows of text that condition the denoiser.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <span>
 #include <string>
@@ -29,11 +30,11 @@ Options exact_options(const Options& denoiser);
 
 /// A text encoder, and a folder of what it gave before.
 ///
-/// An entry is found by the tokens, the pixels, the encoder's files and config, the dtype, the kind of device, the
+/// An entry is found by the tokens, the pixels, the encoder's fingerprint, the dtype, the kind of device, the
 /// kernels and halfbyte's version. The least recently used entries go when the folder outgrows 2 GB.
 class PromptEncoder {
  public:
-  /// `cache` is empty for none.
+  /// `cache` is halfbyte's folder, or empty for none.
   PromptEncoder(io::Checkpoint checkpoint, const Options& options, std::string cache);
 
   const qwen_vl::Encoder& model() const { return model_; }
@@ -56,7 +57,8 @@ class PromptEncoder {
   qwen_vl::Encoder model_;
   Options options_;
   std::string cache_;
-  std::string identity_;  ///< the part of the key that all entries of this encoder share
+  /// The part of the key that all entries of this encoder share, without and with pictures; made when first needed.
+  mutable std::array<std::string, 2> identities_{};
 };
 
 }  // namespace halfbyte::jobs

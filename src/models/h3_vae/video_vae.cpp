@@ -22,7 +22,8 @@ bool has_under(const io::Checkpoint& checkpoint, const std::string& prefix) {
 
 Settings settings_of(const io::Checkpoint& checkpoint) {
   Settings settings(checkpoint, "minimax_h3_video_vae");
-  settings.add(checkpoint.config()["vit_decoder_kwargs"]);
+  settings.add(settings.find({"source_config"}));
+  settings.add(settings.find({"vit_decoder_kwargs"}));
   // The original layout has the statistics and the tiling one folder above the weights.
   if (std::filesystem::absolute(checkpoint.folder() + "/").lexically_normal().parent_path().filename() == "source")
     settings.add(settings.file("../config.json"));
@@ -88,6 +89,22 @@ void read_clips(const Settings& settings, VideoConfig& config) {
           config.clip_latents(), " latents");
 }
 
+/// MiniMax's own class has switches that change the maths but no tensor. Only the released positions are supported.
+void refuse_other_switches(const Settings& settings) {
+  const Json::Object released{
+      {"causal_encoder", true},     {"causal_decoder", false},       {"t_causal", false},
+      {"use_t_isolated_gn", true},  {"pixel_norm_type", "imagenet"}, {"padding_mode_t", "constant"},
+      {"norm_type", "rms_norm"},    {"qk_norm_type", "rms_norm"},    {"ffn_activation_fn", "silu"},
+      {"vae_encoder_tiling", true}, {"vae_decoder_tiling", true}};
+  for (const auto& [key, value] : released) {
+    const Json& found = settings.find({key});
+    Json declared = value.is_bool() && found.is_number() ? Json(found.number() != 0) : found;
+    if (found.is_string() && found.string() == "zeros") declared = "constant";
+    require(found.is_null() || declared.dump() == value.dump(), found.where(), " is ", found.dump(), ", but only ",
+            value.dump(), " is supported");
+  }
+}
+
 void refuse_variants(const Settings& settings, const io::Checkpoint& checkpoint, const VideoConfig& config) {
   int64_t values = config.patch_values();
   settings.measure("decoder.proj_out.weight", 0, values);
@@ -129,6 +146,7 @@ VideoVae::VideoVae(io::Checkpoint checkpoint)
   const Settings settings = settings_of(checkpoint_);
   read_encoder(settings, checkpoint_, {has_diffusers_names_}, config_);
   refuse_variants(settings, checkpoint_, config_);
+  refuse_other_switches(settings);
   read_decoder(settings, checkpoint_, {has_diffusers_names_}, config_);
   read_clips(settings, config_);
   settings.read_statistics(config_.latent_channels, config_.latents_mean, config_.latents_std);

@@ -24,6 +24,42 @@ int64_t pixel_bound(const Json& preprocessor, const char* key, const char* size_
   return bound.is_null() ? usual : size_setting(bound, INT32_MAX);
 }
 
+/// One number for all colours, or one for each.
+void read_colours(const Json& setting, double least, std::array<float, 3>& values) {
+  if (setting.is_null()) return;
+  require(!setting.is_array() || setting.array().size() == 3, setting.where(), " must have three entries");
+  for (size_t colour = 0; colour < 3; ++colour) {
+    const Json& value = setting.is_array() ? setting.array()[colour] : setting;
+    values.at(colour) = static_cast<float>(number_setting(&value, 0, least, 1e6));
+  }
+}
+
+void apply_preprocessor(const Json& preprocessor, VisionConfig& vision) {
+  constexpr int64_t kBicubic = 3;
+  for (const auto& [key, size] : {std::pair{"patch_size", vision.patch},
+                                  {"temporal_patch_size", vision.patch_frames},
+                                  {"merge_size", vision.merge}}) {
+    require(preprocessor[key].integer_or(size) == size, preprocessor[key].where(), " is not the vision tower's ", size);
+  }
+  require(preprocessor["resample"].integer_or(kBicubic) == kBicubic, preprocessor["resample"].where(),
+          " is not 3, and only bicubic resampling is supported");
+  const bool resizes = preprocessor["do_resize"].boolean_or(true);
+  vision.least_pixels = resizes ? pixel_bound(preprocessor, "min_pixels", "shortest_edge", kLeastPixels) : 1;
+  vision.most_pixels = resizes ? pixel_bound(preprocessor, "max_pixels", "longest_edge", kMostPixels) : INT32_MAX;
+  if (!preprocessor["do_rescale"].boolean_or(true)) {
+    vision.full_scale = 1;
+  } else if (const Json& factor = preprocessor["rescale_factor"]; !factor.is_null()) {
+    vision.full_scale = static_cast<float>(1 / number_setting(&factor, 0, 1e-6, 1e6));
+  }
+  if (preprocessor["do_normalize"].boolean_or(true)) {
+    read_colours(preprocessor["image_mean"], -1e6, vision.pixel_mean);
+    read_colours(preprocessor["image_std"], 1e-6, vision.pixel_std);
+  } else {
+    vision.pixel_mean.fill(0);
+    vision.pixel_std.fill(1);
+  }
+}
+
 VisionConfig read_vision(const Json& json, const Json& preprocessor) {
   const int64_t positions = size_of(json.at("num_position_embeddings"));
   VisionConfig vision{.blocks = size_of(json.at("depth")),
@@ -34,9 +70,8 @@ VisionConfig read_vision(const Json& json, const Json& preprocessor) {
                       .patch_frames = size_setting(json.at("temporal_patch_size"), 16),
                       .merge = size_setting(json.at("spatial_merge_size"), 16),
                       .position_side = std::llround(std::sqrt(positions)),
-                      .deepstack = {},
-                      .least_pixels = pixel_bound(preprocessor, "min_pixels", "shortest_edge", kLeastPixels),
-                      .most_pixels = pixel_bound(preprocessor, "max_pixels", "longest_edge", kMostPixels)};
+                      .deepstack = {}};
+  apply_preprocessor(preprocessor, vision);
   require(vision.width % (4 * vision.heads) == 0, json.where(), ": ", vision.heads, " heads do not divide the width ",
           vision.width, " into multiples of 4");
   require(vision.position_side * vision.position_side == positions, json["num_position_embeddings"].where(), " is ",
@@ -66,14 +101,6 @@ int64_t layer_of(std::string_view name) {
   return index;
 }
 
-Json read_preprocessor(const io::Checkpoint& checkpoint) {
-  for (const char* folder : {"/", "/../processor/"}) {
-    const std::string path = cat(checkpoint.folder(), folder, "preprocessor_config.json");
-    if (io::path_exists(path)) return Json::read_file(path);
-  }
-  return {};
-}
-
 bool has_vl_config(const io::Checkpoint& checkpoint) {
   const Json& type = checkpoint.config()["model_type"];
   return type.is_string() && type.string() == "qwen3_vl";
@@ -87,6 +114,17 @@ void add_merger(const Config& config, const std::string& prefix, int64_t norm_wi
 }
 
 }  // namespace
+
+Json read_preprocessor(const io::Checkpoint& checkpoint) {
+  const auto read = [](const std::string& path) { return io::path_exists(path) ? Json::read_file(path) : Json(); };
+  for (const char* folder : {"/../processor/", "/"}) {
+    // transformers 5 saves all of a processor's settings in one file, and prefers that one.
+    Json settings = read(cat(checkpoint.folder(), folder, "processor_config.json"))["image_processor"];
+    if (settings.is_null()) settings = read(cat(checkpoint.folder(), folder, "preprocessor_config.json"));
+    if (!settings.is_null()) return settings;
+  }
+  return {};
+}
 
 Json released_config(int64_t layers) {
   const Json text =

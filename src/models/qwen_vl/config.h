@@ -26,6 +26,10 @@ struct VisionConfig {
   std::vector<int64_t> deepstack;  ///< the blocks whose outputs join the first language layers'
   int64_t least_pixels = 0;        ///< a picture outside these two is resized
   int64_t most_pixels = 0;
+  /// The tower sees (level / full_scale - mean) / std, by colour.
+  float full_scale = 255;
+  std::array<float, 3> pixel_mean{0.5F, 0.5F, 0.5F};
+  std::array<float, 3> pixel_std{0.5F, 0.5F, 0.5F};
 
   int64_t head_dim() const { return width / heads; }
   int64_t token_side() const { return patch * merge; }
@@ -48,6 +52,9 @@ struct Config {
   /// From the configs beside the weights. ComfyUI's files have none, and take the released model's.
   static Config of(const io::Checkpoint& checkpoint);
 };
+
+/// The image processor's settings, from a pipeline's `processor` folder or else from beside the weights; or null.
+Json read_preprocessor(const io::Checkpoint& checkpoint);
 
 /// The config.json of H3's encoder, cut to `layers`.
 Json released_config(int64_t layers = kConditioningLayers);

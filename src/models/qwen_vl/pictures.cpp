@@ -60,10 +60,12 @@ struct Place {
 void copy_pixels(const VisionConfig& config, const Tensor& picture, Place row, Place col, float* target) {
   const int64_t side = config.patch;
   for (int64_t plane = 0; plane < 3 * config.patch_frames; ++plane) {
+    const int64_t colour = plane / config.patch_frames;
+    const float mean = config.pixel_mean.at(colour), deviation = config.pixel_std.at(colour);
     for (int64_t y = 0; y < side; ++y) {
-      const uint8_t* line =
-          picture.row<uint8_t>(row.index * side + y) + 3 * col.index * side + plane / config.patch_frames;
-      for (int64_t x = 0; x < side; ++x) *target++ = (static_cast<float>(line[3 * x]) / 255 - 0.5F) / 0.5F;
+      const uint8_t* line = picture.row<uint8_t>(row.index * side + y) + 3 * col.index * side + colour;
+      for (int64_t x = 0; x < side; ++x)
+        *target++ = (static_cast<float>(line[3 * x]) / config.full_scale - mean) / deviation;
     }
   }
 }

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "jobs/video/canvas.h"
 #include "jobs/video/keyframes.h"
 #include "jobs/video/sound.h"
 #include "support/support.h"
