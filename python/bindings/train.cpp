@@ -22,13 +22,19 @@ h3::Poll polling(const Progress& progress) {
   return [&progress] { progress(0, 0); };
 }
 
-/// The settings of a new run in `folder`, or of the one there, and whether it `resumes`.
+/// The `settings` of a new run in `folder`, or of the one there, and whether it `resumes`; and then also its state's
+/// `steps_done` and `inputs`, and the `exported_steps` of its LoRA.
 Json begin_run(const std::string& folder, const Json& given, bool resumes) {
   const TrainOutputs outputs(folder);
   const bool goes_on = resumes && outputs.has_state();
   if (!goes_on) outputs.require_fresh();
   const TrainState state = goes_on ? read_train_state(outputs.state()) : TrainState{};
-  return Json::Object{{"settings", complete_settings(given, state.settings)}, {"resumes", goes_on}};
+  const std::optional<int64_t> exported = outputs.exported_steps();
+  return Json::Object{{"settings", complete_settings(given, state.settings)},
+                      {"resumes", goes_on},
+                      {"steps_done", state.steps_done},
+                      {"inputs", state.inputs},
+                      {"exported_steps", exported ? Json(*exported) : Json()}};
 }
 
 /// One draw with its loss and gradients, for comparing with another framework's.
@@ -73,18 +79,12 @@ void define_encoding(nb::module_& module) {
                           ResidentDenoiser& denoiser) { new (self) ClipEncoder(files_of(paths), denoiser); })
       .def_prop_ro("sample_rate", &ClipEncoder::sample_rate)
       .def("encode", &ClipEncoder::encode, "frames"_a, "sound"_a.none(), "path"_a, "progress"_a.none(), ReleaseGil());
-  module.def("encode_captions",
-             [](const Paths& paths, ResidentDenoiser& denoiser, const std::string& cache,
-                const std::vector<std::string>& captions, const Tokenize& tokenize, const Progress& progress) {
-               return encode_captions(files_of(paths), denoiser, cache, captions, tokenize, progress);
-             });
-  module.def(
-      "read_train_example",
-      [](const std::string& name, const std::string& path, const Tensor& text, bool is_held_out) {
-        const Example stored = read_example(path);
-        return Example{name, stored.latents, stored.has_sound, text, is_held_out};
-      },
-      "name"_a, "path"_a, "text"_a.none(), "is_held_out"_a);
+  module.def("encode_captions", [](const Paths& paths, ResidentDenoiser& denoiser, const Paths& captions,
+                                   const Tokenize& tokenize, const Progress& progress) {
+    encode_captions(files_of(paths), denoiser, captions, tokenize, progress);
+  });
+  module.def("is_encoded", &is_encoded);
+  module.def("read_caption", &read_caption);
 }
 
 void define_trainer(nb::module_& module) {
@@ -92,9 +92,12 @@ void define_trainer(nb::module_& module) {
       .def("__init__",
            [](Example* self, const std::string& name, const Tensor& video, const Tensor& audio, bool has_sound,
               const Tensor& text, bool is_held_out) {
-             new (self) Example{name, {video, audio}, has_sound, text, is_held_out};
+             new (self) Example{name, [=] { return Encoded{{video, audio}, has_sound, text}; }, is_held_out};
            })
-      .def_ro("has_sound", &Example::has_sound);
+      .def("__init__", [](Example* self, const std::string& name, const std::string& clip, const std::string& caption,
+                          bool is_held_out) {
+        new (self) Example{name, [=] { return read_encoded(clip, caption); }, is_held_out};
+      });
   nb::class_<Trainer>(module, "Trainer")
       .def(
           "__init__",
@@ -107,6 +110,8 @@ void define_trainer(nb::module_& module) {
           "add_up"_a.none() = nb::none(), "progress"_a.none() = nb::none(), nb::keep_alive<1, 2>(), ReleaseGil())
       .def("describe", &Trainer::describe)
       .def_prop_ro("steps_done", &Trainer::steps_done)
+      .def_prop_ro("silent_examples", &Trainer::silent_examples)
+      .def_prop_ro("has_diverged", &Trainer::has_diverged)
       .def_prop_ro("lora", &Trainer::lora, nb::rv_policy::reference_internal)
       .def(
           "step", [](Trainer& self, const Progress& progress) { return self.step(polling(progress)); },

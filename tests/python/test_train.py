@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from fractions import Fraction
+from pathlib import Path
 from xml.etree import ElementTree
 
 import av
@@ -19,7 +20,9 @@ from safetensors.numpy import load_file, save_file
 
 import halfbyte
 from halfbyte import _cli
-from halfbyte._train import media
+from halfbyte._train import data as data_folder
+from halfbyte._train import media, records
+from halfbyte._train.encoding import Encoder
 
 SMALL = ("--width", 64, "--height", 32, "--frames", 5, "--rank", 4, "--learning-rate", 3e-3, "--warmup-steps", 2)
 LIMITS = media.Limits(pixels=64 * 64, frames=22, sample_rate=32000)
@@ -187,6 +190,118 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(train, tmp_path, ho
     assert train(run, *flags).refused("lora.safetensors would be replaced")
 
 
+ONE_STEP = (*SMALL, "--steps", 1, "--validate-every", 0)
+
+
+def test_resume_goes_by_content(command, train, tmp_path, home):
+    run, data = tmp_path / "run", shutil.copytree(home / "data", tmp_path / "data")
+    train(run, *ONE_STEP, "--dtype", "bf16").json()
+    assert command("synth", "h3-pipeline-tiny", "--layers", 2, "--seed", 5, "-o", tmp_path / "other").status == 0
+    parts = {"denoiser": "diffusion_models", "text_encoder": "text_encoders", "video_vae": "vae", "audio_vae": "vae"}
+    for part, folder in parts.items():
+        other = tmp_path / f"other/{folder}/{part}.safetensors"
+        assert train(run, "--resume", "--" + part.replace("_", "-"), other).refused("another " + part[:4])
+    for flags in (("--qkv-order", "interleaved"), ("--dtype", "f32"), ("--precision", "w4a8")):
+        assert train(run, "--resume", *flags).refused(f"started with {flags[0]}")
+    (data / "still.txt").write_text("a llits")
+    assert train(run, "--resume", data=data).refused("a caption has changed")
+    (data / "still.txt").write_bytes(b"\xef\xbb\xbfa still\r\n")
+    Image.new("RGB", (70, 40), "blue").save(data / "still.png")
+    assert train(run, "--resume", data=data).refused("a clip has been")
+
+    shutil.copyfile(home / "data/still.png", data / "still.png")
+    moved = shutil.copyfile(home / "models/vae/video_vae.safetensors", tmp_path / "moved.safetensors")
+    outcome = train(run, "--resume", "--steps", 2, "--video-vae", moved, data=data)
+    assert (outcome.json()["run"]["dtype"], "0 to encode" in outcome.stderr) == ("bf16", True)
+
+
+def test_cached_clips_depend_on_the_vaes_config_and_the_dtype(train, tmp_path, home):
+    vae = shutil.copyfile(home / "models/vae/video_vae.safetensors", tmp_path / "vae.safetensors")
+    flags = (*ONE_STEP, "--cache", tmp_path / "cache", "--video-vae", vae)
+    train(tmp_path / "first", *flags).json()
+    assert "3 to encode" in train(tmp_path / "bf16", *flags, "--dtype", "bf16").stderr
+    (tmp_path / "config.json").write_text('{"norm_eps": 0.5}')
+    assert "3 to encode" in train(tmp_path / "config", *flags).stderr
+
+
+def test_a_longer_run_keeps_every_earlier_lora(train, tmp_path):
+    train(tmp_path, *ONE_STEP).json()
+    finished = (tmp_path / "lora.safetensors").read_bytes()
+    (tmp_path / "steps").mkdir()
+    (tmp_path / "steps/lora-000002.safetensors").write_text("another")
+    train(tmp_path, "--resume", "--steps", 3, "--save-every", 2).json()
+    kept = {path.stem: path.read_bytes() for path in (tmp_path / "steps").iterdir()}
+    assert (kept.pop("lora-000001"), kept.pop("lora-000002"), [*kept]) == (finished, b"another", ["lora-000002-2"])
+    save_file({"x": np.zeros(1)}, tmp_path / "lora.safetensors")
+    assert train(tmp_path, "--resume", "--steps", 4).refused("lora.safetensors would be replaced")
+
+
+@pytest.mark.parametrize("name", ["diffusers/pytorch_lora_weights.safetensors", "steps/lora-000001.safetensors"])
+def test_neither_a_run_nor_the_probe_starts_over_a_lora(command, train, tmp_path, home, name):
+    (tmp_path / name).parent.mkdir()
+    save_file({"x": np.zeros(1)}, tmp_path / name, {"halfbyte.steps": "1"})
+    assert train(tmp_path, *ONE_STEP).refused(name, "move it")
+    assert train(tmp_path, *ONE_STEP, "--resume").refused(name, "move it")
+    assert command("train", home / "models", "--probe", "-o", tmp_path).refused(name, "move it")
+
+
+@pytest.mark.parametrize("flags", [(), ("--resume",)])
+def test_a_run_that_finished_while_this_one_encoded_is_kept(train, tmp_path, monkeypatch, flags):
+    train(tmp_path / "quick", *ONE_STEP).json()
+    encode = Encoder.encode
+
+    def overtaken(encoder):
+        shutil.copytree(tmp_path / "quick", tmp_path / "run")
+        return encode(encoder)
+
+    monkeypatch.setattr(Encoder, "encode", overtaken)
+    assert train(tmp_path / "run", *SMALL, "--steps", 2, *flags).refused(str(tmp_path / "run"))
+    assert same_files(tmp_path / "run", tmp_path / "quick")
+
+
+def test_a_failure_in_a_step_keeps_the_steps_before_it(train, tmp_path, monkeypatch):
+    add = records.Log.add
+
+    def add_and_delete_the_cache(log, line):
+        add(log, line)
+        if line["step"] == 2:
+            shutil.rmtree(tmp_path / "cache")
+
+    monkeypatch.setattr(records.Log, "add", add_and_delete_the_cache)
+    flags = (*ONE_STEP, "--steps", 3, "--cache", tmp_path / "cache")
+    assert train(tmp_path / "run", *flags).refused("saved at step 2")
+    assert "from step 2 to 3" in train(tmp_path / "run", *flags, "--resume").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_examples_hold_no_memory_map(train, tmp_path, home, monkeypatch):
+    maps = []
+    monkeypatch.setattr(records.Log, "add", lambda log, line: maps.append(Path("/proc/self/maps").read_text()))
+    train(tmp_path, *ONE_STEP).json()
+    assert f"{home}/cache/clips" not in maps[0]
+
+
+def test_linked_folders_are_read_once_and_odd_suffixes_with_a_caption(tmp_path):
+    for name in ("data/z/a.png", "data/z/a.heic", "data/tape.MTS", "data/code.ts", "elsewhere/b.png", "above.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+        if "code" not in name:
+            (tmp_path / name).with_suffix(".txt").write_text("a caption")
+    links = {"data/linked": "../elsewhere", "data/again": "z", "data/up": "..", "elsewhere/back": "../data"}
+    for name, target in (links | {"data/unmounted": "../absent"}).items():
+        (tmp_path / name).symlink_to(target)
+    faults = []
+    sources = data_folder.list_sources(tmp_path / "data", None, faults)
+    assert [source.name for source in sources] == ["linked/b.png", "tape.MTS", "z/a.png"]
+    assert faults == [f"{tmp_path}/data/unmounted is a link to ../absent, which does not exist"]
+
+
+def test_held_out_clips_inside_the_data_are_not_trained_on(home):
+    sources = data_folder.list_sources(home / "data", home / "data/more", [])
+    held_out = {source.name: source.is_held_out for source in sources}
+    assert held_out == {"still.png": False, "talk.mp4": False, "mute.MP4": True}
+
+
 def test_the_probe_finds_the_denoiser_of_a_pipeline(command, tmp_path, home):
     report = command("train", home / "models", "--probe", "-o", tmp_path, "--json", "--device", "cpu").json()
     assert report["model"]["path"].endswith("denoiser.safetensors")
@@ -197,7 +312,7 @@ def test_clips_are_encoded_once_and_held_out_ones_are_not_trained_on(train, tmp_
     (tmp_path / "held").mkdir()
     write_clip(tmp_path / "held/other.mp4").with_suffix(".txt").write_text("another")
     assert "3 to encode" in train(tmp_path / "first", *flags).stderr
-    next((tmp_path / "cache/clips").iterdir()).write_bytes(b"cut short")
+    next((tmp_path / "cache/clips").rglob("*.safetensors")).write_bytes(b"cut short")
     outcome = train(tmp_path / "second", *flags, "--validation-data", tmp_path / "held")
     assert "4 clips and stills, 2 to encode" in outcome.stderr
     assert same_files(tmp_path / "first", tmp_path / "second")

@@ -17,7 +17,7 @@ from halfbyte._calls import Report
 from halfbyte._console import note
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
-from halfbyte._train import probe, ranks
+from halfbyte._train import data, inputs, probe, ranks
 from halfbyte._train.loop import OUTPUTS, Loop
 from halfbyte._video import parts
 
@@ -95,15 +95,18 @@ def _train(args: argparse.Namespace) -> int:
         begun = _core.begin_train_run(args.output, given, args.resume)
         if args.resume and not begun["resumes"]:
             note(f"{folder} has no checkpoint, so the run starts from the beginning")
-        trainer = _prepare(args, begun["settings"], own)
+        inputs.inherit_flags(args, begun["inputs"])
+        trainer, made_from = _prepare(args, begun, own)
         if own.is_first:
             stack.enter_context(_owning(folder))
+            if _core.begin_train_run(args.output, given, args.resume) != begun:
+                raise Error(f"another run has saved into {folder} while this one was preparing")
         if begun["resumes"]:
             trainer.resume(args.output)
         own.require_agreement(trainer.steps_done, "the step to start from")
         if own.is_first:
             _note_start(trainer.describe(), begun["settings"], trainer.steps_done)
-        report = Loop(trainer, begun["settings"], folder, own).run()
+        report = Loop(trainer, begun, made_from, folder, own).run()
     if report:
         _console.note_run(report["run"])
         if args.json:
@@ -114,27 +117,33 @@ def _train(args: argparse.Namespace) -> int:
     return 0
 
 
-def _prepare(args: argparse.Namespace, settings: Report, own: ranks.Ranks) -> _core.Trainer:
-    from halfbyte._train import data  # it imports Pillow and NumPy, which the probe does without
+def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple[_core.Trainer, Report]:
+    """Also returns what the run is made from."""
+    from halfbyte._train.encoding import Encoder  # it imports av, Pillow and NumPy, which the probe does without
 
+    settings = begun["settings"]
     faults: list[str] = []
-    sources = data.list_sources(Path(args.data), faults, held_out=False)
-    if args.validation_data:
-        sources += data.list_sources(Path(args.validation_data), faults, held_out=True)
-    listing = repr((settings, [(source.name, source.caption) for source in sources]))
-    own.require_agreement(zlib.crc32(listing.encode()), "the settings or the captions")
+    sources = data.list_sources(Path(args.data), Path(args.validation_data) if args.validation_data else None, faults)
     found = parts.find_for(args, parts.PARTS, with_pictures=False)
     read = [str(path) for source in sources for path in (source.path, source.path.with_suffix(".txt"))]
     for name in OUTPUTS:
         _core.require_writable(str(Path(args.output, name)), [*found.paths.values(), *filter(str.isprintable, read)])
-    model = H3Model(Path(found.paths["denoiser"]), _core.for_training(_flags.choices(args)))
+    choices = _core.for_training(_flags.choices(args))
+    model = H3Model(Path(found.paths["denoiser"]), choices)
     _sampling.note_model(model)
     _core.require_trainable(model._native)
     cache = Path(args.cache).expanduser() if args.cache else parts.usual_cache()
-    examples, blank = data.Encoder(found, model._native, settings, cache, own).encode(sources, faults)
-    if silent := sum(not example.has_sound for example in examples):
-        note(f"{silent} of {len(examples)} have no sound, and add no audio loss")
-    return _core.Trainer(model._native, settings, examples, blank, own.rank, own.count, own.add_up)
+    encoder = Encoder(found, model._native, choices, settings, cache, own)
+    made_from = inputs.describe(args, model, encoder.check(sources, faults))
+    inputs.require_same(Path(args.output), begun["inputs"], made_from)
+    listing = repr((settings, made_from["contents"], len(sources)))
+    own.require_agreement(zlib.crc32(listing.encode()), "the settings, the data or the model")
+    examples, blank = encoder.encode()
+    with _console.progress("loading") as progress:
+        trainer = _core.Trainer(model._native, settings, examples, blank, own.rank, own.count, own.add_up, progress)
+    if trainer.silent_examples:
+        note(f"{trainer.silent_examples} of {len(examples)} have no sound, and add no audio loss")
+    return trainer, made_from
 
 
 @contextmanager

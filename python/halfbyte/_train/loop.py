@@ -1,10 +1,13 @@
 """Steps, validation and checkpoints, until the run is done or stopped."""
 
+import filecmp
+import itertools
 import json
 import os
 import shutil
 import statistics
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -26,8 +29,10 @@ _GROWTH_BETWEEN_REPORTS = 1.1
 class Loop:
     """Every rank steps and validates. The first alone prints and writes."""
 
-    def __init__(self, trainer: _core.Trainer, settings: Report, folder: Path, ranks: Ranks) -> None:
-        self._trainer, self._settings, self._folder, self._ranks = trainer, settings, folder, ranks
+    def __init__(self, trainer: _core.Trainer, begun: Report, inputs: Report, folder: Path, ranks: Ranks) -> None:
+        """`begun` is from `_core.begin_train_run`, and `inputs` go into the state."""
+        self._trainer, self._inputs, self._folder, self._ranks = trainer, inputs, folder, ranks
+        self._settings, self._exported = begun["settings"], begun["exported_steps"]
         self._log = records.Log(folder / "log.jsonl", trainer.steps_done) if ranks.is_first else None
         self._saved = trainer.steps_done
         self._reported = 0
@@ -45,10 +50,13 @@ class Loop:
                 with _signals.held_back() as poll:  # or the log could lack a step that the checkpoint has
                     self._record(trainer.step(poll))
                 self._between_steps()
-        except (KeyboardInterrupt, SystemExit):
-            # A step changes nothing before its very end, so the last whole one can be kept.
-            if trainer.steps_done > self._saved and self._save(keeps_copy=False):
-                note(f"saved at step {trainer.steps_done}; --resume goes on from there")
+        except BaseException:
+            # A step changes nothing before its very end, so the last whole one can be kept, whatever stopped the next.
+            if trainer.steps_done > self._saved and not trainer.has_diverged:
+                with suppress(_core.Error, OSError):  # the first failure is the one to report
+                    self._save(keeps_copy=False)
+            if self._log is not None and self._saved > 0:
+                note(f"saved at step {self._saved}; --resume goes on from there")
             raise
         return self._save(keeps_copy=False)
 
@@ -87,10 +95,13 @@ class Loop:
     def _save(self, *, keeps_copy: bool) -> Report:
         if self._log is None:
             return {}
-        files = self._trainer.save(str(self._folder))
-        self._saved = self._trainer.steps_done
+        with _signals.held_back():  # or a second Ctrl-C would lose what the first is saving
+            if self._exported not in (None, self._trainer.steps_done) and (self._folder / "lora.safetensors").exists():
+                self._keep(self._exported)
+            files = self._trainer.save(str(self._folder), self._inputs)
+            self._saved, self._exported = self._trainer.steps_done, None
         if keeps_copy:
-            _keep(Path(files["comfyui"]), self._folder / "steps" / f"lora-{self._saved:06}.safetensors")
+            self._keep(self._saved)
             if self._saved < self._reported * _GROWTH_BETWEEN_REPORTS:
                 return {}
         self._reported = self._saved
@@ -108,8 +119,19 @@ class Loop:
         _core.write_text_file(str(self._folder / "report.json"), json.dumps(report, indent=2) + "\n")
         return report
 
+    def _keep(self, step: int) -> None:
+        """Puts the present LoRA in `steps`, where nothing is ever replaced."""
+        source = self._folder / "lora.safetensors"
+        for suffix in itertools.chain([""], (f"-{number}" for number in itertools.count(2))):
+            target = self._folder / "steps" / f"lora-{step:06}{suffix}.safetensors"
+            if not target.exists():
+                _copy(source, target)
+                return
+            if filecmp.cmp(source, target, shallow=False):
+                return
 
-def _keep(source: Path, target: Path) -> None:
+
+def _copy(source: Path, target: Path) -> None:
     """The next export replaces `source` and never writes into it, so a second name for it is as good as a copy."""
     target.parent.mkdir(exist_ok=True)
     partial = target.with_name(".partial")

@@ -59,39 +59,40 @@ void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::s
   shortage.advise(ctx_.arena(), "Lower --width, --height or --frames");
 }
 
-Example read_example(const std::string& path) {
-  const io::SafetensorsFile file(path);
-  const auto has_sound = file.metadata().find("has_sound");
-  require(has_sound != file.metadata().end(), path, " does not hold a clip for training");
-  return {{}, {file.tensor("video"), file.tensor("audio")}, has_sound->second == "true", {}};
+void encode_captions(const PipelineFiles& files, ResidentDenoiser& denoiser,
+                     const std::map<std::string, std::string>& captions, const Tokenize& tokenize,
+                     const Progress& progress) {
+  const PromptEncoder encoder(open_part(Part::text_encoder, files[Part::text_encoder]),
+                              exact_options(denoiser.ctx().options()), "");
+  int64_t done = 0;
+  const auto report = [&](int64_t /*layer*/, int64_t /*layers*/) {
+    if (progress) progress(done, std::ssize(captions));
+  };
+  for (auto next = captions.begin(); next != captions.end();) {
+    auto place = next;
+    std::vector<qwen_vl::Presentation> batch;
+    for (size_t tokens = 0; tokens < kTokensAtOnce && next != captions.end(); tokens += batch.back().ids.size())
+      batch.push_back(present(encoder.model(), tokenize, (next++)->second));
+    for (const Tensor& text : encoder.encode(batch, report).embeddings)
+      io::write_safetensors((place++)->first, {{"text", text}});
+    done += std::ssize(batch);
+  }
 }
 
-std::vector<Tensor> encode_captions(const PipelineFiles& files, ResidentDenoiser& denoiser, const std::string& cache,
-                                    const std::vector<std::string>& captions, const Tokenize& tokenize,
-                                    const Progress& progress) {
-  const PromptEncoder encoder(open_part(Part::text_encoder, files[Part::text_encoder]),
-                              exact_options(denoiser.ctx().options()), cache);
-  std::vector<Tensor> texts(captions.size());
-  std::vector<qwen_vl::Presentation> waiting;
-  std::vector<size_t> places;
-  size_t tokens = 0;
-  for (size_t index = 0; index < captions.size(); ++index) {
-    qwen_vl::Presentation presentation = present(encoder.model(), tokenize, captions[index]);
-    texts[index] = encoder.cached(presentation);
-    if (!texts[index]) {
-      tokens += presentation.ids.size();
-      waiting.push_back(std::move(presentation));
-      places.push_back(index);
-    }
-    if (waiting.empty() || (tokens < kTokensAtOnce && index + 1 < captions.size())) continue;
-    const PromptEncoder::Result result = encoder.encode(waiting, progress);
-    require(result.cache_fault.empty(), "captions cannot be cached: ", result.cache_fault);
-    for (size_t i = 0; i < places.size(); ++i) texts[places[i]] = result.embeddings[i];
-    waiting.clear();
-    places.clear();
-    tokens = 0;
-  }
-  return texts;
+bool is_encoded(const std::string& path) try {
+  const io::SafetensorsFile file(path);
+  return file.find("text") != nullptr || file.metadata().contains("has_sound");
+} catch (const Error&) {
+  return false;
 }
+
+Encoded read_encoded(const std::string& clip_path, const std::string& caption_path) {
+  const io::SafetensorsFile file(clip_path);
+  const auto has_sound = file.metadata().find("has_sound");
+  require(has_sound != file.metadata().end(), clip_path, " does not hold a clip for training");
+  return {{file.tensor("video"), file.tensor("audio")}, has_sound->second == "true", read_caption(caption_path)};
+}
+
+Tensor read_caption(const std::string& path) { return io::SafetensorsFile(path).tensor("text"); }
 
 }  // namespace halfbyte::jobs

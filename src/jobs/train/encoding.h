@@ -1,8 +1,8 @@
 // Clips and captions, encoded for training. Each encoder has the device to itself, and leaves nothing on it.
 #pragma once
 
+#include <map>
 #include <string>
-#include <vector>
 
 #include "jobs/train/trainer.h"
 #include "jobs/video/parts.h"
@@ -30,12 +30,16 @@ class ClipEncoder {
   models::h3_vae::VideoEncoder encoder_;
 };
 
-/// The example, without its name and text, that `ClipEncoder` wrote. Its latents stay in the file.
-Example read_example(const std::string& path);
+/// Writes the text encoder's rows for each caption to its file. `captions` maps paths to texts.
+void encode_captions(const PipelineFiles& files, ResidentDenoiser& denoiser,
+                     const std::map<std::string, std::string>& captions, const Tokenize& tokenize,
+                     const Progress& progress = {});
 
-/// The text encoder's rows for each caption, from the folder `cache` where it has them, and stored there otherwise.
-std::vector<Tensor> encode_captions(const PipelineFiles& files, ResidentDenoiser& denoiser, const std::string& cache,
-                                    const std::vector<std::string>& captions, const Tokenize& tokenize,
-                                    const Progress& progress = {});
+/// Whether `ClipEncoder` or `encode_captions` has left a whole file at `path`.
+bool is_encoded(const std::string& path);
+
+/// What they wrote. The tensors are views of the two files.
+Encoded read_encoded(const std::string& clip_path, const std::string& caption_path);
+Tensor read_caption(const std::string& path);
 
 }  // namespace halfbyte::jobs

@@ -183,6 +183,7 @@ Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, co
                              {"proves", kProves},
                              {"does_not_prove", kDoesNotProve}};
   if (request.output.empty()) return report;
+  outputs.require_fresh();  // a run may have saved there meanwhile
   if (failure.empty()) report.set("files", outputs.write_lora(trainer.lora(), {{kProbeMark, "true"}}));
   io::write_text_file(outputs.report(), report.dump(2) + "\n");
   return report;

@@ -26,7 +26,7 @@ TrainState read_train_state(const std::string& path) {
   require(found != file.metadata().end(), path, " is not the state of a training run: its metadata lacks ", kKey);
   const Json header = Json::parse(found->second, path);
   io::require_known_version(path, header.at("format_version").integer(), kFormatVersion);
-  return {header.at("steps_done").integer(), header.at("settings"), header.at("origin")};
+  return {header.at("steps_done").integer(), header.at("settings"), header.at("origin"), header["inputs"]};
 }
 
 void save_train_state(const std::string& path, const TrainState& state, const models::h3::TrainedLora& lora,
@@ -42,7 +42,8 @@ void save_train_state(const std::string& path, const TrainState& state, const mo
   const Json header = Json::Object{{"format_version", kFormatVersion},
                                    {"steps_done", state.steps_done},
                                    {"settings", state.settings},
-                                   {"origin", state.origin}};
+                                   {"origin", state.origin},
+                                   {"inputs", state.inputs}};
   io::write_safetensors(path, tensors, {{kKey, header.dump()}});
 }
 

@@ -14,6 +14,7 @@ struct TrainState {
   int64_t steps_done = 0;
   Json settings{};  ///< complete
   Json origin{};    ///< `model` and `data`, as digests, and the clips of a step as `batch`
+  Json inputs{};    ///< see `Trainer::save`; null in a state of 0.1.0
 };
 
 /// Throws for another kind of file, or a format that is newer than this build.

@@ -23,21 +23,38 @@ constexpr int64_t kFewestValidationDraws = 8;
 constexpr int64_t kFewestRowsToKeepAttention = 8192;
 /// The refiner's weights are read once for this many rows of text.
 constexpr int64_t kRefinedRows = 4096;
+/// Refined captions are kept up to this size. A larger data set has them refined for each window of draws.
+constexpr int64_t kMostRefinedBytes = 1'000'000'000;
 constexpr std::string_view kMemoryAdvice =
     "Stream more blocks with --max-memory, or start a run with lower --width, --height, --frames or --rank";
 
-std::vector<Example> checked(std::vector<Example> examples, const h3::Model& model) {
+std::string digest_of(std::string_view bytes) { return cat(Random(0).fork(bytes).bits(0)); }
+
+h3::Latents in_f32(const h3::Latents& latents) { return {latents.video.to(DType::f32), latents.audio.to(DType::f32)}; }
+
+/// Checks every example.
+DataSurvey survey_of(const std::vector<Example>& examples, const h3::Model& model, const h3::Poll& poll) {
   model.reader().require_whole();
-  for (Example& example : examples) {
-    example.latents = {example.latents.video.to(DType::f32), example.latents.audio.to(DType::f32)};
-    h3::check_latents(example.latents, model.config(), example.name);
+  DataSurvey survey;
+  std::string shapes;
+  for (const Example& example : examples) {
+    const auto [latents, has_sound, text] = example.load();
+    h3::check_latents(in_f32(latents), model.config(), example.name);
     try {
-      h3::check_prompt({example.text, std::vector(example.text.rows(), h3::Tag::text)}, model.config());
+      h3::check_prompt({text, std::vector(text.rows(), h3::Tag::text)}, model.config());
     } catch (const Error& error) {
       fail(example.name, ": ", error.what());
     }
+    survey.most_rows = std::max(survey.most_rows, h3::packed_rows(text.rows(), {}, h3::size_of(latents)));
+    survey.most_text_rows = std::max(survey.most_text_rows, text.rows());
+    survey.all_text_rows += text.rows();
+    survey.silent += has_sound ? 0 : 1;
+    if (!example.is_held_out)
+      shapes += cat(example.name, latents.video.shape(), int{has_sound}, " ", text.rows(), "\n");
+    if (poll) poll();
   }
-  return examples;
+  survey.digest = digest_of(shapes);
+  return survey;
 }
 
 std::vector<size_t> indices_of(const std::vector<Example>& examples, bool held_out) {
@@ -50,16 +67,12 @@ std::vector<size_t> indices_of(const std::vector<Example>& examples, bool held_o
 }
 
 /// Keeps attention's results where that pays and fits, and loads the model.
-MemoryPlan place_model(ResidentDenoiser& resident, const std::vector<Example>& examples, int64_t rank,
-                       bool& keeps_attention, const h3::Poll& poll) {
-  Workload workload{.refines_text = true, .steps = kWindowDraws};
-  int64_t all_text_rows = 0;
-  for (const Example& example : examples) {
-    workload.rows = std::max(workload.rows, h3::packed_rows(example.text.rows(), {}, h3::size_of(example.latents)));
-    workload.text_rows = std::max(workload.text_rows, example.text.rows());
-    all_text_rows += example.text.rows();
-  }
-  workload.text_rows += std::min(all_text_rows, kRefinedRows);
+MemoryPlan place_model(ResidentDenoiser& resident, const DataSurvey& data, int64_t rank, bool& keeps_attention,
+                       const h3::Poll& poll) {
+  Workload workload{.rows = data.most_rows,
+                    .text_rows = data.most_text_rows + std::min(data.all_text_rows, kRefinedRows),
+                    .refines_text = true,
+                    .steps = kWindowDraws};
   const auto plan_with = [&](bool keeps) {
     keeps_attention = keeps;
     workload.training = {rank, keeps};
@@ -75,8 +88,6 @@ MemoryPlan place_model(ResidentDenoiser& resident, const std::vector<Example>& e
   return plan;
 }
 
-std::string digest_of(std::string_view bytes) { return cat(Random(0).fork(bytes).bits(0)); }
-
 h3::Prompt refined_prompt(const Tensor& text) {
   return {.text = text, .text_tags = std::vector(text.rows(), h3::Tag::text), .is_text_refined = true};
 }
@@ -90,29 +101,42 @@ Trainer::Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<E
       complete_settings_(settings),
       settings_(settings),
       ranks_(std::move(ranks)),
-      examples_(checked(std::move(examples), model_)),
+      examples_(std::move(examples)),
+      survey_(survey_of(examples_, model_, poll)),
       trained_(indices_of(examples_, /*held_out=*/false)),
       validated_(indices_of(examples_, /*held_out=*/trained_.size() < examples_.size())),
-      plan_(place_model(resident, examples_, settings_.rank, keeps_attention_, poll)),
+      plan_(place_model(resident, survey_, settings_.rank, keeps_attention_, poll)),
       lora_(model_, h3::whole_layers(model_.reader(), 0, model_.config().blocks), settings_.rank, settings_.alpha),
       optimizer_(lora_.split(lora_.values()), settings_.optimizer) {
-  refine(blank_text, poll);
+  h3::check_prompt(refined_prompt(blank_text), model_.config());
+  blank_text_ = model_.context().download(h3::refine_texts(model_, {blank_text}, poll)[0]);
   initialise_lora();
 } catch (const OutOfMemory& shortage) {
   shortage.advise(resident.ctx().arena(), kMemoryAdvice);
 }
 
-// The LoRA does not reach the token refiner, so each caption passes through it once.
-void Trainer::refine(const Tensor& blank_text, const h3::Poll& poll) {
-  h3::check_prompt(refined_prompt(blank_text), model_.config());
-  blank_text_ = blank_text;
-  std::vector<Tensor*> places{&blank_text_};
-  for (Example& example : examples_) places.push_back(&example.text);
-  for (size_t done = 0; done < places.size();) {
+// The LoRA does not reach the token refiner, so its results hold for the whole run.
+void Trainer::refine(std::span<const Draw> draws, const h3::Poll& poll) {
+  std::set<size_t> needed;
+  for (const Draw& draw : draws) needed.insert(draw.example);
+  for (auto kept = refined_.begin(); kept != refined_.end() && refined_bytes_ > kMostRefinedBytes;) {
+    if (needed.contains(kept->first)) {
+      ++kept;
+      continue;
+    }
+    refined_bytes_ -= kept->second.bytes();
+    kept = refined_.erase(kept);
+  }
+  std::erase_if(needed, [&](size_t example) { return refined_.contains(example); });
+  for (auto next = needed.begin(); next != needed.end();) {
+    auto place = next;
     std::vector<Tensor> texts;
-    for (int64_t rows = 0; rows < kRefinedRows && done + texts.size() < places.size(); rows += texts.back().rows())
-      texts.push_back(*places[done + texts.size()]);
-    for (const Tensor& text : h3::refine_texts(model_, texts, poll)) *places[done++] = model_.context().download(text);
+    for (int64_t rows = 0; rows < kRefinedRows && next != needed.end(); rows += texts.back().rows())
+      texts.push_back(examples_[*next++].load().text);
+    for (const Tensor& text : h3::refine_texts(model_, texts, poll)) {
+      refined_.emplace(*place++, model_.context().download(text));
+      refined_bytes_ += text.bytes();
+    }
   }
 }
 
@@ -152,7 +176,8 @@ Draw Trainer::draw(int64_t number) {
 }
 
 NoisedClip Trainer::noised(const Draw& draw) const {
-  return add_noise(examples_[draw.example].latents, h3::shifted(draw.level, settings_.shifts), draw.noise);
+  return add_noise(in_f32(examples_[draw.example].load().latents), h3::shifted(draw.level, settings_.shifts),
+                   draw.noise);
 }
 
 h3::AdalnTables Trainer::tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const {
@@ -166,7 +191,7 @@ h3::AdalnTables Trainer::tables_for(const std::vector<Draw>& draws, const h3::Po
 
 Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnTables& tables, std::optional<double> share,
                               const h3::Poll& poll) {
-  const Example& example = examples_[draw.example];
+  const Encoded example = examples_[draw.example].load();
   const auto denoiser_for = [&](const Tensor& text) {
     return h3::Denoiser(model_, refined_prompt(text), h3::size_of(example.latents),
                         {h3::shifted(draw.level, settings_.shifts)}, poll, tables);
@@ -177,7 +202,7 @@ Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnTables& tables, s
       is_guided ? guided_target(clip.velocity, denoiser_for(blank_text_).velocity(clip.noisy, 0), settings_.guidance)
                 : clip.velocity;
   const double audio_weight = example.has_sound ? settings_.audio_weight : 0;
-  h3::Denoiser denoiser = denoiser_for(example.text);
+  h3::Denoiser denoiser = denoiser_for(refined_.at(draw.example));
   if (!share) return {flow_loss(denoiser.velocity(clip.noisy, 0), target, audio_weight, 0)};
   const h3::Denoiser::Pass pass = denoiser.forward_keeping(clip.noisy, 0, keeps_attention_);
   const FlowLoss loss = flow_loss(pass.velocity, target, audio_weight, *share);
@@ -186,14 +211,18 @@ Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnTables& tables, s
 
 Trainer::Outcome Trainer::differentiate(int64_t number, double share, const h3::Poll& poll) {
   // Windows start at fixed numbers, so that a draw's tables have the same bits wherever the run began.
-  if (const int64_t window = number / kWindowDraws; window != window_) {
+  const int64_t window = number / kWindowDraws;
+  const Draw wanted = draw(number);
+  if (window != window_ || !refined_.contains(wanted.example)) {
     std::vector<Draw> draws;
     for (int64_t i = 0; i < kWindowDraws; ++i) draws.push_back(draw(window * kWindowDraws + i));
+    window_ = -1;
     tables_ = {};
+    refine(draws, poll);
     tables_ = tables_for(draws, poll);
     window_ = window;
   }
-  return run(draw(number), tables_, share, poll);
+  return run(wanted, tables_, share, poll);
 }
 
 void Trainer::add_up(const Tensor& values) const {
@@ -226,8 +255,9 @@ Json Trainer::step(const h3::Poll& poll) try {
     for (size_t measure = 0; measure < means.size(); ++measure)
       means[measure] += measures.row<float>(index)[measure] / clips_at_once;
   }
-  require(std::isfinite(norm), "the gradient of step ", steps_done() + 1, ", on ", Json(clips).dump(),
-          ", is not finite. The last checkpoint is intact; a lower --learning-rate may help");
+  has_diverged_ = !std::isfinite(norm);
+  require(!has_diverged_, "the gradient of step ", steps_done() + 1, ", on ", Json(clips).dump(),
+          ", is not finite. The last checkpoint is intact; a new run with a lower --learning-rate may help");
   lora_.send_values();
   return Json::Object{{"step", steps_done()},
                       {"loss", means[kVideo] + means[kAudio]},
@@ -256,6 +286,8 @@ double Trainer::validate(const h3::Poll& poll) try {
   const h3::AdalnTables tables = tables_for(draws, poll);
   const Tensor losses = Tensor::zeros({count}, DType::f32);
   for (int64_t own = ranks_.rank; own < count; own += ranks_.count) {
+    if (!refined_.contains(draws[own].example))
+      refine(std::span(draws).subspan(own, std::min(kWindowDraws, count - own)), poll);
     const FlowLoss loss = run(draws[own], tables, std::nullopt, poll).loss;
     losses.data<float>()[own] = static_cast<float>(loss.video + loss.audio);
   }
@@ -273,28 +305,26 @@ Json Trainer::origin() const {
     const Tensor gain = model_.reader().gain(name);
     gains.append(gain.data<char>(), static_cast<size_t>(gain.bytes()));
   }
-  std::string data;
-  for (const size_t index : trained_) {
-    const Example& example = examples_[index];
-    data += cat(example.name, example.latents.video.shape(), int{example.has_sound}, " ", example.text.rows(), "\n");
-  }
-  return Json::Object{{"model", digest_of(gains)}, {"data", digest_of(data)}, {"batch", batch()}};
+  return Json::Object{{"model", digest_of(gains)}, {"data", survey_.digest}, {"batch", batch()}};
 }
 
-Json Trainer::save(const std::string& folder) const {
+Json Trainer::save(const std::string& folder, const Json& inputs) const {
   const TrainOutputs outputs(folder);
-  save_train_state(outputs.state(), {steps_done(), complete_settings_, origin()}, lora_, optimizer_);
-  return outputs.write_lora(lora_, {{"halfbyte.steps", cat(steps_done())}});
+  save_train_state(outputs.state(), {steps_done(), complete_settings_, origin(), inputs}, lora_, optimizer_);
+  return outputs.write_lora(lora_, {{kStepsMark, cat(steps_done())}});
 }
 
 void Trainer::resume(const std::string& folder) {
   const std::string path = TrainOutputs(folder).state();
-  const Json saved = read_train_state(path).origin;
-  const Json present = origin();
-  require(saved.at("model").string() == present["model"].string(), path, " was trained on another denoiser than ",
-          model_.reader().checkpoint().path());
-  require(saved.at("data").string() == present["data"].string(), path,
-          " was trained on other data: a clip or a caption has been added, removed or changed");
+  const TrainState state = read_train_state(path);
+  const Json& saved = state.origin;
+  if (state.inputs.is_null()) {
+    const Json present = origin();
+    require(saved.at("model").string() == present["model"].string(), path, " was trained on another denoiser than ",
+            model_.reader().checkpoint().path());
+    require(saved.at("data").string() == present["data"].string(), path,
+            " was trained on other data: a clip or a caption has been added, removed or changed");
+  }
   require(saved.at("batch").integer() == batch(), path, " was trained on ", saved["batch"].integer(),
           " clip(s) a step, but --accumulate ", settings_.accumulate, " on ", ranks_.count, " process(es) makes ",
           batch());

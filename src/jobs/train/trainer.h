@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,12 +14,26 @@
 namespace halfbyte::jobs {
 
 /// A clip or a still with its caption, encoded, on the host.
-struct Example {
-  std::string name;
+struct Encoded {
   h3::Latents latents;
   bool has_sound;  ///< if not, the audio is encoded silence, which the model sees and is not judged on
   Tensor text;     ///< from the text encoder
+};
+
+/// An example is loaded for each use, since a data set may fit neither in memory nor in a process's memory maps.
+struct Example {
+  std::string name;
+  std::function<Encoded()> load;
   bool is_held_out = false;
+};
+
+/// What one pass over all examples found.
+struct DataSurvey {
+  int64_t most_rows = 0;
+  int64_t most_text_rows = 0;
+  int64_t all_text_rows = 0;
+  int64_t silent = 0;  ///< examples without sound
+  std::string digest;  ///< of the trained examples' names and shapes
 };
 
 /// This process among those that train together. Each holds the whole model and the whole LoRA.
@@ -46,6 +62,9 @@ class Trainer {
   /// The memory `plan`, `keeps_attention`, `trained_parameters`, `batch`, `peak_bytes` so far, and the `run`.
   Json describe() const;
   int64_t steps_done() const { return optimizer_.state().steps; }
+  int64_t silent_examples() const { return survey_.silent; }
+  /// Whether a step has thrown for a gradient that was not finite.
+  bool has_diverged() const { return has_diverged_; }
   h3::TrainedLora& lora() { return lora_; }
 
   /// One step of the optimiser. Reports its `step`, `loss`, `video_loss`, `audio_loss`, `adapter_grad_norm` before
@@ -54,9 +73,11 @@ class Trainer {
   /// The mean loss over fixed draws of the held-out examples, or without any, of the others.
   double validate(const h3::Poll& poll = {});
 
-  /// Writes the state and then the exports to `folder`, and returns the exports' paths.
-  Json save(const std::string& folder) const;
-  /// Throws unless the state in `folder` is of this model, these examples and this batch.
+  /// Writes the state and then the exports to `folder`, and returns the exports' paths. `inputs` is the caller's record
+  /// of the files and flags that the run is made from.
+  Json save(const std::string& folder, const Json& inputs) const;
+  /// Throws unless the state in `folder` is of this batch. The caller compares its `inputs`; a state without those must
+  /// be of this model and these examples, as far as norms, names and shapes can tell.
   void resume(const std::string& folder);
 
   Draw draw(int64_t number);
@@ -72,7 +93,8 @@ class Trainer {
  private:
   int64_t batch() const { return settings_.accumulate * ranks_.count; }
   Json origin() const;
-  void refine(const Tensor& blank_text, const h3::Poll& poll);
+  /// Puts the captions of `draws` in `refined_`.
+  void refine(std::span<const Draw> draws, const h3::Poll& poll);
   void initialise_lora();
   h3::AdalnTables tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const;
   /// Without a `share` there is no backward pass.
@@ -85,13 +107,17 @@ class Trainer {
   TrainSettings settings_;
   Ranks ranks_;
   std::vector<Example> examples_;
+  DataSurvey survey_;
   std::vector<size_t> trained_;
   std::vector<size_t> validated_;
   bool keeps_attention_ = false;
   MemoryPlan plan_;
-  Tensor blank_text_;
+  Tensor blank_text_;                 ///< refined
+  std::map<size_t, Tensor> refined_;  ///< the captions of some examples
+  int64_t refined_bytes_ = 0;
   h3::TrainedLora lora_;
   nn::AdamW optimizer_;
+  bool has_diverged_ = false;
   int64_t epoch_ = -1;  ///< the pass that `order_` is of
   std::vector<size_t> order_;
   int64_t window_ = -1;  ///< the run of draws that `tables_` cover

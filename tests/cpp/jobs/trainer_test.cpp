@@ -36,7 +36,8 @@ const std::string& model_path() {
 
 Example example(int64_t frames, int64_t side) {
   const h3::Latents latents{random_normal({1, 24, frames, side, side}), random_normal({1, 32, 2, 3}, DType::f32, 1)};
-  return {cat(frames, " frames"), latents, true, random_normal({5, kSmall.text_width}, DType::f32, 2)};
+  const Tensor text = random_normal({5, kSmall.text_width}, DType::f32, 2);
+  return {cat(frames, " frames"), [=] { return Encoded{latents, true, text}; }};
 }
 
 struct Session {
@@ -94,7 +95,7 @@ TEST_P(Training, StreamingAndThreadsChangeNoBit) {
 TEST_P(Training, KeepingAttentionChangesNoBit) {
   Session session(choices());
   session.train();
-  const Example clip = example(2, 4);
+  const Encoded clip = example(2, 4).load();
   h3::Denoiser denoiser(session.resident.model(), {clip.text, std::vector(5, h3::Tag::text)}, h3::size_of(clip.latents),
                         {{0.8, 0.5}});
   h3::TrainedLora& lora = session.trainer.lora();
