@@ -40,6 +40,18 @@ std::string choose_index(const std::string& folder, const std::vector<std::strin
   return indexes[0];
 }
 
+/// The shard of each tensor.
+Json read_weight_map(const std::string& index_path) {
+  Json places = Json::read_file(index_path).at("weight_map");
+  require(std::ssize(places.object()) <= kMostTensors, index_path, " names more tensors than the limit of ",
+          kMostTensors);
+  for (const auto& [tensor, shard] : places.object()) {
+    require(stays_in_folder(shard.string()), index_path, " names the shard '", shard.string(),
+            "', which is not a path inside its folder");
+  }
+  return places;
+}
+
 bool name_matches(const std::string& path, const std::string& pattern) {
   return fnmatch(pattern.c_str(), fs::path(path).filename().c_str(), 0) == 0;
 }
@@ -73,14 +85,12 @@ std::vector<std::string> numbered_shards(const std::vector<std::string>& paths) 
 bool is_stale(const std::string& index_path, const std::vector<std::string>& paths) {
   const std::string single = usual_file(paths);
   if (single.empty() && numbered_shards(paths).empty()) return false;
-  const Json index = Json::read_file(index_path);
+  const Json places = read_weight_map(index_path);
   std::set<std::string> named;
-  for (const auto& [tensor, shard] : index.at("weight_map").object())
-    named.insert(fs::path(shard.string()).lexically_normal());
+  for (const auto& [tensor, shard] : places.object()) named.insert(fs::path(shard.string()).lexically_normal());
   if (name_matches(single, "model.safetensors")) return !named.contains("model.safetensors");
-  return std::ranges::none_of(named, [&](const std::string& shard) {
-    return !stays_in_folder(shard) || path_exists(fs::path(index_path).parent_path() / shard);
-  });
+  return std::ranges::none_of(
+      named, [&](const std::string& shard) { return path_exists(fs::path(index_path).parent_path() / shard); });
 }
 
 /// Such as "model_mtp.safetensors": tools put a draft head or a vision tower beside the model so, and vLLM reads it.
@@ -170,28 +180,37 @@ bool TensorFiles::repeats_a_tensor(const SafetensorsFile& other) const {
 }
 
 void TensorFiles::open_index(const std::string& index_path) {
-  const Json index = Json::read_file(index_path);
+  const Json places = read_weight_map(index_path);
   std::map<std::string, size_t> opened;
-  const Json::Object& places = index.at("weight_map").object();
-  require(std::ssize(places) <= kMostTensors, index_path, " names more tensors than the limit of ", kMostTensors);
-  for (const auto& [tensor, shard] : places) {
-    if (needed_ == Shards::some && stays_in_folder(shard.string()) &&
-        !path_exists(fs::path(folder_) / shard.string())) {
+  std::vector<std::pair<std::string_view, size_t>> misplaced;
+  for (const auto& [tensor, shard] : places.object()) {
+    if (needed_ == Shards::some && !path_exists(fs::path(folder_) / shard.string())) {
       left_out_.emplace(owner_of(tensor));
       continue;
     }
     const auto [known, is_new] = opened.emplace(fs::path(shard.string()).lexically_normal(), shards_.size());
     if (is_new) {
-      require(stays_in_folder(shard.string()), index_path, " names the shard '", shard.string(),
-              "', which is not a path inside its folder");
       const std::string path = fs::path(folder_) / shard.string();
       require(path_exists(path), path, " is missing, although ", index_path, " names it; download it");
       add_shard(path);
     }
-    const SafetensorsFile& file = shards_[known->second];
-    require(file.find(tensor) != nullptr, file.path(), ": ", tensor, " is missing, although ", index_path,
-            " puts it there");
+    if (shards_[known->second].find(tensor) == nullptr) misplaced.emplace_back(tensor, known->second);
   }
+  if (misplaced.empty()) return;
+  // Quantisers and trainers copy the base model's index, of which transformers reads only the shards' names. They
+  // move tensors, rename `weight` to `weight_packed`, and drop draft heads and vision towers. Any other absence is
+  // damage.
+  std::set<std::string_view> stored;
+  for (const SafetensorsFile& file : shards_) {
+    for (const TensorEntry& entry : file.entries()) stored.insert(entry.name);
+  }
+  for (const auto& [tensor, shard] : misplaced) {
+    const bool is_optional = tensor.find("mtp.") != std::string::npos || tensor.find("visual.") != std::string::npos;
+    require(is_optional || stored.contains(tensor) || stored.contains(cat(tensor, "_packed")), shards_[shard].path(),
+            ": ", tensor, " is missing, although ", index_path, " puts it there");
+  }
+  notes_.push_back(cat(index_path, " is out of date: ", misplaced.size(), " tensor(s), such as ", misplaced[0].first,
+                       ", are not where it says"));
 }
 
 void TensorFiles::list_tensors() {

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import halfbyte
+import tiny_deepseek
 import tiny_language as tiny
 from checkpoint_files import E2M1, read_tensors
 from halfbyte import _core
@@ -43,6 +45,15 @@ def test_stray_files_and_a_stale_index_are_passed_over(command, tmp_path, is_sha
     assert np.array_equal(logits(folder), expected)
     report = command("inspect", folder, "--json").json()
     assert (report["tensors"], len(report["notes"])) == (len(weights) + 1, 3 + has_stale_index)
+
+
+def test_an_index_that_was_copied_from_the_base_model_still_gives_the_shards(tmp_path):
+    folder = tiny.write_model(tmp_path)
+    names = [*tiny.read_weights(folder), "mtp.fc.weight"]
+    tiny.quantise(folder, tiny.projections(folder))
+    expected = logits(folder)
+    tiny.edit_json(folder / INDEX, weight_map=dict.fromkeys(names, "model.safetensors"))
+    assert np.array_equal(logits(folder), expected)
 
 
 def test_model_safetensors_comes_before_an_index_as_in_transformers(tmp_path):
@@ -128,6 +139,38 @@ def test_a_model_that_reads_on_demand_refuses_a_changed_file_but_not_a_replaced_
     assert np.array_equal(first.tensor(name), expected)
     with pytest.raises(halfbyte.Error, match="has changed since it was opened"):
         second.tensor(name)
+
+
+def assert_same_or_refused(run, paths, change):
+    expected = run()
+    for path in paths:
+        change(path)
+    try:
+        is_right = np.array_equal(run(), expected)
+    except halfbyte.Error as error:
+        is_right = "has changed since it was opened" in str(error)
+    assert is_right
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("max_memory", [None, "2M"])
+def test_deepseek_gives_no_other_answer_from_a_changed_file(tmp_path, change, max_memory):
+    model = halfbyte.load(tiny_deepseek.write_model(tmp_path, "nvfp4"), device="cpu", max_memory=max_memory)
+    assert_same_or_refused(lambda: model.logits(IDS), tmp_path.glob("*.safetensors"), change)
+
+
+@pytest.mark.parametrize("part", ["denoiser", "text_encoder", "video_vae", "audio_vae"])
+def test_the_pipeline_gives_no_other_clip_from_a_changed_part(command, tmp_path, monkeypatch, part):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    command("synth", "h3-pipeline-tiny", "--layers", 1, "-o", tmp_path / "models")
+    pipeline = halfbyte.load(tmp_path / "models", device="cpu")
+
+    def run():
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        clip = pipeline.video("a cat", width=32, height=32, frames=5, steps=1)
+        return np.concatenate([clip["pixels"].ravel(), clip["waveform"].ravel()])
+
+    assert_same_or_refused(run, [Path(pipeline.parts[part])], overwrite)
 
 
 def convert_meanwhile(source, output, event):

@@ -43,6 +43,22 @@ def test_a_name_that_is_taken_is_left_alone(monkeypatch):
     assert quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG["paroquant_mxfp4"] == "theirs"
 
 
+def test_an_fp8_cache_gets_its_scales_and_a_rotation_at_run_time_is_refused():
+    import torch
+
+    from halfbyte.vllm._config import Nvfp4Config
+
+    config, attention = Nvfp4Config.from_config({"quantization": {"quant_algo": "NVFP4"}}), torch.nn.Module()
+    attention.kv_cache_dtype = "auto"
+    assert config.get_quant_method(attention, "attn") is None
+    attention.kv_cache_dtype = "fp8"
+    config.get_quant_method(attention, "attn").create_weights(attention)
+    assert {"k_scale", "v_scale"} <= dict(attention.named_parameters()).keys()
+    online = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
+    with pytest.raises(halfbyte.Error, match="run time"):
+        Nvfp4Config.from_config({"quant_method": "compressed-tensors", "transform_config": online})
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_vllms_layers_load_merge_and_slice(environment, tmp_path, ranks):
     models = {str(tiny_rotated.write(tmp_path / form, form, **HYBRID)): name for form, name in METHODS.items()}
