@@ -1,7 +1,7 @@
 # Sets HALFBYTE_WITH_CUDA. If it is on, enables the CUDA language and sets:
 #   HALFBYTE_CUDA_OPTIONS   nvcc's choice of code for the portable kernels, unless CMAKE_CUDA_ARCHITECTURES makes it
 #   HALFBYTE_WITH_SM90      whether Hopper's own kernels are built
-#   HALFBYTE_OLDEST_CARD    the lowest compute capability that can run this build
+#   HALFBYTE_OLDEST_GPU     the lowest compute capability that can run this build
 include("${CMAKE_CURRENT_LIST_DIR}/CudaCards.cmake")
 set(HALFBYTE_WITH_CUDA OFF)
 set(oldest_toolkit 12.8)
@@ -69,8 +69,8 @@ else()
   list(JOIN codes ", sm_" listed)
   message(STATUS "halfbyte: building the CUDA kernels for sm_${listed}")
 endif()
-list(GET codes 0 HALFBYTE_OLDEST_CARD)
-if(HALFBYTE_OLDEST_CARD LESS 80)
+list(GET codes 0 HALFBYTE_OLDEST_GPU)
+if(HALFBYTE_OLDEST_GPU LESS 80)
   message(FATAL_ERROR "halfbyte: the kernels need sm_80 or later, but the architectures asked for are ${named_cards}")
 endif()
 set(HALFBYTE_WITH_SM90 OFF)

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp formats/*.cpp io/*.cpp kernels/reference/*.cpp ops/*.cpp nn/*.cpp
-     models/*.cpp jobs/*.cpp api/*.cpp)
+     selftest/*.cpp models/*.cpp jobs/*.cpp api/*.cpp)
 list(FILTER sources EXCLUDE REGEX "core/gpu_(runtime|cuda|hip|absent)\\.cpp$")
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
@@ -17,14 +17,12 @@ halfbyte_precompile(halfbyte)
 add_subdirectory(kernels/cpu)
 if(HALFBYTE_WITH_CUDA)
   target_sources(halfbyte PRIVATE core/gpu_runtime.cpp core/gpu_cuda.cpp)
-  set_property(SOURCE core/gpu_cuda.cpp PROPERTY COMPILE_DEFINITIONS HALFBYTE_OLDEST_CARD=${HALFBYTE_OLDEST_CARD})
+  set_property(SOURCE core/gpu_cuda.cpp PROPERTY COMPILE_DEFINITIONS HALFBYTE_OLDEST_GPU=${HALFBYTE_OLDEST_GPU})
   target_link_libraries(halfbyte PRIVATE CUDA::cudart_static)
-  target_compile_definitions(halfbyte PRIVATE HALFBYTE_WITH_GPU)
   add_subdirectory(kernels/gpu)
 elseif(HALFBYTE_HIP)
-  target_compile_definitions(halfbyte PRIVATE HALFBYTE_WITH_GPU)
   add_subdirectory(kernels/gpu/hip)
 else()
-  target_sources(halfbyte PRIVATE core/gpu_absent.cpp kernels/gpu/gpu_kernels_absent.cpp
+  target_sources(halfbyte PRIVATE core/gpu_absent.cpp kernels/gpu/backends_absent.cpp
                                   kernels/gpu/borrowed_stream_absent.cpp)
 endif()

@@ -62,7 +62,7 @@ NB_MODULE(_core, module) {
   python::define_error(module);
   python::define_choices(module);
   module.def("gpu_count", &gpu::count);
-  module.def("gpu_kind", [] { return gpu::backend() == gpu::Backend::hip ? "hip" : "cuda"; });
+  module.def("gpu_kind", [] { return gpu::platform() == gpu::Platform::hip ? "hip" : "cuda"; });
   module.def("why_no_gpu", &gpu::why_absent);
   module.def("format_bytes", &format_bytes);
   for (const auto define : python::registered()) define(module);

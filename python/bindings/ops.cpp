@@ -49,7 +49,7 @@ std::vector<Tensor> block_scaled_operands(Context& ctx, const Tensor& x, float i
 
 Tensor attention(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim,
                  const std::string& mode) {
-  return ops::attention(ctx, {q, k, v, head_dim}, {}, parse_attention_mode(mode));
+  return ops::attention(ctx, {q, k, v, head_dim}, {.mode = parse_attention_mode(mode)});
 }
 
 /// Returns a function that fills `gradients`, which is [dq | dk | dv].
@@ -57,9 +57,8 @@ std::function<void()> attention_backward(Context& ctx, const Tensor& q, const Te
                                          int64_t head_dim, const Tensor& dy, const Tensor& gradients) {
   const Heads heads{q, k, v, head_dim};
   const auto band = [&](int64_t i) { return gradients.slice_cols(i * q.cols(), (i + 1) * q.cols()); };
-  return [=, &ctx, kept = ops::attention_keeping(ctx, heads), bands = Heads{band(0), band(1), band(2), head_dim}] {
-    ops::attention_backward(ctx, heads, kept, dy, bands);
-  };
+  return [=, &ctx, kept = ops::attention_with_log_sums(ctx, heads),
+          bands = Heads{band(0), band(1), band(2), head_dim}] { ops::attention_backward(ctx, heads, kept, dy, bands); };
 }
 
 const Bindings kOps([](nb::module_& module) {

@@ -8,12 +8,12 @@
 #include "bindings.h"
 #include "core/arena.h"
 #include "core/choice.h"
-#include "jobs/doctor/self_check.h"
 #include "jobs/framework_weights.h"
 #include "kernels/borrowed_stream.h"
 #include "nn/flat_linear.h"
 #include "ops/attention.h"
-#include "ops/sparse_attention.h"
+#include "ops/indexed_attention.h"
+#include "selftest/self_check.h"
 
 namespace halfbyte::python {
 namespace {
@@ -26,7 +26,7 @@ class Guest {
   /// `allocate(bytes)` gives an object that owns so many, and their address.
   Guest(const std::string& device, uintptr_t stream, int threads, const nb::callable& allocate)
       : stream_(device == "cpu" ? gpu::Stream() : kernels::borrow_stream(stream)),
-        ctx_(jobs::self_check({.device = parse_device(device), .threads = threads}, stream_), stream_) {
+        ctx_(selftest::self_check({.device = parse_device(device), .threads = threads}, stream_), stream_) {
     ctx_.arena().borrow_from([this, allocate](int64_t bytes) {
       const nb::gil_scoped_acquire gil;
       const auto [owner, address] = nb::cast<std::pair<nb::object, uintptr_t>>(allocate(bytes));
@@ -131,19 +131,19 @@ void define_guest(nb::module_& module) {
              return self.run([&](Context& ctx) {
                const Options asked{
                    .device = ctx.device(), .attention = parse_attention_mode(mode), .threads = ctx.options().threads};
-               const AttentionMode checked = jobs::self_check(asked, ctx.stream()).attention;
-               return Tensors{ops::attention(ctx, {q, k, v, head_dim}, {}, checked)};
+               const AttentionMode checked = selftest::self_check(asked, ctx.stream()).attention;
+               return Tensors{ops::attention(ctx, {q, k, v, head_dim}, {.mode = checked})};
              });
            })
       .def(
           "sparse_attention",
           [](Guest& self, const Tensor& q, const Tensor& sinks, const Tensor& pages, const Tensor& indices,
              const Tensor& spans, const Tensor& more_pages, const Tensor& more_indices, const Tensor& more_spans) {
-            const SparseAttention attention{
+            const IndexedAttention attention{
                 .q = q,
                 .lists = {paged_rows(pages, indices, spans), paged_rows(more_pages, more_indices, more_spans)},
                 .sinks = sinks};
-            return self.run([&](Context& ctx) { return Tensors{ops::sparse_attention(ctx, attention)}; });
+            return self.run([&](Context& ctx) { return Tensors{ops::indexed_attention(ctx, attention)}; });
           },
           any, any, any, any, any, any, any, any);
 }

@@ -54,7 +54,7 @@ bool is_contiguous(const Array& array) {
 }
 
 int gpu_device_type() {
-  return gpu::backend() == gpu::Backend::hip ? nb::device::rocm::value : nb::device::cuda::value;
+  return gpu::platform() == gpu::Platform::hip ? nb::device::rocm::value : nb::device::cuda::value;
 }
 
 }  // namespace

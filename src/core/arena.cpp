@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
-#include "core/sanitizer.h"
+#include "core/device.h"
 #include "core/scalar.h"
 
 namespace halfbyte {

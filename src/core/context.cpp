@@ -6,7 +6,7 @@
 
 #include "core/arena.h"
 #include "core/error.h"
-#include "core/gpu_streams.h"
+#include "core/gpu.h"
 
 namespace halfbyte {
 
@@ -20,7 +20,7 @@ Context::Context(const Options& options, gpu::Stream stream)
   require(options.kernels != KernelSet::reference,
           "the reference kernels run on the CPU: use --device cpu, or --kernels generic for the plainest GPU code");
   gpu::select(device().gpu_index);
-  card_ = gpu::properties(device().gpu_index);
+  gpu_ = gpu::properties(device().gpu_index);
   if (!stream_) stream_ = gpu::work_stream(device().gpu_index);
 }
 

@@ -32,7 +32,7 @@ class Context {
   ThreadPool& threads() { return threads_; }
   Arena& arena() { return *arena_; }
   const gpu::Stream& stream() const { return stream_; }
-  const gpu::Properties& card() const { return card_; }
+  const gpu::Properties& gpu() const { return gpu_; }
 
   /// An uninitialised tensor from the arena.
   Tensor empty(Shape shape, DType dtype);
@@ -67,7 +67,7 @@ class Context {
  private:
   Options options_;
   ThreadPool threads_;
-  gpu::Properties card_;
+  gpu::Properties gpu_;
   gpu::Stream stream_;
   std::shared_ptr<Arena> arena_;
   std::vector<std::string_view> uses_;

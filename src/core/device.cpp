@@ -3,13 +3,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <fstream>
 
 #include "core/error.h"
 #include "core/gpu.h"
 #include "core/out_of_memory.h"
-#include "core/sanitizer.h"
 #include "core/scalar.h"
 
 namespace halfbyte {
@@ -33,7 +34,7 @@ std::shared_ptr<void> map_memory(int64_t bytes) {
   return {memory, [length](void* mapped) { munmap(mapped, length); }};
 }
 
-std::string_view gpu_kind() { return gpu::backend() == gpu::Backend::hip ? "hip" : "cuda"; }
+std::string_view gpu_kind() { return gpu::platform() == gpu::Platform::hip ? "hip" : "cuda"; }
 
 Device first_supported() {
   for (int index = 0; index < gpu::count(); ++index) {
@@ -51,14 +52,14 @@ int index_in(std::string_view text) {
   return std::from_chars(text.data() + colon + 1, end, index).ptr == end ? index : -1;
 }
 
-void require_built(std::string_view text, gpu::Backend wanted) {
-  if (gpu::backend() == wanted) return;
-  const char* remedy = wanted == gpu::Backend::hip
+void require_built(std::string_view text, gpu::Platform wanted) {
+  if (gpu::platform() == wanted) return;
+  const char* remedy = wanted == gpu::Platform::hip
                            ? "HIP kernels; for an AMD card, install it again with CMAKE_ARGS=-DHALFBYTE_HIP=ON"
                            : "CUDA kernels; for an NVIDIA card, install it again with nvcc on PATH and "
                              "CMAKE_ARGS=-DHALFBYTE_CUDA=ON";
   fail("cannot use ", text, ": this build of halfbyte has no ", remedy,
-       gpu::backend() == gpu::Backend::none ? "" : cat(". This one is for --device ", gpu_kind()));
+       gpu::platform() == gpu::Platform::none ? "" : cat(". This one is for --device ", gpu_kind()));
 }
 
 }  // namespace
@@ -72,7 +73,7 @@ Device parse_device(std::string_view text) {
   const int index = index_in(text);
   require((kind == "cuda" || kind == "hip") && index >= 0, "unknown device '", text,
           "': expected auto, cpu, cuda, cuda:N, hip or hip:N");
-  require_built(text, kind == "hip" ? gpu::Backend::hip : gpu::Backend::cuda);
+  require_built(text, kind == "hip" ? gpu::Platform::hip : gpu::Platform::cuda);
   if (gpu::count() == 0) fail("cannot use ", text, ": ", gpu::why_absent());
   require(index < gpu::count(), "cannot use ", text, ": this machine has ", gpu::count(), " GPU(s), counted from 0");
   const std::string reason = gpu::why_unsupported(gpu::properties(index));
@@ -81,7 +82,19 @@ Device parse_device(std::string_view text) {
 }
 
 int64_t available_bytes(Device device) {
-  return device.is_gpu() ? gpu::free_bytes(device.gpu_index) : int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  if (!device.is_gpu()) return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  // On unified memory the runtime counts the page cache as used, and a checkpoint that was just read fills it.
+  const bool is_unified = gpu::properties(device.gpu_index).has_unified_memory;
+  return std::max(gpu::free_bytes(device.gpu_index), is_unified ? reclaimable_host_bytes() : 0);
+}
+
+int64_t reclaimable_host_bytes(const std::string& meminfo) {
+  std::ifstream file(meminfo);
+  int64_t kibibytes = 0;
+  for (std::string word; file >> word;) {
+    if (word == "MemAvailable:") file >> kibibytes;
+  }
+  return kibibytes * 1024;
 }
 
 std::shared_ptr<void> allocate(Device device, int64_t bytes) {

@@ -16,7 +16,7 @@ struct Device {
   constexpr bool operator==(const Device&) const = default;
 };
 
-/// "cpu", or "cuda:N" or "hip:N" by this build's backend.
+/// "cpu", or "cuda:N" or "hip:N" by this build's platform.
 std::string name_of(Device device);
 
 /// Reads "auto", "cpu", "cuda[:N]" or "hip[:N]". Throws, with the reason, if that GPU cannot be used.
@@ -25,7 +25,17 @@ Device parse_device(std::string_view text);
 /// A GPU's free memory, or all of the host's.
 int64_t available_bytes(Device device);
 
+/// The host's free memory and the page cache that it can drop, by `meminfo`; 0 if that does not say.
+int64_t reclaimable_host_bytes(const std::string& meminfo = "/proc/meminfo");
+
 /// Uninitialised memory, aligned for any vector load, freed with its last owner.
 std::shared_ptr<void> allocate(Device device, int64_t bytes);
+
+/// AddressSanitizer sees an overrun only at the very end of an allocation, so under it nothing is padded or pooled.
+#ifdef HALFBYTE_ADDRESS_SANITIZER
+constexpr bool kAllocatesExactly = true;
+#else
+constexpr bool kAllocatesExactly = false;
+#endif
 
 }  // namespace halfbyte

@@ -44,6 +44,8 @@ void require(bool condition, const Parts&... parts) {
 
 /// A size for people to read, such as "12.5 GB".
 std::string format_bytes(int64_t bytes);
+/// Reads a size such as "8G", "7.5GB", "512M" or "8GiB". G is 10^9 and Gi is 2^30.
+int64_t parse_bytes(std::string_view text);
 
 }  // namespace halfbyte
 

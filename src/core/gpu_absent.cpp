@@ -1,15 +1,13 @@
 #include "core/error.h"
 #include "core/gpu.h"
-#include "core/gpu_streams.h"
-#include "core/gpu_versions.h"
 
 namespace halfbyte::gpu {
 
-Backend backend() { return Backend::none; }
+Platform platform() { return Platform::none; }
 int count() { return 0; }
 std::string why_absent() { return "this build of halfbyte has no GPU kernels"; }
 Properties properties(int /*index*/) { fail(why_absent()); }
-std::string why_unsupported(const Properties& /*card*/) { return why_absent(); }
+std::string why_unsupported(const Properties& /*gpu*/) { return why_absent(); }
 void select(int /*index*/) { fail(why_absent()); }
 std::shared_ptr<void> allocate(int /*index*/, int64_t /*bytes*/) { fail(why_absent()); }
 Versions versions() { fail(why_absent()); }

@@ -17,7 +17,7 @@ namespace halfbyte::gpu {
 /// Keeps the next call from reporting the last failure again.
 inline void forget_error() { static_cast<void>(HB_GPU(GetLastError)()); }
 
-/// Throws `OutOfMemory` where that is the cause: kernels, streams and graphs take the card's memory too.
+/// Throws `OutOfMemory` where that is the cause: kernels, streams and graphs take the GPU's memory too.
 void check(HB_GPU(Error_t) status, const char* action);
 
 inline HB_GPU(Stream_t) native(const Stream& stream) { return static_cast<HB_GPU(Stream_t)>(stream.get()); }

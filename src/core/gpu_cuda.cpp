@@ -1,10 +1,10 @@
 // What is particular to CUDA; gpu_runtime.cpp has the rest.
+#include "core/gpu.h"
 #include "core/gpu_api.h"
-#include "core/gpu_versions.h"
 
 namespace halfbyte::gpu {
 
-Backend backend() { return Backend::cuda; }
+Platform platform() { return Platform::cuda; }
 
 std::string why_absent() {
   int devices = 0;
@@ -15,18 +15,22 @@ std::string why_absent() {
 }
 
 Properties properties(int index) {
-  cudaDeviceProp card{};
-  check(cudaGetDeviceProperties(&card, index), "reading the GPU's properties");
-  const int capability = card.major * 10 + card.minor;
-  return {card.name, cat("sm_", capability), capability, card.multiProcessorCount,
-          static_cast<int64_t>(card.totalGlobalMem)};
+  cudaDeviceProp gpu{};
+  check(cudaGetDeviceProperties(&gpu, index), "reading the GPU's properties");
+  const int capability = gpu.major * 10 + gpu.minor;
+  return {gpu.name,
+          cat("sm_", capability),
+          capability,
+          gpu.multiProcessorCount,
+          static_cast<int64_t>(gpu.totalGlobalMem),
+          gpu.integrated != 0};
 }
 
-std::string why_unsupported(const Properties& card) {
-  if (card.capability >= HALFBYTE_OLDEST_CARD) return "";
-  const std::string found = cat(card.name, " is ", card.architecture);
-  if (card.capability < 80) return cat(found, ", and sm_80 is the oldest supported");
-  return cat(found, ", and this build of halfbyte is for sm_", HALFBYTE_OLDEST_CARD,
+std::string why_unsupported(const Properties& gpu) {
+  if (gpu.capability >= HALFBYTE_OLDEST_GPU) return "";
+  const std::string found = cat(gpu.name, " is ", gpu.architecture);
+  if (gpu.capability < 80) return cat(found, ", and sm_80 is the oldest supported");
+  return cat(found, ", and this build of halfbyte is for sm_", HALFBYTE_OLDEST_GPU,
              " or later; build it again on this machine, or for every card with HALFBYTE_CUDA=ON");
 }
 

@@ -1,25 +1,25 @@
 // What is particular to HIP; gpu_runtime.cpp has the rest.
+#include "core/gpu.h"
 #include "core/gpu_api.h"
-#include "core/gpu_versions.h"
 
 namespace halfbyte::gpu {
 
-Backend backend() { return Backend::hip; }
+Platform platform() { return Platform::hip; }
 
 std::string why_absent() { return "no AMD GPU is visible (ROCm needs the amdgpu driver, and access to /dev/kfd)"; }
 
 Properties properties(int index) {
-  hipDeviceProp_t card{};
-  check(hipGetDeviceProperties(&card, index), "reading the GPU's properties");
-  const std::string target = card.gcnArchName;  // such as "gfx942:sramecc+:xnack-"
-  return {card.name, target.substr(0, target.find(':')), 0, card.multiProcessorCount,
-          static_cast<int64_t>(card.totalGlobalMem)};
+  hipDeviceProp_t gpu{};
+  check(hipGetDeviceProperties(&gpu, index), "reading the GPU's properties");
+  const std::string target = gpu.gcnArchName;  // such as "gfx942:sramecc+:xnack-"
+  return {gpu.name, target.substr(0, target.find(':')), 0, gpu.multiProcessorCount,
+          static_cast<int64_t>(gpu.totalGlobalMem)};
 }
 
-std::string why_unsupported(const Properties& card) {
-  if (cat(",", HALFBYTE_HIP_ARCHITECTURES, ",").find(cat(",", card.architecture, ",")) != std::string::npos) return {};
-  return cat(card.name, " is ", card.architecture, ", and this build has kernels for ", HALFBYTE_HIP_ARCHITECTURES,
-             ": build it again with -DHALFBYTE_HIP_ARCHITECTURES=", card.architecture);
+std::string why_unsupported(const Properties& gpu) {
+  if (cat(",", HALFBYTE_HIP_ARCHITECTURES, ",").find(cat(",", gpu.architecture, ",")) != std::string::npos) return {};
+  return cat(gpu.name, " is ", gpu.architecture, ", and this build has kernels for ", HALFBYTE_HIP_ARCHITECTURES,
+             ": build it again with -DHALFBYTE_HIP_ARCHITECTURES=", gpu.architecture);
 }
 
 Versions versions() {

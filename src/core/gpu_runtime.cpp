@@ -1,13 +1,13 @@
 // What CUDA and HIP have in common.
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <map>
 #include <mutex>
 
 #include "core/device.h"
 #include "core/gpu.h"
 #include "core/gpu_api.h"
-#include "core/gpu_streams.h"
 #include "core/out_of_memory.h"
 
 namespace halfbyte::gpu {
@@ -19,7 +19,7 @@ int selected() {
   return index;
 }
 
-/// Unlike a wait for the whole card, this may fall into another thread's recording.
+/// Unlike a wait for the whole GPU, this may fall into another thread's recording.
 void await_ordinary_streams() noexcept {
   HB_GPU(Event_t) event = nullptr;
   if (HB_GPU(EventCreateWithFlags)(&event, HB_GPU(EventDisableTiming)) != HB_GPU(Success)) return;
@@ -35,7 +35,7 @@ void check(HB_GPU(Error_t) status, const char* action) {
   forget_error();
   if (status == HB_GPU(ErrorMemoryAllocation))
     throw OutOfMemory(Device::gpu(selected()), cat("too little is free for ", action));
-  fail(backend() == Backend::hip ? "HIP" : "CUDA", " failed in ", action, ": ", HB_GPU(GetErrorString)(status));
+  fail(platform() == Platform::hip ? "HIP" : "CUDA", " failed in ", action, ": ", HB_GPU(GetErrorString)(status));
 }
 
 int count() {
@@ -81,11 +81,18 @@ std::shared_ptr<void> allocate_pinned(int64_t bytes) {
   try {
     return allocate_locked(static_cast<size_t>(bytes));
   } catch (const OutOfMemory&) {
-    // Its page tables lie on the card, so either may be full.
+    // Its page tables lie on the GPU, so either may be full.
     constexpr int64_t kLeastForTables = int64_t{16} << 20;
     if (free_bytes(selected()) < kLeastForTables) throw;
-    throw OutOfMemory(Device::cpu(), cat(format_bytes(bytes), " more cannot be page-locked"));
+    if (reclaimable_host_bytes() < bytes)
+      throw OutOfMemory(Device::cpu(), cat(format_bytes(bytes), " more cannot be page-locked"));
   }
+  static std::once_flag told;
+  std::call_once(told, [] {
+    static_cast<void>(std::fputs(
+        "halfbyte: the system allows no more page-locked memory, so copies to the GPU will be slower.\n", stderr));
+  });
+  return halfbyte::allocate(Device::cpu(), bytes);
 }
 
 int64_t free_bytes(int index) {
@@ -134,13 +141,13 @@ Stream make_stream_apart(int index) {
   return {stream, HB_GPU(StreamDestroy)};
 }
 
-// The limit is the card's, so the table is the whole process's. It owns nothing, and changes no result.
+// The limit is the GPU's, so the table is the whole process's. It owns nothing, and changes no result.
 Stream work_stream(int index) {
   static std::mutex mutex;
-  static std::map<int, std::array<std::weak_ptr<void>, kMostWorkStreams>> by_card;
+  static std::map<int, std::array<std::weak_ptr<void>, kMostWorkStreams>> by_gpu;
   const std::lock_guard lock(mutex);
   std::weak_ptr<void>& least_used =
-      *std::ranges::min_element(by_card[index], {}, [](const auto& stream) { return stream.use_count(); });
+      *std::ranges::min_element(by_gpu[index], {}, [](const auto& stream) { return stream.use_count(); });
   Stream stream = least_used.lock();
   if (!stream) least_used = stream = make_stream(index);
   return stream;

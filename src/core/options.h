@@ -14,7 +14,7 @@ enum class Precision : uint8_t { w4a16, w4a8, w4a4 };
 /// How one linear layer rounds its operands. `kernels/recipes.h` has the formulas.
 enum class Recipe : uint8_t { wide, int8_block, int8_hadamard, e4m3_token, nvfp4, mxfp4 };
 
-/// `best` uses all that the machine has; `portable` leaves out what is special to one card or instruction set;
+/// `best` uses all that the machine has; `portable` leaves out what is special to one GPU or instruction set;
 /// `generic` is the untuned GPU code; `reference` is plain loops on the CPU.
 enum class KernelSet : uint8_t { best, portable, generic, reference };
 
@@ -24,7 +24,7 @@ enum class AttentionMode : uint8_t { exact, int8, int8_fp8 };
 /// Work that may be joined into one kernel. No switch changes a bit of the result.
 struct Fusions {
   bool modulate = true;       ///< a norm, with its modulation, writes a linear layer's quantised input
-  bool swiglu = true;         ///< so do gates; SwiGLU may also run in the epilogue of the product before it
+  bool swiglu = true;         ///< so do gates; SwiGLU may also run in the epilogue of the GEMM before it
   bool lora_producer = true;  ///< both stay fused while an adapter reads the unquantised rows
 };
 

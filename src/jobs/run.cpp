@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "jobs/doctor/self_check.h"
-#include "jobs/sample/memory_plan.h"
+#include "selftest/self_check.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -38,7 +37,7 @@ Options resolve_as_asked(const Choices& choices, const Defaults& defaults) {
 
 Options resolve(const Choices& choices, const Defaults& defaults) {
   const Options asked = resolve_as_asked(choices, defaults);
-  const Options checked = self_check(asked);
+  const Options checked = selftest::self_check(asked);
   if (checked.device == asked.device) return checked;
   // What was left open takes the CPU's defaults.
   Choices on_cpu = choices;
@@ -57,7 +56,7 @@ Json describe_run(Context& ctx, std::vector<Recipe> recipes) {
 
   Json run;
   run.set("device", name_of(ctx.device()));
-  if (ctx.device().is_gpu()) run.set("card", ctx.card().name);
+  if (ctx.device().is_gpu()) run.set("card", ctx.gpu().name);
   run.set("threads", ctx.threads().size());
   run.set("dtype", name_of(ctx.dtype()));
   run.set("precision", name_of(ctx.options().precision));

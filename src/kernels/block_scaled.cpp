@@ -1,6 +1,7 @@
 #include "kernels/block_scaled.h"
 
 #include "core/error.h"
+#include "kernels/backend.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -16,7 +17,7 @@ BlockScaled arrange(Context& ctx, Arrangement work) {
   work.scales = out.block_scales.data<uint32_t>();
   work.alpha = out.alpha.data<float>();
   work.row_factors = out.row_factors.data<float>();
-  select<BlockScaledKernels>(ctx).arrange(ctx, work);
+  backend(ctx).arrange(ctx, work);
   return out;
 }
 
@@ -30,14 +31,6 @@ Arrangement::Source<Element> in_rows(const Tensor& bytes) {
   const int64_t stride = bytes.row_stride() / static_cast<int64_t>(sizeof(Element));
   return {bytes.data<Element>(), stride * kTileRows, stride, 1};
 }
-
-class ReferenceBlockScaled final : public BlockScaledKernels {
-  void arrange(Context& /*ctx*/, const Arrangement& work) const override {
-    for (int64_t row = 0; row < work.row_tiles() * io::kSwizzleRows; ++row) {
-      for (int64_t group = 0; group < work.groups(); ++group) work.move(row, group);
-    }
-  }
-};
 
 }  // namespace
 
@@ -63,11 +56,6 @@ BlockScaled arrange_block_scaled(Context& ctx, const Prepared& x, const BlockSca
   work.rows = x.rows;
   work.blocks = x.cols / kNvfp4Block;
   return arrange(ctx, work);
-}
-
-const BlockScaledKernels& BlockScaledKernels::on_cpu(Tier /*tier*/) {
-  static const ReferenceBlockScaled kKernels;
-  return kKernels;
 }
 
 }  // namespace halfbyte::kernels

@@ -1,13 +1,13 @@
-// NVFP4 operands as cuBLASLt's block-scaled product reads them.
+// NVFP4 operands as cuBLASLt's block-scaled GEMM reads them.
 #pragma once
 
+#include "core/context.h"
 #include "io/byte_order.h"
 #include "kernels/operands.h"
-#include "kernels/tiers.h"
 
 namespace halfbyte::kernels {
 
-/// One operand in scratch memory, padded with zeros. The library takes one factor for the whole product, so what a
+/// One operand in scratch memory, padded with zeros. The library takes one factor for the whole GEMM, so what a
 /// row's own scale differs by is left for the epilogue:
 ///
 ///   y[m, n] = (x.alpha * sum over k of x[m, k] w[n, k]) * x.row_factors[m] * w.row_factors[n]
@@ -28,10 +28,9 @@ BlockScaled arrange_block_scaled(Context& ctx, const QuantMatrix& w);
 /// x is in the nvfp4 recipe, and has one partition.
 BlockScaled arrange_block_scaled(Context& ctx, const Prepared& x, const BlockScaled& w);
 
-/// Fills `sums`, which is f32 [x's padded rows, w's padded rows]. Tests on a card without FP4 tensor cores put one in
+/// Fills `sums`, which is f32 [x's padded rows, w's padded rows]. Tests on a GPU without FP4 tensor cores put one in
 /// the context's `backend_state`, where it stands in for the library.
-using BlockScaledProduct =
-    std::function<void(Context&, const BlockScaled& x, const BlockScaled& w, const Tensor& sums)>;
+using BlockScaledGemm = std::function<void(Context&, const BlockScaled& x, const BlockScaled& w, const Tensor& sums)>;
 
 /// The work of `arrange_block_scaled`, which any device does with `move`.
 struct Arrangement {
@@ -97,16 +96,6 @@ struct Arrangement {
     row_factors[row] = row_scales[row] / shared;
     if (row == 0) *alpha = other_alpha != nullptr ? shared * *other_alpha : shared;
   }
-};
-
-class BlockScaledKernels {
- public:
-  static const BlockScaledKernels& on_cpu(Tier tier);
-  static const BlockScaledKernels& on_gpu(Tier tier);
-  virtual ~BlockScaledKernels() = default;
-
-  /// Moves every group of every row of the whole tiles.
-  virtual void arrange(Context& ctx, const Arrangement& work) const = 0;
 };
 
 }  // namespace halfbyte::kernels

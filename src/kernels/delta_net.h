@@ -1,11 +1,11 @@
-// The gated delta net's operands and kernels. `ops/delta_net.h` has the formulas.
+// The gated delta net's operands. `ops/delta_net.h` has the formulas.
 #pragma once
 
 #include <cmath>
 
+#include "core/context.h"
 #include "core/scalar.h"
 #include "kernels/operands.h"
-#include "kernels/tiers.h"
 
 namespace halfbyte {
 
@@ -55,28 +55,13 @@ HB_HD float log_decay(float a, float rate, float bias) {
 struct DeltaNetCall {
   const Tensor& qkv;
   const DeltaNetWeights& weights;
-  const RowPlaces& places;
+  const TokenPositions& places;
   const DeltaNetState& state;
   const Tensor& out;
 
   /// The rows are `runs` runs of `run_rows` consecutive positions, each of another sequence.
   int64_t run_rows() const { return places.one_run ? qkv.rows() : 1; }
   int64_t runs() const { return qkv.rows() / run_rows(); }
-};
-
-class DeltaNetKernels {
- public:
-  static const DeltaNetKernels& on_cpu(Tier tier);
-  static const DeltaNetKernels& on_gpu(Tier tier);
-  virtual ~DeltaNetKernels() = default;
-
-  /// Writes q, k and v to `convolved`, which is shaped and typed as qkv, and brings the history up to date.
-  virtual void convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const = 0;
-  /// Runs the matrices through the rows.  gates: f32 [rows, 2 * value_heads], b and a
-  virtual void apply_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
-                          const Tensor& gates) const = 0;
-  /// Both, and the gates' product with x, in one kernel. Returns false, having done nothing, if it has none.
-  virtual bool try_step(Context& /*ctx*/, const DeltaNetCall& /*call*/, const Tensor& /*x*/) const { return false; }
 };
 
 }  // namespace kernels

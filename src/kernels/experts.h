@@ -6,9 +6,9 @@
 #include <cmath>
 #include <vector>
 
+#include "core/context.h"
 #include "kernels/operands.h"
 #include "kernels/recipes.h"
-#include "kernels/tiers.h"
 
 namespace halfbyte {
 
@@ -53,7 +53,7 @@ struct ExpertMatrices {
   int64_t experts() const { return std::ssize(matrices) / parts; }
 };
 
-struct ExpertProduct {
+struct ExpertGemm {
   const Prepared& x;  ///< a row for each row that was routed, or for each pair
   const ExpertGroups& groups;
   const ExpertMatrices& w;
@@ -63,21 +63,6 @@ struct ExpertProduct {
 };
 
 namespace kernels {
-
-class ExpertKernels {
- public:
-  static const ExpertKernels& on_cpu(Tier tier);
-  static const ExpertKernels& on_gpu(Tier tier);
-  virtual ~ExpertKernels() = default;
-
-  virtual void route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids,
-                     const Routing& out) const = 0;
-  virtual void group(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const = 0;
-  virtual void multiply(Context& ctx, const ExpertProduct& product) const = 0;
-  virtual void activate(Context& ctx, const Tensor& x, float limit, const Tensor& out) const = 0;
-  virtual void combine(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
-                       const Tensor& out) const = 0;
-};
 
 /// sqrt(softplus(logit))
 HB_HD float expert_score(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }

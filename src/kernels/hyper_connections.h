@@ -4,8 +4,8 @@
 
 #include <cmath>
 
+#include "core/context.h"
 #include "formats/quant_matrix.h"
-#include "kernels/tiers.h"
 
 namespace halfbyte {
 
@@ -32,19 +32,6 @@ struct HyperConnection {
 };
 
 namespace kernels {
-
-class HyperConnectionKernels {
- public:
-  static const HyperConnectionKernels& on_cpu(Tier tier);
-  static const HyperConnectionKernels& on_gpu(Tier tier);
-  virtual ~HyperConnectionKernels() = default;
-
-  /// `mixing` is absent unless the connection mixes.
-  virtual void collapse(Context& ctx, const Tensor& streams, const HyperConnection& connection, const Tensor& out,
-                        const Tensor& mixing) const = 0;
-  virtual void spread(Context& ctx, const Tensor& streams, const Tensor& y, const Tensor& mixing,
-                      const Tensor& out) const = 0;
-};
 
 HB_HD float logistic(float value) { return 1 / (1 + expf(-value)); }
 

@@ -7,6 +7,7 @@
 #include "core/options.h"
 #include "core/tensor.h"
 #include "formats/quant_matrix.h"
+#include "kernels/block_sparse.h"
 
 namespace halfbyte {
 
@@ -67,7 +68,7 @@ struct Rotations {
   Tensor channel_scales{};  ///< f32 [partitions, cols]
   Tensor pairs{};           ///< u8 [partitions, rounds, cols]
   Tensor turns{};           ///< f32 [partitions, rounds, cols]: cosine and sine of each pair
-  Tensor routes{};          ///< the same again for tuned GPU kernels (`routes.h`), or absent
+  Tensor shuffles{};        ///< the same again for tuned GPU kernels (`shuffle_plan.h`), or absent
 
   explicit operator bool() const { return static_cast<bool>(turns); }
   int64_t rounds() const { return turns.dim(1); }
@@ -115,19 +116,36 @@ struct Residual {
   Tensor table_rows{};  ///< i32 [rows]
 };
 
-/// What follows the sum x W^T. The branch and the bias are added in f32 before the one rounding to the output's
+/// What follows the sum x W^T. The LoRA and the bias are added in f32 before the one rounding to the output's
 /// dtype. Then comes at most one of `swiglu` and `residual`, with the roundings that it has as a separate operation.
 struct Epilogue {
-  Tensor bias{};           ///< f32 [outputs]
-  Tensor branch_input{};   ///< [rows, rank], in x's dtype: adds branch_input * branch_weight^T
-  Tensor branch_weight{};  ///< [outputs, rank], likewise
-  bool swiglu = false;     ///< outputs are [gate | value], and the result is half as wide
+  Tensor bias{};         ///< f32 [outputs]
+  Tensor lora_input{};   ///< [rows, rank], in x's dtype: adds branch_input * branch_weight^T
+  Tensor lora_weight{};  ///< [outputs, rank], likewise
+  bool swiglu = false;   ///< outputs are [gate | value], and the result is half as wide
   Residual residual{};
 
   bool is_plain() const { return !swiglu && !residual.base; }
 };
 
-struct Product {
+enum class GemmKernel : uint8_t {
+  plain,         ///< the CPU's kernels; on a GPU a GEMV, or a dense GEMM on the weight expanded into scratch
+  plain_e4m3,    ///< that dense GEMM, with both operands in E4M3
+  packed_mma,    ///< decodes FP4 weights in registers, for `mma.sync`
+  packed_wgmma,  ///< likewise, for `wgmma`
+  block_scaled,  ///< FP4 tensor cores
+};
+
+/// How a backend runs one GEMM. A plan needs only sizes and formats, so its operands may lack their tensors.
+struct LinearPlan {
+  GemmKernel kernel = GemmKernel::plain;
+  bool interleaved = false;       ///< the order that x is best prepared in. It depends on x alone.
+  bool joins_partitions = false;  ///< the kernel takes all of x's partitions at once, and otherwise one at a time
+  bool fuses_epilogue = false;    ///< it can apply the epilogue's SwiGLU or residual
+  int64_t scratch_bytes = 0;      ///< a bound on what it takes from the arena
+};
+
+struct Gemm {
   const Prepared& x;
   const QuantMatrix& w;  ///< as stored: a `rotation_group` is the caller's to apply to x
   const Epilogue& epilogue;
@@ -156,8 +174,23 @@ struct HeadTransform {
   bool is_identity() const { return !q_gain && !rotation; }
 };
 
-/// Where the rows of one step stand. Lengths follow from the positions, so nothing about them is on the host.
-struct RowPlaces {
+/// The options of unmasked attention.
+struct AttentionOptions {
+  HeadTransform transform{};  ///< may overwrite q and k
+  AttentionMode mode = AttentionMode::exact;
+  BlockSparsity sparsity{};
+  int64_t sequence_rows = 0;  ///< the rows are sequences of this length, each attending within itself; 0 for one
+  Tensor log_sums{};          ///< f32 [heads, rows], or absent: receives each query's log-sum-exp
+};
+
+/// What attention's backward pass needs of its forward pass, beside q, k and v.
+struct AttentionOutput {
+  Tensor out{};       ///< shaped as q
+  Tensor log_sums{};  ///< f32 [heads, rows]: log(sum(exp(logits))) of each query
+};
+
+/// The sequence and position of each token of a step. Lengths follow from these, so the host holds none.
+struct TokenPositions {
   Tensor sequences;      ///< i32 [rows]
   Tensor positions;      ///< i32 [rows]
   bool one_run = false;  ///< the rows are consecutive positions of one sequence, as in prefill
@@ -170,5 +203,6 @@ struct KvCache {
 };
 
 enum class Unary : uint8_t { identity, silu };
+enum class Gelu : uint8_t { tanh, erf };
 
 }  // namespace halfbyte

@@ -130,4 +130,12 @@ HB_HD float add_gated(float residual, float gate, float value, Round round) {
   return round(residual + round(gate * value));
 }
 
+/// GELU, through erf or by the tanh approximation.
+HB_HD float gelu_of(float x, bool is_exact) {
+  constexpr float kRootHalf = 0.70710678F;
+  constexpr float kRootTwoOverPi = 0.79788456F;
+  const float odd = is_exact ? erff(x * kRootHalf) : tanhf(kRootTwoOverPi * (x + 0.044715F * x * x * x));
+  return 0.5F * x * (1 + odd);
+}
+
 }  // namespace halfbyte

@@ -1,9 +1,9 @@
 // FP4 from the order of a file into the tiles of a `QuantMatrix`, on the device that will use it.
 #pragma once
 
+#include "core/context.h"
 #include "formats/e4m3_unit.h"
 #include "io/byte_order.h"
-#include "kernels/tiers.h"
 
 namespace halfbyte::kernels {
 
@@ -37,15 +37,6 @@ struct Repacking {
     }
     return largest;
   }
-};
-
-class RepackKernels {
- public:
-  static const RepackKernels& on_cpu(Tier tier);
-  static const RepackKernels& on_gpu(Tier tier);
-  virtual ~RepackKernels() = default;
-
-  virtual void repack(Context& ctx, const Repacking& work) const = 0;
 };
 
 }  // namespace halfbyte::kernels

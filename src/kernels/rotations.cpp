@@ -3,12 +3,12 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "kernels/routes.h"
+#include "kernels/shuffle_plan.h"
 
 namespace halfbyte::kernels {
 
 Rotations pack_rotations(const std::vector<PairRotation>& rotations, const std::vector<int64_t>& ends,
-                         bool with_routes) {
+                         bool with_shuffles) {
   const int64_t count = std::ssize(rotations);
   HB_ASSERT(count >= 1 && count <= Partitions::kMost && ends.size() == rotations.size());
   const int64_t rounds = rotations[0].rounds();
@@ -32,12 +32,12 @@ Rotations pack_rotations(const std::vector<PairRotation>& rotations, const std::
       }
     }
   }
-  if (with_routes) packed.routes = plan_routes(packed);
+  if (with_shuffles) packed.shuffles = plan_shuffles(packed);
   return packed;
 }
 
 std::vector<Tensor*> tensors_of(Rotations& rotations) {
-  std::vector<Tensor*> present{&rotations.channel_scales, &rotations.pairs, &rotations.turns, &rotations.routes};
+  std::vector<Tensor*> present{&rotations.channel_scales, &rotations.pairs, &rotations.turns, &rotations.shuffles};
   std::erase_if(present, [](const Tensor* tensor) { return !*tensor; });
   return present;
 }

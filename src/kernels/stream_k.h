@@ -1,4 +1,4 @@
-// How the blocks of a persistent product share its tiles.
+// How the blocks of a persistent GEMM share its tiles.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ struct StreamK {
   };
 
   /// A tile's sharers are neighbours and wait only for each other. Blocks start in order, so a launch that shares the
-  /// card with others has at most this many waiting for one that has not started.
+  /// GPU with others has at most this many waiting for one that has not started.
   static constexpr int kMostSharersOfTile = 16;
 
   int workers;

@@ -1,7 +1,7 @@
 // The operations of H3's VAEs. Activations are matrices with a row for each position and a column for each channel.
 #pragma once
 
-#include "kernels/tiers.h"
+#include "core/context.h"
 
 namespace halfbyte {
 
@@ -68,32 +68,4 @@ struct PixelScale {
   float deviations[3];
 };
 
-namespace kernels {
-
-/// `ops/vae.h` documents each formula, and has checked the operands.
-class VaeKernels {
- public:
-  static const VaeKernels& on_cpu(Tier tier);
-  static const VaeKernels& on_gpu(Tier tier);
-  virtual ~VaeKernels() = default;
-
-  virtual void convert(Context& ctx, const Tensor& x, const Tensor& out) const = 0;
-  virtual void unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const = 0;
-  virtual void group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
-                               const Tensor& out) const = 0;
-  /// Without a filter `out` has x's rows, and with one twice as many.
-  virtual void snake(Context& ctx, const Tensor& x, const Snake& snake, const Tensor& filter, int64_t length,
-                     const Tensor& out) const = 0;
-  virtual void halve_rate(Context& ctx, const Tensor& x, const Tensor& filter, int64_t length,
-                          const Tensor& out) const = 0;
-  /// The update's y may be absent, or else `gain` and `out`.
-  virtual void update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,
-                               const Tensor& out) const = 0;
-  virtual void stitch(Context& ctx, const Tensor& tiles, const TileGrid& grid, int64_t first_frame,
-                      const Tensor& out) const = 0;
-  virtual void finish_frames(Context& ctx, const Tensor& frames, const Tensor& fading, const PixelScale& scale,
-                             const Tensor& out, const Tensor& faults) const = 0;
-};
-
-}  // namespace kernels
 }  // namespace halfbyte

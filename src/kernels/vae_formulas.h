@@ -253,27 +253,4 @@ struct FinishFrames {
   }
 };
 
-/// The kernels that are a formula and nothing more. `ForEach::run(ctx, formula)` calls it for every element.
-template <class ForEach>
-class FormulaKernels : public VaeKernels {
- public:
-  void convert(Context& ctx, const Tensor& x, const Tensor& out) const override { ForEach::run(ctx, Convert(x, out)); }
-  void snake(Context& ctx, const Tensor& x, const Snake& snake, const Tensor& filter, int64_t length,
-             const Tensor& out) const override {
-    ForEach::run(ctx, ApplySnake(x, snake, filter, length, out));
-  }
-  void halve_rate(Context& ctx, const Tensor& x, const Tensor& filter, int64_t length,
-                  const Tensor& out) const override {
-    ForEach::run(ctx, HalveRate(x, filter, length, out));
-  }
-  void stitch(Context& ctx, const Tensor& tiles, const TileGrid& grid, int64_t first_frame,
-              const Tensor& out) const override {
-    ForEach::run(ctx, Stitch(tiles, grid, first_frame, out));
-  }
-  void finish_frames(Context& ctx, const Tensor& frames, const Tensor& fading, const PixelScale& scale,
-                     const Tensor& out, const Tensor& faults) const override {
-    ForEach::run(ctx, FinishFrames(frames, fading, scale, out, faults));
-  }
-};
-
 }  // namespace halfbyte::kernels::vae

@@ -13,7 +13,7 @@ namespace halfbyte::models {
 /// The tokens of one step, on the device.
 struct TokenRows {
   Tensor ids;  ///< i32 [rows], all inside the vocabulary
-  RowPlaces places;
+  TokenPositions places;
   int64_t wanted;  ///< how many of the last rows need a result; the others only fill the cache
 };
 

@@ -83,8 +83,8 @@ int64_t joint_rank(const std::vector<LowRank>& updates) {
   return round_up(rank, kRankMultiple);
 }
 
-Branch join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dtype) {
-  Branch branch;
+Lora join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dtype) {
+  Lora branch;
   if (const int64_t rank = joint_rank(updates); rank > 0) {
     branch.down = QuantMatrix::dense(Tensor::zeros({rank, updates[0].inputs()}, dtype));
     branch.up = Tensor::zeros({outputs, rank}, dtype);
@@ -123,7 +123,7 @@ int64_t branch_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens
   return tokens * joint_rank(updates) * element_bytes(dtype) + largest;
 }
 
-std::vector<Tensor*> tensors_of(Branch& branch) {
+std::vector<Tensor*> tensors_of(Lora& branch) {
   std::vector<Tensor*> tensors = branch.down.tensors();
   if (branch.up) tensors.push_back(&branch.up);
   return tensors;

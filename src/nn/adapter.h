@@ -41,7 +41,7 @@ void merge(const LowRank& update, const Tensor& weight);
 int64_t joint_rank(const std::vector<LowRank>& updates);
 
 /// One host branch for the sum of `updates`, for activations of `dtype`. Scales stay in f32. Empty if they are.
-Branch join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dtype);
+Lora join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dtype);
 
 /// A bound on the memory of that branch, if each tensor may waste `alignment` bytes.
 int64_t branch_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment);
@@ -49,6 +49,6 @@ int64_t branch_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType
 int64_t branch_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, DType dtype);
 
 /// The tensors of `branch`, for moving it.
-std::vector<Tensor*> tensors_of(Branch& branch);
+std::vector<Tensor*> tensors_of(Lora& branch);
 
 }  // namespace halfbyte::nn

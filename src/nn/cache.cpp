@@ -26,7 +26,7 @@ void AttentionCache::grow(Context& ctx, int64_t capacity) {
 }
 
 Tensor cache_heads(Context& ctx, const Probe& probe, Heads heads, const HeadTransform& transform,
-                   const RowPlaces& places, const KvCache& cache) {
+                   const TokenPositions& places, const KvCache& cache) {
   if (probe.wants("k")) {
     ops::transform_heads(ctx, heads, transform);
     heads.q = probe(ctx, "q", heads.q);

@@ -9,9 +9,9 @@
 
 namespace halfbyte::nn {
 
-/// What a model remembers of several sequences between steps. Rows find their place in it through `RowPlaces`, so it
-/// keeps no lengths. The rows of a step are one run of one sequence, or one row each of different sequences. A row at
-/// position 0 starts its sequence afresh.
+/// What a model remembers of several sequences between steps. Rows find their place in it through `TokenPositions`, so
+/// it keeps no lengths. The rows of a step are one run of one sequence, or one row each of different sequences. A row
+/// at position 0 starts its sequence afresh.
 class Cache {
  public:
   virtual ~Cache() = default;
@@ -55,8 +55,8 @@ class AttentionCache final : public Cache {
   std::vector<KvCache> layers_;
 };
 
-/// Transforms q and k, as the stages "q" and "k", appends k and v to `cache`, and returns q. It spoils `heads`.
+/// Transforms q and k, as the stages "q" and "k", appends k and v to `cache`, and returns q. It overwrites `heads`.
 Tensor cache_heads(Context& ctx, const Probe& probe, Heads heads, const HeadTransform& transform,
-                   const RowPlaces& places, const KvCache& cache);
+                   const TokenPositions& places, const KvCache& cache);
 
 }  // namespace halfbyte::nn

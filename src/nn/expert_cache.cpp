@@ -1,7 +1,7 @@
 #include "nn/expert_cache.h"
 
 #include "core/error.h"
-#include "nn/upload.h"
+#include "core/transfer.h"
 #include "nn/weight_store.h"
 
 namespace halfbyte::nn {

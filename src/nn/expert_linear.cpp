@@ -4,6 +4,8 @@
 #include <span>
 
 #include "core/error.h"
+#include "nn/linear.h"
+#include "ops/elementwise.h"
 #include "ops/experts.h"
 #include "ops/prepare.h"
 
@@ -11,11 +13,9 @@ namespace halfbyte::nn {
 namespace {
 
 InputForm form_of(const Options& options, const ExpertSource& source) {
-  if (source.full_precision || !is_fp4(source.format) || options.precision == Precision::w4a16) return {};
-  if (options.precision == Precision::w4a8)
-    return {options.eight_bit_recipe == Recipe::int8_hadamard ? Recipe::wide : options.eight_bit_recipe};
-  if (source.format == Format::mxfp4) return {Recipe::mxfp4};
-  return {.recipe = Recipe::nvfp4, .global_scale = source.input_scale};
+  const Recipe recipe = recipe_for(options, source.format, source.full_precision);
+  if (recipe == Recipe::int8_hadamard) return {};  // the grouped GEMM lacks it
+  return {.recipe = recipe, .global_scale = recipe == Recipe::nvfp4 ? source.input_scale : 0};
 }
 
 }  // namespace
@@ -32,6 +32,8 @@ ExpertLinear::ExpertLinear(Context& ctx, ExpertSource source, std::shared_ptr<Ex
   } else {
     read_all(ctx);
   }
+  if (source_.biases) biases_ = QuantMatrix::dense(source_.biases).to(ctx.device());
+  bytes_ += source_.biases ? biases_.bytes() : 0;
   ops::publish(ctx, matrices_);
   ctx.synchronize();
 }
@@ -48,7 +50,7 @@ void ExpertLinear::read_all(Context& ctx) {
 }
 
 Dispatch ExpertLinear::dispatch(Context& ctx, const Routing& routing) const {
-  Dispatch dispatch{ops::group_by_expert(ctx, routing, source_.experts), {}};
+  Dispatch dispatch{ops::group_by_expert(ctx, routing, source_.experts), routing.experts, {}};
   if (!cache_) return dispatch;
   const Tensor chosen = ctx.download(routing.experts);
   std::vector<int32_t>& needed = dispatch.needed;
@@ -65,9 +67,9 @@ Tensor ExpertLinear::operator()(Context& ctx, const Tensor& x, const Dispatch& d
   if (cache_) {
     stream(ctx, prepared, dispatch, out);
   } else {
-    ops::multiply_by_experts(ctx, {prepared, dispatch.groups, matrices_, out});
+    ops::expert_gemm(ctx, {prepared, dispatch.groups, matrices_, out});
   }
-  return out;
+  return source_.biases ? ops::add_residual(ctx, {out}, ops::embed(ctx, dispatch.experts, biases_), out) : out;
 }
 
 void ExpertLinear::stream(Context& ctx, const Prepared& x, const Dispatch& dispatch, const Tensor& out) const {
@@ -87,7 +89,7 @@ void ExpertLinear::stream(Context& ctx, const Prepared& x, const Dispatch& dispa
       }
     }
     ops::publish(ctx, present);
-    ops::multiply_by_experts(ctx, {x, dispatch.groups, present, out});
+    ops::expert_gemm(ctx, {x, dispatch.groups, present, out});
   }
 }
 

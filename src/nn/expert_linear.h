@@ -22,15 +22,17 @@ struct ExpertSource {
   int64_t matrix_bytes = 0;  ///< of the largest
   /// A matrix on any device.
   std::function<QuantMatrix(Context&, int64_t expert, int64_t part)> read{};
+  Tensor biases{};  ///< host f32 [experts, parts * rows], or absent. They are added to the rounded GEMM.
 };
 
 /// Where a step's rows go.
 struct Dispatch {
   ExpertGroups groups;
+  Tensor experts;               ///< `Routing::experts`
   std::vector<int32_t> needed;  ///< the chosen experts, each once; known only for layers that stream
 };
 
-/// A linear layer for each expert, run as one grouped product. Without a cache all are read at once and stay on the
+/// A linear layer for each expert, run as one grouped GEMM. Without a cache all are read at once and stay on the
 /// device. With one they stream through it as rows ask for them, which gives the same bits but waits for the routing.
 class ExpertLinear {
  public:
@@ -51,6 +53,7 @@ class ExpertLinear {
 
   ExpertSource source_;
   InputForm form_;
+  QuantMatrix biases_;
   ExpertMatrices matrices_;  ///< all empty if they stream
   std::shared_ptr<ExpertCache> cache_;
   std::unique_ptr<ExpertCache> home_;  ///< on a GPU, the slots of those that do not stream

@@ -7,8 +7,7 @@
 #include "core/choice.h"
 #include "core/scalar.h"
 #include "io/format_version.h"
-#include "kernels/kernels.h"
-#include "kernels/routes.h"
+#include "kernels/shuffle_plan.h"
 #include "ops/backward.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
@@ -111,7 +110,7 @@ std::vector<std::pair<std::string_view, Tensor*>> FlatLinear::slots_of(Part& par
           {"channel_scales", &rotations.channel_scales},
           {"pairs", &rotations.pairs},
           {"turns", &rotations.turns},
-          {"routes", &rotations.routes},
+          {"routes", &rotations.shuffles},
           {"inverse_scales", &part.inverse.channel_scales},
           {"inverse_pairs", &part.inverse.pairs},
           {"inverse_turns", &part.inverse.turns}};
@@ -124,7 +123,7 @@ Tensor FlatLinear::flatten(const Linear& layer) {
   for (const Linear::Group& group : layer.groups_) {
     Part part{group, {}};
     if (Rotations& rotations = part.group.form.rotations) {
-      if (!rotations.routes) rotations.routes = kernels::plan_routes(rotations);
+      if (!rotations.shuffles) rotations.shuffles = kernels::plan_shuffles(rotations);
       part.inverse = inverse_of(rotations);
     }
     Json tensors;
@@ -219,12 +218,12 @@ Linear FlatLinear::view(const Tensor& bytes, const Tensor& bias) const {
 Prepared FlatLinear::prepare(Context& ctx, const Tensor& bytes, const RowSource& x) const {
   require(x.cols() == inputs(), "the rows have ", x.cols(), " columns, but the layer has ", inputs(), " inputs");
   const Linear layer = view(bytes);
-  return layer.is_one_product() ? layer.begin_product(ctx, x).x : ops::prepare(ctx, x);
+  return layer.is_one_gemm() ? layer.begin_gemm(ctx, x).x : ops::prepare(ctx, x);
 }
 
 Prepared FlatLinear::prepared_shape(Context& host, DType dtype) const {
   const RowSource none = RowSource::plain(host.empty({0, inputs()}, dtype));
-  if (!shell_.is_one_product()) return ops::prepare(host, none);
+  if (!shell_.is_one_gemm()) return ops::prepare(host, none);
   const InputForm& form = parts_[0].group.form;
   Prepared shape = ops::prepare(host, none, {form.recipe});
   shape.partitions = form.rotations.partitions;
@@ -233,7 +232,7 @@ Prepared FlatLinear::prepared_shape(Context& host, DType dtype) const {
 
 Tensor FlatLinear::multiply(Context& ctx, const Tensor& bytes, const Tensor& bias, Prepared x) const {
   const Linear layer = view(bytes, bias);
-  if (!layer.is_one_product()) return layer(ctx, RowSource::plain(x.values));
+  if (!layer.is_one_gemm()) return layer(ctx, RowSource::plain(x.values));
   const Linear::Group& group = layer.groups_[0];
   x.recipe = group.form.recipe;
   x.partitions = group.form.rotations.partitions;
@@ -244,7 +243,7 @@ Tensor FlatLinear::multiply(Context& ctx, const Tensor& bytes, const Tensor& bia
   if (x.recipe == Recipe::e4m3_token) retype(x.values, DType::e4m3);
   if (x.recipe == Recipe::nvfp4) retype(x.block_scales, DType::e4m3);
   if (x.recipe == Recipe::mxfp4) retype(x.block_scales, DType::e8m0);
-  x.interleaved = kernels::select(ctx).interleaves(x);
+  x.interleaved = ops::plan_linear(ctx, x, group.matrix).interleaved;
   return ops::linear(ctx, x, group.matrix, {group.bias});
 }
 

@@ -28,7 +28,7 @@ class FlatLinear {
 
   /// The layer, sharing `bytes`.  bias: f32 [outputs], or absent
   Linear view(const Tensor& bytes, const Tensor& bias = {}) const;
-  /// The input for `multiply`. It stays unquantised if the parts run as several products.
+  /// The input for `multiply`. It stays unquantised if the parts run as several GEMMs.
   Prepared prepare(Context& ctx, const Tensor& bytes, const RowSource& x) const;
   /// Rows of `dtype` that `prepare` gave on this device, of which only the three tensors need be set, times the layer.
   Tensor multiply(Context& ctx, const Tensor& bytes, const Tensor& bias, Prepared x) const;
@@ -42,7 +42,7 @@ class FlatLinear {
   Tensor dense(Context& host, const Tensor& bytes) const;
 
  private:
-  /// One product, and its rotations with their rounds reversed and turned back.
+  /// One GEMM, and its rotations with their rounds reversed and turned back.
   struct Part {
     Linear::Group group;
     Rotations inverse;

@@ -46,7 +46,7 @@ LayerOutput apply_layer_keeping_input(Context& ctx, const Probe& probe, std::str
 Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
                  const HeadTransform& transform, AttentionMode mode) {
   probe.before_attention(ctx, name, heads, transform, mode);
-  return probe(ctx, name, ops::attention(ctx, heads, transform, mode));
+  return probe(ctx, name, ops::attention(ctx, heads, {transform, mode}));
 }
 
 Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,

@@ -16,12 +16,8 @@ namespace halfbyte::nn {
 namespace {
 
 InputForm form_of(const Options& options, const LinearWeights& layer) {
-  InputForm form{Recipe::wide, layer.pre_quant_scale};
-  if (layer.full_precision || !is_fp4(layer.matrix.format)) return form;
-  if (options.precision == Precision::w4a8)
-    form.recipe = layer.rotation ? Recipe::e4m3_token : options.eight_bit_recipe;
-  if (options.precision == Precision::w4a4)
-    form.recipe = layer.matrix.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
+  InputForm form{recipe_for(options, layer.matrix.format, layer.full_precision, static_cast<bool>(layer.rotation)),
+                 layer.pre_quant_scale};
   if (form.recipe == Recipe::nvfp4) form.global_scale = layer.input_scale;
   return form;
 }
@@ -31,7 +27,7 @@ bool same_form(const InputForm& a, const InputForm& b) {
   return !a.channel_scales || a.channel_scales.floats() == b.channel_scales.floats();
 }
 
-/// The rotations of the parts of one product, and the output at which each ends.
+/// The rotations of the parts of one GEMM, and the output at which each ends.
 struct RotationList {
   std::vector<PairRotation> rotations;
   std::vector<int64_t> ends;
@@ -62,6 +58,12 @@ Tensor join_biases(const LinearWeights* begin, const LinearWeights* end) {
 }
 
 }  // namespace
+
+Recipe recipe_for(const Options& options, Format format, bool full_precision, bool has_rotation) {
+  if (full_precision || !is_fp4(format) || options.precision == Precision::w4a16) return Recipe::wide;
+  if (options.precision == Precision::w4a8) return has_rotation ? Recipe::e4m3_token : options.eight_bit_recipe;
+  return format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
+}
 
 Linear::Linear(Context& ctx, const std::vector<LinearWeights>& parts) {
   HB_ASSERT(!parts.empty());
@@ -109,10 +111,9 @@ Linear Linear::with_recipe(Recipe recipe) const {
   return changed;
 }
 
-void Linear::set_branch(const Branch& branch) {
-  HB_ASSERT(!branch.up ||
-            (branch.down.cols == inputs() && branch.up.rows() == outputs_ && branch.up.cols() == branch.down.rows));
-  branch_ = branch;
+void Linear::set_lora(const Lora& lora) {
+  HB_ASSERT(!lora.up || (lora.down.cols == inputs() && lora.up.rows() == outputs_ && lora.up.cols() == lora.down.rows));
+  lora_ = lora;
 }
 
 std::vector<Tensor*> Linear::tensors() {
@@ -138,33 +139,33 @@ void Linear::move_to(Device device) {
 }
 
 Tensor Linear::operator()(Context& ctx, const RowSource& x, const Tensor& out) const {
-  if (!is_one_product()) return run_groups(ctx, ops::materialize(ctx, x), out);
-  const Call call = begin_product(ctx, x);
+  if (!is_one_gemm()) return run_groups(ctx, ops::materialize(ctx, x), out);
+  const Call call = begin_gemm(ctx, x);
   return ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue, out);
 }
 
 LayerOutput Linear::keeping_input(Context& ctx, const RowSource& x) const {
-  if (!is_one_product()) {
+  if (!is_one_gemm()) {
     const Tensor rows = ops::materialize(ctx, x);
     return {run_groups(ctx, rows, {}), rows};
   }
-  const Call call = begin_product(ctx, x, /*keeps_input=*/true);
+  const Call call = begin_gemm(ctx, x, /*keeps_input=*/true);
   return {ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue), call.x.source};
 }
 
 Tensor Linear::add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out) const {
-  if (!is_one_product()) return ops::add_residual(ctx, residual, (*this)(ctx, x), out);
-  Call call = begin_product(ctx, x);
+  if (!is_one_gemm()) return ops::add_residual(ctx, residual, (*this)(ctx, x), out);
+  Call call = begin_gemm(ctx, x);
   call.epilogue.residual = residual;
   return ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue, out);
 }
 
 RowSource Linear::swiglu(Context& ctx, const RowSource& x) const {
-  if (!is_one_product()) return RowSource::swiglu((*this)(ctx, x));
-  Call call = begin_product(ctx, x);
+  if (!is_one_gemm()) return RowSource::swiglu((*this)(ctx, x));
+  Call call = begin_gemm(ctx, x);
   call.epilogue.swiglu = true;
-  call.epilogue.swiglu = ops::fuses_epilogue(ctx, call.x, groups_[0].matrix, call.epilogue) &&
-                         take_fusion(ctx, RowSource::Kind::swiglu, has_branch());
+  call.epilogue.swiglu = ops::plan_linear(ctx, call.x, groups_[0].matrix, call.epilogue).fuses_epilogue &&
+                         take_fusion(ctx, RowSource::Kind::swiglu, has_lora());
   const Tensor y = ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue);
   return call.epilogue.swiglu ? RowSource::plain(y) : RowSource::swiglu(y);
 }
@@ -173,10 +174,10 @@ Prepared Linear::prepare(Context& ctx, const RowSource& x) const {
   return prepare_for(ctx, groups_.at(0), x, groups_[0].form);
 }
 
-InputForm Linear::product_form(const Group& group, bool keeps_input) const {
+InputForm Linear::gemm_form(const Group& group, bool keeps_input) const {
   InputForm form = group.form;
-  form.keep_source = keeps_input || has_branch();
-  form.any_order = !has_branch();
+  form.keep_source = keeps_input || has_lora();
+  form.any_order = !has_lora();
   return form;
 }
 
@@ -187,17 +188,17 @@ Prepared Linear::prepare_for(Context& ctx, const Group& group, const RowSource& 
     return ops::prepare(ctx, RowSource::plain(ops::rotate_groups(ctx, scaled, rotation_group)), {form.recipe});
   }
   const bool is_two_steps = x.kind != RowSource::Kind::plain && (form.recipe != Recipe::wide || form.rotations);
-  if (is_two_steps && !take_fusion(ctx, x.kind, has_branch())) {
+  if (is_two_steps && !take_fusion(ctx, x.kind, has_lora())) {
     return ops::prepare(ctx, RowSource::plain(ops::materialize(ctx, x)), form);
   }
   return ops::prepare(ctx, x, form);
 }
 
-Linear::Call Linear::begin_product(Context& ctx, const RowSource& x, bool keeps_input) const {
-  Call call{prepare_for(ctx, groups_[0], x, product_form(groups_[0], keeps_input)), {groups_[0].bias}};
-  if (has_branch()) {
-    call.epilogue.branch_input = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(call.x.source)), branch_.down);
-    call.epilogue.branch_weight = branch_.up;
+Linear::Call Linear::begin_gemm(Context& ctx, const RowSource& x, bool keeps_input) const {
+  Call call{prepare_for(ctx, groups_[0], x, gemm_form(groups_[0], keeps_input)), {groups_[0].bias}};
+  if (has_lora()) {
+    call.epilogue.lora_input = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(call.x.source)), lora_.down);
+    call.epilogue.lora_weight = lora_.up;
     if (!keeps_input) call.x.source = {};
   }
   return call;
@@ -206,34 +207,33 @@ Linear::Call Linear::begin_product(Context& ctx, const RowSource& x, bool keeps_
 Tensor Linear::run_groups(Context& ctx, const Tensor& x, Tensor out) const {
   if (!out) out = ctx.empty({x.rows(), outputs_}, x.dtype());
   const RowSource rows = RowSource::plain(x);
-  const Tensor branch_input = has_branch() ? ops::linear(ctx, ops::prepare(ctx, rows), branch_.down) : Tensor();
+  const Tensor lora_input = has_lora() ? ops::linear(ctx, ops::prepare(ctx, rows), lora_.down) : Tensor();
   int64_t begin = 0;
   for (const Group& group : groups_) {
     const int64_t end = begin + group.matrix.rows;
-    const Epilogue epilogue{group.bias, branch_input, has_branch() ? branch_.up.slice_rows(begin, end) : Tensor()};
-    ops::linear(ctx, prepare_for(ctx, group, rows, product_form(group)), group.matrix, epilogue,
+    const Epilogue epilogue{group.bias, lora_input, has_lora() ? lora_.up.slice_rows(begin, end) : Tensor()};
+    ops::linear(ctx, prepare_for(ctx, group, rows, gemm_form(group)), group.matrix, epilogue,
                 out.slice_cols(begin, end));
     begin = end;
   }
   return out;
 }
 
-Epilogue Linear::branch_backward(Context& ctx, const Tensor& dy, const RowSource& x,
-                                 const BranchGradient& gradient) const {
-  if (!has_branch()) return {};
-  QuantMatrix up = ops::transposed(ctx, branch_.up);
-  up.global_scales = branch_.down.global_scales;
+Epilogue Linear::lora_backward(Context& ctx, const Tensor& dy, const RowSource& x, const LoraGradient& gradient) const {
+  if (!has_lora()) return {};
+  QuantMatrix up = ops::transposed(ctx, lora_.up);
+  up.global_scales = lora_.down.global_scales;
   const Tensor d_narrow = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(dy)), up);
   if (gradient.down) {
     const Prepared rows = ops::prepare(ctx, x);
     ops::add_outer_products(ctx, d_narrow, rows.values, gradient.down);
-    ops::add_outer_products(ctx, dy, ops::linear(ctx, rows, branch_.down), gradient.up);
+    ops::add_outer_products(ctx, dy, ops::linear(ctx, rows, lora_.down), gradient.up);
   }
-  return {.branch_input = d_narrow, .branch_weight = ops::transposed(ctx, branch_.down.codes).codes};
+  return {.lora_input = d_narrow, .lora_weight = ops::transposed(ctx, lora_.down.codes).codes};
 }
 
-Tensor Linear::backward(Context& ctx, const Tensor& dy, const RowSource& x, const BranchGradient& gradient) const {
-  Epilogue branch = branch_backward(ctx, dy, x, gradient);
+Tensor Linear::backward(Context& ctx, const Tensor& dy, const RowSource& x, const LoraGradient& gradient) const {
+  Epilogue lora = lora_backward(ctx, dy, x, gradient);
   Tensor dx;
   int64_t begin = 0;
   for (const Group& group : groups_) {
@@ -241,8 +241,8 @@ Tensor Linear::backward(Context& ctx, const Tensor& dy, const RowSource& x, cons
     const Tensor part = dy.slice_cols(begin, begin + group.matrix.rows);
     begin += group.matrix.rows;
     if (group.matrix.rotation_group == 0 && !group.form.channel_scales) {
-      branch.residual = {dx};
-      dx = ops::linear_backward(ctx, part, group.matrix, std::exchange(branch, {}), dx);
+      lora.residual = {dx};
+      dx = ops::linear_backward(ctx, part, group.matrix, std::exchange(lora, {}), dx);
       continue;
     }
     Tensor share = ops::linear_backward(ctx, part, group.matrix);
@@ -250,9 +250,9 @@ Tensor Linear::backward(Context& ctx, const Tensor& dy, const RowSource& x, cons
     share = ops::prepare(ctx, RowSource::plain(share), {Recipe::wide, group.form.channel_scales}).values;
     dx = dx ? ops::add_residual(ctx, {dx}, share, dx) : share;
   }
-  if (!branch.branch_input) return dx;
-  const Prepared narrow = ops::prepare(ctx, RowSource::plain(branch.branch_input));
-  return ops::linear(ctx, narrow, ops::transposed(ctx, branch_.down.codes), {.residual = {dx}}, dx);
+  if (!lora.lora_input) return dx;
+  const Prepared narrow = ops::prepare(ctx, RowSource::plain(lora.lora_input));
+  return ops::linear(ctx, narrow, ops::transposed(ctx, lora_.down.codes), {.residual = {dx}}, dx);
 }
 
 }  // namespace halfbyte::nn

@@ -7,8 +7,11 @@
 
 namespace halfbyte::nn {
 
-/// A low-rank side branch, y += (x down^T) up^T, on the unquantised input. Its scale is in `down`'s global scales.
-struct Branch {
+/// How a layer with weights in `format` rounds its input at the options' precision. `has_rotation` is ParoQuant's.
+Recipe recipe_for(const Options& options, Format format, bool full_precision = false, bool has_rotation = false);
+
+/// A LoRA, y += (x down^T) up^T, on the unquantised input. Its scale is in `down`'s global scales.
+struct Lora {
   QuantMatrix down{};  ///< dense [rank, inputs]
   Tensor up{};         ///< [outputs, rank], in the activations' dtype
 };
@@ -18,15 +21,15 @@ struct LayerOutput {
   Tensor input;
 };
 
-/// The gradients of a branch's factors, in f32. A backward pass adds to them. Absent for a branch that is not trained.
-struct BranchGradient {
+/// The gradients of a LoRA's factors, in f32. A backward pass adds to them. Absent for a LoRA that is not trained.
+struct LoraGradient {
   Tensor down{};  ///< [rank, inputs], of the values before their scale
   Tensor up{};    ///< [outputs, rank]
 };
 
 /// One or more layers that read the same input, with their outputs side by side. Layers that agree in format and in
-/// how they take their input become one matrix and run as one product; each keeps its own global scale. Parts with
-/// distinct rotations become partitions of that product where they meet at a multiple of `kTileRows` outputs.
+/// how they take their input become one matrix and run as one GEMM; each keeps its own global scale. Parts with
+/// distinct rotations become partitions of that GEMM where they meet at a multiple of `kTileRows` outputs.
 class Linear {
  public:
   Linear() = default;
@@ -41,9 +44,9 @@ class Linear {
   int64_t distinct_rotations() const;
   /// The same layer, sharing its weights, with `recipe` for the parts that quantise their input.
   Linear with_recipe(Recipe recipe) const;
-  bool has_branch() const { return static_cast<bool>(branch_.up); }
-  /// `branch` is on the device that the layer runs on. An empty one removes it.
-  void set_branch(const Branch& branch);
+  bool has_lora() const { return static_cast<bool>(lora_.up); }
+  /// `lora` is on the device that the layer runs on. An empty one removes it.
+  void set_lora(const Lora& lora);
 
   /// The base layer's tensors, for moving or streaming it.
   std::vector<Tensor*> tensors();
@@ -56,13 +59,13 @@ class Linear {
   LayerOutput keeping_input(Context& ctx, const RowSource& x) const;
   /// `residual` applied to the output. `out` may be the residual's base.
   Tensor add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out = {}) const;
-  /// silu(gate) * value of the output [gate | value]: computed in the product's epilogue where the kernels can and
+  /// silu(gate) * value of the output [gate | value]: computed in the GEMM's epilogue where the kernels can and
   /// `Fusions::swiglu` allows, and otherwise left for the next layer's input pass.
   RowSource swiglu(Context& ctx, const RowSource& x) const;
 
   /// The gradient of the input, given that of the output. The weights are frozen, and rounding the input counts as the
-  /// identity. The branch's own go to `gradient`, for which alone the rows `x` are read.
-  Tensor backward(Context& ctx, const Tensor& dy, const RowSource& x = {}, const BranchGradient& gradient = {}) const;
+  /// identity. The LoRA's own go to `gradient`, for which alone the rows `x` are read.
+  Tensor backward(Context& ctx, const Tensor& dy, const RowSource& x = {}, const LoraGradient& gradient = {}) const;
 
   /// The input as the first part takes it.
   Prepared prepare(Context& ctx, const RowSource& x) const;
@@ -75,24 +78,24 @@ class Linear {
     InputForm form;
     Tensor bias;
   };
-  /// The prepared input of one product, and its epilogue so far.
+  /// The prepared input of one GEMM, and its epilogue so far.
   struct Call {
     Prepared x;
     Epilogue epilogue;
   };
 
-  bool is_one_product() const { return groups_.size() == 1 && groups_[0].matrix.rotation_group == 0; }
-  /// The group's form for an input that goes straight to its product.
-  InputForm product_form(const Group& group, bool keeps_input = false) const;
+  bool is_one_gemm() const { return groups_.size() == 1 && groups_[0].matrix.rotation_group == 0; }
+  /// The group's form for an input that goes straight to its GEMM.
+  InputForm gemm_form(const Group& group, bool keeps_input = false) const;
   Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;
-  Call begin_product(Context& ctx, const RowSource& x, bool keeps_input = false) const;
+  Call begin_gemm(Context& ctx, const RowSource& x, bool keeps_input = false) const;
   Tensor run_groups(Context& ctx, const Tensor& x, Tensor out) const;
-  /// The epilogue that adds the branch's share to the input's gradient.
-  Epilogue branch_backward(Context& ctx, const Tensor& dy, const RowSource& x, const BranchGradient& gradient) const;
+  /// The epilogue that adds the LoRA's share to the input's gradient.
+  Epilogue lora_backward(Context& ctx, const Tensor& dy, const RowSource& x, const LoraGradient& gradient) const;
 
   std::vector<Group> groups_;
   int64_t outputs_ = 0;
-  Branch branch_;
+  Lora lora_;
 };
 
 }  // namespace halfbyte::nn

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <atomic>
 
+#include "core/transfer.h"
 #include "io/layer_reader.h"
 #include "io/mapped_file.h"
-#include "nn/upload.h"
 #include "ops/repack.h"
 
 namespace halfbyte::nn {

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/scalar.h"
-#include "nn/host_memory.h"
+#include "core/transfer.h"
 
 namespace halfbyte::nn {
 namespace {

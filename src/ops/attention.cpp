@@ -1,8 +1,7 @@
 #include "ops/attention.h"
 
 #include "core/error.h"
-#include "kernels/decoding.h"
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "ops/checks.h"
 
 namespace halfbyte::ops {
@@ -37,12 +36,27 @@ void check_transform(const Checks& check, const Heads& heads, const HeadTransfor
   check.vector("rotation", transform.rotation, DType::f32, heads.q.rows() * channels);
 }
 
-void check_cache(const Checks& check, const Tensor& x, const RowPlaces& places, const KvCache& cache) {
+void check_cache(const Checks& check, const Tensor& x, const TokenPositions& places, const KvCache& cache) {
   check.vector("sequences", places.sequences, DType::i32, x.rows());
   check.vector("positions", places.positions, DType::i32, x.rows());
   HB_ASSERT(cache.keys.rank() == 4 && cache.keys.shape() == cache.values.shape());
   check.vector("the key cache", cache.keys, x.dtype(), cache.keys.size());
   check.vector("the value cache", cache.values, x.dtype(), cache.keys.size());
+}
+
+void attend_in_sequences(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) {
+  const int64_t length = options.sequence_rows;
+  require(length > 0 && out.rows() % length == 0 && heads.k.rows() == out.rows(), "attention: ", out.rows(),
+          " queries and ", heads.k.rows(), " keys do not form sequences of ", length);
+  transform_heads(ctx, heads, options.transform);
+  const kernels::Backend& backend = kernels::backend(ctx);
+  if (options.mode == AttentionMode::exact && backend.try_batched_attention(ctx, heads, out.rows() / length, out))
+    return;
+  for (int64_t first = 0; first < out.rows(); first += length) {
+    const auto own = [&](const Tensor& all) { return all.slice_rows(first, first + length); };
+    backend.attention(ctx, {own(heads.q), own(heads.k), own(heads.v), heads.head_dim}, {.mode = options.mode},
+                      own(out));
+  }
 }
 
 }  // namespace
@@ -52,7 +66,7 @@ Tensor rope_table(Context& ctx, const Tensor& positions, const Tensor& frequenci
   check.vector("positions", positions, DType::i32, positions.size());
   check.vector("frequencies", frequencies, DType::f32, frequencies.size());
   Tensor out = ctx.empty({positions.size(), frequencies.size(), 2}, DType::f32);
-  if (out.size() > 0) kernels::select(ctx).rope_table(ctx, positions, frequencies, amplitude, out);
+  if (out.size() > 0) kernels::backend(ctx).rope_table(ctx, positions, frequencies, amplitude, out);
   return out;
 }
 
@@ -60,60 +74,77 @@ void transform_heads(Context& ctx, const Heads& heads, const HeadTransform& tran
   const Checks check(ctx, "transform_heads");
   check_heads(check, heads);
   check_transform(check, heads, transform);
-  if (heads.q.rows() > 0 && !transform.is_identity()) kernels::select(ctx).transform_heads(ctx, heads, transform);
+  if (heads.q.rows() > 0 && !transform.is_identity()) kernels::backend(ctx).transform_heads(ctx, heads, transform);
 }
 
-void append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, const KvCache& cache) {
+void append_to_cache(Context& ctx, const Heads& heads, const TokenPositions& places, const KvCache& cache) {
   const Checks check(ctx, "append_to_cache");
   check_heads(check, heads);
   check_cache(check, heads.k, places, cache);
   HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
-  if (heads.k.rows() > 0) kernels::select(ctx).append_to_cache(ctx, heads, places, cache);
+  if (heads.k.rows() > 0) kernels::backend(ctx).append_to_cache(ctx, heads, places, cache);
 }
 
-void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform, const RowPlaces& places,
-                          const KvCache& cache) {
+void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform,
+                          const TokenPositions& places, const KvCache& cache) {
   const Checks check(ctx, "transform_and_append");
   check_heads(check, heads);
   check_transform(check, heads, transform);
   check_cache(check, heads.k, places, cache);
   HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
-  const auto& fused = kernels::select<kernels::DecodingKernels>(ctx);
-  if (heads.k.rows() == 0 || fused.try_transform_and_append(ctx, heads, transform, places, cache)) return;
+  if (heads.k.rows() == 0 || kernels::backend(ctx).try_transform_and_append(ctx, heads, transform, places, cache))
+    return;
   transform_heads(ctx, heads, transform);
   append_to_cache(ctx, heads, places, cache);
 }
 
-Tensor cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window) {
+Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
+                        int64_t window) {
   const Checks check(ctx, "cached_attention");
   check.activations("q", q);
   check_cache(check, q, places, cache);
   check_head_counts(q.cols(), cache.keys.dim(1) * cache.keys.dim(3), cache.keys.dim(3));
   HB_ASSERT(window >= 0);
   Tensor out = ctx.empty(q.shape(), q.dtype());
-  if (out.size() > 0) kernels::select(ctx).cached_attention(ctx, q, places, cache, window, out);
+  if (out.size() > 0) kernels::backend(ctx).cached_attention(ctx, q, places, cache, window, out);
   return out;
 }
 
-Tensor attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode) {
+Tensor attention(Context& ctx, const Heads& heads, const AttentionOptions& options, Tensor out) {
   const Checks check(ctx, "attention");
   check_heads(check, heads);
-  check_transform(check, heads, transform);
-  check_attention_mode(ctx, mode, heads.q.dtype(), heads.head_dim);
+  check_transform(check, heads, options.transform);
+  check_attention_mode(ctx, options.mode, heads.q.dtype(), heads.head_dim);
   require(heads.k.rows() > 0 || heads.q.rows() == 0, "attention: there are queries but no keys");
-  Tensor out = ctx.empty(heads.q.shape(), heads.q.dtype());
-  if (out.size() > 0) kernels::select(ctx).attention(ctx, heads, transform, mode, out);
+  if (options.log_sums) {
+    HB_ASSERT(options.mode == AttentionMode::exact && options.sequence_rows == 0);
+    check.matrix("k", heads.k, heads.q.dtype(), heads.q.rows(), heads.q.cols());
+    check.vector("log_sums", options.log_sums, DType::f32, heads.query_heads() * heads.q.rows());
+  }
+  if (!out) out = ctx.empty(heads.q.shape(), heads.q.dtype());
+  check.matrix("out", out, heads.q.dtype(), heads.q.rows(), heads.q.cols());
+  if (out.size() == 0) return out;
+  if (options.sparsity) {
+    HB_ASSERT(options.sequence_rows == 0 && !options.log_sums);
+    require(kernels::backend(ctx).try_block_sparse_attention(ctx, heads, options, out), "attention: --kernels ",
+            name_of(ctx.options().kernels), " on ", name_of(ctx.device()), " has no block-sparse kernel for ",
+            name_of(out.dtype()), " heads of ", heads.head_dim);
+  } else if (options.sequence_rows == 0) {
+    kernels::backend(ctx).attention(ctx, heads, options, out);
+  } else {
+    attend_in_sequences(ctx, heads, options, out);
+  }
   return out;
 }
 
 void check_attention_mode(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) {
-  if (kernels::select(ctx).offers(ctx, mode, dtype, head_dim)) return;
+  if (kernels::backend(ctx).offers(ctx, mode, dtype, head_dim)) return;
   fail("--attention ", name_of(mode), " needs an NVIDIA GPU and a build for ",
        mode == AttentionMode::int8 ? "sm_80" : "sm_89",
        " or later, --kernels best or portable, bf16 and heads of 128; this run has ",
-       ctx.device().is_gpu() ? ctx.card().name : name_of(ctx.device()), ", ", name_of(ctx.options().kernels), ", ",
+       ctx.device().is_gpu() ? ctx.gpu().name : name_of(ctx.device()), ", ", name_of(ctx.options().kernels), ", ",
        name_of(dtype), " and ", head_dim, ". Use --attention exact",
-       kernels::select(ctx).offers(ctx, AttentionMode::int8, dtype, head_dim) ? " or int8" : "");
+       kernels::backend(ctx).offers(ctx, AttentionMode::int8, dtype, head_dim) ? " or int8" : "");
 }
 
 }  // namespace halfbyte::ops

@@ -16,22 +16,21 @@ Tensor rope_table(Context& ctx, const Tensor& positions, const Tensor& frequenci
 void transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform);
 
 /// Writes each row of k and v to its place. The caller keeps the places inside the cache.
-void append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, const KvCache& cache);
+void append_to_cache(Context& ctx, const Heads& heads, const TokenPositions& places, const KvCache& cache);
 
-/// `transform_heads` and `append_to_cache` with the same bits, in one kernel where there is one. k is spoiled.
-void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform, const RowPlaces& places,
-                          const KvCache& cache);
+/// `transform_heads` and `append_to_cache` with the same bits, in one kernel where there is one. k is overwritten.
+void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform,
+                          const TokenPositions& places, const KvCache& cache);
 
 /// softmax(q k^T / sqrt(head_dim)) v, each row over its sequence's cached keys up to its own position: all of them,
 /// or the last `window`. The result has q's shape.
-Tensor cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,
+Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                         int64_t window = 0);
 
-/// `transform`, then softmax(q k^T / sqrt(head_dim)) v with no mask, in memory linear in the rows. The result has q's
-/// shape. q and k are spoiled unless the transform is the identity, in which case q may have fewer rows than k.
-/// Throws if the context's kernels lack `mode`.
-Tensor attention(Context& ctx, const Heads& heads, const HeadTransform& transform = {},
-                 AttentionMode mode = AttentionMode::exact);
+/// The transform, then softmax(q k^T / sqrt(head_dim)) v with no mask, in memory linear in the rows. The result has q's
+/// shape, and goes to `out` if that is given. Without a transform, sequences or `log_sums`, q may have fewer rows than
+/// k. `log_sums` needs one sequence, the exact mode and heads that are not grouped. Throws for a mode not offered.
+Tensor attention(Context& ctx, const Heads& heads, const AttentionOptions& options = {}, Tensor out = {});
 
 /// Throws as `attention` would, so that a job can refuse before it loads anything.
 void check_attention_mode(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim);

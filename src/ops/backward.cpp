@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "kernels/backend.h"
 #include "ops/attention.h"
 #include "ops/checks.h"
 #include "ops/elementwise.h"
@@ -15,7 +16,7 @@ namespace {
 constexpr int64_t kTransposedBytes = int64_t{320} << 20;
 constexpr int64_t kColumnStep = 256;
 
-const kernels::BackwardKernels& backend(const Context& ctx) { return kernels::select<kernels::BackwardKernels>(ctx); }
+using kernels::backend;
 
 QuantMatrix transposed_cols(Context& ctx, const QuantMatrix& w, int64_t begin, int64_t end, DType dtype) {
   QuantMatrix out;
@@ -38,7 +39,7 @@ void check_heads(const Checks& check, const Heads& heads, const Tensor& q) {
           "attention: ", q.shape(), " does not hold heads of ", heads.head_dim);
 }
 
-void check_attended(const Checks& check, const Attended& attended, const Heads& heads) {
+void check_attended(const Checks& check, const AttentionOutput& attended, const Heads& heads) {
   check_alike(check, "out", attended.out, heads.q);
   check.matrix("log_sums", attended.log_sums, DType::f32, heads.query_heads(), heads.q.rows());
   HB_ASSERT(attended.log_sums.is_contiguous());
@@ -69,7 +70,7 @@ Tensor linear_backward(Context& ctx, const Tensor& dy, const QuantMatrix& w, con
   for (int64_t begin = 0; begin < w.cols; begin += at_once) {
     const int64_t end = std::min(begin + at_once, w.cols);
     Epilogue part = epilogue;
-    part.branch_weight = part.branch_weight.slice_rows(begin, end);
+    part.lora_weight = part.lora_weight.slice_rows(begin, end);
     part.residual.base = part.residual.base.slice_cols(begin, end);
     linear(ctx, rows, transposed_cols(ctx, w, begin, end, dy.dtype()), part, out.slice_cols(begin, end));
   }
@@ -127,18 +128,13 @@ void transform_heads_backward(Context& ctx, const Heads& heads, const HeadTransf
   backend(ctx).transform_backward(ctx, heads.k, heads.head_dim, transform.k_gain, transform, gradients.k);
 }
 
-Attended attention_keeping(Context& ctx, const Heads& heads, Attended result) {
-  const Checks check(ctx, "attention");
-  check_heads(check, heads, heads.q);
-  if (!result.out)
-    result = {ctx.empty(heads.q.shape(), heads.q.dtype()),
-              ctx.empty({heads.query_heads(), heads.q.rows()}, DType::f32)};
-  check_attended(check, result, heads);
-  backend(ctx).attend(ctx, heads, result);
-  return result;
+AttentionOutput attention_with_log_sums(Context& ctx, const Heads& heads) {
+  check_heads(Checks(ctx, "attention"), heads, heads.q);
+  const Tensor log_sums = ctx.empty({heads.query_heads(), heads.q.rows()}, DType::f32);
+  return {attention(ctx, heads, {.log_sums = log_sums}), log_sums};
 }
 
-void attention_backward(Context& ctx, const Heads& heads, const Attended& attended, const Tensor& dy,
+void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& dy,
                         const Heads& gradients) {
   const Checks check(ctx, "attention_backward");
   check_heads(check, heads, heads.q);

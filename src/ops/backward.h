@@ -2,14 +2,15 @@
 // are in f32 with one rounding, and the forward pass's own roundings count as the identity.
 #pragma once
 
-#include "kernels/backward.h"
+#include "core/context.h"
+#include "kernels/operands.h"
 
 namespace halfbyte::ops {
 
 /// x^T as a dense weight for `linear`, in x's dtype.
 QuantMatrix transposed(Context& ctx, const Tensor& x);
 
-/// dy W, then the epilogue, which may have a branch and a residual without a gate.  dy: [rows, out]  w: [out, in]
+/// dy W, then the epilogue, which may have a LoRA and a residual without a gate.  dy: [rows, out]  w: [out, in]
 /// W is taken as stored, and is expanded to dy's dtype in bounded scratch. `out` may be the residual's base.
 Tensor linear_backward(Context& ctx, const Tensor& dy, const QuantMatrix& w, const Epilogue& epilogue = {},
                        Tensor out = {});
@@ -29,14 +30,14 @@ Tensor swiglu_backward(Context& ctx, const Tensor& x, const Tensor& dy);
 /// Turns the gradients of q and k after `transform` into those before it, in place. `heads` are as they were before.
 void transform_heads_backward(Context& ctx, const Heads& heads, const HeadTransform& transform, const Heads& gradients);
 
-/// Exact unmasked attention of heads that are not grouped, with what its backward pass needs. The result goes to
-/// `result` if that is given.
-Attended attention_keeping(Context& ctx, const Heads& heads, Attended result = {});
+/// `attention` with a new tensor for its `log_sums`.
+AttentionOutput attention_with_log_sums(Context& ctx, const Heads& heads);
 
-/// Fills `gradients`, in memory linear in the rows. With P = softmax(q k^T / sqrt(head_dim)):
+/// Fills `gradients`, in memory linear in the rows, for heads that are not grouped. With P = softmax(q k^T /
+/// sqrt(head_dim)):
 ///
 ///   dv = P^T dy    dS = P * (dy v^T - rowsum(dy * out)) / sqrt(head_dim)    dq = dS k    dk = dS^T q
-void attention_backward(Context& ctx, const Heads& heads, const Attended& attended, const Tensor& dy,
+void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& dy,
                         const Heads& gradients);
 
 }  // namespace halfbyte::ops

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "kernels/backend.h"
 #include "ops/checks.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
@@ -32,7 +33,7 @@ void check_state(const Checks& check, const DeltaNetState& state, const DeltaNet
 }  // namespace
 
 Tensor delta_net(Context& ctx, const Tensor& qkv, const Tensor& x, const DeltaNetWeights& weights,
-                 const RowPlaces& places, const DeltaNetState& state) {
+                 const TokenPositions& places, const DeltaNetState& state) {
   const Checks check(ctx, "delta_net");
   const DeltaNetSizes& sizes = weights.sizes;
   const int64_t rows = qkv.rows();
@@ -45,14 +46,14 @@ Tensor delta_net(Context& ctx, const Tensor& qkv, const Tensor& x, const DeltaNe
   check_state(check, state, sizes, qkv.dtype());
 
   Tensor out = ctx.empty({rows, sizes.value_channels()}, qkv.dtype());
-  const auto& kernels = kernels::select<kernels::DeltaNetKernels>(ctx);
+  const auto& kernels = kernels::backend(ctx);
   const kernels::DeltaNetCall call{qkv, weights, places, state, out};
-  if (rows == 0 || kernels.try_step(ctx, call, x)) return out;
+  if (rows == 0 || kernels.try_delta_step(ctx, call, x)) return out;
   const Tensor gates = linear(ctx, prepare(ctx, RowSource::plain(x)), weights.gates, {},
                               ctx.empty({rows, weights.gates.rows}, DType::f32));
   const Tensor convolved = ctx.empty(qkv.shape(), qkv.dtype());
-  kernels.convolve(ctx, call, convolved);
-  kernels.apply_rule(ctx, call, convolved, gates);
+  kernels.delta_convolve(ctx, call, convolved);
+  kernels.delta_rule(ctx, call, convolved, gates);
   return out;
 }
 

@@ -17,6 +17,6 @@ constexpr int64_t kMaxDeltaHeadDim = 256;
 /// The rows are one run of one sequence, or one row each of different sequences. Each goes on where `state` left its
 /// sequence, or starts at position 0.
 Tensor delta_net(Context& ctx, const Tensor& qkv, const Tensor& x, const DeltaNetWeights& weights,
-                 const RowPlaces& places, const DeltaNetState& state);
+                 const TokenPositions& places, const DeltaNetState& state);
 
 }  // namespace halfbyte::ops

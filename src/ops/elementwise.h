@@ -21,7 +21,20 @@ Tensor rotate_groups(Context& ctx, const Tensor& x, int64_t group);
 /// the base or y.
 Tensor add_residual(Context& ctx, const Residual& residual, const Tensor& y, Tensor out = {});
 
+/// f32 [rows, 2]: each row's sum of |x - y|, and of |y|.
+Tensor l1_distances(Context& ctx, const Tensor& x, const Tensor& y);
+
 /// Throws unless `residual` fits y.
 void check_residual(const Context& ctx, const Residual& residual, const Tensor& y);
+
+/// (x - mean) / sqrt(variance + eps) * gain + bias over each row, in f32 with one rounding.  gain, bias: f32 [cols]
+Tensor layer_norm(Context& ctx, const Tensor& x, const Tensor& gain, const Tensor& bias, float eps);
+
+/// x * Phi(x), through erf or by the tanh approximation.
+Tensor gelu(Context& ctx, const Tensor& x, Gelu kind);
+
+/// Writes the index of each row's largest logit, the lowest of equals, or -1 for a row that is not all finite.
+/// logits: f32 [rows, vocabulary]  ids: i32 [rows]
+void argmax(Context& ctx, const Tensor& logits, const Tensor& ids);
 
 }  // namespace halfbyte::ops

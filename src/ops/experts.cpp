@@ -3,16 +3,10 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "kernels/backend.h"
 #include "ops/checks.h"
 
 namespace halfbyte::ops {
-namespace {
-
-const kernels::ExpertKernels& expert_kernels(const Context& ctx) {
-  return kernels::select<kernels::ExpertKernels>(ctx);
-}
-
-}  // namespace
 
 Routing route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids) {
   const Checks check(ctx, "route");
@@ -28,7 +22,7 @@ Routing route(Context& ctx, const Tensor& logits, const Router& router, const Te
     check.vector("bias", router.bias, DType::f32, logits.cols());
   }
   Routing out{ctx.empty({rows, router.count}, DType::i32), ctx.empty({rows, router.count}, DType::f32)};
-  if (rows > 0) expert_kernels(ctx).route(ctx, logits, router, ids, out);
+  if (rows > 0) kernels::backend(ctx).route(ctx, logits, router, ids, out);
   return out;
 }
 
@@ -38,7 +32,7 @@ ExpertGroups group_by_expert(Context& ctx, const Routing& routing, int64_t exper
   const int64_t first_pieces = std::min(pairs, experts);
   const int64_t pieces = first_pieces + (pairs - first_pieces) / ExpertPiece::kMostPairs;
   ExpertGroups out{ctx.empty({pairs}, DType::i32), ctx.empty({pieces, 3}, DType::i32)};
-  expert_kernels(ctx).group(ctx, routing.experts, experts, out);
+  kernels::backend(ctx).group_by_expert(ctx, routing.experts, experts, out);
   return out;
 }
 
@@ -54,9 +48,9 @@ void publish(Context& ctx, ExpertMatrices& w) {
   ctx.copy(Tensor::wrap(views.data(), shape, DType::u8, Device::cpu(), {}), w.views);
 }
 
-void multiply_by_experts(Context& ctx, const ExpertProduct& product) {
+void expert_gemm(Context& ctx, const ExpertGemm& gemm) {
   const Checks check(ctx, "multiply_by_experts");
-  const auto& [x, groups, w, out] = product;
+  const auto& [x, groups, w, out] = gemm;
   check.on_device("x", x.values);
   check.on_device("the weights", w.views);
   require(x.cols == w.cols, "multiply_by_experts: x has ", x.cols, " columns, but the experts need ", w.cols);
@@ -64,14 +58,14 @@ void multiply_by_experts(Context& ctx, const ExpertProduct& product) {
           "multiply_by_experts: ", name_of(w.format), " experts cannot take ", name_of(x.recipe), " inputs");
   check.matrix("out", out, x.dtype, groups.pairs.size(), w.parts * w.rows);
   HB_ASSERT(x.rows > 0 && out.rows() % x.rows == 0);
-  expert_kernels(ctx).multiply(ctx, product);
+  kernels::backend(ctx).expert_gemm(ctx, gemm);
 }
 
 Tensor clamped_swiglu(Context& ctx, const Tensor& x, float limit) {
   Checks(ctx, "clamped_swiglu").activations("x", x);
   require(x.cols() % 2 == 0, "clamped_swiglu: x is ", x.shape(), ", which has no two equal halves");
   Tensor out = ctx.empty({x.rows(), x.cols() / 2}, x.dtype());
-  if (x.rows() > 0) expert_kernels(ctx).activate(ctx, x, limit, out);
+  if (x.rows() > 0) kernels::backend(ctx).expert_swiglu(ctx, x, limit, out);
   return out;
 }
 
@@ -81,7 +75,7 @@ Tensor combine_experts(Context& ctx, const Tensor& outputs, const Routing& routi
   check.matrix("weights", routing.weights, DType::f32, shared.rows(), routing.weights.cols());
   check.matrix("outputs", outputs, shared.dtype(), routing.weights.size(), shared.cols());
   Tensor out = ctx.empty({shared.rows(), shared.cols()}, shared.dtype());
-  if (out.rows() > 0) expert_kernels(ctx).combine(ctx, outputs, routing.weights, shared, out);
+  if (out.rows() > 0) kernels::backend(ctx).combine_experts(ctx, outputs, routing.weights, shared, out);
   return out;
 }
 

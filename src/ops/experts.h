@@ -16,7 +16,7 @@ void publish(Context& ctx, ExpertMatrices& w);
 
 /// Row p of `out` becomes `ops::linear` of pair p's row of x with the matrices of its expert, side by side.
 /// Any recipe but int8-hadamard will do. A pair's bits do not depend on which other experts are present.
-void multiply_by_experts(Context& ctx, const ExpertProduct& product);
+void expert_gemm(Context& ctx, const ExpertGemm& gemm);
 
 /// silu(min(gate, limit)) * clamp(value, -limit, limit) for x = [gate | value], with SwiGLU's roundings.
 Tensor clamped_swiglu(Context& ctx, const Tensor& x, float limit);

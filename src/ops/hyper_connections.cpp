@@ -1,11 +1,10 @@
 #include "ops/hyper_connections.h"
 
 #include "core/error.h"
+#include "kernels/backend.h"
 #include "ops/checks.h"
 
 namespace halfbyte::ops {
-
-using kernels::HyperConnectionKernels;
 
 Collapsed collapse_streams(Context& ctx, const Tensor& streams, const HyperConnection& connection) {
   const Checks check(ctx, "collapse_streams");
@@ -21,8 +20,7 @@ Collapsed collapse_streams(Context& ctx, const Tensor& streams, const HyperConne
 
   Collapsed out{ctx.empty({streams.rows(), streams.cols() / rule.streams}, streams.dtype()),
                 connection.mixes() ? ctx.empty({streams.rows(), rule.mixing_size()}, DType::f32) : Tensor()};
-  if (streams.rows() > 0)
-    kernels::select<HyperConnectionKernels>(ctx).collapse(ctx, streams, connection, out.x, out.mixing);
+  if (streams.rows() > 0) kernels::backend(ctx).hyper_collapse(ctx, streams, connection, out.x, out.mixing);
   return out;
 }
 
@@ -34,7 +32,7 @@ Tensor spread_over_streams(Context& ctx, const Tensor& streams, const Tensor& y,
   check.matrix("streams", streams, y.dtype(), y.rows(), count * y.cols());
   check.matrix("mixing", mixing, DType::f32, y.rows(), count + count * count);
   Tensor out = ctx.empty({streams.rows(), streams.cols()}, y.dtype());
-  if (y.rows() > 0) kernels::select<HyperConnectionKernels>(ctx).spread(ctx, streams, y, mixing, out);
+  if (y.rows() > 0) kernels::backend(ctx).hyper_spread(ctx, streams, y, mixing, out);
   return out;
 }
 

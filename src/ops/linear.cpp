@@ -1,7 +1,7 @@
 #include "ops/linear.h"
 
 #include "core/error.h"
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "ops/checks.h"
 #include "ops/elementwise.h"
 
@@ -30,25 +30,21 @@ void check_partitions(const Prepared& x, const QuantMatrix& w) {
   }
 }
 
-bool takes_whole(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
-  return x.partitions.count == 1 || kernels::select(ctx).joins_partitions(ctx, x, w, epilogue);
-}
-
 /// The epilogue is plain.
 void multiply(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue, const Tensor& out) {
-  const kernels::Kernels& kernels = kernels::select(ctx);
-  if (takes_whole(ctx, x, w, epilogue)) {
+  const kernels::Backend& kernels = kernels::backend(ctx);
+  if (x.partitions.count == 1 || plan_linear(ctx, x, w, epilogue).joins_partitions) {
     kernels.linear(ctx, {x, w, epilogue, out});
     return;
   }
   int64_t begin = 0;
   for (int p = 0; p < x.partitions.count; ++p) {
     const int64_t end = x.partitions.ends.at(p);
-    kernels.linear(ctx, {x.copy(p),
-                         w.slice_rows(begin, end),
-                         {epilogue.bias.slice_rows(begin, end), epilogue.branch_input,
-                          epilogue.branch_weight.slice_rows(begin, end)},
-                         out.slice_cols(begin, end)});
+    kernels.linear(
+        ctx, {x.copy(p),
+              w.slice_rows(begin, end),
+              {epilogue.bias.slice_rows(begin, end), epilogue.lora_input, epilogue.lora_weight.slice_rows(begin, end)},
+              out.slice_cols(begin, end)});
     begin = end;
   }
 }
@@ -63,9 +59,9 @@ void check_operands(const Checks& check, const Prepared& x, const QuantMatrix& w
   check_partitions(x, w);
   HB_ASSERT(!epilogue.swiglu || (!epilogue.residual.base && w.rows % 2 == 0));
   if (epilogue.bias) check.vector("bias", epilogue.bias, DType::f32, w.rows);
-  if (!epilogue.branch_input) return;
-  check.matrix("branch_input", epilogue.branch_input, x.dtype, x.rows, epilogue.branch_weight.cols());
-  check.matrix("branch_weight", epilogue.branch_weight, x.dtype, w.rows, epilogue.branch_input.cols());
+  if (!epilogue.lora_input) return;
+  check.matrix("branch_input", epilogue.lora_input, x.dtype, x.rows, epilogue.lora_weight.cols());
+  check.matrix("branch_weight", epilogue.lora_weight, x.dtype, w.rows, epilogue.lora_input.cols());
 }
 
 }  // namespace
@@ -83,13 +79,13 @@ Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
     multiply(ctx, x, w, epilogue, out);
     return out;
   }
-  const kernels::Kernels& kernels = kernels::select(ctx);
-  if (fuses_epilogue(ctx, x, w, epilogue)) {
+  const kernels::Backend& kernels = kernels::backend(ctx);
+  if (plan_linear(ctx, x, w, epilogue).fuses_epilogue) {
     kernels.linear(ctx, {x, w, epilogue, out});
     return out;
   }
   const Tensor y = ctx.empty({x.rows, w.rows}, x.dtype);
-  multiply(ctx, x, w, {epilogue.bias, epilogue.branch_input, epilogue.branch_weight}, y);
+  multiply(ctx, x, w, {epilogue.bias, epilogue.lora_input, epilogue.lora_weight}, y);
   if (epilogue.swiglu) {
     kernels.prepare(ctx, RowSource::swiglu(y), {}, {Recipe::wide, x.dtype, x.rows, cols, out});
   } else {
@@ -98,8 +94,10 @@ Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
   return out;
 }
 
-bool fuses_epilogue(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
-  return takes_whole(ctx, x, w, epilogue) && kernels::select(ctx).fuses(ctx, x, w, epilogue);
+LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
+  LinearPlan plan = kernels::backend(ctx).plan_linear(ctx, x, w, epilogue);
+  if (x.partitions.count > 1 && !plan.joins_partitions) plan.fuses_epilogue = false;
+  return plan;
 }
 
 }  // namespace halfbyte::ops

@@ -8,11 +8,11 @@ namespace halfbyte::ops {
 /// y = x W^T under x's recipe, summed in f32 or exactly, then the epilogue.  x: [rows, in]  w: [out, in]
 ///
 /// W is taken as stored, so for a `rotation_group` the caller rotates x. Only FP4 weights take quantised inputs.
-/// An x with several partitions must end where W does; it runs as one product where the kernels can.
+/// An x with several partitions must end where W does; it runs as one GEMM where the kernels can.
 /// The result goes to `out` if that is given, and otherwise to a new tensor of x's dtype.
 Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue = {}, Tensor out = {});
 
-/// True if `linear` runs this epilogue inside the product's own kernel. The bits are the same either way.
-bool fuses_epilogue(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue);
+/// How `linear` would run. Only sizes and formats are needed of the operands. A fused epilogue gives the same bits.
+LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue = {});
 
 }  // namespace halfbyte::ops

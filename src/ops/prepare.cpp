@@ -1,7 +1,7 @@
 #include "ops/prepare.h"
 
 #include "core/error.h"
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "kernels/recipes.h"
 #include "ops/checks.h"
 
@@ -32,7 +32,7 @@ void check_rotations(const Checks& check, const InputForm& form, int64_t cols) {
   check.matrix("the rotations' channel_scales", rotations.channel_scales, DType::f32, count, cols);
   check.matrix("the rotations' pairs", rotations.pairs, DType::u8, count, rotations.rounds() * cols);
   check.matrix("the rotations' turns", rotations.turns, DType::f32, count, rotations.rounds() * cols);
-  if (rotations.routes) check.on_device("the rotations' routes", rotations.routes);
+  if (rotations.shuffles) check.on_device("the rotations' routes", rotations.shuffles);
 }
 
 void check_source(const Checks& check, const RowSource& source) {
@@ -90,8 +90,8 @@ Prepared rotate_then_quantize(Context& ctx, const RowSource& source, const Input
   for (int p = 0; p < out.partitions.count && out.rows > 0; ++p) {
     Prepared copy = out.copy(p);
     copy.source = {};
-    kernels::select(ctx).prepare(ctx, RowSource::plain(rotated.copy(p).values), {form.recipe, {}, form.global_scale},
-                                 copy);
+    kernels::backend(ctx).prepare(ctx, RowSource::plain(rotated.copy(p).values), {form.recipe, {}, form.global_scale},
+                                  copy);
   }
   return out;
 }
@@ -116,9 +116,9 @@ Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
     out.values = source.x;
   } else {
     allocate_results(ctx, out);
-    out.interleaved = form.any_order && kernels::select(ctx).interleaves(out);
+    out.interleaved = form.any_order && kernels::backend(ctx).plan_linear(ctx, out, {}, {}).interleaved;
     if (form.keep_source && !is_plain && !keeps_values) out.source = ctx.empty({out.rows, out.cols}, out.dtype);
-    if (out.rows > 0) kernels::select(ctx).prepare(ctx, source, form, out);
+    if (out.rows > 0) kernels::backend(ctx).prepare(ctx, source, form, out);
   }
   if (form.keep_source && !out.source) out.source = is_plain ? source.x : out.values;
   return out;

@@ -1,6 +1,7 @@
 #include "ops/repack.h"
 
 #include "core/error.h"
+#include "kernels/backend.h"
 #include "kernels/repack.h"
 #include "ops/checks.h"
 
@@ -14,7 +15,7 @@ void repack(Context& ctx, const StoredFp4& stored, const QuantMatrix& target) {
   check.vector("scales", stored.scales, DType::u8,
                stored.swizzled ? element_count(io::swizzled_shape(target.rows, blocks)) : target.rows * blocks);
   check.on_device("the matrix", target.codes);
-  kernels::select<kernels::RepackKernels>(ctx).repack(
+  kernels::backend(ctx).repack(
       ctx, {stored.codes.data<uint32_t>(), stored.scales.data<uint8_t>(), stored.high_nibble_first, stored.swizzled,
             target.view(), target.codes.data<uint32_t>(), target.block_scales.data<uint8_t>(),
             target.e4m3_units.data<float>()});

@@ -14,7 +14,7 @@ struct StoredFp4 {
 };
 
 /// Fills the codes, block scales and `e4m3_units` of `target` as `QuantMatrix::pack` would. Its sizes are whole tiles.
-/// Products read weights without waiting for the kernels before them, so a copy must be queued between the two.
+/// GEMMs read weights without waiting for the kernels before them, so a copy must be queued between the two.
 void repack(Context& ctx, const StoredFp4& stored, const QuantMatrix& target);
 
 }  // namespace halfbyte::ops

@@ -1,12 +1,11 @@
 #include "ops/vae.h"
 
 #include "core/error.h"
+#include "kernels/backend.h"
 #include "ops/checks.h"
 
 namespace halfbyte::ops {
 namespace {
-
-const kernels::VaeKernels& kernels_of(const Context& ctx) { return kernels::select<kernels::VaeKernels>(ctx); }
 
 // The kernels count rows in 32 bits, and some results have twice x's.
 void check_rows(const Checks& check, const Tensor& x, int64_t item_rows) {
@@ -35,7 +34,7 @@ void convert(Context& ctx, const Tensor& x, const Tensor& out) {
   check.activations("out", out);
   check.matrix("x", x, x.dtype() == DType::f16 || x.dtype() == DType::bf16 ? x.dtype() : DType::f32, out.rows(),
                out.cols());
-  if (out.size() > 0) kernels_of(ctx).convert(ctx, x, out);
+  if (out.size() > 0) kernels::backend(ctx).convert(ctx, x, out);
 }
 
 Tensor unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, int64_t end) {
@@ -47,7 +46,7 @@ Tensor unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first
   }
   HB_ASSERT(0 <= first && first < end && end <= x.rows() / window.inputs() * window.outputs());
   Tensor out = ctx.empty({end - first, window.taps() * x.cols()}, x.dtype());
-  kernels_of(ctx).unfold(ctx, x, window, first, out);
+  kernels::backend(ctx).unfold(ctx, x, window, first, out);
   return out;
 }
 
@@ -59,7 +58,7 @@ Tensor group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const 
   require(norm.groups > 0 && x.cols() % norm.groups == 0, "group_norm: ", x.cols(), " channels do not form ",
           norm.groups, " groups");
   Tensor out = ctx.empty(x.shape(), x.dtype());
-  kernels_of(ctx).group_norm_silu(ctx, x, frame_rows, norm, out);
+  kernels::backend(ctx).group_norm_silu(ctx, x, frame_rows, norm, out);
   return out;
 }
 
@@ -68,7 +67,7 @@ Tensor snake(Context& ctx, const Tensor& x, const Snake& snake) {
   check_rows(check, x, 1);
   check_snake(check, x, snake);
   Tensor out = ctx.empty(x.shape(), x.dtype());
-  kernels_of(ctx).snake(ctx, x, snake, {}, x.rows(), out);
+  kernels::backend(ctx).snake(ctx, x, snake, {}, x.rows(), out);
   return out;
 }
 
@@ -80,15 +79,15 @@ Tensor oversampled_snake(Context& ctx, const Tensor& x, int64_t length, const Sn
   check.vector("up", up, DType::f32, kResamplingTaps);
   check.vector("down", down, DType::f32, kResamplingTaps);
   const Tensor doubled = ctx.empty({2 * x.rows(), x.cols()}, DType::f32);
-  kernels_of(ctx).snake(ctx, x, snake, up, length, doubled);
+  kernels::backend(ctx).snake(ctx, x, snake, up, length, doubled);
   Tensor out = ctx.empty(x.shape(), x.dtype());
-  kernels_of(ctx).halve_rate(ctx, doubled, down, length, out);
+  kernels::backend(ctx).halve_rate(ctx, doubled, down, length, out);
   return out;
 }
 
 void update_stream(Context& ctx, const Tensor& stream, const Update& update) {
   check_update(Checks(ctx, "update_stream"), stream, update);
-  if (update.y && stream.size() > 0) kernels_of(ctx).update_and_norm(ctx, stream, update, {}, 0, {});
+  if (update.y && stream.size() > 0) kernels::backend(ctx).update_and_norm(ctx, stream, update, {}, 0, {});
 }
 
 Tensor update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,
@@ -98,7 +97,7 @@ Tensor update_and_norm(Context& ctx, const Tensor& stream, const Update& update,
   check.vector("gain", gain, DType::f32, stream.cols());
   Tensor out = ctx.empty(stream.shape(), dtype);
   check.activations("the result", out);
-  if (out.size() > 0) kernels_of(ctx).update_and_norm(ctx, stream, update, gain, eps, out);
+  if (out.size() > 0) kernels::backend(ctx).update_and_norm(ctx, stream, update, gain, eps, out);
   return out;
 }
 
@@ -113,7 +112,7 @@ Tensor stitch(Context& ctx, const Tensor& tiles, const TileGrid& grid, int64_t f
   check.matrix("tiles", tiles, tiles.dtype(), grid.tops.size() * grid.lefts.size() * grid.rows_per_tile,
                shape[3] * grid.patch_frames * grid.patch_side * grid.patch_side);
   Tensor out = ctx.empty(shape, DType::f32);
-  kernels_of(ctx).stitch(ctx, tiles, grid, first_frame, out);
+  kernels::backend(ctx).stitch(ctx, tiles, grid, first_frame, out);
   return out;
 }
 
@@ -126,7 +125,7 @@ FinishedFrames finish_frames(Context& ctx, const Tensor& frames, const Tensor& f
   if (fading) check.vector("fading", fading, DType::f32, fading.rows() * frames.cols());
   FinishedFrames out{ctx.empty(frames.shape(), dtype), ctx.empty({frames.dim(0), frames.dim(1)}, DType::i32)};
   ctx.fill_zero(out.faults);
-  kernels_of(ctx).finish_frames(ctx, frames, fading, scale, out.pixels, out.faults);
+  kernels::backend(ctx).finish_frames(ctx, frames, fading, scale, out.pixels, out.faults);
   return out;
 }
 

@@ -152,7 +152,7 @@ TEST_P(KernelProperty, AttentionOfAnySizeMatchesTheReference) {
       const Heads parts = split_heads(qkv.to(place), heads, key_heads);
       const Shape room{1, key_heads, rows, head_dim};
       const KvCache cache{Tensor::zeros(room, DType::f32, place), Tensor::zeros(room, DType::f32, place)};
-      const RowPlaces places{Tensor::zeros({rows}, DType::i32, place), Tensor::from(positions).to(place), true};
+      const TokenPositions places{Tensor::zeros({rows}, DType::i32, place), Tensor::from(positions).to(place), true};
       ops::append_to_cache(context, parts, places, cache);
       return join_rows({context.download(ops::cached_attention(context, parts.q, places, cache, window)),
                         context.download(ops::attention(context, parts))});

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["core", "formats", "io", "kernels", "ops", "nn", "models", "jobs", "api"]
+LAYERS = "core formats io kernels ops nn selftest models runtime verify interop jobs api".split()  # noqa: SIM905
 
 
 def sources(folder):
@@ -18,15 +18,31 @@ def includes(path):
 
 
 def test_each_layer_includes_only_those_before_it():
-    assert {path.name for path in (ROOT / "src").iterdir() if path.is_dir()} == set(LAYERS)
+    present = {path.name for path in (ROOT / "src").iterdir() if path.is_dir()}
+    assert present <= set(LAYERS)
     upward = [
         f"{path.relative_to(ROOT)} includes {other}/"
         for rank, layer in enumerate(LAYERS)
+        if layer in present
         for path in sources(f"src/{layer}")
         for other in includes(path)
         if other in LAYERS[rank + 1 :]
     ]
     assert upward == []
+
+
+def test_a_backend_includes_only_its_own_folder_and_its_parents():
+    parents = {"cpu": "reference", "sm80": "generic", "sm90": "sm80", "sm100": "sm80", "hip": "generic"}
+    folders = {*parents, *parents.values()}
+    strays = []
+    for path in sources("src/kernels"):
+        allowed = [part for part in path.relative_to(ROOT).parts if part in folders]
+        while allowed and allowed[-1] in parents:
+            allowed.append(parents[allowed[-1]])
+        used = folders.intersection(re.findall(r'#include "kernels/(?:gpu/)?(\w+)/', path.read_text()))
+        if allowed and used - set(allowed):
+            strays.append(str(path.relative_to(ROOT)))
+    assert strays == []
 
 
 def test_public_headers_and_examples_need_no_private_header():
@@ -35,5 +51,5 @@ def test_public_headers_and_examples_need_no_private_header():
 
 
 def test_models_know_no_device_and_no_kernel():
-    pattern = re.compile(r'is_gpu|gpu::|kernels::|"kernels/(kernels\.h|cpu|gpu|reference)')
+    pattern = re.compile(r'is_gpu|gpu::|kernels::|"kernels/(backend\.h|cpu|gpu|reference)')
     assert [path.name for path in sources("src/models") if pattern.search(path.read_text())] == []

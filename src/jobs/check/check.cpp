@@ -12,7 +12,7 @@
 #include "jobs/compare/patterns.h"
 #include "jobs/compare/replay.h"
 #include "jobs/families.h"
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "models/deepseek_v4/model.h"
 #include "models/qwen/config.h"
 #include "models/qwen/model.h"
@@ -163,7 +163,7 @@ class QwenSubject final : public Subject {
         std::vector<int32_t> positions(end - begin);
         const Tensor zeros = Tensor::from(positions).to(fast.device());
         std::iota(positions.begin(), positions.end(), static_cast<int32_t>(begin));
-        const RowPlaces places{zeros, Tensor::from(positions).to(fast.device()), /*one_run=*/true};
+        const TokenPositions places{zeros, Tensor::from(positions).to(fast.device()), /*one_run=*/true};
         recorder->set_input(hidden.slice_rows(begin, end));
         model->forward(fast, {zeros, places, end - begin}, *cache, nn::Probe(*recorder));
         fast.synchronize();

@@ -6,7 +6,7 @@
 #include "jobs/run.h"
 
 namespace halfbyte::kernels {
-class Kernels;
+class Backend;
 }  // namespace halfbyte::kernels
 
 namespace halfbyte::jobs {
@@ -16,7 +16,7 @@ struct CheckOptions {
   std::optional<int64_t> first_layer{};
   std::optional<int64_t> last_layer{};
   int64_t rows = 160;                         ///< more than one tile of any kernel, and no whole number of them
-  const kernels::Kernels* kernels = nullptr;  ///< the set under test, in place of the chosen one
+  const kernels::Backend* kernels = nullptr;  ///< the set under test, in place of the chosen one
   std::vector<int32_t> token_ids{};           ///< for DeepSeek-V4, in place of `rows` random ones
 };
 

@@ -8,7 +8,7 @@
 #include "core/random.h"
 #include "jobs/compare/deepseek_layer.h"
 #include "jobs/families.h"
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "models/deepseek_v4/config.h"
 #include "models/deepseek_v4/reader.h"
 

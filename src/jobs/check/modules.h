@@ -9,7 +9,7 @@
 #include "jobs/run.h"
 
 namespace halfbyte::kernels {
-class Kernels;
+class Backend;
 }  // namespace halfbyte::kernels
 
 namespace halfbyte::jobs {
@@ -19,7 +19,7 @@ struct ModuleCheckOptions {
   std::vector<int64_t> blocks{};       ///< likewise
   std::vector<int64_t> rows{1, 5, 8, 40, 64, 200, 600, 2048};
   Rank rank{};
-  const kernels::Kernels* kernels = nullptr;  ///< the set under test, in place of the chosen one
+  const kernels::Backend* kernels = nullptr;  ///< the set under test, in place of the chosen one
 };
 
 /// Runs merged FP4 layers on seeded random rows, by default in bf16 and w4a8 with e4m3-token, and holds

@@ -147,7 +147,7 @@ Stages follow(Context& ctx, const models::LanguageModel& model, const LayerInput
     const Tensor sequences = Tensor::from(positions).to(ctx.device());
     std::iota(positions.begin(), positions.end(), static_cast<int32_t>(begin));
     const Tensor ids = Tensor::from(input.ids).slice_rows(begin, end).to(ctx.device());
-    const RowPlaces places{sequences, Tensor::from(positions).to(ctx.device()), /*one_run=*/true};
+    const TokenPositions places{sequences, Tensor::from(positions).to(ctx.device()), /*one_run=*/true};
     hidden = model.forward(ctx, {ids, places, end - begin}, *cache, probe);
     ctx.synchronize();
     begin = end;

@@ -81,7 +81,7 @@ class Computation {
   Tensor attention(const std::vector<Tensor>& qkv) const {
     const Heads heads{on_device(qkv[0]), on_device(qkv[1]), on_device(qkv[2]), graph_.head_dim};
     if (!graph_.is_causal) return rounded(ctx_.download(ops::attention(ctx_, heads)));
-    const RowPlaces places = one_run();
+    const TokenPositions places = one_run();
     nn::AttentionCache cache({1, 1, graph_.key_heads, graph_.head_dim});
     cache.grow(ctx_, round_up(heads.q.rows(), kCacheGranule));
     ops::append_to_cache(ctx_, heads, places, cache.layer(0));
@@ -139,7 +139,7 @@ class Computation {
   Tensor on_device(const Tensor& x) const { return x.to(ctx_.device()); }
 
   /// The rows as one sequence from position 0.
-  RowPlaces one_run() const {
+  TokenPositions one_run() const {
     std::vector<int32_t> positions(graph_.rows());
     const Tensor sequences = on_device(Tensor::from(positions));
     std::iota(positions.begin(), positions.end(), 0);

@@ -2,17 +2,16 @@
 
 #include <cmath>
 
-#include "jobs/doctor/self_check.h"
-#include "jobs/doctor/trial.h"
 #include "jobs/measure.h"
 #include "jobs/versions.h"
-#include "kernels/fallback.h"
-#include "kernels/gpu/gpu_kernels.h"
+#include "kernels/backend.h"
+#include "selftest/self_check.h"
+#include "selftest/trial.h"
 
 namespace halfbyte::jobs {
 namespace {
 
-using namespace doctor;
+using namespace selftest;
 
 /// A message may name a source file or a library, whose folders may name their owner.
 std::string without_folders(std::string message) {
@@ -53,9 +52,9 @@ Json describe_machine(const Context& ctx) {
     if (!reason.empty()) machine.set("why_no_gpu", reason);
     return machine;
   }
-  machine.set("multiprocessors", ctx.card().multiprocessors);
-  machine.set("memory_bytes", ctx.card().memory_bytes);
-  machine.set("status", has_been_run(ctx.card()) ? "run" : "compiled only");
+  machine.set("multiprocessors", ctx.gpu().multiprocessors);
+  machine.set("memory_bytes", ctx.gpu().memory_bytes);
+  machine.set("status", has_been_run(ctx.gpu()) ? "run" : "compiled only");
   for (const kernels::Library& library : kernels::gpu_libraries()) machine.set(library.name, !library.version.empty());
   return machine;
 }

@@ -7,7 +7,7 @@
 #include "core/out_of_memory.h"
 #include "core/scalar.h"
 #include "jobs/language/token_sampler.h"
-#include "ops/likeliest.h"
+#include "ops/elementwise.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -178,7 +178,7 @@ void Decoder::run_step(int64_t rows) {
 void Decoder::predict(const Tensor& hidden) {
   const Tensor logits = next_logits_.device.slice_rows(0, hidden.rows());
   resident_.model().logits(ctx_, hidden, logits, probe_);
-  ops::find_likeliest(ctx_, logits, likeliest_.device.slice_rows(0, hidden.rows()));
+  ops::argmax(ctx_, logits, likeliest_.device.slice_rows(0, hidden.rows()));
 }
 
 void Decoder::await_predictions(int64_t rows) {

@@ -1,9 +1,6 @@
 #include "jobs/sample/memory_plan.h"
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
-#include <cmath>
 
 #include "core/arena.h"
 #include "core/error.h"
@@ -266,24 +263,8 @@ int64_t MemoryMeter::bytes_in_use(const Model& model, const MemoryPlan& plan) co
   const Context& ctx = model.context();
   if (!ctx.device().is_gpu()) return bytes_held(model) + plan.runtime_bytes;
   // What was taken before the start is CUDA's, unless it is too much for that and so includes other programs'.
-  const int64_t at_start = std::min(ctx.card().memory_bytes - free_at_start_, kCudaBytes);
+  const int64_t at_start = std::min(ctx.gpu().memory_bytes - free_at_start_, kCudaBytes);
   return at_start + std::max(free_at_start_ - gpu::free_bytes(ctx.device().gpu_index), int64_t{0});
-}
-
-int64_t parse_bytes(std::string_view text) {
-  double amount = 0;
-  const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
-  std::string unit;
-  for (; end != text.data() + text.size(); ++end) {
-    if (*end != ' ') unit += static_cast<char>(std::toupper(static_cast<unsigned char>(*end)));
-  }
-  if (unit.ends_with('B')) unit.pop_back();
-  const bool is_binary = unit.size() == 2 && unit[1] == 'I';
-  const size_t power = unit.empty() ? 0 : std::string_view("KMGT").find(unit[0]) + 1;
-  const double bytes = amount * std::pow(is_binary ? 1024.0 : 1000.0, static_cast<double>(power));
-  require((unit.empty() || (power > 0 && (unit.size() == 1 || is_binary))) && bytes >= 1 && bytes < 1e18, "'", text,
-          "' is not a size: write one like 8G, 7.5G, 512M or 8GiB");
-  return std::llround(bytes);
 }
 
 }  // namespace halfbyte::jobs

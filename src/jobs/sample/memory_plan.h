@@ -67,7 +67,4 @@ class MemoryMeter {
   int64_t free_at_start_ = 0;
 };
 
-/// Reads a size such as "8G", "7.5GB", "512M" or "8GiB". G is 10^9 and Gi is 2^30.
-int64_t parse_bytes(std::string_view text);
-
 }  // namespace halfbyte::jobs

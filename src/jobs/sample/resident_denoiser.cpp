@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "jobs/doctor/self_check.h"
 #include "jobs/families.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
+#include "selftest/self_check.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -100,7 +100,7 @@ void ResidentDenoiser::set_attention(std::string_view mode) {
   Options asked = ctx_.options();
   asked.attention = parse_attention_mode(mode);
   ops::check_attention_mode(ctx_, asked.attention, ctx_.dtype(), model_.config().head_dim);
-  ctx_.set_attention(self_check(asked).attention);
+  ctx_.set_attention(selftest::self_check(asked).attention);
 }
 
 bool ResidentDenoiser::fusion(std::string_view name) const { return ctx_.options().fusions.*switch_of(name); }

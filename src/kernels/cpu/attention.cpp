@@ -1,4 +1,4 @@
-#include "kernels/cpu/driver.h"
+#include "kernels/cpu/cpu.h"
 
 namespace halfbyte::kernels::cpu {
 namespace {
@@ -47,8 +47,8 @@ void attend(Context& ctx, const Job& job, const SetKeys& set_keys) {
 
 }  // namespace
 
-void Cpu::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window,
-                           const Tensor& out) const {
+void Cpu::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
+                           int64_t window, const Tensor& out) const {
   const int64_t capacity = cache.keys.dim(2);
   const int64_t head_dim = cache.keys.dim(3);
   const Job job{q, out, cache.keys.dim(1), head_dim, places.one_run};
@@ -62,15 +62,15 @@ void Cpu::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& place
   });
 }
 
-void Cpu::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode /*mode*/,
-                    const Tensor& out) const {
-  if (!transform.is_identity()) transform_heads(ctx, heads, transform);
+void Cpu::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {
+  if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
   const Job job{heads.q, out, heads.key_heads(), heads.head_dim, true};
   attend(ctx, job, [&](AttentionArgs& args, int64_t /*first_row*/, int64_t key_head) {
     args.keys = rows_of(heads.k, 0, key_head * heads.head_dim);
     args.values = rows_of(heads.v, 0, key_head * heads.head_dim);
     args.key_count = heads.k.rows();
   });
+  if (options.log_sums) log_sum_exp(ctx, heads, options.log_sums);
 }
 
 }  // namespace halfbyte::kernels::cpu

@@ -1,10 +1,9 @@
-#include "kernels/reference/delta_net.h"
+#include "kernels/delta_net.h"
 
+#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/delta_routines.h"
-#include "kernels/cpu/driver.h"
 
-namespace halfbyte::kernels {
-namespace cpu {
+namespace halfbyte::kernels::cpu {
 namespace {
 
 const DeltaRoutines& delta_routines([[maybe_unused]] Context& ctx) {
@@ -38,53 +37,43 @@ DeltaChunkArgs chunk_of(const DeltaNetCall& call, const Tensor& convolved, const
   return args;
 }
 
-class CpuDeltaNet final : public ReferenceDeltaNet {
- public:
-  void convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const override {
-    const DeltaNetSizes& sizes = call.weights.sizes;
-    if (!has_whole_tiles(sizes)) return ReferenceDeltaNet::convolve(ctx, call, convolved);
-    const DeltaRoutines& simd = delta_routines(ctx);
-    const Scratch scratch(ctx, sizes.channels());
-    for_row_ranges(ctx, call.qkv.rows(), sizes.channels(), [&](Range rows, int worker) {
-      std::vector<const void*> sources(sizes.taps);
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        for (int tap = 0; tap < sizes.taps; ++tap) sources[tap] = earlier_row(call, row, sizes.taps - 1 - tap);
-        simd.convolve_row(
-            {sources.data(), sizes.taps, call.weights.filters.data<float>(), call.qkv.dtype(), sizes.channels(),
-             int64_t{2} * sizes.key_channels(), sizes.key_dim, kDeltaNormEps, convolved.row(row)},
-            scratch.of(worker));
-      }
-    });
-    update_history(call);
-  }
-
-  void apply_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override {
-    const DeltaNetSizes& sizes = call.weights.sizes;
-    if (!has_whole_tiles(sizes)) return ReferenceDeltaNet::apply_rule(ctx, call, convolved, gates);
-    HB_NOTE_CPU_KERNEL(ctx, "delta_net");
-    const DeltaRoutines& simd = delta_routines(ctx);
-    const Scratch scratch(ctx, delta_scratch_floats(sizes.key_dim, sizes.value_dim));
-    ctx.threads().run(call.runs() * sizes.value_heads, [&](int64_t task, int worker) {
-      const auto head = static_cast<int>(task % sizes.value_heads);
-      const int64_t first = task / sizes.value_heads * call.run_rows();
-      const int64_t end = first + call.run_rows();
-      float* matrix = open_matrix(call, first, head);
-      for (int64_t row = first; row < end; row += kDeltaChunk) {
-        DeltaChunkArgs args = chunk_of(call, convolved, gates, {row, std::min(row + kDeltaChunk, end)}, head);
-        args.matrix = matrix;
-        simd.advance_chunk(args, scratch.of(worker));
-      }
-    });
-  }
-};
-
 }  // namespace
-}  // namespace cpu
 
-const DeltaNetKernels& DeltaNetKernels::on_cpu(Tier tier) {
-  static const ReferenceDeltaNet kReference;
-  static const cpu::CpuDeltaNet kCpu;
-  return tier == Tier::reference ? kReference : kCpu;
+void Cpu::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
+  const DeltaNetSizes& sizes = call.weights.sizes;
+  if (!has_whole_tiles(sizes)) return Reference::delta_convolve(ctx, call, convolved);
+  const DeltaRoutines& simd = delta_routines(ctx);
+  const Scratch scratch(ctx, sizes.channels());
+  for_row_ranges(ctx, call.qkv.rows(), sizes.channels(), [&](Range rows, int worker) {
+    std::vector<const void*> sources(sizes.taps);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int tap = 0; tap < sizes.taps; ++tap) sources[tap] = earlier_row(call, row, sizes.taps - 1 - tap);
+      simd.convolve_row(
+          {sources.data(), sizes.taps, call.weights.filters.data<float>(), call.qkv.dtype(), sizes.channels(),
+           int64_t{2} * sizes.key_channels(), sizes.key_dim, kDeltaNormEps, convolved.row(row)},
+          scratch.of(worker));
+    }
+  });
+  update_history(call);
 }
 
-}  // namespace halfbyte::kernels
+void Cpu::delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const {
+  const DeltaNetSizes& sizes = call.weights.sizes;
+  if (!has_whole_tiles(sizes)) return Reference::delta_rule(ctx, call, convolved, gates);
+  HB_NOTE_CPU_KERNEL(ctx, "delta_net");
+  const DeltaRoutines& simd = delta_routines(ctx);
+  const Scratch scratch(ctx, delta_scratch_floats(sizes.key_dim, sizes.value_dim));
+  ctx.threads().run(call.runs() * sizes.value_heads, [&](int64_t task, int worker) {
+    const auto head = static_cast<int>(task % sizes.value_heads);
+    const int64_t first = task / sizes.value_heads * call.run_rows();
+    const int64_t end = first + call.run_rows();
+    float* matrix = open_matrix(call, first, head);
+    for (int64_t row = first; row < end; row += kDeltaChunk) {
+      DeltaChunkArgs args = chunk_of(call, convolved, gates, {row, std::min(row + kDeltaChunk, end)}, head);
+      args.matrix = matrix;
+      simd.advance_chunk(args, scratch.of(worker));
+    }
+  });
+}
+
+}  // namespace halfbyte::kernels::cpu

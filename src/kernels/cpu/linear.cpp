@@ -1,11 +1,11 @@
-#include "kernels/cpu/driver.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/recipes.h"
 
 namespace halfbyte::kernels::cpu {
 namespace {
 
 // Rows that are packed at a time, which bounds the scratch memory.
-constexpr int64_t kSlabRows = 2 * kMostProductRows;
+constexpr int64_t kSlabRows = 2 * kMostGemmRows;
 constexpr int64_t kFewRows = 4;
 // Fewer rows than this would not repay the decoding of their weights.
 constexpr int64_t kFewestSplitRows = 24;
@@ -41,7 +41,7 @@ Packed pack(Context& ctx, const PreparedRows& x, int64_t rows, Method method, in
 
 // A few rows are bound by memory, which wants long streams: each thread first takes one long run of tiles, and the
 // short runs that follow even out the finish.
-void multiply_few_rows(Context& ctx, const ProductArgs& args) {
+void multiply_few_rows(Context& ctx, const CpuGemmArgs& args) {
   const Routines& simd = routines(ctx);
   const int64_t tiles = ceil_div(args.w.rows, kTileRows);
   const int64_t long_runs = std::min<int64_t>(tiles, ctx.threads().size());
@@ -60,14 +60,14 @@ void multiply_few_rows(Context& ctx, const ProductArgs& args) {
 }
 
 // Rows are split as far as a task's sums need it, and further only to give every thread work.
-void multiply_many_rows(Context& ctx, const ProductArgs& args) {
+void multiply_many_rows(Context& ctx, const CpuGemmArgs& args) {
   const Routines& simd = routines(ctx);
   const int64_t rows = args.x.rows;
   const int64_t threads = ctx.threads().size();
   const int64_t tiles = ceil_div(args.w.rows, kTileRows);
   const int64_t tile_parts = std::min(tiles, 32 * threads);
   const int64_t row_parts =
-      std::max(ceil_div(rows, kMostProductRows), std::min(rows / kFewestSplitRows, ceil_div(8 * threads, tile_parts)));
+      std::max(ceil_div(rows, kMostGemmRows), std::min(rows / kFewestSplitRows, ceil_div(8 * threads, tile_parts)));
   ctx.threads().run(row_parts * tile_parts, [&](int64_t task, int /*worker*/) {
     simd.multiply(args, part_of(rows, row_parts, task / tile_parts), part_of(tiles, tile_parts, task % tile_parts));
   });
@@ -75,29 +75,29 @@ void multiply_many_rows(Context& ctx, const ProductArgs& args) {
 
 }  // namespace
 
-void Cpu::linear(Context& ctx, const Product& product) const {
-  const QuantMatrix& w = product.w;
-  const Epilogue& epilogue = product.epilogue;
-  const Method method = method_for(product.x.recipe, w.format);
-  const int64_t rank = epilogue.branch_input.cols();
+void Cpu::linear(Context& ctx, const Gemm& gemm) const {
+  const QuantMatrix& w = gemm.w;
+  const Epilogue& epilogue = gemm.epilogue;
+  const Method method = method_for(gemm.x.recipe, w.format);
+  const int64_t rank = epilogue.lora_input.cols();
   note_method(ctx, method);
-  for (int64_t first = 0; first < product.x.rows && w.rows > 0; first += kSlabRows) {
-    const int64_t rows = std::min(kSlabRows, product.x.rows - first);
-    const PreparedRows x = rows_of(product.x, first);
+  for (int64_t first = 0; first < gemm.x.rows && w.rows > 0; first += kSlabRows) {
+    const int64_t rows = std::min(kSlabRows, gemm.x.rows - first);
+    const PreparedRows x = rows_of(gemm.x, first);
     const Packed input = pack(ctx, x, rows, method, w.block_cols);
-    const PreparedRows branch_rows{Recipe::wide, rank, rows_of(epilogue.branch_input, first), {}, nullptr};
-    const Packed branch = rank > 0 ? pack(ctx, branch_rows, rows, Method::dense, 0) : Packed{};
+    const PreparedRows lora_rows{Recipe::wide, rank, rows_of(epilogue.lora_input, first), {}, nullptr};
+    const Packed lora = rank > 0 ? pack(ctx, lora_rows, rows, Method::dense, 0) : Packed{};
     const auto multiply = rows <= kFewRows ? multiply_few_rows : multiply_many_rows;
     multiply(ctx, {.x = input.input,
                    .recipe = x.recipe,
                    .row_scales = x.row_scales,
                    .w = w.view(),
                    .codes = rows_of(w.codes),
-                   .branch_input = branch.input,
-                   .branch_weight = rows_of(epilogue.branch_weight),
+                   .lora_input = lora.input,
+                   .lora_weight = rows_of(epilogue.lora_weight),
                    .rank = rank,
                    .bias = epilogue.bias.data<float>(),
-                   .out = rows_of(product.out, first)});
+                   .out = rows_of(gemm.out, first)});
   }
 }
 

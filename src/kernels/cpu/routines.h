@@ -1,4 +1,4 @@
-// What the drivers in this folder ask of one instruction set.
+// What the backend's entries, or drivers, ask of one instruction set.
 //
 // The drivers own tensors, threads and scratch memory, and are compiled once. The routines in simd/ do the arithmetic
 // and are compiled once for each instruction set. They see only the plain structs below: a library template or an
@@ -97,13 +97,13 @@ struct HeadArgs {
   int64_t pairs;
 };
 
-/// How a product is summed: FP4 weights by 8-bit integers, FP4 weights by f32, or row-major weights by f32.
+/// How a GEMM is summed: FP4 weights by 8-bit integers, FP4 weights by f32, or row-major weights by f32.
 enum class Method : uint8_t { fp4_int8, fp4_wide, dense };
 
-/// Products take FP4 codes doubled and E4M3 scales divided by 256. This factor puts that right.
+/// GEMMs take FP4 codes doubled and E4M3 scales divided by 256. This factor puts that right.
 HB_HD constexpr float fp4_unit(int64_t block_cols) { return block_cols == kNvfp4Block ? 128 : 0.5F; }
 
-/// Thirty-two activations as the integer product reads them.
+/// Thirty-two activations as the integer GEMM reads them.
 struct Int8Block {
   int8_t codes[kTileCols];  ///< of every 8 columns, the even ones and then the odd ones, as the weights' nibbles come
   int32_t seeds[2];         ///< for each weight block: the sum to start from, which cancels the weights' offset
@@ -133,17 +133,17 @@ struct PackedInput {
 };
 
 /// The most rows that one call of `Routines::multiply` takes.
-constexpr int64_t kMostProductRows = 256;
+constexpr int64_t kMostGemmRows = 256;
 
-struct ProductArgs {
+struct CpuGemmArgs {
   PackedInput x;
   Recipe recipe;
   const float* row_scales;  ///< null for all 1
   MatrixView w;
   Rows codes;  ///< of row-major weights
-  PackedInput branch_input;
-  Rows branch_weight;
-  int64_t rank;  ///< 0 without a branch
+  PackedInput lora_input;
+  Rows lora_weight;
+  int64_t rank;  ///< 0 without a LoRA
   const float* bias;
   Rows out;
 };
@@ -184,7 +184,7 @@ struct Routines {
   /// `block_cols` is the weight's.
   void (*pack_input)(const PreparedRows& x, int64_t block_cols, const PackedInput& packed, Range rows);
   /// Fills `rows` of the result in `tiles` of `kTileRows` outputs.
-  void (*multiply)(const ProductArgs& args, Range rows, Range tiles);
+  void (*multiply)(const CpuGemmArgs& args, Range rows, Range tiles);
 
   void (*attend)(const AttentionArgs& args, float* scratch);
 };

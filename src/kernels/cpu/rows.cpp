@@ -1,5 +1,5 @@
 // Operations in which every row stands alone.
-#include "kernels/cpu/driver.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/recipes.h"
 
 namespace halfbyte::kernels::cpu {

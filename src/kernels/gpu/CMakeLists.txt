@@ -1,5 +1,5 @@
-file(GLOB portable CONFIGURE_DEPENDS *.cpp generic/*.cu generic/*.cpp sm80/*.cu sm80/*.cpp sm100/*.cpp)
-list(FILTER portable EXCLUDE REGEX "_absent\\.cpp$")
+file(GLOB portable CONFIGURE_DEPENDS *.cpp generic/*.cu generic/*.cpp sm*/*.cu sm*/*.cpp)
+list(FILTER portable EXCLUDE REGEX "_absent\\.cpp$|/sm90/[^/]*$")
 target_sources(halfbyte PRIVATE ${portable})
 target_compile_options(halfbyte PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${HALFBYTE_CUDA_OPTIONS}>")
 target_compile_definitions(halfbyte PRIVATE HALFBYTE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")

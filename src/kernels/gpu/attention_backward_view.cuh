@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/gpu/attention_view.cuh"
-#include "kernels/gpu/generic/backward.h"
+#include "kernels/gpu/generic/generic.h"
 
 namespace halfbyte::kernels {
 

@@ -23,7 +23,7 @@ struct AttentionView {
   const int32_t* sequences = nullptr;  ///< null without a cache
   const int32_t* positions = nullptr;
   int rows, heads, heads_per_key, head_dim;
-  float* log_sums = nullptr;  ///< `Attended::log_sums`, if they are wanted
+  float* log_sums = nullptr;  ///< `AttentionOutput::log_sums`, if they are wanted
   int key_count = 0;          ///< without a cache
   int window = 0;
   float score_scale;
@@ -36,7 +36,7 @@ struct AttentionView {
     key_count = static_cast<int>(operands.k.rows());
   }
 
-  AttentionView(const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window, const Tensor& out)
+  AttentionView(const Tensor& q, const TokenPositions& places, const KvCache& cache, int64_t window, const Tensor& out)
       : AttentionView(q, cache.keys, cache.values, cache.keys.dim(1), cache.keys.dim(3), out) {
     sequence_stride_bytes = keys.stride_bytes;
     keys.stride_bytes = values.stride_bytes = head_dim * element_bytes(out.dtype());

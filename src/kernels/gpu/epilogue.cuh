@@ -10,8 +10,8 @@ struct EpilogueView {
   const float* x_scales;  ///< may be null
   const float* w_scales;
   const float* bias;
-  Rows branch_input;
-  Rows branch_weight;
+  Rows lora_input;
+  Rows lora_weight;
   int rank;
   bool swiglu;
   Rows base;
@@ -25,9 +25,9 @@ struct EpilogueView {
       : x_scales(x_scales.data<float>()),
         w_scales(w_scales.data<float>()),
         bias(epilogue.bias.data<float>()),
-        branch_input(epilogue.branch_input),
-        branch_weight(epilogue.branch_weight),
-        rank(static_cast<int>(epilogue.branch_input.cols())),
+        lora_input(epilogue.lora_input),
+        lora_weight(epilogue.lora_weight),
+        rank(static_cast<int>(epilogue.lora_input.cols())),
         swiglu(epilogue.swiglu),
         base(epilogue.residual.base),
         gate(epilogue.residual.gate),
@@ -36,18 +36,18 @@ struct EpilogueView {
         out_rows(out.rows()),
         out_cols(out.cols()) {}
 
-  __device__ __forceinline__ float branch(int64_t m, int64_t n) const {
+  __device__ __forceinline__ float lora(int64_t m, int64_t n) const {
     float sum = 0;
-    for (int r = 0; r < rank; ++r) sum = fmaf(branch_input.load(m, r), branch_weight.load(n, r), sum);
+    for (int r = 0; r < rank; ++r) sum = fmaf(lora_input.load(m, r), lora_weight.load(n, r), sum);
     return sum;
   }
 
   /// The layer's output, rounded, from a sum that has the weight's scale already.
-  __device__ __forceinline__ float scaled_output(int64_t m, int64_t n, float sum, float branch_sum) const {
-    return out(sum * (x_scales != nullptr ? x_scales[m] : 1) + branch_sum + (bias != nullptr ? bias[n] : 0));
+  __device__ __forceinline__ float scaled_output(int64_t m, int64_t n, float sum, float lora_sum) const {
+    return out(sum * (x_scales != nullptr ? x_scales[m] : 1) + lora_sum + (bias != nullptr ? bias[n] : 0));
   }
-  __device__ __forceinline__ float output(int64_t m, int64_t n, float sum, float branch_sum) const {
-    return scaled_output(m, n, sum * w_scales[n], branch_sum);
+  __device__ __forceinline__ float output(int64_t m, int64_t n, float sum, float lora_sum) const {
+    return scaled_output(m, n, sum * w_scales[n], lora_sum);
   }
 
   /// Stores `y`, after the residual if there is one.

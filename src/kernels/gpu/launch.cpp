@@ -7,13 +7,13 @@
 #include <utility>
 
 #include "core/gpu_api.h"
+#include "kernels/backend.h"
 #include "kernels/borrowed_stream.h"
-#include "kernels/tiers.h"
 
 namespace halfbyte::kernels {
 namespace {
 
-// All that a block gets on sm_86, sm_89 and sm_120. Holding every card to it lets an H100 find a kernel that would not
+// All that a block gets on sm_86, sm_89 and sm_120. Holding every GPU to it lets an H100 find a kernel that would not
 // fit.
 constexpr int kPortableSharedBytes = 99 * 1024;
 
@@ -38,7 +38,7 @@ KernelFacts& facts_of(Context& ctx, const void* kernel) {
   if (const auto found = known.find(kernel); found != known.end()) return found->second;
   cudaFuncAttributes attributes{};
   gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  // The card's age does not tell: a new card may be running PTX that was compiled for sm_80.
+  // The GPU's age does not tell: a new GPU may be running PTX that was compiled for sm_80.
   return known[kernel] = {attributes.ptxVersion, attributes.maxDynamicSharedSizeBytes,
                           static_cast<int>(attributes.sharedSizeBytes)};
 }
@@ -51,7 +51,8 @@ void configure(Context& ctx, const void* kernel, const Grid& grid, const Use& us
           "the operands are too large for one GPU launch: ", Shape{grid.blocks_x, grid.blocks_y, grid.blocks_z},
           " blocks");
   KernelFacts& facts = facts_of(ctx, kernel);
-  HB_ASSERT(facts.static_shared_bytes + grid.shared_bytes <= kPortableSharedBytes || tier_of(ctx) == Tier::sm90);
+  HB_ASSERT(facts.static_shared_bytes + grid.shared_bytes <= kPortableSharedBytes ||
+            tier_of(ctx.options().kernels, ctx.gpu()) == Tier::sm90);
   if (grid.shared_bytes > facts.shared_limit_bytes) {
     // The limit is the whole process's: asking for just enough could lower it under another context.
     int most = 0;

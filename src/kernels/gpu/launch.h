@@ -13,13 +13,13 @@ struct Grid {
   int cluster_x = 1;
 };
 
-/// CUDA only: what `kernel` was compiled for, such as 80 or 89, which may be less than the card's own capability.
+/// CUDA only: what `kernel` was compiled for, such as 80 or 89, which may be less than the GPU's own capability.
 int compiled_capability(Context& ctx, const void* kernel);
 
 /// True if `kernel` has clusters and can start early.
 inline bool has_hopper_code(Context& ctx, const void* kernel) { return compiled_capability(ctx, kernel) >= 90; }
 
-/// CUDA only: how many of this grid's clusters the card holds at once.
+/// CUDA only: how many of this grid's clusters the GPU holds at once.
 int resident_clusters(Context& ctx, const void* kernel, const Grid& grid);
 
 void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args);

@@ -9,7 +9,7 @@
 
 namespace halfbyte::kernels {
 
-/// The threads that shuffle together, on every card. A wavefront of 64 holds two warps, which exchange nothing; they
+/// The threads that shuffle together, on every GPU. A wavefront of 64 holds two warps, which exchange nothing; they
 /// may branch apart, but not around a barrier.
 constexpr int kWarpSize = 32;
 

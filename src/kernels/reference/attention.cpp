@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/reference/block_sparse.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/rows.h"
 
@@ -35,7 +36,7 @@ Tensor head_of(const Tensor& x, int64_t head, int64_t head_dim) {
 
 }  // namespace
 
-void Reference::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,
+void Reference::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                                  int64_t window, const Tensor& out) const {
   ctx.note_use("reference.attention");
   const int64_t key_heads = cache.keys.dim(1);
@@ -58,10 +59,9 @@ void Reference::cached_attention(Context& ctx, const Tensor& q, const RowPlaces&
   });
 }
 
-void Reference::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode /*mode*/,
-                          const Tensor& out) const {
+void Reference::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {
   ctx.note_use("reference.attention");
-  if (!transform.is_identity()) transform_heads(ctx, heads, transform);
+  if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
   for (int64_t head = 0; head < heads.query_heads(); ++head) {
     const int64_t key_head = head / (heads.query_heads() / heads.key_heads());
     const std::vector<float> keys = head_of(heads.k, key_head, heads.head_dim).floats();
@@ -71,6 +71,14 @@ void Reference::attention(Context& ctx, const Heads& heads, const HeadTransform&
              head_of(out, head, heads.head_dim).slice_rows(row, row + 1));
     });
   }
+  if (options.log_sums) log_sum_exp(ctx, heads, options.log_sums);
+}
+
+bool Reference::try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                                           const Tensor& out) const {
+  if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
+  block_sparse_attention(ctx, heads, options.sparsity, options.mode, out);
+  return true;
 }
 
 }  // namespace halfbyte::kernels

@@ -1,9 +1,9 @@
-#include "kernels/reference/backward.h"
+#include "kernels/reference/reference.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "kernels/reference/rows.h"
 
 namespace halfbyte::kernels {
@@ -44,7 +44,7 @@ void mix(Context& ctx, const Head& source, const Tensor& target, const Weight& w
 
 }  // namespace
 
-void ReferenceBackward::transpose(Context& ctx, const QuantMatrix& w, int64_t first_col, const QuantMatrix& out) const {
+void Reference::transpose(Context& ctx, const QuantMatrix& w, int64_t first_col, const QuantMatrix& out) const {
   const MatrixView view = w.view();
   ctx.threads().run(out.rows, [&](int64_t k, int /*worker*/) {
     std::vector<float> column(w.rows);
@@ -55,7 +55,7 @@ void ReferenceBackward::transpose(Context& ctx, const QuantMatrix& w, int64_t fi
   });
 }
 
-void ReferenceBackward::add_outer_products(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const {
+void Reference::add_outer_products(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const {
   const std::vector<float> left = a.floats();
   const std::vector<float> right = b.floats();
   ctx.threads().run(a.cols(), [&](int64_t i, int /*worker*/) {
@@ -67,8 +67,7 @@ void ReferenceBackward::add_outer_products(Context& ctx, const Tensor& a, const 
   });
 }
 
-void ReferenceBackward::gate_backward(Context& ctx, const Residual& residual, const Tensor& dy,
-                                      const Tensor& out) const {
+void Reference::gate_backward(Context& ctx, const Residual& residual, const Tensor& dy, const Tensor& out) const {
   ctx.threads().run(dy.rows(), [&](int64_t row, int /*worker*/) {
     std::vector<float> gradient = load_row(dy, row);
     const std::vector<float> gate = load_row(residual.gate, residual.table_rows.data<int32_t>()[row]);
@@ -77,8 +76,8 @@ void ReferenceBackward::gate_backward(Context& ctx, const Residual& residual, co
   });
 }
 
-void ReferenceBackward::norm_backward(Context& ctx, const RowSource& norm, const Tensor& dy, const Tensor& base,
-                                      const Tensor& out) const {
+void Reference::norm_backward(Context& ctx, const RowSource& norm, const Tensor& dy, const Tensor& base,
+                              const Tensor& out) const {
   const Modulation& modulation = norm.modulation;
   const std::vector<float> zeros(dy.cols());
   ctx.threads().run(dy.rows(), [&](int64_t row, int /*worker*/) {
@@ -93,7 +92,7 @@ void ReferenceBackward::norm_backward(Context& ctx, const RowSource& norm, const
   });
 }
 
-void ReferenceBackward::swiglu_backward(Context& ctx, const Tensor& x, const Tensor& dy) const {
+void Reference::swiglu_backward(Context& ctx, const Tensor& x, const Tensor& dy) const {
   ctx.threads().run(dy.rows(), [&](int64_t row, int /*worker*/) {
     std::vector<float> both = load_row(x, row);
     const std::vector<float> gradient = load_row(dy, row);
@@ -107,8 +106,8 @@ void ReferenceBackward::swiglu_backward(Context& ctx, const Tensor& x, const Ten
   });
 }
 
-void ReferenceBackward::transform_backward(Context& ctx, const Tensor& x, int64_t head_dim, const Tensor& gain,
-                                           const HeadTransform& transform, const Tensor& gradient) const {
+void Reference::transform_backward(Context& ctx, const Tensor& x, int64_t head_dim, const Tensor& gain,
+                                   const HeadTransform& transform, const Tensor& gradient) const {
   const int64_t pairs = transform.rotation.cols() / 2;
   ctx.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
     const std::vector<float> inputs = load_row(x, row);
@@ -127,8 +126,7 @@ void ReferenceBackward::transform_backward(Context& ctx, const Tensor& x, int64_
   });
 }
 
-void ReferenceBackward::attend(Context& ctx, const Heads& heads, const Attended& result) const {
-  select(ctx).attention(ctx, heads, {}, AttentionMode::exact, result.out);
+void Reference::log_sum_exp(Context& ctx, const Heads& heads, const Tensor& log_sums) const {
   const int64_t head_dim = heads.head_dim;
   for (int64_t head = 0; head < heads.query_heads(); ++head) {
     const Head q(heads.q, head, head_dim);
@@ -139,13 +137,13 @@ void ReferenceBackward::attend(Context& ctx, const Heads& heads, const Attended&
       const double largest = *std::max_element(logits.begin(), logits.end());
       double total = 0;
       for (const double logit : logits) total += std::exp(logit - largest);
-      result.log_sums.row<float>(head)[i] = static_cast<float>(largest + std::log(total));
+      log_sums.row<float>(head)[i] = static_cast<float>(largest + std::log(total));
     });
   }
 }
 
-void ReferenceBackward::attention_backward(Context& ctx, const Heads& heads, const Attended& attended,
-                                           const Tensor& d_out, const Heads& gradients) const {
+void Reference::attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended,
+                                   const Tensor& d_out, const Heads& gradients) const {
   ctx.note_use("reference.attention_backward");
   const int64_t head_dim = heads.head_dim;
   const double scale = 1 / std::sqrt(head_dim);

@@ -2,11 +2,13 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/reference/indexed_attention.h"
 #include "kernels/reference/rows.h"
-#include "kernels/reference/sparse_attention.h"
 
-namespace halfbyte::kernels::reference {
+namespace halfbyte::kernels {
 namespace {
+
+using namespace reference;
 
 /// Consecutive positions of one sequence, from row `first` of the step.
 struct Run {
@@ -30,7 +32,7 @@ void store_normed(std::vector<float> values, const Tensor& gain, float eps, cons
                   const PagesView& pages, int row) {
   const float scale = inverse_rms(values.data(), pages.width, eps);
   for (int col = 0; col < pages.width; ++col) values[col] = values[col] * scale * gain.data<float>()[col];
-  turn_pairs(values.data(), pages.width, rotation.data(), std::ssize(rotation) / 2, false);
+  apply_givens(values.data(), pages.width, rotation.data(), std::ssize(rotation) / 2, false);
   for (int col = 0; col < pages.width; ++col) pages.store(row, col, values.data());
 }
 
@@ -107,7 +109,7 @@ void compress(Context& ctx, const CacheUpdate& update, const Compressor& compres
 
 }  // namespace
 
-void SparseKernels::update_cache(Context& ctx, const CacheUpdate& update, const VisibleRows& out) const {
+void Reference::update_cache(Context& ctx, const CacheUpdate& update, const VisibleRows& out) const {
   const auto rows = static_cast<int>(update.window.x.rows());
   const PagesView low_rank = computed_low_rank(update, out);
   for (int row = 0; row < low_rank.rows; ++row)
@@ -123,4 +125,4 @@ void SparseKernels::update_cache(Context& ctx, const CacheUpdate& update, const 
   }
 }
 
-}  // namespace halfbyte::kernels::reference
+}  // namespace halfbyte::kernels

@@ -1,8 +1,9 @@
-#include "kernels/reference/delta_net.h"
+#include "kernels/reference/reference.h"
 
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/delta_net.h"
 #include "kernels/reference/rows.h"
 
 namespace halfbyte::kernels {
@@ -40,13 +41,13 @@ double advance_column(const DeltaNetSizes& sizes, float* column, const float* q,
 
 }  // namespace
 
-const void* ReferenceDeltaNet::earlier_row(const DeltaNetCall& call, int64_t row, int back) {
+const void* Reference::earlier_row(const DeltaNetCall& call, int64_t row, int back) {
   const int position = call.places.positions.data<int32_t>()[row] - back;
   if (position < 0) return nullptr;
   return back <= row % call.run_rows() ? call.qkv.row(row - back) : history_slot(call, row, position);
 }
 
-void ReferenceDeltaNet::update_history(const DeltaNetCall& call) {
+void Reference::update_history(const DeltaNetCall& call) {
   const int64_t rows = call.qkv.rows();
   const int64_t first = call.places.one_run ? std::max<int64_t>(rows - call.weights.sizes.taps, 0) : 0;
   for (int64_t row = first; row < rows; ++row) {
@@ -55,14 +56,14 @@ void ReferenceDeltaNet::update_history(const DeltaNetCall& call) {
   }
 }
 
-float* ReferenceDeltaNet::open_matrix(const DeltaNetCall& call, int64_t row, int head) {
+float* Reference::open_matrix(const DeltaNetCall& call, int64_t row, int head) {
   const int64_t size = int64_t{call.weights.sizes.key_dim} * call.weights.sizes.value_dim;
   float* matrix = call.state.matrices.row<float>(call.places.sequences.data<int32_t>()[row]) + head * size;
   if (call.places.positions.data<int32_t>()[row] == 0) std::fill_n(matrix, size, 0.0F);
   return matrix;
 }
 
-void ReferenceDeltaNet::convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
+void Reference::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
   const DeltaNetSizes& sizes = call.weights.sizes;
   ctx.threads().run(call.qkv.rows(), [&](int64_t row, int /*worker*/) {
     std::vector<float> sums(sizes.channels());
@@ -80,8 +81,7 @@ void ReferenceDeltaNet::convolve(Context& ctx, const DeltaNetCall& call, const T
   update_history(call);
 }
 
-void ReferenceDeltaNet::apply_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
-                                   const Tensor& gates) const {
+void Reference::delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const {
   ctx.note_use("reference.delta_net");
   const DeltaNetSizes& sizes = call.weights.sizes;
   ctx.threads().run(call.runs() * sizes.value_heads, [&](int64_t task, int /*worker*/) {

@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
 #include "formats/hadamard.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/rows.h"
@@ -40,6 +44,50 @@ void Reference::add_residual(Context& ctx, const Residual& residual, const Tenso
                                                   : std::vector<float>(out.cols(), 1);
     for (int64_t k = 0; k < out.cols(); ++k) values[k] = add_gated(base[k], gate[k], values[k], RoundTo{out.dtype()});
     store_row(values, out, row);
+  });
+}
+
+void Reference::layer_norm(Context& ctx, const Tensor& x, const Tensor& gain, const Tensor& bias, float eps,
+                           const Tensor& out) const {
+  const int64_t cols = x.cols();
+  ctx.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
+    std::vector<float> values = load_row(x, row);
+    const double mean = std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(cols);
+    for (float& value : values) value = static_cast<float>(value - mean);
+    const float scale = inverse_rms(values.data(), cols, eps);
+    for (int64_t k = 0; k < cols; ++k) values[k] = values[k] * scale * gain.data<float>()[k] + bias.data<float>()[k];
+    store_row(values, out, row);
+  });
+}
+
+void Reference::gelu(Context& ctx, const Tensor& x, Gelu kind, const Tensor& out) const {
+  ctx.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
+    std::vector<float> values = load_row(x, row);
+    for (float& value : values) value = gelu_of(value, kind == Gelu::erf);
+    store_row(values, out, row);
+  });
+}
+
+void Reference::l1_distances(Context& ctx, const Tensor& x, const Tensor& y, const Tensor& out) const {
+  ctx.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
+    const std::vector<float> xs = load_row(x, row);
+    const std::vector<float> ys = load_row(y, row);
+    double distance = 0;
+    double size = 0;
+    for (size_t k = 0; k < xs.size(); ++k) {
+      distance += std::abs(xs[k] - ys[k]);
+      size += std::abs(ys[k]);
+    }
+    store_row({static_cast<float>(distance), static_cast<float>(size)}, out, row);
+  });
+}
+
+void Reference::argmax(Context& ctx, const Tensor& logits, const Tensor& ids) const {
+  ctx.threads().run(logits.rows(), [&](int64_t row, int /*worker*/) {
+    const float* begin = logits.row<float>(row);
+    const float* end = begin + logits.cols();
+    const bool is_finite = std::all_of(begin, end, [](float logit) { return std::isfinite(logit); });
+    ids.data<int32_t>()[row] = is_finite ? static_cast<int32_t>(std::max_element(begin, end) - begin) : -1;
   });
 }
 

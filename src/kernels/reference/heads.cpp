@@ -48,7 +48,7 @@ void Reference::transform_heads(Context& ctx, const Heads& heads, const HeadTran
   });
 }
 
-void Reference::append_to_cache(Context& /*ctx*/, const Heads& heads, const RowPlaces& places,
+void Reference::append_to_cache(Context& /*ctx*/, const Heads& heads, const TokenPositions& places,
                                 const KvCache& cache) const {
   const int64_t head_bytes = heads.head_dim * element_bytes(heads.k.dtype());
   for (int64_t row = 0; row < heads.k.rows(); ++row) {

@@ -52,24 +52,30 @@ ScaledRow weight_row(const QuantMatrix& w, int64_t row, Recipe recipe) {
 
 }  // namespace reference
 
-void Reference::linear(Context& ctx, const Product& product) const {
+LinearPlan Reference::plan_linear(Context& /*ctx*/, const Prepared& x, const QuantMatrix& /*w*/,
+                                  const Epilogue& /*epilogue*/) const {
+  // The CPU's kernels repack x, at worst in f32.
+  return {.scratch_bytes = 4 * (x.rows + kHadamardGroup) * round_up(x.cols, kHadamardGroup)};
+}
+
+void Reference::linear(Context& ctx, const Gemm& gemm) const {
   using namespace reference;
   ctx.note_use("reference.linear");
-  const Epilogue& epilogue = product.epilogue;
-  const Tensor& out = product.out;
+  const Epilogue& epilogue = gemm.epilogue;
+  const Tensor& out = gemm.out;
   std::vector<ScaledRow> inputs;
   inputs.reserve(out.rows());
-  for (int64_t m = 0; m < out.rows(); ++m) inputs.push_back(input_row(product.x, m));
-  const int64_t rank = epilogue.branch_input.cols();
-  const std::vector<float> branch_input = rank > 0 ? epilogue.branch_input.floats() : std::vector<float>();
+  for (int64_t m = 0; m < out.rows(); ++m) inputs.push_back(input_row(gemm.x, m));
+  const int64_t rank = epilogue.lora_input.cols();
+  const std::vector<float> lora_input = rank > 0 ? epilogue.lora_input.floats() : std::vector<float>();
 
   ctx.threads().run(out.cols(), [&](int64_t n, int /*worker*/) {
-    const ScaledRow weights = weight_row(product.w, n, product.x.recipe);
-    const std::vector<float> branch_weight = rank > 0 ? load_row(epilogue.branch_weight, n) : std::vector<float>();
+    const ScaledRow weights = weight_row(gemm.w, n, gemm.x.recipe);
+    const std::vector<float> lora_weight = rank > 0 ? load_row(epilogue.lora_weight, n) : std::vector<float>();
     for (int64_t m = 0; m < out.rows(); ++m) {
       const ScaledRow& x = inputs[m];
       double sum = dot(x.values.data(), weights.values.data(), std::ssize(x.values)) * x.scale * weights.scale;
-      sum += dot(branch_input.data() + m * rank, branch_weight.data(), rank);
+      sum += dot(lora_input.data() + m * rank, lora_weight.data(), rank);
       const auto y = static_cast<float>(sum + (epilogue.bias ? epilogue.bias.data<float>()[n] : 0));
       store_floats(&y, 1, out.dtype(), out.row<std::byte>(m) + n * element_bytes(out.dtype()));
     }

@@ -1,7 +1,8 @@
-// Plain loops, with rows shared among the threads. The products take nearly all of a VAE's time on a CPU, so these
+// Plain loops, with rows shared among the threads. The GEMMs take nearly all of a VAE's time on a CPU, so these
 // serve every tier.
 #include <algorithm>
 
+#include "kernels/reference/reference.h"
 #include "kernels/reference/rows.h"
 #include "kernels/vae_formulas.h"
 
@@ -45,53 +46,68 @@ void measure_group(const Tensor& group, float eps, float* statistics) {
   statistics[1] = static_cast<float>(1 / std::sqrt(variance + eps));
 }
 
-class HostVae final : public FormulaKernels<OnThreads> {
- public:
-  void unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const override {
-    const Taps taps(window);
-    const auto bytes = static_cast<size_t>(x.cols() * element_bytes(x.dtype()));
-    for_each_row(ctx, out.rows(), out.cols(), [&](int64_t row) {
-      auto* target = out.row<std::byte>(row);
-      for (int tap = 0; tap < window.taps(); ++tap, target += bytes) {
-        const int64_t source = taps.source(static_cast<int>(first + row), tap);
-        source < 0 ? std::memset(target, 0, bytes) : std::memcpy(target, x.row(source), bytes);
-      }
-    });
-  }
-
-  void group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
-                       const Tensor& out) const override {
-    const int64_t cols = x.cols() / norm.groups;
-    const Tensor statistics = ctx.empty({x.rows() / frame_rows * norm.groups, 2}, DType::f32);
-    ctx.threads().run(statistics.rows(), [&](int64_t index, int /*worker*/) {
-      const int64_t row = index / norm.groups * frame_rows, col = index % norm.groups * cols;
-      measure_group(x.slice_rows(row, row + frame_rows).slice_cols(col, col + cols), norm.eps,
-                    statistics.row<float>(index));
-    });
-    OnThreads::run(ctx, NormalizeGroups(x, frame_rows, norm, statistics, out));
-  }
-
-  void update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,
-                       const Tensor& out) const override {
-    const int64_t cols = stream.cols();
-    for_each_row(ctx, stream.rows(), cols, [&](int64_t row) {
-      const Elements y(update.y), normed(out);
-      auto* x = stream.row<float>(row);
-      for (int64_t col = 0; update.y && col < cols; ++col)
-        x[col] += update.scales.data<float>()[col] * y.load(row, col);
-      if (!gain) return;
-      const float inverse = reference::inverse_rms(x, cols, eps);
-      for (int64_t col = 0; col < cols; ++col)
-        normed.store(row, col, normalize(x[col], inverse, gain.data<float>()[col], KeepF32{}));
-    });
-  }
-};
-
 }  // namespace
 
-const VaeKernels& VaeKernels::on_cpu(Tier /*tier*/) {
-  static const HostVae kKernels;
-  return kKernels;
+void Reference::unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const {
+  const Taps taps(window);
+  const auto bytes = static_cast<size_t>(x.cols() * element_bytes(x.dtype()));
+  for_each_row(ctx, out.rows(), out.cols(), [&](int64_t row) {
+    auto* target = out.row<std::byte>(row);
+    for (int tap = 0; tap < window.taps(); ++tap, target += bytes) {
+      const int64_t source = taps.source(static_cast<int>(first + row), tap);
+      source < 0 ? std::memset(target, 0, bytes) : std::memcpy(target, x.row(source), bytes);
+    }
+  });
+}
+
+void Reference::group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
+                                const Tensor& out) const {
+  const int64_t cols = x.cols() / norm.groups;
+  const Tensor statistics = ctx.empty({x.rows() / frame_rows * norm.groups, 2}, DType::f32);
+  ctx.threads().run(statistics.rows(), [&](int64_t index, int /*worker*/) {
+    const int64_t row = index / norm.groups * frame_rows, col = index % norm.groups * cols;
+    measure_group(x.slice_rows(row, row + frame_rows).slice_cols(col, col + cols), norm.eps,
+                  statistics.row<float>(index));
+  });
+  OnThreads::run(ctx, NormalizeGroups(x, frame_rows, norm, statistics, out));
+}
+
+void Reference::update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,
+                                const Tensor& out) const {
+  const int64_t cols = stream.cols();
+  for_each_row(ctx, stream.rows(), cols, [&](int64_t row) {
+    const Elements y(update.y), normed(out);
+    auto* x = stream.row<float>(row);
+    for (int64_t col = 0; update.y && col < cols; ++col) x[col] += update.scales.data<float>()[col] * y.load(row, col);
+    if (!gain) return;
+    const float inverse = reference::inverse_rms(x, cols, eps);
+    for (int64_t col = 0; col < cols; ++col)
+      normed.store(row, col, normalize(x[col], inverse, gain.data<float>()[col], KeepF32{}));
+  });
+}
+
+void Reference::convert(Context& ctx, const Tensor& x, const Tensor& out) const {
+  OnThreads::run(ctx, Convert(x, out));
+}
+
+void Reference::snake(Context& ctx, const Tensor& x, const Snake& snake, const Tensor& filter, int64_t length,
+                      const Tensor& out) const {
+  OnThreads::run(ctx, ApplySnake(x, snake, filter, length, out));
+}
+
+void Reference::halve_rate(Context& ctx, const Tensor& x, const Tensor& filter, int64_t length,
+                           const Tensor& out) const {
+  OnThreads::run(ctx, HalveRate(x, filter, length, out));
+}
+
+void Reference::stitch(Context& ctx, const Tensor& tiles, const TileGrid& grid, int64_t first_frame,
+                       const Tensor& out) const {
+  OnThreads::run(ctx, Stitch(tiles, grid, first_frame, out));
+}
+
+void Reference::finish_frames(Context& ctx, const Tensor& frames, const Tensor& fading, const PixelScale& scale,
+                              const Tensor& out, const Tensor& faults) const {
+  OnThreads::run(ctx, FinishFrames(frames, fading, scale, out, faults));
 }
 
 }  // namespace halfbyte::kernels

@@ -7,7 +7,7 @@
 #include "models/deepseek_v4/attention_views.h"
 #include "nn/fusion.h"
 #include "nn/rope.h"
-#include "ops/sparse_attention.h"
+#include "ops/indexed_attention.h"
 
 namespace halfbyte::models::deepseek_v4 {
 namespace {
@@ -76,14 +76,14 @@ class Attention::Step {
   Step(Context& ctx, const Weights& weights, AttentionCache& cache, const nn::Probe& probe)
       : ctx_(ctx), weights_(weights), config_(weights.config), cache_(cache), probe_(probe) {}
 
-  Tensor run(const Tensor& x, const RowPlaces& places) {
+  Tensor run(const Tensor& x, const TokenPositions& places) {
     Columns projected(weights_.from_input(ctx_, RowSource::plain(x)));
     const RowSource low_rank = RowSource::norm(projected.take(config_.query_rank), weights_.q_gain, config_.eps);
     visible_ = update_cache(projected, places, low_rank);
 
     Columns queries(weights_.from_low_rank(ctx_, visible_.low_rank));
     const Tensor q = queries.take(config_.heads * config_.head_dim);
-    SparseAttention attention{
+    IndexedAttention attention{
         q, {true, config_.eps, visible_.rotation}, {visible_.window}, weights_.sinks, visible_.rotation};
     watch_queries(attention);
     watch_cache();
@@ -93,11 +93,11 @@ class Attention::Step {
                    visible_.rotation, all_visible(cache_.index_keys())},
                   attention.lists[1]);
     }
-    return watch_heads("attn_unrotated", watch_result(ops::sparse_attention(ctx_, attention)));
+    return watch_heads("attn_unrotated", watch_result(ops::indexed_attention(ctx_, attention)));
   }
 
  private:
-  VisibleRows update_cache(Columns& projected, const RowPlaces& places, const RowSource& low_rank) {
+  VisibleRows update_cache(Columns& projected, const TokenPositions& places, const RowSource& low_rank) {
     const auto compressor = [&](const CompressorWeights& weights, const AttentionCache::Compressed& kept) {
       if (!weights.bias) return Compressor{};
       const int64_t cols = weights.bias.cols();
@@ -121,7 +121,7 @@ class Attention::Step {
     watch_scores(ctx_, probe_, query);
     const bool takes_all = list.most <= config_.index_topk;
     if (takes_all && !probe_.wants("index_choices") && !probe_.wants("index_mask")) return;
-    list.indices = probe_(ctx_, "index_choices", ops::choose_keys(ctx_, query, config_.index_topk));
+    list.indices = probe_(ctx_, "index_choices", ops::topk_keys(ctx_, query, config_.index_topk));
     list.most = config_.index_topk;
     watch_mask(ctx_, probe_, list.indices, list.spans);
   }
@@ -137,7 +137,7 @@ class Attention::Step {
   }
 
   /// The kernel turns q as it reads it, so this stage is computed on the side, and used only if it is replaced.
-  void watch_queries(SparseAttention& attention) const {
+  void watch_queries(IndexedAttention& attention) const {
     if (!probe_.wants("q")) return;
     const Tensor shown = ops::turn_heads(ctx_, attention.q, config_.head_dim, attention.turn);
     if (const Tensor kept = watch_heads("q", shown); kept.data() != shown.data()) {
@@ -198,7 +198,7 @@ Attention::Attention(const Reader& reader, const Config& config, const LayerConf
   weights_ = weights;
 }
 
-Tensor Attention::forward(Context& ctx, const Tensor& x, const RowPlaces& places, AttentionCache& cache,
+Tensor Attention::forward(Context& ctx, const Tensor& x, const TokenPositions& places, AttentionCache& cache,
                           const nn::Probe& probe) const {
   Tensor heads = Step(ctx, *weights_, cache, probe).run(x, places);
   const Tensor grouped = probe(ctx, "wo_a", ops::grouped_linear(ctx, std::exchange(heads, {}), weights_->wo_a));

@@ -34,7 +34,7 @@ class Attention {
 
   /// x: [rows, hidden]. The rows are one run of one sequence, or else each belongs to another sequence. Each goes on
   /// where its sequence in `cache` ended, or starts it again at position 0. `cache` has room for them.
-  Tensor forward(Context& ctx, const Tensor& x, const RowPlaces& places, AttentionCache& cache,
+  Tensor forward(Context& ctx, const Tensor& x, const TokenPositions& places, AttentionCache& cache,
                  const nn::Probe& probe) const;
 
  private:

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "ops/sparse_attention.h"
+#include "ops/indexed_attention.h"
 
 namespace halfbyte::models::deepseek_v4 {
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "ops/sparse_attention.h"
+#include "ops/indexed_attention.h"
 
 namespace halfbyte::models::deepseek_v4 {
 namespace {
@@ -58,7 +58,7 @@ void watch_window(Context& ctx, const nn::Probe& probe, const CacheUpdate& updat
   if (!is_ring) store_rows(ctx, replacement, window.ring, slots);
 }
 
-void watch_closed_rows(Context& ctx, const nn::Probe& probe, std::string_view stage, const RowPlaces& places,
+void watch_closed_rows(Context& ctx, const nn::Probe& probe, std::string_view stage, const TokenPositions& places,
                        const Compressor& compressor) {
   if (!compressor || !probe.wants(stage)) return;
   const std::vector<int32_t> sequences = integers(ctx, places.sequences);

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "kernels/sparse_attention.h"
+#include "kernels/indexed_attention.h"
 #include "nn/probe.h"
 
 namespace halfbyte::models::deepseek_v4 {
@@ -12,7 +12,7 @@ namespace halfbyte::models::deepseek_v4 {
 void watch_window(Context& ctx, const nn::Probe& probe, const CacheUpdate& update, const VisibleRows& visible);
 
 /// Likewise for the rows of `compressor` that the step has closed.
-void watch_closed_rows(Context& ctx, const nn::Probe& probe, std::string_view stage, const RowPlaces& places,
+void watch_closed_rows(Context& ctx, const nn::Probe& probe, std::string_view stage, const TokenPositions& places,
                        const Compressor& compressor);
 
 /// Shows "index_scores".

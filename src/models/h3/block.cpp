@@ -45,22 +45,22 @@ std::vector<Tensor*> BlockLayers::tensors() {
 
 std::vector<Tensor*> BlockFittings::tensors() {
   std::vector<Tensor*> all{&norm1, &norm2, &q_norm, &k_norm};
-  for (nn::Branch* branch : {&qkv, &out_proj, &fc1, &fc2}) {
+  for (nn::Lora* branch : {&qkv, &out_proj, &fc1, &fc2}) {
     for (Tensor* tensor : nn::tensors_of(*branch)) all.push_back(tensor);
   }
   return all;
 }
 
-Attended room_for_attention(Context& ctx, const Config& config, int64_t rows) {
+AttentionOutput room_for_attention(Context& ctx, const Config& config, int64_t rows) {
   return {ctx.empty({rows, config.inner()}, ctx.dtype()), ctx.empty({config.heads, rows}, DType::f32)};
 }
 
 Block::Block(const Config& config, BlockLayers layers, BlockFittings fittings)
     : config_(config), layers_(std::move(layers)), fittings_(std::move(fittings)) {
-  layers_.qkv.set_branch(fittings_.qkv);
-  layers_.out_proj.set_branch(fittings_.out_proj);
-  layers_.fc1.set_branch(fittings_.fc1);
-  layers_.fc2.set_branch(fittings_.fc2);
+  layers_.qkv.set_lora(fittings_.qkv);
+  layers_.out_proj.set_lora(fittings_.out_proj);
+  layers_.fc1.set_lora(fittings_.fc1);
+  layers_.fc2.set_lora(fittings_.fc2);
 }
 
 RowSource Block::norm1(const Tensor& x, const BlockInputs& inputs) const {
@@ -108,7 +108,7 @@ Tensor Block::forward_keeping(Context& ctx, const KeptStages& kept, const BlockI
   {
     const Heads heads = bands_of(layers_.qkv(ctx, norm1(kept.x, inputs)));
     ops::transform_heads(ctx, heads, head_transform(inputs));
-    ops::attention_keeping(ctx, heads, kept.attended);
+    ops::attention(ctx, heads, {.log_sums = kept.attended.log_sums}, kept.attended.out);
   }
   return finish(ctx, kept.x, kept.attended.out, inputs, {}, out);
 }
@@ -132,8 +132,8 @@ Tensor Block::mlp_backward(Context& ctx, const Tensor& post_attention, const Blo
   return ops::norm_backward(ctx, norm, layers_.fc1.backward(ctx, d_fc1, normed, gradients[kFc1]), dy);
 }
 
-Tensor Block::attend_backward(Context& ctx, const Projected& heads, const Attended& attended, const BlockInputs& inputs,
-                              const Tensor& d_mixed) const {
+Tensor Block::attend_backward(Context& ctx, const Projected& heads, const AttentionOutput& attended,
+                              const BlockInputs& inputs, const Tensor& d_mixed) const {
   Tensor d_qkv = ctx.empty({d_mixed.rows(), 3 * config_.inner()}, d_mixed.dtype());
   ops::attention_backward(ctx, heads.turned, attended, d_mixed, bands_of(d_qkv));
   ops::transform_heads_backward(ctx, heads.raw, head_transform(inputs), bands_of(d_qkv));
@@ -145,7 +145,7 @@ Tensor Block::backward(Context& ctx, const KeptStages& kept, const BlockInputs& 
   // The heads are large, so they come before the MLP's turn only if attention's output must be made from them.
   const bool was_kept = static_cast<bool>(kept.attended.out);
   Projected heads = was_kept ? Projected{} : project(ctx, kept.x, inputs);
-  const Attended attended = was_kept ? kept.attended : ops::attention_keeping(ctx, heads.turned);
+  const AttentionOutput attended = was_kept ? kept.attended : ops::attention_with_log_sums(ctx, heads.turned);
   const RowSource mixed = RowSource::plain(attended.out);
   const Residual residual = residual_of(kept.x, inputs, 0);
 

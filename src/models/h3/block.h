@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "kernels/backward.h"
+#include "kernels/operands.h"
 #include "models/h3/config.h"
 #include "nn/linear.h"
 #include "nn/probe.h"
@@ -26,10 +26,10 @@ struct BlockFittings {
   Tensor norm2;
   Tensor q_norm;
   Tensor k_norm;
-  nn::Branch qkv;
-  nn::Branch out_proj;
-  nn::Branch fc1;
-  nn::Branch fc2;
+  nn::Lora qkv;
+  nn::Lora out_proj;
+  nn::Lora fc1;
+  nn::Lora fc2;
 
   std::vector<Tensor*> tensors();
 };
@@ -45,13 +45,13 @@ struct BlockInputs {
 /// All that a block's backward pass reads of its forward pass. It computes the rest again.
 struct KeptStages {
   Tensor x;
-  Attended attended{};  ///< may be absent, at the price of attending again
+  AttentionOutput attended{};  ///< may be absent, at the price of attending again
 };
 
-Attended room_for_attention(Context& ctx, const Config& config, int64_t rows);
+AttentionOutput room_for_attention(Context& ctx, const Config& config, int64_t rows);
 
 /// Where the gradients of a block's branches are summed, in the order in which its layers run.
-using BlockGradients = std::array<nn::BranchGradient, 4>;
+using BlockGradients = std::array<nn::LoraGradient, 4>;
 
 /// One transformer block. It shares its weights, so it is cheap to make.
 class Block {
@@ -90,8 +90,8 @@ class Block {
   Tensor mlp_backward(Context& ctx, const Tensor& post_attention, const BlockInputs& inputs, const Tensor& dy,
                       const BlockGradients& gradients) const;
   /// The gradient of "qkv".
-  Tensor attend_backward(Context& ctx, const Projected& heads, const Attended& attended, const BlockInputs& inputs,
-                         const Tensor& d_mixed) const;
+  Tensor attend_backward(Context& ctx, const Projected& heads, const AttentionOutput& attended,
+                         const BlockInputs& inputs, const Tensor& d_mixed) const;
 
   Config config_;
   BlockLayers layers_;

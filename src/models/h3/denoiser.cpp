@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "nn/pacer.h"
+#include "core/transfer.h"
 #include "ops/backward.h"
 #include "ops/elementwise.h"
 #include "ops/prepare.h"
@@ -157,7 +157,7 @@ BlockInputs Denoiser::inputs_of(const Pass& pass, int64_t index) const {
 
 void Denoiser::for_each_block(bool is_reversed, const std::function<void(const Block&, int64_t)>& run) {
   const int64_t blocks = model_.config().blocks;
-  nn::Pacer pacer(ctx_);
+  Pacer pacer(ctx_);
   for (int64_t turn = 0; turn < blocks; ++turn) {
     const int64_t index = is_reversed ? blocks - 1 - turn : turn;
     run(model_.block(index, is_reversed ? index - 1 : (index + 1) % blocks), index);
@@ -227,7 +227,7 @@ Denoiser::Pass Denoiser::forward_keeping(const LatentRows& noisy, int64_t step, 
   Pass pass = begin_pass(step);
   for (int64_t index = 0; index < config.blocks; ++index) {
     pass.blocks.push_back({ctx_.empty({rows, config.hidden}, ctx_.dtype()),
-                           keeps_attention ? room_for_attention(ctx_, config, rows) : Attended{}});
+                           keeps_attention ? room_for_attention(ctx_, config, rows) : AttentionOutput{}});
   }
   pass.last = ctx_.empty({rows, config.hidden}, ctx_.dtype());
   embed(noisy, pass.blocks.at(0).x);

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "nn/upload.h"
+#include "core/transfer.h"
 #include "ops/attention.h"
 
 namespace halfbyte::models::h3 {
@@ -76,7 +76,7 @@ int64_t Model::fitting_bytes() const {
 
 Tensor Model::read_gain(std::string_view name) const { return with_offsets(reader_.gain(name), updates(name).offsets); }
 
-nn::Branch Model::read_branch(std::string_view name) const {
+nn::Lora Model::read_branch(std::string_view name) const {
   const Module& module = reader_.module(name);
   return nn::join_branch(updates(name).pairs, module.rows, dtype_of(module));
 }
@@ -144,7 +144,7 @@ Block Model::block(int64_t index, int64_t next) {
   return {config(), dynamic_cast<const BlockLayers&>(store_.borrow(index, next)), rest};
 }
 
-void Model::set_branch(int64_t index, size_t layer, const nn::Branch& branch) {
+void Model::set_lora(int64_t index, size_t layer, const nn::Lora& branch) {
   BlockFittings& rest = fittings(index);
   *std::array{&rest.qkv, &rest.out_proj, &rest.fc1, &rest.fc2}.at(layer) = branch;
 }
@@ -157,8 +157,8 @@ void Model::drop_branches() {
 Block Model::refiner_block(int64_t index) const {
   BlockLayers layers = read_layers(refiner_prefix(index));
   BlockFittings rest = read_fittings(refiner_prefix(index));
-  nn::upload_all(ctx_, layers.tensors());
-  nn::upload_all(ctx_, rest.tensors());
+  upload_all(ctx_, layers.tensors());
+  upload_all(ctx_, rest.tensors());
   return {config(), std::move(layers), std::move(rest)};
 }
 
@@ -167,10 +167,10 @@ nn::Linear Model::layer(std::string_view name) const {
   std::vector<LinearWeights> parts = reader_.linear(name, ctx_.threads());
   parts[0].bias = with_offsets(parts[0].bias, updates(name).offsets);
   nn::Linear linear(ctx_, parts);
-  nn::Branch branch = read_branch(name);
-  nn::upload_all(ctx_, linear.tensors());
-  nn::upload_all(ctx_, nn::tensors_of(branch));
-  linear.set_branch(branch);
+  nn::Lora branch = read_branch(name);
+  upload_all(ctx_, linear.tensors());
+  upload_all(ctx_, nn::tensors_of(branch));
+  linear.set_lora(branch);
   return linear;
 }
 

@@ -46,8 +46,8 @@ class Model {
   Block block(int64_t index, int64_t next = -1);
 
   /// Runs one of `kBlockLayers` with `branch`, which is on the device and may change, in place of the adapters' own.
-  void set_branch(int64_t index, size_t layer, const nn::Branch& branch);
-  /// Undoes `set_branch`.
+  void set_lora(int64_t index, size_t layer, const nn::Lora& branch);
+  /// Undoes `set_lora`.
   void drop_branches();
 
   /// These are in the arena.
@@ -61,7 +61,7 @@ class Model {
   DType dtype_of(const Module& module) const { return module.runs_in_f32() ? DType::f32 : ctx_.dtype(); }
   int64_t branch_bytes(std::string_view name) const;
   Tensor read_gain(std::string_view name) const;
-  nn::Branch read_branch(std::string_view name) const;
+  nn::Lora read_branch(std::string_view name) const;
   BlockLayers read_layers(const std::string& prefix) const;
   BlockFittings read_fittings(const std::string& prefix) const;
   std::unique_ptr<nn::Weights> load_block(int64_t index);

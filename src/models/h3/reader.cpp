@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/transfer.h"
 #include "formats/linear_weights.h"
 #include "io/survey.h"
 #include "nn/load_linear.h"
-#include "nn/upload.h"
 
 namespace halfbyte::models::h3 {
 namespace {
@@ -158,7 +158,7 @@ nn::Linear Reader::load(Context& ctx, std::string_view name) const {
   const Module& layer = module(name);
   if (layer.runs_in_f32() || !reordering(layer, config(), layout_.has_diffusers_names, layout_.qkv_order).empty()) {
     nn::Linear changed(ctx, linear(name, ctx.threads()));
-    nn::upload_all(ctx, changed.tensors());
+    upload_all(ctx, changed.tensors());
     return changed;
   }
   const std::vector<std::string> names = stored_names(layer);

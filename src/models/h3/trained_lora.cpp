@@ -5,14 +5,14 @@
 #include <utility>
 
 #include "core/error.h"
-#include "nn/host_memory.h"
+#include "core/transfer.h"
 #include "ops/elementwise.h"
 
 namespace halfbyte::models::h3 {
 namespace {
 
 Tensor host_zeros(Device device, int64_t count) {
-  Tensor zeros = nn::host_memory_for(device, 4 * count).reinterpret(DType::f32, {count});
+  Tensor zeros = host_memory_for(device, 4 * count).reinterpret(DType::f32, {count});
   std::fill_n(zeros.data<float>(), count, 0.0F);
   return zeros;
 }
@@ -80,7 +80,7 @@ void TrainedLora::make_layers() {
   nn::move_together(tensors, model_.context().device());
   for (const Layer& layer : layers_) {
     const LoraTarget& target = targets_[layer.targets[0]];
-    model_.set_branch(target.block, target.layer, layer.branch);
+    model_.set_lora(target.block, target.layer, layer.branch);
     sums_.at(target.block).at(target.layer) = layer.sums;
   }
 }

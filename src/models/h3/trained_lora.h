@@ -57,8 +57,8 @@ class TrainedLora {
   /// The targets of one layer, which run as one branch.
   struct Layer {
     std::vector<size_t> targets;
-    nn::Branch branch{};
-    nn::BranchGradient sums{};
+    nn::Lora branch{};
+    nn::LoraGradient sums{};
   };
 
   std::vector<nn::LowRank> factors_of(const Layer& layer, const Tensor& all) const;

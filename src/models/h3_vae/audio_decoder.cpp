@@ -3,10 +3,10 @@
 
 #include "core/arena.h"
 #include "core/error.h"
+#include "core/transfer.h"
 #include "models/h3_vae/audio_layers.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/reading.h"
-#include "nn/upload.h"
 #include "ops/vae.h"
 
 namespace halfbyte::models::h3_vae {
@@ -40,8 +40,7 @@ class Stage {
     const Tensor x =
         show("up.", layers_.upsample(cat("decoder.ups.", index_, ".0"), input, config_.decoder_rates[index_]));
     const int64_t kinds = std::ssize(config_.block_taps);
-    const Tensor shares =
-        nn::upload(ctx_, Tensor::from(std::vector<float>(x.cols(), 1.0F / static_cast<float>(kinds))));
+    const Tensor shares = upload(ctx_, Tensor::from(std::vector<float>(x.cols(), 1.0F / static_cast<float>(kinds))));
     const Tensor mean = ctx_.empty(x.shape(), DType::f32);
     ctx_.fill_zero(mean);
     for (int64_t kind = 0; kind < kinds; ++kind) ops::update_stream(ctx_, mean, {block(kind, x), shares});
@@ -80,7 +79,7 @@ Tensor AudioVae::decode(Context& ctx, const Tensor& latents, const Progress& pro
   const Tensor rows = latent_rows(config_, latents);
   ctx.arena().reserve(work_bytes(config_, rows.rows()));
   const AudioLayers layers(ctx, checkpoint_, latents.rows());
-  Tensor x = layers.convolve("dec_in_proj", nn::upload(ctx, rows));
+  Tensor x = layers.convolve("dec_in_proj", upload(ctx, rows));
   x = probe(ctx, "conv_pre", layers.convolve("decoder.conv_pre", x));
   const int64_t stages = std::ssize(config_.decoder_rates);
   for (int64_t index = 0; index < stages; ++index) {

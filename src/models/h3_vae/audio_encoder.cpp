@@ -4,13 +4,12 @@
 #include "core/arena.h"
 #include "core/error.h"
 #include "core/scalar.h"
+#include "core/transfer.h"
 #include "models/h3_vae/audio_layers.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/reading.h"
-#include "nn/upload.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
-#include "ops/layer_norm.h"
 
 namespace halfbyte::models::h3_vae {
 namespace {
@@ -44,15 +43,15 @@ template <class Function>
 Tensor indices(Context& ctx, int64_t count, const Function& function) {
   std::vector<int32_t> values(static_cast<size_t>(count));
   for (int64_t i = 0; i < count; ++i) values[i] = static_cast<int32_t>(function(i));
-  return nn::upload(ctx, Tensor::from(values));
+  return upload(ctx, Tensor::from(values));
 }
 
 Tensor causal_attention(Context& ctx, const Tensor& qkv, int64_t tracks, int64_t head_count) {
   const int64_t width = qkv.cols() / 3, length = qkv.rows() / tracks;
   const Heads heads{qkv.slice_cols(0, width), qkv.slice_cols(width, 2 * width), qkv.slice_cols(2 * width, 3 * width),
                     width / head_count};
-  const RowPlaces places{indices(ctx, qkv.rows(), [&](int64_t row) { return row / length; }),
-                         indices(ctx, qkv.rows(), [&](int64_t row) { return row % length; })};
+  const TokenPositions places{indices(ctx, qkv.rows(), [&](int64_t row) { return row / length; }),
+                              indices(ctx, qkv.rows(), [&](int64_t row) { return row % length; })};
   const Shape cache_shape{tracks, head_count, length, heads.head_dim};
   const KvCache cache{ctx.empty(cache_shape, DType::f32), ctx.empty(cache_shape, DType::f32)};
   ops::append_to_cache(ctx, heads, places, cache);
@@ -107,7 +106,7 @@ Tensor AudioVae::encode(Context& ctx, const Tensor& waveform, const Progress& pr
 
   const AudioLayers layers(ctx, checkpoint_, tracks);
   const Tensor x =
-      probe(ctx, "trunk", trunk(layers, config_, nn::upload(ctx, padded.reshape({padded.size(), 1})), progress));
+      probe(ctx, "trunk", trunk(layers, config_, upload(ctx, padded.reshape({padded.size(), 1})), progress));
   const Tensor qkv = layers.linear(read_qkv(checkpoint_, ctx.threads()), layers.layer_norm("pre_block.norm1", x));
   const Tensor pooled = layers.linear(pooling(config_), causal_attention(ctx, qkv, tracks, config_.heads));
   const Tensor y = layers.linear("pre_block.attn.proj", pooled,

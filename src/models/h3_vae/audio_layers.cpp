@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "core/scalar.h"
+#include "core/transfer.h"
 #include "models/h3_vae/reading.h"
 #include "nn/convolution.h"
-#include "nn/upload.h"
-#include "ops/layer_norm.h"
+#include "ops/elementwise.h"
 #include "ops/vae.h"
 
 namespace halfbyte::models::h3_vae {
@@ -17,7 +17,7 @@ constexpr float kLayerNormEps = 1e-5F;
 
 Snake make_snake(Context& ctx, const std::vector<float>& alphas, std::vector<float> betas) {
   for (float& beta : betas) beta = 1 / (beta + 1e-9F);
-  return {nn::upload(ctx, Tensor::from(alphas)), nn::upload(ctx, Tensor::from(betas))};
+  return {upload(ctx, Tensor::from(alphas)), upload(ctx, Tensor::from(betas))};
 }
 
 }  // namespace
@@ -32,11 +32,11 @@ int64_t AudioLayers::bytes(const Inventory& inventory, int64_t live_values) {
   return 4 * (largest + live_values) + nn::kConvolutionScratchBytes;
 }
 
-Tensor AudioLayers::vector(const std::string& name) const { return nn::upload(ctx_, read_vector(checkpoint_, name)); }
+Tensor AudioLayers::vector(const std::string& name) const { return upload(ctx_, read_vector(checkpoint_, name)); }
 
 nn::Linear AudioLayers::place(const LinearWeights& weights) const {
   nn::Linear layer(ctx_, {weights});
-  nn::upload_all(ctx_, layer.tensors());
+  upload_all(ctx_, layer.tensors());
   return layer;
 }
 

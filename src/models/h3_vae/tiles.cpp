@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/scalar.h"
-#include "nn/upload.h"
+#include "core/transfer.h"
 
 namespace halfbyte::models::h3_vae {
 namespace {
@@ -29,8 +29,8 @@ Tiles::Tiles(const VideoConfig& config, int64_t picture_height, int64_t picture_
 int64_t Tiles::batch(int64_t most) const { return ceil_div(count(), ceil_div(count(), std::max<int64_t>(most, 1))); }
 
 TileGrid Tiles::grid(Context& ctx, int64_t rows_per_tile, int64_t patch_frames, int64_t patch_side) const {
-  return {nn::upload(ctx, Tensor::from(tops)),
-          nn::upload(ctx, Tensor::from(lefts)),
+  return {upload(ctx, Tensor::from(tops)),
+          upload(ctx, Tensor::from(lefts)),
           height,
           width,
           rows_per_tile,

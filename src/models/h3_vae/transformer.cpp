@@ -6,13 +6,12 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/transfer.h"
 #include "models/h3/reader.h"
 #include "models/h3_vae/reading.h"
-#include "nn/upload.h"
 #include "nn/weight_store.h"
-#include "ops/batched_attention.h"
+#include "ops/attention.h"
 #include "ops/elementwise.h"
-#include "ops/layer_norm.h"
 
 namespace halfbyte::models::h3_vae {
 namespace {
@@ -56,7 +55,7 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& layers, c
       QuantMatrix::dense(Tensor::empty({std::ssize(layers) * first.rows, first.cols}, dtype, ctx.device()));
   int64_t row = 0;
   for (size_t i = 0; i < layers.size(); ++i) {
-    const Tensor stored = nn::upload(ctx, layers[i].matrix.codes);
+    const Tensor stored = upload(ctx, layers[i].matrix.codes);
     for (const auto& [begin, end] : parts[i].runs) {
       const Tensor source = stored.slice_rows(begin, end), target = joined.codes.slice_rows(row, row + end - begin);
       stored.dtype() == dtype ? ctx.copy(source, target) : ops::convert(ctx, source, target);
@@ -185,7 +184,7 @@ const Transformer::Block& Transformer::block(int64_t index) {
 
 Transformer::Constants Transformer::constants(const TileSize& size, int64_t tiles) const {
   const auto repeated = [&](const Tensor& one) {
-    return nn::upload(ctx_, join_rows(std::vector<Tensor>(static_cast<size_t>(tiles), one)));
+    return upload(ctx_, join_rows(std::vector<Tensor>(static_cast<size_t>(tiles), one)));
   };
   const Tensor suffix = join_rows(
       {read_vector(vae_.checkpoint(), "decoder.register_tokens"), Tensor::zeros({config_.width()}, DType::f32)});
@@ -205,7 +204,8 @@ Tensor Transformer::attend(const Block& block, const Tensor& normed, const Const
   const Tensor qkv = block.qkv(ctx_, RowSource::plain(normed));
   const auto band = [&, width = config_.width()](int64_t i) { return qkv.slice_cols(i * width, (i + 1) * width); };
   const HeadTransform transform{unit_gain_, unit_gain_, config_.norm_eps, constants.rotation.slice_rows(0, qkv.rows())};
-  return ops::batched_attention(ctx_, {band(0), band(1), band(2), config_.head_dim}, transform, constants.tile_rows);
+  return ops::attention(ctx_, {band(0), band(1), band(2), config_.head_dim},
+                        {.transform = transform, .sequence_rows = constants.tile_rows});
 }
 
 void Transformer::run_block(const Block& block, const Tensor& stream, Update& pending,

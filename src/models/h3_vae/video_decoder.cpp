@@ -7,11 +7,10 @@
 #include "core/arena.h"
 #include "core/error.h"
 #include "core/scalar.h"
+#include "core/transfer.h"
 #include "models/h3_vae/reading.h"
 #include "models/h3_vae/tiles.h"
 #include "models/h3_vae/transformer.h"
-#include "nn/download.h"
-#include "nn/upload.h"
 
 namespace halfbyte::models::h3_vae {
 namespace {
@@ -79,8 +78,8 @@ Tensor chunk_rows(const Plan& plan, const Tensor& latents, int64_t first_latent,
 /// Frames on their way from the device to the sink.
 struct Delivery {
   int64_t first;
-  nn::Download pixels;
-  nn::Download faults;
+  Download pixels;
+  Download faults;
 };
 
 /// One call of `VideoDecoder::decode`.
@@ -111,7 +110,7 @@ class Decoding {
 
  private:
   Tensor decode_tiles(const Tensor& host_rows, const nn::Probe& probe) {
-    const Tensor rows = nn::upload(ctx_, host_rows);
+    const Tensor rows = upload(ctx_, host_rows);
     Tensor patches = ctx_.empty({rows.rows(), config_.patch_values()}, ctx_.dtype());
     for (int64_t first = 0; first < rows.rows(); first += batch_ * plan_.tile_rows()) {
       const int64_t end = std::min(rows.rows(), first + batch_ * plan_.tile_rows());

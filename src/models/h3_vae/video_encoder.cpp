@@ -6,12 +6,12 @@
 #include "core/arena.h"
 #include "core/error.h"
 #include "core/scalar.h"
+#include "core/transfer.h"
 #include "models/h3_vae/inventory.h"
 #include "models/h3_vae/reading.h"
 #include "models/h3_vae/tiles.h"
 #include "models/h3_vae/video_vae.h"
 #include "nn/convolution.h"
-#include "nn/upload.h"
 #include "nn/weight_store.h"
 #include "ops/elementwise.h"
 #include "ops/vae.h"
@@ -215,7 +215,7 @@ class VideoEncoder::State {
     const Tensor moments = ctx_.empty({tiles * plan.tile_latents(), channels}, dtype_);
     for (int64_t first = 0; first < tiles; first += plan.batch) {
       const int64_t end = std::min(tiles, first + plan.batch);
-      const Tensor pixels = nn::upload(ctx_, tile_pixels(plan, frames, first_frame, first, end, ctx_.threads()));
+      const Tensor pixels = upload(ctx_, tile_pixels(plan, frames, first_frame, first, end, ctx_.threads()));
       const Volume volume{ops::cast(ctx_, pixels, dtype_), static_cast<int>(plan.clip.frames),
                           static_cast<int>(plan.clip.height), static_cast<int>(plan.clip.width)};
       ctx_.copy(network_.forward(volume).x, moments.slice_rows(first * plan.tile_latents(), end * plan.tile_latents()));

@@ -67,8 +67,8 @@ class Attention final : public Mixer {
         nn::cache_heads(ctx, probe, heads, {q_norm_, k_norm_, eps_, inputs.rotation}, inputs.places, inputs.past);
     if (inputs.wanted == 0) return {};
 
-    const RowPlaces places{inputs.wanted_rows(inputs.places.sequences), inputs.wanted_rows(inputs.places.positions),
-                           inputs.places.one_run};
+    const TokenPositions places{inputs.wanted_rows(inputs.places.sequences),
+                                inputs.wanted_rows(inputs.places.positions), inputs.places.one_run};
     RowSource mixed = RowSource::plain(
         probe(ctx, "attention", ops::cached_attention(ctx, inputs.wanted_rows(q), places, inputs.past, window_)));
     if (first_key > queries_) {

@@ -12,7 +12,7 @@ namespace halfbyte::models::qwen {
 /// What a layer needs of one step beside its rows.
 struct LayerInputs {
   Tensor rotation;        ///< a `HeadTransform::rotation`
-  RowPlaces places;       ///< the positions order the rows; they need not be those that `rotation` was made from
+  TokenPositions places;  ///< the positions order the rows; they need not be those that `rotation` was made from
   int64_t wanted;         ///< how many of the last rows need a result; the others only fill the cache
   KvCache past{};         ///< of an attention layer
   DeltaNetState state{};  ///< of a delta net

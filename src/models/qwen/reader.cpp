@@ -74,9 +74,9 @@ std::vector<nn::LowRank> Reader::updates(std::string_view name, int64_t rows, in
 
 nn::Linear Reader::adapted(nn::Linear layer, const std::vector<nn::LowRank>& updates) const {
   if (updates.empty()) return layer;
-  nn::Branch branch = nn::join_branch(updates, layer.outputs(), ctx_.dtype());
+  nn::Lora branch = nn::join_branch(updates, layer.outputs(), ctx_.dtype());
   for (Tensor* tensor : nn::tensors_of(branch)) *tensor = tensor->to(ctx_.device());
-  layer.set_branch(branch);
+  layer.set_lora(branch);
   return layer;
 }
 

@@ -6,13 +6,13 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/transfer.h"
 #include "io/stored_layer.h"
 #include "io/tensor_files.h"
 #include "models/qwen/layer.h"
 #include "models/qwen/reader.h"
 #include "models/qwen_vl/vision.h"
 #include "nn/load_linear.h"
-#include "nn/upload.h"
 #include "ops/elementwise.h"
 
 namespace halfbyte::models::qwen_vl {
@@ -107,12 +107,12 @@ class Sequence {
     ctx.threads().run(rows, [&](int64_t row, int /*worker*/) {
       embedding.dequantize_row(presentation.ids[row], embedded.row<float>(row));
     });
-    h_ = ops::cast(ctx, nn::upload(ctx, embedded), ctx.dtype());
-    rotation_ = nn::upload(ctx, rotation_of(config, arrangement_.positions));
+    h_ = ops::cast(ctx, upload(ctx, embedded), ctx.dtype());
+    rotation_ = upload(ctx, rotation_of(config, arrangement_.positions));
     std::vector<int32_t> order(static_cast<size_t>(rows));
-    places_.sequences = nn::upload(ctx, Tensor::from(order));
+    places_.sequences = upload(ctx, Tensor::from(order));
     std::iota(order.begin(), order.end(), 0);
-    places_.positions = nn::upload(ctx, Tensor::from(order));
+    places_.positions = upload(ctx, Tensor::from(order));
     places_.one_run = true;
   }
 
@@ -147,7 +147,7 @@ class Sequence {
   Arrangement arrangement_;
   Tensor h_;
   Tensor rotation_;
-  RowPlaces places_;
+  TokenPositions places_;
   std::vector<std::vector<Tensor>> pictures_;
 };
 
@@ -219,7 +219,7 @@ std::vector<Tensor> Encoder::encode(Context& ctx, std::span<const Presentation> 
   }
   for (int64_t index = 0; index < text.layers(); ++index) {
     qwen::Layer layer(StreamingReader(ctx, checkpoint_, config_, index), text, index);
-    nn::upload_all(ctx, layer.tensors());
+    upload_all(ctx, layer.tensors());
     for (Sequence& sequence : sequences) {
       sequence.pass(layer, index, probe);
       report(index);

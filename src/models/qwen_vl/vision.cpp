@@ -3,12 +3,11 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/transfer.h"
 #include "models/qwen_vl/pictures.h"
 #include "nn/load_linear.h"
-#include "nn/upload.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
-#include "ops/layer_norm.h"
 
 namespace halfbyte::models::qwen_vl {
 namespace {
@@ -47,7 +46,7 @@ VisionTower::VisionTower(Context& ctx, const io::Checkpoint& checkpoint, const C
 
 VisionTower::Norm VisionTower::read_norm(const std::string& name) const {
   const auto read = [&](const char* suffix) {
-    return nn::upload(ctx_, checkpoint_.floats(config_.vision_root + name + suffix, {io::kAny}));
+    return upload(ctx_, checkpoint_.floats(config_.vision_root + name + suffix, {io::kAny}));
   };
   return {read(".weight"), read(".bias")};
 }
@@ -61,7 +60,7 @@ nn::Linear VisionTower::read_patch_layer() const {
   const Tensor weight = checkpoint_.floats(name + ".weight", checkpoint_.shape(name + ".weight"));
   nn::Linear layer(ctx_, {{QuantMatrix::dense(weight.reshape({weight.rows(), weight.cols()}).to(ctx_.dtype())),
                            checkpoint_.floats(name + ".bias", {weight.rows()})}});
-  nn::upload_all(ctx_, layer.tensors());
+  upload_all(ctx_, layer.tensors());
   return layer;
 }
 
@@ -93,7 +92,8 @@ Tensor VisionTower::run_block(const Block& block, const Tensor& x, const Tensor&
   const int64_t width = qkv.cols() / 3;
   const Heads heads{qkv.slice_cols(0, width), qkv.slice_cols(width, 2 * width), qkv.slice_cols(2 * width, 3 * width),
                     padded_head_dim_};
-  const Tensor mixed = resize_heads(ops::attention(ctx_, heads, {.rotation = rotation}), padded_head_dim_, head_dim);
+  const Tensor mixed =
+      resize_heads(ops::attention(ctx_, heads, {.transform = {.rotation = rotation}}), padded_head_dim_, head_dim);
   const Tensor h = block.proj.add_to(ctx_, {x}, RowSource::plain(mixed));
   const Tensor wide = block.mlp.fc1(ctx_, RowSource::plain(normalize(block.mlp.norm, h)));
   return block.mlp.fc2.add_to(ctx_, {h}, RowSource::plain(ops::gelu(ctx_, wide, Gelu::tanh)));
@@ -113,9 +113,9 @@ PictureFeatures VisionTower::see(const Tensor& picture, const std::function<void
   const auto amplitude = static_cast<float>(
       std::pow(static_cast<double>(padded_head_dim_) / static_cast<double>(vision.head_dim()), 0.25));
   const Patches patches = cut_patches(vision, picture, learned_positions_, amplitude, ctx_.threads());
-  const auto upload = [&](const Tensor& rows) { return ops::cast(ctx_, nn::upload(ctx_, rows), ctx_.dtype()); };
-  const Tensor rotation = nn::upload(ctx_, patches.rotation);
-  Tensor x = patch_layer_.add_to(ctx_, {upload(patches.positions)}, RowSource::plain(upload(patches.pixels)));
+  const auto put = [&](const Tensor& rows) { return ops::cast(ctx_, upload(ctx_, rows), ctx_.dtype()); };
+  const Tensor rotation = upload(ctx_, patches.rotation);
+  Tensor x = patch_layer_.add_to(ctx_, {put(patches.positions)}, RowSource::plain(put(patches.pixels)));
   x = probe(ctx_, "vision.tokens", x);
 
   PictureFeatures features;

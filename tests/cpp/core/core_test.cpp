@@ -1,5 +1,7 @@
 #include <atomic>
 #include <cmath>
+#include <cstdio>
+#include <fstream>
 
 #include "core/arena.h"
 #include "core/error.h"
@@ -111,8 +113,17 @@ TEST(Options, AnUnknownNameListsTheChoices) {
     EXPECT_TRUE(fails_with([&] { parse_device(text); }, {"unknown device", "hip:N"})) << text;
 }
 
+TEST(Device, CountsThePageCacheAsReclaimable) {
+  const std::string path = testing::TempDir() + "halfbyte_meminfo";
+  std::ofstream(path)
+      << "MemTotal: 125000000 kB\nMemFree: 900000 kB\nMemAvailable: 110000000 kB\nCached: 108000000 kB\n";
+  EXPECT_EQ(reclaimable_host_bytes(path), int64_t{110000000} * 1024);
+  EXPECT_EQ(std::remove(path.c_str()), 0);
+  EXPECT_EQ(reclaimable_host_bytes(path), 0);
+}
+
 TEST(Device, ABuildSaysHowToGetTheKernelsThatItLacks) {
-  if (gpu::backend() == gpu::Backend::hip) {
+  if (gpu::platform() == gpu::Platform::hip) {
     EXPECT_TRUE(fails_with([] { parse_device("cuda"); }, {"no CUDA kernels", "nvcc", "is for --device hip"}));
     EXPECT_EQ(name_of(Device::gpu(1)), "hip:1");
   } else {

@@ -15,9 +15,9 @@ class Faulty final : public kernels::Reference {
  public:
   explicit Faulty(Fault fault) : fault_(fault) {}
 
-  bool joins_partitions(Context& /*ctx*/, const Prepared& /*x*/, const QuantMatrix& /*w*/,
-                        const Epilogue& /*epilogue*/) const override {
-    return fault_ == Fault::first_copy_for_all;  // the reference's product knows no partitions
+  LinearPlan plan_linear(Context& /*ctx*/, const Prepared& /*x*/, const QuantMatrix& /*w*/,
+                         const Epilogue& /*epilogue*/) const override {
+    return {.joins_partitions = fault_ == Fault::first_copy_for_all};  // the reference's product knows no partitions
   }
 
   void prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const override {

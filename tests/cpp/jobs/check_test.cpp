@@ -26,7 +26,7 @@ class Faulty final : public kernels::Reference {
  public:
   explicit Faulty(Fault fault) : fault_(fault) {}
 
-  void linear(Context& ctx, const Product& product) const override {
+  void linear(Context& ctx, const Gemm& product) const override {
     Reference::linear(ctx, product);
     const Tensor& out = product.out;
     if (out.rows() != kRows) return;
@@ -34,9 +34,8 @@ class Faulty final : public kernels::Reference {
     if (fault_ == Fault::one_scale_block && product.x.cols == kModel.ffn) enlarge(out.slice_cols(32, 48));
   }
 
-  void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
-                 const Tensor& out) const override {
-    Reference::attention(ctx, heads, transform, mode, out);
+  void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override {
+    Reference::attention(ctx, heads, options, out);
     if (fault_ == Fault::attention_factor) enlarge(out);
   }
 

@@ -14,7 +14,7 @@ namespace {
 /// A product that is wrong in one value, a table that is not finite, and a kernel that throws.
 class Faulty : public kernels::Reference {
  public:
-  void linear(Context& ctx, const Product& product) const override {
+  void linear(Context& ctx, const Gemm& product) const override {
     Reference::linear(ctx, product);
     if (product.w.format == Format::int8) product.out.row<float>(product.out.rows() - 1)[0] += 1;
   }

@@ -1,21 +1,20 @@
-#include "jobs/doctor/self_check.h"
+#include "selftest/self_check.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
-#include "jobs/doctor/trial.h"
+#include "kernels/backend.h"
 #include "kernels/borrowed_stream.h"
-#include "kernels/fallback.h"
 #include "kernels/reference/reference.h"
-#include "kernels/with_sm90.h"
+#include "selftest/trial.h"
 #include "support/block_scaled.h"
 #include "support/support.h"
 
 namespace halfbyte::test {
 namespace {
 
-using jobs::SelfCheck;
+using selftest::SelfCheck;
 
 gpu::Properties card_of(const char* name, int capability) {
   gpu::Properties card;
@@ -34,7 +33,7 @@ class Faulty : public kernels::Reference {
  public:
   explicit Faulty(Fault fault, Recipe recipe = Recipe::wide) : fault_(fault), recipe_(recipe) {}
 
-  void linear(Context& ctx, const Product& product) const override {
+  void linear(Context& ctx, const Gemm& product) const override {
     Reference::linear(ctx, product);
     if (product.x.recipe != recipe_) return;
     auto& first = *product.out.data<uint16_t>();
@@ -48,9 +47,9 @@ class Faulty : public kernels::Reference {
     return true;
   }
 
-  void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
-                 const Tensor& out) const override {
-    if (mode == AttentionMode::exact) return Reference::attention(ctx, heads, transform, mode, out);
+  void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override {
+    const AttentionMode mode = options.mode;
+    if (mode == AttentionMode::exact) return Reference::attention(ctx, heads, options, out);
     const Tensor result = kernels::reference::quantized_attention(heads, mode, ctx.threads()).to(out.dtype());
     ctx.copy(result, out);
     if (fault_ == Fault::wrong_attention && mode == AttentionMode::int8_fp8) ctx.fill_zero(out.slice_rows(0, 1));
@@ -160,7 +159,7 @@ class HopperAsUnrun : public ::testing::Test {
     return {.device = Device::gpu(), .dtype = DType::bf16, .kernels = kernels, .attention = attention};
   }
   /// The real call, which this card cannot serve.
-  static void call_the_library(Context& ctx) { kernels::substitute(ctx, kernels::gpu_kernels(kernels::Tier::sm100)); }
+  static void call_the_library(Context& ctx) { kernels::substitute(ctx, kernels::gpu_backend(kernels::Tier::sm100)); }
   static SelfCheck::Plant in_best(const SelfCheck::Plant& plant) {
     return [plant](Context& ctx) {
       if (ctx.options().kernels == KernelSet::best) plant(ctx);
@@ -219,8 +218,8 @@ TEST_F(HopperAsUnrun, SmallTrialsReachEveryKernelThatLargeOnesDo) {
   const auto kernels_used = [](bool is_large) {
     Context ctx(on_gpu(KernelSet::portable));
     Context reference({.dtype = DType::bf16});
-    jobs::doctor::Plan plan{ctx, {Recipe::wide, Recipe::int8_hadamard}, is_large};
-    jobs::doctor::add_all_trials(plan);
+    selftest::Plan plan{ctx, {Recipe::wide, Recipe::int8_hadamard}, is_large};
+    selftest::add_all_trials(plan);
     for (const auto& trial : plan.trials) trial.setup({ctx, reference})(ctx);
     ctx.synchronize();
     return ctx.uses();

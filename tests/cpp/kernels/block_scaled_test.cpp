@@ -133,7 +133,7 @@ TEST_F(HopperAsBlackwell, FusedEpiloguesGiveTheBitsOfSeparateOnes) {
   const Prepared x = input(200, 96, DType::bf16);
   const QuantMatrix w = random_matrix(Format::nvfp4, 136, 96);
   const Epilogue epilogue{.residual = with_everything(200, 136, DType::bf16).residual};
-  EXPECT_TRUE(ops::fuses_epilogue(ctx(), move_to(x, gpu), w.to(gpu), {.swiglu = true}));
+  EXPECT_TRUE(ops::plan_linear(ctx(), move_to(x, gpu), w.to(gpu), {.swiglu = true}).fuses_epilogue);
   const Tensor y = run(x, w).to(gpu);
   EXPECT_TRUE(same_bits(run(x, w, {.swiglu = true}), ops::materialize(ctx(), RowSource::swiglu(y))));
   EXPECT_TRUE(same_bits(run(x, w, epilogue), ops::add_residual(ctx(), move_to(epilogue, gpu).residual, y)));
@@ -157,7 +157,7 @@ TEST_F(HopperAsBlackwell, WorksInPiecesAndFallsBackForThoseThatTheLibraryRefuses
 }
 
 TEST_F(HopperAsBlackwell, TheRealCallFailsHereAndSaysSoOnce) {
-  ctx().backend_state<kernels::BlockScaledProduct>() = nullptr;
+  ctx().backend_state<kernels::BlockScaledGemm>() = nullptr;
   const Prepared x = input(200, 96, DType::bf16);
   const QuantMatrix w = random_matrix(Format::nvfp4, 136, 96);
   ::testing::internal::CaptureStderr();
@@ -167,7 +167,7 @@ TEST_F(HopperAsBlackwell, TheRealCallFailsHereAndSaysSoOnce) {
   EXPECT_EQ(std::ranges::count(said, '\n'), 1) << said;
   // Any other complaint would be about the description of the call.
   EXPECT_NE(said.find("has no FP4 kernel for 208 rows, 144 outputs and 96 inputs"), std::string::npos) << said;
-  EXPECT_NE(said.find(ctx().card().name), std::string::npos) << said;
+  EXPECT_NE(said.find(ctx().gpu().name), std::string::npos) << said;
 }
 
 // A graph cannot hold the stand-in, so it hands back a product made beforehand, and keeps the input that it was given.
@@ -187,8 +187,8 @@ TEST_F(HopperAsBlackwell, CanBeRecordedAndReplayedOnNewRows) {
   const Tensor product = documented_product(ctx(), arranged, weights).to(gpu);
   const Tensor codes = Tensor::zeros(arranged.codes.shape(), DType::u8, gpu);
   const Tensor alpha = Tensor::zeros({1}, DType::f32, gpu);
-  ctx().backend_state<kernels::BlockScaledProduct>() = [&](Context& caller, const BlockScaled& x, const BlockScaled&,
-                                                           const Tensor& sums) {
+  ctx().backend_state<kernels::BlockScaledGemm>() = [&](Context& caller, const BlockScaled& x, const BlockScaled&,
+                                                        const Tensor& sums) {
     caller.copy(x.codes, codes);
     caller.copy(x.alpha, alpha);
     caller.copy(product, sums);

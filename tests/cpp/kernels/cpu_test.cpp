@@ -52,7 +52,7 @@ Tensor filled(int64_t rows, int64_t cols, float value) {
   return Tensor::from(std::vector<float>(rows * cols, value), {rows, cols});
 }
 
-RowPlaces run_of(int32_t begin, int32_t end) {
+TokenPositions run_of(int32_t begin, int32_t end) {
   std::vector<int32_t> positions;
   for (int32_t position = begin; position < end; ++position) positions.push_back(position);
   return {Tensor::from(std::vector<int32_t>(positions.size(), 0)), Tensor::from(positions), true};
@@ -83,7 +83,7 @@ TEST_P(CpuKernels, ARowOfAProductHasTheSameBitsInAnyBatchAndOnAnyThreads) {
     const QuantMatrix w = random_matrix(format, 555, 608);
     const Tensor y = product(many_threads, x, w, recipe, all);
     for (int64_t rows = 1, begin = 530; rows <= 15; begin -= 3 * rows++) {
-      const Epilogue some{all.bias, all.branch_input.slice_rows(begin - rows, begin), all.branch_weight};
+      const Epilogue some{all.bias, all.lora_input.slice_rows(begin - rows, begin), all.lora_weight};
       const Tensor part = x.slice_rows(begin - rows, begin);
       const Tensor alone = product(one_thread, part, w, recipe, some);
       const std::string what = cat(name_of(format), " ", name_of(recipe), " ", rows, " rows");

@@ -1,10 +1,10 @@
 // Launches every GPU kernel, at sizes small enough for compute-sanitizer's racecheck and long enough for each ring of
 // shared memory to wrap. tests/sanitize_kernels.py names any kernel that this leaves out.
-#include "jobs/doctor/trial.h"
+#include "ops/indexed_attention.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
-#include "ops/sparse_attention.h"
 #include "ops/vae.h"
+#include "selftest/trial.h"
 #include "support/kernel_watch.h"
 #include "support/support.h"
 
@@ -15,7 +15,7 @@
 namespace halfbyte::test {
 namespace {
 
-using namespace jobs::doctor;
+using namespace selftest;
 
 constexpr Recipe kRecipes[] = {Recipe::wide,       Recipe::int8_block, Recipe::int8_hadamard,
                                Recipe::e4m3_token, Recipe::nvfp4,      Recipe::mxfp4};
@@ -32,7 +32,7 @@ class Tour : public BackendTest {
  protected:
   /// Persistent blocks then take several tiles each, however small the work.
   static void shrink_card(Context& context, int multiprocessors) {
-    const_cast<gpu::Properties&>(context.card()).multiprocessors = multiprocessors;
+    const_cast<gpu::Properties&>(context.gpu()).multiprocessors = multiprocessors;
   }
 
   /// Doctor's trials, in bf16 for the tuned kernels and in f32 for the generic ones.
@@ -90,7 +90,7 @@ TEST_P(Tour, Producers) { pass_trials(add_prepare_trials); }
 TEST_P(Tour, Elementwise) { pass_trials(add_elementwise_trials); }
 TEST_P(Tour, Attention) { pass_trials(add_attention_trials, /*is_large=*/true); }
 TEST_P(Tour, DeltaNet) { pass_trials(add_delta_net_trials, /*is_large=*/true); }
-TEST_P(Tour, SparseAttention) { pass_trials(add_sparse_attention_trials, false, /*multiprocessors=*/2); }
+TEST_P(Tour, IndexedAttention) { pass_trials(add_indexed_attention_trials, false, /*multiprocessors=*/2); }
 TEST_P(Tour, Experts) { pass_trials(add_expert_trials); }
 TEST_P(Tour, HyperConnections) { pass_trials(add_hyper_connection_trials); }
 TEST_P(Tour, Vaes) { pass_trials(add_vae_trials); }
@@ -182,7 +182,7 @@ TEST_P(Tour, Fp8CacheRowsThatAreReadOften) {
     const Device device = side.device();
     const RowList list{rows, {}, random_indices(140, 8).reshape({2, 70}).to(device), 70};
     const Tensor q = random_normal({2, 512}, DType::bf16, 1).to(dtype).to(device);
-    return ops::sparse_attention(side, {q, {}, {list}, random_normal({1}).to(device)});
+    return ops::indexed_attention(side, {q, {}, {list}, random_normal({1}).to(device)});
   };
   // The weights, a split's part and the result are each rounded to bf16.
   EXPECT_LE(relative_error(attend(ctx(), DType::bf16), attend(reference(), DType::f32)), 0x1p-8);
@@ -195,7 +195,7 @@ TEST_P(Tour, Fp8IndexKeys) {
     const Device device = side.device();
     return ops::index_scores(side, {random_normal({1, 7 * 128L}, DType::bf16, 1).to(device),
                                     random_normal({1, 7}, DType::bf16, 2).to(device),
-                                    jobs::random_transform(1, 64, 32, false, device).rotation,
+                                    selftest::random_transform(1, 64, 32, false, device).rotation,
                                     {keys, Tensor::from(std::vector{0, 100}).to(device), {}, 100}});
   };
   EXPECT_LE(relative_error(score(ctx()), score(reference())), 0x1p-8);  // tensor cores round half of q to bf16 again

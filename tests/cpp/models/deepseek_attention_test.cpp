@@ -94,8 +94,8 @@ class DeepSeekAttention : public BackendTest {
     if (cache.capacity() < end) cache.grow(ctx(), end);
     std::vector<int32_t> positions(end - begin);
     std::iota(positions.begin(), positions.end(), begin);
-    const RowPlaces places{Tensor::from(std::vector<int32_t>(end - begin, sequence)).to(device()),
-                           Tensor::from(positions).to(device()), true};
+    const TokenPositions places{Tensor::from(std::vector<int32_t>(end - begin, sequence)).to(device()),
+                                Tensor::from(positions).to(device()), true};
     return ctx().download(
         layer().forward(ctx(), tokens(sequence).slice_rows(begin, end).to(device()), places, cache, probe));
   }
@@ -125,7 +125,7 @@ TEST_P(DeepSeekAttention, ARecordedStepOfSeveralSequencesEqualsOnePassOverEach) 
 
   const Tensor x = Tensor::zeros({3, kHidden}, DType::f32, device());
   const Tensor y = Tensor::zeros({3, kHidden}, DType::f32, device());
-  const RowPlaces places{Tensor::from(sequences).to(device()), Tensor::from(positions).to(device())};
+  const TokenPositions places{Tensor::from(sequences).to(device()), Tensor::from(positions).to(device())};
   const auto step = ctx().record([&] { ctx().copy(layer().forward(ctx(), x, places, cache, {}), y); });
   while (positions.back() < kTokens) {
     copy(Tensor::from(positions), places.positions);

@@ -75,13 +75,13 @@ TEST(H3Sampler, EulerIsFirstOrderAndResMultistepSecondInBothStreams) {
 }
 
 TEST(H3Memory, ReadsDecimalAndBinarySizes) {
-  EXPECT_EQ(jobs::parse_bytes("8G"), 8'000'000'000);
-  EXPECT_EQ(jobs::parse_bytes("7.5 gb"), 7'500'000'000);
-  EXPECT_EQ(jobs::parse_bytes("8GiB"), int64_t{8} << 30);
-  EXPECT_EQ(jobs::parse_bytes("512M"), 512'000'000);
-  EXPECT_EQ(jobs::parse_bytes("1000"), 1000);
+  EXPECT_EQ(parse_bytes("8G"), 8'000'000'000);
+  EXPECT_EQ(parse_bytes("7.5 gb"), 7'500'000'000);
+  EXPECT_EQ(parse_bytes("8GiB"), int64_t{8} << 30);
+  EXPECT_EQ(parse_bytes("512M"), 512'000'000);
+  EXPECT_EQ(parse_bytes("1000"), 1000);
   for (const char* text : {"", "G", "-1G", "0", "8X", "8GG", "nan", "1e30G"})
-    EXPECT_TRUE(test::fails_with([&] { jobs::parse_bytes(text); }, {"is not a size"})) << text;
+    EXPECT_TRUE(test::fails_with([&] { parse_bytes(text); }, {"is not a size"})) << text;
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <fstream>
 
+#include "core/transfer.h"
 #include "jobs/synth/synth.h"
-#include "nn/upload.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
 
@@ -79,7 +79,7 @@ TEST_P(LoadLinear, UploadsSurviveSeveralTurnsOfTheBuffers) {
   const Tensor source = random_indices(9'000'001, INT32_MAX);
   std::vector<Tensor> uploaded;
   for (int64_t first = 0; first < 5; ++first)
-    uploaded.push_back(nn::upload(ctx(), source.slice_rows(first, source.rows())));
+    uploaded.push_back(upload(ctx(), source.slice_rows(first, source.rows())));
   for (int64_t first = 0; first < 5; ++first)
     EXPECT_TRUE(same_bits(uploaded[first], source.slice_rows(first, source.rows())));
 }

@@ -58,7 +58,7 @@ TEST_P(AttentionOp, UnmaskedAttentionMatchesTheReferenceAtRaggedLengths) {
       const auto run = [&, rows = rows, head_dim = head_dim](Context& context) {
         const Tensor qkv = random_normal({rows, 4L * head_dim}, dtype).to(context.device());
         return ops::attention(context, split_heads(qkv, 2, 1),
-                              random_transform(rows, head_dim, head_dim * 3 / 8, true, context.device()));
+                              {random_transform(rows, head_dim, head_dim * 3 / 8, true, context.device())});
       };
       EXPECT_LE(relative_error(run(ctx()), run(reference())), tolerance(dtype))
           << cat(rows, " rows of ", head_dim, " ", name_of(dtype));
@@ -86,7 +86,7 @@ TEST_P(AttentionOp, CachedAttentionMatchesTheReferenceInPrefillAndDecode) {
         const KvCache cache{unwritten.clone().to(place), unwritten.clone().to(place)};
         std::vector<Tensor> outputs;
         const auto step = [&](const std::vector<int32_t>& sequences, const Tensor& positions, bool one_run) {
-          const RowPlaces places{Tensor::from(sequences).to(place), positions.to(place), one_run};
+          const TokenPositions places{Tensor::from(sequences).to(place), positions.to(place), one_run};
           const Heads heads = split_heads(random_normal({positions.size(), 8L * head_dim}, dtype).to(place), 4, 2);
           ops::append_to_cache(context, heads, places, cache);
           outputs.push_back(context.download(ops::cached_attention(context, heads.q, places, cache, window)));
@@ -116,8 +116,8 @@ TEST_P(AttentionOp, DecodedRowsMatchTheReferenceAndThemselvesAlone) {
     const Tensor q = random_normal({6, 1L * heads * head_dim}, DType::bf16);
     const auto run = [&, window = window](Context& context, int64_t first, int64_t end) {
       const Device place = context.device();
-      const RowPlaces places{Tensor::zeros({end - first}, DType::i32).to(place),
-                             Tensor::from(positions).slice_rows(first, end).to(place)};
+      const TokenPositions places{Tensor::zeros({end - first}, DType::i32).to(place),
+                                  Tensor::from(positions).slice_rows(first, end).to(place)};
       return context.download(ops::cached_attention(context, q.to(place).slice_rows(first, end), places,
                                                     {cache.keys.to(place), cache.values.to(place)}, window));
     };
@@ -134,7 +134,7 @@ TEST_P(AttentionOp, DecodedRowsMatchTheReferenceAndThemselvesAlone) {
 
 TEST_P(AttentionOp, TransformingOnTheWayToTheCacheChangesNoBit) {
   for (const auto& [head_dim, pairs] : {std::pair{256, 32}, {64, 32}, {24, 5}}) {
-    const RowPlaces places{Tensor::from(std::vector<int32_t>{1, 0, 2}).to(device()), counting(3, 3).to(device())};
+    const TokenPositions places{Tensor::from(std::vector<int32_t>{1, 0, 2}).to(device()), counting(3, 3).to(device())};
     const auto run = [&, head_dim = head_dim, pairs = pairs](bool is_fused) {
       const Heads heads = split_heads(random_normal({3, 16L * head_dim}, DType::bf16).to(device()), 12, 2);
       const HeadTransform transform = random_transform(3, head_dim, pairs, true, device());

@@ -62,11 +62,11 @@ TEST_P(Backward, ALayersGradientsAreItsAdjoints) {
       const double frozen = response();
       const nn::LowRank pair{random_normal({8, 128}, DType::f32, 6), random_normal({layer.outputs(), 8}, DType::f32, 7),
                              0.5F};
-      nn::Branch branch = nn::join_branch({pair}, layer.outputs(), DType::f32);
+      nn::Lora branch = nn::join_branch({pair}, layer.outputs(), DType::f32);
       nn::move_together(nn::tensors_of(branch), device());
-      layer.set_branch(branch);
-      const nn::BranchGradient sums{Tensor::zeros({8, 128}, DType::f32, device()),
-                                    Tensor::zeros({layer.outputs(), 8}, DType::f32, device())};
+      layer.set_lora(branch);
+      const nn::LoraGradient sums{Tensor::zeros({8, 128}, DType::f32, device()),
+                                  Tensor::zeros({layer.outputs(), 8}, DType::f32, device())};
       const Tensor dx = ctx().download(layer.backward(ctx(), put(dy), RowSource::plain(put(x)), sums));
       const double adapted = response();
       // Both sides are sums of thousands of terms of either sign, so they are held to the size of those terms.
@@ -151,12 +151,12 @@ class AttentionBackward : public Backward {
  protected:
   void check(const Tensor& qkv, int64_t head_dim) {
     const Tensor dy = random_normal({qkv.rows(), qkv.cols() / 3}, qkv.dtype(), 9);
-    const Attended kept = ops::attention_keeping(reference(), bands(qkv, head_dim));
+    const AttentionOutput kept = ops::attention_with_log_sums(reference(), bands(qkv, head_dim));
     const Heads expected = bands(qkv.clone(), head_dim);
     ops::attention_backward(reference(), bands(qkv, head_dim), kept, dy, expected);
 
     const Heads heads = bands(put(qkv), head_dim);
-    EXPECT_LE(error(ops::attention_keeping(ctx(), heads).log_sums, kept.log_sums), 1e-5);
+    EXPECT_LE(error(ops::attention_with_log_sums(ctx(), heads).log_sums, kept.log_sums), 1e-5);
     const Heads actual = bands(put(qkv), head_dim);
     ops::attention_backward(ctx(), heads, {put(kept.out), put(kept.log_sums)}, put(dy), actual);
     // Tensor cores take the weights and the scores' gradients in bf16, which is a second rounding.
@@ -179,7 +179,7 @@ TEST_P(AttentionBackward, StaysFiniteWhenEveryLogitIsFarBelowZero) {
   copy(scaled(bands(qkv, 128).k.clone(), -1.5F), bands(qkv, 128).k);
   const Heads heads = bands(put(qkv), 128);
   const Tensor gradients = put(qkv);
-  ops::attention_backward(ctx(), heads, ops::attention_keeping(ctx(), heads), heads.v, bands(gradients, 128));
+  ops::attention_backward(ctx(), heads, ops::attention_with_log_sums(ctx(), heads), heads.v, bands(gradients, 128));
   const Tensor result = ctx().download(gradients);
   EXPECT_TRUE(std::isfinite(inner(result, result)));
 }
@@ -188,7 +188,7 @@ TEST_P(AttentionBackward, Repeats) {
   // On a GPU, enough blocks that some start when others have ended.
   const int64_t rows = device().is_gpu() ? 2500 : 70;
   const Heads heads = bands(put(random_normal({rows, int64_t{24} * 128}, DType::bf16)), 128);
-  const Attended kept = ops::attention_keeping(ctx(), heads);
+  const AttentionOutput kept = ops::attention_with_log_sums(ctx(), heads);
   const auto gradients = [&] {
     const Tensor all = ctx().empty({rows, int64_t{24} * 128}, DType::bf16);
     ops::attention_backward(ctx(), heads, kept, heads.v, bands(all, 128));

@@ -50,7 +50,7 @@ class Net {
     for (size_t i = 0; i < positions.size(); ++i)
       rows.push_back(random_normal({1, channels + hidden_}, dtype_, 10 + positions[i] * kSequences + sequences[i]));
     const Tensor both = join_rows(rows).to(place);
-    const RowPlaces places{Tensor::from(sequences).to(place), Tensor::from(positions).to(place), one_run};
+    const TokenPositions places{Tensor::from(sequences).to(place), Tensor::from(positions).to(place), one_run};
     return ctx_.download(ops::delta_net(ctx_, both.slice_cols(0, channels), both.slice_cols(channels, both.cols()),
                                         weights_, places, state_));
   }

@@ -1,4 +1,4 @@
-#include "ops/layer_norm.h"
+#include "ops/elementwise.h"
 
 #include <numbers>
 

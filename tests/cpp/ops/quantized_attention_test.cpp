@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "kernels/reference/reference.h"
 #include "ops/attention.h"
 #include "support/heads.h"
@@ -27,7 +27,7 @@ class QuantizedAttention : public BackendTest {
     BackendTest::SetUp();
     if (IsSkipped()) return;
     for (const AttentionMode mode : {AttentionMode::int8, AttentionMode::int8_fp8}) {
-      if (kernels::select(ctx()).offers(ctx(), mode, DType::bf16, 128)) modes.push_back(mode);
+      if (kernels::backend(ctx()).offers(ctx(), mode, DType::bf16, 128)) modes.push_back(mode);
     }
   }
 
@@ -38,7 +38,7 @@ class QuantizedAttention : public BackendTest {
       const Heads heads = split_heads(qkv.to(DType::bf16).to(where), query_heads, key_heads);
       return Heads{heads.q.slice_rows(0, queries), heads.k.slice_rows(0, keys), heads.v.slice_rows(0, keys), 128};
     };
-    return relative_error(ops::attention(ctx(), heads_on(device()), {}, mode),
+    return relative_error(ops::attention(ctx(), heads_on(device()), {.mode = mode}),
                           kernels::reference::quantized_attention(heads_on(Device::cpu()), mode, ctx().threads()));
   }
 };
@@ -66,8 +66,8 @@ TEST_P(QuantizedAttention, QuantisingWithTheTransformGivesTheBitsOfTwoPasses) {
   for (const AttentionMode mode : modes) {
     const Heads transformed = heads();
     ops::transform_heads(ctx(), transformed, transform);
-    EXPECT_TRUE(
-        same_bits(ops::attention(ctx(), heads(), transform, mode), ops::attention(ctx(), transformed, {}, mode)))
+    EXPECT_TRUE(same_bits(ops::attention(ctx(), heads(), {transform, mode}),
+                          ops::attention(ctx(), transformed, {.mode = mode})))
         << name_of(mode);
   }
 }
@@ -90,7 +90,7 @@ TEST_P(QuantizedAttention, ANanInOneQueryReachesThatRowAlone) {
   qkv.row<float>(37)[5] = NAN;
   for (const AttentionMode mode : modes) {
     const Heads heads = split_heads(qkv.to(DType::bf16).to(device()), 1, 1);
-    const std::vector<float> out = ops::attention(ctx(), heads, {}, mode).floats();
+    const std::vector<float> out = ops::attention(ctx(), heads, {.mode = mode}).floats();
     const auto is_nan = [](float value) { return std::isnan(value); };
     EXPECT_EQ(std::count_if(out.begin() + 37L * 128, out.begin() + 38L * 128, is_nan), 128) << name_of(mode);
     EXPECT_EQ(std::ranges::count_if(out, is_nan), 128) << name_of(mode);
@@ -133,7 +133,7 @@ TEST(ReferenceQuantizedAttention, StaysNearExactAttentionEvenWhenKeysAndValuesHa
 TEST(ReferenceQuantizedAttention, KernelsWithoutAModeRefuseIt) {
   Context ctx;
   const Heads heads = split_heads(random_normal({4, 3L * 128}), 1, 1);
-  EXPECT_TRUE(fails_with([&] { ops::attention(ctx, heads, {}, AttentionMode::int8); },
+  EXPECT_TRUE(fails_with([&] { ops::attention(ctx, heads, {.mode = AttentionMode::int8}); },
                          {"--attention int8", "sm_80", "--attention exact"}));
 }
 

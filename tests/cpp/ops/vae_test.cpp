@@ -4,7 +4,6 @@
 
 #include "nn/convolution.h"
 #include "ops/attention.h"
-#include "ops/batched_attention.h"
 #include "support/support.h"
 
 namespace halfbyte::test {
@@ -167,7 +166,7 @@ TEST_P(VaeOps, SequencesOfABatchDoNotSeeEachOther) {
       return Heads{all.slice_cols(0, width), all.slice_cols(width, 2 * width), all.slice_cols(2 * width, 3 * width),
                    dim};
     };
-    const Tensor actual = ctx().download(ops::batched_attention(ctx(), heads_of(placed(qkv)), {}, rows));
+    const Tensor actual = ctx().download(ops::attention(ctx(), heads_of(placed(qkv)), {.sequence_rows = rows}));
     for (int64_t first = 0; first < qkv.rows(); first += rows) {
       const Tensor expected = ops::attention(reference(), heads_of(qkv.slice_rows(first, first + rows).to(DType::f32)));
       // Tensor cores round the weights to bf16 as well as the result.

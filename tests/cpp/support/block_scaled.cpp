@@ -59,9 +59,9 @@ Tensor documented_product(Context& ctx, const kernels::BlockScaled& x, const ker
 }
 
 void pose_as_blackwell(Context& ctx, const std::function<void(const Tensor& sums)>& change) {
-  kernels::substitute(ctx, kernels::gpu_kernels(kernels::Tier::sm100));
-  ctx.backend_state<kernels::BlockScaledProduct>() = [change](Context& caller, const auto& x, const auto& w,
-                                                              const Tensor& sums) {
+  kernels::substitute(ctx, kernels::gpu_backend(kernels::Tier::sm100));
+  ctx.backend_state<kernels::BlockScaledGemm>() = [change](Context& caller, const auto& x, const auto& w,
+                                                           const Tensor& sums) {
     expect_aligned(sums);
     const Tensor product = documented_product(caller, x, w);
     ASSERT_EQ(product.shape(), sums.shape());

@@ -1,8 +1,8 @@
 // cuBLASLt's block-scaled FP4 product as its manual defines it, for cards that lack it.
 #pragma once
 
+#include "kernels/backend.h"
 #include "kernels/block_scaled.h"
-#include "kernels/gpu/gpu_kernels.h"
 
 namespace halfbyte::test {
 

@@ -1,12 +1,12 @@
 // Attention's operands for tests.
 #pragma once
 
-#include "jobs/synth/operands.h"
+#include "selftest/operands.h"
 #include "support/support.h"
 
 namespace halfbyte::test {
 
-using jobs::random_transform;
-using jobs::split_heads;
+using selftest::random_transform;
+using selftest::split_heads;
 
 }  // namespace halfbyte::test

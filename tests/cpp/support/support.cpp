@@ -3,23 +3,27 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "jobs/synth/operands.h"
 #include "kernels/cpu/instruction_sets.h"
+#include "selftest/operands.h"
 #include "support/kernel_watch.h"
 
 namespace halfbyte::test {
 
 Tensor random_normal(const Shape& shape, DType dtype, uint64_t seed, float mean) {
-  return jobs::random_normal(shape, dtype, seed, mean);
+  return selftest::random_normal(shape, dtype, seed, mean);
 }
 
 QuantMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed) {
-  return jobs::random_matrix(format, rows, cols, seed);
+  return selftest::random_matrix(format, rows, cols, seed);
 }
 
-Tensor random_indices(int64_t count, int64_t limit, uint64_t seed) { return jobs::random_indices(count, limit, seed); }
+Tensor random_indices(int64_t count, int64_t limit, uint64_t seed) {
+  return selftest::random_indices(count, limit, seed);
+}
 
-double relative_error(const Tensor& actual, const Tensor& expected) { return jobs::relative_error(actual, expected); }
+double relative_error(const Tensor& actual, const Tensor& expected) {
+  return selftest::relative_error(actual, expected);
+}
 
 bool same_bits(const Tensor& a, const Tensor& b) {
   if (!a || !b) return !a && !b;
@@ -40,12 +44,12 @@ bool same_bits(const Tensor& a, const Tensor& b) {
   return ::testing::AssertionFailure() << "nothing was thrown";
 }
 
-Prepared move_to(Prepared x, Device device) { return jobs::move_to(std::move(x), device); }
+Prepared move_to(Prepared x, Device device) { return selftest::move_to(std::move(x), device); }
 
 Epilogue move_to(Epilogue epilogue, Device device) {
   Residual& residual = epilogue.residual;
-  for (Tensor* tensor : {&epilogue.bias, &epilogue.branch_input, &epilogue.branch_weight, &residual.base,
-                         &residual.gate, &residual.table_rows}) {
+  for (Tensor* tensor : {&epilogue.bias, &epilogue.lora_input, &epilogue.lora_weight, &residual.base, &residual.gate,
+                         &residual.table_rows}) {
     *tensor = tensor->to(device);
   }
   return epilogue;

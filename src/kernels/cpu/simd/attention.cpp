@@ -1,7 +1,7 @@
 // Attention with a running softmax, one chunk of keys at a time. Bound by the multiply-add units, or for a few queries
 // by reading the cache.
 //
-// Keys are transposed and values widened into panels, so both products are `multiply_panel`. A hidden key has a weight
+// Keys are transposed and values widened into panels, so both GEMMs are `multiply_panel`. A hidden key has a weight
 // of exactly 0 and chunks begin at fixed positions, so a query's bits do not depend on the queries beside it.
 #include "kernels/cpu/simd/simd.h"
 

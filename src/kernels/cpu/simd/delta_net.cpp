@@ -1,4 +1,4 @@
-// The delta rule in chunks, as products with the matrix S. With G the running sum of the log decays and
+// The delta rule in chunks, as GEMMs with the matrix S. With G the running sum of the log decays and
 // D[i, j] = exp(G[i] - G[j]), row i writes u[i] = beta[i] (v[i] - exp(G[i]) k[i] S - sum over j < i of
 // D[i, j] (k[i] . k[j]) u[j]). A chunk of one row is the recurrent form.
 #include "kernels/cpu/delta_routines.h"
@@ -100,7 +100,7 @@ class Chunk {
 
   const DeltaChunkArgs& args_;
   int64_t rows_;
-  float* keys_;  ///< the queries follow, so that one product takes both; likewise `reads_` after `writes_`
+  float* keys_;  ///< the queries follow, so that one GEMM takes both; likewise `reads_` after `writes_`
   float* queries_;
   float* faded_keys_;  ///< [key_dim, rows]: each key times the decay from its row to the last
   float* values_;

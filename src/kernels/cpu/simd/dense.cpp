@@ -73,7 +73,7 @@ void widen_weights(const MatrixView& w, const Rows& codes, int64_t output, Range
 }
 
 // Four runs of `length` outputs from the tile's first. The runs lie `pitch` outputs apart, and their sums `sums_pitch`.
-void add_stored_bf16(const ProductArgs& args, const TileSums& tile, int64_t length, int64_t pitch, int64_t sums_pitch) {
+void add_stored_bf16(const CpuGemmArgs& args, const TileSums& tile, int64_t length, int64_t pitch, int64_t sums_pitch) {
   for_each_row_group<kDirectRows>(tile.rows, [&]<int kRows>(int64_t row) {
     for (int64_t n = 0; n < length; ++n) {
       for (int64_t col = 0; col < args.w.cols; col += kChunkCols) {
@@ -110,7 +110,7 @@ void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, con
   }
 }
 
-void stream_bf16(const ProductArgs& args, const Streams& streams) {
+void stream_bf16(const CpuGemmArgs& args, const Streams& streams) {
   if (streams.count == kOutputs) {
     const TileSums& first = streams.tiles[0];
     add_stored_bf16(args, first, kTileRows, streams.pitch, streams.tiles[1].sums - first.sums);

@@ -98,7 +98,7 @@ __attribute__((noinline)) void add_panel(const DecodedWeights<kBlockCols>* panel
 }
 
 template <int64_t kBlockCols, int64_t kInputCols>
-void add_tile(const ProductArgs& args, const TileSums& tile) {
+void add_tile(const CpuGemmArgs& args, const TileSums& tile) {
   constexpr int kGroupRows = kInputCols == kBlockCols ? kInt8Rows : kInt8PairRows;
   DecodedWeights<kBlockCols> panel[kChunkSteps];
   // The next chunk is fetched a little before each group of rows. All at once, it would stall the core.
@@ -133,7 +133,7 @@ struct FetchPlan {
 };
 
 template <int kRows, int64_t kBlockCols, int64_t kInputCols>
-void stream_tiles(const ProductArgs& args, const Streams& streams) {
+void stream_tiles(const CpuGemmArgs& args, const Streams& streams) {
   const int64_t count = streams.count;
   const int64_t pitch_cols = streams.pitch / kTileRows * args.w.padded_cols;
   const FetchPlan plan(count, pitch_cols);
@@ -159,7 +159,7 @@ void stream_tiles(const ProductArgs& args, const Streams& streams) {
 
 // Calls `body` with the two operands' blocks as template arguments.
 template <class Body>
-void with_blocks(const ProductArgs& args, Body body) {
+void with_blocks(const CpuGemmArgs& args, Body body) {
   if (args.w.format == Format::mxfp4) {
     body.template operator()<kMxBlock, kMxBlock>();
   } else if (args.recipe == Recipe::nvfp4) {
@@ -171,11 +171,11 @@ void with_blocks(const ProductArgs& args, Body body) {
 
 }  // namespace
 
-void add_fp4_int8(const ProductArgs& args, const TileSums& tile) {
+void add_fp4_int8(const CpuGemmArgs& args, const TileSums& tile) {
   with_blocks(args, [&]<int64_t kBlockCols, int64_t kInputCols>() { add_tile<kBlockCols, kInputCols>(args, tile); });
 }
 
-void stream_fp4_int8(const ProductArgs& args, const Streams& streams) {
+void stream_fp4_int8(const CpuGemmArgs& args, const Streams& streams) {
   with_blocks(args, [&]<int64_t kBlockCols, int64_t kInputCols>() {
     for_each_row_group<kDirectRows>(streams.tiles[0].rows, [&]<int kRows>(int64_t /*first*/) {
       stream_tiles<kRows, kBlockCols, kInputCols>(args, streams);

@@ -1,4 +1,4 @@
-// Reads one tile of FP4 weights. Lanes are the tile's rows, which are the product's outputs.
+// Reads one tile of FP4 weights. Lanes are the tile's rows, which are the GEMM's outputs.
 #pragma once
 
 #include "kernels/cpu/simd/simd.h"

@@ -100,14 +100,14 @@ HB_HD void change_panel(float* panel, int64_t count, Change change) {
   }
 }
 
-void add_panel(const ProductArgs& args, const TileSums& tile, const float* panel, int64_t col, int64_t count) {
+void add_panel(const CpuGemmArgs& args, const TileSums& tile, const float* panel, int64_t col, int64_t count) {
   multiply_panel(
       {args.x.at<float>(tile.rows.begin, col), kChunkCols, panel, kTileRows, count, tile.sums, kTileRows, true},
       tile.rows.size());
 }
 
 template <int64_t kBlockCols, class Round>
-void add_chunk(const ProductArgs& args, const TileSums& tile, int64_t col, const Round& round) {
+void add_chunk(const CpuGemmArgs& args, const TileSums& tile, int64_t col, const Round& round) {
   const int64_t count = least(kChunkCols, args.w.padded_cols - col);
   if (tile.rows.size() <= kDirectRows) {
     for_each_row_group<kDirectRows>(tile.rows, [&]<int kRows>(int64_t row) {
@@ -122,7 +122,7 @@ void add_chunk(const ProductArgs& args, const TileSums& tile, int64_t col, const
 }
 
 template <int64_t kBlockCols>
-void add_e4m3(const ProductArgs& args, const TileSums& tile) {
+void add_e4m3(const CpuGemmArgs& args, const TileSums& tile) {
   const RoundToE4m3 round(args.w, tile.first_output);
   for (int64_t col = 0; col < args.w.padded_cols; col += kChunkCols) {
     if (round.changes(Fp4Tile<kBlockCols>(args.w, tile.first_output, col),
@@ -136,7 +136,7 @@ void add_e4m3(const ProductArgs& args, const TileSums& tile) {
 
 // A row's scale needs all of the rotated row, so the weights are decoded and rotated twice.
 template <int64_t kBlockCols>
-void add_hadamard(const ProductArgs& args, const TileSums& tile, float* output_scales) {
+void add_hadamard(const CpuGemmArgs& args, const TileSums& tile, float* output_scales) {
   alignas(kCacheLineBytes) float panel[kHadamardGroup * kTileRows];
   const auto decode_group = [&](int64_t col) {
     decode_panel<kBlockCols>(args.w, tile.first_output, col, kHadamardGroup, panel);
@@ -167,7 +167,7 @@ void add_hadamard(const ProductArgs& args, const TileSums& tile, float* output_s
 }
 
 template <int64_t kBlockCols>
-void add_tile(const ProductArgs& args, const TileSums& tile, float* output_scales) {
+void add_tile(const CpuGemmArgs& args, const TileSums& tile, float* output_scales) {
   if (args.recipe == Recipe::int8_hadamard) {
     add_hadamard<kBlockCols>(args, tile, output_scales);
   } else if (args.recipe == Recipe::e4m3_token) {
@@ -180,7 +180,7 @@ void add_tile(const ProductArgs& args, const TileSums& tile, float* output_scale
 
 }  // namespace
 
-void add_fp4_wide(const ProductArgs& args, const TileSums& tile, float* output_scales) {
+void add_fp4_wide(const CpuGemmArgs& args, const TileSums& tile, float* output_scales) {
   (args.w.format == Format::nvfp4 ? add_tile<kNvfp4Block> : add_tile<kMxBlock>)(args, tile, output_scales);
 }
 

@@ -1,4 +1,4 @@
-// A product, one tile of outputs at a time: the sums, their scales, the branch, the bias and the one rounding.
+// A GEMM, one tile of outputs at a time: the sums, their scales, the LoRA, the bias and the one rounding.
 #include "kernels/cpu/simd/simd.h"
 
 namespace halfbyte::kernels::cpu::HB_ISA {
@@ -13,12 +13,12 @@ void scale_sums(const TileSums& tile, const float* row_scales, const float* outp
   }
 }
 
-void add_branch(const ProductArgs& args, const TileSums& tile) {
+void add_lora(const CpuGemmArgs& args, const TileSums& tile) {
   MatrixView up{};
   up.format = Format::dense;
   up.rows = args.w.rows;
   up.cols = args.rank;
-  add_dense(args.branch_input, up, args.branch_weight, tile);
+  add_dense(args.lora_input, up, args.lora_weight, tile);
 }
 
 void store_sums(const TileSums& tile, int64_t outputs, const float* bias, Rows out) {
@@ -40,20 +40,20 @@ struct OutputScales {
   }
 };
 
-TileSums begin_tile(const ProductArgs& args, Range rows, int64_t index, float* sums) {
+TileSums begin_tile(const CpuGemmArgs& args, Range rows, int64_t index, float* sums) {
   prefetch(args.w.global_scales + index * kTileRows, 0, sizeof(OutputScales));
   memset(sums, 0, rows.size() * kTileRows * sizeof(float));
   return {rows, index * kTileRows, sums};
 }
 
-void finish_tile(const ProductArgs& args, const TileSums& tile, const OutputScales& scales) {
+void finish_tile(const CpuGemmArgs& args, const TileSums& tile, const OutputScales& scales) {
   scale_sums(tile, args.row_scales, scales.values);
-  if (args.rank > 0) add_branch(args, tile);
+  if (args.rank > 0) add_lora(args, tile);
   store_sums(tile, least(kTileRows, args.w.rows - tile.first_output), args.bias, args.out);
 }
 
 // Returns the first tile that it has left.
-int64_t multiply_streams(const ProductArgs& args, Range rows, Range tiles, float* sums) {
+int64_t multiply_streams(const CpuGemmArgs& args, Range rows, Range tiles, float* sums) {
   const bool is_bf16 = args.codes.dtype == DType::bf16 && args.w.cols % kTileCols == 0;
   if (rows.size() > kDirectRows || (args.x.method != Method::fp4_int8 && !is_bf16)) return tiles.begin;
   if (is_bf16) tiles.end = least(tiles.end, args.w.rows / kTileRows);
@@ -75,8 +75,8 @@ int64_t multiply_streams(const ProductArgs& args, Range rows, Range tiles, float
 
 }  // namespace
 
-void multiply(const ProductArgs& args, Range rows, Range tiles) {
-  alignas(kCacheLineBytes) float sums[kMostProductRows * kTileRows];
+void multiply(const CpuGemmArgs& args, Range rows, Range tiles) {
+  alignas(kCacheLineBytes) float sums[kMostGemmRows * kTileRows];
   for (int64_t index = multiply_streams(args, rows, tiles, sums); index < tiles.end; ++index) {
     const TileSums tile = begin_tile(args, rows, index, sums);
     OutputScales scales(args.w, tile.first_output);

@@ -1,4 +1,4 @@
-// Rewrites a prepared input in the form and order in which a product reads it.
+// Rewrites a prepared input in the form and order in which a GEMM reads it.
 #include "kernels/cpu/simd/simd.h"
 
 namespace halfbyte::kernels::cpu::HB_ISA {

@@ -13,7 +13,7 @@ namespace halfbyte::kernels::cpu::portable {
 
 constexpr int kLanes = 4;
 
-/// Rows that share the weights in registers: in a product of f32 panels, of row-major weights and of 8-bit panels.
+/// Rows that share the weights in registers: in a GEMM of f32 panels, of row-major weights and of 8-bit panels.
 constexpr int kPanelRows = 1;
 constexpr int kDenseRows = 2;
 constexpr int kInt8Rows = 1;

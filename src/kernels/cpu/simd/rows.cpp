@@ -28,7 +28,7 @@ HB_HD void rotate_stage(float* values, int64_t count, int64_t step) {
   }
 }
 
-void turn_pairs(float* head, const float* cosines, const float* sines, int64_t pairs) {
+void apply_givens(float* head, const float* cosines, const float* sines, int64_t pairs) {
   for_each_vector(pairs, [&](int64_t j, int64_t lanes) HB_INLINE_LAMBDA {
     const Floats a = load_part(head, j, lanes);
     const Floats b = load_part(head + pairs, j, lanes);
@@ -140,7 +140,7 @@ void transform_heads(const HeadArgs& args, Range rows, float* scratch) {
         const float inverse = inverse_rms(head, args.head_dim, args.eps);
         for (int64_t d = 0; d < args.head_dim; ++d) head[d] = normalize(head[d], inverse, args.gain[d], KeepF32{});
       }
-      turn_pairs(head, cosines, sines, args.pairs);
+      apply_givens(head, cosines, sines, args.pairs);
       narrow(head, args.head_dim, args.x.dtype, stored);
     }
   }

@@ -13,7 +13,7 @@ void rotate_rows(const Rows& x, const Rows& out, int64_t cols, int64_t group, Ra
 void add_residual(const ResidualArgs& args, Range rows);
 void transform_heads(const HeadArgs& args, Range rows, float* scratch);
 void pack_input(const PreparedRows& x, int64_t block_cols, const PackedInput& packed, Range rows);
-void multiply(const ProductArgs& args, Range rows, Range tiles);
+void multiply(const CpuGemmArgs& args, Range rows, Range tiles);
 void attend(const AttentionArgs& args, float* scratch);
 
 /// `count` elements of f32, bf16, f16, E4M3, E5M2 or i8 as f32, then zeros up to a multiple of `kLanes`.
@@ -28,7 +28,7 @@ void rotate(float* values, int64_t count, int64_t group, int64_t width);
 void rotate_pairs(const RotationArgs& args, int64_t partition, const float* x, int64_t rows, int64_t cols, float* out);
 
 /// sums[m, n] = x[m, :depth] panel[:depth, n], plus the old sum if `accumulate`. A panel has `kTileRows` columns.
-struct PanelProduct {
+struct PanelGemm {
   const float* x;
   int64_t x_stride;
   const float* panel;
@@ -38,7 +38,7 @@ struct PanelProduct {
   int64_t sums_stride;
   bool accumulate;
 };
-void multiply_panel(const PanelProduct& product, int64_t rows);
+void multiply_panel(const PanelGemm& gemm, int64_t rows);
 
 /// The sums of some rows for one tile of outputs: [rows.size(), kTileRows].
 struct TileSums {
@@ -50,13 +50,13 @@ struct TileSums {
 };
 
 /// Each adds x W^T, before global scales, to the tile.
-void add_fp4_int8(const ProductArgs& args, const TileSums& tile);
+void add_fp4_int8(const CpuGemmArgs& args, const TileSums& tile);
 /// A recipe that rounds the weights again multiplies their new scales into `output_scales`.
-void add_fp4_wide(const ProductArgs& args, const TileSums& tile, float* output_scales);
+void add_fp4_wide(const CpuGemmArgs& args, const TileSums& tile, float* output_scales);
 /// `codes` are those of `w`, at any stride.
 void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile);
 
-/// Tiles that a product of a few rows reads side by side. One core of Zen 3 gets 13 GB/s from one stream of memory,
+/// Tiles that a GEMM of a few rows reads side by side. One core of Zen 3 gets 13 GB/s from one stream of memory,
 /// with any prefetch distance, and 18 GB/s from four.
 constexpr int64_t kMostStreams = 4;
 
@@ -68,7 +68,7 @@ struct Streams {
 };
 
 /// The same sums as above. bf16 needs whole tiles and a multiple of 32 columns.
-void stream_fp4_int8(const ProductArgs& args, const Streams& streams);
-void stream_bf16(const ProductArgs& args, const Streams& streams);
+void stream_fp4_int8(const CpuGemmArgs& args, const Streams& streams);
+void stream_bf16(const CpuGemmArgs& args, const Streams& streams);
 
 }  // namespace halfbyte::kernels::cpu::HB_ISA

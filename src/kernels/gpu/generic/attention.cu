@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "kernels/gpu/attention_view.cuh"
-#include "kernels/gpu/generic/backward.h"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
@@ -143,19 +142,14 @@ void run(Context& ctx, const AttentionView& view, int splits) {
 
 }  // namespace
 
-void Generic::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,
+void Generic::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                                int64_t window, const Tensor& out) const {
   run(ctx, {q, places, cache, window, out}, q.rows() <= kMostDecodeRows ? kDecodeSplits : 1);
 }
 
-void Generic::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode /*mode*/,
-                        const Tensor& out) const {
-  if (!transform.is_identity()) transform_heads(ctx, heads, transform);
-  run(ctx, {heads, out}, 1);
-}
-
-void GenericBackward::attend(Context& ctx, const Heads& heads, const Attended& result) const {
-  run(ctx, {heads, result.out, result.log_sums}, 1);
+void Generic::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {
+  if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
+  run(ctx, {heads, out, options.log_sums}, 1);
 }
 
 }  // namespace halfbyte::kernels

@@ -1,5 +1,6 @@
 // Attention's backward pass in f32, for any head size. Neighbouring lanes hold one row of a head.
 #include "kernels/gpu/attention_backward_view.cuh"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/ragged_rows.cuh"
 #include "kernels/gpu/reduce.cuh"
@@ -67,7 +68,7 @@ Grid lanes_for_each_row(int64_t rows, int64_t heads, int lanes) {
 
 }  // namespace
 
-Tensor generic::query_statistics(Context& ctx, const Attended& attended, const Tensor& d_out) {
+Tensor generic::query_statistics(Context& ctx, const AttentionOutput& attended, const Tensor& d_out) {
   const int64_t heads = attended.log_sums.rows(), rows = d_out.rows(), head_dim = d_out.cols() / heads;
   const Tensor statistics = ctx.empty({heads, ceil_div(rows, kQueryTile), 2, kQueryTile}, DType::f32);
   const int lanes = lanes_of_head(head_dim);
@@ -81,8 +82,8 @@ Tensor generic::query_statistics(Context& ctx, const Attended& attended, const T
   return statistics;
 }
 
-void GenericBackward::attention_backward(Context& ctx, const Heads& heads, const Attended& attended,
-                                         const Tensor& d_out, const Heads& gradients) const {
+void Generic::attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
+                                 const Heads& gradients) const {
   ctx.note_use("generic.attention_backward");
   const AttentionBackward operands{heads, d_out, generic::query_statistics(ctx, attended, d_out), gradients};
   const auto view = [&](const Tensor& tensor) { return RaggedRows(tensor, heads.head_dim); };

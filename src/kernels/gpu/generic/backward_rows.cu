@@ -1,5 +1,5 @@
 // The backward passes that take one row at a time. Bound by memory.
-#include "kernels/gpu/generic/backward.h"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/ragged_rows.cuh"
 #include "kernels/gpu/reduce.cuh"
@@ -147,23 +147,23 @@ Grid block_for_each_row(const Tensor& rows) { return {.blocks_x = rows.rows(), .
 
 }  // namespace
 
-void GenericBackward::gate_backward(Context& ctx, const Residual& residual, const Tensor& dy, const Tensor& out) const {
+void Generic::gate_backward(Context& ctx, const Residual& residual, const Tensor& dy, const Tensor& out) const {
   launch(ctx, gate_rows, block_for_each_row(dy), GateArgs{residual.gate, dy, out, residual.table_rows.data<int32_t>()});
 }
 
-void GenericBackward::norm_backward(Context& ctx, const RowSource& norm, const Tensor& dy, const Tensor& base,
-                                    const Tensor& out) const {
+void Generic::norm_backward(Context& ctx, const RowSource& norm, const Tensor& dy, const Tensor& base,
+                            const Tensor& out) const {
   const Modulation& modulation = norm.modulation;
   launch(ctx, undo_row_norms, block_for_each_row(dy),
          NormArgs{norm.x, norm.gain, modulation.scale, dy, base, out, modulation.table_rows.data<int32_t>(), norm.eps});
 }
 
-void GenericBackward::swiglu_backward(Context& ctx, const Tensor& x, const Tensor& dy) const {
+void Generic::swiglu_backward(Context& ctx, const Tensor& x, const Tensor& dy) const {
   launch(ctx, undo_swiglu, block_for_each_row(dy), SwigluArgs{{x, dy.cols()}, dy});
 }
 
-void GenericBackward::transform_backward(Context& ctx, const Tensor& x, int64_t head_dim, const Tensor& gain,
-                                         const HeadTransform& transform, const Tensor& gradient) const {
+void Generic::transform_backward(Context& ctx, const Tensor& x, int64_t head_dim, const Tensor& gain,
+                                 const HeadTransform& transform, const Tensor& gradient) const {
   launch(ctx, undo_head_transforms, block_for_each_row(x),
          HeadArgs{{x, head_dim},
                   gain,

@@ -1,11 +1,11 @@
 // Everything that a step adds to a layer's cache, in one launch. Bound by latency: a block makes one row.
 #include <algorithm>
 
-#include "kernels/gpu/generic/sparse_attention.h"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
 #include "kernels/gpu/rows.cuh"
-#include "kernels/sparse_formulas.h"
+#include "kernels/indexed_formulas.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -236,7 +236,7 @@ CompressorView view_of(const Compressor& compressor, int64_t rows, bool is_run) 
 
 }  // namespace
 
-void generic::SparseKernels::update_cache(Context& ctx, const CacheUpdate& update, const VisibleRows& out) const {
+void Generic::update_cache(Context& ctx, const CacheUpdate& update, const VisibleRows& out) const {
   const SlidingWindow& window = update.window;
   const int64_t rows = window.x.rows();
   const bool is_run = out.window.rows.pages.data() != window.ring.pages.data();

@@ -1,8 +1,9 @@
 // The delta net one row after another. Bound by latency: each row waits for the one before.
 #include <algorithm>
 
+#include "kernels/delta_net.h"
 #include "kernels/gpu/delta_view.cuh"
-#include "kernels/gpu/generic/delta_net.h"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
 
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) advance_columns(const __grid_constan
 
 }  // namespace
 
-void GenericDeltaNet::convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
+void Generic::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
   const DeltaView view(call, convolved);
   const DeltaNetSizes& sizes = view.sizes;
   launch(ctx, convolve_heads,
@@ -103,8 +104,7 @@ void GenericDeltaNet::convolve(Context& ctx, const DeltaNetCall& call, const Ten
          view);
 }
 
-void GenericDeltaNet::apply_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
-                                 const Tensor& gates) const {
+void Generic::delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const {
   ctx.note_use("generic.delta_net");
   const DeltaView view(call, convolved, gates);
   launch(ctx, advance_columns,

@@ -160,7 +160,8 @@ void Generic::rope_table(Context& ctx, const Tensor& positions, const Tensor& fr
                             out.data<float2>()});
 }
 
-void Generic::append_to_cache(Context& ctx, const Heads& heads, const RowPlaces& places, const KvCache& cache) const {
+void Generic::append_to_cache(Context& ctx, const Heads& heads, const TokenPositions& places,
+                              const KvCache& cache) const {
   launch_for_each(
       ctx, heads.k.rows(),
       AppendToCache{heads.k.cols(), heads.k, heads.v, cache.keys, cache.values, places.sequences.data<int32_t>(),

@@ -1,4 +1,4 @@
-// Weights and prepared inputs as the dense operands of a product. Bound by memory.
+// Weights and prepared inputs as the dense operands of a GEMM. Bound by memory.
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/weights.cuh"

@@ -1,5 +1,7 @@
 // A mixture of experts without tensor cores, for weights of any format.
+#include "kernels/experts.h"
 #include "kernels/gpu/generic/experts.cuh"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/generic/runs.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
@@ -92,7 +94,7 @@ __global__ void __launch_bounds__(kGroupThreads) group_pairs(const GroupArgs arg
 }
 
 struct MultiplyArgs {
-  ExpertProductView product;
+  ExpertGemmView gemm;
   bool has_chunks;
   bool rounds_to_e4m3;
 };
@@ -112,7 +114,7 @@ __device__ void add_chunks(const MultiplyArgs& args, const MatrixView& w, int64_
 #pragma unroll
     for (int m = 0; m < kPairsAtOnce; ++m) {
       if (m >= count) break;
-      const Chunk x = args.product.x.load_chunk(rows[m], col);
+      const Chunk x = args.gemm.x.load_chunk(rows[m], col);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) sums[m] = fmaf(x[i], weights[i], sums[m]);
     }
@@ -122,30 +124,30 @@ __device__ void add_chunks(const MultiplyArgs& args, const MatrixView& w, int64_
 // A warp takes one row of a matrix, and reads it again for every few pairs.
 __global__ void __launch_bounds__(kThreads) multiply_pieces(const MultiplyArgs args) {
   await_earlier_kernels();
-  const ExpertProductView& product = args.product;
-  const ExpertPiece piece = product.pieces[blockIdx.y];
-  const MatrixView w = product.matrix(piece);
+  const ExpertGemmView& gemm = args.gemm;
+  const ExpertPiece piece = gemm.pieces[blockIdx.y];
+  const MatrixView w = gemm.matrix(piece);
   const int64_t output = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   if (output >= w.rows) return;
   const bool has_chunks = args.has_chunks && w.block_cols % kChunk == 0;
   for (int first = 0; first < piece.count; first += kPairsAtOnce) {
-    const int32_t* pairs = product.pairs + piece.first + first;
+    const int32_t* pairs = gemm.pairs + piece.first + first;
     const int count = min(kPairsAtOnce, piece.count - first);
     int rows[kPairsAtOnce];
 #pragma unroll
-    for (int m = 0; m < kPairsAtOnce; ++m) rows[m] = pairs[min(m, count - 1)] / product.pairs_per_row;
+    for (int m = 0; m < kPairsAtOnce; ++m) rows[m] = pairs[min(m, count - 1)] / gemm.pairs_per_row;
     float sums[kPairsAtOnce] = {};
     if (has_chunks) add_chunks(args, w, output, rows, count, sums);
     for (int64_t col = lane; !has_chunks && col < w.cols; col += kWarpSize) {
       const float weight = w.unscaled(output, col);
 #pragma unroll
-      for (int m = 0; m < kPairsAtOnce; ++m) sums[m] = fmaf(product.x.load(rows[m], col), weight, sums[m]);
+      for (int m = 0; m < kPairsAtOnce; ++m) sums[m] = fmaf(gemm.x.load(rows[m], col), weight, sums[m]);
     }
 #pragma unroll
     for (int m = 0; m < kPairsAtOnce; ++m) {
       const float sum = reduce_lanes<Sum>(sums[m]);
-      if (lane == m && m < count) product.store(w, pairs[m], output, sum);
+      if (lane == m && m < count) gemm.store(w, pairs[m], output, sum);
     }
   }
 }
@@ -194,37 +196,37 @@ Grid grid_over(const Tensor& out, bool is_long) {
 
 }  // namespace
 
-void GenericExperts::route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids,
-                           const Routing& out) const {
+void Generic::route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids,
+                    const Routing& out) const {
   launch(ctx, route_rows, {.blocks_x = logits.rows(), .threads = kWarpSize},
          RouteArgs{logits, router.bias.data<float>(), router.table.data<int32_t>(), ids.data<int32_t>(),
                    static_cast<int>(logits.cols()), static_cast<int>(router.count), router.scale,
                    out.experts.data<int32_t>(), out.weights.data<float>()});
 }
 
-void GenericExperts::group(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const {
+void Generic::group_by_expert(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const {
   launch(ctx, group_pairs, {.threads = kGroupThreads},
          GroupArgs{chosen.data<int32_t>(), static_cast<int>(chosen.size()), static_cast<int>(experts),
                    static_cast<int>(out.pieces.rows()), out.pairs.data<int32_t>(), out.pieces.data<ExpertPiece>()});
 }
 
-void GenericExperts::multiply(Context& ctx, const ExpertProduct& product) const {
-  const auto& [x, groups, w, out] = product;
+void Generic::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
+  const auto& [x, groups, w, out] = gemm;
   ctx.note_use("generic.expert_product");
   DenseOperand wide = generic::widen(ctx, x, 0, x.rows, x.recipe == Recipe::int8_block ? DType::f32 : x.dtype);
   wide.values = aligned(ctx, wide.values);
   launch(ctx, multiply_pieces, {ceil_div(w.rows, kThreads / kWarpSize), groups.pieces.rows(), w.parts, kThreads},
-         MultiplyArgs{{product, wide}, w.cols % kChunk == 0, x.recipe == Recipe::e4m3_token});
+         MultiplyArgs{{gemm, wide}, w.cols % kChunk == 0, x.recipe == Recipe::e4m3_token});
 }
 
-void GenericExperts::activate(Context& ctx, const Tensor& x, float limit, const Tensor& out) const {
+void Generic::expert_swiglu(Context& ctx, const Tensor& x, float limit, const Tensor& out) const {
   const bool is_long = takes_long_runs(out.cols(), {&x, &out});
   launch(ctx, is_long ? activate_rows<kLongRun> : activate_rows<1>, grid_over(out, is_long),
          ActivateArgs{x, out, static_cast<int>(out.cols()), limit});
 }
 
-void GenericExperts::combine(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
-                             const Tensor& out) const {
+void Generic::combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
+                              const Tensor& out) const {
   const bool is_long = takes_long_runs(out.cols(), {&outputs, &shared, &out});
   launch(ctx, is_long ? combine_rows<kLongRun> : combine_rows<1>, grid_over(out, is_long),
          CombineArgs{outputs, weights, shared, out, static_cast<int>(weights.cols()), static_cast<int>(out.cols())});

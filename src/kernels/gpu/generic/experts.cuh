@@ -1,13 +1,13 @@
 #pragma once
 
-#include "kernels/gpu/generic/experts.h"
+#include "kernels/experts.h"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/rows.cuh"
 
 namespace halfbyte::kernels {
 
-/// An `ExpertProduct` as kernels see it. Block y takes piece y, and block z matrix z of the piece's expert.
-struct ExpertProductView {
+/// An `ExpertGemm` as kernels see it. Block y takes piece y, and block z matrix z of the piece's expert.
+struct ExpertGemmView {
   Rows x;
   const float* x_scales;
   const int32_t* pairs;
@@ -16,15 +16,15 @@ struct ExpertProductView {
   int parts, pairs_per_row;
   Rows out;
 
-  ExpertProductView(const ExpertProduct& product, const DenseOperand& wide)
+  ExpertGemmView(const ExpertGemm& gemm, const DenseOperand& wide)
       : x(wide.values),
         x_scales(wide.scales.data<float>()),
-        pairs(product.groups.pairs.data<int32_t>()),
-        pieces(product.groups.pieces.data<ExpertPiece>()),
-        views(product.w.views.data<MatrixView>()),
-        parts(static_cast<int>(product.w.parts)),
-        pairs_per_row(static_cast<int>(product.pairs_per_row())),
-        out(product.out) {}
+        pairs(gemm.groups.pairs.data<int32_t>()),
+        pieces(gemm.groups.pieces.data<ExpertPiece>()),
+        views(gemm.w.views.data<MatrixView>()),
+        parts(static_cast<int>(gemm.w.parts)),
+        pairs_per_row(static_cast<int>(gemm.pairs_per_row())),
+        out(gemm.out) {}
 
   __device__ const MatrixView& matrix(const ExpertPiece& piece) const {
     return views[piece.expert * parts + blockIdx.z];

@@ -1,4 +1,4 @@
-// A dense product on ordinary cores, and the pass that turns any product's sums into the layer's output.
+// A dense GEMM on ordinary cores, and the pass that turns any GEMM's sums into the layer's output.
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
@@ -73,7 +73,7 @@ constexpr int kFinishThreads = 256;
 constexpr int kFinishCols = 4 * kFinishThreads;
 
 struct FinishArgs {
-  Rows sums, branch_sums;
+  Rows sums, lora_sums;
   bool is_integer;
   EpilogueView epilogue;
 };
@@ -84,7 +84,7 @@ __global__ void finish_sums(const FinishArgs args) {
   const int64_t m = blockIdx.x;
   const auto output = [&](int64_t n) {
     const float sum = args.is_integer ? static_cast<float>(*args.sums.at<int32_t>(m, n)) : *args.sums.at<float>(m, n);
-    return epilogue.output(m, n, sum, args.branch_sums ? *args.branch_sums.at<float>(m, n) : 0);
+    return epilogue.output(m, n, sum, args.lora_sums ? *args.lora_sums.at<float>(m, n) : 0);
   };
   float y[kFinishCols / kFinishThreads];
   const int64_t first = int64_t{blockIdx.y} * kFinishCols + threadIdx.x;
@@ -108,11 +108,11 @@ void Generic::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Ten
          GemmArgs{a, b, sums, a.rows(), b.rows(), a.cols()});
 }
 
-void generic::finish(Context& ctx, const Tensor& sums, const Tensor& branch_sums, const Tensor& x_scales,
+void generic::finish(Context& ctx, const Tensor& sums, const Tensor& lora_sums, const Tensor& x_scales,
                      const Tensor& w_scales, const Epilogue& epilogue, const Tensor& out) {
   launch(ctx, finish_sums,
          {.blocks_x = out.rows(), .blocks_y = ceil_div(out.cols(), kFinishCols), .threads = kFinishThreads},
-         FinishArgs{sums, branch_sums, sums.dtype() == DType::i32, {x_scales, w_scales, epilogue, out}});
+         FinishArgs{sums, lora_sums, sums.dtype() == DType::i32, {x_scales, w_scales, epilogue, out}});
 }
 
 }  // namespace halfbyte::kernels

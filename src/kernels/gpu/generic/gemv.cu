@@ -1,4 +1,4 @@
-// A product of a few rows, bound by reading the weight once: a warp takes one of its rows, in any format.
+// A GEMM of a few rows, bound by reading the weight once: a warp takes one of its rows, in any format.
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/generic/generic.h"
@@ -47,16 +47,16 @@ __global__ void __launch_bounds__(kThreads) gemv(const GemvArgs args) {
     if (m == lane) sum = total;
   }
   const EpilogueView& epilogue = args.epilogue;
-  if (lane < epilogue.out_rows) epilogue.store(lane, n, epilogue.output(lane, n, sum, epilogue.branch(lane, n)));
+  if (lane < epilogue.out_rows) epilogue.store(lane, n, epilogue.output(lane, n, sum, epilogue.lora(lane, n)));
 }
 
 }  // namespace
 
-bool generic::try_gemv(Context& ctx, const Product& product) {
-  const auto& [x, w, epilogue, out] = product;
+bool generic::try_gemv(Context& ctx, const Gemm& gemm) {
+  const auto& [x, w, epilogue, out] = gemm;
   if (x.rows > kMostRows || x.recipe != Recipe::wide || epilogue.swiglu || !has_whole_chunks(w.view())) return false;
   ctx.note_use("generic.gemv");
-  // Larger products round such weights to the activations' bf16, and a result must not depend on the batch.
+  // Larger GEMMs round such weights to the activations' bf16, and a result must not depend on the batch.
   const bool exceeds_bf16 = w.format == Format::dense ? w.codes.dtype() != DType::bf16
                                                       : w.block_scales.dtype() == DType::f32 && w.block_cols > 0;
   const Tensor rows = aligned(ctx, x.values);

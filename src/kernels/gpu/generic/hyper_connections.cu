@@ -2,6 +2,7 @@
 // kernel that collapses the streams adds up their parts. For many rows all three kernels are bound by memory.
 #include <algorithm>
 
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/generic/runs.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
@@ -149,60 +150,49 @@ __global__ void __launch_bounds__(kThreads) spread_streams(const SpreadArgs args
   }
 }
 
-class GpuHyperConnections final : public HyperConnectionKernels {
- public:
-  void collapse(Context& ctx, const Tensor& streams, const HyperConnection& connection, const Tensor& out,
-                const Tensor& mixing) const override {
-    const bool is_long = takes_long_runs(out.cols(), {&streams, &out, &connection.projection.codes});
-    const int64_t run = is_long ? kLongRun : 1;
-    const int64_t rows = streams.rows();
-    const int64_t outputs = connection.projection.rows;
-    const bool has_many_rows = is_long && rows >= 16 * kProjectWarps * kManyRows;
-    const int64_t row_blocks = ceil_div(rows, kProjectWarps * (has_many_rows ? kManyRows : 1));
-    const int64_t wanted_blocks = 6 * int64_t{ctx.card().multiprocessors};
-    const int64_t steps = ceil_div(streams.cols(), run * kWarpSize);
-    const int64_t most_shares = std::clamp<int64_t>(wanted_blocks / row_blocks, 1, kMostShares);
-    const int64_t shares = ceil_div(steps, ceil_div(steps, most_shares));
-    const Tensor parts = ctx.empty({rows, outputs + 1, shares}, DType::f32);
-    const ProjectArgs projected{streams,
-                                connection.projection.codes.data<float>(),
-                                static_cast<int>(rows),
-                                static_cast<int>(streams.cols()),
-                                static_cast<int>(outputs),
-                                static_cast<int>(shares),
-                                parts.data<float>()};
-    launch(
-        ctx,
-        has_many_rows ? project<kLongRun, kManyRows, kManyOutputs>
-        : is_long     ? project<kLongRun, 1, kFewOutputs>
-                      : project<1, 1, kFewOutputs>,
-        {row_blocks, shares, ceil_div(outputs, has_many_rows ? kManyOutputs : kFewOutputs), kProjectWarps * kWarpSize},
-        projected);
-
-    const int64_t blocks = std::min(ceil_div(out.cols(), run * kThreads), ceil_div(wanted_blocks, rows));
-    launch(ctx, is_long ? collapse_streams<kLongRun> : collapse_streams<1>,
-           {.blocks_x = rows, .blocks_y = blocks + (mixing ? 1 : 0), .threads = kThreads},
-           CollapseArgs{projected, connection.rule, connection.base.data<float>(), connection.scale.data<float>(),
-                        static_cast<int>(out.cols()), out, mixing.data<float>()});
-  }
-
-  void spread(Context& ctx, const Tensor& streams, const Tensor& y, const Tensor& mixing,
-              const Tensor& out) const override {
-    const bool is_long = takes_long_runs(y.cols(), {&streams, &y, &out});
-    launch(
-        ctx, is_long ? spread_streams<kLongRun> : spread_streams<1>,
-        {.blocks_x = y.rows(),
-         .blocks_y = ceil_div(y.cols(), (is_long ? kLongRun : 1) * kThreads),
-         .threads = kThreads},
-        SpreadArgs{streams, y, mixing, out, static_cast<int>(streams.cols() / y.cols()), static_cast<int>(y.cols())});
-  }
-};
-
 }  // namespace
 
-const HyperConnectionKernels& HyperConnectionKernels::on_gpu(Tier /*tier*/) {
-  static const GpuHyperConnections kGpu;
-  return kGpu;
+void Generic::hyper_collapse(Context& ctx, const Tensor& streams, const HyperConnection& connection, const Tensor& out,
+                             const Tensor& mixing) const {
+  const bool is_long = takes_long_runs(out.cols(), {&streams, &out, &connection.projection.codes});
+  const int64_t run = is_long ? kLongRun : 1;
+  const int64_t rows = streams.rows();
+  const int64_t outputs = connection.projection.rows;
+  const bool has_many_rows = is_long && rows >= 16 * kProjectWarps * kManyRows;
+  const int64_t row_blocks = ceil_div(rows, kProjectWarps * (has_many_rows ? kManyRows : 1));
+  const int64_t wanted_blocks = 6 * int64_t{ctx.gpu().multiprocessors};
+  const int64_t steps = ceil_div(streams.cols(), run * kWarpSize);
+  const int64_t most_shares = std::clamp<int64_t>(wanted_blocks / row_blocks, 1, kMostShares);
+  const int64_t shares = ceil_div(steps, ceil_div(steps, most_shares));
+  const Tensor parts = ctx.empty({rows, outputs + 1, shares}, DType::f32);
+  const ProjectArgs projected{streams,
+                              connection.projection.codes.data<float>(),
+                              static_cast<int>(rows),
+                              static_cast<int>(streams.cols()),
+                              static_cast<int>(outputs),
+                              static_cast<int>(shares),
+                              parts.data<float>()};
+  launch(ctx,
+         has_many_rows ? project<kLongRun, kManyRows, kManyOutputs>
+         : is_long     ? project<kLongRun, 1, kFewOutputs>
+                       : project<1, 1, kFewOutputs>,
+         {row_blocks, shares, ceil_div(outputs, has_many_rows ? kManyOutputs : kFewOutputs), kProjectWarps * kWarpSize},
+         projected);
+
+  const int64_t blocks = std::min(ceil_div(out.cols(), run * kThreads), ceil_div(wanted_blocks, rows));
+  launch(ctx, is_long ? collapse_streams<kLongRun> : collapse_streams<1>,
+         {.blocks_x = rows, .blocks_y = blocks + (mixing ? 1 : 0), .threads = kThreads},
+         CollapseArgs{projected, connection.rule, connection.base.data<float>(), connection.scale.data<float>(),
+                      static_cast<int>(out.cols()), out, mixing.data<float>()});
+}
+
+void Generic::hyper_spread(Context& ctx, const Tensor& streams, const Tensor& y, const Tensor& mixing,
+                           const Tensor& out) const {
+  const bool is_long = takes_long_runs(y.cols(), {&streams, &y, &out});
+  launch(
+      ctx, is_long ? spread_streams<kLongRun> : spread_streams<1>,
+      {.blocks_x = y.rows(), .blocks_y = ceil_div(y.cols(), (is_long ? kLongRun : 1) * kThreads), .threads = kThreads},
+      SpreadArgs{streams, y, mixing, out, static_cast<int>(streams.cols() / y.cols()), static_cast<int>(y.cols())});
 }
 
 }  // namespace halfbyte::kernels

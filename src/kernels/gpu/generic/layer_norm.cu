@@ -1,8 +1,9 @@
 // One block for each row. A row is read three times, the later two from the cache.
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
 #include "kernels/gpu/rows.cuh"
-#include "kernels/layer_norm.h"
+#include "kernels/recipes.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -43,26 +44,19 @@ struct GeluArgs {
 __global__ void __launch_bounds__(kThreads) apply_gelu(const GeluArgs args) {
   await_earlier_kernels();
   for (int64_t col = threadIdx.x; col < args.cols; col += kThreads)
-    args.out.store(blockIdx.x, col, gelu_of(args.x.load(blockIdx.x, col), args.kind));
+    args.out.store(blockIdx.x, col, gelu_of(args.x.load(blockIdx.x, col), args.kind == Gelu::erf));
 }
-
-class GenericLayerNorm final : public LayerNormKernels {
-  void layer_norm(Context& ctx, const Tensor& x, const Tensor& gain, const Tensor& bias, float eps,
-                  const Tensor& out) const override {
-    launch(ctx, normalize_layer, {.blocks_x = x.rows(), .threads = kThreads},
-           NormArgs{x, out, gain.data<float>(), bias.data<float>(), x.cols(), eps});
-  }
-
-  void gelu(Context& ctx, const Tensor& x, Gelu kind, const Tensor& out) const override {
-    launch(ctx, apply_gelu, {.blocks_x = x.rows(), .threads = kThreads}, GeluArgs{x, out, x.cols(), kind});
-  }
-};
 
 }  // namespace
 
-const LayerNormKernels& LayerNormKernels::on_gpu(Tier /*tier*/) {
-  static const GenericLayerNorm kKernels;
-  return kKernels;
+void Generic::layer_norm(Context& ctx, const Tensor& x, const Tensor& gain, const Tensor& bias, float eps,
+                         const Tensor& out) const {
+  launch(ctx, normalize_layer, {.blocks_x = x.rows(), .threads = kThreads},
+         NormArgs{x, out, gain.data<float>(), bias.data<float>(), x.cols(), eps});
+}
+
+void Generic::gelu(Context& ctx, const Tensor& x, Gelu kind, const Tensor& out) const {
+  launch(ctx, apply_gelu, {.blocks_x = x.rows(), .threads = kThreads}, GeluArgs{x, out, x.cols(), kind});
 }
 
 }  // namespace halfbyte::kernels

@@ -1,4 +1,6 @@
 // One block for each tile of rows. Neighbouring threads take neighbouring rows, so their writes are contiguous.
+#include "kernels/block_scaled.h"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/platform.cuh"
 #include "kernels/repack.h"
@@ -25,17 +27,21 @@ __global__ void __launch_bounds__(kThreads) repack_tiles(const Repacking work) {
   work.units[row] = e4m3_unit(work.layout.format, static_cast<uint8_t>(largest));
 }
 
-class GenericRepack final : public RepackKernels {
-  void repack(Context& ctx, const Repacking& work) const override {
-    launch(ctx, repack_tiles, {.blocks_x = work.layout.rows / kTileRows, .threads = kThreads}, work);
-  }
-};
+/// One block for each tile of swizzled scales. A thread takes 64 columns of one row, a whole 32-byte sector.
+__global__ void __launch_bounds__(io::kSwizzleRows) arrange_tiles(const Arrangement work) {
+  await_earlier_kernels();
+  work.move(int64_t{blockIdx.y} * io::kSwizzleRows + threadIdx.x, blockIdx.x);
+}
 
 }  // namespace
 
-const RepackKernels& RepackKernels::on_gpu(Tier /*tier*/) {
-  static const GenericRepack kKernels;
-  return kKernels;
+void Generic::repack(Context& ctx, const Repacking& work) const {
+  launch(ctx, repack_tiles, {.blocks_x = work.layout.rows / kTileRows, .threads = kThreads}, work);
+}
+
+void Generic::arrange(Context& ctx, const Arrangement& work) const {
+  launch(ctx, arrange_tiles, {.blocks_x = work.groups(), .blocks_y = work.row_tiles(), .threads = io::kSwizzleRows},
+         work);
 }
 
 }  // namespace halfbyte::kernels

@@ -1,5 +1,4 @@
 // The norm and RoPE of q and k, in place or on their way to a cache. Bound by memory.
-#include "kernels/gpu/generic/decoding.h"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/head_transform.cuh"
 #include "kernels/gpu/launch.h"
@@ -98,8 +97,8 @@ void Generic::transform_heads(Context& ctx, const Heads& heads, const HeadTransf
          args);
 }
 
-bool GenericDecoding::try_transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform,
-                                               const RowPlaces& places, const KvCache& cache) const {
+bool Generic::try_transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform,
+                                       const TokenPositions& places, const KvCache& cache) const {
   if (transform.is_identity() || !HeadTransformView::fits(heads, transform) || !is_aligned(heads.v)) return false;
   TransformArgs args = args_of(heads, transform);
   args.v = heads.v;

@@ -1,7 +1,8 @@
-// The VAEs' operations between their products. All are bound by memory.
+// The VAEs' operations between their GEMMs. All are bound by memory.
 #include <algorithm>
 
 #include "kernels/gpu/alignment.h"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
 #include "kernels/gpu/rows.cuh"
@@ -174,47 +175,56 @@ __global__ void __launch_bounds__(kThreads) update_rows(const UpdateArgs args) {
   }
 }
 
-class GenericVae final : public FormulaKernels<InBlocks> {
- public:
-  void unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const override {
-    if (is_aligned(x) && x.cols() * element_bytes(x.dtype()) % sizeof(uint4) == 0)
-      return unfold_pieces<uint4>(ctx, x, window, first, out);
-    unfold_pieces<uint16_t>(ctx, x, window, first, out);
-  }
-
-  void group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
-                       const Tensor& out) const override {
-    const int64_t frames = x.rows() / frame_rows, frame_slabs = ceil_div(frame_rows, kSlabRows);
-    const Tensor moments = ctx.empty({frames * frame_slabs, x.cols(), 2}, DType::f32);
-    const Tensor statistics = ctx.empty({frames * norm.groups, 2}, DType::f32);
-    const MeasureSlabs slabs{moments.rows(),
-                             x.cols(),
-                             x,
-                             moments.data<float2>(),
-                             static_cast<int>(frame_rows),
-                             static_cast<int>(frame_slabs)};
-    InBlocks::run(ctx, slabs);
-    launch(ctx, join_slabs, {.blocks_x = statistics.rows(), .threads = kThreads},
-           JoinArgs{slabs, statistics.data<float2>(), static_cast<int>(norm.groups), norm.eps});
-    InBlocks::run(ctx, NormalizeGroups(x, frame_rows, norm, statistics, out));
-  }
-
-  void update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,
-                       const Tensor& out) const override {
-    const bool takes_fours = stream.cols() % 4 == 0 && is_aligned(stream) && is_aligned(update.y) &&
-                             is_aligned(update.scales) && is_aligned(gain) && is_aligned(out);
-    const int64_t threads = std::min<int64_t>(kThreads, round_up(ceil_div(stream.cols(), 4), kWarpSize));
-    launch(ctx, takes_fours ? update_rows<4> : update_rows<1>,
-           {.blocks_x = stream.rows(), .threads = static_cast<int>(threads)},
-           UpdateArgs{stream, update.y, update.scales, gain, out, static_cast<int>(stream.cols()), eps});
-  }
-};
-
 }  // namespace
 
-const VaeKernels& VaeKernels::on_gpu(Tier /*tier*/) {
-  static const GenericVae kKernels;
-  return kKernels;
+void Generic::unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const {
+  if (is_aligned(x) && x.cols() * element_bytes(x.dtype()) % sizeof(uint4) == 0)
+    return unfold_pieces<uint4>(ctx, x, window, first, out);
+  unfold_pieces<uint16_t>(ctx, x, window, first, out);
+}
+
+void Generic::group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
+                              const Tensor& out) const {
+  const int64_t frames = x.rows() / frame_rows, frame_slabs = ceil_div(frame_rows, kSlabRows);
+  const Tensor moments = ctx.empty({frames * frame_slabs, x.cols(), 2}, DType::f32);
+  const Tensor statistics = ctx.empty({frames * norm.groups, 2}, DType::f32);
+  const MeasureSlabs slabs{
+      moments.rows(), x.cols(), x, moments.data<float2>(), static_cast<int>(frame_rows), static_cast<int>(frame_slabs)};
+  InBlocks::run(ctx, slabs);
+  launch(ctx, join_slabs, {.blocks_x = statistics.rows(), .threads = kThreads},
+         JoinArgs{slabs, statistics.data<float2>(), static_cast<int>(norm.groups), norm.eps});
+  InBlocks::run(ctx, NormalizeGroups(x, frame_rows, norm, statistics, out));
+}
+
+void Generic::update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,
+                              const Tensor& out) const {
+  const bool takes_fours = stream.cols() % 4 == 0 && is_aligned(stream) && is_aligned(update.y) &&
+                           is_aligned(update.scales) && is_aligned(gain) && is_aligned(out);
+  const int64_t threads = std::min<int64_t>(kThreads, round_up(ceil_div(stream.cols(), 4), kWarpSize));
+  launch(ctx, takes_fours ? update_rows<4> : update_rows<1>,
+         {.blocks_x = stream.rows(), .threads = static_cast<int>(threads)},
+         UpdateArgs{stream, update.y, update.scales, gain, out, static_cast<int>(stream.cols()), eps});
+}
+
+void Generic::convert(Context& ctx, const Tensor& x, const Tensor& out) const { InBlocks::run(ctx, Convert(x, out)); }
+
+void Generic::snake(Context& ctx, const Tensor& x, const Snake& snake, const Tensor& filter, int64_t length,
+                    const Tensor& out) const {
+  InBlocks::run(ctx, ApplySnake(x, snake, filter, length, out));
+}
+
+void Generic::halve_rate(Context& ctx, const Tensor& x, const Tensor& filter, int64_t length, const Tensor& out) const {
+  InBlocks::run(ctx, HalveRate(x, filter, length, out));
+}
+
+void Generic::stitch(Context& ctx, const Tensor& tiles, const TileGrid& grid, int64_t first_frame,
+                     const Tensor& out) const {
+  InBlocks::run(ctx, Stitch(tiles, grid, first_frame, out));
+}
+
+void Generic::finish_frames(Context& ctx, const Tensor& frames, const Tensor& fading, const PixelScale& scale,
+                            const Tensor& out, const Tensor& faults) const {
+  InBlocks::run(ctx, FinishFrames(frames, fading, scale, out, faults));
 }
 
 }  // namespace halfbyte::kernels

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/gpu_api.h"
-#include "kernels/fallback.h"
+#include "kernels/backend.h"
 
 namespace halfbyte::kernels::hipblas {
 namespace {

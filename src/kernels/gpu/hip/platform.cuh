@@ -1,5 +1,5 @@
-// platform_cuda.cuh's functions for AMD's cards. Conversions are the shared formulas, since the cards' own instructions
-// differ: CDNA3's FP8 is the FNUZ kind, and not every card rounds to bf16.
+// platform_cuda.cuh's functions for AMD's GPUs. Conversions are the shared formulas, since the GPUs' own instructions
+// differ: CDNA3's FP8 is the FNUZ kind, and not every GPU rounds to bf16.
 #pragma once
 
 #include <hip/hip_runtime.h>

@@ -2,7 +2,6 @@
 
 #include "core/error.h"
 #include "core/out_of_memory.h"
-#include "kernels/fallback.h"
 #include "kernels/gpu/pieces.h"
 #include "kernels/gpu/sm80/cublas.h"
 
@@ -16,7 +15,7 @@ Prepared for_rows(const Prepared& x, int64_t begin, int64_t end) {
 
 /// Returns false if the library failed.
 bool try_multiply(Context& ctx, const BlockScaled& x, const BlockScaled& w, const Tensor& sums) {
-  const BlockScaledProduct& stand_in = ctx.backend_state<BlockScaledProduct>();
+  const BlockScaledGemm& stand_in = ctx.backend_state<BlockScaledGemm>();
   try {
     stand_in ? stand_in(ctx, x, w, sums) : cublas::multiply_block_scaled(ctx, x, w, sums);
     return true;
@@ -30,19 +29,18 @@ bool try_multiply(Context& ctx, const BlockScaled& x, const BlockScaled& w, cons
 
 }  // namespace
 
-bool Sm100::takes_fp4_product(const Prepared& x, const QuantMatrix& w) {
-  return x.recipe == Recipe::nvfp4 && w.format == Format::nvfp4 && !reads_packed(x, w);
+LinearPlan Sm100::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
+  LinearPlan plan = Sm80::plan_linear(ctx, x, w, epilogue);
+  if (plan.kernel != GemmKernel::plain || x.recipe != Recipe::nvfp4 || w.format != Format::nvfp4) return plan;
+  plan.kernel = GemmKernel::block_scaled;
+  plan.fuses_epilogue = w.rows <= outputs_per_expansion(x, operand_dtype(x));
+  return plan;
 }
 
-bool Sm100::fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
-  if (!takes_fp4_product(x, w)) return Sm80::fuses(ctx, x, w, epilogue);
-  return w.rows <= outputs_per_expansion(x, operand_dtype(x));
-}
-
-void Sm100::linear(Context& ctx, const Product& product) const {
-  const auto& [x, w, epilogue, out] = product;
-  if (!takes_fp4_product(x, w)) return Sm80::linear(ctx, product);
-  // No more than the dense product expands at once, so that it can take over any piece.
+void Sm100::linear(Context& ctx, const Gemm& gemm) const {
+  const auto& [x, w, epilogue, out] = gemm;
+  if (plan_linear(ctx, x, w, epilogue).kernel != GemmKernel::block_scaled) return Sm80::linear(ctx, gemm);
+  // No more than the dense GEMM expands at once, so that it can take over any piece.
   const int64_t outputs_at_once = outputs_per_expansion(x, operand_dtype(x));
   const bool is_whole = outputs_at_once >= w.rows;
   for (int64_t first = 0; first < w.rows; first += outputs_at_once) {
@@ -61,14 +59,14 @@ void Sm100::linear(Context& ctx, const Product& product) const {
   }
 }
 
-void Sm100::multiply_piece(Context& ctx, const Product& piece, const BlockScaled& weights) const {
+void Sm100::multiply_piece(Context& ctx, const Gemm& piece, const BlockScaled& weights) const {
   const auto& [x, w, epilogue, out] = piece;
   const BlockScaled input = arrange_block_scaled(ctx, x, weights);
   const Tensor sums = ctx.empty({input.codes.rows(), weights.codes.rows()}, DType::f32);
   if (!try_multiply(ctx, input, weights, sums)) return linear_expanded(ctx, piece, operand_dtype(x));
-  const Tensor branch_sums = epilogue.branch_input ? ctx.empty({x.rows, w.rows}, DType::f32) : Tensor();
-  if (branch_sums) multiply(ctx, epilogue.branch_input, epilogue.branch_weight, branch_sums);
-  generic::finish(ctx, sums, branch_sums, input.row_factors, weights.row_factors, epilogue, out);
+  const Tensor lora_sums = epilogue.lora_input ? ctx.empty({x.rows, w.rows}, DType::f32) : Tensor();
+  if (lora_sums) multiply(ctx, epilogue.lora_input, epilogue.lora_weight, lora_sums);
+  generic::finish(ctx, sums, lora_sums, input.row_factors, weights.row_factors, epilogue, out);
 }
 
 }  // namespace halfbyte::kernels

@@ -9,14 +9,13 @@ namespace halfbyte::kernels {
 /// A few rows are bound by reading the weight, and stay with the kernel that reads it as it is packed.
 class Sm100 : public Sm80 {
  public:
-  void linear(Context& ctx, const Product& product) const override;
-  bool fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const override;
+  LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w,
+                         const Epilogue& epilogue) const override;
+  void linear(Context& ctx, const Gemm& gemm) const override;
 
  private:
-  static bool takes_fp4_product(const Prepared& x, const QuantMatrix& w);
-
   /// A piece whose sums fit the scratch buffer. `weights` is its weight, arranged.
-  void multiply_piece(Context& ctx, const Product& piece, const BlockScaled& weights) const;
+  void multiply_piece(Context& ctx, const Gemm& piece, const BlockScaled& weights) const;
 };
 
 }  // namespace halfbyte::kernels

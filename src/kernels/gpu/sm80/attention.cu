@@ -1,7 +1,7 @@
 // Tiled bf16 attention with a running softmax on `mma.sync`, unmasked or causal over a cache. Bound by the tensor
 // cores. A block takes 128 queries of one head and each warp 32 of them, so a fragment of K or V feeds two MMAs.
 // With heads of 256 the registers hold half as many.
-#include "kernels/gpu/generic/backward.h"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/attention.cuh"
 #include "kernels/gpu/sm80/quantized_attention.h"
@@ -160,7 +160,7 @@ bool try_tiled(Context& ctx, const AttentionView& view) {
 
 }  // namespace
 
-void Sm80::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache,
+void Sm80::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                             int64_t window, const Tensor& out) const {
   const AttentionView view(q, places, cache, window, out);
   const bool shares_keys = places.one_run && q.rows() >= kFewestCachedRows;
@@ -168,22 +168,19 @@ void Sm80::cached_attention(Context& ctx, const Tensor& q, const RowPlaces& plac
   Generic::cached_attention(ctx, q, places, cache, window, out);
 }
 
-void Sm80::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
-                     const Tensor& out) const {
-  if (mode != AttentionMode::exact)
-    return sm80::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, transform, mode), mode, out);
-  if (!transform.is_identity()) transform_heads(ctx, heads, transform);
-  if (!try_tiled(ctx, {heads, out})) Generic::attention(ctx, heads, {}, mode, out);
+void Sm80::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {
+  if (options.mode != AttentionMode::exact)
+    return sm80::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, options.transform, options.mode),
+                        options.mode, out);
+  if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
+  const bool may_tile = !options.log_sums || suits_training(heads, {out});
+  if (!may_tile || !try_tiled(ctx, {heads, out, options.log_sums}))
+    Generic::attention(ctx, heads, {.log_sums = options.log_sums}, out);
 }
 
 bool Sm80::offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const {
   if (mode == AttentionMode::exact) return true;
   return sm80::can_quantize_heads(dtype, head_dim) && (mode == AttentionMode::int8 || sm80::attends_in_e4m3(ctx));
-}
-
-void sm80::attend_keeping(Context& ctx, const Heads& heads, const Attended& result) {
-  ctx.note_use("sm80.attention");
-  launch_tiled<kTunedHeadDim>(ctx, {heads, result.out, result.log_sums});
 }
 
 }  // namespace halfbyte::kernels

@@ -3,6 +3,7 @@
 #include "kernels/gpu/attention_backward_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/shared_tile.cuh"
+#include "kernels/gpu/sm80/sm80.h"
 
 namespace halfbyte::kernels::sm80 {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "core/gpu_api.h"
 #include "core/out_of_memory.h"
-#include "kernels/fallback.h"
+#include "kernels/backend.h"
 
 namespace halfbyte::kernels::cublas {
 namespace {

@@ -5,7 +5,7 @@
 //   U = T (V - exp(G) K S)      O = exp(G) Q S + P U      S = exp(G[63]) S + (D[63, :] K)^T U
 //
 // One kernel makes T and P for all chunks at once. A scan then walks the chunks in order. It works on transposes, so
-// that a warp keeps 16 columns of S in its accumulators, and each product's result is the next one's first operand.
+// that a warp keeps 16 columns of S in its accumulators, and each GEMM's result is the next one's first operand.
 #pragma once
 
 #include "kernels/gpu/delta_view.cuh"
@@ -43,7 +43,7 @@ struct ChunkView {
         chunks(static_cast<int>(ceil_div(view.run_rows, kChunkRows))) {}
 };
 
-/// A maths thread's place in a scan, and the steps that need no product.
+/// A maths thread's place in a scan, and the steps that need no GEMM.
 struct ScanPlace {
   const int head = blockIdx.x / 2;
   const int block_col = blockIdx.x % 2 * kScanCols;

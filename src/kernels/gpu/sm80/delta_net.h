@@ -3,6 +3,8 @@
 
 #include "kernels/delta_net.h"
 
+#include "kernels/gpu/sm80/sm80.h"
+
 namespace halfbyte::kernels::sm80 {
 
 constexpr int kDeltaHeadDim = 128;
@@ -14,20 +16,7 @@ void delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x);
 /// The rows are one run.
 void convolve_run(Context& ctx, const DeltaNetCall& call, const Tensor& convolved);
 
-/// For each value head and chunk of a run; delta_chunks.cuh has the formulas.
-struct ChunkRelations {
-  Tensor matrices;  ///< bf16 [heads * chunks * 64, 128]: T, then P
-  Tensor fades;
-};
-
 ChunkRelations relate_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates);
 void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const ChunkRelations& relations);
 
 }  // namespace halfbyte::kernels::sm80
-
-namespace halfbyte::kernels::sm90 {
-
-void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
-                 const sm80::ChunkRelations& relations);
-
-}  // namespace halfbyte::kernels::sm90

@@ -1,4 +1,4 @@
-// The scan of delta_chunks.cuh on `mma.sync`. Bound by one warp's chain of products in each chunk.
+// The scan of delta_chunks.cuh on `mma.sync`. Bound by one warp's chain of GEMMs in each chunk.
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/delta_chunks.cuh"
 

@@ -1,5 +1,5 @@
 // One token of the delta net in one launch: convolution, norms, gates and the update. For one sequence it is bound by
-// latency, so the state is fetched to L2 while the product before it runs, and there are only two barriers: the result
+// latency, so the state is fetched to L2 while the GEMM before it runs, and there are only two barriers: the result
 // is read from the old matrix, as exp(g) S^T q + (k . q) delta. A block takes half the columns of one head.
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/delta_convolve.cuh"

@@ -8,9 +8,10 @@
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/rows.cuh"
+#include "kernels/gpu/sm80/indexed_rows.cuh"
 #include "kernels/gpu/sm80/ptx.cuh"
-#include "kernels/gpu/sm80/sparse_attention.h"
-#include "kernels/gpu/sm80/sparse_rows.cuh"
+#include "kernels/gpu/sm80/sm80.h"
+#include "kernels/indexed_attention.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -142,19 +143,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kResidentBlocks) score_keys
 
 }  // namespace
 
-void sm80::SparseKernels::score_keys(Context& ctx, const IndexQuery& query, int64_t too_few,
-                                     const Tensor& scores) const {
+void Sm80::score_keys(Context& ctx, const IndexQuery& query, int64_t too_few, const Tensor& scores) const {
   const RowPages& keys = query.keys.rows;
   const bool is_fp8 = keys.format.encoding == RowEncoding::fp8_whole;
   const bool is_readable = keys.page_rows == 1 && keys.pages.is_contiguous() &&
                            (is_fp8 || (keys.format.encoding == RowEncoding::bf16 && is_aligned(keys.pages)));
   if (!is_readable || keys.format.width != kWidth || query.rotation.cols() != 2 * kPairs ||
       query.weights.cols() > kMostHeads || query.q.dtype() != DType::bf16 || !is_aligned(query.q)) {
-    return generic::SparseKernels::score_keys(ctx, query, too_few, scores);
+    return Generic::score_keys(ctx, query, too_few, scores);
   }
   ctx.note_use("sm80.indexer");
   // Enough warps for a few waves, each with enough keys to pay for loading its query.
-  const int64_t warps = int64_t{4} * kResidentBlocks * kWarps * ctx.card().multiprocessors;
+  const int64_t warps = int64_t{4} * kResidentBlocks * kWarps * ctx.gpu().multiprocessors;
   const int64_t keys_per_warp = std::clamp<int64_t>(round_up(scores.size() / warps, 32), 32, 1024);
   launch(ctx, is_fp8 ? score_keys_with_mma<true> : score_keys_with_mma<false>,
          {.blocks_x = ceil_div(scores.rows() * ceil_div(scores.cols(), keys_per_warp), kWarps),

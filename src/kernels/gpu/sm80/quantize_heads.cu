@@ -112,7 +112,7 @@ Operand allocate(Context& ctx, const Tensor& x, HeadMatrix& codes, Tensor& scale
 Heads fuse_transform(Context& ctx, const Heads& given, HeadTransform& transform) {
   const Heads heads{aligned(ctx, given.q), aligned(ctx, given.k), aligned(ctx, given.v), given.head_dim};
   if (transform.is_identity() || HeadTransformView::fits(heads, transform)) return heads;
-  select(ctx).transform_heads(ctx, heads, std::exchange(transform, {}));
+  backend(ctx).transform_heads(ctx, heads, std::exchange(transform, {}));
   return heads;
 }
 
@@ -123,7 +123,7 @@ Tensor sample_score_balance(Context& ctx, const Heads& heads, const HeadTransfor
   return table;
 }
 
-AttentionOperands quantize_heads(Context& ctx, const Kernels& /*kernels*/, const Heads& given,
+AttentionOperands quantize_heads(Context& ctx, const Backend& /*kernels*/, const Heads& given,
                                  const HeadTransform& given_transform, AttentionMode mode) {
   HeadTransform transform = given_transform;
   const Heads heads = fuse_transform(ctx, given, transform);

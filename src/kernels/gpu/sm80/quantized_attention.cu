@@ -2,7 +2,7 @@
 //
 // Each warp holds 32 queries in two slabs, so that a fragment of V feeds two MMAs. Keys load while values are summed,
 // and values while keys are scored. Two blocks share a multiprocessor, so one's softmax can run under the other's
-// products. Tiles go from the last to the first, so only the opening one needs a mask.
+// GEMMs. Tiles go from the last to the first, so only the opening one needs a mask.
 #include "kernels/gpu/attention_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/shared_tile.cuh"

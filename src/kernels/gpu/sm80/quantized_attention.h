@@ -1,7 +1,7 @@
-// The operands of 8-bit attention, which Hopper's kernel reads too, and the kernel for other cards.
+// The operands of 8-bit attention, which Hopper's kernel reads too, and the kernel for other GPUs.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/backend.h"
 #include "kernels/recipes.h"
 
 namespace halfbyte::kernels::sm80 {
@@ -44,7 +44,7 @@ inline bool can_quantize_heads(DType dtype, int64_t head_dim) {
 }
 
 /// Applies `transform` and quantises, in one pass if it can. Otherwise `kernels` transforms q and k in place first.
-AttentionOperands quantize_heads(Context& ctx, const Kernels& kernels, const Heads& heads,
+AttentionOperands quantize_heads(Context& ctx, const Backend& kernels, const Heads& heads,
                                  const HeadTransform& transform, AttentionMode mode);
 
 ValueRange measure_values(Context& ctx, const Tensor& v);
@@ -52,7 +52,7 @@ ValueRange measure_values(Context& ctx, const Tensor& v);
 /// The E4M3 part of `quantize_heads`.
 void quantize_values(Context& ctx, const Tensor& v, AttentionOperands& operands);
 
-/// True if the code that this card runs has the E4M3 MMA, which came with sm_89.
+/// True if the code that this GPU runs has the E4M3 MMA, which came with sm_89.
 bool attends_in_e4m3(Context& ctx);
 
 /// `heads` gives the sizes alone.

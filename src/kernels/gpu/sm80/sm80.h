@@ -4,32 +4,59 @@
 
 namespace halfbyte::kernels {
 
-/// Tensor-core kernels for sm_80 and every later card: `mma.sync` for small products and attention, cuBLASLt for
-/// large products.
+/// The training kernels take bf16 heads of this size.
+constexpr int kTunedHeadDim = 128;
+
+/// For each value head and chunk of a delta net's run; delta_chunks.cuh has the formulas.
+struct ChunkRelations {
+  Tensor matrices;  ///< bf16 [heads * chunks * 64, 128]: T, then P
+  Tensor fades;
+};
+
+/// Tensor-core kernels for sm_80 and every later GPU: `mma.sync` for small GEMMs and attention, cuBLASLt for
+/// large GEMMs.
 class Sm80 : public Generic {
  public:
-  void linear(Context& ctx, const Product& product) const override;
-  bool fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const override;
-  void cached_attention(Context& ctx, const Tensor& q, const RowPlaces& places, const KvCache& cache, int64_t window,
-                        const Tensor& out) const override;
-  void attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
-                 const Tensor& out) const override;
+  LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w,
+                         const Epilogue& epilogue) const override;
+  void linear(Context& ctx, const Gemm& gemm) const override;
+  void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
+                        int64_t window, const Tensor& out) const override;
   bool offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const override;
+  void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
+  void score_keys(Context& ctx, const IndexQuery& query, int64_t too_few, const Tensor& scores) const override;
+  void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
+  bool try_grouped_linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const Tensor& out) const override;
+  void delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const override;
+  void delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override;
+  bool try_delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x) const override;
+  void expert_gemm(Context& ctx, const ExpertGemm& gemm) const override;
+  void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
+                          const Heads& gradients) const override;
 
  protected:
-  /// True if the product reads the packed weight, and does not expand it.
-  static bool reads_packed(const Prepared& x, const QuantMatrix& w);
+  /// True for aligned bf16 heads of 512 that turn their last 64 values, over bf16 or FP8 rows.
+  static bool has_real_sizes(const IndexedAttention& attention);
+  /// True for heads that the training kernels take, if they and `others` are aligned.
+  static bool suits_training(const Heads& heads, std::initializer_list<Tensor> others);
 
   DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const override;
-  void dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
-                     const Tensor& out) const override;
+  void dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
+                  const Tensor& out) const override;
   void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const override;
+
+  /// The kernels behind `attention_backward` and `delta_rule`, for operands that suit them.
+  virtual void tuned_attention_backward(Context& ctx, const AttentionBackward& operands) const;
+  virtual void delta_scan(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
+                          const ChunkRelations& relations) const;
 };
 
 namespace sm80 {
 
-/// A product of few bf16 rows with packed FP4 weights. For SwiGLU, gate and value are whole tiles.
-void packed_product(Context& ctx, const Product& product);
+/// A GEMM of few bf16 rows with packed FP4 weights. For SwiGLU, gate and value are whole tiles.
+void packed_gemm(Context& ctx, const Gemm& gemm);
+
+void attention_backward(Context& ctx, const AttentionBackward& operands);
 
 }  // namespace sm80
 }  // namespace halfbyte::kernels

@@ -1,13 +1,14 @@
-// Unmasked attention on heads of 128, in bf16 or with 8-bit operands, and on heads of 64 in bf16. The card's power
-// limit binds it, so every instruction spent on a score costs time even where the products hide it.
+// Unmasked attention on heads of 128, in bf16 or with 8-bit operands, and on heads of 64 in bf16. The GPU's power
+// limit binds it, so every instruction spent on a score costs time even where the GEMMs hide it.
 //
 // A loading warp streams tiles of 128 keys and values, shared across a cluster. Each of three maths warpgroups holds
-// 64 queries; they take turns at the tensor cores, so that one's softmax runs under the others' products. Tiles go
+// 64 queries; they take turns at the tensor cores, so that one's softmax runs under the others' GEMMs. Tiles go
 // from the last to the first, so only the opening one needs a mask. In bf16 the grid's third axis counts sequences,
 // whose rows follow one another.
 #include "kernels/gpu/attention_view.cuh"
-#include "kernels/gpu/generic/backward.h"
+#include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
+#include "kernels/gpu/sm90/sm90.h"
 #include "kernels/gpu/sm90/softmax.cuh"
 
 namespace halfbyte::kernels::sm90 {
@@ -56,7 +57,7 @@ struct AttentionArgs {
   sm80::ValueScales v_scales;
   int queries, keys, tiles, heads_per_key;  ///< of one sequence
   float score_scale;
-  float* log_sums;  ///< `Attended::log_sums`, if they are wanted
+  float* log_sums;  ///< `AttentionOutput::log_sums`, if they are wanted
 };
 
 /// Each block of the cluster loads its share of the rows for all.
@@ -297,7 +298,7 @@ AttentionOperands side_by_side(const Heads& heads) {
 
 }  // namespace
 
-void attend_keeping(Context& ctx, const Heads& heads, const Attended& result) {
+void attend_keeping(Context& ctx, const Heads& heads, const AttentionOutput& result) {
   ctx.note_use("sm90.attention_exact");
   launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, side_by_side(heads), result.out, 1, result.log_sums);
 }

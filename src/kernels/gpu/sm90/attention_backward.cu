@@ -1,8 +1,8 @@
-// Attention's backward pass on bf16 heads of 128, in one pass of five products. The card's power limit binds it.
+// Attention's backward pass on bf16 heads of 128, in one pass of five GEMMs. The GPU's power limit binds it.
 //
 // A block holds 128 keys and values, 64 for each of two maths warpgroups, which keep dk and dv in registers while
 // tiles of 64 queries stream past. Scores are computed transposed, so they are already the first operand of the
-// products for dk and dv. dq needs both warpgroups' dS, which goes through shared memory; they take that product for
+// GEMMs for dk and dv. dq needs both warpgroups' dS, which goes through shared memory; they take that GEMM for
 // alternate tiles, one tile late, so that neither waits for the other.
 //
 // Every block of a head adds to the same f32 sums of dq. They do so in the order of their keys, each waiting on a
@@ -10,6 +10,7 @@
 #include "kernels/gpu/attention_backward_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/ordered_sums.cuh"
+#include "kernels/gpu/sm90/sm90.h"
 #include "kernels/gpu/sm90/wgmma.cuh"
 
 namespace halfbyte::kernels::sm90 {
@@ -182,7 +183,7 @@ class KeyHolder {
     }
   }
 
-  // Each product starts before the arithmetic on the result of the one before it.
+  // Each GEMM starts before the arithmetic on the result of the one before it.
   __device__ __forceinline__ void take_queries(int stage, int parity) {
     Scores scores, d_weights;
     Fragments weights, d_scores;

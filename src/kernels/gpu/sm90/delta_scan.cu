@@ -1,7 +1,8 @@
-// The scan of sm80/delta_chunks.cuh on `wgmma`. Bound by one warpgroup's chain of products in each chunk, so another
-// warp does the loading, and whatever is not on that chain runs beside a product.
+// The scan of sm80/delta_chunks.cuh on `wgmma`. Bound by one warpgroup's chain of GEMMs in each chunk, so another
+// warp does the loading, and whatever is not on that chain runs beside a GEMM.
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/delta_chunks.cuh"
+#include "kernels/gpu/sm90/sm90.h"
 #include "kernels/gpu/sm90/wgmma.cuh"
 
 namespace halfbyte::kernels::sm90 {
@@ -57,7 +58,7 @@ __device__ __forceinline__ auto& in_eights(Sums<float, kCols>& sums) {
   return reinterpret_cast<float(&)[kCols / 8][4]>(sums.values);
 }
 
-/// Sums, rounded, as the first operand of products.
+/// Sums, rounded, as the first operand of GEMMs.
 template <int kCols>
 struct Operand {
   uint32_t steps[kCols / 16][4];
@@ -67,7 +68,7 @@ struct Operand {
     for (int step = 0; step < kCols / 16; ++step) {
       pack_a(steps[step], in_eights(sums), 2 * step);
 #pragma unroll
-      for (uint32_t& pair : steps[step]) asm volatile("" : "+r"(pair)::"memory");  // made before the products begin
+      for (uint32_t& pair : steps[step]) asm volatile("" : "+r"(pair)::"memory");  // made before the GEMMs begin
     }
   }
 
@@ -164,8 +165,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan_in_warpgroup(const __grid_co
 
 }  // namespace
 
-void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
-                 const sm80::ChunkRelations& relations) {
+void scan_chunks(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const ChunkRelations& relations) {
   ctx.note_use("sm90.delta_scan");
   launch(ctx, scan_in_warpgroup,
          {.blocks_x = 2 * call.weights.sizes.value_heads, .threads = kThreads, .shared_bytes = sizeof(SharedStorage)},

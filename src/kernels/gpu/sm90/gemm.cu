@@ -1,8 +1,8 @@
-// A dense product in bf16, int8 or E4M3 with the layer's whole epilogue. At large sizes the card's power limit binds
+// A dense GEMM in bf16, int8 or E4M3 with the layer's whole epilogue. At large sizes the GPU's power limit binds
 // it.
 //
 // Persistent blocks take tiles of 128 rows by 256 outputs, 128 bytes of depth at a time. Two blocks with the same
-// outputs form a cluster, and each loads half of the weights for both. An adapter's branch is a few more bf16 stages
+// outputs form a cluster, and each loads half of the weights for both. A LoRA is a few more bf16 stages
 // on the same ring, added to the scaled sums in the same registers.
 #include <algorithm>
 
@@ -39,10 +39,10 @@ struct SharedStorage {
 static_assert(sizeof(SharedStorage) <= kMostSharedBytes);
 
 struct GemmArgs {
-  CUtensorMap x, w, branch_input, branch_weight, out;
+  CUtensorMap x, w, lora_input, lora_weight, out;
   EpilogueView epilogue;
   int outputs, group_outputs;
-  int depth_stages, branch_stages;
+  int depth_stages, lora_stages;
   int row_tiles, output_tiles;  ///< a row tile is a whole cluster's
 };
 
@@ -74,13 +74,13 @@ __device__ void load_tiles(const GemmArgs& args, SharedStorage& shared) {
   Cursor<kStages> cursor;
   for_each_tile(args, [&](const Tile& tile) {
     const int group_byte = tile.out_col / args.group_outputs * args.depth_stages * kBoxBytes;
-    for (int depth = 0; depth < args.depth_stages + args.branch_stages; ++depth, cursor.advance()) {
-      const bool is_branch = depth >= args.depth_stages;
-      const int byte = (is_branch ? depth - args.depth_stages : depth) * kBoxBytes;
+    for (int depth = 0; depth < args.depth_stages + args.lora_stages; ++depth, cursor.advance()) {
+      const bool is_lora = depth >= args.depth_stages;
+      const int byte = (is_lora ? depth - args.depth_stages : depth) * kBoxBytes;
       Stage& stage = shared.stages[cursor.stage];
       Barrier& filled = shared.ring.claim(cursor, sizeof(Stage));
-      load_box(stage.x, is_branch ? args.branch_input : args.x, group_byte + byte, tile.row, filled);
-      load_box<kCluster>(&stage.w[half], is_branch ? args.branch_weight : args.w, byte,
+      load_box(stage.x, is_lora ? args.lora_input : args.x, group_byte + byte, tile.row, filled);
+      load_box<kCluster>(&stage.w[half], is_lora ? args.lora_weight : args.w, byte,
                          half == 0 ? tile.halves[0] : tile.halves[1], filled);
     }
   });
@@ -175,7 +175,7 @@ struct Multiplier {
   }
 };
 
-/// A warp's 16 rows of a tile, from sums to global memory. It is made before the product, so that what it loads
+/// A warp's 16 rows of a tile, from sums to global memory. It is made before the GEMM, so that what it loads
 /// arrives in the meantime.
 class Finisher {
  public:
@@ -336,7 +336,7 @@ __device__ void multiply_tiles(const GemmArgs& args, SharedStorage& shared, int 
     const Finisher finisher(args, shared, tile, group);
     Outputs y = multiplier.multiply<kOperand>(args.depth_stages);
     finisher.scale(y);
-    if (args.branch_stages > 0) multiplier.accumulate(y, args.branch_stages, true);
+    if (args.lora_stages > 0) multiplier.accumulate(y, args.lora_stages, true);
     finisher.store(y);
   });
   await_stores<0>();
@@ -374,17 +374,17 @@ void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epil
   const auto output_tiles = static_cast<int>(ceil_div(outputs, kOutputs));
   const GemmArgs args{make_tensor_map(x.values, kRows),
                       make_tensor_map(w.values, kHalf),
-                      make_tensor_map(epilogue.branch_input, kRows),
-                      make_tensor_map(epilogue.branch_weight, kHalf),
+                      make_tensor_map(epilogue.lora_input, kRows),
+                      make_tensor_map(epilogue.lora_weight, kHalf),
                       make_tensor_map(out, 16),
                       {x.scales, w.scales, epilogue, out},
                       outputs,
                       static_cast<int>(outputs / std::max<int64_t>(1, x.values.cols() / w.values.cols())),
                       stages(w.values),
-                      stages(epilogue.branch_input),
+                      stages(epilogue.lora_input),
                       row_tiles,
                       output_tiles};
-  const int clusters = std::min(row_tiles * output_tiles, ctx.card().multiprocessors / kCluster);
+  const int clusters = std::min(row_tiles * output_tiles, ctx.gpu().multiprocessors / kCluster);
   launch(ctx,
          operand == DType::i8     ? gemm_tiles<DType::i8>
          : operand == DType::e4m3 ? gemm_tiles<DType::e4m3>

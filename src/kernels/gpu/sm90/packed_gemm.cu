@@ -1,4 +1,4 @@
-// A product of E4M3 or bf16 rows with packed FP4 weights. Reading the weights bounds it up to about 64 rows, and the
+// A GEMM of E4M3 or bf16 rows with packed FP4 weights. Reading the weights bounds it up to about 64 rows, and the
 // tensor cores beyond.
 //
 // The weight is the MMA's register operand: each maths warpgroup decodes 64 outputs while its last MMAs run. The
@@ -6,8 +6,8 @@
 // unfilled wave along the columns. With many rows, two blocks share each load of x.
 #include "kernels/gpu/sm90/bf16_decoder.cuh"
 #include "kernels/gpu/sm90/e4m3_decoder.cuh"
-#include "kernels/gpu/sm90/mail.cuh"
 #include "kernels/gpu/sm90/packed_helpers.cuh"
+#include "kernels/gpu/sm90/split_k.cuh"
 
 namespace halfbyte::kernels::sm90 {
 namespace {
@@ -84,8 +84,8 @@ struct Multiplier {
 
 /// The quads of a slot lie as [octet][warp][lane].
 template <class T>
-__device__ __forceinline__ float4* mail_of(const PackedGemmArgs& args, const Task<T>& task, int warp) {
-  return args.mail + (task.slot * T::kOctets * T::kMathsThreads + warp * kWarpSize + threadIdx.x % kWarpSize);
+__device__ __forceinline__ float4* split_k_slots(const PackedGemmArgs& args, const Task<T>& task, int warp) {
+  return args.split_k + (task.slot * T::kOctets * T::kMathsThreads + warp * kWarpSize + threadIdx.x % kWarpSize);
 }
 
 /// The octets in which this thread has a row of x.
@@ -97,11 +97,11 @@ __device__ __forceinline__ int live_octets(const Task<T>& task) {
 template <class T>
 __device__ __forceinline__ void post(const PackedGemmArgs& args, const Task<T>& task, const Sums<float, T::kRows>& sums,
                                      int warp) {
-  float4* slots = mail_of(args, task, warp);
+  float4* slots = split_k_slots(args, task, warp);
   const int octets = live_octets(task);
 #pragma unroll
   for (int octet = 0; octet < T::kOctets; ++octet) {
-    if (octet < octets) mail::post(slots + octet * T::kMathsThreads, quad_of(sums, octet));
+    if (octet < octets) split_k::post(slots + octet * T::kMathsThreads, quad_of(sums, octet));
   }
 }
 
@@ -111,7 +111,7 @@ __device__ __forceinline__ void collect_in_batches(const PackedGemmArgs& args, c
   constexpr int kBatch = std::min((T::kOctets + kSendersAtOnce - 1) / kSendersAtOnce, 8);
   const int sharers = task.sharers, piece = warp * sharers + task.rank;
   const QuadWriter writer(args.epilogue, task.tile, piece % T::kMathsWarps);
-  float4* slots = mail_of(args, task, piece % T::kMathsWarps);
+  float4* slots = split_k_slots(args, task, piece % T::kMathsWarps);
   const int octets = live_octets(task);
 #pragma unroll 1
   for (int octet = piece / T::kMathsWarps; octet < octets; octet += kBatch * sharers) {
@@ -123,8 +123,8 @@ __device__ __forceinline__ void collect_in_batches(const PackedGemmArgs& args, c
       live += octet + i * sharers < octets;
     }
     float4 sums[kBatch] = {};
-    mail::collect<kBatch, kSendersAtOnce>(slots + octet * T::kMathsThreads, sharers * T::kMathsThreads, live,
-                                          T::kCluster * T::kOctets * T::kMathsThreads, sharers, sums);
+    split_k::collect<kBatch, kSendersAtOnce>(slots + octet * T::kMathsThreads, sharers * T::kMathsThreads, live,
+                                             T::kCluster * T::kOctets * T::kMathsThreads, sharers, sums);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) writer.store(octet + i * sharers, sums[i], residuals[i]);
   }
@@ -160,7 +160,7 @@ struct TaskReader {
 };
 
 // Collecting, whose lanes part ways, has a loop of its own. Otherwise the compiler doubts that the warp is whole in the
-// product, and keeps the ring's addresses in every thread.
+// GEMM, and keeps the ring's addresses in every thread.
 template <class T>
 __device__ __forceinline__ void run_tasks(const PackedGemmArgs& args, SharedStorage<T>& shared, int warp) {
   shared.table.fill(T::kMathsThreads);

@@ -1,4 +1,4 @@
-// What the host tells the packed product's kernel, and the tiles that it is compiled for.
+// What the host tells the packed GEMM's kernel, and the tiles that it is compiled for.
 #pragma once
 
 #include <span>
@@ -20,7 +20,7 @@ struct PackedGemmArgs {
   CUtensorMap x, codes, scales, out, residual;  ///< the last two for tiles with slabs
   EpilogueView epilogue;
   const float* e4m3_units;
-  float4* mail;  ///< `kMostBlockSums` for each of two segments of each block
+  float4* split_k;  ///< `kMostBlockSums` for each of two segments of each block
   StreamK plan;
   int row_tiles;
   std::array<int, Partitions::kMost> tile_ends, output_ends;  ///< of each partition; the last repeats

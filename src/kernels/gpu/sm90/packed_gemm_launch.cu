@@ -1,4 +1,4 @@
-// Chooses the packed product's tile and how its blocks share the work.
+// Chooses the packed GEMM's tile and how its blocks share the work.
 #include <optional>
 
 #include "kernels/gpu/alignment.h"
@@ -10,7 +10,7 @@
 namespace halfbyte::kernels::sm90 {
 namespace {
 
-/// A variant's tiles over one product, and its cheapest plan for them.
+/// A variant's tiles over one GEMM, and its cheapest plan for them.
 struct Tiling {
   PackedVariant variant;
   int row_tiles;
@@ -37,8 +37,8 @@ struct Tiling {
   }
 };
 
-Tiling choose_tiling(const Product& product, int multiprocessors) {
-  const auto& [x, w, epilogue, out] = product;
+Tiling choose_tiling(const Gemm& gemm, int multiprocessors) {
+  const auto& [x, w, epilogue, out] = gemm;
   const auto inner_ends = std::span(x.partitions.ends).first(x.partitions.count - 1);
   const bool allows_slabs = out.dtype() == DType::bf16 && w.rows % 8 == 0 &&
                             std::ranges::all_of(inner_ends, [](int64_t end) { return end % kGroupOutputs == 0; });
@@ -52,13 +52,13 @@ Tiling choose_tiling(const Product& product, int multiprocessors) {
 }
 
 /// Kept for the context's life, since a recorded step points into it.
-float4* mail_of(Context& ctx) {
-  struct Mail {
+float4* split_k_slots(Context& ctx) {
+  struct SplitKSlots {
     Tensor slots;
   };
-  Tensor& slots = ctx.backend_state<Mail>().slots;
+  Tensor& slots = ctx.backend_state<SplitKSlots>().slots;
   if (!slots) {
-    const Tensor fresh = Tensor::empty({2 * ctx.card().multiprocessors, kMostBlockSums}, DType::f32, ctx.device());
+    const Tensor fresh = Tensor::empty({2 * ctx.gpu().multiprocessors, kMostBlockSums}, DType::f32, ctx.device());
     gpu::fill_apart(fresh.data(), 0xFF, fresh.bytes());
     slots = fresh;
   }
@@ -73,10 +73,10 @@ bool suits_packed_gemm(const Tensor& matrix) {
                                 : matrix.row_stride() % 2 == 0 && reinterpret_cast<uintptr_t>(matrix.data()) % 8 == 0;
 }
 
-void packed_gemm(Context& ctx, const Product& product) {
-  const auto& [x, w, epilogue, out] = product;
+void packed_gemm(Context& ctx, const Gemm& gemm) {
+  const auto& [x, w, epilogue, out] = gemm;
   ctx.note_use("sm90.packed_gemm");
-  const Tiling tiling = choose_tiling(product, ctx.card().multiprocessors);
+  const Tiling tiling = choose_tiling(gemm, ctx.gpu().multiprocessors);
   const PackedVariant& variant = tiling.variant;
   const int tiles = variant.outputs / kTileRows;
   const int scale_bytes = static_cast<int>(kTileRows * kStageCols / w.block_cols);
@@ -89,7 +89,7 @@ void packed_gemm(Context& ctx, const Product& product) {
                             make_tensor_map(variant.has_slabs ? epilogue.residual.base : Tensor(), variant.rows),
                             {x.row_scales, w.global_scales, epilogue, out},
                             w.e4m3_units.data<float>(),
-                            mail_of(ctx),
+                            split_k_slots(ctx),
                             tiling.priced.plan,
                             tiling.row_tiles,
                             tiling.tile_ends,

@@ -1,4 +1,5 @@
-// The four warps that serve a packed product's maths warps: with x, weights, tasks and the moving of results.
+// The four producer warps of the packed GEMM. One loads x, one loads the weights, one hands out tiles and one moves
+// residuals in and results out, so that the maths warps only decode and multiply.
 #pragma once
 
 #include "kernels/gpu/sm90/packed_tile.cuh"

@@ -1,4 +1,4 @@
-// A packed product's sums on their way through the epilogue.
+// A packed GEMM's sums on their way through the epilogue.
 #pragma once
 
 #include "kernels/gpu/epilogue.cuh"

@@ -1,4 +1,4 @@
-// What the warps of a packed product's block share.
+// What the warps of a packed GEMM's block share.
 #pragma once
 
 #include "kernels/gpu/sm90/packed_gemm.cuh"

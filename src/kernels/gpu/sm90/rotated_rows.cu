@@ -1,15 +1,15 @@
 // A producer, ParoQuant's rotation and the E4M3 quantiser in one launch. With few rows its latency is what counts; with
 // many, instruction issue bounds it. For its latency it also takes a few rows that have no rotation.
 //
-// A warp keeps one group's `Route` in registers and takes row after row through it. A cluster spans a row, and its
-// warps post their largest values to each other's shared memory.
+// A warp keeps one group's `ShufflePlan` in registers and takes row after row through it. A cluster spans a row, and
+// its warps post their largest values to each other's shared memory.
 #include <algorithm>
 
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/generic/quantizers.cuh"
 #include "kernels/gpu/sm90/pipeline.cuh"
 #include "kernels/gpu/sm90/sm90.h"
-#include "kernels/routes.h"
+#include "kernels/shuffle_plan.h"
 
 namespace halfbyte::kernels::sm90 {
 namespace {
@@ -21,14 +21,14 @@ constexpr int kMostWarps = 20;
 constexpr int kMostCluster = 8;
 constexpr int kMostGroups = kMostWarps * kMostCluster;
 constexpr int kLaneCols = kRotationGroup / kWarpSize;
-static_assert(kLaneCols == 4 && kRouteLanes == kWarpSize);
+static_assert(kLaneCols == 4 && kShuffleLanes == kWarpSize);
 
 struct RotatedArgs {
   Kind kind;
   Rows x, other, sum, kept, values;
   const float* gain;
-  const Route* routes;  ///< only a batch of one may lack them
-  float* row_scales;    ///< null for rows that stay in bf16
+  const ShufflePlan* shuffles;  ///< only a batch of one may lack them
+  float* row_scales;            ///< null for rows that stay in bf16
   float eps;
   int rows, cols, gain_cols, cluster;
   bool interleaved;
@@ -41,15 +41,16 @@ struct SharedStorage {
   Barrier posted[2];
 };
 
-/// A lane's part of a `Route`.
-struct LaneRoute {
+/// A lane's part of a `ShufflePlan`.
+struct LaneShuffles {
   float4 turns[kMostRotationRounds] = {};
   float4 scales{};
   uint4 moves{};
   uint2 channels;
 
-  /// Without a route, the lane keeps its four neighbouring channels.
-  __device__ LaneRoute(const Route* route, int lane, bool interleaved) : channels{0, 0x03020100U + 0x04040404U * lane} {
+  /// Without a plan, the lane keeps its four neighbouring channels.
+  __device__ LaneShuffles(const ShufflePlan* route, int lane, bool interleaved)
+      : channels{0, 0x03020100U + 0x04040404U * lane} {
     if (route != nullptr) {
       scales = *reinterpret_cast<const float4*>(route->scales[lane]);
       moves = *reinterpret_cast<const uint4*>(route->moves[lane]);
@@ -80,12 +81,12 @@ struct LaneRoute {
 #pragma unroll
     for (int r = 0; r < kMostRotationRounds; ++r) {
       const uint32_t move = words[r / 2] >> r % 2 * 16;
-      const bool swaps_sent = move & Route::kSwapSent, swaps_received = move & Route::kSwapReceived;
+      const bool swaps_sent = move & ShufflePlan::kSwapSent, swaps_received = move & ShufflePlan::kSwapReceived;
 #pragma unroll
       for (float4& four : v) {
         if (r > 0) {
           const float first = shuffle_from(swaps_sent ? four.w : four.y, move);
-          const float second = shuffle_from(swaps_sent ? four.y : four.w, move >> Route::kSecondLaneShift);
+          const float second = shuffle_from(swaps_sent ? four.y : four.w, move >> ShufflePlan::kSecondLaneShift);
           four.y = swaps_received ? second : first;
           four.w = swaps_received ? first : second;
         }
@@ -196,7 +197,7 @@ __device__ __forceinline__ void produce(const RotatedArgs& args, const Operands 
 }
 
 /// The largest size in each row of a batch, over the cluster. Sizes order as their bits do, and NaN comes last.
-/// Two mailboxes are enough: a warp posts again only after every warp has posted since reading the older one.
+/// Two buffers are enough: a warp posts again only after every warp has posted since reading the older one.
 template <int kBatch>
 class AmaxExchange {
  public:
@@ -254,8 +255,9 @@ __device__ __forceinline__ void store_staged(const RotatedArgs& args, const uint
 }
 
 template <int kBatch>
-__device__ __forceinline__ void store_wide(const RotatedArgs& args, const LaneRoute& route, const float4 (&v)[kBatch],
-                                           uint2 (&staged)[kBatch][kWarpSize], int out_row, int col, int live) {
+__device__ __forceinline__ void store_wide(const RotatedArgs& args, const LaneShuffles& route,
+                                           const float4 (&v)[kBatch], uint2 (&staged)[kBatch][kWarpSize], int out_row,
+                                           int col, int live) {
 #pragma unroll
   for (int b = 0; b < kBatch; ++b) {
     const uint32_t low = pack_bf16(v[b].x, v[b].y), high = pack_bf16(v[b].z, v[b].w);
@@ -265,9 +267,9 @@ __device__ __forceinline__ void store_wide(const RotatedArgs& args, const LaneRo
 }
 
 template <int kBatch>
-__device__ __forceinline__ void store_e4m3(const RotatedArgs& args, const LaneRoute& route, const float4 (&v)[kBatch],
-                                           float amax, uint2 (&staged)[kBatch][kWarpSize], int out_row, int col,
-                                           int live) {
+__device__ __forceinline__ void store_e4m3(const RotatedArgs& args, const LaneShuffles& route,
+                                           const float4 (&v)[kBatch], float amax, uint2 (&staged)[kBatch][kWarpSize],
+                                           int out_row, int col, int live) {
   const int lane = threadIdx.x % kWarpSize;
   const E4m3Scale scale(amax);
   if (col < kRotationGroup && lane < min(live, kBatch)) args.row_scales[out_row + lane] = scale.scale;
@@ -289,8 +291,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, groups = args.cols / kRotationGroup;
   const int slot = blockIdx.x % args.cluster * (blockDim.x / kWarpSize) + warp, group = min(slot, groups - 1);
   const int col = group * kRotationGroup + lane * kLaneCols;
-  const bool rotates = kBatch > 1 || args.routes != nullptr;
-  LaneRoute route(rotates ? args.routes + (blockIdx.y * groups + group) : nullptr, lane, args.interleaved);
+  const bool rotates = kBatch > 1 || args.shuffles != nullptr;
+  LaneShuffles route(rotates ? args.shuffles + (blockIdx.y * groups + group) : nullptr, lane, args.interleaved);
   const float4 gains =
       args.gain != nullptr ? *reinterpret_cast<const float4*>(args.gain + col % args.gain_cols) : float4{};
   if (threadIdx.x < 2) shared.posted[threadIdx.x].init(1);
@@ -364,7 +366,7 @@ bool can_rotate_rows(const RowSource& source, const InputForm& form, const Prepa
                                ? takes_single_rows(source, out) && !source.modulation.scale
                                : source.kind != Kind::gated_norm || source.gain.size() == kRotationGroup;
   const bool is_worthwhile = form.rotations
-                                 ? static_cast<bool>(form.rotations.routes)
+                                 ? static_cast<bool>(form.rotations.shuffles)
                                  : out.recipe == Recipe::e4m3_token && source.kind != Kind::plain &&
                                        !form.channel_scales && out.rows <= kFewRows && out.cols % kRotationGroup == 0;
   return can_produce && is_worthwhile && out.dtype == DType::bf16 && out.cols <= kMostGroups * kRotationGroup &&
@@ -385,7 +387,7 @@ void rotate_rows(Context& ctx, const RowSource& source, const InputForm& form, c
   const Tensor other = source.kind == Kind::swiglu ? source.x.slice_cols(out.cols, 2 * out.cols) : source.other;
   launch(ctx, kernel, grid,
          RotatedArgs{source.kind, source.x, other, source.sum, out.source, out.values, source.gain.data<float>(),
-                     form.rotations.routes.data<Route>(), out.row_scales.data<float>(), source.eps,
+                     form.rotations.shuffles.data<ShufflePlan>(), out.row_scales.data<float>(), source.eps,
                      static_cast<int>(out.rows), static_cast<int>(out.cols), static_cast<int>(source.gain.size()),
                      cluster, out.interleaved});
 }

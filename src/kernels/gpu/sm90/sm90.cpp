@@ -2,23 +2,24 @@
 
 #include "core/scalar.h"
 #include "kernels/gpu/alignment.h"
+#include "kernels/gpu/pieces.h"
 #include "kernels/gpu/sm80/cublas.h"
 #include "kernels/recipes.h"
 
 namespace halfbyte::kernels {
 namespace {
 
-/// Our GEMM has one tile size. In bf16, cuBLASLt has better ones for a product that would leave the card half empty
+/// Our GEMM has one tile size. In bf16, cuBLASLt has better ones for a GEMM that would leave the GPU half empty
 /// or a tile mostly unused.
 bool prefers_own_gemm(const Context& ctx, DType operand, int64_t rows, int64_t outputs) {
   if (operand == DType::f32) return false;
-  const bool fills_card = outputs >= 256 && ceil_div(rows, 128) * ceil_div(outputs, 256) >= ctx.card().multiprocessors;
-  return operand != DType::bf16 || fills_card || !cublas::is_installed();
+  const bool fills_gpu = outputs >= 256 && ceil_div(rows, 128) * ceil_div(outputs, 256) >= ctx.gpu().multiprocessors;
+  return operand != DType::bf16 || fills_gpu || !cublas::is_installed();
 }
 
 bool tma_can_reach(const Epilogue& epilogue, int64_t outputs) {
   const int64_t out_cols = epilogue.swiglu ? outputs / 2 : outputs;
-  return out_cols % 8 == 0 && is_aligned(epilogue.branch_input) && is_aligned(epilogue.branch_weight) &&
+  return out_cols % 8 == 0 && is_aligned(epilogue.lora_input) && is_aligned(epilogue.lora_weight) &&
          is_aligned(epilogue.residual.base) && is_aligned(epilogue.residual.gate);
 }
 
@@ -28,18 +29,18 @@ bool has_own_attention(const Heads& heads) {
   return heads.q.dtype() == DType::bf16 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
 }
 
-// At video sizes expanding the weight costs next to nothing, and the dense product has every epilogue.
+// At video sizes expanding the weight costs next to nothing, and the dense GEMM has every epilogue.
 bool can_interleave(const Prepared& x) {
   return x.recipe == Recipe::e4m3_token && x.dtype == DType::bf16 && x.cols % kInterleavedGroup == 0 && x.rows <= 8192;
 }
 
-// It must not depend on what follows the product, or fusing that would change the order of the sums.
+// It must not depend on what follows the GEMM, or fusing that would change the order of the sums.
 bool takes_packed_gemm(const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
   // On an H100 this wins from 32 to 1,024 bf16 rows. The limits lie around that range, and the one on the layer's size
   // is an estimate: none of them is a measured crossover.
   const bool gains_in_bf16 = x.recipe == Recipe::wide && x.dtype == DType::bf16 && is_fp4(w.format) && x.rows > 16 &&
                              x.rows <= 1024 && w.rows * w.cols >= 1 << 22;
-  return (can_interleave(x) || gains_in_bf16) && w.rows % 2 == 0 && !epilogue.branch_input && is_aligned(x.values);
+  return (can_interleave(x) || gains_in_bf16) && w.rows % 2 == 0 && !epilogue.lora_input && is_aligned(x.values);
 }
 
 }  // namespace
@@ -49,63 +50,83 @@ void Sm90::prepare(Context& ctx, const RowSource& source, const InputForm& form,
   if (!sm90::try_quantize_e4m3(ctx, source, form, out)) Sm80::prepare(ctx, source, form, out);
 }
 
-bool Sm90::interleaves(const Prepared& x) const { return can_interleave(x); }
-
-bool Sm90::joins_partitions(Context& /*ctx*/, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
-  return takes_packed_gemm(x, w, epilogue);
+LinearPlan Sm90::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
+  if (takes_packed_gemm(x, w, epilogue)) {
+    return {.kernel = GemmKernel::packed_wgmma,
+            .interleaved = can_interleave(x),
+            .joins_partitions = true,
+            .fuses_epilogue =
+                !epilogue.swiglu && !epilogue.residual.gate && sm90::suits_packed_gemm(epilogue.residual.base),
+            .scratch_bytes = kGemmScratchBytes};
+  }
+  LinearPlan plan = Sm80::plan_linear(ctx, x, w, epilogue);
+  if (plan.kernel == GemmKernel::plain && x.dtype == DType::bf16 && tma_can_reach(epilogue, w.rows)) {
+    // The scratch stays that of bf16 operands, which a result that TMA cannot write falls back to.
+    const bool is_e4m3 = x.recipe == Recipe::e4m3_token;
+    if (is_e4m3) plan.kernel = GemmKernel::plain_e4m3;
+    plan.fuses_epilogue = w.rows <= outputs_per_expansion(x, operand_dtype(x)) &&
+                          prefers_own_gemm(ctx, is_e4m3 ? DType::e4m3 : operand_dtype(x), x.rows, w.rows);
+  }
+  plan.interleaved = can_interleave(x);
+  return plan;
 }
 
-void Sm90::linear(Context& ctx, const Product& product) const {
-  const auto& [given, w, epilogue, out] = product;
-  const bool is_packed = takes_packed_gemm(given, w, epilogue);
-  const Prepared x = generic::in_order(ctx, given, is_packed && can_interleave(given));
+void Sm90::linear(Context& ctx, const Gemm& gemm) const {
+  const auto& [given, w, epilogue, out] = gemm;
+  const LinearPlan plan = plan_linear(ctx, given, w, epilogue);
+  const bool is_packed = plan.kernel == GemmKernel::packed_wgmma;
+  const Prepared x = generic::in_order(ctx, given, is_packed && plan.interleaved);
   if (is_packed) {
     const Tensor target = sm90::suits_packed_gemm(out) ? out : ctx.empty(out.shape(), out.dtype());
     sm90::packed_gemm(ctx, {x, w, epilogue, target});
     if (target.data() != out.data()) ctx.copy(target, out);
-    return;
+  } else if (plan.kernel == GemmKernel::plain_e4m3 && tma_can_write(out)) {
+    linear_expanded(ctx, {x, w, epilogue, out}, DType::e4m3);
+  } else if (plan.kernel == GemmKernel::packed_mma) {
+    sm80::packed_gemm(ctx, {x, w, epilogue, out});
+  } else {
+    Generic::linear(ctx, {x, w, epilogue, out});
   }
-  const bool keeps_e4m3 = x.recipe == Recipe::e4m3_token && !reads_packed(x, w) && x.dtype == DType::bf16 &&
-                          tma_can_reach(epilogue, w.rows) && tma_can_write(out);
-  if (keeps_e4m3) return linear_expanded(ctx, {x, w, epilogue, out}, DType::e4m3);
-  Sm80::linear(ctx, {x, w, epilogue, out});
 }
 
-bool Sm90::fuses(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
-  if (takes_packed_gemm(x, w, epilogue))
-    return !epilogue.swiglu && !epilogue.residual.gate && sm90::suits_packed_gemm(epilogue.residual.base);
-  if (reads_packed(x, w)) return Sm80::fuses(ctx, x, w, epilogue);
-  const DType operand = operand_dtype(x);
-  return x.dtype == DType::bf16 && tma_can_reach(epilogue, w.rows) && w.rows <= outputs_per_expansion(x, operand) &&
-         prefers_own_gemm(ctx, x.recipe == Recipe::e4m3_token ? DType::e4m3 : operand, x.rows, w.rows);
-}
-
-void Sm90::dense_product(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
-                         const Tensor& out) const {
+void Sm90::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
+                      const Tensor& out) const {
   const bool is_possible = is_aligned(x.values) && is_aligned(w.values) && tma_can_reach(epilogue, w.values.rows()) &&
-                           tma_can_write(out) &&
-                           (!epilogue.branch_input || epilogue.branch_input.dtype() == DType::bf16);
+                           tma_can_write(out) && (!epilogue.lora_input || epilogue.lora_input.dtype() == DType::bf16);
   if (is_possible && prefers_own_gemm(ctx, x.values.dtype(), out.rows(), w.values.rows()))
     return sm90::gemm(ctx, x, w, epilogue, out);
-  Sm80::dense_product(ctx, x, w, epilogue, out);
+  Sm80::dense_gemm(ctx, x, w, epilogue, out);
 }
 
 bool Sm90::offers(Context& /*ctx*/, AttentionMode mode, DType dtype, int64_t head_dim) const {
   return mode == AttentionMode::exact || sm80::can_quantize_heads(dtype, head_dim);
 }
 
-void Sm90::attention(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode,
-                     const Tensor& out) const {
-  if (!has_own_attention(heads)) return Sm80::attention(ctx, heads, transform, mode, out);
-  if (mode != AttentionMode::exact)
-    return sm90::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, transform, mode), mode, out);
+void Sm90::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {
+  if (options.log_sums ? !suits_training(heads, {out}) : !has_own_attention(heads))
+    return Sm80::attention(ctx, heads, options, out);
+  if (options.mode != AttentionMode::exact)
+    return sm90::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, options.transform, options.mode),
+                        options.mode, out);
   const Heads readable{aligned(ctx, heads.q), aligned(ctx, heads.k), aligned(ctx, heads.v), heads.head_dim};
-  if (!transform.is_identity()) transform_heads(ctx, readable, transform);
+  if (!options.transform.is_identity()) transform_heads(ctx, readable, options.transform);
+  if (options.log_sums) return sm90::attend_keeping(ctx, readable, {out, options.log_sums});
   sm90::attend_in_sequences(ctx, readable, 1, out);
 }
 
-bool sm90::attends_in_place(const Heads& heads) {
-  return has_own_attention(heads) && is_aligned(heads.q) && is_aligned(heads.k) && is_aligned(heads.v);
+bool Sm90::try_batched_attention(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out) const {
+  if (!has_own_attention(heads) || !is_aligned(heads.q) || !is_aligned(heads.k) || !is_aligned(heads.v)) return false;
+  sm90::attend_in_sequences(ctx, heads, sequences, out);
+  return true;
+}
+
+void Sm90::tuned_attention_backward(Context& ctx, const AttentionBackward& operands) const {
+  sm90::attention_backward(ctx, operands);
+}
+
+void Sm90::delta_scan(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
+                      const ChunkRelations& relations) const {
+  sm90::scan_chunks(ctx, call, convolved, relations);
 }
 
 }  // namespace halfbyte::kernels

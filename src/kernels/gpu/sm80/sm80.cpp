@@ -1,0 +1,97 @@
+#include "kernels/gpu/sm80/sm80.h"
+#include "core/error.h"
+#include "kernels/gpu/alignment.h"
+#include "kernels/gpu/pieces.h"
+#include "kernels/gpu/sm80/cublas.h"
+#include "kernels/gpu/sm80/delta_net.h"
+
+namespace halfbyte::kernels {
+namespace {
+
+// Above this, decoding the weight once for every 32 rows costs more than expanding it. Measured on an H100.
+constexpr int64_t kMostPackedRows = 128;
+// Multiply-adds. The library declines some small ragged shapes, where the generic GEMM costs nothing worth a
+// message.
+constexpr int64_t kNoticeableGemm = int64_t{1} << 32;
+
+bool is_tuned_for(const DeltaNetCall& call) {
+  const DeltaNetSizes& sizes = call.weights.sizes;
+  return sizes.key_dim == sm80::kDeltaHeadDim && sizes.value_dim == sm80::kDeltaHeadDim &&
+         sizes.taps == sm80::kDeltaTaps && call.qkv.dtype() == DType::bf16 && is_aligned(call.qkv);
+}
+
+}  // namespace
+
+LinearPlan Sm80::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
+  if (!is_fp4(w.format) || x.rows > kMostPackedRows || operand_dtype(x) != DType::bf16)
+    return Generic::plan_linear(ctx, x, w, epilogue);
+  return {.kernel = GemmKernel::packed_mma,
+          .fuses_epilogue = !epilogue.swiglu || w.rows / 2 % kTileRows == 0,
+          .scratch_bytes = kGemmScratchBytes};
+}
+
+void Sm80::linear(Context& ctx, const Gemm& gemm) const {
+  if (plan_linear(ctx, gemm.x, gemm.w, gemm.epilogue).kernel == GemmKernel::packed_mma)
+    return sm80::packed_gemm(ctx, gemm);
+  Generic::linear(ctx, gemm);
+}
+
+void Sm80::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
+                      const Tensor& out) const {
+  const bool is_gemm_alone = epilogue.is_plain() && !epilogue.bias && !epilogue.lora_input && !x.scales && !w.scales;
+  if (is_gemm_alone && cublas::try_multiply(ctx, x.values, w.values, out)) return;
+  Generic::dense_gemm(ctx, x, w, epilogue, out);
+}
+
+void Sm80::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const {
+  if (cublas::try_multiply(ctx, a, b, sums)) return;
+  if (sums.size() * a.cols() >= kNoticeableGemm) {
+    fall_back(ctx, "a dense product",
+              cat("cuBLASLt has no ", name_of(a.dtype()), " kernel for ", a.rows(), " rows, ", b.rows(),
+                  " outputs and ", a.cols(), " inputs; another --precision may be much faster"),
+              "the generic product");
+  }
+  Generic::multiply(ctx, a, b, sums);
+}
+
+void Sm80::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
+  if (is_tuned_for(call) && call.runs() == 1) return sm80::convolve_run(ctx, call, convolved);
+  Generic::delta_convolve(ctx, call, convolved);
+}
+
+void Sm80::delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const {
+  if (!is_tuned_for(call) || call.runs() > 1) return Generic::delta_rule(ctx, call, convolved, gates);
+  delta_scan(ctx, call, convolved, sm80::relate_chunks(ctx, call, convolved, gates));
+}
+
+bool Sm80::try_delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x) const {
+  const Tensor& gates = call.weights.gates.codes;
+  if (!is_tuned_for(call) || call.run_rows() > 1 || gates.dtype() != DType::bf16 || !is_aligned(gates) ||
+      !is_aligned(x))
+    return false;
+  sm80::delta_step(ctx, call, x);
+  return true;
+}
+
+void Sm80::delta_scan(Context& ctx, const DeltaNetCall& call, const Tensor& convolved,
+                      const ChunkRelations& relations) const {
+  sm80::scan_chunks(ctx, call, convolved, relations);
+}
+
+bool Sm80::suits_training(const Heads& heads, std::initializer_list<Tensor> others) {
+  return heads.q.dtype() == DType::bf16 && heads.head_dim == kTunedHeadDim && is_aligned(heads.q) &&
+         is_aligned(heads.k) && is_aligned(heads.v) && std::ranges::all_of(others, is_aligned);
+}
+
+void Sm80::attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
+                              const Heads& gradients) const {
+  if (!suits_training(heads, {d_out, gradients.q, gradients.k, gradients.v}))
+    return Generic::attention_backward(ctx, heads, attended, d_out, gradients);
+  tuned_attention_backward(ctx, {heads, d_out, generic::query_statistics(ctx, attended, d_out), gradients});
+}
+
+void Sm80::tuned_attention_backward(Context& ctx, const AttentionBackward& operands) const {
+  sm80::attention_backward(ctx, operands);
+}
+
+}  // namespace halfbyte::kernels

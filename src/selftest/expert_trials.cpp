@@ -1,0 +1,63 @@
+#include "ops/experts.h"
+#include "ops/prepare.h"
+#include "selftest/trial.h"
+
+namespace halfbyte::selftest {
+namespace {
+
+constexpr int64_t kChoices = 3;
+
+Step route(const Side& side) {
+  return [logits = side.floats({5, 384}, 1, 1), router = Router{6, 2.5F, side.floats({384}, 2)}](Context& ctx) {
+    const Routing routing = ops::route(ctx, logits, router);
+    return Results{routing.experts, routing.weights};
+  };
+}
+
+Step multiply(const Side& side, Format format, Recipe recipe, int64_t rows) {
+  constexpr int64_t kExperts = 3;
+  ExpertMatrices w{.parts = 2, .rows = 136, .cols = 160, .format = format};
+  for (int64_t index = 0; index < kExperts * w.parts; ++index)
+    w.matrices.push_back(side.put(random_matrix(format, w.rows, w.cols, index)));
+  ops::publish(side.ctx, w);
+  const Routing routing{side.put(random_indices(rows * kChoices, kExperts, 3).reshape({rows, kChoices})), {}};
+  const Tensor input = side.activations({rows, w.cols});
+  return [=](Context& ctx) {
+    const Prepared x = ops::prepare(ctx, RowSource::plain(input), {recipe});
+    const Tensor out = ctx.empty({rows * kChoices, w.parts * w.rows}, x.dtype);
+    ops::expert_gemm(ctx, {x, ops::group_by_expert(ctx, routing, kExperts), w, out});
+    return Results{out};
+  };
+}
+
+Step activate(const Side& side) {
+  return [x = side.floats({3, 2200})](Context& ctx) { return Results{ops::clamped_swiglu(ctx, x, 0.5F)}; };
+}
+
+Step combine(const Side& side) {
+  const Routing routing{{}, side.floats({2, kChoices}, 2)};
+  return [=, outputs = side.activations({2 * kChoices, 1100}), shared = side.activations({2, 1100}, 1)](Context& ctx) {
+    return Results{ops::combine_experts(ctx, outputs, routing, shared)};
+  };
+}
+
+}  // namespace
+
+void add_expert_trials(Plan& plan) {
+  const double bound = plan.bound(2e-6, 2.2e-3);
+  plan.add({"route to experts", 1e-6, route});
+  for (const Format format : {Format::nvfp4, Format::mxfp4}) {
+    const Recipe other_fp4 = format == Format::nvfp4 ? Recipe::mxfp4 : Recipe::nvfp4;
+    for (const Recipe recipe : plan.recipes) {
+      if (recipe == Recipe::int8_hadamard || recipe == other_fp4) continue;
+      for (const int64_t rows : {1, plan.is_large ? 70 : 9}) {
+        plan.add(against_unrounded(cat("experts ", name_of(format), " ", name_of(recipe), ", ", rows, " rows"), bound,
+                                   [=](const Side& side) { return multiply(side, format, recipe, rows); }));
+      }
+    }
+  }
+  plan.add({"clamped swiglu", 5e-7, activate});
+  plan.add(against_unrounded("combine experts", bound, combine));
+}
+
+}  // namespace halfbyte::selftest
