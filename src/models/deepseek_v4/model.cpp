@@ -26,7 +26,7 @@ struct Layer {
   Site attention_site;
   Attention attention;
   Site moe_site;
-  Moe moe;
+  nn::Moe moe;
 };
 
 struct Head {
@@ -180,7 +180,7 @@ class Model final : public LanguageModel {
     const LayerConfig& layer = config_.layers[index];
     layers_.push_back({index, read_site(reader, "hc_attn_", "attn_norm", true),
                        Attention(reader.under("attn."), config_, layer), read_site(reader, "hc_ffn_", "ffn_norm", true),
-                       Moe(reader.under("ffn."), config_, layer, experts_)});
+                       load_moe(reader.under("ffn."), config_, layer, experts_)});
   }
 
   void add_ends(Ends ends) {

@@ -1,11 +1,7 @@
 #include "models/deepseek_v4/moe.h"
 
-#include <algorithm>
-
 #include "core/error.h"
-#include "io/layer_reader.h"
-#include "nn/load_linear.h"
-#include "ops/experts.h"
+#include "io/tensor_files.h"
 
 namespace halfbyte::models::deepseek_v4 {
 namespace {
@@ -20,44 +16,12 @@ std::vector<std::string> stored_names(const Reader& reader, const Config& config
   return names;
 }
 
-/// From headers, so that a streamed expert is refused when the model loads and not when a token first needs it.
-void check_expert(const io::Checkpoint& checkpoint, const io::StoredLayer& layer, int64_t rows, int64_t cols) {
-  const io::LayerInfo& info = layer.info;
-  if (info.rows != rows || info.cols != cols || info.experts != 0) {
-    checkpoint.files().refuse(layer.codes, " holds a matrix of the shape ", layer.stacked({info.rows, info.cols}),
-                              ", but the model needs ", Shape{rows, cols});
-  }
-  if (info.has_bias || info.has_pre_quant_scale || info.rotation_group != 0 || info.rotation_rounds > 0) {
-    checkpoint.files().refuse(layer.codes, " has a bias, a pre_quant_scale or a rotation, which routed experts ",
-                              "cannot have: they share their input");
-  }
-}
-
-nn::ExpertSource describe_experts(const Reader& reader, const Config& config, Parts parts, int64_t rows, int64_t cols) {
-  const io::Checkpoint& checkpoint = reader.checkpoint();
+nn::ExpertLinear load_experts(const Reader& reader, const Config& config, Parts parts, int64_t rows, int64_t cols,
+                              const std::shared_ptr<nn::ExpertCache>& cache) {
   Context& ctx = reader.context();
   const std::vector<std::string> names = stored_names(reader, config, parts);
-  nn::ExpertSource source{config.experts, std::ssize(parts), rows, cols, checkpoint.info(names[0]).format};
-  for (const std::string& name : names) {
-    const io::StoredLayer& layer = checkpoint.stored(name);
-    check_expert(checkpoint, layer, rows, cols);
-    if (layer.info.format != source.format) source.format = Format::dense;
-    source.matrix_bytes = std::max(source.matrix_bytes, layer.info.resident_bytes);
-    source.full_precision |= layer.info.full_precision;
-    if (ctx.options().precision != Precision::w4a4) continue;
-    // The largest is the one that clips no expert's input.
-    source.input_scale =
-        std::max(source.input_scale, io::LayerReader(checkpoint.files(), layer, 0, ctx.threads()).input_scale());
-  }
-  source.read = [checkpoint, names, rows, cols, count = source.parts](Context& user, int64_t expert, int64_t part) {
-    return nn::read_matrix(user, checkpoint, {names[expert * count + part], rows}, cols);
-  };
-  return source;
-}
-
-nn::ExpertLinear load_experts(const Reader& reader, nn::ExpertSource source,
-                              const std::shared_ptr<nn::ExpertCache>& cache) {
-  nn::ExpertLinear layer(reader.context(), std::move(source), cache);
+  nn::ExpertLinear layer(ctx, nn::describe_experts(ctx, reader.checkpoint(), names, std::ssize(parts), rows, cols),
+                         cache);
   reader.count(layer.bytes(), layer.recipe());
   return layer;
 }
@@ -97,50 +61,22 @@ Router load_router(const Reader& reader, const Config& config, const LayerConfig
   return router;
 }
 
-Tensor dense_weights(Context& ctx, const Routing& routing, int64_t experts) {
-  const Tensor chosen = ctx.download(routing.experts);
-  const Tensor weights = ctx.download(routing.weights);
-  const Tensor dense = Tensor::zeros({chosen.rows(), experts}, DType::f32);
-  for (int64_t pair = 0; pair < chosen.size(); ++pair)
-    dense.row<float>(pair / chosen.cols())[chosen.data<int32_t>()[pair]] += weights.data<float>()[pair];
-  return ctx.upload(dense);
-}
-
 }  // namespace
 
 std::vector<std::string> routed_layers(const Reader& reader, const Config& config) {
   return stored_names(reader, config, {"w1", "w3", "w2"});
 }
 
-Moe::Moe(const Reader& reader, const Config& config, const LayerConfig& layer,
-         const std::shared_ptr<nn::ExpertCache>& cache)
-    : limit_(config.swiglu_limit),
-      gate_(load_gate(reader, config, layer)),
-      router_(load_router(reader, config, layer)),
-      gate_up_(load_experts(reader, describe_experts(reader, config, {"w1", "w3"}, config.intermediate, config.hidden),
-                            cache)),
-      down_(load_experts(reader, describe_experts(reader, config, {"w2"}, config.hidden, config.intermediate), cache)),
-      shared_gate_up_(reader.under("shared_experts.")
-                          .linear({{"w1", config.intermediate}, {"w3", config.intermediate}}, config.hidden)),
-      shared_down_(reader.under("shared_experts.").linear({{"w2", config.hidden}}, config.intermediate)) {}
-
-Routing Moe::route(Context& ctx, const Tensor& x, const Tensor& ids, const nn::Probe& probe) const {
-  const Tensor logits = gate_(ctx, RowSource::plain(x), ctx.empty({x.rows(), gate_.outputs()}, DType::f32));
-  Routing routing = ops::route(ctx, logits, router_, ids);
-  if (const Tensor kept = probe(ctx, "expert_choices", routing.experts); kept.data() != routing.experts.data())
-    routing = ops::route(ctx, logits, {.count = router_.count, .scale = router_.scale, .table = kept});
-  if (probe.wants("router")) probe(ctx, "router", dense_weights(ctx, routing, logits.cols()));
-  return routing;
-}
-
-Tensor Moe::forward(Context& ctx, const Tensor& x, const Tensor& ids, const nn::Probe& probe) const {
-  const Routing routing = route(ctx, x, ids, probe);
-  const nn::Dispatch dispatch = gate_up_.dispatch(ctx, routing);
-  const Tensor activated = ops::clamped_swiglu(ctx, gate_up_(ctx, x, dispatch), limit_);
-  const Tensor routed = down_(ctx, activated, dispatch);
-  const Tensor shared_activated = ops::clamped_swiglu(ctx, shared_gate_up_(ctx, RowSource::plain(x)), limit_);
-  const Tensor shared = shared_down_(ctx, RowSource::plain(shared_activated));
-  return probe(ctx, "moe_out", ops::combine_experts(ctx, routed, routing, shared));
+nn::Moe load_moe(const Reader& reader, const Config& config, const LayerConfig& layer,
+                 const std::shared_ptr<nn::ExpertCache>& cache) {
+  const Reader shared = reader.under("shared_experts.");
+  return {.gate = load_gate(reader, config, layer),
+          .router = load_router(reader, config, layer),
+          .gate_up = load_experts(reader, config, {"w1", "w3"}, config.intermediate, config.hidden, cache),
+          .down = load_experts(reader, config, {"w2"}, config.hidden, config.intermediate, cache),
+          .shared_gate_up = shared.linear({{"w1", config.intermediate}, {"w3", config.intermediate}}, config.hidden),
+          .shared_down = shared.linear({{"w2", config.hidden}}, config.intermediate),
+          .swiglu_limit = config.swiglu_limit};
 }
 
 }  // namespace halfbyte::models::deepseek_v4
