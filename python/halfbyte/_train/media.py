@@ -1,5 +1,6 @@
 """A clip or a still, cut to H3's frame counts and grid."""
 
+import gc
 import math
 from contextlib import closing
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ def read(path: Path, limits: Limits) -> Media:
     if not frames:
         raise Error(f"{path} has no frames")
     whole = len(frames) - (len(frames) - _FIRST_FRAMES) % _CHUNK_FRAMES if len(frames) >= _FIRST_FRAMES else 1
+    if whole > 1:
+        gc.collect()  # av's filter graphs hold their frames in cycles, which are too few to set the collector off
     sound = clips.sound(path, limits.sample_rate, whole / FRAMES_PER_SECOND) if whole > 1 else None
     return Media(np.stack(frames[:whole]), sound if sound is not None and sound.any() else None)
 
