@@ -100,7 +100,7 @@ def test_gradients_agree_with_autograd(tmp_path, paths, device, kind, guidance, 
     )
     drawn = trainer.examine(0)
     theirs = diffusers_model_of(model)
-    attach(theirs, {trainer.save(str(tmp_path))["diffusers"]: 1.0})
+    attach(theirs, {trainer.save(str(tmp_path), {})["diffusers"]: 1.0})
     loss, (d_video, d_audio) = autograd(theirs, drawn, guidance, 0.5 * has_sound)
     assert drawn["loss"][0] == pytest.approx(loss, rel=BOUND)
     assert distance(drawn["gradient.video"], d_video) <= BOUND
