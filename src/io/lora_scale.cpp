@@ -36,6 +36,13 @@ double own_alpha(const LoraFile& lora, const LoraModule& module) {
   return alpha;
 }
 
+void set_scale(LoraModule& module, double alpha, int64_t rank, bool is_rslora, std::string_view source) {
+  const auto divisor = static_cast<double>(rank);
+  module.scale = alpha / (is_rslora ? std::sqrt(divisor) : divisor);
+  module.scale_source = cat("alpha ", alpha, rank == module.rank() ? "" : cat(" over the declared rank ", rank),
+                            " from ", source, is_rslora ? ", rsLoRA" : "");
+}
+
 }  // namespace
 
 LoraScales::LoraScales(const LoraFile& lora, std::optional<double> chosen)
@@ -44,6 +51,9 @@ LoraScales::LoraScales(const LoraFile& lora, std::optional<double> chosen)
   for (const LoraModule& module : lora.modules) has_alpha_tensors_ |= static_cast<bool>(module.alpha);
   const Setting type = lora.settings.find({"peft_type"});
   is_peft_lokr_ = type && type->text().ends_with("lokr");
+  // SimpleTuner trains with LyCORIS's multiplier, which the saved factors do not include.
+  const Setting multiplier = lora.settings.find({"multiplier"});
+  if (multiplier && multiplier->source == "lycoris_config" && multiplier->number() != 1) multiplier_ = multiplier;
 }
 
 const LoraScales::Declared& LoraScales::declared_for(const LoraModule& module) {
@@ -106,29 +116,39 @@ LoraScales::Setting LoraScales::rank_of(const LoraModule& module) {
   return rank && rank->as_number() ? rank : Setting();
 }
 
-void LoraScales::set(LoraModule& module, double alpha, int64_t rank, std::string_view source) {
-  // LyCORIS stores alpha * sqrt(rank) for rsLoRA, so an .alpha tensor is always over the rank itself.
-  const bool is_rslora = !module.alpha && declared_for(module).is_rslora;
-  const auto divisor = static_cast<double>(rank);
-  module.scale = alpha / (is_rslora ? std::sqrt(divisor) : divisor);
-  module.scale_source = cat("alpha ", alpha, rank == module.rank() ? "" : cat(" over the declared rank ", rank),
-                            " from ", source, is_rslora ? ", rsLoRA" : "");
+// LyCORIS stores alpha * sqrt(rank) for its rsLoRA, and so does a careful converter of PEFT's. Others copy PEFT's
+// alpha.
+void LoraScales::apply_own(LoraModule& module) {
+  const double alpha = own_alpha(lora_, module);
+  const Setting rslora = lora_.settings.find({"use_rslora"}, module.name);
+  bool is_rslora = rslora && rslora->boolean() && module.reshape.empty();
+  if (const Setting trained = is_rslora ? alpha_of(module) : Setting(); trained && trained->number() != alpha) {
+    // The tensor may be BF16, which has 8 bits.
+    const double converted = trained->number() * std::sqrt(static_cast<double>(module.rank()));
+    if (std::abs(alpha - converted) > std::abs(converted) / 256) {
+      rslora->refuse(cat("but ", module.name, ".alpha is ", alpha, ", neither its ", trained->key, " of ",
+                         trained->number(), " nor that times sqrt(rank); give the alpha yourself"));
+    }
+    is_rslora = false;
+  }
+  set_scale(module, alpha, module.rank(), is_rslora, "the .alpha tensors");
 }
 
 void LoraScales::apply_declared(LoraModule& module, const LoraSetting& alpha) {
   const Setting declared = rank_of(module);
   const int64_t rank = declared ? declared->count() : module.rank();
+  const bool is_rslora = declared_for(module).is_rslora;
   // Fusing q, k and v triples the rank and keeps the scale, and alpha = rank is how a file says "no scaling". Any
   // other difference could mean alpha over either rank.
   const bool is_fused = module.rank() == 3 * rank && module.name.ends_with("qkv_proj");
-  const bool is_unscaled = alpha.number() == static_cast<double>(rank) && !declared_for(module).is_rslora;
+  const bool is_unscaled = alpha.number() == static_cast<double>(rank) && !is_rslora;
   const bool is_full_lokr = module.rank() == 0;
   if (declared && rank != module.rank() && !is_fused && !is_unscaled && !is_full_lokr) {
     declared->refuse(cat("but ", module.name, " has rank ", module.rank(), ", so its scale could be ", alpha.number(),
                          " over either. Give the alpha yourself, or add a rank_pattern"));
   }
   if (rank == 0) alpha.refuse("but no rank to divide it by");
-  set(module, alpha.number(), rank, alpha.source);
+  set_scale(module, alpha.number(), rank, is_rslora, alpha.source);
 }
 
 // LyCORIS sets alpha to its nominal rank r here, and other trainers store a placeholder. Its rsLoRA divides by sqrt(r)
@@ -148,9 +168,10 @@ void LoraScales::apply(LoraModule& module) {
   } else if (chosen_ && is_lora) {
     const Setting declared = module.rank() == 0 ? rank_of(module) : Setting();
     require(declared || module.rank() > 0, lora_.path, ": ", module.name, " has no rank to divide alpha by");
-    set(module, *chosen_, declared ? declared->count() : module.rank(), "the override");
+    set_scale(module, *chosen_, declared ? declared->count() : module.rank(), declared_for(module).is_rslora,
+              "the override");
   } else if (module.alpha && module.rank() > 0) {
-    set(module, own_alpha(lora_, module), module.rank(), "the .alpha tensors");
+    apply_own(module);
   } else if (baked_) {
     module.scale_source = cat("already in the factors, by ", baked_->key, " in ", baked_->source);
   } else if (mlx_) {
@@ -162,6 +183,9 @@ void LoraScales::apply(LoraModule& module) {
     module.scale_source = "no alpha given, so alpha = rank";
   }
   if (module.is_lokr()) module.scale_source.insert(0, "LoKr, ");
+  if (!multiplier_) return;
+  module.scale *= multiplier_->number();
+  module.scale_source += cat(", times the multiplier in ", multiplier_->source);
 }
 
 }  // namespace halfbyte::io

@@ -31,7 +31,7 @@ class LoraScales {
   Setting rank_of(const LoraModule& module);
   void apply_declared(LoraModule& module, const LoraSetting& alpha);
   void apply_to_full_lokr(LoraModule& module) const;
-  void set(LoraModule& module, double alpha, int64_t rank, std::string_view source);
+  void apply_own(LoraModule& module);
 
   const LoraFile& lora_;
   std::optional<double> chosen_;
@@ -39,6 +39,7 @@ class LoraScales {
   bool is_peft_lokr_ = false;
   Setting baked_;
   Setting mlx_;
+  Setting multiplier_;
   std::map<std::string, Declared> components_;
   ModulePatterns patterns_;
 };

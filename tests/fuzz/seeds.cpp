@@ -229,6 +229,10 @@ std::vector<std::string> adapter_seeds(const std::string& scratch) {
           pair("blocks.0.attn.qkv_proj", ".lora_A.default.weight", ".lora_B.default.weight", 192, 32),
           tensor("blocks.0.norm1.diff", "F16", {32}), tensor("blocks.0.mlp.fc2.diff", "F32", {32, 96}),
           tensor("blocks.0.adaln_proj.linear.diff_b", "F64", {576})),
+      cat(weights, "meta \"base_schedule\" 1,0.5,0\nmeta \"qkv_layout\" grouped\n",
+          tensor("blocks.0.attn.qkv_proj.lokr_w1", "F32", {4, 2}),
+          pair("blocks.0.attn.qkv_proj", ".lokr_w2_b", ".lokr_w2_a", 48, 16),
+          tensor("blocks.0.attn.to_gate_compress.set_weight", "F32", {64, 32})),
       cat(weights, peft("blocks.0.adaln_proj.linear", 576, 12), file("grid.safetensors"),
           tensor("silu_t_emb_grid", "F32", {5, 12}))};
 }

@@ -100,6 +100,7 @@ def test_every_spelling_of_the_factors_opens(model, write, down, up):
         ({"alpha": "8", "conversion": "AdaLN folded; alpha is not baked"}, None, 2),
         # musubi-tuner's converter has multiplied this alpha in.
         ({"ss_network_alpha": "1", "ss_network_dim": "4", "ss_network_args": "None"}, None, 1),
+        ({"lycoris_config": {"algo": "lora", "multiplier": 2}}, None, 2),
         (None, {"rank": 4, "alpha": 2.0}, 0.5),
         ({"alpha": "8"}, {"r": 4, "lora_alpha": 2}, 0.5),
         (None, {"r": 12, "lora_alpha": 12}, 1),
@@ -110,6 +111,17 @@ def test_the_declared_scale_is_used(model, write, header, config, scale):
     tensors, update = pair(model, FC2)
     model.load_lora(write(tensors, header, config))
     assert error_of(model, FC2, scale * update) <= F32_BOUND
+
+
+def test_rslora_is_applied_once_beside_alpha_tensors(model, write):
+    def scale(alpha, header):
+        path = write(pair(model, FC2)[0] | {f"{FC2}.alpha": np.float32(alpha)}, header)
+        return model.load_lora(path, name=str(len(model.loras)))["groups"][0]["scale"]
+
+    pefts = {"lora_adapter_metadata": {"r": 4, "lora_alpha": 3, "use_rslora": True}}
+    assert scale(3, pefts) == scale(6, pefts) == scale(6, {"ss_network_args": {"rs_lora": "True"}}) == 3 / 4**0.5
+    with pytest.raises(halfbyte.Error, match=r"use_rslora.*alpha is 5"):
+        scale(5, pefts)
 
 
 def test_fusing_q_k_and_v_keeps_the_declared_scale(model, write):
