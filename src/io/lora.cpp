@@ -129,8 +129,7 @@ Tensor read_tensor(const SafetensorsFile& file, const TensorEntry& entry, Tensor
   require(is_float || (may_be_integer && (dtype == DType::i64 || dtype == DType::i32)), file.path(), ": ", entry.name,
           " is ", entry.type, ", but a LoRA's tensors must be F32, BF16 or F16");
   require(entry.bytes > 0, file.path(), ": ", entry.name, " is empty");
-  // A copy, so that a trainer may overwrite the file while the adapter stays loaded.
-  Tensor tensor = file.tensor(entry.name).clone();
+  Tensor tensor = file.tensor(entry.name);
   // A LoKr's unused alpha of 1e10 is infinite in F16.
   if (member == &Draft::alpha) return tensor;
   const std::vector<float> values = tensor.reshape({1, tensor.size()}).floats();

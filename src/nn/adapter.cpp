@@ -35,6 +35,16 @@ Tensor multiply_out(const Tensor& up, const Tensor& down) {
   return product;
 }
 
+Kronecker kronecker_of(const LowRank& update, DType dtype) {
+  Kronecker term{QuantMatrix::dense(update.outer.to(dtype)), {}, update.order, update.first_row};
+  std::fill_n(term.outer.global_scales.data<float>(), term.outer.rows, update.scale);
+  for (const Tensor* factor : {&update.down, &update.up}) {
+    if (*factor) term.inner.push_back(QuantMatrix::dense(factor->to(dtype)));
+  }
+  if (term.order.empty()) term.order.push_back({0, update.outputs()});
+  return term;
+}
+
 }  // namespace
 
 int64_t LowRank::inputs() const { return (down ? down.cols() : up.cols()) * (outer ? outer.cols() : 1); }
@@ -91,7 +101,10 @@ Lora join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dty
   }
   int64_t begin = 0;
   for (const LowRank& update : updates) {
-    require(!update.outer, "a LoKr cannot run on this layer");
+    if (update.outer) {
+      branch.kroneckers.push_back(kronecker_of(update, dtype));
+      continue;
+    }
     const int64_t end = begin + update.down.rows();
     const Tensor rows = branch.up.slice_rows(update.first_row, update.first_row + update.up.rows());
     copy(update.down.to(dtype), branch.down.codes.slice_rows(begin, end));
@@ -126,6 +139,12 @@ int64_t branch_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens
 std::vector<Tensor*> tensors_of(Lora& branch) {
   std::vector<Tensor*> tensors = branch.down.tensors();
   if (branch.up) tensors.push_back(&branch.up);
+  for (Kronecker& term : branch.kroneckers) {
+    for (Tensor* tensor : term.outer.tensors()) tensors.push_back(tensor);
+    for (QuantMatrix& factor : term.inner) {
+      for (Tensor* tensor : factor.tensors()) tensors.push_back(tensor);
+    }
+  }
   return tensors;
 }
 

@@ -216,6 +216,7 @@ Tensor Linear::run_groups(Context& ctx, const Tensor& x, Tensor out) const {
                 out.slice_cols(begin, end));
     begin = end;
   }
+  for (const Kronecker& term : lora_.kroneckers) add_kronecker(ctx, term, x, out);
   return out;
 }
 
@@ -233,6 +234,7 @@ Epilogue Linear::lora_backward(Context& ctx, const Tensor& dy, const RowSource& 
 }
 
 Tensor Linear::backward(Context& ctx, const Tensor& dy, const RowSource& x, const LoraGradient& gradient) const {
+  require(lora_.kroneckers.empty(), "layers with a LoKr cannot be trained");
   Epilogue lora = lora_backward(ctx, dy, x, gradient);
   Tensor dx;
   int64_t begin = 0;

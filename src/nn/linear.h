@@ -4,6 +4,7 @@
 
 #include "core/context.h"
 #include "kernels/operands.h"
+#include "nn/kronecker.h"
 
 namespace halfbyte::nn {
 
@@ -14,6 +15,8 @@ Recipe recipe_for(const Options& options, Format format, bool full_precision = f
 struct Lora {
   QuantMatrix down{};  ///< dense [rank, inputs]
   Tensor up{};         ///< [outputs, rank], in the activations' dtype
+  /// LoKrs, which are added to the finished output. With only these, `down` and `up` are absent.
+  std::vector<Kronecker> kroneckers{};
 };
 
 struct LayerOutput {
@@ -84,7 +87,9 @@ class Linear {
     Epilogue epilogue;
   };
 
-  bool is_one_gemm() const { return groups_.size() == 1 && groups_[0].matrix.rotation_group == 0; }
+  bool is_one_gemm() const {
+    return groups_.size() == 1 && groups_[0].matrix.rotation_group == 0 && lora_.kroneckers.empty();
+  }
   /// The group's form for an input that goes straight to its GEMM.
   InputForm gemm_form(const Group& group, bool keeps_input = false) const;
   Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;

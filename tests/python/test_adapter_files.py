@@ -256,3 +256,55 @@ def test_gates_and_banks_that_cannot_run_are_refused(model, write):
         with pytest.raises(halfbyte.Error, match="both bring"):
             model.load_lora(write(tensors), name="second")
     assert model.load_lora(write(factors), name="on gates")["tensors_bound"] == 2
+
+
+def lokr(model, layer, outer=(4, 8), decomposed=(), name=None):
+    """The tensors, and kron(w1, w2). The sides in `decomposed` have rank 3."""
+    rows, cols = shape_of(model, layer)
+    tensors, sides = {}, []
+    for side, shape in {"w1": outer, "w2": (rows // outer[0], cols // outer[1])}.items():
+        key = f"{name or layer}.lokr_{side}"
+        parts = {"_a": draw(shape[0], 3), "_b": draw(3, shape[1])} if side in decomposed else {"": draw(*shape)}
+        tensors |= {key + suffix: part for suffix, part in parts.items()}
+        sides.append(parts["_a"] @ parts["_b"] if side in decomposed else parts[""])
+    return tensors, np.kron(*sides).astype(np.float64)
+
+
+@pytest.mark.parametrize(
+    ("decomposed", "alpha", "header", "scale"),
+    [
+        ((), np.float16(np.inf), {"alpha": "2"}, 1),
+        ((), np.float32(8), {"ss_network_args": {"algo": "lokr", "rs_lora": "True"}}, 2),
+        (("w1",), np.float32(6), None, 2),
+        (("w2",), np.float32(1.5), None, 0.5),
+        (("w1", "w2"), np.float32(1), None, 1 / 3),
+    ],
+)
+def test_a_lokr_adds_its_kronecker_product(model, write, decomposed, alpha, header, scale):
+    name = "lycoris_blocks_0_mlp_fc2"
+    tensors, update = lokr(model, FC2, decomposed=decomposed, name=name)
+    model.load_lora(write(tensors | {f"{name}.alpha": alpha}, header), strength=-0.5)
+    assert error_of(model, FC2, -0.5 * scale * update) <= F32_BOUND
+
+
+def test_lokrs_in_other_row_orders_stack_with_a_lora(model, write):
+    grouped, qkv = lokr(model, QKV, (9, 2))
+    only_k = draw(3, 4), draw(len(qkv) // 9, qkv.shape[1] // 4)
+    swapped, fc1 = lokr(model, FC1, (1, 16), name="transformer_blocks.0.ff.net.0.proj")
+    split = {f"transformer_blocks.0.attn.to_k.lokr_w{index}": side for index, side in enumerate(only_k, 1)}
+    plain, update = pair(model, QKV)
+    for index, tensors in enumerate([grouped, swapped | split, plain]):
+        model.load_lora(write(tensors, {"qkv_layout": "grouped"}), name=str(index))
+    assert error_of(model, QKV, to_bands(qkv + update) + np.kron([[0], [1], [0]], np.kron(*only_k))) <= F32_BOUND
+    assert error_of(model, FC1, np.roll(fc1, len(fc1) // 2, 0)) <= F32_BOUND
+
+
+def test_a_lokr_takes_more_tokens_than_fit_in_its_scratch(checkpoint, write, device):
+    model = halfbyte.load(checkpoint, device=device, dtype="f32", precision="w4a16")
+    rows, cols = shape_of(model, FC2)
+    # So lopsided a factor leaves room for 2^24 / (rows * cols) tokens at a time.
+    tensors, update = lokr(model, FC2, (rows, 1))
+    x = draw(2**24 // (rows * cols) * 2 + 3, cols)
+    expected = x @ (model.tensor(f"{FC2}.weight") + update).T
+    model.load_lora(write(tensors))
+    assert np.linalg.norm(model.layer(FC2)(x) - expected) <= F32_BOUND * np.linalg.norm(expected)

@@ -93,3 +93,15 @@ def test_mlx_lms_factors_are_transposed_and_a_vision_towers_are_passed_over(tmp_
     actual = halfbyte.load(folder, device="cpu", dtype="f32", lora=lora).logits(IDS)
     tiny.edit_weights(folder, {f"{layer}.weight": tiny.read_weights(folder)[f"{layer}.weight"] + 20 * b.T @ a.T})
     assert tiny.relative_error(actual, halfbyte.load(folder, device="cpu", dtype="f32").logits(IDS)) <= 2e-5
+
+
+@pytest.mark.parametrize(("changes", "r"), [({}, 64), (tiny.HYBRID | {"architectures": ["Qwen3_5ForCausalLM"]}, 2)])
+def test_a_lokr_acts_as_in_peft(tmp_path, device, changes, r):
+    peft, folder = pytest.importorskip("peft"), tiny.write_model(tmp_path / "model", **changes)
+    config = peft.LoKrConfig(r=r, alpha=2 * r, decompose_both=True, target_modules="all-linear")
+    expected = adapted_by_peft(folder, config, tmp_path / "lokr")
+    assert tiny.relative_error(halfbyte.load(folder, device="cpu").logits(IDS), expected) >= 0.2
+    # The order of f32 sums; some thirty roundings to bf16.
+    for dtype, bound in [("f32", 2e-5), ("bf16", 4e-2)]:
+        model = halfbyte.load(folder, device=device, dtype=dtype, lora=tmp_path / "lokr")
+        assert tiny.relative_error(model.logits(IDS), expected) <= bound

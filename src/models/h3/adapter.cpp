@@ -111,7 +111,7 @@ Tensor read_grid(const std::string& path) {
   const bool is_float = entry->dtype == DType::f32 || entry->dtype == DType::bf16 || entry->dtype == DType::f16;
   require(is_float && entry->shape.size() == 2 && entry->shape[0] >= 2 && entry->shape[1] > 0, path, ": ", kGridTensor,
           " is ", entry->type, " ", entry->shape, ", but must be a floating-point matrix of two rows or more");
-  Tensor grid = file.tensor(kGridTensor).to(DType::f32).clone();
+  Tensor grid = file.tensor(kGridTensor).to(DType::f32);
   require(is_finite(grid), path, ": ", kGridTensor, " holds NaN or infinity");
   return grid;
 }
