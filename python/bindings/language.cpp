@@ -65,7 +65,7 @@ void define_generator(nb::module_& module) {
              std::optional<int64_t> max_tokens) {
             const Sampling choices{temperature,      top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty,
                                    generation_config};
-            new (self) jobs::GenerateSettings(jobs::generate_settings(model.checkpoint(), choices, max_tokens));
+            new (self) jobs::GenerateSettings(jobs::generate_settings(model, choices, max_tokens));
           },
           nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),
           nb::arg("seed"), nb::arg("repetition_penalty").none(), nb::arg("generation_config"),

@@ -19,6 +19,13 @@ _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.+))?")
 WHOLE_FILES = ["model.safetensors", "diffusion_pytorch_model.safetensors"]
 _LARGEST_JSON_BYTES = 100_000_000
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"]
+_BESIDE_A_FILE = ["*config.json", "metadata.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
+_BESIDE_A_FOLDER = [
+    "fastvideo_inference.json",
+    "scheduler/*.json",
+    "audio_scheduler/*.json",
+    "processor/*processor_config.json",
+]
 
 
 def resolve(model: str | os.PathLike[str], revision: str | None = None, layers: Layers = None) -> Path:
@@ -109,9 +116,19 @@ def _client() -> Iterator[ModuleType]:
 def _fetch(repository: str, inside: str, revision: str | None, layers: Layers) -> Path:
     if inside.endswith(".safetensors"):
         with _client() as hub:
-            return Path(hub.hf_hub_download(repository, inside, revision=revision))
+            file = Path(hub.hf_hub_download(repository, inside, revision=revision))
+        commit = file.parents[inside.count("/")].name
+        download(repository, inside.rpartition("/")[0], _BESIDE_A_FILE, commit)
+        return file
     snapshot = download(repository, inside, _SMALL_FILES, revision)
+    fetch_neighbours(repository, inside, snapshot.name)
     return fetch_weights(repository, inside, snapshot, lambda tensor: _is_in(layers, tensor))
+
+
+def fetch_neighbours(repository: str, inside: str, commit: str) -> None:
+    """The configs that a pipeline keeps beside the folder of one part, and that this part reads."""
+    if inside:
+        download(repository, inside.rstrip("/").rpartition("/")[0], _BESIDE_A_FOLDER, commit, deep=True)
 
 
 def fetch_weights(

@@ -13,7 +13,7 @@ from halfbyte import _core
 from halfbyte._calls import Layer, Report, refuse_unknown
 from halfbyte._console import Progress
 from halfbyte._core import Error
-from halfbyte._text import Message, StopStrings, TextStream, Tokenizer, limit_prompt
+from halfbyte._text import Message, StopStrings, TextStream, Tokenizer, limit_prompt, read_tokenizer_files
 
 if TYPE_CHECKING:
     import numpy as np
@@ -56,6 +56,7 @@ class LanguageModel:
         loras: Sequence[tuple[str, float]] = (),
     ) -> None:
         self._path = path
+        self._tokenizer_files = read_tokenizer_files(self._folder)
         self._native = _core.LanguageModel(str(path), choices, progress, loras)
         self._lock = threading.RLock()
 
@@ -169,11 +170,11 @@ class LanguageModel:
 
     @property
     def _has_tokenizer(self) -> bool:
-        return (self._folder / "tokenizer.json").exists()
+        return "tokenizer.json" in self._tokenizer_files
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._folder)
+        return Tokenizer(self._folder, self._tokenizer_files)
 
     def _encode(self, prompt: Any, raw: bool, variables: Mapping[str, Any] | None) -> tuple[list[int], bool]:
         """The prompt's ids, and whether it went through the chat template."""

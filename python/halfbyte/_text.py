@@ -21,6 +21,10 @@ LONGEST_PROMPT = 8_000_000
 # Chat templates, by model_type, for releases that come without one.
 _OWN_TEMPLATES = {"deepseek_v4": "_deepseek_v4.jinja"}
 
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "config.json"),
+)
 _THINK, _END_THINK = "<think>", "</think>"
 # Where templates look for a message's reasoning.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -46,16 +50,9 @@ def filled_lines(text: str) -> list[str]:
     return [line for line in text.split("\n") if line.strip()]
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        settings = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise Error(f"{path} should hold a JSON object")
-    return settings
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    """Read when a model is loaded and parsed when needed, so that a folder replaced meanwhile changes nothing."""
+    return {name: (folder / name).read_bytes() for name in _TOKENIZER_FILES if (folder / name).is_file()}
 
 
 def limit_prompt(text: str) -> str:
@@ -86,19 +83,43 @@ def encode_text(tokenizer: Any, text: str, most: int | None = None) -> list[int]
 class Tokenizer:
     """The tokenizer and chat template in a model's folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, files: Mapping[str, bytes] | None = None) -> None:
+        self._folder, self._files = folder, read_tokenizer_files(folder) if files is None else files
         path = folder / "tokenizer.json"
-        if not path.exists():
+        if path.name not in self._files:
             raise Error(f"{path} does not exist, and text needs it; copy it from the model's original repository")
-        source = read_text(path)
+        source = self._text(path.name)
+        self._settings = self._read_settings("special_tokens_map.json") | self._read_settings("tokenizer_config.json")
         try:
             self._tokenizer = parse_tokenizer(source)
+            if missing := [
+                token for token in self._declared_tokens() if self._tokenizer.token_to_id(token["content"]) is None
+            ]:
+                description = json.loads(source)
+                description["added_tokens"] = [*description.get("added_tokens", ()), *missing]
+                self._tokenizer = parse_tokenizer(json.dumps(description))
         except Exception as error:  # the library has no narrower type
             raise Error(f"{path} is not a tokenizer: {error}") from None
-        self._settings = _read_settings(folder / "special_tokens_map.json") | _read_settings(
-            folder / "tokenizer_config.json"
-        )
+
+    def _text(self, name: str) -> str:
+        return decode_text(self._files[name], self._folder / name)
+
+    def _read_settings(self, name: str) -> dict[str, Any]:
+        if name not in self._files:
+            return {}
+        try:
+            settings = json.loads(self._text(name))
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{self._folder / name} is not valid JSON: {error}") from None
+        if not isinstance(settings, dict):
+            raise Error(f"{self._folder / name} should hold a JSON object")
+        return settings
+
+    def _declared_tokens(self) -> list[dict[str, Any]]:
+        """tokenizer_config.json may add tokens that tokenizer.json lacks."""
+        usual = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        declared = {int(index): token for index, token in (self._settings.get("added_tokens_decoder") or {}).items()}
+        return [usual | declared[index] | {"id": index} for index in sorted(declared)]
 
     def encode(self, text: str, *, add_special: bool = True, most: int | None = None) -> list[int]:
         """With `most`, only that many ids."""
@@ -169,18 +190,16 @@ class Tokenizer:
 
     @cached_property
     def _template_source(self) -> str | None:
-        if (path := self._folder / "chat_template.jinja").exists():
-            return read_text(path)
-        source = self._settings.get("chat_template") or _read_settings(self._folder / "chat_template.json").get(
-            "chat_template"
-        )
+        if "chat_template.jinja" in self._files:
+            return self._text("chat_template.jinja")
+        source = self._settings.get("chat_template") or self._read_settings("chat_template.json").get("chat_template")
         if isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
             source = next(named, {}).get("template", source)
         if source is not None and not isinstance(source, str):
             raise Error(f"{self._folder}: chat_template should be a string, or a list with one named 'default'")
         if source is None:
-            own = _OWN_TEMPLATES.get(str(_read_settings(self._folder / "config.json").get("model_type")))
+            own = _OWN_TEMPLATES.get(str(self._read_settings("config.json").get("model_type")))
             return own and read_text(Path(__file__).with_name(own))
         return source
 

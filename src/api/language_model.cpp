@@ -13,8 +13,8 @@ struct LanguageModel::State {
       : resident(jobs::open_checkpoint(path, choices), choices) {}
 
   jobs::GenerateSettings settings(const Sampling& sampling, int64_t max_tokens) const {
-    jobs::GenerateSettings complete = jobs::generate_settings(
-        resident.checkpoint(), sampling, max_tokens == INT64_MAX ? std::nullopt : std::optional(max_tokens));
+    jobs::GenerateSettings complete =
+        jobs::generate_settings(resident, sampling, max_tokens == INT64_MAX ? std::nullopt : std::optional(max_tokens));
     require(complete.stop_strings.empty(), "stop_strings in the generation config of ", resident.checkpoint().path(),
             " need a tokenizer, which the library lacks. Watch for them in on_token, and set "
             "sampling.generation_config to {\"stop_strings\": null}");

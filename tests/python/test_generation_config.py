@@ -21,13 +21,13 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def declare(folder):
     path = folder / "generation_config.json"
-    yield lambda settings: path.write_text(json.dumps(settings))
+
+    def write(settings):
+        path.write_text(json.dumps(settings))
+        return halfbyte.load(folder, device="cpu", dtype="f32", threads=1)
+
+    yield write
     path.unlink(missing_ok=True)
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    return halfbyte.load(folder, device="cpu", dtype="f32", threads=1)
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +55,10 @@ RULES = {
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_greedy_answers_follow_each_rule_as_in_transformers(name, model, theirs, declare, torch, transformers):
-    plain = model.generate(PROMPT, max_tokens=12)["token_ids"]
+def test_greedy_answers_follow_each_rule_as_in_transformers(name, theirs, declare, torch, transformers):
+    plain = declare({}).generate(PROMPT, max_tokens=12)["token_ids"]
     settings = {"max_new_tokens": 12} | RULES[name](plain)
-    declare(settings)
+    model = declare(settings)
     config = transformers.GenerationConfig(**settings)
     prompts = [PROMPT, [3]]
     expected = [
@@ -81,9 +81,9 @@ def test_greedy_answers_follow_each_rule_as_in_transformers(name, model, theirs,
     ],
     ids=str,
 )
-def test_sampling_draws_from_the_distribution_of_transformers(settings, model, theirs, declare, torch, transformers):
+def test_sampling_draws_from_the_distribution_of_transformers(settings, theirs, declare, torch, transformers):
     settings = settings | {"do_sample": True, "max_new_tokens": 1}
-    declare(settings)
+    model = declare(settings)
     config = transformers.GenerationConfig(**settings, output_scores=True, return_dict_in_generate=True)
     shares = theirs.generate(torch.tensor([[3]]), generation_config=config).scores[0][0].softmax(0).numpy()
     assert 1 < np.count_nonzero(shares) <= 50
@@ -93,20 +93,20 @@ def test_sampling_draws_from_the_distribution_of_transformers(settings, model, t
     assert np.all(np.abs(counts - draws * shares) <= 4.5 * np.sqrt(draws * shares))
 
 
-def test_a_stop_string_ends_the_answer_with_its_last_token(model, declare):
+def test_a_stop_string_ends_the_answer_with_its_last_token(declare):
     letters = {"sequence_bias": [[[a - 33, b - 33], 99.0] for a, b in zip(b"abcde", b"bcdef", strict=True)]}
     for stop, expected in [("cd", "bcd"), ("ab", "b"), ("a", "bcdef")]:  # the second begins in the prompt
-        declare(letters | {"stop_strings": ["zz", stop], "max_new_tokens": 5})
+        model = declare(letters | {"stop_strings": ["zz", stop], "max_new_tokens": 5})
         report = model.generate("a", raw=True)
         assert (report["text"], report["finish_reason"]) == (expected, "length" if stop == "a" else "stop")
 
 
-def test_limits_come_from_the_file_unless_given(model, folder, declare, tmp_path):
-    declare({"max_length": 4})
+def test_limits_come_from_the_file_unless_given(declare, tmp_path):
+    model = declare({"max_length": 4})
     assert len(model.generate(PROMPT, max_tokens=6)["token_ids"]) == 6
     with pytest.raises(halfbyte.Error, match="max_length of 4"):
         model.generate(PROMPT)
-    declare({"max_time": 0})
+    model = declare({"max_time": 0})
     assert model.generate(PROMPT)["finish_reason"] == "time"
     old = write_model(tmp_path, eos_token_id=..., max_length=20, do_sample=True, top_k=7, max_position_embeddings=40)
     report = halfbyte.load(old).generate(PROMPT)
@@ -125,3 +125,12 @@ def test_what_cannot_be_served_is_refused_by_name_until_it_is_replaced(settings,
     assert command(*words).refused("generation_config.json", key)
     assert command(*words, "--generation-config", f"{key}=null").status == 0
     assert command(*words, "--generation-config", f"{key}=null", "--generation-config", "minp=1").refused("minp")
+
+
+def test_a_loaded_model_keeps_its_settings_and_its_tokenizer(tmp_path):
+    expected = halfbyte.load(write_model(tmp_path)).generate("a", max_tokens=9)["text"]
+    model = halfbyte.load(tmp_path)
+    edit_json(tmp_path / "generation_config.json", do_sample=True, temperature=9)
+    edit_json(tmp_path / "tokenizer_config.json", chat_template="another")
+    (tmp_path / "tokenizer.json").unlink()
+    assert model.generate("a", max_tokens=9)["text"] == expected

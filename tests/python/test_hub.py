@@ -93,3 +93,10 @@ def test_only_the_header_of_a_file_that_is_passed_over_is_read(hub, command, tmp
     outcome = hub.run("video", "owner/name", "--prompt", "a", "-o", "clip.mp4", *clip)
     assert outcome.returncode == 0, outcome.stderr
     assert hub.files.keys() - hub.fetched == {"diffusion_models/h3_cut.safetensors"}
+
+
+def test_a_single_file_comes_with_the_configs_beside_it(hub, tmp_path):
+    (tmp_path / "model").mkdir()
+    hub.files = {f"part/{path.name}": path.read_bytes() for path in write_model(tmp_path / "model").iterdir()}
+    outcome = hub.run("generate", "owner/name/part/model.safetensors", "--prompt", "a", "--max-tokens", 1)
+    assert outcome.returncode == 0, outcome.stderr

@@ -19,7 +19,7 @@ from checkpoint_files import f32, write_tensors
 from halfbyte import _chat_template, _hub, _traces
 from halfbyte._media import pictures
 from halfbyte._text import Tokenizer
-from halfbyte._video import parts
+from halfbyte._video import hub_parts
 from tiny_language import write_tokenizer
 
 MEMORY_BYTES = 1_500_000_000
@@ -115,7 +115,7 @@ def test_no_index_names_a_place_outside_its_folder(name, command, tmp_path):
     with pytest.raises(halfbyte.Error, match="not a path inside its folder"):
         _hub.weight_patterns(folder, lambda _: True)
     with pytest.raises(halfbyte.Error, match="not a path inside its folder"):
-        parts._subfolders(folder / "model_index.json")
+        hub_parts._subfolders(folder)
     assert command("video", folder, "--prompt", "a", "-o", tmp_path / "a.mp4").refused("not a path inside its folder")
 
 

@@ -176,3 +176,12 @@ def test_a_long_text_gives_the_ids_of_one_call_in_bounded_pieces(style, monkeypa
     monkeypatch.setattr(_pieces, "PIECE", 4000)
     assert [token for run in _pieces.encode_in_pieces(encode, text) for token in run] == tokenizer.encode(text).ids
     assert max(lengths) <= 8000
+
+
+def test_tokens_that_only_the_config_adds_are_those_of_transformers(tmp_path, transformers):
+    write_tokenizer(tmp_path)
+    added = {"259": {"content": "<b>", "special": False}, "258": {"content": "<a>", "special": True}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("x<a>y<b>")
+    assert Tokenizer(tmp_path).encode("x<a>y<b>") == expected
+    assert expected[1::2] == [258, 259]

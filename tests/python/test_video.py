@@ -511,3 +511,11 @@ def test_what_a_folder_declares_is_honoured_or_refused(video, command, own_model
         declare(name, **settings)
         assert video("--sampler", "euler", model=own_models).refused(*settings), settings
         (own_models / name).unlink()
+
+
+def test_an_encoder_that_was_replaced_after_loading_does_not_fill_the_new_ones_cache(own_models, tmp_path):
+    pipeline = halfbyte.load(own_models)
+    flip_last_weight(shutil.copy(own_models / FILES["text_encoder"], tmp_path / "new"))
+    (tmp_path / "new").replace(own_models / FILES["text_encoder"])
+    pipeline.video("a cat", **CLIP)
+    assert not halfbyte.load(own_models).video("a cat", **CLIP)["text_cached"]

@@ -34,6 +34,7 @@ def fetch_folder(repository: str, inside: str, part: str) -> Path:
     """One part that the user named."""
     is_nested = part == "video_vae"  # the original layout has its weights in `source`
     snapshot = _hub.download(repository, inside, ["*.json"], None, deep=is_nested)
+    _hub.fetch_neighbours(repository, inside, snapshot.name)
     return _hub.fetch_weights(
         repository, inside, snapshot, lambda tensor: _is_read(part, tensor, with_pictures=True), deep=is_nested
     )

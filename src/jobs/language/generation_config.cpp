@@ -4,7 +4,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "io/tensor_files.h"
 #include "models/settings.h"
 
 namespace halfbyte::jobs {
@@ -18,14 +17,11 @@ constexpr float kBanned = -std::numeric_limits<float>::infinity();
 /// The caller's settings over the model's.
 class Settings {
  public:
-  Settings(const io::Checkpoint& checkpoint, const std::string& overrides)
+  Settings(const ResidentModel& model, const std::string& overrides)
       : overrides_(overrides.empty() ? Json(Json::Object{}) : Json::parse(overrides, "the generation config given")) {
-    const std::string path = checkpoint.folder() + "/generation_config.json";
-    if (io::path_exists(path)) {
-      documents_ = {Json::read_file(path)};
-      return;
-    }
-    documents_ = {checkpoint.config(), checkpoint.config()["text_config"]};
+    documents_ = {model.generation_config()};
+    if (!documents_[0].is_null()) return;
+    documents_ = {model.checkpoint().config(), model.checkpoint().config()["text_config"]};
     for (Json& document : documents_) {
       if (document["max_length"].integer_or(0) == kUsualMaxLength) document.erase("max_length");
     }
@@ -169,9 +165,10 @@ void refuse_other_searches(Settings& config, const SamplerSettings& sampling) {
 
 }  // namespace
 
-GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const Sampling& choices,
+GenerateSettings generate_settings(const ResidentModel& model, const Sampling& choices,
                                    std::optional<int64_t> max_tokens) {
-  Settings config(checkpoint, choices.generation_config);
+  const io::Checkpoint& checkpoint = model.checkpoint();
+  Settings config(model, choices.generation_config);
   GenerateSettings settings{.sampling = read_sampling(config, choices)};
   refuse_other_searches(config, settings.sampling);
   for (const Json* ids : {&checkpoint.config()["text_config"]["eos_token_id"], &checkpoint.config()["eos_token_id"],

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "halfbyte/sampling.h"
-#include "io/checkpoint.h"
 #include "jobs/language/logit_rules.h"
+#include "jobs/language/resident_model.h"
 #include "jobs/language/token_sampler.h"
 
 namespace halfbyte::jobs {
@@ -27,7 +27,7 @@ struct GenerateSettings {
 /// The choices over the model's own settings, which are config.json's if it has no generation_config.json. A model that
 /// does not ask for sampling is greedy until the user sets a temperature, top-k or top-p. Throws for a setting that
 /// cannot be served, such as beams. Unlike transformers, it sets no limit of 20 tokens.
-GenerateSettings generate_settings(const io::Checkpoint& checkpoint, const Sampling& choices = {},
+GenerateSettings generate_settings(const ResidentModel& model, const Sampling& choices = {},
                                    std::optional<int64_t> max_tokens = {});
 
 }  // namespace halfbyte::jobs

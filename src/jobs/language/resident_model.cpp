@@ -25,6 +25,12 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& ch
       family_(language_family(checkpoint)),
       ctx_(resolve(choices, defaults_for(checkpoint, family_.defaults))) {
   require_applicable(choices, checkpoint);
+  try {
+    const std::string path = checkpoint.folder() + "/generation_config.json";
+    if (io::path_exists(path)) generation_config_ = Json::read_file(path);
+  } catch (const Error& error) {
+    generation_config_fault_ = error.what();
+  }
   const Stopwatch watch;
   if (loras.empty()) {
     model_ = family_.load_language_model(ctx_, checkpoint_, progress);
@@ -42,6 +48,11 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const Choices& ch
           models::deepseek_v4::is_deepseek_v4(checkpoint)
               ? "; a lower --max-memory streams more of its experts"
               : "; use a smaller model, or quantise more of this one with `halfbyte convert --quantize-embedding`"));
+}
+
+const Json& ResidentModel::generation_config() const {
+  require(generation_config_fault_.empty(), generation_config_fault_);
+  return generation_config_;
 }
 
 void ResidentModel::check_ids(std::span<const int32_t> ids) const {

@@ -25,6 +25,9 @@ class ResidentModel {
   const models::LanguageModel& model() const { return *model_; }
   double load_seconds() const { return load_seconds_; }
 
+  /// generation_config.json as it was at loading, or null. Throws if it was damaged, which only generating minds.
+  const Json& generation_config() const;
+
   /// See `jobs::describe_run`.
   Json describe_run() { return jobs::describe_run(ctx_, model_->recipes()); }
   /// Throws if an id is outside the vocabulary.
@@ -36,6 +39,8 @@ class ResidentModel {
   Context ctx_;
   std::unique_ptr<models::LanguageModel> model_;
   double load_seconds_ = 0;
+  Json generation_config_;
+  std::string generation_config_fault_;
 };
 
 /// A host vector of integers, or a matrix of one row, as token ids. `name` is for errors.

@@ -36,6 +36,7 @@ std::string hash_contents(const std::string& path) {
     io::prefetch(chunk);
     hashes[index] = hash_of({chunk.data<char>(), static_cast<size_t>(chunk.bytes())});
   });
+  file->require_unchanged();
   std::string joined;
   for (const std::string& hash : hashes) joined += hash;
   return hash_of(joined);

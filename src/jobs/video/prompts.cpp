@@ -1,5 +1,7 @@
 #include "jobs/video/prompts.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <tuple>
@@ -36,6 +38,15 @@ std::string identity_of(const io::Checkpoint& checkpoint, const Options& options
   for (const std::string& line : checkpoint.evidence()) layout += line;
   return cat(HALFBYTE_VERSION, " ", gpu, " ", name_of(options.dtype), " ", name_of(options.kernels), " ",
              hash_of(layout), " ", fingerprint(Part::text_encoder, checkpoint, cache, with_pictures));
+}
+
+std::string files_of(const io::Checkpoint& checkpoint) {
+  std::string files;
+  for (const io::SafetensorsFile& shard : checkpoint.files().shards()) {
+    struct stat status {};
+    if (stat(shard.path().c_str(), &status) == 0) files += cat(status.st_ino, " ", status.st_mtime, " ");
+  }
+  return files;
 }
 
 void drop_oldest_entries(const std::string& folder) {
@@ -101,7 +112,10 @@ Options exact_options(const Options& denoiser) {
 }
 
 PromptEncoder::PromptEncoder(io::Checkpoint checkpoint, const Options& options, std::string cache)
-    : model_(std::move(checkpoint)), options_(exact_options(options)), cache_(std::move(cache)) {}
+    : model_(std::move(checkpoint)),
+      options_(exact_options(options)),
+      cache_(std::move(cache)),
+      files_(files_of(model_.checkpoint())) {}
 
 int64_t PromptEncoder::bytes(std::span<const qwen_vl::Presentation> presentations) const {
   return model_.bytes(options_, presentations);
@@ -110,6 +124,8 @@ int64_t PromptEncoder::bytes(std::span<const qwen_vl::Presentation> presentation
 std::string PromptEncoder::key_of(const qwen_vl::Presentation& presentation) const {
   const bool with_pictures = !presentation.pictures.empty();
   std::string& identity = identities_.at(with_pictures ? 1 : 0);
+  // A file that has replaced the open one would lend its fingerprint to the old weights.
+  if (cache_.empty() || (identity.empty() && files_of(model_.checkpoint()) != files_)) return "";
   if (identity.empty()) identity = identity_of(model_.checkpoint(), options_, cache_, with_pictures);
   std::string key = cat(identity, " ", Shape(presentation.ids.begin(), presentation.ids.end()));
   for (const Tensor& picture : presentation.pictures) key += cat(" ", picture.shape(), hash_of(picture));
@@ -121,8 +137,8 @@ std::string PromptEncoder::path_of(const std::string& key) const {
 }
 
 Tensor PromptEncoder::cached(const qwen_vl::Presentation& presentation) const {
-  if (cache_.empty()) return {};
   const std::string key = key_of(presentation);
+  if (key.empty()) return {};
   try {
     const io::SafetensorsFile file(path_of(key));
     Tensor text = file.tensor("text").clone();
@@ -147,6 +163,7 @@ PromptEncoder::Result PromptEncoder::encode(std::span<const qwen_vl::Presentatio
   try {
     for (size_t index = 0; index < presentations.size(); ++index) {
       const std::string key = key_of(presentations[index]);
+      if (key.empty()) continue;
       const Tensor& text = result.embeddings[index];
       io::write_safetensors(path_of(key),
                             {{"text", text}, {"text_tags", tags_of(model_.config(), presentations[index])}},

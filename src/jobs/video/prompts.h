@@ -51,12 +51,14 @@ class PromptEncoder {
   Result encode(std::span<const qwen_vl::Presentation> presentations, const Progress& progress = {}) const;
 
  private:
+  /// Empty if the cache cannot be used.
   std::string key_of(const qwen_vl::Presentation& presentation) const;
   std::string path_of(const std::string& key) const;
 
   qwen_vl::Encoder model_;
   Options options_;
   std::string cache_;
+  std::string files_;  ///< which files the encoder's paths named when it was opened
   /// The part of the key that all entries of this encoder share, without and with pictures; made when first needed.
   mutable std::array<std::string, 2> identities_{};
 };

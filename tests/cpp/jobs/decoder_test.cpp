@@ -101,6 +101,16 @@ TEST_P(Decoding, SequencesShareACacheAndAStepWithoutMixing) {
   }
 }
 
+TEST_P(Decoding, ThePublicModelFollowsAGenerationConfig) {
+  LanguageModel model(folder_, {.device = name_of(device())});
+  const auto generate = [&](const char* config) {
+    return model.generate(random_ids(5), {.sampling = {.generation_config = config}});
+  };
+  EXPECT_EQ(generate(R"({"max_new_tokens": 3, "sequence_bias": [[[7], 1000]], "forced_eos_token_id": 9})"),
+            (std::vector<int32_t>{7, 7, 9}));
+  EXPECT_TRUE(test::fails_with([&] { generate(R"({"stop_strings": "a"})"); }, {"stop_strings", "tokenizer"}));
+}
+
 TEST_P(Decoding, ThePublicModelGeneratesWhatItsLogitsName) {
   LanguageModel model(folder_, {.device = name_of(device()),
                                 .dtype = "f32",
