@@ -11,6 +11,7 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._core import Error
 
+LATENTS_SUFFIX = ".latents.safetensors"
 Identity = tuple[str, str]
 """A clip's `fingerprint`, of all that decides its latents, and its `vae_fingerprint`."""
 
@@ -65,7 +66,7 @@ def latents_path(output: Path, only_if: Identity | None = None) -> Path:
 
     With `only_if`, the latents of any other clip are kept too.
     """
-    usual = output.with_suffix(".latents.safetensors")
+    usual = output.with_suffix(LATENTS_SUFFIX)
     if not usual.exists():
         return usual
     try:
@@ -74,9 +75,9 @@ def latents_path(output: Path, only_if: Identity | None = None) -> Path:
         settings = {}
     if only_if is not None:
         is_same = settings.get("fingerprint") == only_if[0]
-        return usual if is_same else _marked(output, only_if).with_suffix(".latents.safetensors")
+        return usual if is_same else _marked(output, only_if).with_suffix(LATENTS_SUFFIX)
     twin = output.with_suffix(".mp4" if _sound_path(output) else ".y4m")
-    return usual if "prompt" in settings and not twin.exists() else Path(f"{output}.latents.safetensors")
+    return usual if "prompt" in settings and not twin.exists() else Path(f"{output}{LATENTS_SUFFIX}")
 
 
 @dataclass

@@ -106,7 +106,8 @@ class H3Pipeline:
             inputs = [*self._found.paths.values(), *self.denoiser._native.files()]
             inputs += _h3.paths_among([options.get("first_frame"), options.get("last_frame"), prompt_file])
             media.check(output, media.Shape(width, height, self._native.sample_rate), inputs)
-            _core.require_writable(str(outputs.latents_path(output)), inputs)
+            for latents in {output.with_suffix(outputs.LATENTS_SUFFIX), outputs.latents_path(output)}:
+                _core.require_writable(str(latents), inputs)
         return Clip(native, output)
 
     def _encode(self, clips: Sequence[Clip], progress: Progress | None) -> str:
