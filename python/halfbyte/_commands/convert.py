@@ -84,7 +84,7 @@ def _calibration(args: argparse.Namespace, text: str, model: Path) -> tuple[list
     if not args.calibration:
         return [], None
     tokenizer = Tokenizer(model if model.is_dir() else model.parent)
-    ids = tokenizer.encode(text)[: args.max_tokens or _USUAL_CALIBRATION_TOKENS]
+    ids = tokenizer.encode(text, most=args.max_tokens or _USUAL_CALIBRATION_TOKENS)
     if not ids:
         raise _core.Error(f"{args.calibration} holds no token of this model")
     return ids, tokenizer.opening_id()
