@@ -21,22 +21,29 @@ struct LoraOptions {
   std::string time_grid{};        ///< the file that full-width AdaLN pairs need on a pruned model
 };
 
-/// The flags of the `sample` command.
+/// The flags of the `sample` command. What is 0 or empty follows the model, its LoRAs and then the command's default.
 struct H3SampleOptions {
   int64_t width = 1344;
   int64_t height = 768;
   int64_t frames = 124;
-  int64_t steps = 20;
+  int64_t steps = 0;
   uint64_t seed = 0;
-  std::string sampler = "res_multistep";  ///< or "euler"
-  std::string schedule{};                 ///< "simple" or "linspace"; empty for the sampler's usual one
-  double shift_video = 12;
-  double shift_audio = 3;
+  std::string sampler{};   ///< "res_multistep" or "euler"
+  std::string schedule{};  ///< "simple" or "linspace"
+  double shift_video = 0;
+  double shift_audio = 0;
   std::string text{};         ///< a safetensors file of embeddings
   int64_t text_tokens = 100;  ///< rows of random text, without `text`
   std::string output{};       ///< a safetensors file to write the latents to
   /// Called after each step. It may throw to stop the run.
   std::function<void(int64_t done, int64_t total)> progress{};
+  std::vector<double> sigmas{};  ///< noise levels before the shift, from 1 down
+  std::string preset{};          ///< "fasth3-v2" or "fasth3-4step"
+  std::string sparse = "auto";   ///< or "none", "sol", "vsa"
+  std::optional<double> sol_tau{};
+  std::optional<double> vsa_sparsity{};
+  std::optional<double> step_cache{};  ///< its threshold, such as 0.04
+  bool fast = false;
 };
 
 struct H3Latents {

@@ -5,6 +5,7 @@
 #include "jobs/check/check.h"
 #include "jobs/diff/diff.h"
 #include "jobs/families.h"
+#include "models/h3/sparsity.h"
 
 namespace halfbyte::python {
 namespace {
@@ -18,9 +19,9 @@ Json diff_captures(const io::TraceSource& captures, const std::string& model, co
 
 Json check(const std::string& model, const jobs::Choices& choices, std::optional<int64_t> first_layer,
            std::optional<int64_t> last_layer, std::optional<int64_t> rows, const std::vector<int32_t>& token_ids,
-           const Progress& progress) {
-  const jobs::CheckOptions options{first_layer, last_layer, rows.value_or(jobs::CheckOptions{}.rows), nullptr,
-                                   token_ids};
+           const std::string& sparse, const Progress& progress) {
+  const jobs::CheckOptions options{first_layer, last_layer, rows.value_or(jobs::CheckOptions{}.rows),
+                                   nullptr,     token_ids,  models::h3::parse_sparse(sparse)};
   return jobs::check(jobs::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);
 }
 
@@ -31,7 +32,7 @@ const Bindings kCompare([](nb::module_& module) {
   module.def("diff_captures", &diff_captures, "captures"_a, "model"_a, "choices"_a, nb::kw_only(), "reference_input"_a,
              "isolate"_a, "exact"_a, "allow_missing"_a, "rounding"_a.none(), "progress"_a.none(), ReleaseGil());
   module.def("check", &check, "model"_a, "choices"_a, "first_layer"_a.none(), "last_layer"_a.none(), "rows"_a.none(),
-             "token_ids"_a, "progress"_a.none(), ReleaseGil());
+             "token_ids"_a, "sparse"_a, "progress"_a.none(), ReleaseGil());
 });
 
 }  // namespace

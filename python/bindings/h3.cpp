@@ -37,19 +37,25 @@ void define_request(nb::module_& module) {
       .def_rw("audit", &SampleRequest::audit)
       .def_rw("text", &SampleRequest::text)
       .def_rw("text_tags", &SampleRequest::text_tags)
-      .def_prop_rw(
-          "sampler", [](const SampleRequest& self) { return name_of(self.sampler); },
-          [](SampleRequest& self, std::string_view name) { self.sampler = h3::parse_sampler(name); })
-      .def_prop_rw(
-          "schedule",
-          [](const SampleRequest& self) { return name_of(self.schedule.value_or(h3::usual_schedule(self.sampler))); },
-          [](SampleRequest& self, std::string_view name) { self.schedule = h3::parse_schedule(name); })
-      .def_prop_rw(
-          "shift_video", [](const SampleRequest& self) { return self.shifts.video; },
-          [](SampleRequest& self, double shift) { self.shifts.video = shift; })
-      .def_prop_rw(
-          "shift_audio", [](const SampleRequest& self) { return self.shifts.audio; },
-          [](SampleRequest& self, double shift) { self.shifts.audio = shift; })
+      .def_rw("sigmas", &SampleRequest::sigmas)
+      .def_rw("shift_video", &SampleRequest::shift_video)
+      .def_rw("shift_audio", &SampleRequest::shift_audio)
+      .def_rw("preset", &SampleRequest::preset)
+      .def_rw("sol_tau", &SampleRequest::sol_tau)
+      .def_rw("vsa_sparsity", &SampleRequest::vsa_sparsity)
+      .def_rw("step_cache", &SampleRequest::step_cache)
+      .def_rw("fast", &SampleRequest::fast)
+      .def("set_sampler",
+           [](SampleRequest& self, std::string_view name) { self.sampler = runtime::parse_sampler(name); })
+      .def("set_schedule",
+           [](SampleRequest& self, std::string_view name) { self.schedule = runtime::parse_schedule(name); })
+      .def("set_sparse", [](SampleRequest& self, std::string_view name) { self.sparse = h3::parse_sparse(name); })
+      .def(
+          "set_folder_shifts",
+          [](SampleRequest& self, double video, double audio) {
+            self.folder_shifts = {video, audio};
+          },
+          nb::arg("shift_video"), nb::arg("shift_audio"))
       .def("read_text", [](SampleRequest& self, const std::string& path) { jobs::read_text(path, self); })
       .def("read_condition",
            [](SampleRequest& self, std::string_view kind, const std::string& path) {
@@ -61,11 +67,16 @@ void define_request(nb::module_& module) {
             self.conditions.push_back({h3::parse_condition_kind(kind), {video, audio}});
           },
           nb::arg("kind"), nb::arg("video").none(), nb::arg("audio").none());
-  nb::class_<SampleJob>(module, "SampleJob").def_ro("settings", &SampleJob::settings);
+  nb::class_<SampleJob>(module, "SampleJob")
+      .def_ro("settings", &SampleJob::settings)
+      .def_prop_ro("notes", [](const SampleJob& self) { return self.sampling.notes; });
+  module.def("preset_names", &jobs::preset_names);
+  module.attr("USUAL_STEPS") = jobs::kUsualSteps;
+  module.attr("USUAL_STEP_CACHE") = runtime::StepCacheSettings{}.threshold;
   nb::class_<SampleResult>(module, "SampleResult")
       .def_prop_ro("video", [](const SampleResult& self) { return self.latents.video; })
       .def_prop_ro("audio", [](const SampleResult& self) { return self.latents.audio; })
-      .def_ro("report", &SampleResult::report)
+      .def_prop_ro("report", [](const SampleResult& self) { return self.report.to_json(); })
       .def_ro("settings", &SampleResult::settings)
       .def("save", [](const SampleResult& self, const std::string& path) { jobs::save_latents(path, self); });
 }
@@ -127,8 +138,9 @@ void define_model(nb::module_& module) {
       .def("loras", &ResidentDenoiser::loras);
   define_jobs(model);
   nb::class_<jobs::BlockCall>(module, "H3Block")
-      .def(nb::init<ResidentDenoiser&, int64_t, const Tensor&, const Tensor&, const Tensor&>(), nb::keep_alive<1, 2>(),
-           ReleaseGil())
+      .def(nb::init<ResidentDenoiser&, int64_t, const Tensor&, const Tensor&, const Tensor&, std::optional<double>>(),
+           nb::arg("model"), nb::arg("index"), nb::arg("position_ids"), nb::arg("timesteps"), nb::arg("segments"),
+           nb::arg("sol_tau") = nb::none(), nb::keep_alive<1, 2>(), ReleaseGil())
       .def(
           "__call__", [](const jobs::BlockCall& self, const Tensor& hidden) { return self(hidden); }, ReleaseGil());
 }

@@ -148,7 +148,7 @@ void define_parts(nb::module_& module) {
          const std::optional<std::vector<int64_t>>& sizes) {
         const CanvasRule rule = sizes ? CanvasRule{sizes->at(0), sizes->at(1), sizes->at(2)} : CanvasRule{};
         const Canvas canvas = choose_canvas(width, height, {like.first, like.second}, rule);
-        h3::latent_size(canvas.width, canvas.height, 1);
+        h3::latent_size(canvas.width, canvas.height, 1, rule.grid / h3::kPatch);
         return std::pair{canvas.width, canvas.height};
       },
       "width"_a.none(), "height"_a.none(), "like"_a, "rule"_a = nb::none());

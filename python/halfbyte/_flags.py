@@ -47,7 +47,7 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_h3(parser: argparse.ArgumentParser, *, streams: bool = True) -> None:
+def add_h3(parser: argparse.ArgumentParser, *, streams: bool = True) -> argparse._ArgumentGroup:
     """The flags of every command that runs the H3 denoiser."""
     group = parser.add_argument_group("MiniMax-H3")
     group.add_argument(
@@ -64,6 +64,12 @@ def add_h3(parser: argparse.ArgumentParser, *, streams: bool = True) -> None:
     group.add_argument(
         "--attention", metavar="{exact,int8,int8-fp8}", help="the 8-bit modes are faster and less exact; default: exact"
     )
+    return group
+
+
+def add_sparse(group: argparse._ArgumentGroup) -> None:
+    about = "block-sparse attention; auto, the default, is vsa for FastH3 and otherwise none"
+    group.add_argument("--sparse", choices=["auto", "none", "sol", "vsa"], help=about)
 
 
 def add_deepseek(parser: argparse.ArgumentParser, *, streams: bool = True) -> argparse._ArgumentGroup:

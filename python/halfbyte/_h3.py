@@ -24,6 +24,13 @@ class ClipOptions(TypedDict, total=False):
     schedule: str | None
     shift_video: float | None
     shift_audio: float | None
+    sigmas: Sequence[float] | None
+    preset: str | None
+    sparse: str | None
+    sol_tau: float | None
+    vsa_sparsity: float | None
+    step_cache: float | bool | None
+    fast: bool | None
 
 
 class SampleOptions(ClipOptions, total=False):
@@ -134,18 +141,23 @@ class H3Model:
         with self._lock:
             self._native.set_max_memory(None if size is None else str(size))
 
-    def block(self, index: int, *, position_ids: Array, timesteps: Array, segments: Array) -> Callable[[Array], Array]:
+    def block(
+        self, index: int, *, position_ids: Array, timesteps: Array, segments: Array, sol_tau: float | None = None
+    ) -> Callable[[Array], Array]:
         """Block `index` as a function of hidden rows [rows, hidden], f32 or bf16, on the CPU or the model's GPU.
 
         `position_ids` is [rows, 3] of (time, y, x). `timesteps` are the distinct 1 - sigma. `segments` are runs of
         (start, stop, 3 * index in `timesteps` + tag), where the tags are 0 for video, 1 for text and 2 for audio.
+        With `sol_tau`, attention is Sol's, and the last segment is the target video.
 
         The result has the input's dtype and device: a NumPy array for f32 on the CPU, and otherwise an object for
         `from_dlpack`. On a GPU the call is ordered with the default stream and may return before its work has ended,
         as a PyTorch operation does. Work on other streams must be synchronised with it.
         """
         with self._lock:
-            native = _core.H3Block(self._native, index, _array(position_ids), _array(timesteps), _array(segments))
+            native = _core.H3Block(
+                self._native, index, _array(position_ids), _array(timesteps), _array(segments), sol_tau
+            )
 
         def run(hidden: Array) -> Array:
             with self._lock:
@@ -211,6 +223,10 @@ def _request(options: SampleOptions) -> _core.SampleRequest:
         request.read_text(os.fspath(given.pop("text")))
     if not 0 <= given.get("seed", 0) < 2**63:
         raise Error(f"the seed must be from 0 to 2^63 - 1, not {given['seed']}")
+    if (cache := given.pop("step_cache", False)) is not False:
+        request.step_cache = _core.USUAL_STEP_CACHE if cache is True else cache
+    for name in given.keys() & {"sampler", "schedule", "sparse"}:
+        getattr(request, f"set_{name}")(given.pop(name))
     for name, value in given.items():
         setattr(request, name, _array(value) if name in ("text", "text_tags") else value)
     return request

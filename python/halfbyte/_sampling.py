@@ -3,9 +3,10 @@
 import argparse
 import os
 import signal
+import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -57,13 +58,43 @@ def add_clip(parser: argparse.ArgumentParser, otherwise: Mapping[str, str] | Non
     add("width", "a multiple of 32; ", type=count, metavar="W")
     add("height", "a multiple of 32; ", type=count, metavar="H")
     add("frames", "at 24 a second, rounded up to 17n + 5; ", type=count, metavar="F")
-    add("steps", "model calls; ", type=count, metavar="N")
     add("seed", "", type=_flags.integer(0, 2**63 - 1), metavar="S")
-    add("sampler", "", choices=["res_multistep", "euler"])
-    group.add_argument("--schedule", choices=["simple", "linspace"], help="default: simple, or linspace for euler")
-    add("shift-video", "", type=float, metavar="X")
-    add("shift-audio", "", type=float, metavar="X")
+    _add_schedule(parser.add_argument_group("the schedule (by default, what the model or a LoRA declares)"))
+    _add_speed_ups(parser.add_argument_group("speed-ups that change the clip"))
     return group
+
+
+def _levels(text: str) -> list[float]:
+    try:
+        return [float(level) for level in text.strip("[], ").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers such as 1,0.7,0.4,0.15, not {text}") from None
+
+
+def _add_schedule(group: argparse._ArgumentGroup) -> None:
+    about = f"model calls; default: {_core.USUAL_STEPS}"
+    group.add_argument("--steps", type=_flags.integer(1), metavar="N", help=about)
+    about = "default: res_multistep, or euler for a model with noise levels of its own"
+    group.add_argument("--sampler", choices=["res_multistep", "euler"], help=about)
+    group.add_argument("--schedule", choices=["simple", "linspace"], help="default: simple, or linspace for euler")
+    about = "each step's noise level before the shift, from 1 down"
+    group.add_argument("--sigmas", type=_levels, metavar="B,B,...", help=about)
+    group.add_argument("--shift-video", type=float, metavar="X", help="default: 12")
+    group.add_argument("--shift-audio", type=float, metavar="X", help="default: 3")
+    about = "a distilled model's noise levels, shifts and sparsity"
+    group.add_argument("--preset", choices=_core.preset_names(), help=about)
+
+
+def _add_speed_ups(group: argparse._ArgumentGroup) -> None:
+    about = "turn on all that suit this model and GPU, and 8-bit attention"
+    group.add_argument("--fast", action="store_true", default=None, help=about)
+    _flags.add_sparse(group)
+    group.add_argument("--sol-tau", type=float, metavar="X", help="higher skips more; default: 1")
+    about = "the share of video tiles to skip; default: the model's"
+    group.add_argument("--vsa-sparsity", type=float, metavar="X", help=about)
+    about = f"skip a step's other blocks when its first barely changed; default threshold: {_core.USUAL_STEP_CACHE}"
+    usual = _core.USUAL_STEP_CACHE
+    group.add_argument("--step-cache", nargs="?", const=usual, type=float, metavar="THRESHOLD", help=about)
 
 
 def add_loras(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +135,8 @@ def check_loras(args: argparse.Namespace) -> None:
 
 def note_model(model: H3Model) -> None:
     info = model.info
-    note(f"MiniMax-H3{', pruned' * info['pruned']}: {info['blocks']} blocks of width {info['hidden']}")
+    kind = f"MiniMax-H3{', pruned' * info['pruned']}{', FastH3' * info['gates']}"
+    note(f"{kind}: {info['blocks']} blocks of width {info['hidden']}")
     note(f"QKV order: {info['qkv_order']} ({info['qkv_evidence']})")
 
 
@@ -127,12 +159,19 @@ def _note_receipt(receipt: Report) -> None:
         note(f"  {modules} of rank {group['rank']}, scale {group['scale']:g} ({group['scale_source']})")
 
 
-def note_plan(settings: Mapping[str, Any], run: Mapping[str, Any], plan: Mapping[str, int]) -> None:
+def note_plan(
+    settings: Mapping[str, Any], notes: Iterable[str], run: Mapping[str, Any], plan: Mapping[str, int]
+) -> None:
     note(
         "{width}x{height}x{frames}, {text_tokens} rows of {text} text, {rows:,} rows in all; {steps} steps of "
         "{sampler} ({schedule}, shifts {shift_video:g} and {shift_audio:g}), seed {seed}".format(**settings, **plan)
     )
-    note_memory(run, plan)
+    if "sparse" in settings:
+        knob = "tau {sol_tau:g}" if settings["sparse"] == "sol" else "sparsity {vsa_sparsity:g}"
+        note(f"sparse attention: {{sparse}}, {knob}".format(**settings))
+    for text in notes:
+        note(text)
+    note_memory({**run, "attention": settings.get("attention", run["attention"])}, plan)
 
 
 def note_memory(run: Mapping[str, Any], plan: Mapping[str, int]) -> None:
@@ -149,18 +188,28 @@ def note_memory(run: Mapping[str, Any], plan: Mapping[str, int]) -> None:
 
 
 def note_accuracy(report: Report) -> None:
-    def errors(stage: Report) -> str:
-        return ", ".join(f"{rows} {figure(error, '.1%')}" for rows, error in stage["errors"].items())
+    def errors(stage: Report, key: str = "errors") -> str:
+        return ", ".join(f"{rows} {figure(error, '.1%')}" for rows, error in stage[key].items())
 
-    for layer in report["guarded"]:
-        note(f"{layer['name']} is out of bounds in int8-hadamard ({errors(layer)}), and ran in {layer['recipe']}")
+    def worst_of(stages: list[Report], key: str) -> Report:
+        return max(stages, key=lambda stage: max(error or 0 for error in stage[key].values()))
+
+    if report["sparse"] != "none":
+        note(f"density: {report['density']:.1%} in sparse calls, {statistics.fmean(report['step_density']):.1%} in all")
+    if "step_cache" in report:
+        note(f"the step cache served {len(report['cached_steps'])} of {report['steps']} steps")
+    for stage in report["guarded"]:
+        note(f"{stage['name']} is out of bounds in {stage['was']} ({errors(stage)}), and ran in {stage['recipe']}")
     if not (audit := report.get("audit")):
         return
-    note(f"audit: {len(audit['stages'])} 8-bit operations checked in {audit['seconds']:.2f} s")
+    note(f"audit: {len(audit['stages'])} 8-bit or sparse operations checked in {audit['seconds']:.2f} s")
     for mode in dict.fromkeys(stage["mode"] for stage in audit["stages"]):
         stages = [stage for stage in audit["stages"] if stage["mode"] == mode]
-        worst = max(stages, key=lambda stage: max(error or 0 for error in stage["errors"].values()))
+        worst = worst_of(stages, "errors")
         note(f"  worst in {mode}: {worst['name']} ({errors(worst)}; bound {worst['bound']:.0%})")
+        if "from_dense" in worst:
+            far = worst_of(stages, "from_dense")
+            note(f"  furthest from dense attention: {far['name']} ({errors(far, 'from_dense')})")
     for stage in audit["stages"]:
         if stage["name"] == audit["first_out_of_bounds"]:
             remedy = (

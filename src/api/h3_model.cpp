@@ -17,12 +17,20 @@ jobs::SampleRequest request_of(const H3SampleOptions& options) {
   jobs::SampleRequest request{.width = options.width,
                               .height = options.height,
                               .frames = options.frames,
-                              .steps = options.steps,
                               .seed = options.seed,
-                              .sampler = h3::parse_sampler(options.sampler),
-                              .shifts = {options.shift_video, options.shift_audio},
+                              .preset = options.preset,
+                              .sparse = h3::parse_sparse(options.sparse),
+                              .sol_tau = options.sol_tau,
+                              .vsa_sparsity = options.vsa_sparsity,
+                              .step_cache = options.step_cache,
+                              .fast = options.fast,
                               .text_tokens = options.text_tokens};
-  if (!options.schedule.empty()) request.schedule = h3::parse_schedule(options.schedule);
+  if (options.steps != 0) request.steps = options.steps;
+  if (!options.sampler.empty()) request.sampler = runtime::parse_sampler(options.sampler);
+  if (!options.schedule.empty()) request.schedule = runtime::parse_schedule(options.schedule);
+  if (!options.sigmas.empty()) request.sigmas = options.sigmas;
+  if (options.shift_video != 0) request.shift_video = options.shift_video;
+  if (options.shift_audio != 0) request.shift_audio = options.shift_audio;
   if (!options.text.empty()) jobs::read_text(options.text, request);
   return request;
 }
@@ -71,7 +79,7 @@ H3Latents H3Model::sample(const H3SampleOptions& options) {
   const jobs::SampleResult result = jobs::sample(resident, job, jobs::plan_job(resident, job), on_block);
   if (!options.output.empty()) jobs::save_latents(options.output, result);
   const auto& [video, audio] = result.latents;
-  return {video.floats(), video.shape(), audio.floats(), audio.shape(), result.report.dump()};
+  return {video.floats(), video.shape(), audio.floats(), audio.shape(), result.report.to_json().dump()};
 }
 
 }  // namespace halfbyte

@@ -105,6 +105,8 @@ Json FrameworkWeights::h3_config() const {
   if (!h3_) return {};
   h3_->require_whole();
   const h3::Config& config = h3_->config();
+  require(!config.has_gates, h3_->checkpoint().path(), " is a FastH3 model, whose gates (", h3::kGate,
+          ") diffusers does not have. Run it with halfbyte.load");
   // A pruned model has no time embedder, but diffusers builds one.
   return Json::Object{{"num_attention_heads", config.heads},
                       {"attention_head_dim", config.head_dim},

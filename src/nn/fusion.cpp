@@ -44,9 +44,9 @@ LayerOutput apply_layer_keeping_input(Context& ctx, const Probe& probe, std::str
 }
 
 Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
-                 const HeadTransform& transform, AttentionMode mode) {
-  probe.before_attention(ctx, name, heads, transform, mode);
-  return probe(ctx, name, ops::attention(ctx, heads, {transform, mode}));
+                 AttentionOptions options) {
+  options.mode = probe.before_attention(ctx, name, heads, options);
+  return probe(ctx, name, ops::attention(ctx, heads, options));
 }
 
 Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,

@@ -28,8 +28,7 @@ LayerOutput apply_layer_keeping_input(Context& ctx, const Probe& probe, std::str
                                       const RowSource& x);
 
 /// `ops::attention` as the stage `name`.
-Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
-                 const HeadTransform& transform, AttentionMode mode);
+Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads, AttentionOptions options);
 
 /// `residual` applied to layer(x), with layer(x) as the stage `name`. `out` may be the residual's base.
 Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,

@@ -23,13 +23,15 @@ class Observer {
   virtual Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) = 0;
 
   /// These see the operands of the layer or the attention that gives `stage`, wanted or not. The layer runs in the
-  /// recipe that is returned, if any.
+  /// recipe that is returned, if any, and attention in the mode that is returned.
   virtual std::optional<Recipe> before_layer(Context& /*ctx*/, const std::string& /*stage*/, const Linear& /*layer*/,
                                              const RowSource& /*x*/) {
     return {};
   }
-  virtual void before_attention(Context& /*ctx*/, const std::string& /*stage*/, const Heads& /*heads*/,
-                                const HeadTransform& /*transform*/, AttentionMode /*mode*/) {}
+  virtual AttentionMode before_attention(Context& /*ctx*/, const std::string& /*stage*/, const Heads& /*heads*/,
+                                         const AttentionOptions& options) {
+    return options.mode;
+  }
 };
 
 /// A model passes each intermediate through a probe under its name. Without an observer that costs one branch.
@@ -50,9 +52,9 @@ class Probe {
                                      const RowSource& x) const {
     return is_on() ? observer_->before_layer(ctx, full_name(stage), layer, x) : std::nullopt;
   }
-  void before_attention(Context& ctx, std::string_view stage, const Heads& heads, const HeadTransform& transform,
-                        AttentionMode mode) const {
-    if (is_on()) observer_->before_attention(ctx, full_name(stage), heads, transform, mode);
+  AttentionMode before_attention(Context& ctx, std::string_view stage, const Heads& heads,
+                                 const AttentionOptions& options) const {
+    return is_on() ? observer_->before_attention(ctx, full_name(stage), heads, options) : options.mode;
   }
 
  private:

@@ -19,7 +19,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def planted(model):
-    """Two input channels of block 1's fc1 are 1024 times too large and carry no signal: int8's worst case."""
+    """Two input channels of block 1's fc1 are 1024 times too large and carry no signal: int8's worst case.
+
+    Block 2's logits are 128 times too large, and so are the errors that 8 bits leave in them.
+    """
     raw = np.fromfile(model, np.uint8)
     start = 8 + int(raw[:8].view("<u8")[0])
     header = json.loads(raw[8:start].tobytes())
@@ -30,6 +33,7 @@ def planted(model):
 
     tensor("blocks.1.norm2.weight", "<u2")[:2] += 10 << 7
     tensor("blocks.1.mlp.fc1.weight", "u1")[:, 0] = 0
+    tensor("blocks.2.attn.q_norm.weight", "<u2")[:] += 7 << 7
     path = model.with_name("planted.safetensors")
     raw.tofile(path)
     return path
@@ -51,7 +55,7 @@ def test_an_honest_run_passes_and_the_audit_changes_no_bit(sample, model, device
     layers = ["qkv", "attention", "fc1", "fc2"]
     assert [stage["name"] for stage in stages] == [f"blocks.{block}.{name}" for block in range(3) for name in layers]
     assert all(1e-3 < stage["errors"][rows] < 0.02 for stage in stages for rows in ("text", "audio", "video"))
-    assert "12 8-bit operations checked in" in outcome.stderr
+    assert "12 8-bit or sparse operations checked in" in outcome.stderr
     assert latents == sample(model, "--device", device)[2]
 
 
@@ -81,3 +85,10 @@ def test_eight_bit_attention_is_audited(sample, command, model, tmp_path, mode, 
     errors = [stage["errors"]["video"] for stage in stages if stage["name"].endswith(".mixed")]
     assert len(errors) == 3
     assert all(least < error < most for error in errors)
+
+
+def test_the_guard_moves_only_the_block_that_errs_to_exact_attention(sample, planted, device):
+    flags = ["--attention=int8-fp8", "--dtype=bf16", "--precision=w4a16", "--device", device]
+    outcome, report, _ = sample(planted, *flags, *["--kernels=reference"] * (device == "cpu"))
+    assert [(stage["name"], stage["recipe"]) for stage in report["guarded"]] == [("blocks.2.mixed", "exact")]
+    assert "blocks.2.mixed is out of bounds in int8-fp8" in outcome.stderr

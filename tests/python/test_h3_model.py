@@ -192,7 +192,11 @@ def test_converting_the_original_shards_keeps_their_meaning(command, tmp_path, t
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"blocks.0.attn.to_gate_compress.weight": torch.zeros(4, 128)}, ["to_gate_compress", "sparse-attention"]),
+        (
+            {"blocks.0.attn.to_gate_compress.weight": torch.zeros(256, 128)},
+            ["blocks.1.attn.to_gate_compress", "missing"],
+        ),
+        ({"blocks.0.attn.to_out_linear.weight": torch.zeros(128, 256)}, ["VDN-H3"]),
         (
             {"final_layer.video_out.weight": torch.zeros(192, 128), "final_layer.video_out.bias": torch.zeros(192)},
             ["bank of 2"],

@@ -10,6 +10,9 @@ import re
 from halfbyte import _check_tokens, _console, _core, _flags, _html, _hub, _module_check, _verdict
 from halfbyte._video import parts
 
+# Sol keeps the first block and each block's neighbours, so it skips nothing among three.
+_ROWS_FOR_SOL = 352
+
 
 def _layer_range(text: str) -> range:
     found = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", text)
@@ -40,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rows",
         type=_row_counts,
         metavar="N[,N...]",
-        help="rows of random input; default: 160, or with --modules 1,5,8,40,64,200,600,2048",
+        help="rows of random input; default: 160, 352 for Sol, or with --modules 1,5,8,40,64,200,600,2048",
     )
     group = parser.add_argument_group("single layers")
     group.add_argument(
@@ -53,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rank", type=_flags.integer(0, 1023), metavar="R", help="the rank whose share to take; default: 0"
     )
     _html.add_flag(parser)
-    _flags.add_h3(parser, streams=False)
+    _flags.add_sparse(_flags.add_h3(parser, streams=False))
     _check_tokens.add_flags(_flags.add_deepseek(parser, streams=False))
     _flags.add_compute(parser)
 
@@ -63,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
     if args.modules:
         if args.html:
             raise _core.Error("--html draws whole layers, so it does not go with --modules")
+        if args.sparse:
+            raise _core.Error("--modules tests no attention, so it does not go with --sparse")
         if _check_tokens.has_tokens(args):
             raise _core.Error("--modules takes random rows, not tokens")
         return _module_check.run(args)
@@ -71,10 +76,11 @@ def run(args: argparse.Namespace) -> int:
     _html.check_target(args.html)
     first, last = (args.layers[0], args.layers[-1]) if args.layers else (None, None)
     model = _hub.resolve(args.model, args.revision, _check_tokens.needed_layers(args))
+    rows = args.rows[0] if args.rows else _ROWS_FOR_SOL if args.sparse == "sol" else None
     token_ids = _check_tokens.read(args, model)
     with _console.progress("checking") as progress:
         report = _core.check(
-            str(model), _flags.choices(args), first, last, args.rows and args.rows[0], token_ids, progress
+            str(model), _flags.choices(args), first, last, rows, token_ids, args.sparse or "auto", progress
         )
     _check_tokens.spell_top_tokens(report, model)
     _console.note_run(report["run"])

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="untimed steps before each side of --compare-fusion; default: 1",
     )
-    about = "in the first step, check sampled rows of every 8-bit operation; exit 1 if one is out of bounds"
+    about = "check sampled rows of every 8-bit or sparse operation once; exit 1 if one is out of bounds"
     parser.add_argument("--audit", action="store_true", help=about)
     parser.add_argument("--report", metavar="FILE", help="write the JSON report here, even if the run fails")
     _flags.add_h3(parser)
@@ -121,7 +121,7 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
     job = model._job(SampleOptions(**{**options, "conditions": args.condition}), None)  # type: ignore[typeddict-item]
     run = model._native.describe_run()
     known.update(job.settings, device=run.get("card", run["device"]))
-    _sampling.note_plan(job.settings, run, model._native.plan(job, fusion))
+    _sampling.note_plan(job.settings, job.notes, run, model._native.plan(job, fusion))
 
     def work(progress: Progress) -> _core.SampleResult:
         if fusion:

@@ -35,11 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "an .mp4, or a .y4m, which gets a .wav beside it; for --prompts, a folder or such a name to number"
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help=about)
     parser.add_argument("--skip-existing", action="store_true", help="skip clips already made from the same inputs")
-    canvas, shifts = "in the keyframe's proportions", "the folder's"
-    group = _sampling.add_clip(
-        parser,
-        {"width": canvas, "height": canvas, "shift-video": shifts, "shift-audio": shifts, "sampler": "the model's"},
-    )
+    canvas = "in the keyframe's proportions"
+    group = _sampling.add_clip(parser, {"width": canvas, "height": canvas})
     group.add_argument("--first-frame", metavar="PICTURE", help="a PNG or JPEG that the clip starts from")
     group.add_argument("--last-frame", metavar="PICTURE", help="a picture that the clip ends on")
     _sampling.add_loras(parser)
@@ -191,7 +188,10 @@ def _make_group(args: argparse.Namespace, pipeline: H3Pipeline, clips: list[Clip
 
 def _note_plan(pipeline: H3Pipeline, plan: Report) -> None:
     _sampling.note_plan(
-        plan["settings"] | {"text": "encoded"}, pipeline.denoiser._native.describe_run(), plan["sampling"]
+        plan["settings"] | {"text": "encoded"},
+        plan["notes"],
+        pipeline.denoiser._native.describe_run(),
+        plan["sampling"],
     )
     phases = {"the text encoder": "text_bytes", "keyframes": "keyframe_bytes", "decoding": "decoding_bytes"}
     note(

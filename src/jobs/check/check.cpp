@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/error.h"
 #include "core/out_of_memory.h"
@@ -14,6 +15,7 @@
 #include "jobs/families.h"
 #include "kernels/backend.h"
 #include "models/deepseek_v4/model.h"
+#include "models/h3/sparsity.h"
 #include "models/qwen/config.h"
 #include "models/qwen/model.h"
 
@@ -69,15 +71,18 @@ class Subject {
   virtual std::string stem() const = 0;
   virtual int64_t width() const = 0;
   virtual std::vector<int64_t> layers() const = 0;
+  /// Adds the family's own keys to the report's `run`.
+  virtual void describe(const Options& /*how*/, Json& /*run*/) const {}
   virtual Modalities modalities(int64_t /*rows*/) const { return {}; }
   virtual void run(Context& fast, Context& exact, int64_t index, const Tensor& hidden, LayerRun& result) const = 0;
 };
 
 class H3Subject final : public Subject {
  public:
-  H3Subject(const io::Checkpoint& checkpoint, const Choices& choices)
+  H3Subject(const io::Checkpoint& checkpoint, const Choices& choices, std::optional<SparseMethod> sparse)
       : order_(choices.qkv_order ? std::optional(h3::parse_qkv_order(*choices.qkv_order)) : std::nullopt),
-        reader_(checkpoint, order_) {}
+        reader_(checkpoint, order_),
+        sparse_(h3::sparse_method(sparse, reader_.config().has_gates, checkpoint.path())) {}
 
   std::string stem() const override { return "blocks."; }
   int64_t width() const override { return reader_.config().hidden; }
@@ -88,6 +93,11 @@ class H3Subject final : public Subject {
       if (reader_.has(reader_.module(cat(h3::block_prefix(index), h3::kBlockLayers[0])))) held.push_back(index);
     }
     return held;
+  }
+
+  void describe(const Options& how, Json& run) const override {
+    run.set("attention", name_of(how.attention));
+    run.set("sparse", h3::sparse_name(sparse_));
   }
 
   Modalities modalities(int64_t rows) const override {
@@ -103,11 +113,16 @@ class H3Subject final : public Subject {
     const h3::Block block = model.block(index);
     const h3::BlockInputs inputs{h3::block_adaln(model, index, {timesteps(), fast.upload(time)}),
                                  fast.upload(Tensor::from(table_rows)), fast.upload(result.graph.rotation),
-                                 fast.options().attention};
+                                 fast.options().attention, sparsity(fast, hidden.rows())};
     for (LayerRecorder* recorder : {&result.watched, &result.fused})
       block.forward(fast, fast.upload(hidden), inputs, nn::Probe(*recorder));
     fast.synchronize();
     result.recipes = model.recipes();
+    // A near tie may fall either way, so the reference takes the same blocks.
+    BlockSparsity same = inputs.sparsity;
+    same.row_map = same.row_map.to(Device::cpu());
+    same.block_mask = std::exchange(same.chosen_blocks, {}).to(Device::cpu());
+    make_sparse(result.graph, reader_, index, same, exact.threads());
   }
 
  private:
@@ -136,8 +151,28 @@ class H3Subject final : public Subject {
     return exact.download(h3::time_features(h3::Model(exact, reader_.checkpoint(), order_), timesteps()).features);
   }
 
+  /// A prefix of one block. VSA gets tiles of three lengths over the rows in reverse, and keeps a third of them.
+  BlockSparsity sparsity(Context& ctx, int64_t rows) const {
+    BlockSparsity made{.method = sparse_, .prefix_blocks = 1};
+    if (!made) return {};
+    if (sparse_ == SparseMethod::vsa) {
+      constexpr std::array kLengths{kSparseBlock, 13, 4};
+      std::vector<int32_t> map;
+      auto left = static_cast<int32_t>(rows);
+      for (size_t tile = 0; left > 0; ++tile) {
+        for (int slot = 0; slot < kSparseBlock; ++slot)
+          map.push_back(slot < kLengths.at(tile % kLengths.size()) && left > 0 ? --left : -1);
+      }
+      made.row_map = ctx.upload(Tensor::from(map, {std::ssize(map) / kSparseBlock, kSparseBlock}));
+      made.top_k = ceil_div(made.row_map.rows() - 1, 3);
+    }
+    made.chosen_blocks = ctx.empty({reader_.config().heads, made.blocks(rows), made.blocks(rows)}, DType::u8);
+    return made;
+  }
+
   std::optional<h3::QkvOrder> order_;
   h3::Reader reader_;
+  SparseMethod sparse_;
 };
 
 class QwenSubject final : public Subject {
@@ -211,11 +246,14 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
   require(options.rows > 0, "--rows must be 1 or more");
   const Family& family = family_of(checkpoint);
   require_applicable(choices, checkpoint);
+  require(!options.sparse || family.kind == "video", "--sparse is for MiniMax-H3, which ", checkpoint.path(),
+          " is not");
   if (models::deepseek_v4::is_deepseek_v4(checkpoint)) return check_deepseek(checkpoint, choices, options, progress);
   require(options.token_ids.empty(), checkpoint.path(), " is checked on random rows; only DeepSeek-V4 takes tokens");
   const std::unique_ptr<Subject> subject =
-      family.kind == "video" ? std::unique_ptr<Subject>(std::make_unique<H3Subject>(checkpoint, choices))
-                             : std::make_unique<QwenSubject>(checkpoint);
+      family.kind == "video"
+          ? std::unique_ptr<Subject>(std::make_unique<H3Subject>(checkpoint, choices, options.sparse))
+          : std::make_unique<QwenSubject>(checkpoint);
   const std::vector<int64_t> layers = chosen_layers(subject->layers(), options, checkpoint.path());
   const Options how = resolve(choices, defaults_for(checkpoint, family.defaults));
   Context fast(how);
@@ -245,7 +283,7 @@ Json check(const io::Checkpoint& checkpoint, const Choices& choices, const Check
   Json json = report.json(replay.run.numbers);
   json.set("layers", Json::Array(layers.begin(), layers.end()));
   Json run = describe_run(fast, recipes);
-  if (family.kind == "video") run.set("attention", name_of(how.attention));
+  subject->describe(how, run);
   json.set("run", run);
   return json;
 } catch (const OutOfMemory& shortage) {

@@ -4,6 +4,7 @@
 
 #include "io/checkpoint.h"
 #include "jobs/run.h"
+#include "kernels/block_sparse.h"
 
 namespace halfbyte::kernels {
 class Backend;
@@ -18,6 +19,8 @@ struct CheckOptions {
   int64_t rows = 160;                         ///< more than one tile of any kernel, and no whole number of them
   const kernels::Backend* kernels = nullptr;  ///< the set under test, in place of the chosen one
   std::vector<int32_t> token_ids{};           ///< for DeepSeek-V4, in place of `rows` random ones
+  /// For H3; absent for what the model was trained with. The reference takes the blocks that the fast path chose.
+  std::optional<SparseMethod> sparse{};
 };
 
 /// Runs each layer as `choices` say on seeded random rows, and holds every stage against f32 on the CPU. One layer

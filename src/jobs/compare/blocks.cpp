@@ -1,5 +1,6 @@
 #include "jobs/compare/blocks.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "core/error.h"
@@ -102,6 +103,16 @@ Graph h3_block(const h3::Reader& reader, int64_t index, const Tensor& hidden, co
           .key_heads = config.heads,
           .rotation = h3::rope_rotation(positions, reader.rope_frequencies(), threads),
           .adaln_rows = adaln_rows};
+}
+
+void make_sparse(Graph& graph, const h3::Reader& reader, int64_t index, const BlockSparsity& sparsity,
+                 ThreadPool& threads) {
+  graph.sparsity = sparsity;
+  if (sparsity.method != SparseMethod::vsa) return;
+  const auto mixed = std::ranges::find(graph.steps, "mixed", &Step::name);
+  mixed->inputs.emplace_back("gate_compress");
+  graph.steps.insert(
+      mixed, linear_step("gate_compress", "norm1", reader.linear(cat(h3::block_prefix(index), h3::kGate), threads)));
 }
 
 Graph qwen_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index, const Tensor& hidden) {

@@ -80,7 +80,9 @@ class Computation {
 
   Tensor attention(const std::vector<Tensor>& qkv) const {
     const Heads heads{on_device(qkv[0]), on_device(qkv[1]), on_device(qkv[2]), graph_.head_dim};
-    if (!graph_.is_causal) return rounded(ctx_.download(ops::attention(ctx_, heads)));
+    AttentionOptions options{.sparsity = graph_.sparsity};
+    if (qkv.size() > 3) options.sparsity.gate = qkv[3];
+    if (!graph_.is_causal) return rounded(ctx_.download(ops::attention(ctx_, heads, options)));
     const TokenPositions places = one_run();
     nn::AttentionCache cache({1, 1, graph_.key_heads, graph_.head_dim});
     cache.grow(ctx_, round_up(heads.q.rows(), kCacheGranule));

@@ -19,7 +19,7 @@ struct Step {
     norm,       ///< of x; with AdaLN as a second input, modulated by its vectors `index` (shift) and `index` + 1
     linear,     ///< of x
     band,       ///< band `index` of [q | k | v]; for q and k, the norm of each head if there is a gain, then RoPE
-    attention,  ///< of q, k and v
+    attention,  ///< of q, k and v, and VSA's gate if there is a fourth input
     residual,   ///< base + y; with AdaLN as a third input, y is gated by its vector `index`
     swiglu,
     delta,  ///< the delta net of [q | k | v | z], with its gates from the second input
@@ -52,6 +52,7 @@ struct Graph {
   std::vector<int64_t> calls{};
   int64_t gate_heads = 0;  ///< between q and k
   DeltaNetWeights delta{};
+  BlockSparsity sparsity{};  ///< on the host, so only for the CPU's contexts
 
   int64_t rows() const { return given.at(kBlockInput).rows(); }
   int64_t cols(const Step& step) const;

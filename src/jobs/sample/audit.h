@@ -1,8 +1,10 @@
-// Watches the 8-bit operations of an H3 run's first step, on sampled rows of the run's own data.
+// Watches the approximate operations of an H3 run when each first runs, on sampled rows of the run's own data.
 #pragma once
 
 #include <array>
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,36 +14,63 @@
 
 namespace halfbyte::jobs {
 
-/// Has two jobs, each of which can be off.
+/// The guard tries 8-bit attention on this many heads. Outlier channels come from the norms' gains, which all share.
+constexpr int64_t kGuardedHeads = 4;
+
+/// Relative errors of the sampled rows of text, audio and video.
+using ModalityErrors = std::array<double, 3>;
+
+/// A layer or an attention that the guard moved to another recipe or mode.
+struct GuardedStage {
+  std::string name;
+  std::string_view was;
+  ModalityErrors errors;  ///< before the change
+  std::string_view recipe;
+
+  Json to_json() const;
+};
+
+struct AuditReport {
+  struct Stage {
+    std::string name;
+    std::string mode;
+    double bound;
+    ModalityErrors errors;
+    /// Of sparse attention: what the skipping itself costs. It has no bound.
+    std::optional<ModalityErrors> from_dense;
+  };
+
+  std::vector<Stage> stages{};
+  double seconds = 0;
+
+  /// Null if there is none.
+  const Stage* first_out_of_bounds() const;
+  Json to_json() const;
+};
+
+/// Has two jobs.
 ///
 /// The guard tries each `int8-hadamard` layer before it runs. Massive outlier channels use up int8's range; where they
-/// make a layer worse than E4M3 would, it runs in `e4m3-token` for the whole run.
+/// make a layer worse than E4M3 would, it runs in `e4m3-token` for the whole run. Likewise 8-bit attention that errs
+/// too much falls back from `int8-fp8` to `int8`, and from there to `exact`.
 ///
-/// The audit compares the result of every 8-bit product and attention with the unquantised one. It changes no bit.
+/// The audit compares the result of every 8-bit GEMM and attention with the unquantised one, and that of sparse
+/// attention with the same blocks in f32. It changes no bit.
 class Audit final : public nn::Observer {
  public:
-  Audit(const std::vector<models::h3::Segment>& segments, bool guards, bool audits);
+  Audit(const std::vector<models::h3::Segment>& segments, bool guards_layers, bool audits);
 
-  /// Later steps keep the guard's choices, and nothing more is measured.
-  void end_first_step() { is_first_step_ = false; }
-
-  /// Each guarded layer's `name`, its `errors` by modality before the change, and its `recipe` after.
-  Json guarded() const { return guarded_; }
-  /// `stages`, each with `name`, `mode`, `bound` and `errors` by modality; `first_out_of_bounds`, a stage or null; and
-  /// the `seconds` spent.
-  Json report() const;
+  const std::vector<GuardedStage>& guarded() const { return guarded_; }
+  const AuditReport& report() const { return report_; }
 
   std::optional<Recipe> before_layer(Context& ctx, const std::string& stage, const nn::Linear& layer,
                                      const RowSource& x) override;
-  void before_attention(Context& ctx, const std::string& stage, const Heads& heads, const HeadTransform& transform,
-                        AttentionMode mode) override;
+  AttentionMode before_attention(Context& ctx, const std::string& stage, const Heads& heads,
+                                 const AttentionOptions& options) override;
   bool wants(const std::string& stage) const override { return stage == expected_.stage; }
   Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) override;
 
  private:
-  static constexpr std::array kModalities{"text", "audio", "video"};
-  using Errors = std::array<double, kModalities.size()>;
-
   struct Run {
     int64_t begin;
     int64_t rows;
@@ -51,26 +80,39 @@ class Audit final : public nn::Observer {
   struct Expected {
     std::string stage;
     Tensor rows;
-    std::string_view mode;
+    std::string mode;
     double bound = 0;
+    Tensor dense_rows{};
+  };
+  /// Sampled rows of one attention call, and the blocks that it chose if it is sparse.
+  struct Trial {
+    Tensor rows;
+    Tensor blocks;
   };
 
   Tensor sample(Context& ctx, const Tensor& all) const;
-  Errors errors(Context& ctx, const Tensor& actual, const Tensor& exact) const;
-  static Json to_json(const Errors& errors);
+  ModalityErrors errors(Context& ctx, const Tensor& actual, const Tensor& exact) const;
   void guard(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x, const Tensor& exact);
+
+  /// None of these changes `heads`. The last two give sampled rows without quantising.
+  Trial try_attention(Context& ctx, const Heads& heads, AttentionOptions options) const;
+  Tensor dense_rows(Context& ctx, const Heads& heads, const HeadTransform& transform) const;
+  Tensor sparse_rows(Context& ctx, const Heads& heads, AttentionOptions options, const Tensor& blocks,
+                     DType dtype) const;
+  AttentionMode guard_attention(Context& ctx, const std::string& stage, const Heads& heads,
+                                const AttentionOptions& options);
+  void expect_attention(Context& ctx, const std::string& stage, const Heads& heads, const AttentionOptions& options);
 
   std::vector<Run> runs_;
   int64_t sampled_rows_ = 0;
-  bool guards_;
+  bool guards_layers_;
   bool audits_;
-  bool is_first_step_ = true;
+  std::set<std::pair<std::string, bool>> seen_;  ///< each stage, and whether it was sparse
   std::map<std::string, Recipe> recipes_;
+  std::map<std::string, AttentionMode> modes_;
   Expected expected_;
-  Json::Array guarded_;
-  Json::Array stages_;
-  Json first_out_of_bounds_;
-  double seconds_ = 0;
+  std::vector<GuardedStage> guarded_;
+  AuditReport report_;
 };
 
 }  // namespace halfbyte::jobs

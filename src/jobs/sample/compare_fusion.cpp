@@ -56,35 +56,12 @@ std::string checksum(const Tensor& tensor) {
   return digits;
 }
 
-Json checksums(const h3::Latents& latents) {
-  return Json::Object{{"video", checksum(latents.video)}, {"audio", checksum(latents.audio)}};
-}
-
-/// Adds `STREAM_equal` and `STREAM_max_abs`, and returns the first.
-bool compare_stream(std::string_view stream, const Tensor& reference, const Tensor& candidate, Json& report) {
-  const bool is_equal = std::memcmp(reference.data(), candidate.data(), static_cast<size_t>(reference.bytes())) == 0;
+FusionComparison::Stream compare_stream(const Tensor& reference, const Tensor& candidate) {
   double largest = 0;
   for (int64_t i = 0, count = reference.size(); i < count; ++i)
     largest = std::max(largest, std::abs(double{reference.data<float>()[i]} - candidate.data<float>()[i]));
-  report.set(cat(stream, "_equal"), is_equal);
-  report.set(cat(stream, "_max_abs"), largest);
-  return is_equal;
-}
-
-void add_comparison(const SampleResult& baseline, SampleResult& candidate) {
-  Json& report = candidate.report;
-  const double before = baseline.report["seconds"].number();
-  const double after = report["seconds"].number();
-  report.set("device", Json(report["run"]["card"].string_or(report["run"]["device"].string())));
-  report.set("resolution", Json::Array{report["width"], report["height"]});
-  report.set("baseline_seconds", before);
-  report.set("candidate_seconds", after);
-  report.set("improvement_percent", 100 * (before - after) / before);
-  const bool is_video_equal = compare_stream("video", baseline.latents.video, candidate.latents.video, report);
-  const bool is_audio_equal = compare_stream("audio", baseline.latents.audio, candidate.latents.audio, report);
-  report.set("equal", is_video_equal && is_audio_equal);
-  report.set("reference_checksums", checksums(baseline.latents));
-  report.set("candidate_checksums", checksums(candidate.latents));
+  return {std::memcmp(reference.data(), candidate.data(), static_cast<size_t>(reference.bytes())) == 0, largest,
+          checksum(reference), checksum(candidate)};
 }
 
 }  // namespace
@@ -100,7 +77,7 @@ SampleResult compare_fusion(ResidentDenoiser& resident, const SampleJob& job, st
                             int64_t warmup_steps, const Progress& progress) {
   require(warmup_steps >= 0, "the number of warm-up steps cannot be ", warmup_steps);
   const MemoryPlan plan = plan_comparison(resident, job, fusion);
-  const int64_t steps = std::ssize(job.levels) - 1;
+  const int64_t steps = job.sampling.steps();
   warmup_steps = std::min(warmup_steps, steps);
   int64_t steps_before = 0;
   const Progress report_progress = [&](int64_t done, int64_t /*total*/) {
@@ -109,7 +86,7 @@ SampleResult compare_fusion(ResidentDenoiser& resident, const SampleJob& job, st
   const auto run = [&](const SampleJob& part, bool is_on) {
     const Switched setting(resident, fusion, is_on);
     SampleResult result = sample(resident, part, plan, report_progress);
-    steps_before += std::ssize(part.levels) - 1;
+    steps_before += part.sampling.steps();
     const std::vector<std::string> used = resident.ctx().uses();
     const bool was_used = std::find(used.begin(), used.end(), fusion) != used.end();
     HB_ASSERT(is_on || !was_used);
@@ -118,15 +95,19 @@ SampleResult compare_fusion(ResidentDenoiser& resident, const SampleJob& job, st
   };
   if (warmup_steps > 0) {
     SampleJob warmup = job;
-    warmup.levels.resize(warmup_steps + 1);
+    warmup.sampling.levels.resize(warmup_steps);
     run(warmup, false);
     run(warmup, true);
   }
   const SampleResult baseline = run(job, false);
   SampleResult candidate = run(job, true);
-  candidate.report.set("feature", fusion);
-  candidate.report.set("warmup_steps", warmup_steps);
-  add_comparison(baseline, candidate);
+  const Context& ctx = resident.ctx();
+  candidate.report.comparison = {std::string(fusion),
+                                 ctx.device().is_gpu() ? ctx.gpu().name : name_of(ctx.device()),
+                                 warmup_steps,
+                                 baseline.report.seconds(),
+                                 compare_stream(baseline.latents.video, candidate.latents.video),
+                                 compare_stream(baseline.latents.audio, candidate.latents.audio)};
   return candidate;
 }
 

@@ -12,9 +12,7 @@ namespace halfbyte::jobs {
 MemoryPlan plan_comparison(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion);
 
 /// Runs the first `warmup_steps` both ways, then the whole job with `fusion` off and with it on. The result is the
-/// last run's. Its report gains `device`, `resolution`, `feature`, `baseline_seconds`, `candidate_seconds`,
-/// `improvement_percent`, `video_equal`, `audio_equal`, `equal`, `video_max_abs`, `audio_max_abs`,
-/// `reference_checksums` and `candidate_checksums`. `progress` counts the steps of all four runs.
+/// last run's. Its report has the `comparison`. `progress` counts the steps of all four runs.
 SampleResult compare_fusion(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion,
                             int64_t warmup_steps, const Progress& progress = {});
 

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "jobs/families.h"
+#include "kernels/backend.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
@@ -63,9 +64,12 @@ Tensor host_floats(const Tensor& tensor, std::string_view what) {
   return tensor.to(Device::cpu()).to(DType::f32).clone();
 }
 
-ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices)
-    : ctx_(options_for(checkpoint, choices)), meter_(ctx_), model_(ctx_, checkpoint, chosen_order(choices)) {
+ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices, gpu::Stream stream)
+    : ctx_(options_for(checkpoint, choices), std::move(stream)),
+      meter_(ctx_),
+      model_(ctx_, checkpoint, chosen_order(choices)) {
   may_change_recipes_ = !choices.recipe;
+  is_attention_named_ = choices.attention.has_value();
   set_max_memory(choices.max_memory);
 }
 
@@ -75,6 +79,7 @@ Json ResidentDenoiser::describe() const {
   return Json::Object{{"path", model_.reader().checkpoint().path()},
                       {"names", layout.has_diffusers_names ? "diffusers" : "original"},
                       {"pruned", config.is_pruned()},
+                      {"gates", config.has_gates},
                       {"qkv_order", name_of(layout.qkv_order)},
                       {"qkv_evidence", layout.qkv_evidence},
                       {"blocks", config.blocks},
@@ -101,6 +106,19 @@ void ResidentDenoiser::set_attention(std::string_view mode) {
   asked.attention = parse_attention_mode(mode);
   ops::check_attention_mode(ctx_, asked.attention, ctx_.dtype(), model_.config().head_dim);
   ctx_.set_attention(selftest::self_check(asked).attention);
+  is_attention_named_ = true;
+}
+
+AttentionMode ResidentDenoiser::fastest_attention() {
+  Options asked = ctx_.options();
+  // The CPU has the 8-bit modes only as references.
+  if (is_attention_named_ || !ctx_.device().is_gpu()) return asked.attention;
+  for (const AttentionMode mode : {AttentionMode::int8_fp8, AttentionMode::int8}) {
+    asked.attention = mode;
+    if (kernels::backend(ctx_).offers(ctx_, mode, ctx_.dtype(), model_.config().head_dim))
+      return selftest::self_check(asked).attention;
+  }
+  return AttentionMode::exact;
 }
 
 bool ResidentDenoiser::fusion(std::string_view name) const { return ctx_.options().fusions.*switch_of(name); }
@@ -165,7 +183,7 @@ std::vector<std::string> ResidentDenoiser::files() const {
 }
 
 Tensor ResidentDenoiser::linear(std::string_view name, const Tensor& x) {
-  const h3::Module& module = model_.reader().module(name);
+  const h3::Module module = model_.module(name);
   require(model_.updates(name).grid_pairs.empty(), name, " has a LoRA that reads a time grid, so it needs timesteps");
   select_device(ctx_);
   const nn::Linear layer = model_.layer(name);
@@ -179,13 +197,19 @@ Tensor ResidentDenoiser::linear(std::string_view name, const Tensor& x) {
 }
 
 BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& position_ids, const Tensor& timesteps,
-                     const Tensor& segments)
+                     const Tensor& segments, std::optional<double> sol_tau)
     : resident_(resident), index_(index) {
+  require(!resident.model().has_gates(), "a FastH3 model's blocks cannot run alone, because VSA needs the clip's grid");
   select_device(resident.ctx());
   const Tensor positions = host_floats(position_ids, "position_ids");
   const h3::RowTimes times = row_times(timesteps, segments, positions.rows());
   resident.model().block(index);
   inputs_ = h3::block_inputs(resident.model(), index, positions, times);
+  if (sol_tau) {
+    h3::check_recipe({.tau = *sol_tau});
+    const Tensor runs = host_floats(segments, "segments");
+    inputs_.sparsity = h3::sol_sparsity(static_cast<int64_t>(runs.row<float>(runs.rows() - 1)[0]), *sol_tau);
+  }
   // Out of the arena, where they would keep a later run from having it in one piece.
   for (Tensor* tensor : {&inputs_.adaln, &inputs_.adaln_rows, &inputs_.rotation}) *tensor = tensor->clone();
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "jobs/run.h"
-#include "jobs/sample/memory_plan.h"
+#include "jobs/sample/h3_memory.h"
 #include "models/h3/denoiser.h"
 
 namespace halfbyte::jobs {
@@ -21,11 +21,12 @@ using LoraStrengths = std::vector<std::pair<std::string, double>>;
 /// when a job first needs them, and stay.
 class ResidentDenoiser {
  public:
-  ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices);
+  /// Work goes on `stream` if one is given.
+  ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices, gpu::Stream stream = {});
 
   Context& ctx() { return ctx_; }
   h3::Model& model() { return model_; }
-  const MemoryMeter& meter() const { return meter_; }
+  const runtime::MemoryMeter& meter() const { return meter_; }
   /// The layout, the sizes, and the QKV order with its evidence.
   Json describe() const;
   /// See `jobs::describe_run`; it also has the `attention` mode.
@@ -37,6 +38,8 @@ class ResidentDenoiser {
   int64_t max_memory() const { return max_memory_; }
   void set_max_memory(const std::optional<std::string>& size);
   void set_attention(std::string_view mode);
+  /// The user's mode if one was named, and otherwise the fastest that this device has and passes.
+  AttentionMode fastest_attention();
   bool fusion(std::string_view name) const;
   void set_fusion(std::string_view name, bool is_on);
 
@@ -56,9 +59,10 @@ class ResidentDenoiser {
 
  private:
   Context ctx_;
-  MemoryMeter meter_;
+  runtime::MemoryMeter meter_;
   h3::Model model_;
   bool may_change_recipes_ = true;
+  bool is_attention_named_ = false;
   int64_t max_memory_ = 0;
   std::map<std::string, std::shared_ptr<const h3::Adapter>> loaded_;
   std::map<std::string, std::vector<std::string>> lora_files_;
@@ -69,8 +73,9 @@ class ResidentDenoiser {
 class BlockCall {
  public:
   /// position_ids: [rows, 3]   timesteps: [count]   segments: [runs, 3] of (start, stop, AdaLN row)
+  /// With `sol_tau`, attention is Sol's, and the last segment is the target video.
   BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& position_ids, const Tensor& timesteps,
-            const Tensor& segments);
+            const Tensor& segments, std::optional<double> sol_tau = {});
 
   /// The block's output, queued on the context's stream, in the dtype and on the device of `hidden`, which is left as
   /// it is. Its stages are under "blocks.N".

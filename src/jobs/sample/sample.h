@@ -5,49 +5,68 @@
 #include <string>
 #include <vector>
 
-#include "jobs/sample/resident_denoiser.h"
-#include "models/h3/sampler.h"
+#include "jobs/sample/audit.h"
+#include "jobs/sample/sampling.h"
 
 namespace halfbyte::jobs {
-
-/// What the user asks for. Tensors may be of any numeric type and on any device.
-struct SampleRequest {
-  int64_t width = 1344;
-  int64_t height = 768;
-  int64_t frames = 124;  ///< rounded up to 17n + 5
-  int64_t steps = 20;    ///< model calls
-  uint64_t seed = 0;
-  h3::Sampler sampler = h3::Sampler::res_multistep;
-  std::optional<h3::Schedule> schedule{};  ///< the sampler's usual one, if absent
-  h3::Shifts shifts{};
-  Tensor text{};                            ///< [rows, width], perhaps in a batch of one; random if absent
-  Tensor text_tags{};                       ///< 1 for text and 0 for a picture's rows; all 1 if absent
-  int64_t text_tokens = 100;                ///< rows of random text
-  std::vector<h3::Condition> conditions{};  ///< clean latents
-  bool audit = false;                       ///< see `Audit`
-};
 
 /// A run with nothing left to choose or to draw.
 struct SampleJob {
   h3::Prompt prompt;
   h3::Latents noise;
-  h3::Sampler sampler;
-  h3::Shifts shifts;
-  std::vector<h3::Sigmas> levels;
+  Sampling sampling;
   Json settings{};  ///< how it was asked for
   bool audit = false;
+};
+
+/// How a run with one fusion differed from the run without it.
+struct FusionComparison {
+  struct Stream {
+    bool is_equal;
+    double max_abs;
+    std::string reference_checksum;
+    std::string candidate_checksum;
+  };
+
+  std::string fusion;
+  std::string device;
+  int64_t warmup_steps;
+  double baseline_seconds;
+  Stream video;
+  Stream audio;
+};
+
+struct SampleReport {
+  Json settings{};  ///< the job's
+  Json model{};
+  Json loras{};
+  Json run{};
+  SparseMethod sparse = SparseMethod::none;
+  MemoryPlan plan{};
+  int64_t peak_bytes = 0;
+  double setup_seconds = 0;
+  std::vector<double> step_seconds{};
+  /// Pairs of blocks computed, over those of dense attention: in the sparse calls (1 if there were none), and in all
+  /// calls of each step.
+  double density = 1;
+  std::vector<double> step_density{};
+  std::vector<int64_t> cached_steps{};
+  std::vector<GuardedStage> guarded{};
+  std::optional<AuditReport> audit{};
+  std::optional<FusionComparison> comparison{};
+
+  double seconds() const;
+  Json to_json() const;
 };
 
 struct SampleResult {
   h3::Latents latents;
   Json settings;  ///< all that decided the latents
-  /// The job's settings, with `model`, `rows`, `loras`, `plan`, `peak_bytes`, `setup_seconds`, `step_seconds`, their
-  /// sum `seconds`, `run`, the `guarded` layers and, if asked for, the `audit`.
-  Json report;
+  SampleReport report;
 };
 
-/// What `request` decides, as reports and files give it.
-Json settings_of(const SampleRequest& request);
+/// What `request` decides for this model, as reports and files give it.
+Json settings_of(ResidentDenoiser& resident, const SampleRequest& request);
 /// The last part of a path: files that are passed on do not say where this machine keeps things.
 std::string file_name(std::string path);
 /// Mixes a little of `noise` into a visual condition, as the model expects. Both are f32 on the host.
@@ -69,6 +88,10 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request);
 MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
 /// The same before there is a job, for `text_tokens` rows from the text encoder. See `plan_memory`.
 MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request, int64_t leaving_bytes);
+
+/// Loads what `plan` says, and gives the job's model calls.
+h3::Denoiser make_denoiser(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan,
+                           const h3::Poll& poll);
 
 /// Loads what `plan` says and samples. `progress` gets the steps done, after every block and whenever else the run
 /// can stop. Beside the denoiser's stages, the probe can read "sigmas", "step.N.video" and "step.N.audio".

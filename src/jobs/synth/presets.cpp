@@ -88,6 +88,13 @@ SynthInventory describe_denoiser(int64_t layers) {
 }
 
 template <const h3::Config& kConfig>
+SynthInventory describe_fast_denoiser(int64_t layers) {
+  h3::Config config = with_blocks(kConfig, layers);
+  config.has_gates = true;
+  return describe_h3(config);
+}
+
+template <const h3::Config& kConfig>
 SynthInventory describe_denoiser_lora(int64_t layers) {
   constexpr int64_t kRank = 64;
   return describe_h3_lora(with_blocks(kConfig, layers), kRank);
@@ -109,6 +116,8 @@ std::span<const SynthPreset> synth_presets() {
       SynthPreset{"h3-lora", kRealH3.blocks, describe_denoiser_lora<kRealH3>},
       SynthPreset{"h3-tiny", kTinyH3.blocks, describe_denoiser<kTinyH3>},
       SynthPreset{"h3-tiny-lora", kTinyH3.blocks, describe_denoiser_lora<kTinyH3>},
+      SynthPreset{"h3-fast", kRealH3.blocks, describe_fast_denoiser<kRealH3>},
+      SynthPreset{"h3-tiny-fast", kTinyH3.blocks, describe_fast_denoiser<kTinyH3>},
       SynthPreset{"h3-pipeline", kRealH3.blocks, nullptr, nullptr, synth_h3_pipeline},
       SynthPreset{"h3-pipeline-tiny", kTinyH3.blocks, nullptr, nullptr, synth_tiny_h3_pipeline},
   };

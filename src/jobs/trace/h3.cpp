@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "jobs/sample/sample.h"
+#include "jobs/trace/h3.h"
 #include "jobs/trace/trace.h"
 #include "jobs/train/block_trainer.h"
 
@@ -27,7 +28,27 @@ void load_loras(const TraceCase& job, ResidentDenoiser& resident) {
   }
 }
 
-SampleJob read_job(const TraceCase& job, const h3::Config& config) {
+/// A case may also set the numbers of Sol's recipe and of the step cache, which the commands keep as published.
+Sampling read_sampling(const Json& options, ResidentDenoiser& resident, int64_t rows) {
+  SampleRequest request = read_sample_options(options);
+  if (options["kind"].string() == "forward") request.sigmas = {1};
+  Sampling sampling = settle(resident, request, rows);
+  if (const Json& sol = options["sol"]; !sol.is_null() && rows >= sol["min_rows"].integer_or(h3::kSolFewestRows)) {
+    h3::SparseRecipe& recipe = sampling.sparse = h3::sol_recipe(sampling.steps());
+    recipe.tau = sol["tau"].number_or(recipe.tau);
+    recipe.dense_steps = sol["dense_steps"].integer_or(recipe.dense_steps);
+    recipe.dense_blocks = sol["dense_blocks"].integer_or(recipe.dense_blocks);
+  }
+  if (const Json& cache = options["cache"]; !cache.is_null()) {
+    const runtime::StepCacheSettings usual;
+    sampling.step_cache = {cache["threshold"].number_or(usual.threshold), cache["warmup"].integer_or(usual.warmup),
+                           cache["limit"].integer_or(usual.limit)};
+  }
+  return sampling;
+}
+
+SampleJob read_job(const TraceCase& job, ResidentDenoiser& resident) {
+  const h3::Config& config = resident.model().config();
   const Json& options = job.options();
   const io::SafetensorsFile inputs = job.open_inputs();
   const auto optional = [&](const std::string& name) {
@@ -42,22 +63,21 @@ SampleJob read_job(const TraceCase& job, const h3::Config& config) {
   const h3::Latents noise{host_floats(job.input("video"), "video"), host_floats(job.input("audio"), "audio")};
   h3::check_latents(noise, config, inputs.path());
   const h3::Prompt prompt = make_prompt(job.input("text"), optional("text_tags"), conditions, config);
-  const h3::Shifts usual;
-  const h3::Shifts shifts{options["shift_video"].number_or(usual.video), options["shift_audio"].number_or(usual.audio)};
-  if (options["kind"].string() == "forward") {
-    return {prompt, noise, h3::Sampler::euler, shifts, {h3::sigmas_at(options.at("sigma").number(), shifts), {0, 0}}};
-  }
-  const h3::Sampler sampler = h3::parse_sampler(options.at("sampler").string());
-  const Json& named = options["schedule"];
-  const h3::Schedule schedule = named.is_null() ? h3::usual_schedule(sampler) : h3::parse_schedule(named.string());
-  return {prompt, noise, sampler, shifts, h3::make_schedule(schedule, options.at("steps").integer(), shifts)};
+  const int64_t rows = h3::packed_rows(prompt.text.rows(), prompt.conditions, h3::size_of(noise));
+  return {prompt, noise, read_sampling(options, resident, rows)};
 }
 
-h3::Latents forward(ResidentDenoiser& resident, const SampleJob& job, const nn::Probe& probe, const h3::Poll& poll) {
-  const h3::LatentSize size = h3::size_of(job.noise);
-  apply_plan(resident.model(), plan_job(resident, job), poll);
-  h3::Denoiser denoiser(resident.model(), job.prompt, size, {job.levels[0]}, poll);
-  return h3::from_rows(denoiser.velocity(h3::to_rows(job.noise), 0, probe), size);
+/// A bank of heads is blended for a step from `sigma` to `next_sigma`.
+h3::Latents forward(ResidentDenoiser& resident, const SampleJob& job, const Json& options, const nn::Probe& probe,
+                    const h3::Poll& poll) {
+  const runtime::Shifts& shifts = job.sampling.shifts;
+  const Json& next = resident.model().bank_heads() > 0 ? options.at("next_sigma") : options["next_sigma"];
+  const models::DiffusionCall call{runtime::sigmas_at(options.at("sigma").number(), shifts),
+                                   runtime::sigmas_at(next.number_or(0), shifts), shifts};
+  h3::Denoiser denoiser = make_denoiser(resident, job, plan_job(resident, job), poll);
+  const h3::LatentRows velocity = denoiser.velocity(h3::to_rows(job.noise), call, probe);
+  return h3::from_rows({resident.ctx().download(velocity.video), resident.ctx().download(velocity.audio)},
+                       h3::size_of(job.noise));
 }
 
 BlockProblem read_block_problem(const TraceCase& job) {
@@ -110,6 +130,24 @@ std::map<std::string, Tensor> train_block(const TraceCase& job, h3::Model& model
 
 }  // namespace
 
+SampleRequest read_sample_options(const Json& options) {
+  SampleRequest request{.preset = options["preset"].string_or("")};
+  if (!options["steps"].is_null()) request.steps = options["steps"].integer();
+  if (!options["sampler"].is_null()) request.sampler = runtime::parse_sampler(options["sampler"].string());
+  if (const Json& schedule = options["schedule"]; schedule.is_array()) {
+    std::vector<double>& levels = request.sigmas.emplace();
+    for (const Json& thousandths : schedule.array()) levels.push_back(thousandths.number() / 1000);
+  } else if (!schedule.is_null()) {
+    request.schedule = runtime::parse_schedule(schedule.string());
+  }
+  for (const auto& [key, value] : {std::pair{"shift_video", &request.shift_video},
+                                   {"shift_audio", &request.shift_audio},
+                                   {"vsa_sparsity", &request.vsa_sparsity}}) {
+    if (!options[key].is_null()) *value = options[key].number();
+  }
+  return request;
+}
+
 Trace trace_h3(const TraceCase& job, const Progress& progress) {
   const Json& kind = job.description.at("options").at("kind");
   require(std::set<std::string>{"forward", "sample", "capture", "train_block"}.contains(kind.string()), kind.where(),
@@ -125,8 +163,9 @@ Trace trace_h3(const TraceCase& job, const Progress& progress) {
     const BlockCall block(resident, job.options()["block"].integer_or(0), job.input("position_ids"),
                           job.input("timesteps"), job.input("segments"));
     block(host_floats(job.input("hidden"), "hidden"), probe);
-  } else if (const SampleJob run = read_job(job, resident.model().config()); kind.string() == "forward") {
-    const h3::Latents velocity = forward(resident, run, probe, [&] { progress ? progress(0, 1) : void(); });
+  } else if (const SampleJob run = read_job(job, resident); kind.string() == "forward") {
+    const h3::Latents velocity =
+        forward(resident, run, job.options(), probe, [&] { progress ? progress(0, 1) : void(); });
     trace.stages = {{"velocity.video", velocity.video}, {"velocity.audio", velocity.audio}};
   } else {
     const h3::Latents latents = sample(resident, run, plan_job(resident, run), progress, probe).latents;

@@ -1,6 +1,7 @@
 // Cases of the families "h3-text", the text encoder on given ids and pictures, and "h3-pipeline", a prompt and given
 // noise to latents, frames and samples.
 #include "core/error.h"
+#include "jobs/trace/h3.h"
 #include "jobs/trace/trace.h"
 #include "jobs/video/pipeline.h"
 
@@ -12,14 +13,11 @@ Tensor optional_input(const TraceCase& job, const std::string& name) {
 }
 
 SampleRequest read_request(const Json& options, const h3::Shifts& shifts) {
-  SampleRequest request{
-      .width = options.at("width").integer(),
-      .height = options.at("height").integer(),
-      .frames = options.at("frames").integer(),
-      .steps = options.at("steps").integer(),
-      .sampler = h3::parse_sampler(options.at("sampler").string()),
-      .shifts = {options["shift_video"].number_or(shifts.video), options["shift_audio"].number_or(shifts.audio)}};
-  if (!options["schedule"].is_null()) request.schedule = h3::parse_schedule(options["schedule"].string());
+  SampleRequest request = read_sample_options(options);
+  request.width = options.at("width").integer();
+  request.height = options.at("height").integer();
+  request.frames = options.at("frames").integer();
+  request.folder_shifts = shifts;
   return request;
 }
 

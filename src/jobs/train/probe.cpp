@@ -158,7 +158,7 @@ Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, co
     steps.push_back(take_step(trainer));
     if (progress) progress(std::ssize(steps), 2 * kSteps);
   }
-  const int64_t peak_bytes = resident.meter().bytes_in_use(model, {});
+  const int64_t peak_bytes = resident.meter().bytes_in_use({}, bytes_held(model));
   const Inventory inventory = inventory_of(model.reader(), problem.block);
   const Json reference = compare_with_reference(checkpoint, choices, problem, inventory.parameters, steps, progress);
   const std::string failure = find_failure(steps);

@@ -160,7 +160,7 @@ Json Trainer::describe() const {
       {"keeps_attention", keeps_attention_},
       {"trained_parameters", lora_.values().size()},
       {"batch", batch()},
-      {"peak_bytes", resident_.meter().bytes_in_use(model_, plan_) + (is_gpu ? 0 : plan_.adapter_bytes)},
+      {"peak_bytes", resident_.meter().bytes_in_use(plan_, bytes_held(model_)) + (is_gpu ? 0 : plan_.adapter_bytes)},
       {"run", resident_.describe_run()}};
 }
 
@@ -180,7 +180,7 @@ NoisedClip Trainer::noised(const Draw& draw) const {
                    draw.noise);
 }
 
-h3::AdalnTables Trainer::tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const {
+h3::AdalnCache Trainer::tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const {
   std::set<float> timesteps;
   for (const Draw& draw : draws) {
     for (const h3::Role role : {h3::Role::video, h3::Role::audio})
@@ -189,22 +189,26 @@ h3::AdalnTables Trainer::tables_for(const std::vector<Draw>& draws, const h3::Po
   return {model_, {timesteps.begin(), timesteps.end()}, poll};
 }
 
-Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnTables& tables, std::optional<double> share,
+Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnCache& tables, std::optional<double> share,
                               const h3::Poll& poll) {
   const Encoded example = examples_[draw.example].load();
   const auto denoiser_for = [&](const Tensor& text) {
-    return h3::Denoiser(model_, refined_prompt(text), h3::size_of(example.latents),
-                        {h3::shifted(draw.level, settings_.shifts)}, poll, tables);
+    return h3::Denoiser(model_, h3::pack(refined_prompt(text), h3::size_of(example.latents)),
+                        {.poll = poll, .adaln = tables});
   };
+  const h3::Sigmas sigmas = h3::shifted(draw.level, settings_.shifts);
   const NoisedClip clip = noised(draw);
+  const auto velocity_for = [&](const Tensor& text) {
+    const h3::LatentRows rows = denoiser_for(text).velocity(clip.noisy, {sigmas}, {});
+    return h3::LatentRows{model_.context().download(rows.video), model_.context().download(rows.audio)};
+  };
   const bool is_guided = settings_.guidance != 1 && draw.level >= settings_.guidance_from;
   const h3::LatentRows target =
-      is_guided ? guided_target(clip.velocity, denoiser_for(blank_text_).velocity(clip.noisy, 0), settings_.guidance)
-                : clip.velocity;
+      is_guided ? guided_target(clip.velocity, velocity_for(blank_text_), settings_.guidance) : clip.velocity;
   const double audio_weight = example.has_sound ? settings_.audio_weight : 0;
+  if (!share) return {flow_loss(velocity_for(refined_.at(draw.example)), target, audio_weight, 0)};
   h3::Denoiser denoiser = denoiser_for(refined_.at(draw.example));
-  if (!share) return {flow_loss(denoiser.velocity(clip.noisy, 0), target, audio_weight, 0)};
-  const h3::Denoiser::Pass pass = denoiser.forward_keeping(clip.noisy, 0, keeps_attention_);
+  const h3::Denoiser::Pass pass = denoiser.forward_keeping(clip.noisy, sigmas, keeps_attention_);
   const FlowLoss loss = flow_loss(pass.velocity, target, audio_weight, *share);
   return {loss, denoiser.backward(pass, loss.gradient, lora_.sums())};
 }
@@ -283,7 +287,7 @@ double Trainer::validate(const h3::Poll& poll) try {
                      (static_cast<double>(stratum) + 0.5) / kFewestValidationDraws,
                      Random(0).fork(cat("validation ", index))});
   }
-  const h3::AdalnTables tables = tables_for(draws, poll);
+  const h3::AdalnCache tables = tables_for(draws, poll);
   const Tensor losses = Tensor::zeros({count}, DType::f32);
   for (int64_t own = ranks_.rank; own < count; own += ranks_.count) {
     if (!refined_.contains(draws[own].example))

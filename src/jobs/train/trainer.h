@@ -96,9 +96,9 @@ class Trainer {
   /// Puts the captions of `draws` in `refined_`.
   void refine(std::span<const Draw> draws, const h3::Poll& poll);
   void initialise_lora();
-  h3::AdalnTables tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const;
+  h3::AdalnCache tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const;
   /// Without a `share` there is no backward pass.
-  Outcome run(const Draw& draw, const h3::AdalnTables& tables, std::optional<double> share, const h3::Poll& poll);
+  Outcome run(const Draw& draw, const h3::AdalnCache& tables, std::optional<double> share, const h3::Poll& poll);
   void add_up(const Tensor& values) const;
 
   ResidentDenoiser& resident_;
@@ -121,7 +121,7 @@ class Trainer {
   int64_t epoch_ = -1;  ///< the pass that `order_` is of
   std::vector<size_t> order_;
   int64_t window_ = -1;  ///< the run of draws that `tables_` cover
-  h3::AdalnTables tables_;
+  h3::AdalnCache tables_;
 };
 
 }  // namespace halfbyte::jobs

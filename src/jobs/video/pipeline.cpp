@@ -9,20 +9,16 @@
 namespace halfbyte::jobs {
 namespace {
 
-h3::LatentSize size_of(const SampleRequest& request) {
-  return h3::latent_size(request.width, request.height, request.frames);
-}
-
 int64_t room_within(Device device, int64_t device_bytes, int64_t max_bytes) {
-  return (max_bytes > 0 ? std::min(max_bytes, device_bytes) : device_bytes) - runtime_bytes(device);
+  return (max_bytes > 0 ? std::min(max_bytes, device_bytes) : device_bytes) - runtime::runtime_bytes(device);
 }
 
 void require_room(std::string_view phase, int64_t bytes, Device device, int64_t device_bytes, int64_t max_bytes) {
   if (bytes <= room_within(device, device_bytes, max_bytes)) return;
-  const int64_t total = bytes + runtime_bytes(device);
+  const int64_t total = bytes + runtime::runtime_bytes(device);
   const std::string need = cat(phase, " needs ", format_bytes(total), " on ", name_of(device), ", ");
   require(total <= device_bytes, need, "but it has ", format_bytes(device_bytes));
-  fail(need, "but the limit is ", format_bytes(max_bytes), ". It fits with --max-memory ", as_limit(total));
+  fail(need, "but the limit is ", format_bytes(max_bytes), ". It fits with --max-memory ", runtime::as_limit(total));
 }
 
 void require_same(std::string_view what, int64_t found, const io::Checkpoint& part, int64_t needed,
@@ -38,7 +34,7 @@ Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const
     : denoiser_(denoiser),
       prompts_(open_part(Part::text_encoder, files[Part::text_encoder], choices), denoiser.ctx().options(), cache),
       decoder_(files, denoiser.ctx().options()),
-      device_bytes_(available_bytes(denoiser.ctx().device(), bytes_held(denoiser.model()))) {
+      device_bytes_(runtime::available_bytes(denoiser.ctx().device(), bytes_held(denoiser.model()))) {
   const h3::Config& config = denoiser.model().config();
   const io::Checkpoint& own = denoiser.model().reader().checkpoint();
   const h3_vae::VideoVae& video = decoder_.video_vae();
@@ -46,7 +42,6 @@ Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const
   const h3::LatentSize unit = h3::latent_size(32, 32, 22);
   require_same("channels", text_config().text.hidden, prompts_.model().checkpoint(), config.text_width, own);
   require_same("latent channels", video.config().latent_channels, video.checkpoint(), config.video_channels, own);
-  require_same("pixels to a latent", video.config().space_ratio(), video.checkpoint(), 32 / unit.width, own);
   require_same("frames to 7 latents", video.config().frames_of(unit.frames), video.checkpoint(), 22, own);
   require_same("latent channels", audio.config().latent_channels, audio.checkpoint(), config.audio_channels, own);
 }
@@ -59,15 +54,16 @@ int64_t Pipeline::keyframe_bytes(const Clip& clip) {
 }
 
 bool Pipeline::holds_both(const MemoryPlan& plan, const h3::LatentSize& size) const {
-  const int64_t sampling = plan.total_bytes() - runtime_bytes(denoiser_.ctx().device());
+  const int64_t sampling = plan.total_bytes() - runtime::runtime_bytes(denoiser_.ctx().device());
   return plan.resident_blocks == plan.blocks && sampling + decoder_.least_bytes(size) <= room() &&
          sampling - plan.work_bytes + decoder_.bytes(size) <= room();
 }
 
 Clip Pipeline::prepare(const SampleRequest& request, const std::string& prompt, const Tensor& first_frame,
                        const Tensor& last_frame, const Tokenize& tokenize) {
-  const h3::LatentSize size = size_of(request);
   Clip clip{request, prompt, {}};
+  clip.request.pixels_per_latent = decoder_.video_vae().config().space_ratio();
+  const h3::LatentSize size = clip.request.size();
   std::vector<Tensor> pictures;
   for (const auto& [kind, picture] :
        {std::pair{h3::ConditionKind::first, first_frame}, {h3::ConditionKind::last, last_frame}}) {
@@ -88,7 +84,7 @@ Clip Pipeline::prepare(const SampleRequest& request, const std::string& prompt, 
 }
 
 Json Pipeline::plan(const Clip& clip) {
-  const h3::LatentSize size = size_of(clip.request);
+  const h3::LatentSize size = clip.request.size();
   const int64_t text = prompts_.bytes({&clip.presentation, 1});
   const std::array<std::pair<int64_t, std::string_view>, 3> phases{{{text, "the text encoder"},
                                                                     {keyframe_bytes(clip), "encoding a keyframe"},
@@ -96,7 +92,9 @@ Json Pipeline::plan(const Clip& clip) {
   const auto& [largest, phase] = *std::ranges::max_element(phases);
   require_room(phase, largest, denoiser_.ctx().device(), device_bytes_, denoiser_.max_memory());
   const MemoryPlan sampling = plan_request(denoiser_, clip.request, decoder_.bytes_held());
-  return Json::Object{{"settings", settings_of(clip.request)},
+  const std::vector<std::string> notes = settle(denoiser_, clip.request, sampling.rows).notes;
+  return Json::Object{{"settings", settings_of(denoiser_, clip.request)},
+                      {"notes", Json::Array(notes.begin(), notes.end())},
                       {"sampling", sampling.to_json()},
                       {"text_bytes", text},
                       {"keyframe_bytes", keyframe_bytes(clip)},
@@ -160,7 +158,7 @@ std::string Pipeline::encode(std::span<Clip* const> clips, const Progress& progr
 
 SampleJob Pipeline::job(const Clip& clip) {
   HB_ASSERT(clip.request.text);
-  if (!holds_both(plan_request(denoiser_, clip.request, decoder_.bytes_held()), size_of(clip.request)))
+  if (!holds_both(plan_request(denoiser_, clip.request, decoder_.bytes_held()), clip.request.size()))
     decoder_.release();
   SampleJob made = make_job(denoiser_, clip.request);
   made.settings.set("text", "encoded");
@@ -195,7 +193,7 @@ void warm_up(const Choices& choices) {
 
 int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const Choices& choices) {
   const Device device = decoder.options().device;
-  const int64_t device_bytes = available_bytes(device, decoder.bytes_held());
+  const int64_t device_bytes = runtime::available_bytes(device, decoder.bytes_held());
   const int64_t max_bytes = choices.max_memory ? parse_bytes(*choices.max_memory) : 0;
   require_room("decoding", decoder.least_bytes(size), device, device_bytes, max_bytes);
   return room_within(device, device_bytes, max_bytes);

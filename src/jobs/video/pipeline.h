@@ -32,8 +32,9 @@ class Pipeline {
   /// The keyframes are u8 [height, width, 3] of the clip's size, or absent.
   Clip prepare(const SampleRequest& request, const std::string& prompt, const Tensor& first_frame,
                const Tensor& last_frame, const Tokenize& tokenize);
-  /// The clip's `settings`, the denoiser's plan as `sampling`, the `text_bytes`, `keyframe_bytes` and `decoding_bytes`
-  /// of the other phases, and `holds_both`: whether the denoiser and the video decoder can stay together.
+  /// The clip's `settings` with their `notes`, the denoiser's plan as `sampling`, the `text_bytes`, `keyframe_bytes`
+  /// and `decoding_bytes` of the other phases, and `holds_both`: whether the denoiser and the video decoder can stay
+  /// together.
   Json plan(const Clip& clip);
 
   /// Gives the clips their text and keyframe latents, in as few passes over each encoder as memory allows.

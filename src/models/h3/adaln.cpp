@@ -84,7 +84,7 @@ Tensor block_adaln(const Model& model, int64_t index, const TimeFeatures& time) 
   return vectors.reshape({kTags * vectors.rows(), vectors.cols() / kTags});
 }
 
-AdalnTables::AdalnTables(const Model& model, const std::vector<float>& timesteps, const Poll& poll)
+AdalnCache::AdalnCache(const Model& model, const std::vector<float>& timesteps, const Poll& poll)
     : timesteps_(timesteps) {
   Context& ctx = model.context();
   const TimeFeatures time = time_features(model, timesteps);
@@ -99,26 +99,34 @@ AdalnTables::AdalnTables(const Model& model, const std::vector<float>& timesteps
   final_ = ctx.download(project(model, cat("final_layer.", kAdaln), time));
 }
 
-bool AdalnTables::has(const std::vector<float>& timesteps) const {
-  return std::includes(timesteps_.begin(), timesteps_.end(), timesteps.begin(), timesteps.end());
+bool AdalnCache::has(const std::vector<float>& timesteps) const {
+  return std::ranges::all_of(timesteps,
+                             [&](float timestep) { return std::ranges::binary_search(timesteps_, timestep); });
 }
 
-AdalnTables::Step AdalnTables::upload(Context& ctx, const std::vector<float>& timesteps) const {
-  HB_ASSERT(has(timesteps));
+AdalnCache::Step AdalnCache::tables(const Model& model, const std::vector<float>& timesteps) const {
+  Context& ctx = model.context();
   const int64_t count = std::ssize(timesteps);
-  const int64_t blocks = blocks_.dim(1);
-  const int64_t width = blocks_.dim(2);
-  const Step host{Tensor::empty({blocks, kTags * count, width / kTags}, blocks_.dtype()),
-                  Tensor::empty({count, final_.cols()}, DType::f32)};
+  const int64_t blocks = model.config().blocks;
+  const int64_t width = model.config().adaln_width();
+  Step step{ctx.empty({blocks, kTags * count, width / kTags}, ctx.dtype()),
+            ctx.empty({count, 2 * model.config().hidden}, DType::f32)};
+  if (!has(timesteps)) {
+    const TimeFeatures time = time_features(model, timesteps);
+    for (int64_t index = 0; index < blocks; ++index) ctx.copy(block_adaln(model, index, time), step.of_block(index));
+    ctx.copy(project(model, cat("final_layer.", kAdaln), time), step.final);
+    return step;
+  }
   for (int64_t m = 0; m < count; ++m) {
     const int64_t row = std::lower_bound(timesteps_.begin(), timesteps_.end(), timesteps[m]) - timesteps_.begin();
-    copy(blocks_.slice_rows(row, row + 1).reshape({blocks, width}), host.blocks.slice_cols(m * width, (m + 1) * width));
-    copy(final_.slice_rows(row, row + 1), host.final.slice_rows(m, m + 1));
+    ctx.copy(blocks_.slice_rows(row, row + 1).reshape({blocks, width}),
+             step.blocks.slice_cols(m * width, (m + 1) * width));
+    ctx.copy(final_.slice_rows(row, row + 1), step.final.slice_rows(m, m + 1));
   }
-  return {ctx.upload(host.blocks), ctx.upload(host.final)};
+  return step;
 }
 
-Tensor AdalnTables::Step::of_block(int64_t index) const {
+Tensor AdalnCache::Step::of_block(int64_t index) const {
   return blocks.slice_rows(index, index + 1).reshape({blocks.dim(1), blocks.dim(2)});
 }
 

@@ -1,4 +1,4 @@
-// AdaLN depends on time alone, so a schedule's vectors are made before its first step. They are computed in f32.
+// AdaLN depends on time alone, so a schedule's vectors can be made before its first step. They are computed in f32.
 #pragma once
 
 #include <vector>
@@ -19,9 +19,9 @@ TimeFeatures time_features(const Model& model, const std::vector<float>& timeste
 /// A `BlockInputs::adaln` for block `index`: [`kTags` * timesteps, 6 * hidden] in the context's dtype.
 Tensor block_adaln(const Model& model, int64_t index, const TimeFeatures& time);
 
-/// The vectors of all blocks and of the final layer at a set of timesteps. They wait on the host, as each step
+/// The vectors of all blocks and of the final layer by timestep. They wait on the host, as each call
 /// needs few of them.
-class AdalnTables {
+class AdalnCache {
  public:
   /// The tables of one model call, on the device.
   struct Step {
@@ -31,12 +31,13 @@ class AdalnTables {
     Tensor of_block(int64_t index) const;
   };
 
-  AdalnTables() = default;
-  /// Timesteps are distinct and ascending, here and below.
-  AdalnTables(const Model& model, const std::vector<float>& timesteps, const Poll& poll);
+  AdalnCache() = default;
+  /// `timesteps` are distinct and ascending.
+  AdalnCache(const Model& model, const std::vector<float>& timesteps, const Poll& poll);
 
   bool has(const std::vector<float>& timesteps) const;
-  Step upload(Context& ctx, const std::vector<float>& timesteps) const;
+  /// Uploads the tables if it `has` them, and otherwise computes them on the device.
+  Step tables(const Model& model, const std::vector<float>& timesteps) const;
 
  private:
   std::vector<float> timesteps_;

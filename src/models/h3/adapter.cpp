@@ -14,10 +14,9 @@ namespace halfbyte::models::h3 {
 namespace {
 
 constexpr std::string_view kGridTensor = "silu_t_emb_grid";
-constexpr std::string_view kGateLayer = "attn.to_gate_compress";
 constexpr std::array kOutputLayers{"final_layer.video_out", "final_layer.audio_out"};
 
-bool is_gate(const Module& module) { return module.name.ends_with(kGateLayer); }
+bool is_gate(const Module& module) { return module.name.ends_with(kGate); }
 
 bool is_output(const Module& module) { return std::ranges::find(kOutputLayers, module.name) != kOutputLayers.end(); }
 
@@ -43,7 +42,7 @@ class Targets {
     }
     const Config& config = model.config();
     for (int64_t index = 0; index < config.blocks; ++index) {
-      const std::string name = cat(block_prefix(index), kGateLayer);
+      const std::string name = cat(block_prefix(index), kGate);
       if (by_name_.contains(name)) continue;
       add(absent_gates_.emplace_back(
           Module{name, {"transformer_" + name}, Module::Kind::projection, config.inner(), config.hidden}));
@@ -318,7 +317,7 @@ void check_stack(const std::vector<ActiveAdapter>& adapters) {
     require(strength == 1, adapter->path(), " brings banks of output heads, so its strength must be 1, not ", strength);
   }
   for (const auto& [adapter, strength] : adapters) {
-    require(strength == 0 || !adapter->needs_gates() || gated != nullptr, adapter->path(), " adapts ", kGateLayer,
+    require(strength == 0 || !adapter->needs_gates() || gated != nullptr, adapter->path(), " adapts ", kGate,
             ", but the model has no such gates. Use it on FastH3, or after the adapter that brings them");
   }
 }

@@ -1,5 +1,6 @@
 #include "models/h3/block.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "nn/adapter.h"
@@ -40,12 +41,13 @@ std::vector<Tensor*> BlockLayers::tensors() {
   for (nn::Linear* layer : {&qkv, &out_proj, &fc1, &fc2}) {
     for (Tensor* tensor : layer->tensors()) all.push_back(tensor);
   }
+  if (gate) std::ranges::copy(gate->tensors(), std::back_inserter(all));
   return all;
 }
 
-std::vector<Tensor*> BlockFittings::tensors() {
+std::vector<Tensor*> BlockParams::tensors() {
   std::vector<Tensor*> all{&norm1, &norm2, &q_norm, &k_norm};
-  for (nn::Lora* branch : {&qkv, &out_proj, &fc1, &fc2}) {
+  for (nn::Lora* branch : {&qkv, &out_proj, &fc1, &fc2, &gate}) {
     for (Tensor* tensor : nn::tensors_of(*branch)) all.push_back(tensor);
   }
   return all;
@@ -55,20 +57,21 @@ AttentionOutput room_for_attention(Context& ctx, const Config& config, int64_t r
   return {ctx.empty({rows, config.inner()}, ctx.dtype()), ctx.empty({config.heads, rows}, DType::f32)};
 }
 
-Block::Block(const Config& config, BlockLayers layers, BlockFittings fittings)
-    : config_(config), layers_(std::move(layers)), fittings_(std::move(fittings)) {
-  layers_.qkv.set_lora(fittings_.qkv);
-  layers_.out_proj.set_lora(fittings_.out_proj);
-  layers_.fc1.set_lora(fittings_.fc1);
-  layers_.fc2.set_lora(fittings_.fc2);
+Block::Block(const Config& config, BlockLayers layers, BlockParams params)
+    : config_(config), layers_(std::move(layers)), params_(std::move(params)) {
+  layers_.qkv.set_lora(params_.qkv);
+  layers_.out_proj.set_lora(params_.out_proj);
+  layers_.fc1.set_lora(params_.fc1);
+  layers_.fc2.set_lora(params_.fc2);
+  if (layers_.gate) layers_.gate->set_lora(params_.gate);
 }
 
 RowSource Block::norm1(const Tensor& x, const BlockInputs& inputs) const {
-  return RowSource::norm(x, fittings_.norm1, config_.norm_eps, vectors_of(inputs, 0).modulation);
+  return RowSource::norm(x, params_.norm1, config_.norm_eps, vectors_of(inputs, 0).modulation);
 }
 
 RowSource Block::norm2(const Tensor& post_attention, const BlockInputs& inputs) const {
-  return RowSource::norm(post_attention, fittings_.norm2, config_.norm_eps, vectors_of(inputs, 1).modulation);
+  return RowSource::norm(post_attention, params_.norm2, config_.norm_eps, vectors_of(inputs, 1).modulation);
 }
 
 Heads Block::bands_of(const Tensor& qkv) const {
@@ -77,12 +80,16 @@ Heads Block::bands_of(const Tensor& qkv) const {
 }
 
 HeadTransform Block::head_transform(const BlockInputs& inputs) const {
-  return {fittings_.q_norm, fittings_.k_norm, config_.qk_norm_eps, inputs.rotation};
+  return {params_.q_norm, params_.k_norm, config_.qk_norm_eps, inputs.rotation};
 }
 
 Tensor Block::attend(Context& ctx, const RowSource& normed, const BlockInputs& inputs, const nn::Probe& probe) const {
-  const Tensor qkv = nn::apply_layer(ctx, probe, "qkv", layers_.qkv, nn::stage(ctx, probe, "norm1", normed));
-  return nn::attention(ctx, probe, "mixed", bands_of(qkv), head_transform(inputs), inputs.attention);
+  const RowSource x = nn::stage(ctx, probe, "norm1", normed);
+  const Tensor qkv = nn::apply_layer(ctx, probe, "qkv", layers_.qkv, x);
+  AttentionOptions options{head_transform(inputs), inputs.attention, inputs.sparsity};
+  if (layers_.gate && options.sparsity.method == SparseMethod::vsa)
+    options.sparsity.gate = nn::apply_layer(ctx, probe, "gate_compress", *layers_.gate, x);
+  return nn::attention(ctx, probe, "mixed", bands_of(qkv), options);
 }
 
 Tensor Block::finish(Context& ctx, const Tensor& x, Tensor mixed, const BlockInputs& inputs, const nn::Probe& probe,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "kernels/operands.h"
 #include "models/h3/config.h"
@@ -16,12 +17,13 @@ struct BlockLayers final : nn::Weights {
   nn::Linear out_proj;
   nn::Linear fc1;  ///< outputs are [gate | value]
   nn::Linear fc2;
+  std::optional<nn::Linear> gate;  ///< FastH3's
 
   std::vector<Tensor*> tensors() override;
 };
 
 /// The rest of a block: all that an adapter can change.
-struct BlockFittings {
+struct BlockParams {
   Tensor norm1;
   Tensor norm2;
   Tensor q_norm;
@@ -30,6 +32,7 @@ struct BlockFittings {
   nn::Lora out_proj;
   nn::Lora fc1;
   nn::Lora fc2;
+  nn::Lora gate;
 
   std::vector<Tensor*> tensors();
 };
@@ -40,6 +43,7 @@ struct BlockInputs {
   Tensor adaln_rows{};  ///< i32 [rows]
   Tensor rotation{};
   AttentionMode attention = AttentionMode::exact;
+  BlockSparsity sparsity{};  ///< the block supplies VSA's gate
 };
 
 /// All that a block's backward pass reads of its forward pass. It computes the rest again.
@@ -56,10 +60,11 @@ using BlockGradients = std::array<nn::LoraGradient, 4>;
 /// One transformer block. It shares its weights, so it is cheap to make.
 class Block {
  public:
-  Block(const Config& config, BlockLayers layers, BlockFittings fittings);
+  Block(const Config& config, BlockLayers layers, BlockParams params);
 
-  /// x: [rows, hidden]. The result goes to `out` if that is given; it may be x. The stages are "norm1", "qkv", "mixed",
-  /// "attention" (after out_proj), "post_attention", "norm2", "fc1", "activated", "fc2" and "out".
+  /// x: [rows, hidden]. The result goes to `out` if that is given; it may be x. The stages are "norm1", "qkv",
+  /// "gate_compress" (with VSA), "mixed", "attention" (after out_proj), "post_attention", "norm2", "fc1", "activated",
+  /// "fc2" and "out".
   Tensor forward(Context& ctx, const Tensor& x, const BlockInputs& inputs, const nn::Probe& probe,
                  const Tensor& out = {}) const;
 
@@ -95,7 +100,7 @@ class Block {
 
   Config config_;
   BlockLayers layers_;
-  BlockFittings fittings_;
+  BlockParams params_;
 };
 
 }  // namespace halfbyte::models::h3

@@ -31,6 +31,7 @@ struct Config {
   float qk_norm_eps = 1e-5F;
   float final_norm_eps = 1e-5F;
   double rope_base = 10000;
+  bool has_gates = false;  ///< FastH3's, for the coarse branch of VSA
 
   /// In a pruned model a table over time stands for the time embedder, and AdaLN's input is a few coordinates.
   bool is_pruned() const { return time_table_rows > 0; }

@@ -1,10 +1,12 @@
 #include "models/h3/denoiser.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
 #include "core/error.h"
+#include "core/scalar.h"
 #include "core/transfer.h"
 #include "ops/backward.h"
 #include "ops/elementwise.h"
@@ -24,6 +26,26 @@ BlockInputs inputs_at(const Model& model, int64_t index, const TimeFeatures& tim
   return {block_adaln(model, index, time), ctx.upload(Tensor::from(adaln_rows)), upload_rotation(model, positions),
           ctx.options().attention};
 }
+
+Tensor text_on_device(Context& ctx, const Tensor& text) {
+  return text.device() == ctx.device() ? ops::cast(ctx, text, ctx.dtype()) : ctx.upload(text.to(ctx.dtype()));
+}
+
+void check_rows(const Tensor& rows, const Shape& shape, std::string_view what) {
+  require(rows && rows.shape() == shape && rows.dtype() == DType::f32, what, " must be f32 ", shape, ", not ",
+          name_of(rows.dtype()), " ", rows.shape());
+}
+
+void check_times(const RowTimes& times) {
+  for (const float timestep : times.timesteps)
+    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
+  for (const int32_t row : times.adaln_rows) {
+    require(row >= 0 && row < kTags * std::ssize(times.timesteps), "there is no AdaLN row ", row, " among the ",
+            kTags * std::ssize(times.timesteps), " of ", times.timesteps.size(), " timesteps");
+  }
+}
+
+const char* output_layer(bool is_video) { return is_video ? "final_layer.video_out" : "final_layer.audio_out"; }
 
 /// Calls `visit(begin, end)` for the runs of at most `kChunkRows` that make up `rows`.
 template <class Visit>
@@ -58,18 +80,17 @@ void check_prompt(const Prompt& prompt, const Config& config) {
 std::vector<Tensor> refine_texts(const Model& model, const std::vector<Tensor>& texts, const Poll& poll) {
   Context& ctx = model.context();
   const Config& config = model.config();
-  const auto uploaded = [&](const Tensor& text) { return ctx.upload(text.to(ctx.dtype())); };
   std::vector<Tensor> refined;
   std::vector<size_t> raw;
   for (const Tensor& text : texts) {
     if (text.cols() == config.text_width) raw.push_back(refined.size());
-    refined.push_back(text.cols() != config.text_width ? uploaded(text)
+    refined.push_back(text.cols() != config.text_width ? text_on_device(ctx, text)
                                                        : ctx.empty({text.rows(), config.hidden}, ctx.dtype()));
   }
   if (raw.empty()) return refined;
   {
     const nn::Linear projection = model.layer("condition_proj");
-    for (const size_t i : raw) projection(ctx, RowSource::plain(uploaded(texts[i])), refined[i]);
+    for (const size_t i : raw) projection(ctx, RowSource::plain(text_on_device(ctx, texts[i])), refined[i]);
   }
   for (int64_t index = 0; index < config.refiner_blocks; ++index) {
     const Block block = model.refiner_block(index);
@@ -82,33 +103,76 @@ std::vector<Tensor> refine_texts(const Model& model, const std::vector<Tensor>& 
   return refined;
 }
 
-// All that stays for the run is taken from the arena before anything that does not, so that the rest is one piece.
-Denoiser::Denoiser(Model& model, const Prompt& prompt, const LatentSize& target, std::vector<Sigmas> calls, Poll poll,
-                   AdalnTables tables)
-    : model_(model),
-      ctx_(model.context()),
-      poll_(std::move(poll)),
-      calls_(std::move(calls)),
-      packing_(prompt.text_tags, prompt.conditions, target),
-      rotation_(upload_rotation(model, packing_.positions())),
-      text_(ctx_.empty({prompt.text.rows(), model.config().hidden}, ctx_.dtype())),
-      video_{model.layer("video_patch_proj"), model.layer("final_layer.video_out")},
-      audio_{model.layer("audio_patch_proj"), model.layer("final_layer.audio_out")},
-      final_gain_(model.gain("final_layer.norm")),
-      tables_(std::move(tables)) {
-  for (const Condition& condition : prompt.conditions) conditions_.push_back(to_rows(condition.latents));
-  ctx_.copy(prompt.is_text_refined ? prompt.text.to(ctx_.dtype()) : refine_texts(model, {prompt.text}, poll_)[0],
-            text_);
-  if (!tables_.has(packing_.timesteps(calls_.at(0)))) make_tables(0);
+Conditioning pack(const Prompt& prompt, const LatentSize& target) {
+  Conditioning packed{Packing(prompt.text_tags, prompt.conditions, target), prompt.text, prompt.is_text_refined};
+  for (const Condition& condition : prompt.conditions) packed.conditions.push_back(to_rows(condition.latents));
+  return packed;
 }
 
-void Denoiser::make_tables(int64_t first_step) {
-  std::set<float> timesteps;
-  for (int64_t step = first_step; step < std::min(first_step + kTableSteps, std::ssize(calls_)); ++step) {
-    for (const float timestep : packing_.timesteps(calls_[step])) timesteps.insert(timestep);
+// A step that does not start and end on the bank's nodes takes the nearest ones, as in ComfyUI.
+std::vector<double> head_shares(int64_t heads, const DiffusionCall& call, bool is_video) {
+  const auto count = static_cast<double>(heads);
+  const auto node = [&](const Sigmas& at) -> int64_t {
+    return std::llround((1 - shift(at.video, 1 / call.shifts.video)) * count);
+  };
+  const auto sigma = [&](int64_t at) {
+    return shift(1 - static_cast<double>(at) / count, is_video ? call.shifts.video : call.shifts.audio);
+  };
+  const int64_t first = std::clamp<int64_t>(node(call.sigmas), 0, heads - 1);
+  const int64_t last = std::clamp(node(call.next), first + 1, heads);
+  std::vector<double> shares(heads);
+  for (int64_t j = first; j < last; ++j) shares[j] = (sigma(j) - sigma(j + 1)) / (sigma(first) - sigma(last));
+  return shares;
+}
+
+// All that stays for the run is taken from the arena before anything that does not, so that the rest is one piece.
+Denoiser::Denoiser(Model& model, Conditioning conditioning, DenoiserOptions options)
+    : model_(model),
+      ctx_(model.context()),
+      options_(std::move(options)),
+      packing_(std::move(conditioning.packing)),
+      conditions_(std::move(conditioning.conditions)),
+      rotation_(upload_rotation(model, packing_.positions())),
+      text_(ctx_.empty({packing_.segment(Role::text).end, model.config().hidden}, ctx_.dtype())),
+      video_(read_ends(/*is_video=*/true)),
+      audio_(read_ends(/*is_video=*/false)),
+      final_gain_(model.gain("final_layer.norm")),
+      sparsity_(sparsity_of(packing_, options_.sparse)) {
+  require(model.has_gates() == (sparsity_.method == SparseMethod::vsa), "VSA and FastH3's gates go only together");
+  for (LatentRows& condition : conditions_) condition = {upload(ctx_, condition.video), upload(ctx_, condition.audio)};
+  if (sparsity_) {
+    sparsity_.row_map = upload(ctx_, sparsity_.row_map);
+    sparsity_.pair_count = ctx_.empty({1}, DType::i64);
+    ctx_.fill_zero(sparsity_.pair_count);
   }
-  tables_ = {};
-  tables_ = AdalnTables(model_, {timesteps.begin(), timesteps.end()}, poll_);
+  const Tensor& text = conditioning.text;
+  const bool is_raw = !conditioning.is_text_refined && text.cols() == model.config().text_width;
+  require(text.rows() == text_.rows() && (is_raw || text.cols() == text_.cols()), "the text is ", text.shape(),
+          ", but the packing has ", text_.rows(), " rows of ", model.config().text_width, " or ", text_.cols(),
+          " values");
+  ctx_.copy(is_raw ? refine_texts(model, {text}, options_.poll)[0] : text_on_device(ctx_, text), text_);
+}
+
+Denoiser::Ends Denoiser::read_ends(bool is_video) const {
+  Ends ends{model_.layer(is_video ? "video_patch_proj" : "audio_patch_proj"), {}};
+  if (model_.bank_heads() == 0) ends.out = model_.layer(output_layer(is_video));
+  return ends;
+}
+
+nn::Linear Denoiser::output_head(bool is_video, const DiffusionCall& call) const {
+  const std::optional<nn::Linear>& single = (is_video ? video_ : audio_).out;
+  return single ? *single : model_.layer(output_layer(is_video), head_shares(model_.bank_heads(), call, is_video));
+}
+
+void Denoiser::prepare(std::span<const Sigmas> coming) {
+  if (coming.empty() || options_.adaln.has(packing_.timesteps(coming[0]))) return;
+  std::set<float> timesteps;
+  for (const Sigmas& sigmas : coming.first(std::min<size_t>(coming.size(), kTableSteps))) {
+    for (const float timestep : packing_.timesteps(sigmas)) timesteps.insert(timestep);
+  }
+  last_tables_ = {};
+  options_.adaln = {};
+  options_.adaln = AdalnCache(model_, {timesteps.begin(), timesteps.end()}, options_.poll);
 }
 
 void Denoiser::embed(const LatentRows& noisy, const Tensor& hidden) const {
@@ -120,8 +184,10 @@ void Denoiser::embed(const LatentRows& noisy, const Tensor& hidden) const {
     }
     const bool is_video = segment.role == Role::video || segment.role == Role::video_condition;
     const bool is_target = segment.role == Role::video || segment.role == Role::audio;
+    require(is_target || segment.condition < conditions_.size(), "condition ", segment.condition, " has no latents");
     const LatentRows& source = is_target ? noisy : conditions_[segment.condition];
-    const Tensor rows = ctx_.upload(is_video ? source.video : source.audio);
+    const Tensor rows = upload(ctx_, is_video ? source.video : source.audio);
+    check_rows(rows, {target.rows(), (is_video ? video_ : audio_).in.inputs()}, is_video ? "video rows" : "audio rows");
     for_each_chunk(rows.rows(), [&](int64_t begin, int64_t end) {
       const Tensor projected = (is_video ? video_ : audio_).in(ctx_, RowSource::plain(rows.slice_rows(begin, end)));
       ctx_.copy(ops::cast(ctx_, projected, hidden.dtype()), target.slice_rows(begin, end));
@@ -143,50 +209,52 @@ LatentRows Denoiser::embed_backward(const Tensor& d_hidden) const {
   return result;
 }
 
-Denoiser::Pass Denoiser::begin_pass(int64_t step) {
-  Pass pass{packing_.times(calls_.at(step))};
-  if (!tables_.has(pass.times.timesteps)) make_tables(step);
-  pass.tables = tables_.upload(ctx_, pass.times.timesteps);
-  pass.adaln_rows = ctx_.upload(Tensor::from(pass.times.adaln_rows));
-  return pass;
+Denoiser::Pass Denoiser::begin_pass(const RowTimes& times) {
+  if (!last_tables_.blocks || times.timesteps != last_timesteps_) {
+    last_tables_ = {};
+    last_tables_ = options_.adaln.tables(model_, times.timesteps);
+    last_timesteps_ = times.timesteps;
+  }
+  std::vector<int32_t> timestep_rows = times.adaln_rows;
+  for (int32_t& row : timestep_rows) row /= static_cast<int32_t>(kTags);
+  return {last_tables_, ctx_.upload(Tensor::from(times.adaln_rows)), ctx_.upload(Tensor::from(timestep_rows))};
 }
 
 BlockInputs Denoiser::inputs_of(const Pass& pass, int64_t index) const {
-  return {pass.tables.of_block(index), pass.adaln_rows, rotation_, ctx_.options().attention};
+  return {pass.tables.of_block(index), pass.adaln_rows, rotation_, options_.attention};
 }
 
-void Denoiser::for_each_block(bool is_reversed, const std::function<void(const Block&, int64_t)>& run) {
+void Denoiser::for_each_block(bool is_reversed, const std::function<bool(const Block&, int64_t)>& run) {
   const int64_t blocks = model_.config().blocks;
-  Pacer pacer(ctx_);
+  std::optional<Pacer> pacer;
+  if (options_.poll) pacer.emplace(ctx_);
   for (int64_t turn = 0; turn < blocks; ++turn) {
     const int64_t index = is_reversed ? blocks - 1 - turn : turn;
-    run(model_.block(index, is_reversed ? index - 1 : (index + 1) % blocks), index);
-    pacer.end_block();
-    if (poll_) poll_();
+    if (!run(model_.block(index, is_reversed ? index - 1 : (index + 1) % blocks), index)) return;
+    if (!pacer) continue;
+    pacer->end_block();
+    options_.poll();
   }
 }
 
 RowSource Denoiser::final_norm(const Pass& pass, int64_t begin, int64_t end) const {
   const int64_t hidden = pass.last.cols();
-  const int64_t timestep = pass.times.adaln_rows[begin] / kTags;
-  const Tensor shift_and_scale = pass.tables.final.slice_rows(timestep, timestep + 1);
-  const Modulation modulation{.scale = shift_and_scale.slice_cols(hidden, 2 * hidden),
-                              .shift = shift_and_scale.slice_cols(0, hidden),
-                              .table_rows = ctx_.empty({end - begin}, DType::i32)};
-  ctx_.fill_zero(modulation.table_rows);
+  const Modulation modulation{.scale = pass.tables.final.slice_cols(hidden, 2 * hidden),
+                              .shift = pass.tables.final.slice_cols(0, hidden),
+                              .table_rows = pass.timestep_rows.slice_rows(begin, end)};
   const Tensor wide = ops::cast(ctx_, pass.last.slice_rows(begin, end), DType::f32);
   return RowSource::norm(wide, final_gain_, model_.config().final_norm_eps, modulation);
 }
 
-LatentRows Denoiser::heads(const Pass& pass) const {
+LatentRows Denoiser::heads(const Pass& pass, const DiffusionCall& call) const {
   LatentRows result;
   for_each_target(packing_, [&](bool is_video, int64_t first, int64_t rows) {
-    const nn::Linear& layer = (is_video ? video_ : audio_).out;
+    const nn::Linear layer = output_head(is_video, call);
     const Tensor out = ctx_.empty({rows, layer.outputs()}, DType::f32);
     for_each_chunk(rows, [&](int64_t begin, int64_t end) {
       layer(ctx_, final_norm(pass, first + begin, first + end), out.slice_rows(begin, end));
     });
-    (is_video ? result.video : result.audio) = ctx_.download(out);
+    (is_video ? result.video : result.audio) = out;
   });
   return result;
 }
@@ -197,7 +265,7 @@ Tensor Denoiser::heads_backward(const Pass& pass, const LatentRows& d_velocity) 
   for_each_target(packing_, [&](bool is_video, int64_t first, int64_t rows) {
     const Tensor dy = ctx_.upload(is_video ? d_velocity.video : d_velocity.audio);
     for_each_chunk(rows, [&](int64_t begin, int64_t end) {
-      const Tensor d_normed = (is_video ? video_ : audio_).out.backward(ctx_, dy.slice_rows(begin, end));
+      const Tensor d_normed = output_head(is_video, {}).backward(ctx_, dy.slice_rows(begin, end));
       const Tensor wide = ops::norm_backward(ctx_, final_norm(pass, first + begin, first + end), d_normed);
       ctx_.copy(ops::cast(ctx_, wide, dx.dtype()), dx.slice_rows(first + begin, first + end));
     });
@@ -205,26 +273,52 @@ Tensor Denoiser::heads_backward(const Pass& pass, const LatentRows& d_velocity) 
   return dx;
 }
 
-LatentRows Denoiser::velocity(const LatentRows& noisy, int64_t step, const nn::Probe& probe) {
-  Pass pass = begin_pass(step);
-  if (probe.is_on()) {
-    probe(ctx_, "position_ids", packing_.positions());
-    probe(ctx_, "timesteps", Tensor::from(pass.times.timesteps));
-    probe(ctx_, "adaln_rows", Tensor::from(pass.times.adaln_rows));
-  }
-  const Tensor hidden = ctx_.empty({packing_.rows(), model_.config().hidden}, ctx_.dtype());
-  embed(noisy, hidden);
-  pass.last = probe(ctx_, "hidden", hidden);
-  for_each_block(/*is_reversed=*/false, [&](const Block& block, int64_t index) {
-    pass.last = block.forward(ctx_, pass.last, inputs_of(pass, index), probe.scope("blocks", index), hidden);
-  });
-  return heads(pass);
+LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe) {
+  return velocity(noisy, call, packing_.times(call.sigmas), probe);
 }
 
-Denoiser::Pass Denoiser::forward_keeping(const LatentRows& noisy, int64_t step, bool keeps_attention) {
+LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call, const RowTimes& times,
+                              const nn::Probe& probe) {
+  const Config& config = model_.config();
+  require(std::ssize(times.adaln_rows) == packing_.rows(), "there are timesteps for ", times.adaln_rows.size(), " of ",
+          packing_.rows(), " rows");
+  check_times(times);
+  Pass pass = begin_pass(times);
+  if (probe.is_on()) {
+    probe(ctx_, "position_ids", packing_.positions());
+    probe(ctx_, "timesteps", Tensor::from(times.timesteps));
+    probe(ctx_, "adaln_rows", Tensor::from(times.adaln_rows));
+  }
+  const Tensor hidden = ctx_.empty({packing_.rows(), config.hidden}, ctx_.dtype());
+  embed(noisy, hidden);
+  pass.last = probe(ctx_, "hidden", hidden);
+  if (call.cache != nullptr) call.cache->before_first_block(pass.last);
+  const int64_t dense_blocks = ceil_div(packing_.rows(), kSparseBlock);
+  for_each_block(/*is_reversed=*/false, [&](const Block& block, int64_t index) {
+    BlockInputs inputs = inputs_of(pass, index);
+    if (options_.sparse.covers(call.step, index)) inputs.sparsity = sparsity_;
+    (inputs.sparsity ? pairs_.in_sparse : pairs_.in_dense) += config.heads * dense_blocks * dense_blocks;
+    pass.last = block.forward(ctx_, pass.last, inputs, probe.scope("blocks", index), hidden);
+    if (call.cache == nullptr) return true;
+    if (index == 0 && call.cache->skip_other_blocks(pass.last)) return false;
+    if (index + 1 == config.blocks) call.cache->after_last_block(pass.last);
+    return true;
+  });
+  return heads(pass, call);
+}
+
+PairCounts Denoiser::take_pair_counts() {
+  if (sparsity_) {
+    pairs_.listed = *ctx_.download(sparsity_.pair_count).data<int64_t>();
+    ctx_.fill_zero(sparsity_.pair_count);
+  }
+  return std::exchange(pairs_, {});
+}
+
+Denoiser::Pass Denoiser::forward_keeping(const LatentRows& noisy, const Sigmas& sigmas, bool keeps_attention) {
   const Config& config = model_.config();
   const int64_t rows = packing_.rows();
-  Pass pass = begin_pass(step);
+  Pass pass = begin_pass(packing_.times(sigmas));
   for (int64_t index = 0; index < config.blocks; ++index) {
     pass.blocks.push_back({ctx_.empty({rows, config.hidden}, ctx_.dtype()),
                            keeps_attention ? room_for_attention(ctx_, config, rows) : AttentionOutput{}});
@@ -234,8 +328,10 @@ Denoiser::Pass Denoiser::forward_keeping(const LatentRows& noisy, int64_t step, 
   for_each_block(/*is_reversed=*/false, [&](const Block& block, int64_t index) {
     const Tensor& out = index + 1 < config.blocks ? pass.blocks[index + 1].x : pass.last;
     block.forward_keeping(ctx_, pass.blocks[index], inputs_of(pass, index), out);
+    return true;
   });
-  pass.velocity = heads(pass);
+  const LatentRows velocity = heads(pass, {sigmas});
+  pass.velocity = {ctx_.download(velocity.video), ctx_.download(velocity.audio)};
   return pass;
 }
 
@@ -245,6 +341,7 @@ LatentRows Denoiser::backward(const Pass& pass, const LatentRows& d_velocity,
   for_each_block(/*is_reversed=*/true, [&](const Block& block, int64_t index) {
     // Copied back, so that no block's result is left in the middle of the arena.
     ctx_.copy(block.backward(ctx_, pass.blocks[index], inputs_of(pass, index), dx, gradients.at(index)), dx);
+    return true;
   });
   return embed_backward(dx);
 }
@@ -253,12 +350,7 @@ void check_block_inputs(const Tensor& positions, const RowTimes& times) {
   const int64_t rows = std::ssize(times.adaln_rows);
   require(rows > 0 && positions.shape() == Shape{rows, 3} && is_finite(positions), "position_ids is ",
           positions.shape(), ", but ", rows, " rows need finite ", Shape{rows, 3});
-  for (const float timestep : times.timesteps)
-    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
-  for (const int32_t row : times.adaln_rows) {
-    require(row >= 0 && row < kTags * std::ssize(times.timesteps), "there is no AdaLN row ", row, " among the ",
-            kTags * std::ssize(times.timesteps), " of ", times.timesteps.size(), " timesteps");
-  }
+  check_times(times);
 }
 
 BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times) {

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "models/h3/adaln.h"
-#include "models/h3/packing.h"
+#include "models/h3/sparsity.h"
 
 namespace halfbyte::models::h3 {
 
@@ -26,30 +27,63 @@ constexpr int64_t kTableSteps = 64;
 /// Each of `texts` as the blocks take it: [rows, hidden] on the device. The refiner's weights are read once for all.
 std::vector<Tensor> refine_texts(const Model& model, const std::vector<Tensor>& texts, const Poll& poll = {});
 
-/// The model calls of one run. What does not depend on the latents is done once: the packing, RoPE, the token
-/// refiner and the AdaLN tables. The model's adapters must not change while it lives.
-class Denoiser {
- public:
-  /// `calls` are the levels at which `velocity` will be asked for. `tables` serve for as long as they have those.
-  Denoiser(Model& model, const Prompt& prompt, const LatentSize& target, std::vector<Sigmas> calls, Poll poll = {},
-           AdalnTables tables = {});
+/// What all calls of one run share. Tensors may be on the host or on the model's device.
+struct Conditioning {
+  Packing packing;
+  Tensor text;  ///< as `Prompt`'s
+  bool is_text_refined = false;
+  std::vector<LatentRows> conditions{};  ///< with their noise, as `Segment::condition` counts them
+};
 
-  /// clean - noise at call `step`, on the host. The stages are "position_ids", "timesteps" and "adaln_rows", which
-  /// can be read only, then "hidden" and each block's under "blocks.N".
-  LatentRows velocity(const LatentRows& noisy, int64_t step, const nn::Probe& probe = {});
+/// Packs `prompt` as the reference implementation does.
+Conditioning pack(const Prompt& prompt, const LatentSize& target);
+
+struct DenoiserOptions {
+  AttentionMode attention = AttentionMode::exact;
+  SparseRecipe sparse{};
+  /// Called after each block. With it, the host also waits so as to stay only a few blocks ahead of a GPU.
+  Poll poll{};
+  AdalnCache adaln{};  ///< serves until `prepare` is told of other sigmas
+};
+
+/// Pairs of a query block and a key block of 64 rows, summed over heads and attention calls.
+struct PairCounts {
+  int64_t listed = 0;     ///< those that the sparse calls computed
+  int64_t in_sparse = 0;  ///< those that the same calls would have had if they were dense
+  int64_t in_dense = 0;
+};
+
+/// The model calls of one run. What does not depend on the latents is done once: RoPE, the token refiner and the
+/// sparse tiling. The model's adapters must not change while it lives.
+class Denoiser final : public DiffusionModel {
+ public:
+  Denoiser(Model& model, Conditioning conditioning, DenoiserOptions options = {});
+
+  const Packing& packing() const { return packing_; }
+
+  /// Computes AdaLN for up to `kTableSteps` calls in one pass over its weights.
+  void prepare(std::span<const Sigmas> coming) override;
+  /// The stages are "position_ids", "timesteps" and "adaln_rows", which can be read only, then "hidden" and each
+  /// block's under "blocks.N".
+  LatentRows velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe) override;
+  /// The same with each row's timestep given, as inpainting needs.
+  LatentRows velocity(const LatentRows& noisy, const DiffusionCall& call, const RowTimes& times,
+                      const nn::Probe& probe);
+  /// Of the calls since the last time. Waits for them.
+  PairCounts take_pair_counts();
 
   /// One model call, as its backward pass needs it.
   struct Pass {
-    RowTimes times{};
-    AdalnTables::Step tables{};
+    AdalnCache::Step tables{};
     Tensor adaln_rows{};
+    Tensor timestep_rows{};  ///< i32 [rows]: each row's index among the call's timesteps
     std::vector<KeptStages> blocks{};
     Tensor last{};  ///< the last block's output
     LatentRows velocity{};
   };
 
-  /// `velocity`, keeping each block's input, and attention's results too if `keeps_attention`.
-  Pass forward_keeping(const LatentRows& noisy, int64_t step, bool keeps_attention);
+  /// `velocity` on the host, keeping each block's input, and attention's results too if `keeps_attention`.
+  Pass forward_keeping(const LatentRows& noisy, const Sigmas& sigmas, bool keeps_attention);
   /// The gradients of the noisy latents, given those of the velocity; all on the host. Those of each block's branches
   /// are added to its entry of `gradients`.
   LatentRows backward(const Pass& pass, const LatentRows& d_velocity, const std::vector<BlockGradients>& gradients);
@@ -58,25 +92,25 @@ class Denoiser {
   /// The layers at one stream's two ends.
   struct Ends {
     nn::Linear in;
-    nn::Linear out;
+    std::optional<nn::Linear> out;  ///< absent if it is a bank, which each call blends
   };
 
-  void make_tables(int64_t first_step);
+  Ends read_ends(bool is_video) const;
+  nn::Linear output_head(bool is_video, const DiffusionCall& call) const;
   void embed(const LatentRows& noisy, const Tensor& hidden) const;
   LatentRows embed_backward(const Tensor& d_hidden) const;
-  Pass begin_pass(int64_t step);
+  Pass begin_pass(const RowTimes& times);
   BlockInputs inputs_of(const Pass& pass, int64_t index) const;
-  /// Calls `run(block, index)` for each block, from the first or from the last.
-  void for_each_block(bool is_reversed, const std::function<void(const Block&, int64_t)>& run);
+  /// Calls `run(block, index)` for each block, from the first or from the last, until it returns false.
+  void for_each_block(bool is_reversed, const std::function<bool(const Block&, int64_t)>& run);
   /// The input of an output head for rows `begin` to `end`, which belong to one stream.
   RowSource final_norm(const Pass& pass, int64_t begin, int64_t end) const;
-  LatentRows heads(const Pass& pass) const;
+  LatentRows heads(const Pass& pass, const DiffusionCall& call) const;
   Tensor heads_backward(const Pass& pass, const LatentRows& d_velocity) const;
 
   Model& model_;
   Context& ctx_;
-  Poll poll_;
-  std::vector<Sigmas> calls_;
+  DenoiserOptions options_;
   Packing packing_;
   std::vector<LatentRows> conditions_;
   Tensor rotation_;
@@ -84,8 +118,15 @@ class Denoiser {
   Ends video_;
   Ends audio_;
   Tensor final_gain_;
-  AdalnTables tables_;
+  BlockSparsity sparsity_;
+  PairCounts pairs_;
+  /// Guidance calls twice at one sigma, so the last call's tables stay on the device.
+  std::vector<float> last_timesteps_;
+  AdalnCache::Step last_tables_;
 };
+
+/// The blend of a PDD bank of `heads` for one stream: each head that the step spans, by its share of the step's sigma.
+std::vector<double> head_shares(int64_t heads, const DiffusionCall& call, bool is_video);
 
 /// What one block needs beside its hidden rows, as another runtime would record it.
 ///   positions: host [rows, 3]   adaln_rows: for each row, `kTags` * its index in `timesteps` + its tag

@@ -9,8 +9,6 @@
 namespace halfbyte::models::h3 {
 namespace {
 
-constexpr int64_t kPixelsPerLatent = 16;
-constexpr int64_t kPixelGrid = kPixelsPerLatent * kPatch;
 constexpr int64_t kLargestSide = 1 << 16;
 constexpr int64_t kMostFrames = 1 << 20;
 // The video VAE turns 5 frames into 2 latent frames, and each further 17 into 5.
@@ -18,12 +16,12 @@ constexpr int64_t kFirstFrames = 5;
 constexpr int64_t kChunkFrames = 17;
 constexpr double kAudioStepsPerFrame = 40.0 / 24;
 
-void check_side(std::string_view name, int64_t pixels) {
-  require(pixels > 0 && pixels <= kLargestSide, "the ", name, " must be from ", kPixelGrid, " to ", kLargestSide,
-          ", not ", pixels);
-  const int64_t below = pixels / kPixelGrid * kPixelGrid;
-  require(pixels == below, "the ", name, " must be a multiple of ", kPixelGrid, ", not ", pixels, ": use ",
-          below > 0 ? cat(below, " or ") : "", below + kPixelGrid);
+void check_side(std::string_view name, int64_t pixels, int64_t grid) {
+  require(pixels > 0 && pixels <= kLargestSide, "the ", name, " must be from ", grid, " to ", kLargestSide, ", not ",
+          pixels);
+  const int64_t below = pixels / grid * grid;
+  require(pixels == below, "the ", name, " must be a multiple of ", grid, ", not ", pixels, ": use ",
+          below > 0 ? cat(below, " or ") : "", below + grid);
 }
 
 /// Calls `visit(index in the latent, index in the rows)` for every element.
@@ -56,11 +54,11 @@ int64_t align_frames(int64_t frames) {
   return kFirstFrames + round_up(std::max<int64_t>(frames - kFirstFrames, 0), kChunkFrames);
 }
 
-LatentSize latent_size(int64_t width, int64_t height, int64_t frames) {
-  check_side("width", width);
-  check_side("height", height);
+LatentSize latent_size(int64_t width, int64_t height, int64_t frames, int64_t pixels_per_latent) {
+  check_side("width", width, pixels_per_latent * kPatch);
+  check_side("height", height, pixels_per_latent * kPatch);
   frames = align_frames(frames);
-  return {2 + 5 * (frames / kChunkFrames), height / kPixelsPerLatent, width / kPixelsPerLatent,
+  return {2 + 5 * (frames / kChunkFrames), height / pixels_per_latent, width / pixels_per_latent,
           std::llround(static_cast<double>(frames) * kAudioStepsPerFrame)};
 }
 

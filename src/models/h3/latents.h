@@ -5,6 +5,7 @@
 
 #include "core/tensor.h"
 #include "models/h3/config.h"
+#include "models/h3/schedule.h"
 
 namespace halfbyte::models::h3 {
 
@@ -12,11 +13,6 @@ namespace halfbyte::models::h3 {
 struct Latents {
   Tensor video{};  ///< [1, channels, frames, height, width]
   Tensor audio{};  ///< [1, channels, 2 sides, steps]
-};
-
-struct LatentRows {
-  Tensor video{};  ///< [frames * height / 2 * width / 2, channels * 4]
-  Tensor audio{};  ///< [2 * steps, channels]
 };
 
 /// In latent frames, pixels and steps. An absent stream has zeros.
@@ -32,16 +28,20 @@ struct LatentSize {
   Shape audio_shape(int64_t channels) const { return {1, channels, 2, audio_steps}; }
 };
 
+/// Of the released video VAE, along each side.
+constexpr int64_t kPixelsPerLatent = 16;
+
 /// The next frame count that the video VAE can give: 5, 22, 39, ...
 int64_t align_frames(int64_t frames);
 /// The latents of a clip in pixels and frames. Throws, with the nearest valid sizes, for a size off the grid.
-LatentSize latent_size(int64_t width, int64_t height, int64_t frames);
+LatentSize latent_size(int64_t width, int64_t height, int64_t frames, int64_t pixels_per_latent = kPixelsPerLatent);
 
 LatentSize size_of(const Latents& latents);
 /// Throws unless each stream that is present suits the model and is finite. `what` names the latents.
 void check_latents(const Latents& latents, const Config& config, std::string_view what);
 bool is_finite(const Tensor& values);
 
+/// video: [frames * height / 2 * width / 2, channels * 4]   audio: [2 * steps, channels]
 LatentRows to_rows(const Latents& latents);
 Latents from_rows(const LatentRows& rows, const LatentSize& size);
 

@@ -145,22 +145,30 @@ Config read_config(const io::Checkpoint& checkpoint, const Layout& layout, int64
   sizes.cols(sizes.name("condition_proj", "context_embedder"), config.text_width);
   sizes.length(sizes.name(kRopeFrequencies, kRopeFrequencies), config.rope_frequencies);
   read_time_sizes(checkpoint, sizes, config);
+  config.has_gates =
+      std::ranges::any_of(checkpoint.layers(), [](const std::string& layer) { return layer.ends_with(kGate); });
   require(config.rope_frequencies > 0 && config.rope_frequencies <= config.head_dim / 6, checkpoint.path(), ": ",
           config.rope_frequencies, " RoPE frequencies on three axes do not fit heads of ", config.head_dim);
   return config;
 }
 
 void refuse_variants(const io::Checkpoint& checkpoint, const Layout& layout) {
+  constexpr std::string_view kVdn = "VDN-H3's linear attention branch";
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kVariants{
+      {{".linear_attention.", kVdn}, {".to_out_linear.", kVdn}, {".softmax_gate.", kVdn}, {"vsa2", "the vsa2 router"}}};
   for (const std::string& key : checkpoint.names()) {
-    require(key.find("attn.to_gate_compress") == std::string::npos, checkpoint.path(), ": ", key,
-            " is the gate of a sparse-attention variant of H3, which is not supported");
+    for (const auto& [mark, variant] : kVariants) {
+      require(key.find(mark) == std::string::npos, checkpoint.path(), ": ", key, " belongs to ", variant,
+              ", which is not supported");
+    }
   }
   const Sizes sizes(checkpoint, layout);
   const auto refuse_bank = [&](const std::string& head, int64_t width) {
     int64_t rows = width;
     sizes.rows(head, rows);
     require(rows == width || rows % width != 0, checkpoint.path(), ": ", head, " has ", rows, " rows, a bank of ",
-            rows / width, " output heads for step distillation, which is not supported");
+            rows / width,
+            " output heads, as in FastH3 Omni, which is not supported. PDD's banks run as adapters, with --lora");
   };
   refuse_bank(sizes.name("final_layer.video_out", "proj_out"), layout.config.video_row_width());
   refuse_bank(sizes.name("final_layer.audio_out", "audio_proj_out"), layout.config.audio_channels);

@@ -13,12 +13,16 @@ namespace {
 
 using nn::WeightStore;
 
-std::vector<int64_t> block_bytes(const Reader& reader) {
-  std::vector<int64_t> bytes(reader.config().blocks);
-  for (int64_t index = 0; index < reader.config().blocks; ++index) {
-    for (const std::string_view layer : kBlockLayers) bytes[index] += reader.bytes(cat(block_prefix(index), layer));
+/// The sum of shares[j] * heads[j], as one row of `heads`.
+Tensor blend(const Tensor& heads, const std::vector<double>& shares) {
+  Tensor sum = Tensor::zeros({heads.shape().begin() + 1, heads.shape().end()}, DType::f32);
+  auto* values = sum.data<float>();
+  for (int64_t j = 0; j < heads.rows(); ++j) {
+    if (shares[j] == 0) continue;
+    const auto* head = heads.row<float>(j);
+    for (int64_t i = 0; i < heads.cols(); ++i) values[i] += static_cast<float>(shares[j]) * head[i];
   }
-  return bytes;
+  return sum;
 }
 
 Tensor with_offsets(const Tensor& base, const std::vector<Offset>& offsets) {
@@ -33,13 +37,65 @@ Tensor with_offsets(const Tensor& base, const std::vector<Offset>& offsets) {
 }  // namespace
 
 Model::Model(Context& ctx, const io::Checkpoint& checkpoint, std::optional<QkvOrder> qkv_order)
-    : ctx_(ctx),
-      reader_(checkpoint, qkv_order),
-      store_(
-          ctx, block_bytes(reader_), [this](int64_t index) { return load_block(index); },
-          WeightStore::usual_source(ctx.device())),
-      fittings_(config().blocks) {
+    : ctx_(ctx), reader_(checkpoint, qkv_order), params_(config().blocks) {
   ops::check_attention_mode(ctx, ctx.options().attention, ctx.dtype(), config().head_dim);
+  make_store();
+}
+
+void Model::make_store() {
+  if (store_) store_->unload();
+  store_ = std::make_unique<WeightStore>(
+      ctx_, block_bytes(), [this](int64_t index) { return load_block(index); },
+      WeightStore::usual_source(ctx_.device()));
+}
+
+std::vector<int64_t> Model::block_bytes() const {
+  std::vector<int64_t> bytes(config().blocks);
+  for (int64_t index = 0; index < config().blocks; ++index) {
+    for (const std::string_view layer : kBlockLayers) bytes[index] += weight_bytes(cat(block_prefix(index), layer));
+    if (has_gates()) bytes[index] += weight_bytes(cat(block_prefix(index), kGate));
+  }
+  return bytes;
+}
+
+ActiveAdapter Model::gates_adapter() const {
+  for (const ActiveAdapter& active : adapters_) {
+    if (active.strength != 0 && active.adapter->has_gates()) return active;
+  }
+  return {};
+}
+
+int64_t Model::bank_heads() const { return updates("final_layer.video_out").bank.heads(); }
+
+Module Model::module(std::string_view name) const {
+  return !config().has_gates && updates(name).weight ? gate_module(config()) : reader_.module(name);
+}
+
+std::vector<io::LayerInfo> Model::infos(std::string_view name) const {
+  const std::optional<WholeWeight> whole = updates(name).weight;
+  if (!whole) return reader_.infos(name);
+  return {{.rows = whole->values.rows(), .cols = whole->values.cols(), .resident_bytes = whole->values.bytes()}};
+}
+
+int64_t Model::weight_bytes(std::string_view name) const {
+  const Updates changes = updates(name);
+  if (!changes.weight && !changes.bank) return reader_.bytes(name);
+  const Module layer = module(name);
+  const int64_t values = changes.weight ? changes.weight->values.bytes() : 4 * layer.rows * layer.cols;
+  return values + 8 * layer.rows + 4 * WeightStore::kAlignment;
+}
+
+std::vector<LinearWeights> Model::read_weights(std::string_view name, const std::vector<double>& shares) const {
+  const Updates changes = updates(name);
+  if (changes.weight) {
+    QuantMatrix matrix = QuantMatrix::dense(changes.weight->values);
+    matrix.global_scales = Tensor::from(std::vector(matrix.rows, changes.weight->scale));
+    return {{matrix}};
+  }
+  if (!changes.bank) return reader_.linear(name, ctx_.threads());
+  require(std::ssize(shares) == changes.bank.heads(), name,
+          " is a bank of heads, which only a sampler's step can blend");
+  return {{QuantMatrix::dense(blend(changes.bank.weights, shares)), blend(changes.bank.biases, shares)}};
 }
 
 void Model::set_adapters(std::vector<ActiveAdapter> adapters) {
@@ -47,8 +103,12 @@ void Model::set_adapters(std::vector<ActiveAdapter> adapters) {
     require(std::isfinite(active.strength), "a LoRA's strength must be finite");
   check_stack(adapters);
   ctx_.synchronize();
+  const ActiveAdapter before = gates_adapter();
   adapters_ = std::move(adapters);
   drop_branches();
+  // An adapter's gates are as large as a block's own layers, so they are stored and streamed with them.
+  if (const ActiveAdapter now = gates_adapter(); now.adapter != before.adapter || now.strength != before.strength)
+    make_store();
 }
 
 Updates Model::updates(std::string_view module) const {
@@ -58,17 +118,18 @@ Updates Model::updates(std::string_view module) const {
 }
 
 int64_t Model::branch_bytes(std::string_view name) const {
-  const Module& module = reader_.module(name);
+  const Module module = this->module(name);
   return nn::branch_bytes(updates(name).pairs, module.rows, dtype_of(module), WeightStore::kAlignment);
 }
 
-int64_t Model::layer_bytes(std::string_view name) const { return reader_.bytes(name) + branch_bytes(name); }
+int64_t Model::layer_bytes(std::string_view name) const { return weight_bytes(name) + branch_bytes(name); }
 
-int64_t Model::fitting_bytes() const {
+int64_t Model::param_bytes() const {
   int64_t total = 0;
   for (int64_t index = 0; index < config().blocks; ++index) {
     int64_t bytes = 8 * (config().hidden + config().head_dim) + 4 * WeightStore::kAlignment;
     for (const std::string_view layer : kBlockLayers) bytes += branch_bytes(cat(block_prefix(index), layer));
+    if (has_gates()) bytes += branch_bytes(cat(block_prefix(index), kGate));
     total += nn::allocated_bytes(ctx_.device(), bytes);
   }
   return total;
@@ -77,7 +138,7 @@ int64_t Model::fitting_bytes() const {
 Tensor Model::read_gain(std::string_view name) const { return with_offsets(reader_.gain(name), updates(name).offsets); }
 
 nn::Lora Model::read_branch(std::string_view name) const {
-  const Module& module = reader_.module(name);
+  const Module module = this->module(name);
   return nn::join_branch(updates(name).pairs, module.rows, dtype_of(module));
 }
 
@@ -88,10 +149,15 @@ BlockLayers Model::read_layers(const std::string& prefix) const {
   layers.out_proj = read(1);
   layers.fc1 = read(2);
   layers.fc2 = read(3);
+  if (const std::string gate = cat(prefix, kGate); gates_adapter().adapter && has_gate(prefix)) {
+    upload_all(ctx_, layers.gate.emplace(ctx_, read_weights(gate)).tensors());
+  } else if (has_gate(prefix)) {
+    layers.gate = reader_.load(ctx_, gate);
+  }
   return layers;
 }
 
-BlockFittings Model::read_fittings(const std::string& prefix) const {
+BlockParams Model::read_params(const std::string& prefix) const {
   const auto branch = [&](int layer) { return read_branch(cat(prefix, kBlockLayers.at(layer))); };
   return {.norm1 = read_gain(prefix + "norm1"),
           .norm2 = read_gain(prefix + "norm2"),
@@ -100,7 +166,8 @@ BlockFittings Model::read_fittings(const std::string& prefix) const {
           .qkv = branch(0),
           .out_proj = branch(1),
           .fc1 = branch(2),
-          .fc2 = branch(3)};
+          .fc2 = branch(3),
+          .gate = has_gate(prefix) ? read_branch(cat(prefix, kGate)) : nn::Lora{}};
 }
 
 std::unique_ptr<nn::Weights> Model::load_block(int64_t index) {
@@ -113,11 +180,11 @@ std::unique_ptr<nn::Weights> Model::load_block(int64_t index) {
   return layers;
 }
 
-BlockFittings& Model::fittings(int64_t index) {
-  std::optional<BlockFittings>& kept = fittings_[index];
+BlockParams& Model::params(int64_t index) {
+  std::optional<BlockParams>& kept = params_[index];
   if (kept) return *kept;
-  BlockFittings made = read_fittings(block_prefix(index));
-  fitting_bytes_held_ += nn::move_together(made.tensors(), ctx_.device());
+  BlockParams made = read_params(block_prefix(index));
+  param_bytes_held_ += nn::move_together(made.tensors(), ctx_.device());
   return kept.emplace(std::move(made));
 }
 
@@ -125,46 +192,46 @@ void Model::place(int64_t resident, const Poll& poll) {
   const auto after_block = [&](int64_t /*done*/) {
     if (poll) poll();
   };
-  store_.place(resident, after_block);
+  store_->place(resident, after_block);
   for (int64_t index = 0; index < config().blocks; ++index) {
-    fittings(index);
+    params(index);
     after_block(index + 1);
   }
 }
 
 void Model::unload() {
-  store_.unload();
+  store_->unload();
   set_adapters(adapters_);
 }
 
 Block Model::block(int64_t index, int64_t next) {
   require(index >= 0 && index < config().blocks, reader_.checkpoint().path(), " has no block ", index, ": its last is ",
           config().blocks - 1);
-  const BlockFittings& rest = fittings(index);
-  return {config(), dynamic_cast<const BlockLayers&>(store_.borrow(index, next)), rest};
+  const BlockParams& rest = params(index);
+  return {config(), dynamic_cast<const BlockLayers&>(store_->borrow(index, next)), rest};
 }
 
 void Model::set_lora(int64_t index, size_t layer, const nn::Lora& branch) {
-  BlockFittings& rest = fittings(index);
+  BlockParams& rest = params(index);
   *std::array{&rest.qkv, &rest.out_proj, &rest.fc1, &rest.fc2}.at(layer) = branch;
 }
 
 void Model::drop_branches() {
-  std::fill(fittings_.begin(), fittings_.end(), std::nullopt);
-  fitting_bytes_held_ = 0;
+  std::fill(params_.begin(), params_.end(), std::nullopt);
+  param_bytes_held_ = 0;
 }
 
 Block Model::refiner_block(int64_t index) const {
   BlockLayers layers = read_layers(refiner_prefix(index));
-  BlockFittings rest = read_fittings(refiner_prefix(index));
+  BlockParams rest = read_params(refiner_prefix(index));
   upload_all(ctx_, layers.tensors());
   upload_all(ctx_, rest.tensors());
   return {config(), std::move(layers), std::move(rest)};
 }
 
-nn::Linear Model::layer(std::string_view name) const {
-  require(reader_.module(name).kind != Module::Kind::gain, name, " is a norm, not a linear layer");
-  std::vector<LinearWeights> parts = reader_.linear(name, ctx_.threads());
+nn::Linear Model::layer(std::string_view name, const std::vector<double>& shares) const {
+  require(module(name).kind != Module::Kind::gain, name, " is a norm, not a linear layer");
+  std::vector<LinearWeights> parts = read_weights(name, shares);
   parts[0].bias = with_offsets(parts[0].bias, updates(name).offsets);
   nn::Linear linear(ctx_, parts);
   nn::Lora branch = read_branch(name);

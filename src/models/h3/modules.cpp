@@ -24,6 +24,7 @@ void add_block(std::vector<Module>& modules, const Config& config, const std::st
   };
   if (has_adaln) {
     block.push_back({std::string(kAdaln), {std::string(kAdaln)}, adaln, config.adaln_width(), config.time_width});
+    if (config.has_gates) block.push_back(gate_module(config));
   }
   for (Module& module : block) {
     module.name.insert(0, prefix);
@@ -43,6 +44,10 @@ QkvOrder parse_qkv_order(std::string_view text) {
 std::string block_prefix(int64_t index) { return cat("blocks.", index, "."); }
 
 std::string refiner_prefix(int64_t index) { return cat("token_refiner.blocks.", index, "."); }
+
+Module gate_module(const Config& config) {
+  return {std::string(kGate), {std::string(kGate)}, projection, config.inner(), config.hidden};
+}
 
 std::vector<Module> modules_of(const Config& config) {
   const int64_t hidden = config.hidden;

@@ -21,7 +21,7 @@ struct Module {
     gain,        ///< a norm's weight, [rows]
     qkv,         ///< diffusers has three layers for it
     fc1,         ///< diffusers has its halves the other way round
-    projection,  ///< the other two layers of a block
+    projection,  ///< the other layers of a block
     text_in,     ///< this and the kinds below have a bias
     adaln,       ///< this and the kind below run in f32
     precise,
@@ -41,12 +41,16 @@ constexpr std::string_view kTimeTable = "adaln_t_table";
 constexpr std::string_view kRopeFrequencies = "rope.inv_freq";
 /// Under a block's prefix, in the order in which they run.
 constexpr std::array<std::string_view, 4> kBlockLayers{"attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"};
+/// Only in FastH3. It reads the input of "attn.qkv_proj".
+constexpr std::string_view kGate = "attn.to_gate_compress";
 constexpr std::string_view kAdaln = "adaln_proj.linear";
 
 std::string block_prefix(int64_t index);
 std::string refiner_prefix(int64_t index);
 
 std::vector<Module> modules_of(const Config& config);
+/// A block's gate, without the block's prefix.
+Module gate_module(const Config& config);
 
 /// base^(-i / count), for a checkpoint that does not store them.
 std::vector<float> usual_rope_frequencies(const Config& config);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "core/choice.h"
 
@@ -57,8 +58,8 @@ ConditionKind parse_condition_kind(std::string_view text) {
   return parse_choice("condition", text, {first, last, image, audio, video});
 }
 
-Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions,
-                 const LatentSize& target) {
+Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions, const LatentSize& target)
+    : target_(target) {
   for (const Tag tag : text_tags) add_row(tag, static_cast<double>(rows()), 0, 0);
   end_segment(Role::text, 0);
 
@@ -86,6 +87,35 @@ Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>
   }
   add_audio(Role::audio, 0, target.audio_steps, target, clock);
   add_video(Role::video, 0, target, clock);
+}
+
+Packing::Packing(std::vector<Segment> segments, std::vector<Tag> tags, const Tensor& positions,
+                 const LatentSize& target)
+    : target_(target), segments_(std::move(segments)), tags_(std::move(tags)), positions_(positions.floats()) {
+  require(positions.shape() == Shape{rows(), 3} && is_finite(positions), "position_ids is ", positions.shape(),
+          ", but ", rows(), " rows need finite ", Shape{rows(), 3});
+  const size_t count = segments_.size();
+  int64_t covered = 0;
+  for (size_t index = 0; index < count; ++index) {
+    const auto [role, begin, end, condition] = segments_[index];
+    const bool is_condition = role == Role::video_condition || role == Role::audio_condition;
+    const bool is_in_place = index == 0          ? role == Role::text
+                             : index + 2 < count ? is_condition
+                                                 : role == (index + 1 < count ? Role::audio : Role::video);
+    require(is_in_place && begin == covered && end > begin, "segment ", index, " must start at row ", covered,
+            " and keep the order: text, conditions, audio, video");
+    covered = end;
+  }
+  require(count >= 3 && covered == rows() && segment(Role::video).begin == rows() - target.video_rows() &&
+              segment(Role::audio).begin == rows() - target.video_rows() - target.audio_rows(),
+          "the segments must cover ", rows(), " rows, and end with ", target.audio_rows(), " of audio and ",
+          target.video_rows(), " of video");
+}
+
+const Segment& Packing::segment(Role role) const {
+  const auto found = std::ranges::find(segments_, role, &Segment::role);
+  HB_ASSERT(found != segments_.end());
+  return *found;
 }
 
 void Packing::add_row(Tag tag, double time, double y, double x) {

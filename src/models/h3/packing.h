@@ -6,7 +6,6 @@
 
 #include "core/thread_pool.h"
 #include "models/h3/latents.h"
-#include "models/h3/schedule.h"
 
 namespace halfbyte::models::h3 {
 
@@ -47,7 +46,13 @@ class Packing {
  public:
   /// Throws if a condition does not suit its kind.
   Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions, const LatentSize& target);
+  /// Another runtime's packing. `segments` run from the text to the target audio and video, with conditions between.
+  /// positions: [rows, 3]
+  Packing(std::vector<Segment> segments, std::vector<Tag> tags, const Tensor& positions, const LatentSize& target);
 
+  const LatentSize& target() const { return target_; }
+  /// The one segment of the text, the target audio or the target video.
+  const Segment& segment(Role role) const;
   int64_t rows() const { return std::ssize(tags_); }
   const std::vector<Segment>& segments() const { return segments_; }
   /// Host f32 [rows, 3] of (time, y, x).
@@ -62,6 +67,7 @@ class Packing {
   /// The two sides sit at the left and right edges of `frame`.
   void add_audio(Role role, size_t condition, int64_t steps, const LatentSize& frame, double origin);
 
+  LatentSize target_;
   std::vector<Segment> segments_;
   std::vector<Tag> tags_;
   std::vector<float> positions_;

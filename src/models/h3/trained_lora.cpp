@@ -34,6 +34,8 @@ std::vector<LoraTarget> whole_layers(const Reader& model, int64_t first_block, i
 
 void require_trainable(const Model& model) {
   require(model.adapters().empty(), "a LoRA cannot be trained while others are active");
+  require(!model.has_gates(), model.reader().checkpoint().path(), " is a FastH3 model: its gates (", kGate,
+          ") and sparse attention have no backward pass. Train on the base model");
   require(model.context().options().attention == AttentionMode::exact, "training needs --attention exact");
   const Reader& reader = model.reader();
   for (const LoraTarget& target : whole_layers(reader, 0, model.config().blocks)) {

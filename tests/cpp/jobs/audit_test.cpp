@@ -29,14 +29,13 @@ TEST_P(Guard, MovesALayerToE4m3ForGoodWhenOnlyItsAudioRowsHaveOutliers) {
   EXPECT_TRUE(same_bits(nn::apply_layer(context, probe, "calm", layer, ordinary), layer(context, ordinary)));
   const Tensor guarded = nn::apply_layer(context, probe, "spiky", layer, spiky);
   EXPECT_LE(relative_error(guarded, layer.with_recipe(Recipe::wide)(context, spiky)), 0.04);
-  audit.end_first_step();
   EXPECT_TRUE(same_bits(nn::apply_layer(context, probe, "spiky", layer, spiky), guarded));
 
-  const Json layers = audit.guarded();
-  ASSERT_EQ(layers.array().size(), 1);
-  EXPECT_GE(layers.array()[0]["errors"]["audio"].number(), 0.1);
-  EXPECT_LE(layers.array()[0]["errors"]["video"].number(), 0.015);
-  EXPECT_TRUE(audit.report()["first_out_of_bounds"].is_null());
+  ASSERT_EQ(audit.guarded().size(), 1);
+  const auto [text, audio, video] = audit.guarded()[0].errors;
+  EXPECT_GE(audio, 0.1);
+  EXPECT_LE(video, 0.015);
+  EXPECT_EQ(audit.report().first_out_of_bounds(), nullptr);
 }
 
 HB_TEST_ON_EVERY_BACKEND(Guard);

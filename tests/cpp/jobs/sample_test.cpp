@@ -58,7 +58,7 @@ bool same_bits(const h3::Latents& a, const h3::Latents& b) {
 }
 
 Json compare(ResidentDenoiser& resident, std::string_view fusion) {
-  return compare_fusion(resident, make_job(resident, short_clip()), fusion, 0).report;
+  return compare_fusion(resident, make_job(resident, short_clip()), fusion, 0).report.to_json();
 }
 
 class Sample : public test::BackendTest {
@@ -134,7 +134,7 @@ TEST_P(Sample, TheArenaNeverOutgrowsThePlan) {
     const MemoryPlan plan = plan_job(resident, make_job(resident, request));
     run(resident, request);
     EXPECT_EQ(resident.ctx().arena().reserved_bytes(), plan.work_bytes) << precision;
-    EXPECT_LE(resident.model().fitting_bytes_held(), plan.adapter_bytes);
+    EXPECT_LE(resident.model().param_bytes_held(), plan.adapter_bytes);
   }
 }
 
@@ -210,6 +210,67 @@ TEST_P(Sample, AStoppedRunLeavesTheModelUsable) {
   EXPECT_TRUE(fails_with([&] { compare_fusion(resident, job, nn::kSwigluFusion, 0, stop); }, {"stop"}));
   EXPECT_TRUE(resident.fusion(nn::kSwigluFusion));
   EXPECT_TRUE(same_bits(run(resident), expected));
+}
+
+TEST_P(Sample, ACallTakesAnotherRuntimesPackingAndTimestepsByRow) {
+  ResidentDenoiser resident(io::Checkpoint(files().model), choices("f32", "w4a16"));
+  Context& ctx = resident.ctx();
+  const SampleJob job = make_job(resident, short_clip());
+  const h3::LatentSize size = h3::size_of(job.noise);
+  const h3::LatentRows noise = h3::to_rows(job.noise);
+  const std::array<h3::Sigmas, 2> sigmas{{{0.83, 0.41}, {0.5, 0.2}}};
+  const auto video_of = [&](const h3::LatentRows& rows) {
+    EXPECT_EQ(rows.video.device(), device());
+    return ctx.download(rows.video);
+  };
+  h3::Denoiser own(resident.model(), h3::pack(job.prompt, size));
+  own.prepare(sigmas);
+  const Tensor expected = video_of(own.velocity(noise, {sigmas[0]}, {}));
+
+  // All on the device and at a sigma that was never announced. Only AdaLN's GEMM has another height.
+  const h3::Packing& packing = own.packing();
+  h3::RowTimes times = packing.times(sigmas[0]);
+  h3::Denoiser given(resident.model(),
+                     {{packing.segments(), std::vector(packing.rows(), h3::Tag::video), packing.positions(), size},
+                      ctx.upload(job.prompt.text)});
+  const h3::LatentRows noisy{ctx.upload(noise.video), ctx.upload(noise.audio)};
+  EXPECT_LE(relative_error(video_of(given.velocity(noisy, {sigmas[0]}, times, {})), expected), 1e-5);
+
+  // The last row alone gets a timestep of its own, which the blocks and the final layer must both read.
+  times.adaln_rows.back() = static_cast<int32_t>(h3::kTags * times.timesteps.size());
+  times.timesteps.push_back(times.timesteps[0]);
+  EXPECT_LE(relative_error(video_of(given.velocity(noisy, {sigmas[0]}, times, {})), expected), 1e-5);
+  times.timesteps.back() = 0.9F;
+  const Tensor masked = video_of(given.velocity(noisy, {sigmas[0]}, times, {}));
+  const auto change = [&](int64_t row) {
+    return relative_error(masked.slice_rows(row, row + 1), expected.slice_rows(row, row + 1));
+  };
+  EXPECT_GE(change(masked.rows() - 1), 5 * change(0));
+  EXPECT_TRUE(fails_with([&] { given.velocity({noisy.audio, noisy.audio}, {sigmas[0]}, {}); }, {"video rows must be"}));
+}
+
+TEST_P(Sample, TheStepCacheMissesWhenOnlyTheAudioRowsChange) {
+  Context ctx(options());
+  runtime::StepCache cache(ctx, {.threshold = 0.1, .warmup = 1, .limit = 9}, 5, {100, 8}, 3, 4);
+  // x_0 = 1, the first block adds `audio` to row 3 and 2 to the others, and the other blocks add the step's number.
+  const auto step = [&](float number, float audio) {
+    const auto rows = [&](float of_audio, float of_rest) {
+      std::vector values(800, of_rest);
+      std::fill_n(values.begin() + 24, 8, of_audio);
+      return ctx.upload(Tensor::from(values, {100, 8}).to(ctx.dtype()));
+    };
+    cache.before_first_block(rows(1, 1));
+    const Tensor hidden = rows(1 + audio, 3);
+    if (cache.skip_other_blocks(hidden)) return ctx.download(hidden).floats()[24];
+    cache.after_last_block(rows(1 + audio + number, 3 + number));
+    return 0.0F;
+  };
+  EXPECT_EQ(step(10, 2), 0);
+  EXPECT_EQ(step(20, 2.125), 1 + 2.125 + 10);
+  EXPECT_EQ(step(30, 3), 0);  // 0.5% of all rows, but 50% of the audio's
+  EXPECT_EQ(step(40, 3), 1 + 3 + 30);
+  EXPECT_EQ(step(50, 3), 0);  // the last step
+  EXPECT_EQ(cache.hits(), (std::vector<int64_t>{1, 3}));
 }
 
 HB_TEST_ON_EVERY_BACKEND(Sample);

@@ -96,11 +96,11 @@ TEST_P(Training, KeepingAttentionChangesNoBit) {
   Session session(choices());
   session.train();
   const Encoded clip = example(2, 4).load();
-  h3::Denoiser denoiser(session.resident.model(), {clip.text, std::vector(5, h3::Tag::text)}, h3::size_of(clip.latents),
-                        {{0.8, 0.5}});
+  h3::Denoiser denoiser(session.resident.model(),
+                        h3::pack({clip.text, std::vector(5, h3::Tag::text)}, h3::size_of(clip.latents)));
   h3::TrainedLora& lora = session.trainer.lora();
   const auto gradients = [&](bool keeps_attention) {
-    const h3::Denoiser::Pass pass = denoiser.forward_keeping(h3::to_rows(clip.latents), 0, keeps_attention);
+    const h3::Denoiser::Pass pass = denoiser.forward_keeping(h3::to_rows(clip.latents), {0.8, 0.5}, keeps_attention);
     denoiser.backward(pass, pass.velocity, lora.sums());
     lora.collect_gradients();
     return lora.gradients().clone();

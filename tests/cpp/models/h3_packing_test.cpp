@@ -1,13 +1,14 @@
 // Sizes, positions and schedules at the real size. The Python tests compare small ones with diffusers.
 #include <cmath>
 
-#include "jobs/sample/memory_plan.h"
-#include "models/h3/packing.h"
-#include "models/h3/sampler.h"
+#include "models/h3/sparsity.h"
+#include "runtime/diffusion/sampler.h"
 #include "support/support.h"
 
 namespace halfbyte::models::h3 {
 namespace {
+
+using namespace runtime;
 
 TEST(H3Packing, PlacesTheRowsOfTheDefaultClip) {
   const LatentSize size = latent_size(1344, 768, 124);
@@ -26,6 +27,20 @@ TEST(H3Packing, PlacesTheRowsOfTheDefaultClip) {
   EXPECT_EQ(packed_rows(100, {}, latent_size(1344, 768, 345)), 104066);
 }
 
+// FastVideo's figures for the default clip.
+TEST(H3Packing, VsaCutsTheDefaultClipIntoNinePrefixTilesAnd660Cubes) {
+  const Packing packing(std::vector<Tag>(100, Tag::text), {}, latent_size(1344, 768, 124));
+  for (const auto& [sparsity, kept] : {std::pair{0.8, 132}, {0.9, 66}}) {
+    const BlockSparsity tiles = sparsity_of(packing, {.method = SparseMethod::vsa, .vsa_sparsity = sparsity});
+    EXPECT_EQ(tiles.prefix_blocks, 9);
+    EXPECT_EQ(tiles.row_map.rows(), 669);
+    EXPECT_EQ(tiles.top_k, kept);
+    int short_tiles = 0;
+    for (int64_t tile = 0; tile < 669; ++tile) short_tiles += int{tiles.row_map.row<int32_t>(tile)[63] < 0};
+    EXPECT_EQ(short_tiles, 122);
+  }
+}
+
 TEST(H3Packing, RoundsFramesUpAndNamesTheNearestSizes) {
   for (const auto& [asked, aligned] : {std::pair{1, 5}, {5, 5}, {6, 22}, {22, 22}, {120, 124}, {125, 141}})
     EXPECT_EQ(align_frames(asked), aligned);
@@ -33,7 +48,7 @@ TEST(H3Packing, RoundsFramesUpAndNamesTheNearestSizes) {
 }
 
 TEST(H3Schedule, ShiftsEachStreamOnTheSameGrid) {
-  const std::vector<Sigmas> levels = make_schedule(Schedule::linspace, 4, {});
+  const std::vector<Sigmas> levels = make_sigmas(make_levels(Schedule::linspace, 4), {});
   const std::vector<Sigmas> expected{{1, 1}, {36.0 / 37, 0.9}, {12.0 / 13, 0.75}, {0.8, 0.5}, {0, 0}};
   ASSERT_EQ(levels.size(), expected.size());
   for (size_t i = 0; i < levels.size(); ++i) {
@@ -42,14 +57,14 @@ TEST(H3Schedule, ShiftsEachStreamOnTheSameGrid) {
     EXPECT_NEAR(sigmas_at(levels[i].video, {}).audio, expected[i].audio, 1e-12);
   }
   // A third of 1000 levels is 333 of them.
-  EXPECT_DOUBLE_EQ(make_schedule(Schedule::simple, 3, {1, 1})[1].video, 0.667);
+  EXPECT_DOUBLE_EQ(make_levels(Schedule::simple, 3)[1], 0.667);
 }
 
 /// Data of unit variance make the exact flow x(sigma) = x(1) * sqrt(sigma^2 + (1 - sigma)^2). Returns each stream's
 /// distance from it, three quarters of the way.
 Sigmas flow_errors(Sampler sampler, int64_t steps) {
   const Shifts shifts{2, 1};
-  const std::vector<Sigmas> levels = make_schedule(Schedule::linspace, steps, shifts);
+  const std::vector<Sigmas> levels = make_sigmas(make_levels(Schedule::linspace, steps), shifts);
   const auto variance = [](double sigma) { return sigma * sigma + (1 - sigma) * (1 - sigma); };
   const auto one = [](double value) { return Tensor::from(std::vector{static_cast<float>(value)}, {1, 1}); };
   const auto velocity = [&](const Tensor& x, double sigma) {

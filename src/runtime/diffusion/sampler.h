@@ -3,10 +3,11 @@
 #include <string_view>
 #include <vector>
 
-#include "models/h3/latents.h"
-#include "models/h3/schedule.h"
+#include "runtime/diffusion/schedule.h"
 
-namespace halfbyte::models::h3 {
+namespace halfbyte::runtime {
+
+using models::LatentRows;
 
 enum class Sampler : uint8_t { euler, res_multistep };
 
@@ -15,15 +16,15 @@ Sampler parse_sampler(std::string_view text);
 /// The schedule that the sampler's usual runtime pairs it with.
 Schedule usual_schedule(Sampler sampler);
 
-/// Takes both streams from noise to clean, given the velocity (clean - noise) at each level.
+/// Takes both streams from noise to clean, given the velocity (clean - noise) at each step. All is on the host.
 ///
 /// Euler steps each stream on its own sigma. `res_multistep` is a second-order exponential integrator on the video's
 /// sigma, to which it carries the audio by the factor sigma_video / sigma_audio; its first and last steps are Euler's.
 class Trajectory {
  public:
-  Trajectory(Sampler sampler, std::vector<Sigmas> levels, const Shifts& shifts, const LatentRows& noise);
+  Trajectory(Sampler sampler, std::vector<Sigmas> sigmas, const Shifts& shifts, const LatentRows& noise);
 
-  /// Each stream's own latent at the level reached.
+  /// Each stream's own latent at the sigma reached.
   LatentRows rows() const { return {video_.rows, audio_.rows}; }
   void advance(const LatentRows& velocity);
 
@@ -44,11 +45,24 @@ class Trajectory {
   static void apply(const Mix& mix, double sigma, const Tensor& velocity, Stream& stream);
 
   Sampler sampler_;
-  std::vector<Sigmas> levels_;
+  std::vector<Sigmas> sigmas_;
   Shifts shifts_;
   size_t step_ = 0;
   Stream video_;
   Stream audio_;
 };
 
-}  // namespace halfbyte::models::h3
+struct SamplerRun {
+  Sampler sampler;
+  Shifts shifts;
+  std::vector<Sigmas> sigmas;  ///< of each step, and where the last one ends
+  models::BlockCache* cache = nullptr;
+  /// Gets each step's number and result.
+  std::function<void(int64_t, const LatentRows&)> after_step{};
+};
+
+/// Takes `noise` through all steps; it and the result are on the host. Throws if a velocity is not finite.
+LatentRows denoise(Context& ctx, models::DiffusionModel& model, const SamplerRun& run, const LatentRows& noise,
+                   const nn::Probe& probe = {});
+
+}  // namespace halfbyte::runtime

@@ -1,26 +1,12 @@
 // What a run will hold on its device, worked out from the checkpoint's headers before anything is loaded.
 #pragma once
 
+#include <string>
+
 #include "core/json.h"
-#include "models/h3/model.h"
+#include "nn/weight_store.h"
 
-namespace halfbyte::jobs {
-
-namespace h3 = models::h3;
-
-struct Workload {
-  /// A backward pass, for a LoRA on every layer of every block.
-  struct Training {
-    int64_t rank;
-    bool keeps_attention;
-  };
-
-  int64_t rows = 0;
-  int64_t text_rows = 0;
-  bool refines_text = false;
-  int64_t steps = 1;
-  std::optional<Training> training{};
-};
+namespace halfbyte::runtime {
 
 struct MemoryPlan {
   int64_t rows = 0;
@@ -37,13 +23,19 @@ struct MemoryPlan {
   Json to_json() const;
 };
 
-/// Keeps as many blocks resident as fit both `max_bytes` (0 for no limit) and the device. It follows the context's
-/// present options and the model's present adapters. Throws, with the size that would do, if the run cannot fit.
-/// `leaving_bytes` are held by another model that will have left by then.
-MemoryPlan plan_memory(const h3::Model& model, const Workload& workload, int64_t max_bytes, int64_t leaving_bytes = 0);
+/// What a family's run takes beside its blocks.
+struct MemoryNeeds {
+  int64_t rows = 0;
+  int64_t adapter_bytes = 0;
+  int64_t work_bytes = 0;
+  int64_t host_bytes = 0;
+  int64_t held_bytes = 0;  ///< device memory that is taken now, but that the run may count on
+};
 
-/// The device memory of the model's blocks, its adapters and its arena.
-int64_t bytes_held(const h3::Model& model);
+/// Keeps as many blocks of `store` resident as fit both `max_bytes` (0 for no limit) and the device. Throws, with the
+/// size that would do, if the run cannot fit.
+MemoryPlan plan_memory(Device device, const nn::WeightStore& store, const MemoryNeeds& needs, int64_t max_bytes);
+
 /// CUDA's own share of a GPU; 0 on the CPU.
 int64_t runtime_bytes(Device device);
 /// What a run that now holds `held_bytes` may have of its device in all, `runtime_bytes` included.
@@ -51,8 +43,8 @@ int64_t available_bytes(Device device, int64_t held_bytes);
 /// The shortest `--max-memory` that is at least `bytes`.
 std::string as_limit(int64_t bytes);
 
-/// Loads or moves the blocks and reserves the arena, so that the run allocates no more.
-void apply_plan(h3::Model& model, const MemoryPlan& plan, const h3::Poll& poll = {});
+/// Calls `place_blocks` and reserves the arena, so that the run allocates no more.
+void apply_plan(Context& ctx, const MemoryPlan& plan, const std::function<void()>& place_blocks);
 
 /// Measures a model's share of its device from the moment it is made.
 class MemoryMeter {
@@ -60,11 +52,12 @@ class MemoryMeter {
   explicit MemoryMeter(const Context& ctx);
 
   /// On a GPU, the driver's figure for what has been taken since, plus CUDA's own share. Nothing is given back within
-  /// a run, so after one this is its peak. On the CPU, what the weights, the arena and the sampler hold.
-  int64_t bytes_in_use(const h3::Model& model, const MemoryPlan& plan) const;
+  /// a run, so after one this is its peak. On the CPU, `held_bytes` and what the sampler holds.
+  int64_t bytes_in_use(const MemoryPlan& plan, int64_t held_bytes) const;
 
  private:
+  const Context& ctx_;
   int64_t free_at_start_ = 0;
 };
 
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::runtime

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "jobs/sample/sampling.h"
+
+namespace halfbyte::jobs {
+
+/// The options that H3's cases share: `steps`, `sampler`, `schedule` (a name, or 1000 x each noise level), the shifts,
+/// `preset` and `vsa_sparsity`.
+SampleRequest read_sample_options(const Json& options);
+
+}  // namespace halfbyte::jobs

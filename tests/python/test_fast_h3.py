@@ -1,0 +1,329 @@
+"""FastH3, Sol, PDD, the step cache and declared schedules, against diffusers' model with each formula written out."""
+
+import json
+import math
+import sys
+from itertools import pairwise
+
+import pytest
+
+import halfbyte
+import tiny_h3
+from halfbyte import _cli
+from tiny_h3 import Case, audio_rows, distance, joined, torch, video_rows
+
+# Both sides are float32 but for attention's formula, so only the order of sums differs.
+F32_BOUND = 5e-5
+CLIP = ["--width=288", "--height=160", "--frames=22", "--text-tokens=7", "--json"]
+SMALL = {"width": 64, "height": 64, "frames": 5, "text_tokens": 3}
+INNER = tiny_h3.HEADS * tiny_h3.HEAD_DIM
+
+
+@pytest.fixture
+def theirs():
+    return tiny_h3.make_model()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fast")
+    for preset in ("h3-tiny", "h3-tiny-fast"):
+        assert _cli.main(["synth", preset, "-o", str(folder / f"{preset}.safetensors"), "--layers", "3"]) == 0
+    return folder
+
+
+@pytest.fixture
+def fast(folder):
+    return folder / "h3-tiny-fast.safetensors"
+
+
+@pytest.fixture
+def base(folder):
+    return folder / "h3-tiny.safetensors"
+
+
+def replace_attention(monkeypatch, model, formula):
+    """`formula(block, x, q, k, v)` takes float64 [heads, rows, head_dim], and attention's input x."""
+    module = sys.modules[type(model).__module__]
+    usual, running = module.dispatch_attention_fn, []
+    for index, block in enumerate(model.transformer_blocks):
+        block.attn.to_q.register_forward_pre_hook(lambda _, args, index=index: running.append((index, args[0][0])))
+
+    def attend(q, k, v, **options):
+        if not running:
+            return usual(q, k, v, **options)
+        heads = (part[0].transpose(0, 1).double() for part in (q, k, v))
+        return formula(*running.pop(), *heads).transpose(0, 1)[None].float()
+
+    monkeypatch.setattr(module, "dispatch_attention_fn", attend)
+
+
+def means(x, tile):
+    return torch.stack([x[:, tile == index].mean(1) for index in range(int(tile.max()) + 1)], 1)
+
+
+def vsa(q, k, v, gate, runs, grid, sparsity):
+    tile, prefix = [], 0
+    for rows in runs:
+        tile.append(prefix + torch.arange(rows) // 64)
+        prefix += math.ceil(rows / 64)
+    t, y, x = torch.meshgrid(*(torch.arange(side) // 4 for side in grid), indexing="ij")
+    tile = torch.cat([*tile, prefix + ((t * (y.max() + 1) + y) * (x.max() + 1) + x).flatten()])
+    coarse = means(q, tile) @ means(k, tile).mT / math.sqrt(128)
+    best = coarse[..., prefix:].topk(math.ceil((1 - sparsity) * (coarse.shape[-1] - prefix))).indices + prefix
+    kept = torch.zeros_like(coarse, dtype=torch.bool).scatter(-1, best, True)
+    kept[:, :prefix] = kept[..., :prefix] = True
+    fine = (q @ k.mT / math.sqrt(128)).masked_fill(~kept[:, tile][..., tile], -math.inf).softmax(-1) @ v
+    return fine + gate * (coarse.softmax(-1) @ means(v, tile))[:, tile]
+
+
+def sol(q, k, v, prefix_rows, tau):
+    block = torch.arange(q.shape[1]) // 64
+    queries, keys, values = (means(part, block) for part in (q, k, v))
+    scores = queries @ (keys - keys.mean(1, keepdim=True)).mT
+    deviations = (queries**2 @ keys.var(1, correction=0)[..., None]).sqrt()
+    i, j = torch.arange(keys.shape[1])[:, None], torch.arange(keys.shape[1])
+    exact = (scores > tau * deviations) | ((i - j).abs() <= 1) | (torch.minimum(i, j) < math.ceil(prefix_rows / 64))
+    assert not exact.all()
+    listed = (q @ k.mT / math.sqrt(128)).masked_fill(~exact[:, block][..., block], -math.inf)
+    skipped = (q @ keys.mT / math.sqrt(128) + block.bincount().double().log()).masked_fill(exact[:, block], -math.inf)
+    return torch.cat([listed, skipped], -1).softmax(-1) @ torch.cat([v, values], 1)
+
+
+@pytest.mark.parametrize("source", ["original", "diffusers", "adapter"])
+def test_vsa_follows_its_formula_wherever_the_gates_come_from(command, tmp_path, monkeypatch, theirs, device, source):
+    case = Case([("first", (1, 10, 12), 0), ("last", (1, 10, 12), 0)], size=(5, 10, 12))
+    gates = torch.randn(tiny_h3.BLOCKS, INNER, tiny_h3.HIDDEN) / 8
+    strength, options = 1.0, {"vsa_sparsity": 0.7}
+    named = {f"transformer_blocks.{index}.attn.to_gate_compress.weight": gate for index, gate in enumerate(gates)}
+    if source == "original":
+        tensors = tiny_h3.original_tensors(theirs) | {tiny_h3.original_name(key): gate for key, gate in named.items()}
+    else:
+        tensors = theirs.state_dict() | (named if source == "diffusers" else {})
+    if source == "adapter":
+        whole = {key.replace(".weight", ".set_weight"): gate for key, gate in named.items()}
+        strength = 0.5
+        options["loras"] = [{"file": str(tiny_h3.save(whole, tmp_path / "gates.safetensors")), "strength": strength}]
+    model = tiny_h3.save(tensors, tmp_path / "model.safetensors")
+    ours = case.our_velocity(command, tmp_path, model, "--device", device, **options)
+
+    def formula(block, x, q, k, v):
+        gate = (strength * x @ gates[block].T).view(len(x), tiny_h3.HEADS, -1).transpose(0, 1)
+        return vsa(q, k, v, gate, runs=(6, 60, 10), grid=(5, 5, 6), sparsity=0.7)
+
+    replace_attention(monkeypatch, theirs, formula)
+    assert distance(ours, case.their_velocity(theirs)) <= F32_BOUND
+
+
+def test_sol_follows_its_formula_after_the_dense_blocks(command, tmp_path, monkeypatch, theirs, device):
+    case = Case([("first", (1, 14, 16), 0)], size=(7, 14, 16))
+    recipe = {"tau": 0.7, "dense_steps": 0, "dense_blocks": 1, "min_rows": 0}
+    model = tiny_h3.save_as(theirs, "single", tmp_path)
+    ours = case.our_velocity(command, tmp_path, model, "--device", device, sol=recipe)
+    dense = torch.nn.functional.scaled_dot_product_attention
+    replace_attention(monkeypatch, theirs, lambda block, _, *qkv: sol(*qkv, 72, 0.7) if block else dense(*qkv))
+    assert distance(ours, case.their_velocity(theirs)) <= F32_BOUND
+
+
+def shift(level, amount):
+    return amount * level / (1 + (amount - 1) * level)
+
+
+def euler(case, model, levels, shifts=(12, 3), before_step=lambda *_: None):
+    rows = [video_rows(case.inputs["video"]), audio_rows(case.inputs["audio"])]
+    for now, then in pairwise([*levels, 0]):
+        before_step(now, then)
+        velocity = case.call(model, *rows, *(1 - shift(now, amount) for amount in shifts))
+        rows = [x + (shift(now, f) - shift(then, f)) * v for x, v, f in zip(rows, velocity, shifts, strict=True)]
+    return torch.cat([part.flatten() for part in rows])
+
+
+def our_latents(case, command, folder, model, *flags, **options):
+    stages = case.trace(command, folder, model, ["video", "audio"], *flags, kind="sample", **options)
+    return joined(stages["video"], stages["audio"])
+
+
+def test_a_bank_of_heads_is_blended_for_each_step_and_stream(command, tmp_path, theirs, device):
+    case, count = Case(), 8
+    layers = {"proj_out": (theirs.proj_out, 12), "audio_proj_out": (theirs.audio_proj_out, 3)}
+    bank = {
+        f"{name}.{part}": torch.randn(count, *getattr(layer, part).shape) / 10
+        for name, (layer, _) in layers.items()
+        for part in ("weight", "bias")
+    }
+    model = tiny_h3.save_as(theirs, "diffusers", tmp_path)
+    lora = tiny_h3.save(bank, tmp_path / "pdd.safetensors", {"pdd_num_steps": "8", "pdd_block_size": "2"})
+    ours = our_latents(case, command, tmp_path, model, "--device", device, loras=[{"file": str(lora)}])
+
+    def blend(now, then):
+        first, last = round((1 - now) * count), round((1 - then) * count)
+        for name, (layer, amount) in layers.items():
+            spans = shift(1 - torch.arange(first, last + 1) / count, amount).diff()
+            for part in ("weight", "bias"):
+                getattr(layer, part).copy_(torch.tensordot(spans / spans.sum(), bank[f"{name}.{part}"][first:last], 1))
+
+    assert distance(ours, euler(case, theirs, [1, 0.75, 0.5, 0.25], before_step=blend)) <= F32_BOUND
+
+
+def test_a_hit_of_the_step_cache_adds_the_last_miss_s_other_blocks(command, tmp_path, theirs, device):
+    case, hits, kept = Case(), iter([False, False, True, False, True, False]), []
+    model = tiny_h3.save_as(theirs, "single", tmp_path)
+    cache = {"threshold": 100, "warmup": 2, "limit": 1}
+    ours = our_latents(case, command, tmp_path, model, "--device", device, sampler="euler", steps=6, cache=cache)
+
+    def last_block(_, args, kwargs, out):
+        first = args[0] if args else kwargs["hidden_states"]
+        if not next(hits):
+            kept.append(out - first)
+        return first + kept[-1]
+
+    theirs.transformer_blocks[1].register_forward_hook(last_block, with_kwargs=True)
+    assert distance(ours, euler(case, theirs, [1 - step / 6 for step in range(6)])) <= F32_BOUND
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [
+        (
+            "fastvideo_inference.json",
+            {"dmd_denoising_steps": [990, 600, 150], "video_scheduler_shift": 7, "audio_scheduler_shift": 2},
+        ),
+        (
+            "model_index.json",
+            {"_minimax_h3": {"base_schedule": [0.99, 0.6, 0.15, 0], "sigma_shift_scales": {"video": 7, "audio": 2}}},
+        ),
+    ],
+)
+def test_a_folder_s_schedule_is_followed(command, tmp_path, theirs, name, declared):
+    case, model = Case(), tiny_h3.save_as(theirs, "diffusers", tmp_path / "pipeline")
+    (model.parent / name).write_text(json.dumps(declared))
+    expected = euler(case, theirs, [0.99, 0.6, 0.15], (7, 2))
+    assert distance(our_latents(case, command, tmp_path, model), expected) <= F32_BOUND
+    assert command("sample", model, "-o", tmp_path / "x.safetensors", "--steps=20").refused(name, "3 noise levels")
+
+
+def test_an_adapter_s_schedule_is_followed_while_it_is_active(tmp_path, base):
+    factors = {
+        "blocks.0.mlp.fc2.lora_A.weight": torch.ones(1, 512),
+        "blocks.0.mlp.fc2.lora_B.weight": torch.ones(256, 1),
+    }
+    model = halfbyte.load(base, device="cpu")
+    for name, levels in (("a", "1,0.7,0.15,0"), ("b", "1,0.5,0")):
+        model.load_lora(tiny_h3.save(factors, tmp_path / f"{name}.safetensors", {"base_schedule": levels}))
+    with pytest.raises(halfbyte.Error, match=r"a\.safetensors and .*b\.safetensors were distilled for different"):
+        model.plan(**SMALL)
+    model.set_loras({"a": 0.01, "b": 0})
+    declared, given = model.sample(**SMALL), model.sample(**SMALL, sigmas=[1, 0.7, 0.15], sampler="euler")
+    assert (declared["sigmas"], declared["steps"]) == ([1, 0.7, 0.15], 3)
+    assert (declared["video"] == given["video"]).all()
+    assert model.sample(**SMALL, schedule="linspace", steps=2)["schedule"] == "linspace"
+
+
+def test_sigmas_that_are_evenly_spaced_give_the_bits_of_linspace(base):
+    model = halfbyte.load(base, device="cpu")
+    given, named = (
+        model.sample(**SMALL, sigmas=[1, 0.75, 0.5, 0.25, 0]),
+        model.sample(**SMALL, steps=4, schedule="linspace"),
+    )
+    assert (given["video"] == named["video"]).all()
+    assert (named["sparse"], named["density"]) == ("none", 1)
+
+
+def test_a_preset_runs_sparse_and_streams_its_gates(command, tmp_path, fast, device):
+    flags = [*CLIP, "--preset=fasth3-4step", "--device", device]
+    report = command("sample", fast, "-o", tmp_path / "a.safetensors", *flags).json()
+    assert (report["sparse"], report["vsa_sparsity"], report["sampler"]) == ("vsa", 0.9, "euler")
+    assert (report["sigmas"], report["shift_video"]) == ([0.999, 0.749, 0.5, 0.25], 12)
+    # 396 rows are 7 blocks when dense. Here 3 prefix tiles see all 15, and 12 cubes see the prefix and 2 cubes.
+    assert report["density"] == pytest.approx((3 * 15 + 12 * 5) / 7**2)
+    limit = report["plan"]["total_bytes"] - 1
+    streamed = command("sample", fast, "-o", tmp_path / "b.safetensors", *flags, "--max-memory", limit)
+    assert streamed.json()["plan"]["resident_blocks"] < 3
+    assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()
+
+
+def test_gates_come_and_go_with_their_adapter(tmp_path, base):
+    gates = {f"blocks.{index}.attn.to_gate_compress.set_weight": torch.randn(384, 256) / 16 for index in range(3)}
+    model = halfbyte.load(base, device="cpu")
+    before = model.sample(**SMALL, preset="fasth3-4step")
+    model.load_lora(tiny_h3.save(gates, tmp_path / "gates.safetensors"))
+    gated = model.sample(**SMALL, preset="fasth3-4step")
+    assert (before["sparse"], gated["sparse"]) == ("none", "vsa")
+    assert gated["plan"]["weight_bytes"] >= before["plan"]["weight_bytes"] + 3 * 384 * 256 * 4
+    model.set_loras({"gates": 0.5})
+    assert distance(model.sample(**SMALL, preset="fasth3-4step")["video"], gated["video"]) > 1e-3
+    model.unload_lora("gates")
+    assert (model.sample(**SMALL, preset="fasth3-4step")["video"] == before["video"]).all()
+
+
+def test_fast_takes_what_suits_the_model_and_says_so(command, tmp_path, base, fast):
+    flags = ["-o", tmp_path / "x.safetensors", "--width=64", "--height=64", "--frames=5", "--fast", "--device=cpu"]
+    assert "--fast: exact attention, dense, the step cache" in command("sample", base, *flags).stderr
+    assert "sparse with vsa, no step cache" in command("sample", fast, *flags, "--preset=fasth3-4step").stderr
+    model = halfbyte.load(base, device="cpu")
+    assert model._job({"fast": True, "steps": 8}, None).settings["sparse"] == "sol"
+    assert "sparse" not in model._job({"fast": True, "sparse": "none"}, None).settings
+    assert "sparse" not in model._job({"sparse": "sol", "frames": 22}, None).settings  # under 12,288 rows
+
+
+def test_the_audit_separates_the_kernel_s_error_from_the_skipping(command, tmp_path, fast, device):
+    flags = [*CLIP, "--sigmas=1", "--vsa-sparsity=0.8", "--dtype=bf16", "--device", device]
+    outcome = command("sample", fast, "-o", tmp_path / "a.safetensors", *flags, "--audit")
+    stages = outcome.json()["audit"]["stages"]
+    assert "blocks.2.gate_compress" in [stage["name"] for stage in stages]
+    mixed = [stage for stage in stages if stage["mode"] == "exact vsa"]
+    assert len(mixed) == 3
+    assert all(0 < stage["errors"]["video"] < 0.01 < 0.1 < stage["from_dense"]["video"] for stage in mixed)
+    assert "furthest from dense attention" in outcome.stderr
+    plain = command("sample", fast, "-o", tmp_path / "b.safetensors", *flags).json()
+    assert plain["density"] == outcome.json()["density"]
+    assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()
+
+
+def test_check_covers_the_gate_and_both_methods(command, base, fast, device):
+    gated = command("check", fast, "--layers=1", "--json", "--device", device).json()
+    assert "blocks.1.gate_compress" in [stage["name"] for stage in gated["stages"]]
+    assert gated["run"]["sparse"] == "vsa"
+    assert (
+        command("check", base, "--layers=1", "--sparse=sol", "--json", "--device", device).json()["run"]["sparse"]
+        == "sol"
+    )
+
+
+@pytest.mark.parametrize(
+    ("gated", "flags", "words"),
+    [
+        (True, [], ["fasth3-v2", "fasth3-4step"]),
+        (True, ["--steps=8"], ["fasth3-v2", "schedule"]),
+        (True, ["--sigmas=1,0.5"], ["fasth3-v2", "--vsa-sparsity"]),
+        (True, ["--preset=fasth3-v2", "--steps=4"], ["8 noise levels"]),
+        (True, ["--preset=fasth3-v2", "--sparse=none"], ["trained with VSA"]),
+        (True, ["--preset=fasth3-v2", "--sparse=sol"], ["trained with VSA"]),
+        (True, ["--preset=fasth3-v2", "--step-cache"], ["distilled"]),
+        (True, ["--preset=fasth3-v2", "--vsa-sparsity=1"], ["under 1"]),
+        (False, ["--sparse=vsa"], ["to_gate_compress"]),
+        (False, ["--sol-tau=2"], ["--sparse sol"]),
+        (False, ["--sparse=sol", "--sol-tau=nan"], ["tau"]),
+        (False, ["--step-cache=0"], ["threshold"]),
+        (False, ["--sigmas=999,500"], ["at most 1"]),
+        (False, ["--sigmas=0.5,1"], ["must fall"]),
+        (False, ["--sigmas=1,0.5", "--schedule=simple"], ["not both"]),
+    ],
+)
+def test_what_contradicts_the_model_is_refused(command, tmp_path, base, fast, gated, flags, words):
+    assert command("sample", fast if gated else base, "-o", tmp_path / "x.safetensors", *flags).refused(*words)
+
+
+@pytest.mark.parametrize(
+    ("declared", "word"),
+    [({"vsa_tile_size": 128}, "Omni"), ({"attention_backend": "VSA2_H3"}, "vsa2"), ({"guidance_scale": 4}, "guidance")],
+)
+def test_a_folder_of_another_variant_is_refused_by_name(command, tmp_path, fast, declared, word):
+    (tmp_path / "fastvideo_inference.json").write_text(json.dumps(declared))
+    (tmp_path / "model.safetensors").symlink_to(fast)
+    flags = ["-o", tmp_path / "x.safetensors", "--preset=fasth3-v2"]
+    assert command("sample", tmp_path / "model.safetensors", *flags).refused(word)
+
+
+def test_a_gated_model_cannot_be_trained(command, tmp_path, fast):
+    assert command("train", fast, "--probe", "-o", tmp_path / "out").refused("FastH3", "to_gate_compress")
