@@ -52,6 +52,17 @@ Tensor attention(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v
   return ops::attention(ctx, {q, k, v, head_dim}, {.mode = parse_attention_mode(mode)});
 }
 
+/// Sol with a `tau`, or VSA with a `top_k`. `turns` are RoPE's, and `gain` is the norm's of both q and k.
+Tensor routed_attention(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v, const std::string& mode,
+                        int64_t prefix_blocks, float tau, int64_t top_k, const Tensor& gate, const Tensor& row_map,
+                        const Tensor& chosen_blocks, const Tensor& gain, const Tensor& turns) {
+  const SparseMethod method = top_k > 0 ? SparseMethod::vsa : SparseMethod::sol;
+  return ops::attention(ctx, {q, k, v, 128},
+                        {{gain, gain, 1e-5F, turns},
+                         parse_attention_mode(mode),
+                         {method, prefix_blocks, tau, top_k, gate, row_map, {}, chosen_blocks}});
+}
+
 /// Returns a function that fills `gradients`, which is [dq | dk | dv].
 std::function<void()> attention_backward(Context& ctx, const Tensor& q, const Tensor& k, const Tensor& v,
                                          int64_t head_dim, const Tensor& dy, const Tensor& gradients) {
@@ -62,6 +73,7 @@ std::function<void()> attention_backward(Context& ctx, const Tensor& q, const Te
 }
 
 const Bindings kOps([](nb::module_& module) {
+  const auto any = nb::arg().none();
   nb::class_<QuantMatrix>(module, "Matrix")
       .def("to", [](const QuantMatrix& w, const std::string& device) { return w.to(parse_device(device)); })
       .def("bytes", &QuantMatrix::bytes);
@@ -72,7 +84,8 @@ const Bindings kOps([](nb::module_& module) {
       .def("record_linears", &record_linears, "One graph that multiplies x by each weight in turn.")
       .def("block_scaled_operands", &block_scaled_operands)
       .def("attention_backward", &attention_backward)
-      .def("attention", &attention);
+      .def("attention", &attention)
+      .def("routed_attention", &routed_attention, any, any, any, any, any, any, any, any, any, any, any, any);
 });
 
 }  // namespace

@@ -125,16 +125,25 @@ void define_guest(nb::module_& module) {
             return self.run([&](Context& ctx) { return Tensors{flat.multiply(ctx, bytes, bias, x)}; });
           },
           any, any, any, any, any, any, any)
-      .def("attention",
-           [](Guest& self, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim,
-              const std::string& mode) {
-             return self.run([&](Context& ctx) {
-               const Options asked{
-                   .device = ctx.device(), .attention = parse_attention_mode(mode), .threads = ctx.options().threads};
-               const AttentionMode checked = selftest::self_check(asked, ctx.stream()).attention;
-               return Tensors{ops::attention(ctx, {q, k, v, head_dim}, {.mode = checked})};
-             });
-           })
+      .def(
+          "attention",
+          [](Guest& self, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim, const std::string& mode,
+             bool is_sol, int64_t prefix_rows, float tau, const Tensor& block_mask) {
+            const BlockSparsity sparsity{.method = is_sol       ? SparseMethod::sol
+                                                   : block_mask ? SparseMethod::blocks
+                                                                : SparseMethod::none,
+                                         .prefix_blocks = (prefix_rows + kSparseBlock - 1) / kSparseBlock,
+                                         .tau = tau,
+                                         .block_mask = block_mask};
+            return self.run([&](Context& ctx) {
+              const Options asked{
+                  .device = ctx.device(), .attention = parse_attention_mode(mode), .threads = ctx.options().threads};
+              const AttentionOptions options{.mode = selftest::self_check(asked, ctx.stream()).attention,
+                                             .sparsity = sparsity};
+              return Tensors{ops::attention(ctx, {q, k, v, head_dim}, options)};
+            });
+          },
+          any, any, any, any, any, any, any, any, any)
       .def(
           "sparse_attention",
           [](Guest& self, const Tensor& q, const Tensor& sinks, const Tensor& pages, const Tensor& indices,

@@ -5,7 +5,8 @@
 //   1. K loses its mean.
 //   2. Each channel of Q is multiplied by `channel_balance`, and of K divided, so that both are equally large.
 //   3. Each 16 channels of both pass through a Hadamard rotation.
-// Any mean and balance would be valid, so they come from `kMeanSamples` evenly spaced rows.
+// Any mean and balance would be valid, so they come from `kMeanSamples` evenly spaced rows. The mean is rounded to bf16
+// and the balance to a power of two, which lets a bf16 MMA take all three steps.
 //
 // In `int8`, P and V are bf16. In `int8-fp8` they are E4M3:
 //   V  less its mean, with a scale for each channel. The output gets back what the rounded values lack of that mean.
@@ -34,13 +35,23 @@ constexpr int kMeanSamples = 256;
 constexpr int kScoreRotation = 16;
 constexpr int kSparseBlockDoublings = 6;  ///< log2 of the keys in a whole block
 
+/// What block-sparse `int8-fp8` adds to each integer score: one MMA step of bytes of 255, just above any score's
+/// magnitude.
+constexpr int32_t kScoreBias = 32 * 255 * 255;
+/// GPUs route as many heads at a time as have this many bytes of c_ij, and at least one.
+constexpr int64_t kRoutingLogitBytes = 128 << 20;
+
+/// The logit of `kScoreBias` in bytes, from its exact value a * b. It must be whole and above zero, so the factor that
+/// turns scores into logits is rounded with it, by less than 1e-6.
+HB_HD float whole_bias_bytes(float a, float b) { return fmaf(a, b, 0x1p23F + 1) - 0x1p23F; }
+
 HB_HD int64_t sampled_row(int64_t sample, int64_t rows) { return sample * rows / kMeanSamples; }
 
 /// The arguments are a channel's mean squares in Q and in centred K, each over that of the whole head. The floor limits
 /// what a channel that the samples found empty can gain.
 HB_HD float channel_balance(float q_share, float k_share) {
   constexpr float kFloor = 0x1p-12F;
-  const float balance = sqrtf(sqrtf((k_share + kFloor) / (q_share + kFloor)));
+  const float balance = exp2f(rintf(log2f((k_share + kFloor) / (q_share + kFloor)) / 4));
   return balance > 0 ? balance : 1;  // not if the samples are all zero, or not finite
 }
 

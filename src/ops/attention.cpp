@@ -1,11 +1,16 @@
 #include "ops/attention.h"
 
+#include <cmath>
+
 #include "core/error.h"
 #include "kernels/backend.h"
 #include "ops/checks.h"
 
 namespace halfbyte::ops {
 namespace {
+
+/// GPUs hold a list's entries in 16 bits.
+constexpr int64_t kMaxSparseBlocks = 32768;
 
 void check_head_counts(int64_t query_cols, int64_t key_cols, int64_t head_dim) {
   require(head_dim > 0 && head_dim <= kMaxHeadDim, "attention: heads may have 1 to ", kMaxHeadDim, " channels, not ",
@@ -34,6 +39,28 @@ void check_transform(const Checks& check, const Heads& heads, const HeadTransfor
   require(channels % 2 == 0 && channels <= heads.head_dim, "attention: RoPE on ", channels,
           " channels does not fit heads of ", heads.head_dim);
   check.vector("rotation", transform.rotation, DType::f32, heads.q.rows() * channels);
+}
+
+void check_sparsity(const Checks& check, const Heads& heads, const BlockSparsity& sparsity) {
+  const int64_t query_blocks = sparsity.blocks(heads.q.rows()), key_blocks = sparsity.blocks(heads.k.rows());
+  require(std::max(query_blocks, key_blocks) <= kMaxSparseBlocks, "attention: block-sparse attention takes at most ",
+          kMaxSparseBlocks * kSparseBlock, " tokens");
+  require(heads.q.rows() == heads.k.rows() || (sparsity.method == SparseMethod::blocks && !sparsity.row_map),
+          "attention: routing needs as many queries as keys, not ", heads.q.rows(), " and ", heads.k.rows());
+  require(std::isfinite(sparsity.tau) && sparsity.prefix_blocks >= 0 && sparsity.top_k >= 0,
+          "attention: tau must be finite, and the prefix and top-k must not be negative");
+  HB_ASSERT(sparsity.method != SparseMethod::blocks || sparsity.block_mask);
+  HB_ASSERT(sparsity.method == SparseMethod::vsa || !sparsity.gate);
+  const Shape mask_shape{heads.query_heads(), query_blocks, key_blocks};
+  for (const Tensor& mask : {sparsity.block_mask, sparsity.chosen_blocks}) {
+    if (!mask) continue;
+    require(mask.shape() == mask_shape, "attention: the mask of blocks is ", mask.shape(), ", but must be ", mask_shape,
+            ": heads, and blocks of ", kSparseBlock, " queries and keys");
+    check.vector("the mask of blocks", mask, DType::u8, mask.size());
+  }
+  if (sparsity.gate) check.matrix("gate", sparsity.gate, heads.q.dtype(), heads.q.rows(), heads.q.cols());
+  if (sparsity.row_map) check.vector("row_map", sparsity.row_map, DType::i32, key_blocks * kSparseBlock);
+  if (sparsity.pair_count) check.vector("pair_count", sparsity.pair_count, DType::i64, 1);
 }
 
 void check_cache(const Checks& check, const Tensor& x, const TokenPositions& places, const KvCache& cache) {
@@ -126,6 +153,7 @@ Tensor attention(Context& ctx, const Heads& heads, const AttentionOptions& optio
   if (out.size() == 0) return out;
   if (options.sparsity) {
     HB_ASSERT(options.sequence_rows == 0 && !options.log_sums);
+    check_sparsity(check, heads, options.sparsity);
     require(kernels::backend(ctx).try_block_sparse_attention(ctx, heads, options, out), "attention: --kernels ",
             name_of(ctx.options().kernels), " on ", name_of(ctx.device()), " has no block-sparse kernel for ",
             name_of(out.dtype()), " heads of ", heads.head_dim);

@@ -1,3 +1,7 @@
+#include <array>
+
+#include "core/scalar.h"
+#include "kernels/reference/block_sparse.h"
 #include "kernels/reference/reference.h"
 #include "ops/attention.h"
 #include "selftest/trial.h"
@@ -71,6 +75,53 @@ Trial quantized(AttentionMode mode, int64_t queries, int64_t keys) {
           }};
 }
 
+/// Sol in order, VSA in blocks of 50 rows that run backwards, and a mask with an empty list.
+Results block_sparse(const Side& side, int64_t rows,
+                     const std::function<Tensor(const Heads&, const AttentionOptions&)>& attend) {
+  const int64_t blocks = ceil_div(rows, kSparseBlock), short_blocks = ceil_div(rows, 50);
+  std::vector<int32_t> row_map(short_blocks * kSparseBlock, -1);
+  for (int64_t i = 0; i < rows; ++i) row_map[i / 50 * kSparseBlock + i % 50] = static_cast<int32_t>(rows - 1 - i);
+  const Tensor mask = Tensor::empty({2, blocks, blocks}, DType::u8);
+  for (int64_t i = 0; i < mask.size(); ++i) mask.data<uint8_t>()[i] = i >= blocks && i % 3 != 0 ? 1 : 0;
+  const std::array<BlockSparsity, 3> sparsities{
+      {{.method = SparseMethod::sol, .prefix_blocks = 1, .tau = 0.5F},
+       {.method = SparseMethod::vsa,
+        .prefix_blocks = 1,
+        .top_k = 2,
+        .gate = side.activations({rows, 256}, 1),
+        .row_map = side.put(Tensor::from(row_map, {short_blocks, kSparseBlock}))},
+       {.method = SparseMethod::blocks, .block_mask = side.put(mask)}}};
+  Results results;
+  for (const BlockSparsity& sparsity : sparsities) {
+    results.push_back(
+        attend(split_heads(side.activations({rows, 512}), 2, 1),
+               {.transform = random_transform(rows, 128, 48, true, side.ctx.device()), .sparsity = sparsity}));
+  }
+  return results;
+}
+
+Trial block_sparse(const Plan& plan, AttentionMode mode) {
+  const int64_t rows = plan.is_large ? 530 : 270;
+  return {cat("block-sparse attention ", name_of(mode)), plan.bound(1e-5, 4e-3),
+          [=](const Side& side) -> Step {
+            return [=](Context& ctx) {
+              return block_sparse(side, rows, [&](const Heads& heads, AttentionOptions options) {
+                options.mode = mode;
+                return ops::attention(ctx, heads, options);
+              });
+            };
+          },
+          [=](const Side& side) {
+            Context& reference = side.reference;
+            return block_sparse({reference, reference}, rows, [&](const Heads& heads, const AttentionOptions& options) {
+              const Tensor out = Tensor::empty(heads.q.shape(), DType::f32);
+              ops::transform_heads(reference, heads, options.transform);
+              kernels::reference::block_sparse_attention(reference, heads, options.sparsity, mode, out);
+              return out;
+            });
+          }};
+}
+
 }  // namespace
 
 void add_attention_trials(Plan& plan) {
@@ -94,11 +145,13 @@ void add_attention_trials(Plan& plan) {
   }
   plan.add(against_unrounded("batched attention", plan.bound(1e-5, 0x1p-8),
                              [=](const Side& side) { return batched(side, rows - 12); }));
+  plan.add(block_sparse(plan, AttentionMode::exact));
 }
 
 void add_quantized_attention_trial(Plan& plan, AttentionMode mode) {
   if (!kernels::backend(plan.ctx).offers(plan.ctx, mode, plan.ctx.dtype(), 128)) return;
   plan.add(plan.is_large ? quantized(mode, 400, 700) : quantized(mode, 140, 300));
+  plan.add(block_sparse(plan, mode));
 }
 
 }  // namespace halfbyte::selftest

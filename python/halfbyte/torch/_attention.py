@@ -10,7 +10,15 @@ _WIDTH, _ROW_BYTES = 512, 584
 
 
 @torch.library.custom_op("halfbyte::attention", mutates_args=())
-def _attention(q: Tensor, k: Tensor, v: Tensor, mode: str) -> Tensor:
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mode: str,
+    sol_tau: float | None = None,
+    prefix_rows: int = 0,
+    blocks: Tensor | None = None,
+) -> Tensor:
     if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or k.shape[2] != q.shape[2]:
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
         raise Error(f"attention: q, k and v are {shapes}, but must be [rows, heads, head_dim], with k and v alike")
@@ -19,22 +27,55 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mode: str) -> Tensor:
     if k.numel() == 0:
         raise Error("attention: there are queries but no keys")
     heads = (_bridge.rows(x, x.shape[1] * x.shape[2]) for x in (q, k, v))
-    return _bridge.call("attention", *heads, q.shape[2], mode)[0].resize_(q.shape).to(q.dtype)
+    mask = None if blocks is None else blocks.to(q.device).contiguous().view(torch.uint8)
+    sparsity = (sol_tau is not None, prefix_rows, sol_tau or 0.0, mask)
+    return _bridge.call("attention", *heads, q.shape[2], mode, *sparsity)[0].resize_(q.shape).to(q.dtype)
 
 
-_attention.register_fake(lambda q, k, v, mode: q.new_empty(q.shape))
+_attention.register_fake(lambda q, *others, **named: q.new_empty(q.shape))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *, mode: str = "exact") -> Tensor:
-    """softmax(q k^T / sqrt(head_dim)) v with no mask, in q's shape. It has no gradient.
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mode: str = "exact",
+    sparse: str | None = None,
+    prefix_rows: int = 0,
+    tau: float = 1.0,
+    blocks: Tensor | None = None,
+) -> Tensor:
+    """softmax(q k^T / sqrt(head_dim)) v, in q's shape. It has no gradient.
 
     Each is [rows, heads, head_dim], with or without a batch axis in front; k and v may have fewer heads.
     `mode` is "exact", or on an NVIDIA GPU "int8", and from sm_89 on "int8-fp8".
+
+    `sparse="sol"` is Sol-Attn, which skips more with a higher `tau`, and keeps the first `prefix_rows` dense.
+    `blocks` is instead a boolean [heads, query blocks, key blocks] in blocks of 64, with or without the batch axis:
+    each query attends the keys of its true blocks, and gives zeros if there are none.
     """
+    if sparse not in (None, "none", "sol"):
+        raise Error(f'attention: sparse is {sparse!r}, but must be "sol" or None')
+    is_sol = sparse == "sol"
+    if not is_sol and (prefix_rows, tau) != (0, 1.0):
+        raise Error('attention: prefix_rows and tau need sparse="sol"')
+    if prefix_rows < 0:
+        raise Error(f"attention: prefix_rows is {prefix_rows}, but must not be negative")
+    if blocks is not None and is_sol:
+        raise Error('attention: give either blocks or sparse="sol", which chooses its own')
+    if blocks is not None and blocks.dtype != torch.bool:
+        raise Error(f"attention: blocks is {blocks.dtype}, but must be torch.bool")
     q, k, v = _bridge.autocast(q), _bridge.autocast(k), _bridge.autocast(v)
+    options = (mode, float(tau) if is_sol else None, prefix_rows)
     if q.ndim != 4:
-        return _attention(q, k, v, mode)
-    results = [_attention(*heads, mode) for heads in zip(q.unbind(), k.unbind(), v.unbind(), strict=True)]
+        return _attention(q, k, v, *options, blocks)
+    masks = [blocks] * len(q) if blocks is None or blocks.ndim != 4 else blocks.unbind()
+    if not len(q) == len(k) == len(v) == len(masks):
+        raise Error(
+            f"attention: the batch sizes of q, k, v and blocks differ: {len(q)}, {len(k)}, {len(v)}, {len(masks)}"
+        )
+    results = [_attention(q[i], k[i], v[i], *options, mask) for i, mask in enumerate(masks)]
     return results[0][None] if len(results) == 1 else torch.stack(results)
 
 

@@ -20,6 +20,9 @@ __device__ __forceinline__ Value shuffle_from(Value value, int lane) {
   return __shfl_sync(0xFFFFFFFFU, value, lane);
 }
 
+/// Bit l is lane l's `holds`.
+__device__ __forceinline__ uint32_t ballot(bool holds) { return __ballot_sync(0xFFFFFFFFU, holds); }
+
 /// Where the hardware allows, a kernel starts before the one ahead of it has ended. Until this call it may read
 /// weights, and touch no other global memory. Every kernel calls it.
 __device__ __forceinline__ void await_earlier_kernels() {

@@ -53,6 +53,10 @@ __device__ __forceinline__ float sum_of_squares(const Chunk& chunk) {
   return sum;
 }
 
+__device__ __forceinline__ uint4 pack_bf16x8(const float* x) {
+  return make_uint4(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7]));
+}
+
 __device__ __forceinline__ uint4 encode_int8_chunk(const Chunk& chunk, const Int8Scale& scale) {
   const auto four = [&](int i) {
     return pack_low_bytes(scale.encode(chunk[i]), scale.encode(chunk[i + 1]), scale.encode(chunk[i + 2]),
@@ -108,11 +112,8 @@ struct Rows {
   __device__ __forceinline__ void store_chunk(int64_t row, int64_t col, const Chunk& chunk) const {
     if (is_bf16) {
 #pragma unroll
-      for (int i = 0; i < kChunk; i += 8) {
-        *reinterpret_cast<uint4*>(at<uint16_t>(row, col + i)) =
-            make_uint4(pack_bf16(chunk[i], chunk[i + 1]), pack_bf16(chunk[i + 2], chunk[i + 3]),
-                       pack_bf16(chunk[i + 4], chunk[i + 5]), pack_bf16(chunk[i + 6], chunk[i + 7]));
-      }
+      for (int i = 0; i < kChunk; i += 8)
+        *reinterpret_cast<uint4*>(at<uint16_t>(row, col + i)) = pack_bf16x8(chunk.values + i);
     } else {
 #pragma unroll
       for (int i = 0; i < kChunk; i += 4) {

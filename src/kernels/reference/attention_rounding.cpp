@@ -31,7 +31,8 @@ float mean_square(const std::vector<float>& values, float centre) {
   return static_cast<float>(sum / static_cast<double>(values.size()));
 }
 
-void rotate_and_round(const Tensor& x, int64_t rows_per_scale, float factor) {
+std::vector<float> rotate_and_round(const Tensor& x, int64_t rows_per_scale, float factor) {
+  std::vector<float> scales;
   auto* values = x.data<float>();
   for (int64_t i = 0; i < x.size(); i += kScoreRotation) rotate_scores(values + i);
   for (int64_t first = 0; first < x.size(); first += rows_per_scale * x.cols()) {
@@ -39,7 +40,9 @@ void rotate_and_round(const Tensor& x, int64_t rows_per_scale, float factor) {
     const Int8Scale scale(amax_of(values + first, count));
     for (int64_t i = first; i < first + count; ++i)
       values[i] = static_cast<float>(static_cast<int8_t>(scale.encode(values[i]))) * scale.scale * factor;
+    scales.insert(scales.end(), count / x.cols(), scale.scale * factor);
   }
+  return scales;
 }
 
 }  // namespace
@@ -54,24 +57,25 @@ ScoreRounding::ScoreRounding(const Heads& heads, int64_t key_head) {
   const Tensor k = sample_rows(heads.k, key_head, 1, heads.head_dim);
   std::vector<float> q_squares, k_squares;
   for (int64_t d = 0; d < heads.head_dim; ++d) {
-    key_means_.push_back(mean_of(channel_of(k, d)));
+    const float mean = mean_of(channel_of(k, d));
+    key_means_.push_back(RoundToBf16{}(mean));
     q_squares.push_back(mean_square(channel_of(q, d), 0));
-    k_squares.push_back(mean_square(channel_of(k, d), key_means_[d]));
+    k_squares.push_back(mean_square(channel_of(k, d), mean));
   }
   for (int64_t d = 0; d < heads.head_dim; ++d)
     balance_.push_back(channel_balance(q_squares[d] / mean_of(q_squares), k_squares[d] / mean_of(k_squares)));
 }
 
-void ScoreRounding::round_queries(const Tensor& q) const {
+std::vector<float> ScoreRounding::round_queries(const Tensor& q) const {
   for (int64_t i = 0; i < q.size(); ++i) q.data<float>()[i] *= balance_[i % q.cols()];
-  rotate_and_round(q, 1, 1.0F / kScoreRotation);
+  return rotate_and_round(q, 1, 1.0F / kScoreRotation);
 }
 
-void ScoreRounding::round_keys(const Tensor& k, int64_t rows_per_scale) const {
+std::vector<float> ScoreRounding::round_keys(const Tensor& k, int64_t rows_per_scale) const {
   auto* values = k.data<float>();
   for (int64_t i = 0; i < k.size(); ++i)
     values[i] = (values[i] - key_means_[i % k.cols()]) * (1 / balance_[i % k.cols()]);
-  rotate_and_round(k, rows_per_scale, 1);
+  return rotate_and_round(k, rows_per_scale, 1);
 }
 
 ValueRounding::ValueRounding(const Tensor& all_values) {

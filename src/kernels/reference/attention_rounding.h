@@ -16,9 +16,9 @@ class ScoreRounding {
  public:
   ScoreRounding(const Heads& heads, int64_t key_head);
 
-  void round_queries(const Tensor& q) const;
-  /// Each `rows_per_scale` keys share a scale.
-  void round_keys(const Tensor& k, int64_t rows_per_scale) const;
+  /// Both return each row's scale. Each `rows_per_scale` keys share one.
+  std::vector<float> round_queries(const Tensor& q) const;
+  std::vector<float> round_keys(const Tensor& k, int64_t rows_per_scale) const;
 
  private:
   std::vector<float> key_means_, balance_;

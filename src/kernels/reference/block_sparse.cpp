@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <optional>
 
 #include "kernels/attention_recipe.h"
 #include "kernels/reference/attention_rounding.h"
@@ -26,6 +27,7 @@ std::vector<int64_t> rows_of(const BlockSparsity& sparsity, int64_t index, int64
 struct Blocks {
   std::vector<Tensor> blocks;
   Tensor means;
+  std::vector<std::vector<float>> scales;  ///< of each row, once it is rounded to int8
 
   Blocks(const Tensor& x, const BlockSparsity& sparsity)
       : means(Tensor::empty({sparsity.blocks(x.rows()), x.cols()}, DType::f32)) {
@@ -33,6 +35,7 @@ struct Blocks {
       std::vector<Tensor> rows;
       for (const int64_t row : rows_of(sparsity, j, x.rows())) rows.push_back(x.slice_rows(row, row + 1));
       blocks.push_back(join_rows(rows).clone());
+      scales.emplace_back(rows.size());
       for (int64_t d = 0; d < x.cols(); ++d) {
         double sum = 0;
         for (const Tensor& row : rows) sum += row.data<float>()[d];
@@ -85,6 +88,7 @@ std::vector<uint8_t> route(const BlockSparsity& sparsity, int64_t i, const float
 /// A key that stands for `weight` * 2^`doublings` copies of itself.
 struct Key {
   const float *k, *v;
+  float scale = 0;  ///< of its int8 codes
   double weight = 1;
   int doublings = 0;
 };
@@ -95,17 +99,24 @@ double e4m3_weight(double logit, double offset) {
   return (1 + byte / kBytesPerDoubling - doublings) * std::exp2(doublings - offset);
 }
 
-std::vector<float> attend(const float* q, const std::vector<Key>& keys, int64_t head_dim, bool rounds_weights) {
+/// `q_scale` is given if the weights are rounded to E4M3.
+std::vector<float> attend(const float* q, const std::vector<Key>& keys, int64_t head_dim,
+                          std::optional<float> q_scale = {}) {
   std::vector<float> out(head_dim);
   if (keys.empty()) return out;
   std::vector<double> logits(keys.size()), sums(head_dim);
-  for (size_t t = 0; t < keys.size(); ++t)
-    logits[t] = dot(q, keys[t].k, head_dim) * std::numbers::log2e / std::sqrt(head_dim) + keys[t].doublings;
+  for (size_t t = 0; t < keys.size(); ++t) {
+    double factor = std::numbers::log2e / std::sqrt(head_dim);
+    if (const float codes = q_scale.value_or(0) * keys[t].scale; codes > 0) {
+      const float row = *q_scale * static_cast<float>(factor) * (kBytesPerDoubling * float{kScoreBias});
+      factor = static_cast<double>(whole_bias_bytes(row, keys[t].scale)) / kScoreBias / kBytesPerDoubling / codes;
+    }
+    logits[t] = dot(q, keys[t].k, head_dim) * factor + keys[t].doublings;
+  }
   const double largest = *std::max_element(logits.begin(), logits.end());
   double total = 0;
   for (size_t t = 0; t < keys.size(); ++t) {
-    const double weight =
-        keys[t].weight * (rounds_weights ? e4m3_weight(logits[t], largest) : std::exp2(logits[t] - largest));
+    const double weight = keys[t].weight * (q_scale ? e4m3_weight(logits[t], largest) : std::exp2(logits[t] - largest));
     total += weight;
     for (int64_t d = 0; d < head_dim; ++d) sums[d] += weight * keys[t].v[d];
   }
@@ -125,8 +136,9 @@ class Head {
         q_(copy_head(heads.q, head, head_dim_), sparsity),
         k_(copy_head(heads.k, key_head_, head_dim_), sparsity),
         v_(copy_head(heads.v, key_head_, head_dim_), sparsity),
-        mean_keys_(k_.means.clone()),
-        mean_values_(v_.means.clone()) {
+        mean_keys_(k_.means.to(heads.k.dtype()).to(DType::f32).clone()),
+        mean_values_(v_.means.to(heads.v.dtype()).to(DType::f32).clone()),
+        mean_scales_(k_.blocks.size()) {
     for (const Tensor& block : k_.blocks) mean_weights_.push_back(static_cast<float>(block.rows()) / kSparseBlock);
     if (mode != AttentionMode::exact) round_scores(ScoreRounding(heads, key_head_));
     if (rounds_weights_) round_values(ValueRounding(copy_head(heads.v, key_head_, head_dim_)));
@@ -138,15 +150,17 @@ class Head {
     std::vector<Key> keys, coarse_keys;
     for (int64_t j = 0; j < std::ssize(listed); ++j) {
       for (int64_t t = 0; listed[j] != 0 && t < k_.blocks[j].rows(); ++t)
-        keys.push_back({k_.blocks[j].row<float>(t), v_.blocks[j].row<float>(t)});
+        keys.push_back({k_.blocks[j].row<float>(t), v_.blocks[j].row<float>(t), k_.scales[j][t]});
       if (listed[j] == 0 && sparsity_.method == SparseMethod::sol)
-        keys.push_back({mean_keys_.row<float>(j), mean_values_.row<float>(j), mean_weights_[j], kSparseBlockDoublings});
+        keys.push_back({mean_keys_.row<float>(j), mean_values_.row<float>(j), mean_scales_[j], mean_weights_[j],
+                        kSparseBlockDoublings});
       if (sparsity_.gate) coarse_keys.push_back({k_.means.row<float>(j), v_.means.row<float>(j)});
     }
-    const std::vector<float> coarse = attend(q_.means.row<float>(i), coarse_keys, head_dim_, false);
+    const std::vector<float> coarse = attend(q_.means.row<float>(i), coarse_keys, head_dim_);
     const std::vector<int64_t> rows = rows_of(sparsity_, i, out.rows());
     for (int64_t t = 0; t < std::ssize(rows); ++t) {
-      std::vector<float> row = attend(q_.blocks[i].row<float>(t), keys, head_dim_, rounds_weights_);
+      std::vector<float> row = attend(q_.blocks[i].row<float>(t), keys, head_dim_,
+                                      rounds_weights_ ? std::optional(q_.scales[i][t]) : std::nullopt);
       const std::vector<float> gate = sparsity_.gate ? load_row(own(sparsity_.gate), rows[t]) : std::vector<float>();
       for (size_t d = 0; d < gate.size(); ++d) row[d] += gate[d] * coarse[d];
       store_row(row, own(out), rows[t]);
@@ -158,9 +172,9 @@ class Head {
   Tensor own(const Tensor& x) const { return x.slice_cols(head_ * head_dim_, (head_ + 1) * head_dim_); }
 
   void round_scores(const ScoreRounding& rounding) {
-    for (const Tensor& block : q_.blocks) rounding.round_queries(block);
-    for (const Tensor& block : k_.blocks) rounding.round_keys(block, kSparseBlock);
-    rounding.round_keys(mean_keys_, kSparseBlock);
+    for (size_t i = 0; i < q_.blocks.size(); ++i) q_.scales[i] = rounding.round_queries(q_.blocks[i]);
+    for (size_t j = 0; j < k_.blocks.size(); ++j) k_.scales[j] = rounding.round_keys(k_.blocks[j], kSparseBlock);
+    mean_scales_ = rounding.round_keys(mean_keys_, kSparseBlock);
   }
 
   void round_values(const ValueRounding& rounding) {
@@ -186,7 +200,7 @@ class Head {
   bool rounds_weights_;
   Blocks q_, k_, v_;
   Tensor mean_keys_, mean_values_;
-  std::vector<float> mean_weights_;
+  std::vector<float> mean_scales_, mean_weights_;
 };
 
 }  // namespace

@@ -130,6 +130,23 @@ TEST(ReferenceQuantizedAttention, StaysNearExactAttentionEvenWhenKeysAndValuesHa
   EXPECT_LE(relative_error(shifted, exact), 0.042);
 }
 
+// As in H3's last block, where four channels hold 93% of K's energy. Rounded as they come, the first case errs by 25%.
+TEST(ReferenceQuantizedAttention, FourLargeChannelsOfKeysCostLittleAccuracy) {
+  Context ctx({.kernels = KernelSet::reference});
+  for (const auto& [q_factor, q_outliers] : {std::pair{4.0F, 1 / 25.0F}, {0.9F, 1.0F}}) {  // logits of deviation 4
+    Heads heads = split_heads(random_normal({1024, 3L * 128}), 1, 1);
+    for (int64_t i = 0; i < 1024L * 128; ++i) {
+      const bool is_large = i % 128 == 19 || i % 128 == 34 || i % 128 == 67 || i % 128 == 82;
+      heads.q.row<float>(i / 128)[i % 128] *= q_factor * (is_large ? q_outliers : 1);
+      heads.k.row<float>(i / 128)[i % 128] *= is_large ? 25 : 1;
+    }
+    heads.q = heads.q.slice_rows(0, 256);
+    const Tensor exact = ops::attention(ctx, heads);
+    for (const AttentionMode mode : {AttentionMode::int8, AttentionMode::int8_fp8})
+      EXPECT_LE(relative_error(kernels::reference::quantized_attention(heads, mode, ctx.threads()), exact), 0.05);
+  }
+}
+
 TEST(ReferenceQuantizedAttention, KernelsWithoutAModeRefuseIt) {
   Context ctx;
   const Heads heads = split_heads(random_normal({4, 3L * 128}), 1, 1);

@@ -30,6 +30,12 @@ __device__ __forceinline__ Value shuffle_xor(Value value, int lane_mask) {
   return shuffle_from(value, static_cast<int>(__lane_id()) ^ lane_mask);
 }
 
+__device__ __forceinline__ uint32_t ballot(bool holds) {
+  uint32_t bits = holds ? 1U << __lane_id() % 32 : 0;
+  for (int mask = 1; mask < 32; mask *= 2) bits |= shuffle_xor(bits, mask);
+  return bits;
+}
+
 /// Orders global memory too, as CUDA's barrier does and some kernels need. Some releases of HIP ask that only of LDS.
 __device__ __forceinline__ void synchronize_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");

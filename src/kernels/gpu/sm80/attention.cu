@@ -170,8 +170,8 @@ void Sm80::cached_attention(Context& ctx, const Tensor& q, const TokenPositions&
 
 void Sm80::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {
   if (options.mode != AttentionMode::exact)
-    return sm80::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, options.transform, options.mode),
-                        options.mode, out);
+    return sm80::attend(ctx, heads, sm80::quantize_heads(ctx, heads, options.transform, options.mode), options.mode,
+                        out);
   if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
   const bool may_tile = !options.log_sums || suits_training(heads, {out});
   if (!may_tile || !try_tiled(ctx, {heads, out, options.log_sums}))

@@ -109,9 +109,9 @@ Operand allocate(Context& ctx, const Tensor& x, HeadMatrix& codes, Tensor& scale
 
 }  // namespace
 
-Heads fuse_transform(Context& ctx, const Heads& given, HeadTransform& transform) {
+Heads fuse_transform(Context& ctx, const Heads& given, HeadTransform& transform, bool may_fuse) {
   const Heads heads{aligned(ctx, given.q), aligned(ctx, given.k), aligned(ctx, given.v), given.head_dim};
-  if (transform.is_identity() || HeadTransformView::fits(heads, transform)) return heads;
+  if (transform.is_identity() || (may_fuse && HeadTransformView::fits(heads, transform))) return heads;
   backend(ctx).transform_heads(ctx, heads, std::exchange(transform, {}));
   return heads;
 }
@@ -123,8 +123,8 @@ Tensor sample_score_balance(Context& ctx, const Heads& heads, const HeadTransfor
   return table;
 }
 
-AttentionOperands quantize_heads(Context& ctx, const Backend& /*kernels*/, const Heads& given,
-                                 const HeadTransform& given_transform, AttentionMode mode) {
+AttentionOperands quantize_heads(Context& ctx, const Heads& given, const HeadTransform& given_transform,
+                                 AttentionMode mode) {
   HeadTransform transform = given_transform;
   const Heads heads = fuse_transform(ctx, given, transform);
   AttentionOperands out{.v = {heads.v, 0, 2 * kHeadDim}};

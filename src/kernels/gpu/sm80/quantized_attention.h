@@ -43,9 +43,8 @@ inline bool can_quantize_heads(DType dtype, int64_t head_dim) {
   return dtype == DType::bf16 && head_dim == kQuantizedHeadDim;
 }
 
-/// Applies `transform` and quantises, in one pass if it can. Otherwise `kernels` transforms q and k in place first.
-AttentionOperands quantize_heads(Context& ctx, const Backend& kernels, const Heads& heads,
-                                 const HeadTransform& transform, AttentionMode mode);
+/// Applies `transform` and quantises, in one pass if it can. Otherwise q and k are transformed in place first.
+AttentionOperands quantize_heads(Context& ctx, const Heads& heads, const HeadTransform& transform, AttentionMode mode);
 
 ValueRange measure_values(Context& ctx, const Tensor& v);
 

@@ -46,7 +46,7 @@ struct ScoreBalance {
   float* table;
 
   __device__ void set(int key_head, int channel, float key_mean, float balance) const {
-    *at(key_head, kKeyMeans, channel) = key_mean;
+    *at(key_head, kKeyMeans, channel) = DeviceRoundToBf16{}(key_mean);
     *at(key_head, kKeyFactors, channel) = 1 / balance;
     *at(key_head, kQueryFactors, channel) = balance / kScoreRotation;
   }
@@ -66,14 +66,14 @@ struct ScoreBalance {
     rotate_scores(k.values);
   }
 
- private:
   __device__ float* at(int key_head, Vector vector, int channel) const {
     return table + (key_head * kVectors + vector) * kQuantizedHeadDim + channel;
   }
 };
 
-/// Gives aligned heads. A transform that `ScoreInputs` cannot apply is applied here, and becomes the identity.
-Heads fuse_transform(Context& ctx, const Heads& heads, HeadTransform& transform);
+/// Gives aligned heads. Unless it `may_fuse` and suits `ScoreInputs`, the transform is applied here and becomes the
+/// identity.
+Heads fuse_transform(Context& ctx, const Heads& heads, HeadTransform& transform, bool may_fuse = true);
 
 Tensor sample_score_balance(Context& ctx, const Heads& heads, const HeadTransform& transform);
 

@@ -69,6 +69,14 @@ struct E4m3Range {
   __device__ static float doublings(float difference) { return difference * 0x1p100F * (0x1p49F / kBytesPerDoubling); }
 };
 
+/// Shifts in the bytes of two such logits. A negative logit gives 0, and NaN gives E4M3's NaN.
+__device__ __forceinline__ uint32_t push_bytes(uint32_t bytes, float2 logits) {
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
+      : "+r"(bytes)
+      : "r"(__float_as_int(logits.y)), "r"(__float_as_int(logits.x)));
+  return bytes;
+}
+
 /// The weighted sums of values, and this thread's share of the weights' totals, under the present offsets.
 template <class Range, int kChannels = kQuantizedHeadDim>
 struct RunningSums {
@@ -111,7 +119,8 @@ struct RunningSums {
   template <class Scores>
   __device__ __forceinline__ uint32_t e4m3_weights(const Scores& scores, int i) const {
     const int first = i / 2 * 8 + i % 2 * 2;
-    return push_bytes(push_bytes(0, scores, first + 4), scores, first);
+    const auto pair = [&](int index) { return make_float2(logit(scores, index), logit(scores, index + 1)); };
+    return push_bytes(push_bytes(0, pair(first + 4)), pair(first));
   }
 
  private:
@@ -124,15 +133,6 @@ struct RunningSums {
   template <class Scores>
   __device__ __forceinline__ float logit(const Scores& scores, int index) const {
     return fmaf(scores[index], scales[index / 2 % 2], offsets[index / 2 % 2]);
-  }
-
-  /// Shifts in the bytes of scores `index` and `index` + 1. A negative logit gives 0, and NaN gives E4M3's NaN.
-  template <class Scores>
-  __device__ __forceinline__ uint32_t push_bytes(uint32_t bytes, const Scores& scores, int index) const {
-    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
-        : "+r"(bytes)
-        : "r"(__float_as_int(logit(scores, index + 1))), "r"(__float_as_int(logit(scores, index))));
-    return bytes;
   }
 };
 

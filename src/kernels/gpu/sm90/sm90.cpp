@@ -106,8 +106,8 @@ void Sm90::attention(Context& ctx, const Heads& heads, const AttentionOptions& o
   if (options.log_sums ? !suits_training(heads, {out}) : !has_own_attention(heads))
     return Sm80::attention(ctx, heads, options, out);
   if (options.mode != AttentionMode::exact)
-    return sm90::attend(ctx, heads, sm80::quantize_heads(ctx, *this, heads, options.transform, options.mode),
-                        options.mode, out);
+    return sm90::attend(ctx, heads, sm80::quantize_heads(ctx, heads, options.transform, options.mode), options.mode,
+                        out);
   const Heads readable{aligned(ctx, heads.q), aligned(ctx, heads.k), aligned(ctx, heads.v), heads.head_dim};
   if (!options.transform.is_identity()) transform_heads(ctx, readable, options.transform);
   if (options.log_sums) return sm90::attend_keeping(ctx, readable, {out, options.log_sums});

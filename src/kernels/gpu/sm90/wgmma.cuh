@@ -18,6 +18,16 @@ __device__ __forceinline__ uint64_t describe(const void* shared, uint32_t box_by
   return kSwizzle128 | kEightRows | (box_bytes / 16 << 16 | (shared_address(shared) & 0x3FFFF) / 16);
 }
 
+/// Likewise rows of 64 bytes with the 64-byte swizzle.
+__device__ __forceinline__ uint64_t describe_narrow(const void* shared) {
+  return uint64_t{2} << 62 | uint64_t{8 * 64 / 16} << 32 | static_cast<uint32_t>(describe(shared));
+}
+
+/// Likewise with no swizzle: pieces of 8 rows of 16 bytes, `piece_bytes` apart in both directions. They may overlap.
+__device__ __forceinline__ uint64_t describe_plain(const void* shared, uint32_t piece_bytes) {
+  return uint64_t{piece_bytes / 16} << 32 | static_cast<uint32_t>(describe(shared, piece_bytes));
+}
+
 /// The description of the same operand, `bytes` further on.
 __device__ __forceinline__ uint64_t advance(uint64_t description, uint32_t bytes) {
   return (description & 0xFFFFFFFF00000000ULL) | (static_cast<uint32_t>(description) + bytes / 16);
@@ -64,6 +74,7 @@ __device__ __forceinline__ void await_mmas() {
 #define HB_BF16 float, "+f", "k16.f32.bf16.bf16"
 #define HB_E4M3 float, "+f", "k32.f32.e4m3.e4m3"
 #define HB_INT8 int32_t, "+r", "k32.s32.s8.s8"
+#define HB_UINT8 int32_t, "+r", "k32.s32.u8.u8"
 
 #define HB_TEXT(n, kind, sums, operands, adds, flags)                                             \
   "{\n.reg .pred adds;\nsetp.ne.b32 adds, %" #adds ", 0;\nwgmma.mma_async.sync.aligned.m64n" #n kind \
@@ -84,6 +95,7 @@ HB_MMA(HB_A_SHARED, mma_bf16, HB_BF16, HB_N8, ", 1, 1, 0, 0")
 HB_MMA(HB_A_SHARED, mma_bf16, HB_BF16, HB_N64, ", 1, 1, 0, 0")
 HB_MMA(HB_A_SHARED, mma_bf16, HB_BF16, HB_N128, ", 1, 1, 0, 0")
 HB_MMA(HB_A_SHARED, mma_bf16, HB_BF16, HB_N256, ", 1, 1, 0, 0")
+HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N8, ", 1, 1, 0")
 HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N32, ", 1, 1, 0")
 HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N64, ", 1, 1, 0")
 HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N128, ", 1, 1, 0")
@@ -97,6 +109,8 @@ HB_MMA(HB_A_SHARED, mma_bf16_both_transposed, HB_BF16, HB_N128, ", 1, 1, 1, 1")
 
 HB_MMA(HB_A_SHARED, mma_int8, HB_INT8, HB_N128, "")
 HB_MMA(HB_A_SHARED, mma_int8, HB_INT8, HB_N256, "")
+HB_MMA(HB_A_IN_REGISTERS, mma_int8, HB_INT8, HB_N64, "")
+HB_MMA(HB_A_IN_REGISTERS, mma_uint8, HB_UINT8, HB_N64, "")
 
 // The tensor core keeps about 14 bits of an E4M3 sum and truncates the rest, so long sums must leave it often.
 HB_MMA(HB_A_SHARED, mma_e4m3, HB_E4M3, HB_N128, ", 1, 1")
@@ -106,6 +120,14 @@ HB_MMA(HB_A_IN_REGISTERS, mma_e4m3, HB_E4M3, HB_N32, ", 1, 1")
 HB_MMA(HB_A_IN_REGISTERS, mma_e4m3, HB_E4M3, HB_N64, ", 1, 1")
 HB_MMA(HB_A_IN_REGISTERS, mma_e4m3, HB_E4M3, HB_N128, ", 1, 1")
 HB_MMA(HB_A_IN_REGISTERS, mma_e4m3, HB_E4M3, HB_N192, ", 1, 1")
+
+/// Adds to [d | more], for a b of 136 rows.
+__device__ __forceinline__ void mma_e4m3(Sums<float, 128>& d, Sums<float, 8>& more, const uint32_t (&a)[4], uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" HB_NAMES_64 ", %64, %65, %66, %67}, "
+               "{%68, %69, %70, %71}, %72, 1, 1, 1;"
+               : HB_SUMS_64("+f", 0), "+f"(more[0]), "+f"(more[1]), "+f"(more[2]), "+f"(more[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
 // clang-format on
 
 }  // namespace halfbyte::kernels::sm90
