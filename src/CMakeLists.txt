@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp formats/*.cpp io/*.cpp kernels/reference/*.cpp ops/*.cpp nn/*.cpp
-     selftest/*.cpp models/*.cpp runtime/*.cpp jobs/*.cpp api/*.cpp)
+     selftest/*.cpp models/*.cpp runtime/*.cpp verify/*.cpp interop/*.cpp jobs/*.cpp api/*.cpp)
 list(FILTER sources EXCLUDE REGEX "core/gpu_(runtime|cuda|hip|absent)\\.cpp$")
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)

@@ -6,7 +6,7 @@
 
 #include "bindings.h"
 #include "jobs/families.h"
-#include "jobs/sample/compare_fusion.h"
+#include "jobs/h3/sample/compare_fusion.h"
 
 namespace halfbyte::python {
 namespace {

@@ -6,11 +6,11 @@
 
 #include "bindings.h"
 #include "jobs/families.h"
-#include "jobs/train/encoding.h"
-#include "jobs/train/outputs.h"
-#include "jobs/train/probe.h"
-#include "jobs/train/state.h"
-#include "jobs/train/trainer.h"
+#include "jobs/h3/train/encoding.h"
+#include "jobs/h3/train/outputs.h"
+#include "jobs/h3/train/probe.h"
+#include "jobs/h3/train/state.h"
+#include "jobs/h3/train/trainer.h"
 
 namespace halfbyte::python {
 namespace {

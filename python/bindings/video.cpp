@@ -9,8 +9,8 @@
 #include "bindings.h"
 #include "io/staging.h"
 #include "jobs/families.h"
-#include "jobs/video/fingerprint.h"
-#include "jobs/video/pipeline.h"
+#include "jobs/h3/video/fingerprint.h"
+#include "jobs/h3/video/pipeline.h"
 
 namespace halfbyte::python {
 namespace {

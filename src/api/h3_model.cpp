@@ -6,7 +6,7 @@
 #include "api/choices.h"
 #include "io/staging.h"
 #include "jobs/families.h"
-#include "jobs/sample/sample.h"
+#include "jobs/h3/sample/sample.h"
 
 namespace halfbyte {
 namespace {

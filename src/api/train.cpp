@@ -2,7 +2,7 @@
 
 #include "api/choices.h"
 #include "jobs/families.h"
-#include "jobs/train/probe.h"
+#include "jobs/h3/train/probe.h"
 
 namespace halfbyte {
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "interop/flat_linear.h"
 #include "io/rotations.h"
 #include "io/stored_layer.h"
 #include "jobs/families.h"
@@ -11,7 +12,6 @@
 #include "models/deepseek_v4/reader.h"
 #include "models/h3/reader.h"
 #include "models/qwen/reader.h"
-#include "nn/flat_linear.h"
 
 namespace halfbyte::jobs {
 namespace {

@@ -8,9 +8,9 @@
 #include "io/tensor_files.h"
 #include "io/trace_source.h"
 #include "jobs/convert/convert.h"
+#include "jobs/h3/sample/resident_denoiser.h"
 #include "jobs/inspect.h"
 #include "jobs/language/decoder.h"
-#include "jobs/sample/resident_denoiser.h"
 #include "jobs/single_layer.h"
 #include "jobs/trace/trace.h"
 
@@ -138,7 +138,7 @@ std::span<const Target> targets() {
       {"index", index_seeds, read_index, {"io/tensor_files"}},
       {"dialects", dialect_seeds, read_dialects, {"io/", "jobs/convert", "jobs/layer_roles"}},
       {"adapters", adapter_seeds, read_adapters, {"io/lora", "models/h3/adapter", "models/h3/modules"}},
-      {"case", case_seeds, read_case, {"jobs/trace", "jobs/video/parts", "models/"}},
+      {"case", case_seeds, read_case, {"jobs/trace", "jobs/h3/video/parts", "models/"}},
   };
   return kTargets;
 }

@@ -10,7 +10,7 @@
 #include "jobs/diff/deepseek.h"
 #include "jobs/diff/diff.h"
 #include "jobs/families.h"
-#include "jobs/sample/resident_denoiser.h"
+#include "jobs/h3/sample/resident_denoiser.h"
 #include "models/deepseek_v4/model.h"
 #include "models/qwen/config.h"
 

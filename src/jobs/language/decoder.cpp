@@ -6,8 +6,8 @@
 #include "core/error.h"
 #include "core/out_of_memory.h"
 #include "core/scalar.h"
-#include "jobs/language/token_sampler.h"
 #include "ops/elementwise.h"
+#include "runtime/language/token_sampler.h"
 
 namespace halfbyte::jobs {
 namespace {

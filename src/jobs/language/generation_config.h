@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "halfbyte/sampling.h"
-#include "jobs/language/logit_rules.h"
 #include "jobs/language/resident_model.h"
-#include "jobs/language/token_sampler.h"
+#include "runtime/language/logit_rules.h"
+#include "runtime/language/token_sampler.h"
 
 namespace halfbyte::jobs {
 

@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/out_of_memory.h"
 #include "jobs/language/decoder.h"
-#include "jobs/language/token_sampler.h"
+#include "runtime/language/token_sampler.h"
 
 namespace halfbyte::jobs {
 namespace {

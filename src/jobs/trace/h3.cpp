@@ -3,10 +3,10 @@
 #include <set>
 
 #include "core/error.h"
-#include "jobs/sample/sample.h"
+#include "jobs/h3/sample/sample.h"
+#include "jobs/h3/train/block_trainer.h"
 #include "jobs/trace/h3.h"
 #include "jobs/trace/trace.h"
-#include "jobs/train/block_trainer.h"
 
 namespace halfbyte::jobs {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "jobs/sample/sampling.h"
+#include "jobs/h3/sample/sampling.h"
 
 namespace halfbyte::jobs {
 

@@ -1,9 +1,9 @@
 // Cases of the families "h3-text", the text encoder on given ids and pictures, and "h3-pipeline", a prompt and given
 // noise to latents, frames and samples.
 #include "core/error.h"
+#include "jobs/h3/video/pipeline.h"
 #include "jobs/trace/h3.h"
 #include "jobs/trace/trace.h"
-#include "jobs/video/pipeline.h"
 
 namespace halfbyte::jobs {
 namespace {

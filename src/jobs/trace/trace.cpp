@@ -8,7 +8,7 @@
 #include "io/staging.h"
 #include "io/trace_source.h"
 #include "jobs/families.h"
-#include "jobs/video/parts.h"
+#include "jobs/h3/video/parts.h"
 
 namespace halfbyte::jobs {
 namespace {

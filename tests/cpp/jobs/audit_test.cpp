@@ -1,4 +1,4 @@
-#include "jobs/sample/audit.h"
+#include "jobs/h3/sample/audit.h"
 
 #include "nn/fusion.h"
 #include "support/support.h"

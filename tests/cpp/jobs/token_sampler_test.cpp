@@ -1,4 +1,4 @@
-#include "jobs/language/token_sampler.h"
+#include "runtime/language/token_sampler.h"
 
 #include <algorithm>
 #include <cmath>

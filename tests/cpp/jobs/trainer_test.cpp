@@ -1,5 +1,5 @@
 // Training on a small synthetic model, on every backend. The Python tests compare the gradients with PyTorch's.
-#include "jobs/train/trainer.h"
+#include "jobs/h3/train/trainer.h"
 
 #include <unistd.h>
 

@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "jobs/video/canvas.h"
-#include "jobs/video/keyframes.h"
-#include "jobs/video/sound.h"
+#include "jobs/h3/video/canvas.h"
+#include "jobs/h3/video/keyframes.h"
+#include "jobs/h3/video/sound.h"
 #include "support/support.h"
 
 namespace halfbyte::test {

@@ -1,0 +1,299 @@
+#include "jobs/h3/sample/audit.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "jobs/measure.h"
+#include "models/h3/sparsity.h"
+#include "nn/linear.h"
+#include "ops/attention.h"
+#include "ops/elementwise.h"
+#include "ops/prepare.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+using models::h3::Role;
+
+constexpr int64_t kRunsPerModality = 4;
+constexpr int64_t kRowsPerRun = 8;
+/// An input's error reaches all outputs alike, so the guard looks at the first ones.
+constexpr int64_t kGuardedOutputs = 1024;
+/// Exact attention needs transformed copies of q and k; this bounds them.
+constexpr int64_t kHeadsAtOnce = 8;
+
+/// E4M3 costs a GEMM about 3.5% whatever its outliers.
+constexpr double kGuardBound = 0.04;
+/// About twice what each costs on ordinary data.
+constexpr double kGemmBound = 0.06;
+constexpr double kInt8AttentionBound = 0.05;
+constexpr double kFp8AttentionBound = 0.08;
+constexpr double kBf16AttentionBound = 0.02;
+
+bool is_eight_bit(Recipe recipe) {
+  return recipe == Recipe::int8_block || recipe == Recipe::int8_hadamard || recipe == Recipe::e4m3_token;
+}
+
+/// Infinite for NaN.
+double worst(const ModalityErrors& errors) {
+  double largest = 0;
+  for (const double error : errors) largest = std::isnan(error) ? INFINITY : std::max(largest, error);
+  return largest;
+}
+
+double bound_of(AttentionMode mode) {
+  if (mode == AttentionMode::exact) return kBf16AttentionBound;
+  return mode == AttentionMode::int8 ? kInt8AttentionBound : kFp8AttentionBound;
+}
+
+Json json_of(const ModalityErrors& errors) {
+  return Json::Object{{"text", errors[0]}, {"audio", errors[1]}, {"video", errors[2]}};
+}
+
+/// Up to `count` heads of an attention call, from `first` on.
+struct HeadRange {
+  HeadRange(const Heads& all, const AttentionOptions& all_options, int64_t first, int64_t count)
+      : begin(first * all.head_dim),
+        end(std::min(all.q.cols(), (first + count) * all.head_dim)),
+        heads{of(all.q), of(all.k), of(all.v), all.head_dim},
+        options(all_options) {
+    options.sparsity.gate = of(options.sparsity.gate);
+    options.sparsity.pair_count = {};
+  }
+
+  Tensor of(const Tensor& all) const { return all.slice_cols(begin, end); }
+
+  int64_t begin;
+  int64_t end;
+  Heads heads;
+  AttentionOptions options;
+};
+
+/// In `dtype`, with q and k free to be overwritten.
+Heads copy_of(Context& ctx, const Heads& heads, DType dtype) {
+  if (dtype == heads.q.dtype()) return {ctx.upload(heads.q), ctx.upload(heads.k), heads.v, heads.head_dim};
+  return {ops::cast(ctx, heads.q, dtype), ops::cast(ctx, heads.k, dtype), ops::cast(ctx, heads.v, dtype),
+          heads.head_dim};
+}
+
+/// The block of each of `rows` rows.
+std::vector<int64_t> blocks_of_rows(Context& ctx, const BlockSparsity& sparsity, int64_t rows) {
+  std::vector<int64_t> blocks(rows);
+  const Tensor map = sparsity.row_map ? ctx.download(sparsity.row_map) : Tensor();
+  for (int64_t slot = 0; slot < (map ? map.size() : rows); ++slot) {
+    if (const int64_t row = map ? map.data<int32_t>()[slot] : slot; row >= 0) blocks[row] = slot / kSparseBlock;
+  }
+  return blocks;
+}
+
+/// The seconds that `work` takes on the device, apart from what was queued before it.
+template <class Work>
+double timed(Context& ctx, const Work& work) {
+  ctx.synchronize();
+  const Stopwatch watch;
+  work();
+  ctx.synchronize();
+  return watch.seconds();
+}
+
+}  // namespace
+
+Json GuardedStage::to_json() const {
+  return Json::Object{{"name", name}, {"was", was}, {"errors", json_of(errors)}, {"recipe", recipe}};
+}
+
+const AuditReport::Stage* AuditReport::first_out_of_bounds() const {
+  const auto found = std::ranges::find_if(stages, [](const Stage& stage) { return worst(stage.errors) > stage.bound; });
+  return found == stages.end() ? nullptr : &*found;
+}
+
+Json AuditReport::to_json() const {
+  Json::Array all;
+  for (const Stage& stage : stages) {
+    Json& entry = all.emplace_back(Json::Object{
+        {"name", stage.name}, {"mode", stage.mode}, {"bound", stage.bound}, {"errors", json_of(stage.errors)}});
+    if (stage.from_dense) entry.set("from_dense", json_of(*stage.from_dense));
+  }
+  const Stage* first = first_out_of_bounds();
+  return Json::Object{
+      {"first_out_of_bounds", first != nullptr ? Json(first->name) : Json()}, {"stages", all}, {"seconds", seconds}};
+}
+
+Audit::Audit(const std::vector<models::h3::Segment>& segments, bool guards_layers, bool audits)
+    : guards_layers_(guards_layers), audits_(audits) {
+  for (const auto& [role, begin, end, condition] : segments) {
+    if (role != Role::text && role != Role::audio && role != Role::video) continue;
+    const size_t modality = role == Role::text ? 0 : role == Role::audio ? 1 : 2;
+    for (int64_t run = 0; run < kRunsPerModality; ++run) {
+      // Each run ends its share of the rows, so the last rows of all are among them.
+      const int64_t stop = begin + (end - begin) * (run + 1) / kRunsPerModality;
+      const int64_t rows = std::min(kRowsPerRun, stop - begin - (end - begin) * run / kRunsPerModality);
+      if (rows > 0) runs_.push_back({stop - rows, rows, modality});
+      sampled_rows_ += rows;
+    }
+  }
+}
+
+std::optional<Recipe> Audit::before_layer(Context& ctx, const std::string& stage, const nn::Linear& layer,
+                                          const RowSource& x) {
+  const std::vector<Recipe> recipes = layer.recipes();
+  const auto recipe = std::find_if(recipes.begin(), recipes.end(), is_eight_bit);
+  const bool is_guarded = guards_layers_ && recipe != recipes.end() && *recipe == Recipe::int8_hadamard;
+  if (recipe != recipes.end() && (is_guarded || audits_) && seen_.emplace(stage, false).second) {
+    report_.seconds += timed(ctx, [&] {
+      RowSource source = x;
+      source.x = sample(ctx, x.x);
+      if (x.modulation.scale) source.modulation.table_rows = sample(ctx, x.modulation.table_rows);
+      const RowSource rows = RowSource::plain(ops::materialize(ctx, source));
+      const Tensor exact = layer.with_recipe(Recipe::wide)(ctx, rows);
+      if (is_guarded) guard(ctx, stage, layer, rows, exact);
+      if (audits_)
+        expected_ = {stage, exact, cat(name_of(recipes_.contains(stage) ? recipes_.at(stage) : *recipe)), kGemmBound};
+    });
+  }
+  const auto chosen = recipes_.find(stage);
+  return chosen == recipes_.end() ? std::nullopt : std::optional(chosen->second);
+}
+
+void Audit::guard(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
+                  const Tensor& exact) {
+  const int64_t outputs = std::min(kGuardedOutputs, layer.outputs());
+  const auto errors_of = [&](const nn::Linear& tried) {
+    return errors(ctx, tried(ctx, x).slice_cols(0, outputs), exact.slice_cols(0, outputs));
+  };
+  const ModalityErrors in_int8 = errors_of(layer);
+  if (worst(in_int8) <= kGuardBound || worst(in_int8) <= worst(errors_of(layer.with_recipe(Recipe::e4m3_token))))
+    return;
+  recipes_[stage] = Recipe::e4m3_token;
+  guarded_.push_back({stage, name_of(Recipe::int8_hadamard), in_int8, name_of(Recipe::e4m3_token)});
+}
+
+Audit::Trial Audit::try_attention(Context& ctx, const Heads& heads, AttentionOptions options) const {
+  if (BlockSparsity& sparsity = options.sparsity) {
+    const int64_t blocks = sparsity.blocks(heads.q.rows());
+    sparsity.chosen_blocks = ctx.empty({heads.query_heads(), blocks, blocks}, DType::u8);
+  }
+  return {sample(ctx, ops::attention(ctx, copy_of(ctx, heads, heads.q.dtype()), options)),
+          options.sparsity.chosen_blocks};
+}
+
+Tensor Audit::dense_rows(Context& ctx, const Heads& heads, const HeadTransform& transform) const {
+  Heads turned = copy_of(ctx, heads, heads.q.dtype());
+  ops::transform_heads(ctx, turned, transform);
+  turned.q = sample(ctx, turned.q);
+  return ops::attention(ctx, turned);
+}
+
+Tensor Audit::sparse_rows(Context& ctx, const Heads& heads, AttentionOptions options, const Tensor& blocks,
+                          DType dtype) const {
+  // Only the query blocks that hold sampled rows keep their lists.
+  BlockSparsity& sparsity = options.sparsity;
+  sparsity.block_mask = ctx.empty(blocks.shape(), DType::u8);
+  ctx.fill_zero(sparsity.block_mask);
+  const std::vector<int64_t> block_of = blocks_of_rows(ctx, sparsity, heads.q.rows());
+  std::set<int64_t> sampled;
+  for (const Run& run : runs_) sampled.insert(block_of.begin() + run.begin, block_of.begin() + run.begin + run.rows);
+  for (const int64_t block : sampled) {
+    const auto list = [&](const Tensor& all) { return all.slice_cols(block * all.dim(2), (block + 1) * all.dim(2)); };
+    ctx.copy(list(blocks), list(sparsity.block_mask));
+  }
+  if (sparsity.gate) sparsity.gate = ops::cast(ctx, sparsity.gate, dtype);
+  options.mode = AttentionMode::exact;
+  return sample(ctx, ops::attention(ctx, copy_of(ctx, heads, dtype), options));
+}
+
+AttentionMode Audit::guard_attention(Context& ctx, const std::string& stage, const Heads& heads,
+                                     const AttentionOptions& options) {
+  // Successive blocks try different heads.
+  const int64_t first = std::ssize(seen_) % std::max<int64_t>(heads.query_heads() - kGuardedHeads + 1, 1);
+  HeadRange some(heads, options, first, kGuardedHeads);
+  Trial trial = try_attention(ctx, some.heads, some.options);
+  const Tensor exact = options.sparsity ? sparse_rows(ctx, some.heads, some.options, trial.blocks, heads.q.dtype())
+                                        : dense_rows(ctx, some.heads, options.transform);
+  const ModalityErrors found = errors(ctx, trial.rows, exact);
+  if (worst(found) <= bound_of(options.mode)) return options.mode;
+  AttentionMode& mode = some.options.mode;
+  mode = mode == AttentionMode::int8_fp8 ? AttentionMode::int8 : AttentionMode::exact;
+  if (mode == AttentionMode::int8 &&
+      worst(errors(ctx, try_attention(ctx, some.heads, some.options).rows, exact)) > bound_of(mode))
+    mode = AttentionMode::exact;
+  guarded_.push_back({stage, name_of(options.mode), found, name_of(mode)});
+  return modes_[stage] = mode;
+}
+
+void Audit::expect_attention(Context& ctx, const std::string& stage, const Heads& heads,
+                             const AttentionOptions& options) {
+  const Shape shape{sampled_rows_, heads.q.cols()};
+  const Tensor dense = ctx.empty(shape, heads.q.dtype());
+  const Tensor sparse = options.sparsity ? ctx.empty(shape, DType::f32) : Tensor();
+  for (int64_t first = 0; first < heads.query_heads(); first += kHeadsAtOnce) {
+    const HeadRange some(heads, options, first, kHeadsAtOnce);
+    ctx.copy(dense_rows(ctx, some.heads, options.transform), some.of(dense));
+    if (!sparse) continue;
+    const Tensor blocks = try_attention(ctx, some.heads, some.options).blocks;
+    ctx.copy(sparse_rows(ctx, some.heads, some.options, blocks, DType::f32), some.of(sparse));
+  }
+  const std::string mode(name_of(options.mode));
+  expected_ = sparse ? Expected{stage, sparse, cat(mode, " ", models::h3::sparse_name(options.sparsity.method)),
+                                bound_of(options.mode), dense}
+                     : Expected{stage, dense, mode, bound_of(options.mode)};
+}
+
+AttentionMode Audit::before_attention(Context& ctx, const std::string& stage, const Heads& heads,
+                                      const AttentionOptions& options) {
+  AttentionOptions chosen = options;
+  if (modes_.contains(stage)) chosen.mode = modes_.at(stage);
+  const bool is_sparse = static_cast<bool>(options.sparsity);
+  const auto is_quantised = [&] { return chosen.mode != AttentionMode::exact; };
+  if (!(is_quantised() || (audits_ && is_sparse)) || !seen_.emplace(stage, is_sparse).second) return chosen.mode;
+  report_.seconds += timed(ctx, [&] {
+    if (is_quantised()) chosen.mode = guard_attention(ctx, stage, heads, chosen);
+    if (audits_ && (is_quantised() || is_sparse)) expect_attention(ctx, stage, heads, chosen);
+  });
+  return chosen.mode;
+}
+
+Tensor Audit::observe(Context& ctx, const std::string& stage, const Tensor& value) {
+  report_.seconds += timed(ctx, [&] {
+    const Tensor rows = sample(ctx, value);
+    report_.stages.push_back({stage, expected_.mode, expected_.bound, errors(ctx, rows, expected_.rows), {}});
+    if (expected_.dense_rows) report_.stages.back().from_dense = errors(ctx, rows, expected_.dense_rows);
+    expected_ = {};
+  });
+  return value;
+}
+
+Tensor Audit::sample(Context& ctx, const Tensor& all) const {
+  Shape shape = all.shape();
+  shape[0] = sampled_rows_;
+  Tensor rows = ctx.empty(shape, all.dtype());
+  int64_t next = 0;
+  for (const Run& run : runs_) {
+    ctx.copy(all.slice_rows(run.begin, run.begin + run.rows), rows.slice_rows(next, next + run.rows));
+    next += run.rows;
+  }
+  return rows;
+}
+
+ModalityErrors Audit::errors(Context& ctx, const Tensor& actual, const Tensor& exact) const {
+  const std::vector<float> found = ctx.download(actual).floats();
+  const std::vector<float> wanted = ctx.download(exact).floats();
+  ModalityErrors distances{};
+  ModalityErrors sizes{};
+  size_t i = 0;
+  for (const Run& run : runs_) {
+    double distance = 0;
+    double size = 0;
+    for (const size_t end = i + run.rows * exact.cols(); i < end; ++i) {
+      distance += (double{found[i]} - wanted[i]) * (double{found[i]} - wanted[i]);
+      size += double{wanted[i]} * wanted[i];
+    }
+    distances[run.modality] += distance;
+    sizes[run.modality] += size;
+  }
+  for (size_t m = 0; m < sizes.size(); ++m) distances[m] = std::sqrt(distances[m] / (sizes[m] == 0 ? 1 : sizes[m]));
+  return distances;
+}
+
+}  // namespace halfbyte::jobs

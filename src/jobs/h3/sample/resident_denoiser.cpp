@@ -1,0 +1,244 @@
+#include "jobs/h3/sample/resident_denoiser.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "jobs/families.h"
+#include "kernels/backend.h"
+#include "nn/fusion.h"
+#include "ops/attention.h"
+#include "ops/elementwise.h"
+#include "selftest/self_check.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+Options options_for(const io::Checkpoint& checkpoint, const Choices& choices) {
+  h3::require_h3(checkpoint);
+  require_applicable(choices, checkpoint);
+  return resolve(choices, family_of(checkpoint).defaults);
+}
+
+std::optional<h3::QkvOrder> chosen_order(const Choices& choices) {
+  return choices.qkv_order ? std::optional(h3::parse_qkv_order(*choices.qkv_order)) : std::nullopt;
+}
+
+bool Fusions::*switch_of(std::string_view name) {
+  if (name == nn::kModulateFusion) return &Fusions::modulate;
+  if (name == nn::kSwigluFusion) return &Fusions::swiglu;
+  require(name == nn::kLoraProducerFusion, "unknown fusion '", name, "': expected one of ", nn::kModulateFusion, ", ",
+          nn::kSwigluFusion, ", ", nn::kLoraProducerFusion);
+  return &Fusions::lora_producer;
+}
+
+void select_device(const Context& ctx) {
+  if (ctx.device().is_gpu()) gpu::select(ctx.device().gpu_index);
+}
+
+}  // namespace
+
+h3::RowTimes row_times(const Tensor& timesteps, const Tensor& segments, int64_t rows) {
+  const Tensor table = host_floats(segments, "segments");
+  require(table.rank() == 2 && table.cols() == 3, "segments is ", table.shape(),
+          ", not rows of (start, stop, AdaLN row)");
+  h3::RowTimes times{host_floats(timesteps, "timesteps").floats(), {}};
+  for (int64_t run = 0; run < table.rows(); ++run) {
+    const auto* segment = table.row<float>(run);
+    const auto covered = static_cast<float>(times.adaln_rows.size());
+    require(segment[0] == covered && segment[1] >= covered && segment[1] <= static_cast<float>(rows) &&
+                std::abs(segment[2]) < 1e9F,
+            "segment ", run, " is (", segment[0], ", ", segment[1], ", ", segment[2], "), but it must start at ",
+            covered, " and stop within the ", rows, " rows of position_ids");
+    times.adaln_rows.resize(static_cast<size_t>(segment[1]), static_cast<int32_t>(segment[2]));
+  }
+  require(std::ssize(times.adaln_rows) == rows, "segments cover ", times.adaln_rows.size(), " of ", rows, " rows");
+  return times;
+}
+
+Tensor host_floats(const Tensor& tensor, std::string_view what) {
+  require(static_cast<bool>(tensor), what, " is missing");
+  const DType dtype = tensor.dtype();
+  require(dtype != DType::e4m3 && dtype != DType::e5m2 && dtype != DType::e8m0, what, " is ", name_of(dtype),
+          ", which means nothing without its scales");
+  return tensor.to(Device::cpu()).to(DType::f32).clone();
+}
+
+ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices, gpu::Stream stream)
+    : ctx_(options_for(checkpoint, choices), std::move(stream)),
+      meter_(ctx_),
+      model_(ctx_, checkpoint, chosen_order(choices)) {
+  may_change_recipes_ = !choices.recipe;
+  is_attention_named_ = choices.attention.has_value();
+  set_max_memory(choices.max_memory);
+}
+
+Json ResidentDenoiser::describe() const {
+  const h3::Layout& layout = model_.reader().layout();
+  const h3::Config& config = layout.config;
+  return Json::Object{{"path", model_.reader().checkpoint().path()},
+                      {"names", layout.has_diffusers_names ? "diffusers" : "original"},
+                      {"pruned", config.is_pruned()},
+                      {"gates", config.has_gates},
+                      {"qkv_order", name_of(layout.qkv_order)},
+                      {"qkv_evidence", layout.qkv_evidence},
+                      {"blocks", config.blocks},
+                      {"refiner_blocks", config.refiner_blocks},
+                      {"hidden", config.hidden},
+                      {"heads", config.heads},
+                      {"head_dim", config.head_dim},
+                      {"ffn", config.ffn},
+                      {"text_width", config.text_width}};
+}
+
+Json ResidentDenoiser::describe_run() {
+  Json run = jobs::describe_run(ctx_, model_.recipes());
+  run.set("attention", name_of(ctx_.options().attention));
+  return run;
+}
+
+void ResidentDenoiser::set_max_memory(const std::optional<std::string>& size) {
+  max_memory_ = size ? parse_bytes(*size) : 0;
+}
+
+void ResidentDenoiser::set_attention(std::string_view mode) {
+  Options asked = ctx_.options();
+  asked.attention = parse_attention_mode(mode);
+  ops::check_attention_mode(ctx_, asked.attention, ctx_.dtype(), model_.config().head_dim);
+  ctx_.set_attention(selftest::self_check(asked).attention);
+  is_attention_named_ = true;
+}
+
+AttentionMode ResidentDenoiser::fastest_attention() {
+  Options asked = ctx_.options();
+  // The CPU has the 8-bit modes only as references.
+  if (is_attention_named_ || !ctx_.device().is_gpu()) return asked.attention;
+  for (const AttentionMode mode : {AttentionMode::int8_fp8, AttentionMode::int8}) {
+    asked.attention = mode;
+    if (kernels::backend(ctx_).offers(ctx_, mode, ctx_.dtype(), model_.config().head_dim))
+      return selftest::self_check(asked).attention;
+  }
+  return AttentionMode::exact;
+}
+
+bool ResidentDenoiser::fusion(std::string_view name) const { return ctx_.options().fusions.*switch_of(name); }
+
+void ResidentDenoiser::set_fusion(std::string_view name, bool is_on) {
+  Fusions fusions = ctx_.options().fusions;
+  fusions.*switch_of(name) = is_on;
+  ctx_.set_fusions(fusions);
+}
+
+Json ResidentDenoiser::load_lora(const std::string& name, const std::string& path, double strength,
+                                 const h3::AdapterOptions& options) {
+  require(!loaded_.contains(name), "a LoRA named '", name, "' is loaded already; unload it or choose another name");
+  loaded_[name] = std::make_shared<const h3::Adapter>(path, model_.reader(), options);
+  LoraStrengths stacked = active_;
+  stacked.emplace_back(name, strength);
+  try {
+    set_loras(stacked);
+  } catch (...) {
+    loaded_.erase(name);
+    throw;
+  }
+  lora_files_[name] = {path, options.time_grid};
+  return receipts().array().back();
+}
+
+void ResidentDenoiser::unload_lora(const std::string& name) {
+  require(loaded_.contains(name), "no LoRA named '", name, "' is loaded");
+  LoraStrengths rest = active_;
+  std::erase_if(rest, [&](const auto& active) { return active.first == name; });
+  set_loras(rest);
+  loaded_.erase(name);
+  lora_files_.erase(name);
+}
+
+void ResidentDenoiser::set_loras(const LoraStrengths& strengths) {
+  std::vector<h3::ActiveAdapter> adapters;
+  for (const auto& [name, strength] : strengths) {
+    require(loaded_.contains(name), "no LoRA named '", name, "' is loaded");
+    require(std::abs(strength) < 1e30, "the strength of the LoRA '", name, "' must be finite, not ", strength);
+    adapters.push_back({loaded_.at(name), static_cast<float>(strength)});
+  }
+  if (strengths == active_) return;
+  model_.set_adapters(adapters);
+  active_ = strengths;
+}
+
+Json ResidentDenoiser::receipts() const {
+  Json::Array all;
+  for (const auto& [name, strength] : active_) {
+    Json& receipt = all.emplace_back(loaded_.at(name)->receipt());
+    receipt.set("name", name);
+    receipt.set("strength", strength);
+  }
+  return all;
+}
+
+std::vector<std::string> ResidentDenoiser::files() const {
+  std::vector<std::string> paths{model_.reader().checkpoint().path()};
+  for (const auto& [name, own] : lora_files_) std::ranges::copy(own, std::back_inserter(paths));
+  return paths;
+}
+
+Tensor ResidentDenoiser::linear(std::string_view name, const Tensor& x) {
+  const h3::Module module = model_.module(name);
+  require(model_.updates(name).grid_pairs.empty(), name, " has a LoRA that reads a time grid, so it needs timesteps");
+  select_device(ctx_);
+  const nn::Linear layer = model_.layer(name);
+  const Tensor rows = host_floats(x, "x").to(module.runs_in_f32() ? DType::f32 : ctx_.dtype());
+  Shape shape = rows.shape();
+  require(!shape.empty() && shape.back() == module.cols, "x is ", shape, ", but ", name, " has ", module.cols,
+          " inputs");
+  const Tensor matrix = ctx_.upload(rows.reshape({rows.size() / module.cols, module.cols}));
+  shape.back() = module.rows;
+  return ctx_.download(layer(ctx_, RowSource::plain(matrix))).to(DType::f32).reshape(shape);
+}
+
+BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& position_ids, const Tensor& timesteps,
+                     const Tensor& segments, std::optional<double> sol_tau)
+    : resident_(resident), index_(index) {
+  require(!resident.model().has_gates(), "a FastH3 model's blocks cannot run alone, because VSA needs the clip's grid");
+  select_device(resident.ctx());
+  const Tensor positions = host_floats(position_ids, "position_ids");
+  const h3::RowTimes times = row_times(timesteps, segments, positions.rows());
+  resident.model().block(index);
+  inputs_ = h3::block_inputs(resident.model(), index, positions, times);
+  if (sol_tau) {
+    h3::check_recipe({.tau = *sol_tau});
+    const Tensor runs = host_floats(segments, "segments");
+    inputs_.sparsity = h3::sol_sparsity(static_cast<int64_t>(runs.row<float>(runs.rows() - 1)[0]), *sol_tau);
+  }
+  // Out of the arena, where they would keep a later run from having it in one piece.
+  for (Tensor* tensor : {&inputs_.adaln, &inputs_.adaln_rows, &inputs_.rotation}) *tensor = tensor->clone();
+}
+
+Tensor BlockCall::operator()(const Tensor& hidden, const nn::Probe& probe) const {
+  Context& ctx = resident_.ctx();
+  const Shape shape{inputs_.adaln_rows.size(), resident_.model().config().hidden};
+  require(hidden.shape() == shape && (hidden.dtype() == DType::f32 || hidden.dtype() == DType::bf16), "hidden is ",
+          name_of(hidden.dtype()), " ", hidden.shape(), ", but this block takes f32 or bf16 ", shape);
+  const bool is_here = hidden.device() == ctx.device();
+  require(is_here || !hidden.device().is_gpu(), "hidden is on ", name_of(hidden.device()), ", but the model is on ",
+          name_of(ctx.device()));
+  select_device(ctx);
+  h3::BlockInputs inputs = inputs_;
+  inputs.attention = ctx.options().attention;
+  const Tensor x = ops::cast(ctx, is_here ? hidden : ctx.upload(hidden), ctx.dtype());
+  const Tensor y = resident_.model().block(index_).forward(ctx, x, inputs, probe.scope("blocks", index_));
+  const Tensor out = ops::cast(ctx, y, hidden.dtype());
+  return is_here ? out : ctx.download(out);
+}
+
+Tensor BlockCall::forward_and_backward(const Tensor& hidden, const Tensor& dy,
+                                       const std::vector<h3::BlockGradients>& sums) const {
+  Context& ctx = resident_.ctx();
+  select_device(ctx);
+  const h3::Block block = resident_.model().block(index_);
+  const h3::KeptStages kept{hidden, h3::room_for_attention(ctx, resident_.model().config(), hidden.rows())};
+  block.forward_keeping(ctx, kept, inputs_);
+  return block.backward(ctx, kept, inputs_, dy, sums.at(index_));
+}
+
+}  // namespace halfbyte::jobs

@@ -1,0 +1,54 @@
+// Where the parts of an H3 pipeline lie. Only headers are read.
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/checkpoint.h"
+#include "jobs/h3/video/canvas.h"
+#include "jobs/run.h"
+#include "models/h3/schedule.h"
+
+namespace halfbyte::jobs {
+
+enum class Part : uint8_t { denoiser, text_encoder, video_vae, audio_vae, tokenizer };
+constexpr std::array kParts{Part::denoiser, Part::text_encoder, Part::video_vae, Part::audio_vae, Part::tokenizer};
+
+/// "denoiser", "text_encoder" and so on.
+std::string_view name_of(Part part);
+Part parse_part(std::string_view text);
+
+struct PipelineFiles {
+  std::array<std::string, kParts.size()> paths{};  ///< empty for a part that is not known
+  models::h3::Shifts shifts{};                     ///< those that the folder's configs name
+  std::vector<std::string> notes{};                ///< choices among several files
+  CanvasRule canvas{};                             ///< the folder's, on the video VAE's grid
+  std::string scheduler_fault{};                   ///< why none of our samplers is the folder's, if so
+  bool is_for_references = false;                  ///< of the denoiser, by its name or its index
+
+  std::string& operator[](Part part) { return paths.at(static_cast<size_t>(part)); }
+  const std::string& operator[](Part part) const { return paths.at(static_cast<size_t>(part)); }
+};
+
+/// From paths under the names of their parts.
+PipelineFiles files_of(const std::map<std::string, std::string>& paths);
+
+/// True for a folder that holds several models rather than the weights of one.
+bool is_pipeline_folder(const std::string& path);
+
+/// Adds to `named` those of `needed` that it lacks, from `model`: a diffusers or original folder, ComfyUI's folder or
+/// its `models`, or one denoiser, whose neighbours are then searched. Weights are recognised by their keys.
+/// Among those that run and fit each other, a text encoder that can see comes first `with_pictures`.
+/// Throws if a named part is something else or does not fit, or a needed one is not found. The tokenizer alone may stay
+/// unknown.
+PipelineFiles find_parts(const std::string& model, PipelineFiles named, const std::vector<Part>& needed,
+                         const Choices& choices = {}, bool with_pictures = true);
+
+/// Shards that are absent are allowed where the part may not need them.
+io::Checkpoint open_part(Part part, const std::string& path, const Choices& choices = {});
+
+}  // namespace halfbyte::jobs

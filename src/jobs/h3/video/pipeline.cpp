@@ -1,0 +1,202 @@
+#include "jobs/h3/video/pipeline.h"
+
+#include <algorithm>
+
+#include "core/arena.h"
+#include "core/error.h"
+#include "jobs/h3/video/keyframes.h"
+
+namespace halfbyte::jobs {
+namespace {
+
+int64_t room_within(Device device, int64_t device_bytes, int64_t max_bytes) {
+  return (max_bytes > 0 ? std::min(max_bytes, device_bytes) : device_bytes) - runtime::runtime_bytes(device);
+}
+
+void require_room(std::string_view phase, int64_t bytes, Device device, int64_t device_bytes, int64_t max_bytes) {
+  if (bytes <= room_within(device, device_bytes, max_bytes)) return;
+  const int64_t total = bytes + runtime::runtime_bytes(device);
+  const std::string need = cat(phase, " needs ", format_bytes(total), " on ", name_of(device), ", ");
+  require(total <= device_bytes, need, "but it has ", format_bytes(device_bytes));
+  fail(need, "but the limit is ", format_bytes(max_bytes), ". It fits with --max-memory ", runtime::as_limit(total));
+}
+
+void require_same(std::string_view what, int64_t found, const io::Checkpoint& part, int64_t needed,
+                  const io::Checkpoint& denoiser) {
+  require(found == needed, part.path(), " has ", found, " ", what, ", but ", denoiser.path(), " needs ", needed,
+          ": they are not parts of one model");
+}
+
+}  // namespace
+
+Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const Choices& choices,
+                   const std::string& cache)
+    : denoiser_(denoiser),
+      prompts_(open_part(Part::text_encoder, files[Part::text_encoder], choices), denoiser.ctx().options(), cache),
+      decoder_(files, denoiser.ctx().options()),
+      device_bytes_(runtime::available_bytes(denoiser.ctx().device(), bytes_held(denoiser.model()))) {
+  const h3::Config& config = denoiser.model().config();
+  const io::Checkpoint& own = denoiser.model().reader().checkpoint();
+  const h3_vae::VideoVae& video = decoder_.video_vae();
+  const h3_vae::AudioVae& audio = decoder_.audio_vae();
+  const h3::LatentSize unit = h3::latent_size(32, 32, 22);
+  require_same("channels", text_config().text.hidden, prompts_.model().checkpoint(), config.text_width, own);
+  require_same("latent channels", video.config().latent_channels, video.checkpoint(), config.video_channels, own);
+  require_same("frames to 7 latents", video.config().frames_of(unit.frames), video.checkpoint(), 22, own);
+  require_same("latent channels", audio.config().latent_channels, audio.checkpoint(), config.audio_channels, own);
+}
+
+int64_t Pipeline::room() const { return room_within(denoiser_.ctx().device(), device_bytes_, denoiser_.max_memory()); }
+
+int64_t Pipeline::keyframe_bytes(const Clip& clip) {
+  if (clip.presentation.pictures.empty()) return 0;
+  return decoder_.video_vae().encoder_bytes(decoder_.options(), {1, clip.request.height, clip.request.width});
+}
+
+bool Pipeline::holds_both(const MemoryPlan& plan, const h3::LatentSize& size) const {
+  const int64_t sampling = plan.total_bytes() - runtime::runtime_bytes(denoiser_.ctx().device());
+  return plan.resident_blocks == plan.blocks && sampling + decoder_.least_bytes(size) <= room() &&
+         sampling - plan.work_bytes + decoder_.bytes(size) <= room();
+}
+
+Clip Pipeline::prepare(const SampleRequest& request, const std::string& prompt, const Tensor& first_frame,
+                       const Tensor& last_frame, const Tokenize& tokenize) {
+  Clip clip{request, prompt, {}};
+  clip.request.pixels_per_latent = decoder_.video_vae().config().space_ratio();
+  const h3::LatentSize size = clip.request.size();
+  std::vector<Tensor> pictures;
+  for (const auto& [kind, picture] :
+       {std::pair{h3::ConditionKind::first, first_frame}, {h3::ConditionKind::last, last_frame}}) {
+    if (!picture) continue;
+    const Shape canvas{request.height, request.width, 3};
+    require(picture.dtype() == DType::u8 && picture.shape() == canvas, "the ", name_of(kind), " frame is ",
+            name_of(picture.dtype()), " ", picture.shape(), ", but must be u8 ", canvas);
+    pictures.push_back(picture);
+    const Shape latents{1, denoiser_.model().config().video_channels, 1, size.height, size.width};
+    clip.request.conditions.push_back({kind, {Tensor::zeros(latents, DType::f32)}});
+  }
+  clip.presentation = present(prompts_.model(), tokenize, prompt, pictures);
+  clip.request.text_tokens = std::ssize(clip.presentation.ids);
+  clip.request.text_tags = tags_of(text_config(), clip.presentation);
+  if (!pictures.empty()) decoder_.video_vae().check_encoder();
+  plan(clip);
+  return clip;
+}
+
+Json Pipeline::plan(const Clip& clip) {
+  const h3::LatentSize size = clip.request.size();
+  const int64_t text = prompts_.bytes({&clip.presentation, 1});
+  const std::array<std::pair<int64_t, std::string_view>, 3> phases{{{text, "the text encoder"},
+                                                                    {keyframe_bytes(clip), "encoding a keyframe"},
+                                                                    {decoder_.least_bytes(size), "decoding"}}};
+  const auto& [largest, phase] = *std::ranges::max_element(phases);
+  require_room(phase, largest, denoiser_.ctx().device(), device_bytes_, denoiser_.max_memory());
+  const MemoryPlan sampling = plan_request(denoiser_, clip.request, decoder_.bytes_held());
+  const std::vector<std::string> notes = settle(denoiser_, clip.request, sampling.rows).notes;
+  return Json::Object{{"settings", settings_of(denoiser_, clip.request)},
+                      {"notes", Json::Array(notes.begin(), notes.end())},
+                      {"sampling", sampling.to_json()},
+                      {"text_bytes", text},
+                      {"keyframe_bytes", keyframe_bytes(clip)},
+                      {"decoding_bytes", std::min(decoder_.bytes(size), room())},
+                      {"holds_both", holds_both(sampling, size)}};
+}
+
+int64_t Pipeline::make_room(int64_t bytes, bool keep_decoder) {
+  h3::Model& model = denoiser_.model();
+  model.context().synchronize();
+  model.context().arena().trim();
+  const auto free = [&] { return room() - bytes_held(model) - (keep_decoder ? 0 : decoder_.bytes_held()); };
+  if (free() < bytes && !keep_decoder) decoder_.release();
+  if (free() < bytes) model.unload();
+  return free();
+}
+
+std::string Pipeline::encode_text(std::span<Clip* const> clips, const Progress& progress) {
+  std::vector<Clip*> waiting;
+  std::vector<qwen_vl::Presentation> presentations;
+  for (Clip* clip : clips) {
+    clip->request.text = prompts_.cached(clip->presentation);
+    clip->is_text_cached = static_cast<bool>(clip->request.text);
+    if (clip->is_text_cached) continue;
+    waiting.push_back(clip);
+    presentations.push_back(clip->presentation);
+  }
+  std::string cache_fault;
+  for (size_t first = 0; first < waiting.size();) {
+    std::span<const qwen_vl::Presentation> pass = std::span(presentations).subspan(first);
+    while (pass.size() > 1 && prompts_.bytes(pass) > room()) pass = pass.first(pass.size() - 1);
+    make_room(prompts_.bytes(pass), false);
+    const PromptEncoder::Result result = prompts_.encode(pass, progress);
+    for (const Tensor& text : result.embeddings) waiting[first++]->request.text = text;
+    if (cache_fault.empty()) cache_fault = result.cache_fault;
+  }
+  return cache_fault;
+}
+
+void Pipeline::encode_keyframes(std::span<Clip* const> clips, const Progress& progress, const Tensor& posterior_noise) {
+  int64_t bytes = 0;
+  for (const Clip* clip : clips) bytes = std::max(bytes, keyframe_bytes(*clip));
+  if (bytes == 0) return;
+  make_room(bytes, false);
+  Context ctx(decoder_.options());
+  h3_vae::VideoEncoder encoder(ctx, decoder_.video_vae());
+  for (Clip* clip : clips) {
+    for (size_t index = 0; index < clip->presentation.pictures.size(); ++index) {
+      clip->request.conditions[index].latents.video = encode_keyframe(
+          encoder, decoder_.video_vae().config(), clip->presentation.pictures[index], posterior_noise, progress);
+    }
+    ctx.arena().trim();
+  }
+}
+
+std::string Pipeline::encode(std::span<Clip* const> clips, const Progress& progress, const Tensor& posterior_noise) {
+  std::string cache_fault = encode_text(clips, progress);
+  encode_keyframes(clips, progress, posterior_noise);
+  return cache_fault;
+}
+
+SampleJob Pipeline::job(const Clip& clip) {
+  HB_ASSERT(clip.request.text);
+  if (!holds_both(plan_request(denoiser_, clip.request, decoder_.bytes_held()), clip.request.size()))
+    decoder_.release();
+  SampleJob made = make_job(denoiser_, clip.request);
+  made.settings.set("text", "encoded");
+  made.settings.set("prompt", clip.prompt);
+  made.settings.set("text_encoder", file_name(prompts_.model().checkpoint().path()));
+  return made;
+}
+
+SampleResult Pipeline::sample(const SampleJob& job, const Progress& progress) {
+  return jobs::sample(denoiser_, job, plan_job(denoiser_, job), progress);
+}
+
+Sound Pipeline::sound(const h3::Latents& latents, const Progress& progress) {
+  make_room(decoder_.audio_vae().decoder_bytes(h3::size_of(latents).audio_steps), false);
+  return decoder_.sound(latents, progress);
+}
+
+void Pipeline::frames(const h3::Latents& latents, const h3_vae::FrameSink& sink, h3_vae::VideoDecodeOptions how) {
+  how.max_bytes = make_room(decoder_.bytes(h3::size_of(latents)), true);
+  decoder_.frames(latents, sink, how);
+}
+
+void warm_up(const Choices& choices) {
+  constexpr int64_t kSide = 256;
+  const Options options = resolve(choices);
+  const Device device = options.device;
+  if (!device.is_gpu()) return;
+  Context ctx({.device = device, .dtype = DType::bf16, .kernels = options.kernels, .threads = 1});
+  const Tensor square = Tensor::zeros({kSide, kSide}, DType::bf16, device);
+  ctx.download(nn::Linear(ctx, {{QuantMatrix::dense(square)}})(ctx, RowSource::plain(square)));
+}
+
+int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const Choices& choices) {
+  const Device device = decoder.options().device;
+  const int64_t device_bytes = runtime::available_bytes(device, decoder.bytes_held());
+  const int64_t max_bytes = choices.max_memory ? parse_bytes(*choices.max_memory) : 0;
+  require_room("decoding", decoder.least_bytes(size), device, device_bytes, max_bytes);
+  return room_within(device, device_bytes, max_bytes);
+}
+
+}  // namespace halfbyte::jobs
