@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 Report = dict[str, Any]
 FilePath = str | os.PathLike[str]
+Progress = Callable[[int, int], None]  # (done, total)
 Array = Any  # NumPy's, or that of any library with DLPack
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from halfbyte import _core
-from halfbyte._calls import Array, FilePath, Layer, Report, refuse_unknown
-from halfbyte._console import Progress
+from halfbyte._calls import Array, FilePath, Layer, Progress, Report, refuse_unknown
 from halfbyte._core import Error
 
 

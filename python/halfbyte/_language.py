@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from halfbyte import _core
-from halfbyte._calls import Layer, Report, refuse_unknown
-from halfbyte._console import Progress
+from halfbyte._calls import Layer, Progress, Report, refuse_unknown
 from halfbyte._core import Error
 from halfbyte._text import Message, StopStrings, TextStream, Tokenizer, limit_prompt, read_tokenizer_files
 

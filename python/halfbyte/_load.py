@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from halfbyte import _core, _hub
-from halfbyte._console import Progress
+from halfbyte._calls import Progress
 from halfbyte._h3 import H3Model
 from halfbyte._language import LanguageModel
 from halfbyte._video import parts as _parts

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from halfbyte import _console
+from halfbyte._cli import console
 
 NAME = "model.layers.0.x\x1b[2J\x9b\r\x07.weight"
 
 
 def test_controls_are_spelt_out_and_text_is_kept():
-    assert _console.plain("\x1b]0;x\x07 \x9b2J a\rb \u202e") == r"\x1b]0;x\x07 \x9b2J a\rb \u202e"
-    assert _console.plain("雨\té \\n\r\n👩\u200d🚀\n") == "雨\té \\n\r\n👩\u200d🚀\n"
+    assert console.plain("\x1b]0;x\x07 \x9b2J a\rb \u202e") == r"\x1b]0;x\x07 \x9b2J a\rb \u202e"
+    assert console.plain("雨\té \\n\r\n👩\u200d🚀\n") == "雨\té \\n\r\n👩\u200d🚀\n"
 
 
 @pytest.mark.parametrize("words", [("inspect", "a"), ("diff", "a", "b"), ("inspect", NAME), ("inspect", "a", NAME)])

@@ -282,11 +282,12 @@ def test_sigterm_leaves_nothing_behind(tmp_path, words):
     model = write_model(tmp_path / "model")
     script = """if True:
         import contextlib, os, signal, sys
-        from halfbyte import _cli, _console
+        from halfbyte import _cli
+        from halfbyte._cli import console
         def terminate(done, total):
             if any(name.endswith(".partial") for name in os.listdir()):
                 signal.raise_signal(signal.SIGTERM)
-        _console.progress = lambda label: contextlib.nullcontext(terminate)
+        console.progress = lambda label: contextlib.nullcontext(terminate)
         os.chdir(sys.argv[1])
         sys.exit(_cli.main(sys.argv[2:]))
     """

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import halfbyte
 from halfbyte import _core
-from halfbyte._train import records
+from halfbyte._cli.training import records
 from tiny_jobs import contents, job, write_inputs
 from tiny_language import edit_json
 

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import halfbyte
 from halfbyte import _cli
-from halfbyte._commands import sample as sample_command
+from halfbyte._cli.commands import sample as sample_command
 
 CLIP = {"width": 96, "height": 64, "frames": 20, "steps": 3, "seed": 5, "text_tokens": 7}
 REPORT_KEYS = {

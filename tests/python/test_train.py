@@ -20,9 +20,9 @@ from safetensors.numpy import load_file, save_file
 
 import halfbyte
 from halfbyte import _cli
-from halfbyte._train import data as data_folder
-from halfbyte._train import media, records
-from halfbyte._train.encoding import Encoder
+from halfbyte._cli.training import data as data_folder
+from halfbyte._cli.training import media, records
+from halfbyte._cli.training.encoding import Encoder
 
 SMALL = ("--width", 64, "--height", 32, "--frames", 5, "--rank", 4, "--learning-rate", 3e-3, "--warmup-steps", 2)
 LIMITS = media.Limits(pixels=64 * 64, frames=22, sample_rate=32000)

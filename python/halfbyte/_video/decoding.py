@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._calls import Array, Report
-from halfbyte._console import Progress
+from halfbyte._calls import Array, Progress, Report
 from halfbyte._video import media, outputs
 from halfbyte._video.parts import DECODERS, Found
 

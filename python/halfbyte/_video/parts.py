@@ -1,15 +1,13 @@
 """Finds the parts of a pipeline, and fetches from the Hub only those that a run needs."""
 
-import argparse
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from halfbyte import _core, _flags, _hub
+from halfbyte import _core, _hub
 from halfbyte._calls import FilePath
-from halfbyte._console import note
 from halfbyte._core import Error
 from halfbyte._video import hub_parts
 from halfbyte._video.hub_parts import TOKENIZER_FILES
@@ -69,37 +67,6 @@ def find(
             advice = "name a folder with Qwen's tokenizer.json, or vocab.json and merges.txt, with --tokenizer"
             raise Error(f"{model} has no tokenizer, and none could be fetched; {advice}\n  {error}") from None
     return found
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
-    for part in PARTS:
-        group.add_argument(
-            "--" + part.replace("_", "-"),
-            metavar="PATH",
-            help=f"the {part.replace('_', ' ').replace('vae', 'VAE')} to use",
-        )
-
-
-def find_for(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> Found:
-    """`find` for a command's MODEL and `add_flags`. It prints what it found."""
-    named = {part: getattr(args, part) for part in PARTS if getattr(args, part) is not None}
-    found = find(args.model, args.revision, named, _flags.choices(args), needed, with_pictures=with_pictures)
-    for line in [*(f"{part}: {path}" for part, path in found.paths.items()), *found.notes]:
-        note(line)
-    if found.is_for_references:
-        note("warning: by its name this denoiser is for references; the FL2VA one is for prompts and keyframes")
-    return found
-
-
-def denoiser_in(args: argparse.Namespace) -> str | None:
-    """The denoiser that `video` would take, if MODEL is a pipeline's folder on this machine."""
-    folder = str(Path(args.model).expanduser())
-    if not args.model or not _core.is_pipeline_folder(folder):
-        return None
-    denoiser = find(folder, args.revision, {}, _flags.choices(args), ["denoiser"]).paths["denoiser"]
-    note(f"denoiser: {denoiser}")
-    return denoiser
 
 
 def usual_cache() -> Path:

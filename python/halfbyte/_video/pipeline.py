@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from halfbyte import _core, _h3
-from halfbyte._calls import FilePath, Report, refuse_unknown
-from halfbyte._console import Progress
+from halfbyte._calls import FilePath, Progress, Report, refuse_unknown
 from halfbyte._core import Error
 from halfbyte._h3 import H3Model
 from halfbyte._video import decoding, keyframes, media, outputs

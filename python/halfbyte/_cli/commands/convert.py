@@ -10,7 +10,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from halfbyte import _console, _core, _flags, _signals
+from halfbyte import _core
+from halfbyte._cli import console, flags, signals
 from halfbyte._hub_tensors import some_tensors
 from halfbyte._text import Tokenizer, filled_lines, read_text
 
@@ -18,7 +19,7 @@ _USUAL_CALIBRATION_TOKENS = 16384
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
+    flags.add_model(parser)
     parser.add_argument(
         "-o", "--output", required=True, metavar="DIR", help="a new folder; for comfy or bf16, also a .safetensors file"
     )
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="{auto,cpu,cuda[:N],hip[:N]}",
         help="for --calibration; it quantises on the CPU",
     )
-    _flags.add_threads(parser)
+    flags.add_threads(parser)
     parser.add_argument(
         "--qkv-order",
         choices=["banded", "interleaved"],
@@ -56,12 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--calibration", type=Path, metavar="FILE", help="learn them on this UTF-8 text")
     group.add_argument(
         "--max-tokens",
-        type=_flags.integer(1),
+        type=flags.integer(1),
         metavar="N",
         help=f"use at most N tokens of that text; default: {_USUAL_CALIBRATION_TOKENS}",
     )
     group.add_argument(
-        "--steps", type=_flags.integer(1), metavar="N", help="learning steps for each layer; default: 200"
+        "--steps", type=flags.integer(1), metavar="N", help="learning steps for each layer; default: 200"
     )
 
 
@@ -96,23 +97,23 @@ def run(args: argparse.Namespace) -> int:
     if args.calibration and not text:
         raise _core.Error(f"{args.calibration} holds no text")
     if args.device not in (None, "auto", "cpu") and not args.calibration:
-        _console.note(f"note: convert runs on the CPU, not on {args.device}; its output serves every device")
+        console.note(f"note: convert runs on the CPU, not on {args.device}; its output serves every device")
     lender = nullcontext() if args.rotations is None else some_tensors(args.rotations, _core.is_rotation_tensor)
-    with _signals.unwinding_on_sigterm(), lender as rotations:
+    with signals.unwinding_on_sigterm(), lender as rotations:
         report = _convert(args, text, rotations)
     for line in report["notes"]:
-        _console.note(f"note: {line}")
+        console.note(f"note: {line}")
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         _print(report)
     return 0
 
 
 def _convert(args: argparse.Namespace, text: str, rotations: Path | None) -> Any:
-    path = _flags.model_path(args)
+    path = flags.model_path(args)
     ids, opening_id = _calibration(args, text, path)
-    with _console.progress("converting") as progress:
+    with console.progress("converting") as progress:
         return _core.convert(
             str(path),
             args.output,
@@ -153,6 +154,6 @@ def _print(report: Mapping[str, Any]) -> None:
     rows = [_describe(layer) for layer in sorted(report["layers"], key=_in_block_order)]
     if rows:
         headings = ["layer", "shape", "from", "to", "error", "rotation"]
-        _console.print_table(headings[: len(rows[0])], rows, numeric=["error"])
+        console.print_table(headings[: len(rows[0])], rows, numeric=["error"])
     before, after = (_core.format_bytes(report[key]) for key in ("source_bytes", "bytes"))
     print(f"{report['output']}: {report['dialect']}, {after} from {before}, relative error {report['error']:.4f}")

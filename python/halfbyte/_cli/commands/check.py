@@ -7,8 +7,8 @@ With --modules, it tests single merged layers instead, at each number of rows.
 import argparse
 import re
 
-from halfbyte import _check_tokens, _console, _core, _flags, _html, _hub, _module_check, _verdict
-from halfbyte._video import parts
+from halfbyte import _core, _hub
+from halfbyte._cli import check_tokens, console, flags, html, module_check, verdict
 
 # Sol keeps the first block and each block's neighbours, so it skips nothing among three.
 _ROWS_FOR_SOL = 352
@@ -24,7 +24,7 @@ def _layer_range(text: str) -> range:
 
 def _row_counts(text: str) -> list[int]:
     try:
-        return [_flags.integer(1, 2**20)(count) for count in text.split(",")]
+        return [flags.integer(1, 2**20)(count) for count in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,5,64, not {text}") from None
 
@@ -37,7 +37,7 @@ def _names(text: str) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
+    flags.add_model(parser)
     parser.add_argument("--layers", type=_layer_range, metavar="A[-B]", help="default: all that MODEL holds")
     parser.add_argument(
         "--rows",
@@ -50,38 +50,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--modules", type=_names, metavar="A,B", help="stored or merged names; those that read one input are merged"
     )
     group.add_argument(
-        "--tp", type=_flags.integer(1, 1024), metavar="N", help="take a share among N tensor-parallel ranks"
+        "--tp", type=flags.integer(1, 1024), metavar="N", help="take a share among N tensor-parallel ranks"
     )
     group.add_argument(
-        "--rank", type=_flags.integer(0, 1023), metavar="R", help="the rank whose share to take; default: 0"
+        "--rank", type=flags.integer(0, 1023), metavar="R", help="the rank whose share to take; default: 0"
     )
-    _html.add_flag(parser)
-    _flags.add_sparse(_flags.add_h3(parser, streams=False))
-    _check_tokens.add_flags(_flags.add_deepseek(parser, streams=False))
-    _flags.add_compute(parser)
+    html.add_flag(parser)
+    flags.add_sparse(flags.add_h3(parser, streams=False))
+    check_tokens.add_flags(flags.add_deepseek(parser, streams=False))
+    flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    args.model = parts.denoiser_in(args) or args.model
+    args.model = flags.denoiser_in(args) or args.model
     if args.modules:
         if args.html:
             raise _core.Error("--html draws whole layers, so it does not go with --modules")
         if args.sparse:
             raise _core.Error("--modules tests no attention, so it does not go with --sparse")
-        if _check_tokens.has_tokens(args):
+        if check_tokens.has_tokens(args):
             raise _core.Error("--modules takes random rows, not tokens")
-        return _module_check.run(args)
+        return module_check.run(args)
     if args.tp or args.rank is not None or len(args.rows or []) > 1:
         raise _core.Error("--tp, --rank and a list of --rows are for --modules")
-    _html.check_target(args.html)
+    html.check_target(args.html)
     first, last = (args.layers[0], args.layers[-1]) if args.layers else (None, None)
-    model = _hub.resolve(args.model, args.revision, _check_tokens.needed_layers(args))
+    model = _hub.resolve(args.model, args.revision, check_tokens.needed_layers(args))
     rows = args.rows[0] if args.rows else _ROWS_FOR_SOL if args.sparse == "sol" else None
-    token_ids = _check_tokens.read(args, model)
-    with _console.progress("checking") as progress:
+    token_ids = check_tokens.read(args, model)
+    with console.progress("checking") as progress:
         report = _core.check(
-            str(model), _flags.choices(args), first, last, rows, token_ids, args.sparse or "auto", progress
+            str(model), flags.choices(args), first, last, rows, token_ids, args.sparse or "auto", progress
         )
-    _check_tokens.spell_top_tokens(report, model)
-    _console.note_run(report["run"])
-    return _verdict.conclude(args, report)
+    check_tokens.spell_top_tokens(report, model)
+    console.note_run(report["run"])
+    return verdict.conclude(args, report)

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from halfbyte import Error, __version__, _commands, _console
-from halfbyte._console import note
+from halfbyte import Error, __version__
+from halfbyte._cli import commands, console
+from halfbyte._cli.console import note
 
 BAD_INPUT = 2
 
@@ -23,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
         self.color = False  # stdout would spell out Python 3.14's colours
 
     def error(self, message: str) -> NoReturn:
-        super().error(_console.plain(message))  # a shell's wildcard can bring in any name
+        super().error(console.plain(message))  # a shell's wildcard can bring in any name
 
 
 def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
@@ -34,12 +35,12 @@ def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
         epilog="`halfbyte COMMAND --help` lists a command's flags.",
     )
     parser.add_argument("--version", action="version", version=f"halfbyte {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    names = [module.name for module in pkgutil.iter_modules(_commands.__path__)]
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     for name in [wanted] if wanted in names else names:
-        module = importlib.import_module(f"{_commands.__name__}.{name}")
+        module = importlib.import_module(f"{commands.__name__}.{name}")
         about = module.__doc__ or ""
-        command = commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False)
+        command = subparsers.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         command.set_defaults(run=module.run)
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script, whatever the locale
-    with _console.guarded_streams():
+    with console.guarded_streams():
         return _exit_status(words)
 
 
@@ -85,7 +86,7 @@ def _flush_results() -> None:
     try:
         sys.stdout.flush()
     except OSError:
-        _console.discard(sys.stdout)
+        console.discard(sys.stdout)
         raise
 
 

@@ -8,12 +8,11 @@ import json
 import os
 from pathlib import Path
 
-from halfbyte import _console, _core, _flags, _sampling, _signals
-from halfbyte._calls import Report
-from halfbyte._console import Progress
+from halfbyte import _core
+from halfbyte._calls import Progress, Report
+from halfbyte._cli import console, flags, sampling, signals
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model, SampleOptions, paths_among
-from halfbyte._video import parts
 
 _FUSIONS = ["modulate_fusion", "swiglu_fusion", "lora_producer_fusion"]
 _COMPARISON_KEYS = (
@@ -32,10 +31,10 @@ def _condition(text: str) -> tuple[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
+    flags.add_model(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="the .safetensors file to write")
-    _add_text(_sampling.add_clip(parser))
-    _sampling.add_loras(parser)
+    _add_text(sampling.add_clip(parser))
+    sampling.add_loras(parser)
     group = parser.add_argument_group("fusions (all are on by default, and none changes a bit)")
     group.add_argument(
         "--no-fusion", action="append", default=[], choices=_FUSIONS, metavar="NAME", help="turn off one of those below"
@@ -43,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--compare-fusion", choices=_FUSIONS, help="sample with it off and on; exit 1 if they differ")
     group.add_argument(
         "--warmup-steps",
-        type=_flags.integer(0),
+        type=flags.integer(0),
         default=1,
         metavar="N",
         help="untimed steps before each side of --compare-fusion; default: 1",
@@ -51,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "check sampled rows of every 8-bit or sparse operation once; exit 1 if one is out of bounds"
     parser.add_argument("--audit", action="store_true", help=about)
     parser.add_argument("--report", metavar="FILE", help="write the JSON report here, even if the run fails")
-    _flags.add_h3(parser)
-    _flags.add_compute(parser)
+    flags.add_h3(parser)
+    flags.add_compute(parser)
 
 
 def _add_text(group: argparse._ArgumentGroup) -> None:
@@ -61,7 +60,7 @@ def _add_text(group: argparse._ArgumentGroup) -> None:
         "--text", metavar="FILE", help="safetensors with `text` [tokens, width] and optionally `text_tags`"
     )
     about = f"random text; default: {_core.SampleRequest().text_tokens}"
-    text.add_argument("--text-tokens", type=_flags.integer(1), metavar="L", help=about)
+    text.add_argument("--text-tokens", type=flags.integer(1), metavar="L", help=about)
     about = "latents `video` and `audio` as a first or last frame, or as an image, audio or video reference"
     group.add_argument("--condition", action="append", type=_condition, metavar="KIND:FILE", help=about)
 
@@ -69,20 +68,20 @@ def _add_text(group: argparse._ArgumentGroup) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.output and not args.compare_fusion:
         raise Error("sample needs -o FILE, the file to write the latents to")
-    _sampling.check_loras(args)
+    sampling.check_loras(args)
     _check_outputs(args, os.path.expanduser(args.model))  # noqa: PTH111 (never raises)
     known: Report = dict.fromkeys(_COMPARISON_KEYS) if args.compare_fusion else {}
     try:
-        with _signals.unwinding_on_sigterm():
+        with signals.unwinding_on_sigterm():
             report = _sample(args, known)
     except (Error, OSError) as error:
         _write_report(args, {**known, "error": str(error)})
         raise
     _write_report(args, report)
-    _console.note_run(report["run"])
-    _sampling.note_accuracy(report)
+    console.note_run(report["run"])
+    sampling.note_accuracy(report)
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         _print_result(report)
     return 0 if report.get("equal", True) and not report.get("audit", {}).get("first_out_of_bounds") else 1
@@ -106,29 +105,29 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
         known.update(
             feature=fusion, resolution=[args.width, args.height], steps=args.steps, seed=args.seed, equal=False
         )
-    args.model = parts.denoiser_in(args) or args.model
-    path = _flags.model_path(args)
+    args.model = flags.denoiser_in(args) or args.model
+    path = flags.model_path(args)
     try:
         _check_outputs(args, str(path))
     except Error:
         args.report = None  # it may be what was refused
         raise
-    model = H3Model(path, _flags.choices(args))
-    _sampling.set_up(model, args)
+    model = H3Model(path, flags.choices(args))
+    sampling.set_up(model, args)
     for name in args.no_fusion:
         model.set_fusion(name, False)
     options = {name: getattr(args, name, None) for name in SampleOptions.__annotations__}
     job = model._job(SampleOptions(**{**options, "conditions": args.condition}), None)  # type: ignore[typeddict-item]
     run = model._native.describe_run()
     known.update(job.settings, device=run.get("card", run["device"]))
-    _sampling.note_plan(job.settings, job.notes, run, model._native.plan(job, fusion))
+    sampling.note_plan(job.settings, job.notes, run, model._native.plan(job, fusion))
 
     def work(progress: Progress) -> _core.SampleResult:
         if fusion:
             return model._native.compare_fusion(job, fusion, args.warmup_steps, progress)
         return model._native.sample(job, progress)
 
-    result = _sampling.run_interruptibly(work, _sampling.StepPrinter())
+    result = sampling.run_interruptibly(work, sampling.StepPrinter())
     if args.output:
         result.save(args.output)
     return {**result.report, "output": args.output}

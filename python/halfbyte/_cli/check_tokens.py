@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from halfbyte import _flags, _hub
+from halfbyte import _hub
+from halfbyte._cli import flags
 from halfbyte._core import Error
 from halfbyte._text import Tokenizer
 
@@ -26,7 +27,7 @@ def add_flags(group: argparse._ArgumentGroup) -> None:
         metavar="A,B",
         help="the tokens to run; default: as many random ones as --rows",
     )
-    source.add_argument("--prompt", type=_flags.text, metavar="TEXT", help="tokenised as it is, with no chat template")
+    source.add_argument("--prompt", type=flags.text, metavar="TEXT", help="tokenised as it is, with no chat template")
 
 
 def has_tokens(args: argparse.Namespace) -> bool:

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from halfbyte import _console, _core, _flags, _sampling, _signals
+from halfbyte import _core
 from halfbyte._calls import Report
-from halfbyte._console import note
+from halfbyte._cli import console, flags, sampling, signals
+from halfbyte._cli.console import note
+from halfbyte._cli.training import data, inputs, probe, ranks
+from halfbyte._cli.training.loop import OUTPUTS, Loop
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
-from halfbyte._train import data, inputs, probe, ranks
-from halfbyte._train.loop import OUTPUTS, Loop
 from halfbyte._video import parts
 
 _SETTINGS = {
@@ -45,12 +46,12 @@ _SETTINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
+    flags.add_model(parser)
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("--data", metavar="DIR", help="clips and stills, each with its caption in a .txt beside it")
     job.add_argument("--probe", action="store_true", help="two steps on one block; exit 1 if its gradients are wrong")
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for the LoRA and the log")
-    parser.add_argument("--block", type=_flags.integer(0), metavar="N", help="for --probe; default: MODEL's first")
+    parser.add_argument("--block", type=flags.integer(0), metavar="N", help="for --probe; default: MODEL's first")
     parser.add_argument("--resume", action="store_true", help="go on from the output's checkpoint, if it has one")
     parser.add_argument("--validation-data", metavar="DIR", help="held-out clips; default: some of the training clips")
     parser.add_argument("--cache", metavar="DIR", help="of latents and captions; default: ~/.cache/halfbyte")
@@ -59,13 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         is_count = isinstance(usual, int)
         group.add_argument(
             "--" + name.replace("_", "-"),
-            type=_flags.integer(0, 2**53) if is_count else _finite,
+            type=flags.integer(0, 2**53) if is_count else _finite,
             metavar="N" if is_count else "X",
             help=f"{_SETTINGS[name]}; default: {'the rank' if name == 'alpha' else format(usual, 'g')}",
         )
-    parts.add_flags(parser)
-    _flags.add_h3(parser)
-    _flags.add_compute(parser)
+    flags.add_parts(parser)
+    flags.add_h3(parser)
+    flags.add_compute(parser)
 
 
 def _finite(text: str) -> float:
@@ -75,7 +76,7 @@ def _finite(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    with _signals.unwinding_on_sigterm():
+    with signals.unwinding_on_sigterm():
         if not args.probe:
             return _train(args)
         for name in (_SETTINGS.keys() - {"seed"}) | {"resume", "validation_data", "cache"}:
@@ -88,7 +89,7 @@ def _train(args: argparse.Namespace) -> int:
     if args.block is not None:
         raise Error("--block is for --probe; --data trains every block")
     folder = Path(args.output)
-    with ranks.joining(*_flags.take_rank(args)) as own, ExitStack() as stack:
+    with ranks.joining(*flags.take_rank(args)) as own, ExitStack() as stack:
         if own.count > 1:  # each rank tries the folder, and one that had made it would remove it under the others
             folder.mkdir(parents=True, exist_ok=True)
         given = {name: getattr(args, name) for name in _SETTINGS}
@@ -108,9 +109,9 @@ def _train(args: argparse.Namespace) -> int:
             _note_start(trainer.describe(), begun["settings"], trainer.steps_done)
         report = Loop(trainer, begun, made_from, folder, own).run()
     if report:
-        _console.note_run(report["run"])
+        console.note_run(report["run"])
         if args.json:
-            _console.print_json(report)
+            console.print_json(report)
         else:
             print(f"{report['steps_done']} steps; peak memory {format_bytes(report['peak_bytes'])}")
             print("wrote {comfyui} for ComfyUI and halfbyte, and {diffusers}".format(**report["files"]))
@@ -119,18 +120,18 @@ def _train(args: argparse.Namespace) -> int:
 
 def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple[_core.Trainer, Report]:
     """Also returns what the run is made from."""
-    from halfbyte._train.encoding import Encoder  # it imports av, Pillow and NumPy, which the probe does without
+    from halfbyte._cli.training.encoding import Encoder  # it imports av, Pillow and NumPy, which the probe does without
 
     settings = begun["settings"]
     faults: list[str] = []
     sources = data.list_sources(Path(args.data), Path(args.validation_data) if args.validation_data else None, faults)
-    found = parts.find_for(args, parts.PARTS, with_pictures=False)
+    found = flags.find_parts(args, parts.PARTS, with_pictures=False)
     read = [str(path) for source in sources for path in (source.path, source.path.with_suffix(".txt"))]
     for name in OUTPUTS:
         _core.require_writable(str(Path(args.output, name)), [*found.paths.values(), *filter(str.isprintable, read)])
-    choices = _core.for_training(_flags.choices(args))
+    choices = _core.for_training(flags.choices(args))
     model = H3Model(Path(found.paths["denoiser"]), choices)
-    _sampling.note_model(model)
+    sampling.note_model(model)
     _core.require_trainable(model._native)
     cache = Path(args.cache).expanduser() if args.cache else parts.usual_cache()
     encoder = Encoder(found, model._native, choices, settings, cache, own)
@@ -139,7 +140,7 @@ def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple
     listing = repr((settings, made_from["contents"], len(sources)))
     own.require_agreement(zlib.crc32(listing.encode()), "the settings, the data or the model")
     examples, blank = encoder.encode()
-    with _console.progress("loading") as progress:
+    with console.progress("loading") as progress:
         trainer = _core.Trainer(model._native, settings, examples, blank, own.rank, own.count, own.add_up, progress)
     if trainer.silent_examples:
         note(f"{trainer.silent_examples} of {len(examples)} have no sound, and add no audio loss")
@@ -168,4 +169,4 @@ def _note_start(about: Report, settings: Report, steps_done: int) -> None:
         f"rank {settings['rank']}, {about['trained_parameters']:,} values, {loss}, {about['batch']} clip(s) a step "
         f"of up to {about['plan']['rows']:,} rows; from step {steps_done} to {settings['steps']}"
     )
-    _sampling.note_memory(about["run"], about["plan"])
+    sampling.note_memory(about["run"], about["plan"])

@@ -3,39 +3,40 @@
 import argparse
 from pathlib import Path
 
-from halfbyte import _console, _core, _flags, _hub
+from halfbyte import _core, _hub
+from halfbyte._cli import console, flags
 from halfbyte._text import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
-    count = _flags.integer(1)
+    flags.add_model(parser)
+    count = flags.integer(1)
     parser.add_argument("--text", required=True, type=Path, metavar="FILE", help="a UTF-8 text")
     parser.add_argument("--reference", metavar="MODEL", help="usually the unquantised model; it runs in w4a16")
     parser.add_argument("--context", type=count, metavar="N", help="tokens in a window; default: 2048")
     parser.add_argument("--max-tokens", type=count, metavar="N", help="score only the first N tokens")
-    _flags.add_deepseek(parser)
-    _flags.add_compute(parser)
+    flags.add_deepseek(parser)
+    flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     text = read_text(args.text)
     if not text.strip():
         raise _core.Error(f"{args.text} holds no text")
-    path = _flags.model_path(args)
+    path = flags.model_path(args)
     reference_path = None if args.reference is None else _hub.resolve(args.reference)
-    model = _flags.language_model(path, _flags.choices(args))
+    model = flags.language_model(path, flags.choices(args))
     exact = _core.Choices(
         device=args.device, dtype=args.dtype, precision="w4a16", kernels=args.kernels, threads=args.threads
     )
-    reference = None if reference_path is None else _flags.language_model(reference_path, exact)
-    with _console.progress("scoring") as progress:
+    reference = None if reference_path is None else flags.language_model(reference_path, exact)
+    with console.progress("scoring") as progress:
         report = model.perplexity(
             text, reference=reference, context=args.context, max_tokens=args.max_tokens, progress=progress
         )
-    _console.note_run(report["run"])
+    console.note_run(report["run"])
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
         return 0
     print(f"perplexity  {report['perplexity']:.4f} over {report['tokens']} tokens, in windows of {report['context']}")
     if reference:

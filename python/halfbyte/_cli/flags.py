@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from halfbyte import _console, _core, _hub
+from halfbyte import _core, _hub
+from halfbyte._cli import console
 from halfbyte._core import Error
 from halfbyte._language import LanguageModel
 from halfbyte._text import decode_text
+from halfbyte._video import parts
 
 
 def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -149,6 +151,37 @@ def choices(args: argparse.Namespace) -> _core.Choices:
     )
 
 
+def add_parts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
+    for part in parts.PARTS:
+        group.add_argument(
+            "--" + part.replace("_", "-"),
+            metavar="PATH",
+            help=f"the {part.replace('_', ' ').replace('vae', 'VAE')} to use",
+        )
+
+
+def find_parts(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> parts.Found:
+    """`parts.find` for a command's MODEL and `add_parts`. It prints what it found."""
+    named = {part: getattr(args, part) for part in parts.PARTS if getattr(args, part) is not None}
+    found = parts.find(args.model, args.revision, named, choices(args), needed, with_pictures=with_pictures)
+    for line in [*(f"{part}: {path}" for part, path in found.paths.items()), *found.notes]:
+        console.note(line)
+    if found.is_for_references:
+        console.note("warning: by its name this denoiser is for references; the FL2VA one is for prompts and keyframes")
+    return found
+
+
+def denoiser_in(args: argparse.Namespace) -> str | None:
+    """The denoiser that `video` would take, if MODEL is a pipeline's folder on this machine."""
+    folder = str(Path(args.model).expanduser())
+    if not args.model or not _core.is_pipeline_folder(folder):
+        return None
+    denoiser = parts.find(folder, args.revision, {}, choices(args), ["denoiser"]).paths["denoiser"]
+    console.note(f"denoiser: {denoiser}")
+    return denoiser
+
+
 def take_rank(args: argparse.Namespace) -> tuple[int, int]:
     """Under torchrun, also gives this process its own card and its share of the cores."""
     usual = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
@@ -168,5 +201,5 @@ def take_rank(args: argparse.Namespace) -> tuple[int, int]:
 
 def language_model(path: Path, how: _core.Choices, loras: Sequence[tuple[str, float]] = ()) -> LanguageModel:
     """Loads a language model behind a progress bar."""
-    with _console.progress("loading") as progress:
+    with console.progress("loading") as progress:
         return LanguageModel(path, how, progress, loras)

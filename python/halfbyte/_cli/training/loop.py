@@ -11,11 +11,12 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from halfbyte import _core, _signals
+from halfbyte import _core
 from halfbyte._calls import Report
-from halfbyte._console import note
-from halfbyte._train import records
-from halfbyte._train.ranks import Ranks
+from halfbyte._cli import signals
+from halfbyte._cli.console import note
+from halfbyte._cli.training import records
+from halfbyte._cli.training.ranks import Ranks
 
 OUTPUTS = ("log.jsonl", "loss.svg", "report.json", "diffusers/pytorch_lora_weights.safetensors")
 """What a new run replaces. It refuses a folder that has a state or a LoRA."""
@@ -47,7 +48,7 @@ class Loop:
         try:
             self._between_steps()  # a stopped run may have left some of that undone
             while not self._is_done():
-                with _signals.held_back() as poll:  # or the log could lack a step that the checkpoint has
+                with signals.held_back() as poll:  # or the log could lack a step that the checkpoint has
                     self._record(trainer.step(poll))
                 self._between_steps()
         except BaseException:
@@ -95,7 +96,7 @@ class Loop:
     def _save(self, *, keeps_copy: bool) -> Report:
         if self._log is None:
             return {}
-        with _signals.held_back():  # or a second Ctrl-C would lose what the first is saving
+        with signals.held_back():  # or a second Ctrl-C would lose what the first is saving
             if self._exported not in (None, self._trainer.steps_done) and (self._folder / "lora.safetensors").exists():
                 self._keep(self._exported)
             files = self._trainer.save(str(self._folder), self._inputs)

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from halfbyte import __version__, _console, _core
+from halfbyte import __version__, _core
 from halfbyte._calls import Array, Report
-from halfbyte._console import note
+from halfbyte._cli import console
+from halfbyte._cli.console import note
+from halfbyte._cli.training import media
+from halfbyte._cli.training.data import Source, printable
+from halfbyte._cli.training.ranks import Ranks
 from halfbyte._core import Error
-from halfbyte._train import media
-from halfbyte._train.data import Source, printable
-from halfbyte._train.ranks import Ranks
 from halfbyte._video.parts import Found
 from halfbyte._video.tokens import PromptTokenizer
 
@@ -48,7 +49,7 @@ class Encoder:
         """Raises for all `faults` and unreadable files. Returns a digest of each part and of the data to train on."""
         self._sources = sources
         self._tokens[BLANK_PROMPT] = _digest(self._tokenizer(BLANK_PROMPT))
-        with _console.progress("checking") as progress:
+        with console.progress("checking") as progress:
             for done, source in enumerate(sources):
                 progress(done, len(sources))
                 try:
@@ -106,7 +107,7 @@ class Encoder:
 
     def _encode_clips(self, work: Sequence[tuple[str, Source]]) -> None:
         encoder = _core.ClipEncoder(self._found.paths, self._model)
-        with _console.progress("encoding clips") as progress:
+        with console.progress("encoding clips") as progress:
             for done, (content, source) in enumerate(work):
                 progress(done, len(work))
                 if _core.is_encoded(place := self._place("clips", content)):
@@ -122,7 +123,7 @@ class Encoder:
     def _encode_captions(self) -> None:
         places = {self._caption_place(caption): caption for caption in self._tokens}
         missing = {place: caption for place, caption in places.items() if not _core.is_encoded(place)}
-        with _console.progress("encoding captions") as progress:
+        with console.progress("encoding captions") as progress:
             _core.encode_captions(self._found.paths, self._model, missing, self._tokenizer, progress)
 
 

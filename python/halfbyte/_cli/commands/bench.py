@@ -5,13 +5,13 @@ Runs a prompt of random tokens and then decodes greedily, so it needs no tokeniz
 
 import argparse
 
-from halfbyte import _console, _flags
+from halfbyte._cli import console, flags
 from halfbyte._core import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
-    count = _flags.integer(1)
+    flags.add_model(parser)
+    count = flags.integer(1)
     parser.add_argument("--prompt-tokens", type=count, default=512, metavar="P", help="default: %(default)s")
     parser.add_argument("--new-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
     parser.add_argument(
@@ -24,13 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch", type=count, default=1, metavar="B", help="sequences that decode together; default: 1"
     )
-    _flags.add_deepseek(parser)
-    _flags.add_compute(parser)
+    flags.add_deepseek(parser)
+    flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    model = _flags.language_model(_flags.model_path(args), _flags.choices(args))
-    with _console.progress("measuring") as progress:
+    model = flags.language_model(flags.model_path(args), flags.choices(args))
+    with console.progress("measuring") as progress:
         report = model.bench(
             prompt_tokens=args.prompt_tokens,
             new_tokens=args.new_tokens,
@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> int:
             batch=args.batch,
             progress=progress,
         )
-    _console.note_run(report["run"])
+    console.note_run(report["run"])
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
         return 0
     size = {
         name.removesuffix("_bytes"): format_bytes(count) for name, count in report.items() if name.endswith("_bytes")

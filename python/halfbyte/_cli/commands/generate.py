@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from halfbyte import _console, _flags
 from halfbyte._calls import Report
+from halfbyte._cli import console, flags
 from halfbyte._core import Error
 from halfbyte._language import BatchOptions, LanguageModel, Prompt
 from halfbyte._prompt_file import Entry, read_entries
@@ -33,21 +33,21 @@ _KINDS: dict[str, type] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
+    flags.add_model(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
-        "--prompt", type=_flags.text, action="append", metavar="TEXT", help="the user's message; repeat it for a batch"
+        "--prompt", type=flags.text, action="append", metavar="TEXT", help="the user's message; repeat it for a batch"
     )
     source.add_argument("--prompts", type=Path, metavar="FILE", help="a batch of prompts: text, .jsonl or .json")
     parser.add_argument(
         "--batch",
-        type=_flags.integer(1),
+        type=flags.integer(1),
         default=16,
         metavar="B",
         help="the most prompts that decode together; default: %(default)s",
     )
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--system", type=_flags.text, metavar="TEXT", help="the system message")
+    form.add_argument("--system", type=flags.text, metavar="TEXT", help="the system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     parser.add_argument(
         "--template-variable",
@@ -58,11 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for the chat template, such as enable_thinking=false",
     )
     parser.add_argument(
-        "--max-tokens", type=_flags.integer(0), metavar="N", help="default: the model's limit, if it has one"
+        "--max-tokens", type=flags.integer(0), metavar="N", help="default: the model's limit, if it has one"
     )
     parser.add_argument(
         "--lora",
-        type=_flags.lora,
+        type=flags.lora,
         action="append",
         default=[],
         metavar="FILE[:STRENGTH]",
@@ -70,10 +70,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("sampling (defaults come from the model's generation_config.json)")
     group.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
-    group.add_argument("--top-k", type=_flags.integer(0), metavar="K", help="draw from the K likeliest; 0 for all")
+    group.add_argument("--top-k", type=flags.integer(0), metavar="K", help="draw from the K likeliest; 0 for all")
     group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that together reach P")
     group.add_argument("--repetition-penalty", type=float, metavar="X", help="on tokens seen so far; 1 for none")
-    group.add_argument("--seed", type=_flags.integer(0, 2**63 - 1), default=0, help="default: %(default)s")
+    group.add_argument("--seed", type=flags.integer(0, 2**63 - 1), default=0, help="default: %(default)s")
     group.add_argument(
         "--generation-config",
         type=_assignment,
@@ -82,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="replaces any key of that file, such as min_p=0.05; null gives the default",
     )
-    _flags.add_deepseek(parser)
-    _flags.add_compute(parser)
+    flags.add_deepseek(parser)
+    flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
         entries = read_entries(args.prompts, _KINDS, strip=not args.raw)
     if not entries and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
-    model = _flags.language_model(_flags.model_path(args), _flags.choices(args), args.lora)
+    model = flags.language_model(flags.model_path(args), flags.choices(args), args.lora)
     options = BatchOptions(
         max_tokens=args.max_tokens,
         temperature=args.temperature,
@@ -111,12 +111,12 @@ def run(args: argparse.Namespace) -> int:
         report = _answer_one(model, jobs[0][0], args, options)
     else:
         report = _answer_batch(model, jobs, [entry.options.get("name") for entry in entries], args)
-    _console.note_run(report["run"])
+    console.note_run(report["run"])
     return 0
 
 
-def _job(entry: Entry, args: argparse.Namespace, flags: BatchOptions) -> tuple[Prompt, BatchOptions]:
-    options: Any = flags | {key: entry.options[key] for key in entry.options.keys() & flags.keys()}
+def _job(entry: Entry, args: argparse.Namespace, given: BatchOptions) -> tuple[Prompt, BatchOptions]:
+    options: Any = given | {key: entry.options[key] for key in entry.options.keys() & given.keys()}
     system, messages = entry.options.get("system", args.system), entry.options.get("messages")
     if system is None and messages is None:
         return entry.prompt, options
@@ -134,7 +134,7 @@ def _job(entry: Entry, args: argparse.Namespace, flags: BatchOptions) -> tuple[P
 def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, options: BatchOptions) -> Report:
     report = model.generate(prompt, raw=args.raw, on_text=None if args.json else _show, **options)
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         _show("\n")
     _note_speed(report)
@@ -144,13 +144,13 @@ def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, 
 def _answer_batch(
     model: LanguageModel, jobs: Sequence[tuple[Prompt, BatchOptions]], names: list[str | None], args: argparse.Namespace
 ) -> Report:
-    with _console.progress("answering") as progress:
+    with console.progress("answering") as progress:
         report = model._generate_batch(jobs, args.raw, args.batch, progress)
     for name, generation in zip(names, report["generations"], strict=True):
         if name is not None:
             generation["name"] = name
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
         return report
     for number, generation in enumerate(report["generations"], 1):
         _show(f"[{generation.get('name', number)}] {generation['text']}\n")
@@ -167,12 +167,12 @@ def _chat(model: LanguageModel, system: str | None, options: BatchOptions) -> No
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-            _console.note("\n(interrupted; this turn is forgotten)")
+            console.note("\n(interrupted; this turn is forgotten)")
             continue
         _show("\n")
         _note_speed(report)
         if is_first:
-            _console.note_run(report["run"])
+            console.note_run(report["run"])
         is_first = False
 
 
@@ -183,7 +183,7 @@ def _turns() -> Iterator[str]:
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives input() line editing and history)
-    _console.note("Ctrl-C stops an answer; Ctrl-D leaves.")
+    console.note("Ctrl-C stops an answer; Ctrl-D leaves.")
     while True:
         try:
             line = input("> ")
@@ -207,7 +207,7 @@ def _note_speed(report: Report) -> None:
         prompt += f" at {report['prefill_tokens_per_second']:.1f} tokens/s"
     if report["decode_tokens_per_second"]:
         answer += f" at {report['decode_tokens_per_second']:.1f} tokens/s"
-    _console.note(f"{prompt}, {answer}{_ENDINGS.get(report['finish_reason'], '')}")
+    console.note(f"{prompt}, {answer}{_ENDINGS.get(report['finish_reason'], '')}")
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -11,9 +11,10 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from halfbyte import _core, _flags
-from halfbyte._calls import Report
-from halfbyte._console import Progress, figure, note
+from halfbyte import _core
+from halfbyte._calls import Progress, Report
+from halfbyte._cli import flags
+from halfbyte._cli.console import figure, note
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
 
@@ -46,7 +47,7 @@ class _SetLastLora(argparse.Action):
 def add_clip(parser: argparse.ArgumentParser, otherwise: Mapping[str, str] | None = None) -> argparse._ArgumentGroup:
     """The flags named in `otherwise` default to None, and it says what they then follow."""
     usual = _core.SampleRequest()
-    count = _flags.integer(1)
+    count = flags.integer(1)
     group = parser.add_argument_group("what to sample")
 
     def add(name: str, about: str, **how: Any) -> None:
@@ -58,7 +59,7 @@ def add_clip(parser: argparse.ArgumentParser, otherwise: Mapping[str, str] | Non
     add("width", "a multiple of 32; ", type=count, metavar="W")
     add("height", "a multiple of 32; ", type=count, metavar="H")
     add("frames", "at 24 a second, rounded up to 17n + 5; ", type=count, metavar="F")
-    add("seed", "", type=_flags.integer(0, 2**63 - 1), metavar="S")
+    add("seed", "", type=flags.integer(0, 2**63 - 1), metavar="S")
     _add_schedule(parser.add_argument_group("the schedule (by default, what the model or a LoRA declares)"))
     _add_speed_ups(parser.add_argument_group("speed-ups that change the clip"))
     return group
@@ -73,7 +74,7 @@ def _levels(text: str) -> list[float]:
 
 def _add_schedule(group: argparse._ArgumentGroup) -> None:
     about = f"model calls; default: {_core.USUAL_STEPS}"
-    group.add_argument("--steps", type=_flags.integer(1), metavar="N", help=about)
+    group.add_argument("--steps", type=flags.integer(1), metavar="N", help=about)
     about = "default: res_multistep, or euler for a model with noise levels of its own"
     group.add_argument("--sampler", choices=["res_multistep", "euler"], help=about)
     group.add_argument("--schedule", choices=["simple", "linspace"], help="default: simple, or linspace for euler")
@@ -88,7 +89,7 @@ def _add_schedule(group: argparse._ArgumentGroup) -> None:
 def _add_speed_ups(group: argparse._ArgumentGroup) -> None:
     about = "turn on all that suit this model and GPU, and 8-bit attention"
     group.add_argument("--fast", action="store_true", default=None, help=about)
-    _flags.add_sparse(group)
+    flags.add_sparse(group)
     group.add_argument("--sol-tau", type=float, metavar="X", help="higher skips more; default: 1")
     about = "the share of video tiles to skip; default: the model's"
     group.add_argument("--vsa-sparsity", type=float, metavar="X", help=about)
@@ -103,7 +104,7 @@ def add_loras(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--lora",
         action=_AddLora,
-        type=_flags.lora,
+        type=flags.lora,
         metavar="FILE[:STRENGTH]",
         help="a LoRA file or a PEFT folder; may be repeated",
     )

@@ -7,17 +7,18 @@ import argparse
 from functools import cache
 from pathlib import Path
 
-from halfbyte import _console, _core, _flags
+from halfbyte import _core
+from halfbyte._cli import console, flags
 from halfbyte._video.tokens import PromptTokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE", help="a folder with case.json and inputs.safetensors")
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .safetensors file to write")
-    _flags.add_layout(parser)
-    _flags.add_h3(parser)
-    _flags.add_deepseek(parser, streams=False)
-    _flags.add_compute(parser)
+    flags.add_layout(parser)
+    flags.add_h3(parser)
+    flags.add_deepseek(parser, streams=False)
+    flags.add_compute(parser)
 
 
 @cache
@@ -30,11 +31,11 @@ def _tokenize(folder: str, text: str) -> list[int]:
 
 
 def run(args: argparse.Namespace) -> int:
-    with _console.progress("tracing") as progress:
-        report = _core.trace(args.case, args.output, _flags.choices(args), progress, _tokenize)
-    _console.note_run(report["run"])
+    with console.progress("tracing") as progress:
+        report = _core.trace(args.case, args.output, flags.choices(args), progress, _tokenize)
+    console.note_run(report["run"])
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         print(f"wrote {len(report['stages'])} stage{'s' * (len(report['stages']) != 1)} to {args.output}")
     return 0

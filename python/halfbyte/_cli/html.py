@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from halfbyte import Error, _console, _core
+from halfbyte import Error, _core
+from halfbyte._cli import console
 
 _DOCTYPE = b"<!doctype html"
-_TEMPLATE = Path(__file__).with_name("_html.jinja")
+_TEMPLATE = Path(__file__).with_name("html.jinja")
 _MOST_LABELS = 40
 _HEAT_DECADES = 4
 
@@ -40,7 +41,7 @@ def render(report: Mapping[str, Any]) -> str:
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["figure"] = _console.figure
+    environment.filters["figure"] = console.figure
     stages = report["stages"]
     first = next((stage for stage in stages if stage["name"] == report["first_divergence"]), None)
     heat = [value for row in (report["heat_map"] or {}).get("values", ()) for value in row]

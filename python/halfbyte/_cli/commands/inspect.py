@@ -9,21 +9,22 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from halfbyte import _console, _core, _flags
+from halfbyte import _core
+from halfbyte._cli import console, flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
+    flags.add_model(parser)
     parser.add_argument("--verify", action="store_true", help="also read every value, and refuse a damaged file")
-    _flags.add_threads(parser)
+    flags.add_threads(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    path = str(_flags.model_path(args))
-    with _console.progress("verifying") as progress:
+    path = str(flags.model_path(args))
+    with console.progress("verifying") as progress:
         report = _core.inspect(path, layout=args.layout, verify=args.verify, threads=args.threads, progress=progress)
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         _print_layers(report["layers"])
         _print_summary(report)
@@ -36,7 +37,7 @@ def _print_layers(layers: list[Mapping[str, Any]]) -> None:
     first_names = {_describe(layer): layer["name"] for layer in reversed(layers)}
     rows = [(first_names[kind] if count == 1 else kind[0], count, *kind[1:]) for kind, count in counts.items()]
     if rows:
-        _console.print_table(["layer", "count", "format", "shape", "with"], rows, numeric=["count"])
+        console.print_table(["layer", "count", "format", "shape", "with"], rows, numeric=["count"])
         print()
 
 

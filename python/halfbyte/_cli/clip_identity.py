@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from halfbyte import _core, _flags
+from halfbyte import _core
+from halfbyte._cli import flags
 from halfbyte._video import decoding
 from halfbyte._video.outputs import Identity, digest
 from halfbyte._video.pipeline import Clip, H3Pipeline
@@ -42,7 +43,7 @@ class Identifier:
 
     def _part(self, part: str, with_pictures: bool) -> str:
         if (part, with_pictures) not in self._parts:
-            path, choices = self._pipeline.parts[part], _flags.choices(self._args)
+            path, choices = self._pipeline.parts[part], flags.choices(self._args)
             self._parts[part, with_pictures] = _core.fingerprint(
                 part, path, self._pipeline._cache, with_pictures, choices
             )

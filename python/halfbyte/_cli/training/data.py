@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfbyte._console import note
+from halfbyte._cli.console import note
 from halfbyte._core import Error
 from halfbyte._text import read_text
 

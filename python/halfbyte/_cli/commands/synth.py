@@ -6,7 +6,8 @@ tokenizer.
 
 import argparse
 
-from halfbyte import _console, _core, _flags, _signals
+from halfbyte import _core
+from halfbyte._cli import console, flags, signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,17 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a new folder; for H3's denoisers and LoRAs, a .safetensors file",
     )
-    parser.add_argument("--layers", type=_flags.integer(1), default=0, metavar="N", help="keep only the first N layers")
-    parser.add_argument("--experts", type=_flags.integer(1), default=0, metavar="N", help="keep only N routed experts")
+    parser.add_argument("--layers", type=flags.integer(1), default=0, metavar="N", help="keep only the first N layers")
+    parser.add_argument("--experts", type=flags.integer(1), default=0, metavar="N", help="keep only N routed experts")
     parser.add_argument(
         "--to", choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"], default="nvfp4", help="default: nvfp4"
     )
-    parser.add_argument("--seed", type=_flags.integer(0, 2**63 - 1), default=0, metavar="S", help="default: 0")
-    _flags.add_threads(parser)
+    parser.add_argument("--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="default: 0")
+    flags.add_threads(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    with _signals.unwinding_on_sigterm(), _console.progress("writing") as progress:
+    with signals.unwinding_on_sigterm(), console.progress("writing") as progress:
         report = _core.synth(
             args.preset,
             args.output,
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
             progress=progress,
         )
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         size = _core.format_bytes(report["bytes"])
         print(f"{report['output']}: {report['weights']:,} random weights in {report['tensors']} tensors, {size}")

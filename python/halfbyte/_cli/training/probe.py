@@ -3,23 +3,24 @@
 import argparse
 from pathlib import Path
 
-from halfbyte import _console, _core, _flags, _hub
-from halfbyte._console import figure, note
+from halfbyte import _core, _hub
+from halfbyte._cli import console, flags
+from halfbyte._cli.console import figure, note
 from halfbyte._video import parts
 
 
 def run(args: argparse.Namespace) -> int:
     model = _hub.resolve(args.model, args.revision, None if args.block is None else range(args.block, args.block + 1))
     if parts.is_pipeline(args.model, model) or args.denoiser:
-        model = Path(parts.find_for(args, ["denoiser"], with_pictures=False).paths["denoiser"])
-    with _console.progress("probing") as progress:
+        model = Path(flags.find_parts(args, ["denoiser"], with_pictures=False).paths["denoiser"])
+    with console.progress("probing") as progress:
         report = _core.probe_training(
-            str(model), _flags.choices(args), args.output, args.block, args.seed or 0, progress
+            str(model), flags.choices(args), args.output, args.block, args.seed or 0, progress
         )
     note("QKV order: {qkv_order} ({qkv_evidence})".format(**report["model"]))
-    _console.note_run(report["run"])
+    console.note_run(report["run"])
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         keys = (
             "loss",
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
             "seconds",
         )
         rows = [[number, *(figure(step[key], ".4g") for key in keys)] for number, step in enumerate(report["steps"], 1)]
-        _console.print_table(["step", *keys], rows, numeric=keys)
+        console.print_table(["step", *keys], rows, numeric=keys)
         print("block {block}: {trained_parameters:,} trained and {frozen_parameters:,} frozen values".format(**report))
         print(f"peak memory {_core.format_bytes(report['peak_bytes'])}; wrote {args.output}")
     note("the probe passed" if report["passed"] else f"the probe FAILED: {report['failure']}")

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from halfbyte import _console, _core, _flags, _hub
+from halfbyte import _core, _hub
+from halfbyte._cli import console, flags
 
 # Every kind of layer has had its turn by then, so a name without a number needs no later shard.
 _FIRST_LAYERS = range(4)
@@ -28,10 +29,10 @@ def _layers_to_fetch(modules: list[str]) -> set[int]:
 
 def run(args: argparse.Namespace) -> int:
     model = _hub.resolve(args.model, args.revision, args.layers or _layers_to_fetch(args.modules))
-    with _console.progress("checking") as progress:
+    with console.progress("checking") as progress:
         report = _core.check_modules(
             str(model),
-            _flags.choices(args),
+            flags.choices(args),
             modules=args.modules,
             layers=list(args.layers or []),
             rows=args.rows,
@@ -39,9 +40,9 @@ def run(args: argparse.Namespace) -> int:
             rank=args.rank or 0,
             progress=progress,
         )
-    _console.note_run(report["run"])
+    console.note_run(report["run"])
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         _print(report)
     return 0 if report["first_divergence"] is None else 1
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _error(*stages: Mapping[str, Any]) -> str:
     errors = [stage["relative"] for stage in stages]
-    return _console.figure(None if None in errors else max(errors))
+    return console.figure(None if None in errors else max(errors))
 
 
 def _describe(result: Mapping[str, Any]) -> list[object]:
@@ -78,7 +79,7 @@ def _print(report: Mapping[str, Any]) -> None:
             f"{module['name']}: K={module['K']} N={module['N']} partitions={module['partitions']}, "
             f"{module['distinct_rotations']} distinct rotation(s){share}"
         )
-        _console.print_table([*_FIGURES, "kernels", ""], map(_describe, module["rows"]), numeric=_FIGURES)
+        console.print_table([*_FIGURES, "kernels", ""], map(_describe, module["rows"]), numeric=_FIGURES)
         print()
     if report["first_divergence"] is None:
         print(f"no divergence (all outputs against float32 on the CPU's {report['reference_kernels']} kernels)")

@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from halfbyte import _console, _core, _flags, _hub, _sampling, _signals
+from halfbyte import _core, _hub
 from halfbyte._calls import Report
-from halfbyte._console import note
+from halfbyte._cli import console, flags, sampling, signals
+from halfbyte._cli.clip_identity import Identifier
+from halfbyte._cli.console import note
 from halfbyte._core import FRAMES_PER_SECOND, Error, format_bytes
 from halfbyte._video import decoding, media, outputs, parts
-from halfbyte._video.identity import Identifier
 from halfbyte._video.pipeline import Clip, H3Pipeline, VideoOptions
 from halfbyte._video.prompt_file import Entry, read_prompts
 
@@ -27,40 +28,40 @@ _ANY_SHAPE = media.Shape(width=32, height=32, sample_rate=32000)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_model(parser)
+    flags.add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", type=_flags.text, metavar="TEXT", help="what the clip shows, and how it sounds")
+    source.add_argument("--prompt", type=flags.text, metavar="TEXT", help="what the clip shows, and how it sounds")
     source.add_argument("--prompts", metavar="FILE", help="text, .jsonl or .json; torchrun's ranks share them out")
     source.add_argument("--decode", metavar="FILE", help="latents from `video` or `sample`; needs only the VAEs")
     about = "an .mp4, or a .y4m, which gets a .wav beside it; for --prompts, a folder or such a name to number"
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help=about)
     parser.add_argument("--skip-existing", action="store_true", help="skip clips already made from the same inputs")
     canvas = "in the keyframe's proportions"
-    group = _sampling.add_clip(parser, {"width": canvas, "height": canvas})
+    group = sampling.add_clip(parser, {"width": canvas, "height": canvas})
     group.add_argument("--first-frame", metavar="PICTURE", help="a PNG or JPEG that the clip starts from")
     group.add_argument("--last-frame", metavar="PICTURE", help="a picture that the clip ends on")
-    _sampling.add_loras(parser)
-    parts.add_flags(parser)
+    sampling.add_loras(parser)
+    flags.add_parts(parser)
     cache = parser.add_argument_group("prompt embeddings").add_mutually_exclusive_group()
     cache.add_argument("--cache", default=True, metavar="DIR", help="shared with `train`; default: ~/.cache/halfbyte")
     cache.add_argument("--no-cache", dest="cache", action="store_false", help="neither read nor write any")
-    _flags.add_h3(parser)
-    _flags.add_compute(parser)
+    flags.add_h3(parser)
+    flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    _sampling.check_loras(args)
-    rank, world_size = _flags.take_rank(args)
-    with _signals.unwinding_on_sigterm():
+    sampling.check_loras(args)
+    rank, world_size = flags.take_rank(args)
+    with signals.unwinding_on_sigterm():
         work = _list_work(args)[rank::world_size]
         skipped: list[str] = []
         reports = [] if not work else _decode(args, skipped) if args.decode else _make_clips(args, work, skipped)
         if skipped or world_size > 1:
             note(f"rank {rank} of {world_size}: " * (world_size > 1) + f"{len(reports)} made, {len(skipped)} skipped")
     if args.json and (args.prompts or not reports):
-        _console.print_json({"clips": reports, "skipped": skipped, "rank": rank, "world_size": world_size})
+        console.print_json({"clips": reports, "skipped": skipped, "rank": rank, "world_size": world_size})
     elif args.json:
-        _console.print_json(reports[0])
+        console.print_json(reports[0])
     return 0
 
 
@@ -90,39 +91,39 @@ def _decode(args: argparse.Namespace, skipped: list[str]) -> list[Report]:
         raise Error("--decode takes the latents as they are, so sizes, keyframes and LoRAs cannot apply")
     _core.read_settings(args.decode)  # before any download, as is the next
     media.check(Path(args.output), _ANY_SHAPE, [args.decode])
-    found = parts.find_for(args, parts.DECODERS, with_pictures=False)
+    found = flags.find_parts(args, parts.DECODERS, with_pictures=False)
     latents, output, cache = Path(args.decode), Path(args.output), parts.cache_folder(args.cache)
     if args.skip_existing and _is_finished(
         output, outputs.identity_in(decoding.stored_settings(found, latents, cache))
     ):
         skipped.append(str(output))
         return []
-    decoder = _core.ClipDecoder(found.paths, _flags.choices(args))
-    with _console.progress("decoding") as progress:
+    decoder = _core.ClipDecoder(found.paths, flags.choices(args))
+    with console.progress("decoding") as progress:
         report = decoding.decode(decoder, found, latents, output, cache, progress)
     _announce(args, report)
     return [report]
 
 
 def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]], skipped: list[str]) -> list[Report]:
-    flags = {name: getattr(args, name) for name in VideoOptions.__annotations__}
-    with_pictures = any((flags | entry.options)[key] for entry, _ in work for key in ("first_frame", "last_frame"))
+    given = {name: getattr(args, name) for name in VideoOptions.__annotations__}
+    with_pictures = any((given | entry.options)[key] for entry, _ in work for key in ("first_frame", "last_frame"))
     if not all(entry.prompt.strip() for entry, _ in work):
         note("warning: a prompt is empty")
     with ThreadPoolExecutor(1) as aside:
-        aside.submit(_core.warm_up, _flags.choices(args))  # whatever it raises, the pipeline raises too
+        aside.submit(_core.warm_up, flags.choices(args))  # whatever it raises, the pipeline raises too
         # These mistakes need not wait for a download.
         if _hub.hub_name(args.model):
             _core.choose_canvas(args.width, args.height, (16, 9))
         media.check(work[0][1], _ANY_SHAPE, [])
         pipeline = H3Pipeline(
-            parts.find_for(args, parts.PARTS, with_pictures=with_pictures), _flags.choices(args), args.cache
+            flags.find_parts(args, parts.PARTS, with_pictures=with_pictures), flags.choices(args), args.cache
         )
-    _sampling.set_up(pipeline.denoiser, args)
+    sampling.set_up(pipeline.denoiser, args)
     identify, batch = Identifier(pipeline, args), _batch(args)
 
     def prepare(entry: Entry, output: Path) -> Clip:
-        options: Any = flags | entry.options
+        options: Any = given | entry.options
         try:
             clip = pipeline._prepare(entry.prompt, output, options, args.prompts)
         except Error as error:
@@ -146,7 +147,7 @@ def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]], sk
         reports += _make_group(args, pipeline, clips)
         clips, waiting = [prepare(*job) for job in waiting[:_CLIPS_AT_ONCE]], waiting[_CLIPS_AT_ONCE:]
     if reports:
-        _console.note_run(reports[-1]["run"])
+        console.note_run(reports[-1]["run"])
     return reports
 
 
@@ -175,8 +176,8 @@ def _make_group(args: argparse.Namespace, pipeline: H3Pipeline, clips: list[Clip
     plans = [pipeline._native.plan(clip.native) for clip in clips]
     decodes_at_once = all(plan["holds_both"] for plan in plans)
     _note_plan(pipeline, plans[0])
-    with _console.progress("encoding") as progress:
-        if fault := _sampling.run_interruptibly(lambda report: pipeline._encode(clips, report), progress):
+    with console.progress("encoding") as progress:
+        if fault := sampling.run_interruptibly(lambda report: pipeline._encode(clips, report), progress):
             note(fault)
     reports = []
     for clip, plan in zip(clips, plans, strict=True):
@@ -187,7 +188,7 @@ def _make_group(args: argparse.Namespace, pipeline: H3Pipeline, clips: list[Clip
 
 
 def _note_plan(pipeline: H3Pipeline, plan: Report) -> None:
-    _sampling.note_plan(
+    sampling.note_plan(
         plan["settings"] | {"text": "encoded"},
         plan["notes"],
         pipeline.denoiser._native.describe_run(),
@@ -205,16 +206,16 @@ def _sample(pipeline: H3Pipeline, clip: Clip, frames: int) -> None:
     note(f"{clip.output}: {frames} frames, {frames / FRAMES_PER_SECOND:.2f} s{cached}")
     if frames not in _TRAINED_FRAMES:
         note(f"warning: H3 was trained on {_TRAINED_FRAMES[0]} to {_TRAINED_FRAMES[-1]} frames")
-    _sampling.run_interruptibly(lambda progress: pipeline._sample(clip, progress), _sampling.StepPrinter())
+    sampling.run_interruptibly(lambda progress: pipeline._sample(clip, progress), sampling.StepPrinter())
     _avoid_other_clips(clip)
     pipeline._save(clip)
-    _sampling.note_accuracy(clip.report)
+    sampling.note_accuracy(clip.report)
 
 
 def _render(args: argparse.Namespace, pipeline: H3Pipeline, clip: Clip) -> Report:
     _avoid_other_clips(clip)
     try:
-        with _console.progress("decoding") as progress:
+        with console.progress("decoding") as progress:
             report = pipeline._render(clip, progress)
     except BaseException:
         note(f"the latents are kept: --decode {shlex.quote(clip.report['latents'])} finishes this clip")

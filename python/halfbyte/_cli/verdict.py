@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from halfbyte import _console, _html
+from halfbyte._cli import console, html
 
 _FIGURES = ["max abs", "mean abs", "relative", "floor", "own", "own floor", "cosine", "largest", "NaN"]
 _MOST_NAMED = 8
@@ -15,10 +15,10 @@ def conclude(args: argparse.Namespace, report: Mapping[str, Any]) -> int:
     """Writes `report` as the flags ask, and returns the exit status."""
     if skipped := report["skipped"]:
         more = f" and {len(skipped) - _MOST_NAMED} more" if len(skipped) > _MOST_NAMED else ""
-        _console.note(f"not compared, as one side lacks them: {', '.join(skipped[:_MOST_NAMED])}{more}")
-    _html.write(args.html, report)
+        console.note(f"not compared, as one side lacks them: {', '.join(skipped[:_MOST_NAMED])}{more}")
+    html.write(args.html, report)
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         _print_stages(report)
         _print_choices(report)
@@ -40,10 +40,10 @@ def _print_stages(report: Mapping[str, Any]) -> None:
         remarks += [f"{count} not finite" for count in [stage["non_finite"]["actual"]] if count]
         sizes = [f"{stage['largest']:.4g}", stage["non_finite"]["actual"]] if has_trials else []
         cosine = f"{stage['cosine']:.6f}"
-        rows.append([stage["name"], *map(_console.figure, figures), cosine, *sizes, "; ".join(remarks)])
+        rows.append([stage["name"], *map(console.figure, figures), cosine, *sizes, "; ".join(remarks)])
     figure_names = _FIGURES if has_trials else _FIGURES[:-2]
     headings = [heading for heading in figure_names if has_own or not heading.startswith("own")]
-    _console.print_table(["stage", *headings, ""], rows, numeric=_FIGURES)
+    console.print_table(["stage", *headings, ""], rows, numeric=_FIGURES)
 
 
 def _print_choices(report: Mapping[str, Any]) -> None:
@@ -63,7 +63,7 @@ def _print_trial(trial: Mapping[str, Any]) -> None:
         f"  cosine: {trial['wo_b_cosine']:.6f} for wo_b alone, {trial['attention_cosine']:.6f} for the attention path"
     )
     if "top_tokens" in trial:
-        print(f"  logits' deviation: {_console.figure(trial['logits_deviation'], '.3f')}")
+        print(f"  logits' deviation: {console.figure(trial['logits_deviation'], '.3f')}")
         for label, key in (("top tokens", "top_tokens"), ("the reference's", "reference_top_tokens")):
             print(f"  {label}: {', '.join(map(_token, trial[key]))}")
     for remark in trial["notes"]:

@@ -7,7 +7,8 @@ trace does not. Exits with 1 on a divergence.
 
 import argparse
 
-from halfbyte import _console, _core, _flags, _html, _hub, _traces, _verdict
+from halfbyte import _core, _hub, _traces
+from halfbyte._cli import console, flags, html, verdict
 
 _NEED_MODEL = ["revision", "layout", "qkv_order", "reference_input", "isolate", "rounding", "allow_missing"]
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("actual", metavar="A", help="the trace or captures to judge")
     parser.add_argument("expected", metavar="B", nargs="?", help="the trace to compare it with")
     parser.add_argument("--exact", action="store_true", help="flag the first unequal bit")
-    _html.add_flag(parser)
+    html.add_flag(parser)
     group = parser.add_argument_group("against a model")
     group.add_argument("--model", metavar="MODEL", help="a folder, a .safetensors file or a Hugging Face Hub name")
     group.add_argument("--revision", help="the branch, tag or commit of a Hub model")
@@ -24,10 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--isolate", action="store_true", help="feed every stage its captured inputs")
     group.add_argument("--rounding", choices=["comfy", "diffusers"], help="repeat that runtime's bf16 roundings")
     group.add_argument("--allow-missing", action="store_true", help="take a capture folder that lacks some files")
-    _flags.add_layout(parser)
-    _flags.add_h3(parser, streams=False)
-    _flags.add_deepseek(parser, streams=False)
-    _flags.add_compute(parser)
+    flags.add_layout(parser)
+    flags.add_h3(parser, streams=False)
+    flags.add_deepseek(parser, streams=False)
+    flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,19 +36,19 @@ def run(args: argparse.Namespace) -> int:
         raise _core.Error("give either a second trace or --model")
     if args.model is None and (flag := next((name for name in _NEED_MODEL if getattr(args, name)), None)):
         raise _core.Error(f"--{flag.replace('_', '-')} needs --model")
-    _html.check_target(args.html)
+    html.check_target(args.html)
     actual = _traces.open(args.actual)
     if args.model is None:
         expected = _traces.open(args.expected)
-        with _console.progress("comparing") as progress:
-            report = _core.diff_traces(actual, expected, _flags.choices(args), args.exact, progress)
-        return _verdict.conclude(args, report)
+        with console.progress("comparing") as progress:
+            report = _core.diff_traces(actual, expected, flags.choices(args), args.exact, progress)
+        return verdict.conclude(args, report)
     model = _hub.resolve(args.model, args.revision)
-    with _console.progress("recomputing") as progress:
+    with console.progress("recomputing") as progress:
         report = _core.diff_captures(
             actual,
             str(model),
-            _flags.choices(args),
+            flags.choices(args),
             reference_input=args.reference_input,
             isolate=args.isolate,
             exact=args.exact,
@@ -55,4 +56,4 @@ def run(args: argparse.Namespace) -> int:
             rounding=args.rounding,
             progress=progress,
         )
-    return _verdict.conclude(args, report)
+    return verdict.conclude(args, report)

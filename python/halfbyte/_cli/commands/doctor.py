@@ -9,20 +9,21 @@ import platform
 from collections.abc import Mapping
 from typing import Any
 
-from halfbyte import _console, _core, _flags
+from halfbyte import _core
+from halfbyte._cli import console, flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_compute(parser)
+    flags.add_compute(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    with _console.progress("checking kernels") as progress:
-        report = _core.doctor(_flags.choices(args), progress)
+    with console.progress("checking kernels") as progress:
+        report = _core.doctor(flags.choices(args), progress)
     report["versions"]["python"] = platform.python_version()
     report["machine"]["system"] = f"{platform.system()} {platform.machine()}"
     if args.json:
-        _console.print_json(report)
+        console.print_json(report)
     else:
         _print_report(report)
     return 0 if report["ok"] else 1
@@ -35,7 +36,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
     print()
     kernels = report["kernels"]
     headings = ["trial", "result", "error", "bound", "ms", "kernels used"]
-    _console.print_table(headings, map(_row, kernels), numeric=["error", "bound", "ms"])
+    console.print_table(headings, map(_row, kernels), numeric=["error", "bound", "ms"])
     print()
     failed = [entry for entry in kernels if not entry["ok"]]
     for entry in failed:
