@@ -1,4 +1,4 @@
-# `make demo` and `make test` set up .venv and build what they need. docs/building.md lists what must be there first.
+# `make demo` and `make test` set up .venv and build what they need. docs/guides/installing.md lists the requirements.
 
 PYTHON ?= python3
 VENV ?= .venv

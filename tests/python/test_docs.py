@@ -10,7 +10,7 @@ import pytest
 from halfbyte._cli import build_parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^ *```.*?^ *```$", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 IMPORT = re.compile(r"^ *(?:from|import) (\w+)", re.MULTILINE)
@@ -99,7 +99,7 @@ def test_flags_that_stand_alone_belong_to_a_command_or_a_benchmark(page):
 def test_pages_that_the_code_points_to_exist():
     sources = [path for folder in ("src", "include", "python", "benchmarks") for path in (ROOT / folder).rglob("*")]
     texts = (path.read_text("utf-8") for path in sources if path.suffix in {".h", ".cpp", ".cu", ".cuh", ".py"})
-    named = {name for text in texts for name in re.findall(r"docs/[\w-]+\.md", text)}
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
     assert named
     assert not [name for name in named if not (ROOT / name).exists()]
 

@@ -16,7 +16,7 @@ import halfbyte
 import tiny_language as tiny
 import tiny_rotated
 
-pytest.importorskip("vllm", reason="needs vLLM, which has an environment of its own: see docs/vllm.md")
+pytest.importorskip("vllm", reason="needs vLLM, which has an environment of its own: see docs/guides/vllm.md")
 
 METHODS = {"paroquant": "paroquant_mxfp4", "modelopt": "halfbyte_nvfp4", "compressed-tensors": "halfbyte_nvfp4"}
 HYBRID = tiny.HYBRID | {"head_dim": 64, "attention_bias": True, "num_key_value_heads": 1}
