@@ -57,7 +57,7 @@ class Block:
 
     def __init__(self, folder: Path, recipe: str, fp8_cache: bool, capacity: int, copies: int, sequences: int = 1):
         numbers = {"precision": "w4a16"} if recipe == "wide" else {"recipe": recipe}
-        choices = _core.Choices(device="cuda", dtype="bf16", **numbers)
+        choices = _core.LoadOptions(device="cuda", dtype="bf16", **numbers)
         self.layer = _core.DeepseekAttention(str(folder), choices, fp8_cache, copies, sequences, capacity)
         self.copies = copies
         self.positions = torch.arange(capacity, dtype=torch.int32)

@@ -77,7 +77,7 @@ def main() -> None:
     print_card()
     torch.manual_seed(0)
     latents = torch.randn(24, args.frames // 17 * 5 + 2, args.height // 16, args.width // 16)
-    ours = _core.Vaes(_core.Choices(device="cuda", kernels=args.kernels))
+    ours = _core.Vaes(_core.LoadOptions(device="cuda", kernels=args.kernels))
     time_first_calls(ours, video, audio, latents, args.frames)
 
     tensors = load_file(video, device="cuda")

@@ -1,6 +1,5 @@
 // The module itself, with the types that every job uses.
-#include <nanobind/stl/optional.h>
-
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -34,20 +33,38 @@ void define_error(nb::module_& module) {
   nb::register_exception_translator(translate_error, type);
 }
 
-void define_choices(nb::module_& module) {
-  using Name = const std::optional<std::string>&;
-  const auto open = [](const char* name) { return nb::arg(name) = nb::none(); };
-  nb::class_<jobs::Choices>(module, "Choices", "How to run, in the words of the command line; None takes the default.")
-      .def(
-          "__init__",
-          [](jobs::Choices* self, Name device, Name dtype, Name precision, Name recipe, Name kernels, Name attention,
-             Name layout, int threads, Name qkv_order, Name max_memory, bool fp8_cache) {
-            new (self) jobs::Choices{device, dtype,   precision, recipe,     kernels,  attention,
-                                     layout, threads, qkv_order, max_memory, fp8_cache};
-          },
-          nb::kw_only(), open("device"), open("dtype"), open("precision"), open("recipe"), open("kernels"),
-          open("attention"), open("layout"), nb::arg("threads") = 0, open("qkv_order"), open("max_memory"),
-          nb::arg("fp8_cache") = false);
+/// None leaves an option open. An empty string would too, but it is more likely an unset shell variable.
+void set_option(LoadOptions& options, const std::string& name, nb::handle value) {
+  const auto spec = std::ranges::find(runtime::option_table(), name, &runtime::OptionSpec::name);
+  if (spec == runtime::option_table().end()) throw nb::type_error(cat("unknown option '", name, "'").c_str());
+  if (value.is_none()) return;
+  require(!value.equal(nb::str("")), "the option ", name, " is empty");
+  if (!std::visit([&](auto member) { return nb::try_cast(value, options.*member); }, spec->member))
+    throw nb::type_error(cat("the option ", name, " cannot be ", nb::repr(value).c_str()).c_str());
+}
+
+Json describe_options() {
+  Json all;
+  for (const runtime::OptionSpec& spec : runtime::option_table()) {
+    all.set(spec.name,
+            Json::Object{{"default", std::visit([](auto member) { return Json(LoadOptions{}.*member); }, spec.member)},
+                         {"scope", spec.scope},
+                         {"help", spec.help},
+                         {"names", Json::Array(spec.names.begin(), spec.names.end())},
+                         {"metavar", spec.metavar}});
+  }
+  return all;
+}
+
+void define_options(nb::module_& module) {
+  nb::class_<LoadOptions>(module, "LoadOptions", "How to run. The keywords are those of `option_table`.")
+      .def("__init__", [](LoadOptions* self, const nb::kwargs& given) {
+        LoadOptions options;
+        for (const auto [name, value] : given) set_option(options, nb::cast<std::string>(name), value);
+        new (self) LoadOptions(options);
+      });
+  module.def("option_table", &describe_options);
+  module.attr("MAX_THREADS") = runtime::kMaxThreads;
 }
 
 }  // namespace
@@ -60,7 +77,7 @@ NB_MODULE(_core, module) {
   using namespace halfbyte;
   module.def("version", [] { return HALFBYTE_VERSION; });
   python::define_error(module);
-  python::define_choices(module);
+  python::define_options(module);
   module.def("gpu_count", &gpu::count);
   module.def("gpu_kind", [] { return gpu::platform() == gpu::Platform::hip ? "hip" : "cuda"; });
   module.def("why_no_gpu", &gpu::why_absent);

@@ -48,7 +48,7 @@ class H3Model:
     Its blocks reach the device when a call first needs them, and stay there.
     """
 
-    def __init__(self, path: Path, choices: _core.Choices) -> None:
+    def __init__(self, path: Path, choices: _core.LoadOptions) -> None:
         self._native = _core.H3Model(str(path), choices)
         self._lock = threading.RLock()
 

@@ -50,7 +50,7 @@ class LanguageModel:
     def __init__(
         self,
         path: Path,
-        choices: _core.Choices,
+        choices: _core.LoadOptions,
         progress: Progress | None = None,
         loras: Sequence[tuple[str, float]] = (),
     ) -> None:

@@ -39,7 +39,7 @@ def load(
     A folder or repository of several models gives an `H3Pipeline`, and so does any model with `parts`, which names
     its "denoiser", "text_encoder", "video_vae", "audio_vae" or "tokenizer". Its `cache` is a folder, or False for none.
     """
-    choices = _core.Choices(
+    choices = _core.LoadOptions(
         device=device,
         dtype=dtype,
         precision=precision,

@@ -3,7 +3,6 @@
 #include <filesystem>
 #include <mutex>
 
-#include "api/choices.h"
 #include "io/staging.h"
 #include "jobs/families.h"
 #include "jobs/h3/sample/sample.h"
@@ -38,15 +37,15 @@ jobs::SampleRequest request_of(const H3SampleOptions& options) {
 }  // namespace
 
 struct H3Model::State {
-  State(const std::string& path, const jobs::Choices& choices)
-      : resident(jobs::open_checkpoint(path, choices), choices) {}
+  State(const std::string& path, const LoadOptions& options)
+      : resident(jobs::open_checkpoint(path, options), options) {}
 
   jobs::ResidentDenoiser resident;
   std::recursive_mutex turn;  ///< a callback may call the model
 };
 
 H3Model::H3Model(const std::string& path, const LoadOptions& options)
-    : state_(std::make_unique<State>(path, api::choices_of(options))) {}
+    : state_(std::make_unique<State>(path, options)) {}
 
 H3Model::H3Model(H3Model&& other) noexcept = default;
 H3Model& H3Model::operator=(H3Model&& other) noexcept = default;

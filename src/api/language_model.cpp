@@ -2,15 +2,14 @@
 
 #include <mutex>
 
-#include "api/choices.h"
 #include "core/error.h"
 #include "jobs/language/generate.h"
 
 namespace halfbyte {
 
 struct LanguageModel::State {
-  State(const std::string& path, const jobs::Choices& choices)
-      : resident(jobs::open_checkpoint(path, choices), choices) {}
+  State(const std::string& path, const LoadOptions& options)
+      : resident(jobs::open_checkpoint(path, options), options) {}
 
   jobs::GenerateSettings settings(const Sampling& sampling, int64_t max_tokens) const {
     jobs::GenerateSettings complete =
@@ -26,7 +25,7 @@ struct LanguageModel::State {
 };
 
 LanguageModel::LanguageModel(const std::string& path, const LoadOptions& options)
-    : state_(std::make_unique<State>(path, api::choices_of(options))) {}
+    : state_(std::make_unique<State>(path, options)) {}
 
 LanguageModel::LanguageModel(LanguageModel&& other) noexcept = default;
 LanguageModel& LanguageModel::operator=(LanguageModel&& other) noexcept = default;

@@ -1,6 +1,5 @@
 #include "halfbyte/train.h"
 
-#include "api/choices.h"
 #include "jobs/families.h"
 #include "jobs/h3/train/probe.h"
 
@@ -8,8 +7,7 @@ namespace halfbyte {
 
 TrainingProbeResult probe_training(const std::string& model, const LoadOptions& options,
                                    const TrainingProbeOptions& probe) {
-  const jobs::Choices choices = api::choices_of(options);
-  const Json report = jobs::probe_training(jobs::open_checkpoint(model, choices, io::Shards::some), choices,
+  const Json report = jobs::probe_training(jobs::open_checkpoint(model, options, io::Shards::some), options,
                                            {probe.output, probe.block, probe.seed});
   return {report["passed"].boolean(), report.dump()};
 }

@@ -23,24 +23,13 @@ std::string_view name_of(AttentionMode mode) {
   return std::array{"exact", "int8", "int8-fp8"}.at(static_cast<size_t>(mode));
 }
 
-DType parse_activation_dtype(std::string_view text) { return parse_choice("dtype", text, {DType::f32, DType::bf16}); }
-
-Precision parse_precision(std::string_view text) {
-  return parse_choice("precision", text, {Precision::w4a16, Precision::w4a8, Precision::w4a4});
-}
-
-Recipe parse_eight_bit_recipe(std::string_view text) {
-  return parse_choice("recipe", text, {Recipe::int8_block, Recipe::int8_hadamard, Recipe::e4m3_token});
-}
-
-KernelSet parse_kernel_set(std::string_view text) {
-  return parse_choice("kernel set", text,
-                      {KernelSet::best, KernelSet::portable, KernelSet::generic, KernelSet::reference});
-}
+DType parse_activation_dtype(std::string_view text) { return parse_choice("dtype", text, kActivationDTypes); }
+Precision parse_precision(std::string_view text) { return parse_choice("precision", text, kPrecisions); }
+Recipe parse_eight_bit_recipe(std::string_view text) { return parse_choice("recipe", text, kEightBitRecipes); }
+KernelSet parse_kernel_set(std::string_view text) { return parse_choice("kernel set", text, kKernelSets); }
 
 AttentionMode parse_attention_mode(std::string_view text) {
-  if (text == "sage2") return AttentionMode::int8_fp8;
-  return parse_choice("attention mode", text, {AttentionMode::exact, AttentionMode::int8, AttentionMode::int8_fp8});
+  return text == kInt8Fp8Alias ? AttentionMode::int8_fp8 : parse_choice("attention mode", text, kAttentionModes);
 }
 
 }  // namespace halfbyte

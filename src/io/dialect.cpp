@@ -17,15 +17,10 @@ std::string_view name_of(Layout layout) {
   return kNames.at(static_cast<size_t>(layout));
 }
 
-Dialect parse_dialect(std::string_view text) {
-  return parse_choice("dialect", text,
-                      {Dialect::modelopt, Dialect::compressed_tensors, Dialect::comfy, Dialect::quark});
-}
+std::string_view name_of(QkvOrder order) { return order == QkvOrder::banded ? "banded" : "interleaved"; }
 
-Layout parse_layout(std::string_view text) {
-  return parse_choice(
-      "layout", text,
-      {Layout::automatic, Layout::modelopt, Layout::comfy, Layout::modelopt_swizzled, Layout::modelopt_swapped});
-}
+Dialect parse_dialect(std::string_view text) { return parse_choice("dialect", text, kWritableDialects); }
+Layout parse_layout(std::string_view text) { return parse_choice("layout", text, kLayouts); }
+QkvOrder parse_qkv_order(std::string_view text) { return parse_choice("QKV order", text, kQkvOrders); }
 
 }  // namespace halfbyte::io

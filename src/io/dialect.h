@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string_view>
 
 namespace halfbyte::io {
@@ -18,13 +19,23 @@ enum class Layout : uint8_t {
   modelopt_swapped,   ///< high nibble, row-major scales
 };
 
+/// How the rows of a fused QKV weight run: [q; k; v], or q, k and v of each head in turn.
+enum class QkvOrder : uint8_t { banded, interleaved };
+
+inline constexpr auto kWritableDialects = {Dialect::modelopt, Dialect::compressed_tensors, Dialect::comfy,
+                                           Dialect::quark};
+inline constexpr auto kLayouts = {Layout::automatic, Layout::modelopt, Layout::comfy, Layout::modelopt_swizzled,
+                                  Layout::modelopt_swapped};
+inline constexpr auto kQkvOrders = {QkvOrder::banded, QkvOrder::interleaved};
+
 std::string_view name_of(Dialect dialect);
 std::string_view name_of(Layout layout);
+std::string_view name_of(QkvOrder order);
 
-/// One of the dialects that can be written: modelopt, compressed-tensors, comfy or quark.
+/// Each takes the names of its list above.
 Dialect parse_dialect(std::string_view text);
-/// "auto", "modelopt", "comfy", "modelopt-swizzled" or "modelopt-swapped".
 Layout parse_layout(std::string_view text);
+QkvOrder parse_qkv_order(std::string_view text);
 
 /// Whether a folder must hold every shard that its index names. With `some`, a block or layer that has a tensor in an
 /// absent shard is left out whole.

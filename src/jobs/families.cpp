@@ -28,7 +28,7 @@ constexpr std::array kFamilies{
 }  // namespace
 
 io::Checkpoint open_checkpoint(const std::string& path, const Choices& choices, io::Shards shards) {
-  return io::Checkpoint(path, io::parse_layout(choices.layout.value_or("auto")), shards);
+  return io::Checkpoint(path, io::parse_layout(choices.layout.empty() ? "auto" : choices.layout), shards);
 }
 
 Defaults defaults_for(const io::Checkpoint& checkpoint, Defaults usual) {
@@ -38,11 +38,11 @@ Defaults defaults_for(const io::Checkpoint& checkpoint, Defaults usual) {
 
 void require_applicable(const Choices& choices, const io::Checkpoint& checkpoint) {
   const bool is_language = family_of(checkpoint).kind == "language";
-  require(!is_language || (!choices.attention && !choices.qkv_order), checkpoint.path(),
+  require(!is_language || (choices.attention.empty() && choices.qkv_order.empty()), checkpoint.path(),
           " is a language model, but attention and qkv_order are H3's options");
   if (models::deepseek_v4::is_deepseek_v4(checkpoint)) return;
   require(!choices.fp8_cache, checkpoint.path(), " is not DeepSeek-V4, which alone has an FP8 cache");
-  require(!is_language || !choices.max_memory, checkpoint.path(),
+  require(!is_language || choices.max_memory.empty(), checkpoint.path(),
           " has no weights that can be streamed: max_memory is for H3 and DeepSeek-V4");
 }
 

@@ -94,10 +94,10 @@ FrameworkWeights::FrameworkWeights(const std::string& path, const Choices& choic
     : checkpoint_(open_checkpoint(path, choices)),
       ctx_(host_options(choices, defaults_of(checkpoint_))),
       root_(models::qwen::key_root(checkpoint_)) {
-  require(!choices.qkv_order || h3::is_h3(checkpoint_), path, " is no H3 denoiser, which alone has a qkv_order");
+  require(choices.qkv_order.empty() || h3::is_h3(checkpoint_), path, " is no H3 denoiser, which alone has a qkv_order");
   if (v4::is_deepseek_v4(checkpoint_)) deepseek_ = std::make_shared<v4::TransformersNames>(checkpoint_);
   if (!h3::is_h3(checkpoint_)) return;
-  const auto order = choices.qkv_order ? std::optional(h3::parse_qkv_order(*choices.qkv_order)) : std::nullopt;
+  const auto order = parse_given(choices.qkv_order, io::parse_qkv_order);
   h3_ = std::make_shared<h3::Reader>(checkpoint_, order);
 }
 

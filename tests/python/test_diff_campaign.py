@@ -37,9 +37,11 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> list[Model]:
     return [Model(family, tmp_path_factory.mktemp("campaign") / family) for family in ("h3", "llama", "qwen3")]
 
 
-def choices(run: Run) -> _core.Choices:
+def choices(run: Run) -> _core.LoadOptions:
     """The dtype is left for `diff` to find."""
-    return _core.Choices(precision=run.precision, recipe="int8-block" if run.precision == "w4a8" else None, threads=1)
+    return _core.LoadOptions(
+        precision=run.precision, recipe="int8-block" if run.precision == "w4a8" else None, threads=1
+    )
 
 
 def against_model(run: Run, path: Path, stages: list[str] | None) -> Any:

@@ -267,7 +267,7 @@ def test_a_repository_with_an_index_gives_only_the_shards_that_run(models, hub, 
     hub.files["FL2VA/text_encoder/config.json"] = models / "text_encoders/config.json"
     hub.files["FL2VA/text_encoder/model.safetensors.index.json"] = document({"weight_map": shards})
 
-    parts.find("a/b/FL2VA", None, {}, _core.Choices(), parts.DECODERS)
+    parts.find("a/b/FL2VA", None, {}, _core.LoadOptions(), parts.DECODERS)
     assert fetched(hub) == {name for name in wanted if "vae" in name}
     assert halfbyte.load("a/b/FL2VA").video("a cat", **CLIP)["shift_video"] == 6
     assert fetched(hub) == set(wanted)

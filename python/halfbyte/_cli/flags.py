@@ -134,9 +134,9 @@ def model_path(args: argparse.Namespace) -> Path:
     return _hub.resolve(args.model, args.revision)
 
 
-def choices(args: argparse.Namespace) -> _core.Choices:
+def choices(args: argparse.Namespace) -> _core.LoadOptions:
     """What `add_compute`'s flags asked for, with `--layout` and each family's flags where the command has them."""
-    return _core.Choices(
+    return _core.LoadOptions(
         device=args.device,
         dtype=args.dtype,
         precision=args.precision,
@@ -199,7 +199,7 @@ def take_rank(args: argparse.Namespace) -> tuple[int, int]:
     return rank, world_size
 
 
-def language_model(path: Path, how: _core.Choices, loras: Sequence[tuple[str, float]] = ()) -> LanguageModel:
+def language_model(path: Path, how: _core.LoadOptions, loras: Sequence[tuple[str, float]] = ()) -> LanguageModel:
     """Loads a language model behind a progress bar."""
     with console.progress("loading") as progress:
         return LanguageModel(path, how, progress, loras)

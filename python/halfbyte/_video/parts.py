@@ -40,7 +40,7 @@ def find(
     model: FilePath,
     revision: str | None,
     named: Mapping[str, FilePath],
-    choices: _core.Choices,
+    choices: _core.LoadOptions,
     needed: Sequence[str] = PARTS,
     *,
     with_pictures: bool = True,

@@ -43,7 +43,7 @@ class H3Pipeline:
 
     denoiser: H3Model
 
-    def __init__(self, found: Found, choices: _core.Choices, cache: FilePath | bool) -> None:
+    def __init__(self, found: Found, choices: _core.LoadOptions, cache: FilePath | bool) -> None:
         self._found, self._cache = found, cache_folder(cache)
         self._tokenizer = PromptTokenizer(Path(found.paths["tokenizer"]))
         self.denoiser = H3Model(Path(found.paths["denoiser"]), choices)

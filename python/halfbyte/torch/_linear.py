@@ -15,7 +15,9 @@ from halfbyte.torch import _bridge, _operators
 def open_weights(
     model: str | os.PathLike[str], revision: str | None, device: torch.device, **choices: Any
 ) -> _core.FrameworkWeights:
-    how = _core.Choices(device="cuda" if _bridge.is_gpu(device) else "cpu", threads=torch.get_num_threads(), **choices)
+    how = _core.LoadOptions(
+        device="cuda" if _bridge.is_gpu(device) else "cpu", threads=torch.get_num_threads(), **choices
+    )
     return _core.FrameworkWeights(str(_hub.resolve(model, revision)), how)
 
 

@@ -80,7 +80,7 @@ class Subject {
 class H3Subject final : public Subject {
  public:
   H3Subject(const io::Checkpoint& checkpoint, const Choices& choices, std::optional<SparseMethod> sparse)
-      : order_(choices.qkv_order ? std::optional(h3::parse_qkv_order(*choices.qkv_order)) : std::nullopt),
+      : order_(parse_given(choices.qkv_order, io::parse_qkv_order)),
         reader_(checkpoint, order_),
         sparse_(h3::sparse_method(sparse, reader_.config().has_gates, checkpoint.path())) {}
 

@@ -240,7 +240,7 @@ void check_request(const io::Checkpoint& checkpoint, const Choices& choices, con
   require(!options.rows.empty() && std::ranges::min(options.rows) > 0, "--rows must be 1 or more");
   require(options.rank.index >= 0 && options.rank.index < options.rank.count, "--rank ", options.rank.index,
           " is not among the ", options.rank.count, " rank(s) of --tp, which count from 0");
-  require(!choices.attention && !choices.qkv_order,
+  require(choices.attention.empty() && choices.qkv_order.empty(),
           "--modules runs linear layers alone, so it takes neither attention nor qkv_order");
   for (const ModuleLayers& module : modules) {
     for (const std::string& name : module.layers) {

@@ -99,10 +99,10 @@ Numbers chosen_numbers(const Choices& choices, Numbers numbers) {
   Choices on_host = choices;
   on_host.device = "cpu";
   const Options options = resolve(on_host);
-  if (choices.dtype) numbers.dtype = options.dtype;
-  if (choices.precision || choices.recipe) numbers.precision = options.precision;
-  if (choices.recipe) numbers.recipe = options.eight_bit_recipe;
-  if (choices.attention) numbers.attention = options.attention;
+  if (!choices.dtype.empty()) numbers.dtype = options.dtype;
+  if (!choices.precision.empty() || !choices.recipe.empty()) numbers.precision = options.precision;
+  if (!choices.recipe.empty()) numbers.recipe = options.eight_bit_recipe;
+  if (!choices.attention.empty()) numbers.attention = options.attention;
   numbers.fp8_cache |= choices.fp8_cache;
   return numbers;
 }

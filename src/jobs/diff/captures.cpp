@@ -40,7 +40,8 @@ Arithmetic captured_arithmetic(const io::TraceSource& captures, const std::strin
   }
   if (options.rounding) {
     run.rounding = parse_choice("rounding", *options.rounding, {Rounding::comfy, Rounding::diffusers});
-    require(choices.dtype.value_or("bf16") == "bf16", "--rounding repeats a bf16 run, so --dtype cannot be f32");
+    require(choices.dtype.empty() || choices.dtype == "bf16",
+            "--rounding repeats a bf16 run, so --dtype cannot be f32");
     run.numbers.dtype = DType::bf16;
   }
   run.numbers = chosen_numbers(choices, run.numbers);
@@ -57,8 +58,7 @@ class Blocks {
   Blocks(Context& ctx, const io::TraceSource& captures, const io::Checkpoint& checkpoint, const Choices& choices)
       : ctx_(ctx), captures_(captures), checkpoint_(checkpoint) {
     if (family_of(checkpoint).kind != "video") return;
-    h3_.emplace(ctx, checkpoint,
-                choices.qkv_order ? std::optional(h3::parse_qkv_order(*choices.qkv_order)) : std::nullopt);
+    h3_.emplace(ctx, checkpoint, parse_given(choices.qkv_order, io::parse_qkv_order));
     for (const char* name : {"position_ids", "timesteps"})
       require(captures.has(name), captures.path(), " has no ", name, ", which input.pt must hold");
     require(captures.has("segments") || captures.has("adaln_rows"), captures.path(),
@@ -123,7 +123,7 @@ void require_four_files(const io::TraceSource& captures, int64_t block) {
 
 Json diff_captures(const io::TraceSource& captures, const io::Checkpoint& checkpoint, const Choices& choices,
                    const CaptureOptions& options, const Progress& progress) {
-  Context ctx(resolve({.device = choices.device.value_or("cpu"),
+  Context ctx(resolve({.device = choices.device.empty() ? "cpu" : choices.device,
                        .dtype = "f32",
                        .precision = "w4a16",
                        .kernels = choices.kernels,

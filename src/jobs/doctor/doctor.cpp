@@ -69,11 +69,11 @@ Json versions_with_libraries(const Context& ctx) {
 }
 
 std::vector<Recipe> recipes_for(const Choices& choices, const Options& options) {
-  if (choices.recipe) return {options.eight_bit_recipe};
+  if (!choices.recipe.empty()) return {options.eight_bit_recipe};
   std::vector<Recipe> recipes;
-  if (!choices.precision || options.precision == Precision::w4a8)
+  if (choices.precision.empty() || options.precision == Precision::w4a8)
     recipes = {Recipe::int8_block, Recipe::int8_hadamard, Recipe::e4m3_token};
-  if (!choices.precision || options.precision == Precision::w4a4)
+  if (choices.precision.empty() || options.precision == Precision::w4a4)
     recipes.insert(recipes.end(), {Recipe::nvfp4, Recipe::mxfp4});
   return recipes;
 }

@@ -82,7 +82,7 @@ Trace trace_linear(const TraceCase& job, const Progress& /*progress*/) {
   // The case asks for a second product, in a precision of its own.
   options.precision = parse_precision(settings["precision"].string());
   const bool wants_e4m3 = wants("act_scale") || wants("act_codes");
-  if (wants_e4m3 && !job.choices.recipe) options.eight_bit_recipe = Recipe::e4m3_token;
+  if (wants_e4m3 && job.choices.recipe.empty()) options.eight_bit_recipe = Recipe::e4m3_token;
   SingleLayer rounding(checkpoint, names, options, request);
   trace.stages[cat("y_", name_of(options.precision))] = rounding(x);
   add_fp4_activations(trace, rounding.prepare(x));

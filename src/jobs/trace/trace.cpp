@@ -43,9 +43,9 @@ TraceCase read_case(const std::string& folder, Choices choices) {
   std::error_code ignored;
   const fs::path file = fs::is_regular_file(folder, ignored) ? fs::path(folder) : fs::path(folder) / "case.json";
   require(fs::exists(file, ignored), file.string(), " does not exist: a case is a folder with a case.json");
-  choices.device = choices.device.value_or("cpu");
-  choices.dtype = choices.dtype.value_or("f32");
-  if (!choices.precision && !choices.recipe) choices.precision = "w4a16";
+  if (choices.device.empty()) choices.device = "cpu";
+  if (choices.dtype.empty()) choices.dtype = "f32";
+  if (choices.precision.empty() && choices.recipe.empty()) choices.precision = "w4a16";
 
   TraceCase job{file.parent_path().string(), Json::read_file(file.string()), {}, choices};
   std::set<std::string_view> named;

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/choice.h"
+#include "core/error.h"
 
 namespace halfbyte::models::h3 {
 namespace {
@@ -34,12 +34,6 @@ void add_block(std::vector<Module>& modules, const Config& config, const std::st
 }
 
 }  // namespace
-
-std::string_view name_of(QkvOrder order) { return order == QkvOrder::banded ? "banded" : "interleaved"; }
-
-QkvOrder parse_qkv_order(std::string_view text) {
-  return parse_choice("QKV order", text, {QkvOrder::banded, QkvOrder::interleaved});
-}
 
 std::string block_prefix(int64_t index) { return cat("blocks.", index, "."); }
 

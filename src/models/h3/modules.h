@@ -6,15 +6,13 @@
 #include <string_view>
 #include <vector>
 
+#include "io/dialect.h"
 #include "models/h3/config.h"
 
 namespace halfbyte::models::h3 {
 
-/// How the rows of a fused QKV weight run: [q; k; v], or q, k and v of each head in turn.
-enum class QkvOrder : uint8_t { banded, interleaved };
-
-std::string_view name_of(QkvOrder order);
-QkvOrder parse_qkv_order(std::string_view text);
+using io::parse_qkv_order;
+using io::QkvOrder;
 
 struct Module {
   enum class Kind : uint8_t {

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     path = flags.model_path(args)
     reference_path = None if args.reference is None else _hub.resolve(args.reference)
     model = flags.language_model(path, flags.choices(args))
-    exact = _core.Choices(
+    exact = _core.LoadOptions(
         device=args.device, dtype=args.dtype, precision="w4a16", kernels=args.kernels, threads=args.threads
     )
     reference = None if reference_path is None else flags.language_model(reference_path, exact)

@@ -23,7 +23,13 @@ class Encoder:
     """An entry of the cache is named by a hash of all that decides it."""
 
     def __init__(
-        self, found: Found, model: _core.H3Model, choices: _core.Choices, settings: Report, cache: Path, ranks: Ranks
+        self,
+        found: Found,
+        model: _core.H3Model,
+        choices: _core.LoadOptions,
+        settings: Report,
+        cache: Path,
+        ranks: Ranks,
     ) -> None:
         self._found, self._model, self._cache, self._ranks = found, model, cache, ranks
         self._tokenizer = PromptTokenizer(Path(found.paths["tokenizer"]))

@@ -20,10 +20,6 @@ Options options_for(const io::Checkpoint& checkpoint, const Choices& choices) {
   return resolve(choices, family_of(checkpoint).defaults);
 }
 
-std::optional<h3::QkvOrder> chosen_order(const Choices& choices) {
-  return choices.qkv_order ? std::optional(h3::parse_qkv_order(*choices.qkv_order)) : std::nullopt;
-}
-
 bool Fusions::*switch_of(std::string_view name) {
   if (name == nn::kModulateFusion) return &Fusions::modulate;
   if (name == nn::kSwigluFusion) return &Fusions::swiglu;
@@ -67,10 +63,10 @@ Tensor host_floats(const Tensor& tensor, std::string_view what) {
 ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices, gpu::Stream stream)
     : ctx_(options_for(checkpoint, choices), std::move(stream)),
       meter_(ctx_),
-      model_(ctx_, checkpoint, chosen_order(choices)) {
-  may_change_recipes_ = !choices.recipe;
-  is_attention_named_ = choices.attention.has_value();
-  set_max_memory(choices.max_memory);
+      model_(ctx_, checkpoint, parse_given(choices.qkv_order, io::parse_qkv_order)) {
+  may_change_recipes_ = choices.recipe.empty();
+  is_attention_named_ = !choices.attention.empty();
+  max_memory_ = ctx_.options().max_memory_bytes;
 }
 
 Json ResidentDenoiser::describe() const {

@@ -54,7 +54,7 @@ std::string flag_of(const Setting& setting) {
 }  // namespace
 
 Choices for_training(Choices choices) {
-  if (!choices.precision && !choices.recipe) choices.precision = "w4a16";
+  if (choices.precision.empty() && choices.recipe.empty()) choices.precision = "w4a16";
   return choices;
 }
 

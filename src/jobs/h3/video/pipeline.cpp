@@ -194,7 +194,7 @@ void warm_up(const Choices& choices) {
 int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const Choices& choices) {
   const Device device = decoder.options().device;
   const int64_t device_bytes = runtime::available_bytes(device, decoder.bytes_held());
-  const int64_t max_bytes = choices.max_memory ? parse_bytes(*choices.max_memory) : 0;
+  const int64_t max_bytes = parse_given(choices.max_memory, parse_bytes).value_or(0);
   require_room("decoding", decoder.least_bytes(size), device, device_bytes, max_bytes);
   return room_within(device, device_bytes, max_bytes);
 }
