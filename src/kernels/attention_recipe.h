@@ -38,8 +38,6 @@ constexpr int kSparseBlockDoublings = 6;  ///< log2 of the keys in a whole block
 /// What block-sparse `int8-fp8` adds to each integer score: one MMA step of bytes of 255, just above any score's
 /// magnitude.
 constexpr int32_t kScoreBias = 32 * 255 * 255;
-/// GPUs route as many heads at a time as have this many bytes of c_ij, and at least one.
-constexpr int64_t kRoutingLogitBytes = 128 << 20;
 
 /// The logit of `kScoreBias` in bytes, from its exact value a * b. It must be whole and above zero, so the factor that
 /// turns scores into logits is rounded with it, by less than 1e-6.

@@ -84,11 +84,8 @@ class Backend {
   /// Gets one sequence and no sparsity, in a mode that `offers` accepted.
   virtual void attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
                          const Tensor& out) const = 0;
-  /// The same with `options.sparsity`. Returns false if there is no kernel for these operands.
-  virtual bool try_block_sparse_attention(Context& /*ctx*/, const Heads& /*heads*/, const AttentionOptions& /*options*/,
-                                          const Tensor& /*out*/) const {
-    return false;
-  }
+  virtual void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                                      const Tensor& out) const = 0;
   /// Exact attention within each of `sequences` equal runs of the rows, in one launch.
   virtual bool try_batched_attention(Context& /*ctx*/, const Heads& /*heads*/, int64_t /*sequences*/,
                                      const Tensor& /*out*/) const {

@@ -9,6 +9,8 @@
 namespace halfbyte {
 
 constexpr int kSparseBlock = 64;
+/// GPUs route as many heads at a time as have this many bytes of c_ij, and at least one.
+constexpr int64_t kRoutingLogitBytes = 128 << 20;
 
 enum class SparseMethod : uint8_t {
   none,

@@ -154,15 +154,23 @@ Tensor attention(Context& ctx, const Heads& heads, const AttentionOptions& optio
   if (options.sparsity) {
     HB_ASSERT(options.sequence_rows == 0 && !options.log_sums);
     check_sparsity(check, heads, options.sparsity);
-    require(kernels::backend(ctx).try_block_sparse_attention(ctx, heads, options, out), "attention: --kernels ",
-            name_of(ctx.options().kernels), " on ", name_of(ctx.device()), " has no block-sparse kernel for ",
-            name_of(out.dtype()), " heads of ", heads.head_dim);
+    kernels::backend(ctx).block_sparse_attention(ctx, heads, options, out);
   } else if (options.sequence_rows == 0) {
     kernels::backend(ctx).attention(ctx, heads, options, out);
   } else {
     attend_in_sequences(ctx, heads, options, out);
   }
   return out;
+}
+
+int64_t block_sparse_scratch_bytes(int64_t heads, int64_t head_dim, int64_t blocks, AttentionMode mode) {
+  const int64_t qkv_bytes = mode == AttentionMode::exact ? 6 : mode == AttentionMode::int8 ? 4 : 3;
+  const int64_t padded = round_up(blocks + 2, kSparseBlock);
+  // A record has 512 bytes of scales and weights. Sol's means take a record for each 64 blocks.
+  const int64_t records = (blocks + padded / kSparseBlock) * (qkv_bytes * kSparseBlock * head_dim + 512);
+  const int64_t means_and_coarse = 16 * (blocks + 2) * head_dim, lists = 3 * (blocks + 2) * padded;
+  const int64_t logits = 4 * blocks * padded;
+  return heads * (records + means_and_coarse + lists) + std::min(heads * logits, std::max(logits, kRoutingLogitBytes));
 }
 
 void check_attention_mode(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) {

@@ -32,6 +32,9 @@ Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& pla
 /// k. `log_sums` needs one sequence, the exact mode and heads that are not grouped. Throws for a mode not offered.
 Tensor attention(Context& ctx, const Heads& heads, const AttentionOptions& options = {}, Tensor out = {});
 
+/// A bound on what block-sparse `attention` takes from a GPU's arena, beside its result.
+int64_t block_sparse_scratch_bytes(int64_t heads, int64_t head_dim, int64_t blocks, AttentionMode mode);
+
 /// Throws as `attention` would, so that a job can refuse before it loads anything.
 void check_attention_mode(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim);
 

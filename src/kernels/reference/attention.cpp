@@ -74,11 +74,10 @@ void Reference::attention(Context& ctx, const Heads& heads, const AttentionOptio
   if (options.log_sums) log_sum_exp(ctx, heads, options.log_sums);
 }
 
-bool Reference::try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
-                                           const Tensor& out) const {
+void Reference::block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                                       const Tensor& out) const {
   if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
-  block_sparse_attention(ctx, heads, options.sparsity, options.mode, out);
-  return true;
+  reference::block_sparse_attention(ctx, heads, options.sparsity, options.mode, out);
 }
 
 }  // namespace halfbyte::kernels

@@ -7,6 +7,7 @@
 #include "jobs/h3/sample/audit.h"
 #include "kernels/recipes.h"
 #include "models/h3/denoiser.h"
+#include "ops/attention.h"
 #include "ops/linear.h"
 #include "runtime/diffusion/step_cache.h"
 
@@ -18,8 +19,6 @@ namespace {
 
 /// What a GEMM of the backward pass may take on a GPU, beside one expanded weight.
 constexpr int64_t kBackwardScratchBytes = int64_t{256} << 20;
-/// Block means and scores, while sparse attention chooses its blocks on a GPU.
-constexpr int64_t kRoutingBytes = int64_t{256} << 20;
 /// Small tensors and their alignment.
 constexpr int64_t kSlackBytes = int64_t{4} << 20;
 /// A model call has the target video's and audio's timesteps, and one for each kind of condition.
@@ -101,12 +100,8 @@ class WorkBound {
     const int64_t guard = is_exact ? 0 : 3 * wide(rows, std::min(config_.heads, kGuardedHeads) * config_.head_dim);
     if (!options_.device.is_gpu()) return guard + 3 * config_.inner() * 4 * padded;
     if (workload_.sparse_blocks == 0) return is_exact ? 0 : guard + 3 * config_.inner() * padded;
-    // Of q, k and v together, as the kernel reads them.
-    const int64_t channel_bytes = is_exact                                     ? 3 * element_bytes(options_.dtype)
-                                  : workload_.attention == AttentionMode::int8 ? 4
-                                                                               : 3;
-    const int64_t lists = 2 * config_.heads * workload_.sparse_blocks * workload_.sparse_blocks;
-    return guard + channel_bytes * config_.inner() * padded + lists + kRoutingBytes;
+    return guard + ops::block_sparse_scratch_bytes(config_.heads, config_.head_dim, workload_.sparse_blocks,
+                                                   workload_.attention);
   }
 
   int64_t block(const std::string& prefix, int64_t rows) const {

@@ -2,7 +2,6 @@
 // VSA's coarse output is a second GEMM, of the softmax of c_ij with V_j.
 #include <algorithm>
 
-#include "kernels/attention_recipe.h"
 #include "kernels/gpu/block_sparse_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
@@ -14,27 +13,11 @@ constexpr int kThreads = 128;
 constexpr int kTile = 64;
 constexpr int kDepth = 16;
 
-/// A matrix for each head, or for each `heads_per_matrix` heads.
-struct Matrices {
-  float* data;
-  int rows, cols, heads_per_matrix;
-
-  __device__ float* at(int head, int row) const {
-    return data + (int64_t{head / heads_per_matrix} * rows + row) * cols;
-  }
-};
-
-Matrices matrices_of(const Tensor& tensor, int64_t heads) {
+Matrices matrices_of(const Tensor& tensor, int64_t heads, int64_t cols) {
   if (!tensor) return {};
-  return {tensor.data<float>(), static_cast<int>(tensor.dim(1)), static_cast<int>(tensor.dim(2)),
-          static_cast<int>(heads / tensor.rows())};
+  return {tensor.data<float>(), static_cast<int>(tensor.dim(1)), static_cast<int>(cols),
+          static_cast<int>(tensor.dim(2)), static_cast<int>(heads / tensor.rows())};
 }
-
-struct GemmArgs {
-  Matrices a, b, out;
-  int first_head;  ///< the logits' heads count from it
-  float scale;
-};
 
 /// A thread's share of a [kDepth][kTile] tile, on its way from a matrix whose rows or columns are the depth.
 template <bool kRowsAreDepth>
@@ -51,7 +34,7 @@ struct TileLoad {
     for (int i = 0; i < kCount; ++i) {
       const int deep = depth + place(i).x, wide = first + place(i).y;
       const int row = kRowsAreDepth ? deep : wide, col = kRowsAreDepth ? wide : deep;
-      values[i] = row < sizes.rows && col < sizes.cols ? matrix[row * sizes.cols + col] : 0;
+      values[i] = row < sizes.rows && col < sizes.cols ? matrix[row * sizes.stride + col] : 0;
     }
   }
   __device__ __forceinline__ void store(float (&tile)[kDepth][kTile + 4]) const {
@@ -62,7 +45,7 @@ struct TileLoad {
 
 /// logits = scale a b^T if `kWritesLogits`, and otherwise out = logits b. A thread holds 8 rows of 4 columns.
 template <bool kWritesLogits>
-__global__ void __launch_bounds__(kThreads) multiply_means(const __grid_constant__ GemmArgs args) {
+__global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ MeansGemm args) {
   __shared__ __align__(16) float a_tile[kDepth][kTile + 4], b_tile[kDepth][kTile + 4];
   await_earlier_kernels();
   const int head = args.first_head + blockIdx.z;
@@ -93,7 +76,7 @@ __global__ void __launch_bounds__(kThreads) multiply_means(const __grid_constant
   for (int i = 0; i < 32; ++i) {
     const int out_row = blockIdx.y * kTile + row + i / 4, out_col = blockIdx.x * kTile + col + i % 4;
     if (out_row < args.out.rows && out_col < args.out.cols)
-      out[out_row * args.out.cols + out_col] = sums[i / 4][i % 4] * args.scale;
+      out[out_row * args.out.stride + out_col] = sums[i / 4][i % 4] * args.scale;
   }
 }
 
@@ -136,36 +119,46 @@ __device__ float sol_threshold(const RouteArgs& args, int head, int block) {
   return reduce_lanes<Sum>(centre) + args.tau * sqrtf(reduce_lanes<Sum>(variance) + kSolVarianceFloor);
 }
 
-template <class Test>
-__device__ __forceinline__ int count_after_prefix(const RouteArgs& args, const float* logits, Test test) {
-  float count = 0;
-#pragma unroll 4
-  for (int j = args.prefix + threadIdx.x % kWarpSize; j < args.key_blocks; j += kWarpSize)
-    count += test(logits[j]) ? 1.0F : 0.0F;
-  return static_cast<int>(reduce_lanes<Sum>(count));
+/// Folds `term` over the logits from block `first` on.
+template <class Combine, class Term>
+__device__ __forceinline__ float fold_logits(const RouteArgs& args, const float* logits, int first, Term term) {
+  float result = Combine::kIdentity;
+#pragma unroll 8
+  for (int j = first + threadIdx.x % kWarpSize; j < args.key_blocks; j += kWarpSize)
+    result = Combine{}(result, term(logits[j]));
+  return reduce_lanes<Combine>(result);
 }
 
-/// A bound with at most `top_k` logits above it and at least as many not below it, by bisecting the order of floats.
-__device__ float top_k_bound(const RouteArgs& args, const float* logits) {
-  const auto value_of = [](uint32_t rank) { return __uint_as_float(rank >> 31 != 0 ? rank ^ 1U << 31 : ~rank); };
-  uint32_t rank = 0;
-  for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-    const float bound = value_of(rank | bit);
-    const int count = count_after_prefix(args, logits, [bound](float logit) { return logit >= bound; });
-    if (count >= args.top_k) rank |= bit;
-    if (count == args.top_k) break;
+/// The `top_k` logits are those above `bound`, and the first `ties` that equal it.
+struct Cut {
+  float bound;
+  int ties;
+};
+
+/// By bisection: at least `top_k` logits are not below `low`, and fewer are not below `high`.
+__device__ Cut cut_top_k(const RouteArgs& args, const float* logits) {
+  float low = -fold_logits<Max>(args, logits, args.prefix, [](float x) { return -x; });
+  float high = nextafterf(fold_logits<Max>(args, logits, args.prefix, [](float x) { return x; }), INFINITY);
+  int above = 0;
+  for (float middle = low / 2 + high / 2; low < middle && middle < high; middle = low / 2 + high / 2) {
+    const auto count = static_cast<int>(
+        fold_logits<Sum>(args, logits, args.prefix, [middle](float x) { return x >= middle ? 1.0F : 0.0F; }));
+    if (count == args.top_k) return {middle, count};
+    if (count > args.top_k) {
+      low = middle;
+    } else {
+      high = middle, above = count;
+    }
   }
-  return value_of(rank);
+  return {low, args.top_k - above};
 }
 
-__device__ void softmax_in_place(float* logits, int count) {
-  const int lane = threadIdx.x % kWarpSize;
-  float largest = -INFINITY, total = 0;
-  for (int j = lane; j < count; j += kWarpSize) largest = fmaxf(largest, logits[j]);
-  largest = reduce_lanes<Max>(largest);
-  for (int j = lane; j < count; j += kWarpSize) total += expf(logits[j] - largest);
-  const float inverse = 1 / reduce_lanes<Sum>(total);
-  for (int j = lane; j < count; j += kWarpSize) logits[j] = expf(logits[j] - largest) * inverse;
+__device__ void softmax_in_place(const RouteArgs& args, float* logits) {
+  const float largest = fold_logits<Max>(args, logits, 0, [](float x) { return x; });
+  const float inverse = 1 / fold_logits<Sum>(args, logits, 0, [largest](float x) { return __expf(x - largest); });
+#pragma unroll 8
+  for (int j = threadIdx.x % kWarpSize; j < args.logits.stride; j += kWarpSize)
+    logits[j] = j < args.key_blocks ? __expf(logits[j] - largest) * inverse : 0;
 }
 
 __global__ void __launch_bounds__(kThreads) choose_blocks(const __grid_constant__ RouteArgs args) {
@@ -176,22 +169,20 @@ __global__ void __launch_bounds__(kThreads) choose_blocks(const __grid_constant_
   const int64_t list = int64_t{head} * args.query_blocks + block;
   float* logits = args.logits.data != nullptr ? args.logits.at(blockIdx.y, block) : nullptr;
   const bool is_sol = args.method == SparseMethod::sol;
-  float bound = INFINITY;
-  int ties_left = 0, pairs = 0;
-  if (args.mask == nullptr && is_sol) bound = sol_threshold(args, head, block);
-  if (args.mask == nullptr && !is_sol && args.top_k > 0) {
-    bound = top_k_bound(args, logits);
-    ties_left = args.top_k - count_after_prefix(args, logits, [bound](float logit) { return logit > bound; });
-  }
+  Cut cut{INFINITY, 0};
+  if (args.mask == nullptr && is_sol) cut.bound = sol_threshold(args, head, block);
+  if (args.mask == nullptr && !is_sol && args.top_k > 0) cut = cut_top_k(args, logits);
+  int pairs = 0;
+#pragma unroll 2
   for (int word = 0; word < args.words; ++word) {
     const int j = word * kWarpSize + lane;
     const bool exists = j < args.key_blocks;
     bool is_listed = exists && args.mask != nullptr && args.mask[list * args.key_blocks + j] != 0;
     if (args.mask == nullptr) {
-      const uint32_t ties = ballot(exists && j >= args.prefix && logits[j] == bound);
-      is_listed = exists && (min(block, j) < args.prefix || logits[j] > bound || (is_sol && abs(block - j) <= 1) ||
-                             ((ties >> lane & 1) != 0 && __popc(ties & ((1U << lane) - 1)) < ties_left));
-      ties_left -= __popc(ties);
+      const uint32_t ties = ballot(exists && j >= args.prefix && logits[j] == cut.bound);
+      is_listed = exists && (min(block, j) < args.prefix || logits[j] > cut.bound || (is_sol && abs(block - j) <= 1) ||
+                             ((ties >> lane & 1) != 0 && __popc(ties & ((1U << lane) - 1)) < cut.ties));
+      cut.ties -= __popc(ties);
     }
     if (exists && args.chosen != nullptr) args.chosen[list * args.key_blocks + j] = is_listed ? 1 : 0;
     const uint32_t bits = ballot(is_listed);
@@ -199,20 +190,19 @@ __global__ void __launch_bounds__(kThreads) choose_blocks(const __grid_constant_
     pairs += __popc(bits);
   }
   if (lane == 0 && args.pair_count != nullptr) atomicAdd(args.pair_count, static_cast<unsigned long long>(pairs));
-  if (args.wants_softmax) softmax_in_place(logits, args.key_blocks);
-}
-
-template <bool kWritesLogits>
-void multiply(Context& ctx, const GemmArgs& args, int64_t heads) {
-  launch(ctx, multiply_means<kWritesLogits>,
-         {.blocks_x = ceil_div(args.out.cols, kTile),
-          .blocks_y = ceil_div(args.out.rows, kTile),
-          .blocks_z = heads,
-          .threads = kThreads},
-         args);
+  if (args.wants_softmax) softmax_in_place(args, logits);
 }
 
 }  // namespace
+
+void multiply_means(Context& ctx, const MeansGemm& gemm) {
+  launch(ctx, gemm.writes_logits ? multiply_tiles<true> : multiply_tiles<false>,
+         {.blocks_x = ceil_div(gemm.out.cols, kTile),
+          .blocks_y = ceil_div(gemm.out.rows, kTile),
+          .blocks_z = gemm.heads,
+          .threads = kThreads},
+         gemm);
+}
 
 BlockMeans allocate_block_means(Context& ctx, const Heads& heads, const BlockSparsity& sparsity) {
   if (sparsity.method == SparseMethod::blocks) return {};
@@ -222,21 +212,23 @@ BlockMeans allocate_block_means(Context& ctx, const Heads& heads, const BlockSpa
   return {of(heads.q), of(heads.k), of(heads.v)};
 }
 
-BlockLists route_blocks(Context& ctx, const Heads& heads, const BlockSparsity& sparsity, const BlockMeans& means) {
+BlockLists route_blocks(Context& ctx, const Heads& heads, const BlockSparsity& sparsity, const BlockMeans& means,
+                        decltype(multiply_means)* multiply) {
   const int64_t count = heads.query_heads();
   const int64_t query_blocks = sparsity.blocks(heads.q.rows()), key_blocks = sparsity.blocks(heads.k.rows());
-  const int64_t prefix = std::min(sparsity.prefix_blocks, key_blocks);
-  const BlockLists lists{ctx.empty({count, query_blocks, 2 * ceil_div(key_blocks, 64)}, DType::i32),
+  const int64_t prefix = std::min(sparsity.prefix_blocks, key_blocks), padded = round_up(key_blocks, 64);
+  const BlockLists lists{ctx.empty({count, query_blocks, padded / 32}, DType::i32),
                          sparsity.gate ? ctx.empty(means.q.shape(), DType::f32) : Tensor()};
-  const int64_t batch = std::clamp<int64_t>(kRoutingLogitBytes / (4 * query_blocks * key_blocks), 1, count);
-  const Tensor logits = means.q ? ctx.empty({batch, query_blocks, key_blocks}, DType::f32) : Tensor();
+  const int64_t batch = std::clamp<int64_t>(kRoutingLogitBytes / (4 * query_blocks * padded), 1, count);
+  const Tensor logits = means.q ? ctx.empty({batch, query_blocks, padded}, DType::f32) : Tensor();
   const Tensor moments =
       sparsity.method == SparseMethod::sol ? ctx.empty({heads.key_heads(), 2, heads.head_dim}, DType::f32) : Tensor();
+  const auto of_heads = [&](const Tensor& x) { return matrices_of(x, count, heads.head_dim); };
   RouteArgs args{.method = sparsity.method,
-                 .q_means = matrices_of(means.q, count),
-                 .k_means = matrices_of(means.k, count),
-                 .logits = matrices_of(logits, batch),
-                 .k_moments = matrices_of(moments, count),
+                 .q_means = of_heads(means.q),
+                 .k_means = of_heads(means.k),
+                 .logits = matrices_of(logits, batch, key_blocks),
+                 .k_moments = of_heads(moments),
                  .mask = sparsity.block_mask.data<uint8_t>(),
                  .chosen = sparsity.chosen_blocks.data<uint8_t>(),
                  .pair_count = sparsity.pair_count.data<unsigned long long>(),
@@ -255,12 +247,11 @@ BlockLists route_blocks(Context& ctx, const Heads& heads, const BlockSparsity& s
   };
   if (moments) launch(ctx, measure_key_means, warps(heads.head_dim, heads.key_heads()), args);
   for (; args.first_head < count; args.first_head += static_cast<int>(batch)) {
-    const int64_t size = std::min(batch, count - args.first_head);
-    if (logits) multiply<true>(ctx, {args.q_means, args.k_means, args.logits, args.first_head, args.scale}, size);
+    const auto size = static_cast<int>(std::min(batch, count - args.first_head));
+    if (logits) multiply(ctx, {args.q_means, args.k_means, args.logits, args.first_head, size, args.scale, true});
     launch(ctx, choose_blocks, warps(query_blocks, size), args);
-    if (!lists.coarse) continue;
-    multiply<false>(
-        ctx, {args.logits, matrices_of(means.v, count), matrices_of(lists.coarse, count), args.first_head, 1}, size);
+    if (lists.coarse)
+      multiply(ctx, {args.logits, of_heads(means.v), of_heads(lists.coarse), args.first_head, size, 1, false});
   }
   return lists;
 }

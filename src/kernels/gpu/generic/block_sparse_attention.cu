@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kThreads) attend_listed(const __grid_constant_
 
 }  // namespace
 
-bool Generic::try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
-                                         const Tensor& out) const {
+void Generic::block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                                     const Tensor& out) const {
   const BlockSparsity& sparsity = options.sparsity;
   if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
   ctx.note_use("generic.block_sparse_attention");
@@ -108,7 +108,6 @@ bool Generic::try_block_sparse_attention(Context& ctx, const Heads& heads, const
           .blocks_y = heads.query_heads(),
           .threads = kThreads},
          args);
-  return true;
 }
 
 }  // namespace halfbyte::kernels

@@ -50,8 +50,8 @@ class Generic : public Backend {
   void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                         int64_t window, const Tensor& out) const override;
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
-  bool try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
-                                  const Tensor& out) const override;
+  void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                              const Tensor& out) const override;
   void update_cache(Context& ctx, const CacheUpdate& update, const VisibleRows& out) const override;
   void turn_heads(Context& ctx, const Tensor& x, int64_t width, const HeadTurn& turn, const Tensor& out) const override;
   void score_keys(Context& ctx, const IndexQuery& query, int64_t too_few, const Tensor& scores) const override;

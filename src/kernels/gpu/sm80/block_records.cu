@@ -387,7 +387,7 @@ BlockOperands prepare_blocks(Context& ctx, const Heads& given, const AttentionOp
     launch(ctx, pack_blocks<Format>, grid(heads.query_heads(), std::max(queries.blocks, keys.blocks)), args);
     if (records_of_means > 0) launch(ctx, pack_means<Format>, grid(heads.key_heads(), records_of_means), args);
   });
-  out.lists = generic::route_blocks(ctx, heads, sparsity, means);
+  out.lists = generic::route_blocks(ctx, heads, sparsity, means, multiply_means);
   return out;
 }
 

@@ -14,6 +14,9 @@ struct BlockOperands {
   generic::BlockLists lists{};
 };
 
+/// `generic::multiply_means` on tensor cores, for heads of 128.
+void multiply_means(Context& ctx, const generic::MeansGemm& gemm);
+
 /// Transforms, gathers, averages and rounds bf16 heads of 128 in one pass, and routes them.
 BlockOperands prepare_blocks(Context& ctx, const Heads& heads, const AttentionOptions& options);
 

@@ -207,11 +207,11 @@ __global__ void __launch_bounds__(kThreads, 4) attend_listed(const __grid_consta
 
 namespace halfbyte::kernels {
 
-bool Sm80::try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
-                                      const Tensor& out) const {
+void Sm80::block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                                  const Tensor& out) const {
   using namespace sm80;
   if (!can_quantize_heads(heads.q.dtype(), heads.head_dim))
-    return Generic::try_block_sparse_attention(ctx, heads, options, out);
+    return Generic::block_sparse_attention(ctx, heads, options, out);
   const BlockOperands operands = prepare_blocks(ctx, heads, options);
   const BlockSparseView view(heads, options.sparsity, operands.lists, out);
   with_block_format(options.mode, [&]<class Format>(Format) {
@@ -224,7 +224,6 @@ bool Sm80::try_block_sparse_attention(Context& ctx, const Heads& heads, const At
             .shared_bytes = sizeof(SharedStorage<Format>)},
            {view, BlockRecords<Format>(operands)});
   });
-  return true;
 }
 
 }  // namespace halfbyte::kernels

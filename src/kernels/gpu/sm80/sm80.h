@@ -24,8 +24,8 @@ class Sm80 : public Generic {
                         int64_t window, const Tensor& out) const override;
   bool offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const override;
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
-  bool try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
-                                  const Tensor& out) const override;
+  void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                              const Tensor& out) const override;
   void score_keys(Context& ctx, const IndexQuery& query, int64_t too_few, const Tensor& scores) const override;
   void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
   bool try_grouped_linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const Tensor& out) const override;

@@ -404,11 +404,11 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
 
 namespace halfbyte::kernels {
 
-bool Sm90::try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
-                                      const Tensor& out) const {
+void Sm90::block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                                  const Tensor& out) const {
   using namespace sm90;
   if (!sm80::can_quantize_heads(heads.q.dtype(), heads.head_dim))
-    return Sm80::try_block_sparse_attention(ctx, heads, options, out);
+    return Sm80::block_sparse_attention(ctx, heads, options, out);
   const sm80::BlockOperands operands = sm80::prepare_blocks(ctx, heads, options);
   const BlockSparseView view(heads, options.sparsity, operands.lists, out);
   Tensor memory;
@@ -423,7 +423,6 @@ bool Sm90::try_block_sparse_attention(Context& ctx, const Heads& heads, const At
             .shared_bytes = sizeof(SharedStorage<Format>)},
            {view, BlockRecords<Format>(operands), schedule});
   });
-  return true;
 }
 
 }  // namespace halfbyte::kernels

@@ -14,8 +14,8 @@ class Sm90 : public Sm80 {
   void linear(Context& ctx, const Gemm& gemm) const override;
   bool offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const override;
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
-  bool try_block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
-                                  const Tensor& out) const override;
+  void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                              const Tensor& out) const override;
   bool try_batched_attention(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out) const override;
   void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
   bool try_grouped_linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const Tensor& out) const override;
