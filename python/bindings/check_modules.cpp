@@ -1,4 +1,4 @@
-#include "jobs/check/modules.h"
+#include "verify/modules.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>

@@ -2,10 +2,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/check/check.h"
-#include "jobs/diff/diff.h"
 #include "jobs/families.h"
 #include "models/h3/sparsity.h"
+#include "verify/check.h"
+#include "verify/diff.h"
 
 namespace halfbyte::python {
 namespace {

@@ -1,7 +1,7 @@
 #include "halfbyte/check.h"
 
-#include "jobs/check/check.h"
 #include "jobs/families.h"
+#include "verify/check.h"
 
 namespace halfbyte {
 

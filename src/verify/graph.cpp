@@ -1,0 +1,326 @@
+#include "verify/graph.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/error.h"
+#include "kernels/recipes.h"
+#include "kernels/reference/rows.h"
+#include "kernels/rotations.h"
+#include "nn/cache.h"
+#include "ops/attention.h"
+#include "ops/delta_net.h"
+#include "ops/elementwise.h"
+#include "ops/linear.h"
+#include "ops/prepare.h"
+#include "verify/tally.h"
+
+namespace halfbyte::jobs::compare {
+namespace {
+
+using enum Mistake;
+
+constexpr int64_t kLinearRows = 4096;
+
+template <class Formula>
+Tensor tabulate(Context& ctx, int64_t rows, int64_t cols, const Formula& formula) {
+  Tensor out = Tensor::empty({rows, cols}, DType::f32);
+  ctx.threads().run(rows, [&](int64_t row, int /*worker*/) {
+    for (int64_t col = 0; col < cols; ++col) out.row<float>(row)[col] = formula(row, col);
+  });
+  return out;
+}
+
+using kernels::reference::inverse_rms;
+
+/// One step under one arithmetic.
+class Computation {
+ public:
+  Computation(Context& ctx, const Graph& graph, const Step& step, const Arithmetic& arithmetic, Mistake mistake)
+      : ctx_(ctx),
+        graph_(graph),
+        step_(step),
+        arithmetic_(arithmetic),
+        mistake_(mistake),
+        round_{arithmetic.rounding == Rounding::none ? DType::f32 : DType::bf16} {}
+
+  Tensor norm(const Tensor& x, const Tensor& adaln) const {
+    std::vector<float> inverse(x.rows());
+    for (int64_t row = 0; row < x.rows(); ++row) inverse[row] = inverse_rms(x.row<float>(row), x.cols(), step_.eps);
+    return tabulate(ctx_, x.rows(), x.cols(), [&](int64_t row, int64_t col) {
+      const float normed =
+          normalize(x.row<float>(row)[col], inverse[row], round_(step_.gain.data<float>()[col]), round_);
+      if (!adaln) return normed;
+      const float* shift = adaln_vector(adaln, row, x.cols());
+      return modulate(normed, shift[x.cols() + col], shift[col], round_);
+    });
+  }
+
+  Tensor residual(const Tensor& base, const Tensor& y, const Tensor& adaln) const {
+    return tabulate(ctx_, y.rows(), y.cols(), [&](int64_t row, int64_t col) {
+      const float gate = adaln ? adaln_vector(adaln, row, y.cols())[col] : 1;
+      const float first = base.row<float>(row)[col];
+      const float second = y.row<float>(row)[col];
+      return arithmetic_.rounding == Rounding::comfy ? round_(first + gate * second)
+                                                     : add_gated(first, gate, second, round_);
+    });
+  }
+
+  Tensor band(const Tensor& qkv) const {
+    const int64_t begin =
+        step_.index == 0 ? 0 : graph_.query_heads + graph_.gate_heads + (step_.index - 1) * graph_.key_heads;
+    Tensor out = qkv.slice_cols(begin * graph_.head_dim, begin * graph_.head_dim + graph_.cols(step_)).clone();
+    if (step_.index == 2) return out;
+    ctx_.threads().run(out.rows(), [&](int64_t row, int /*worker*/) {
+      for (int64_t col = 0; col < out.cols(); col += graph_.head_dim) transform_head(out.row<float>(row) + col, row);
+    });
+    return out;
+  }
+
+  Tensor attention(const std::vector<Tensor>& qkv) const {
+    const Heads heads{on_device(qkv[0]), on_device(qkv[1]), on_device(qkv[2]), graph_.head_dim};
+    AttentionOptions options{.sparsity = graph_.sparsity};
+    if (qkv.size() > 3) options.sparsity.gate = qkv[3];
+    if (!graph_.is_causal) return rounded(ctx_.download(ops::attention(ctx_, heads, options)));
+    const TokenPositions places = one_run();
+    nn::AttentionCache cache({1, 1, graph_.key_heads, graph_.head_dim});
+    cache.grow(ctx_, round_up(heads.q.rows(), kCacheGranule));
+    ops::append_to_cache(ctx_, heads, places, cache.layer(0));
+    return rounded(ctx_.download(ops::cached_attention(ctx_, heads.q, places, cache.layer(0), graph_.window)));
+  }
+
+  Tensor delta(const Tensor& qkvz, const Tensor& x) const {
+    const auto& [sizes, filters, gates, decay_rates, step_biases] = graph_.delta;
+    const DeltaNetWeights weights{sizes, on_device(filters), gates.to(ctx_.device()), on_device(decay_rates),
+                                  on_device(step_biases)};
+    const DeltaNetState state{ctx_.empty({1, sizes.value_heads, sizes.key_dim, sizes.value_dim}, DType::f32),
+                              ctx_.empty({1, sizes.taps, sizes.channels()}, DType::f32)};
+    const Tensor qkv = on_device(qkvz).slice_cols(0, sizes.channels());
+    return rounded(ctx_.download(ops::delta_net(ctx_, qkv, on_device(x), weights, one_run(), state)));
+  }
+
+  Tensor gate(const Tensor& x, const Tensor& gates) const {
+    const int64_t width = step_.gain ? step_.gain.size() : x.cols();
+    const Tensor inverse = tabulate(ctx_, x.rows(), x.cols() / width, [&](int64_t row, int64_t head) {
+      return inverse_rms(x.row<float>(row) + head * width, width, step_.eps);
+    });
+    return tabulate(ctx_, x.rows(), x.cols(), [&](int64_t row, int64_t col) {
+      const float value = x.row<float>(row)[col];
+      const float z = gates.row<float>(row)[step_.index + col];
+      if (!step_.gain) return sigmoid_gate(value, z, round_);
+      return normalize_gated(value, inverse.row<float>(row)[col / width], step_.gain.data<float>()[col % width], z,
+                             round_);
+    });
+  }
+
+  Tensor linear(const Tensor& x, float nudge) const {
+    Tensor y = Tensor::empty({x.rows(), graph_.cols(step_)}, DType::f32);
+    std::vector<int64_t> edges = graph_.calls;
+    edges.insert(edges.begin(), 0);
+    edges.push_back(x.rows());
+    int64_t first = 0;
+    for (const LinearWeights& part : misread(mistake_, step_.parts, ctx_.threads())) {
+      const Tensor columns = y.slice_cols(first, first + part.matrix.rows);
+      const QuantMatrix matrix = decoded(part).to(ctx_.device());
+      for (size_t i = 0; i + 1 < edges.size(); ++i)
+        multiply(part, matrix, x.slice_rows(edges[i], edges[i + 1]), columns.slice_rows(edges[i], edges[i + 1]), nudge);
+      first += part.matrix.rows;
+    }
+    y = rounded(y);
+    if (mistake_ == halves_swapped) return swap_halves(y);
+    const bool is_order = mistake_ == qkv_read_as_banded || mistake_ == qkv_read_as_interleaved;
+    return is_order ? misorder_heads(mistake_, y, graph_.head_dim) : y;
+  }
+
+  Tensor swiglu(const Tensor& x) const { return activate(mistake_, x, round_.dtype); }
+
+ private:
+  static constexpr int64_t kCacheGranule = 256;
+
+  Tensor on_device(const Tensor& x) const { return x.to(ctx_.device()); }
+
+  /// The rows as one sequence from position 0.
+  TokenPositions one_run() const {
+    std::vector<int32_t> positions(graph_.rows());
+    const Tensor sequences = on_device(Tensor::from(positions));
+    std::iota(positions.begin(), positions.end(), 0);
+    return {sequences, on_device(Tensor::from(positions)), /*one_run=*/true};
+  }
+
+  Tensor rounded(const Tensor& x) const { return x.to(round_.dtype).to(DType::f32); }
+
+  const float* adaln_vector(const Tensor& adaln, int64_t row, int64_t width) const {
+    constexpr int64_t kVectors = 6;
+    return adaln.data<float>() + (graph_.adaln_rows[row] * kVectors + step_.index) * width;
+  }
+
+  void transform_head(float* head, int64_t row) const {
+    if (step_.gain) {
+      const float inverse = inverse_rms(head, graph_.head_dim, step_.eps);
+      for (int64_t d = 0; d < graph_.head_dim; ++d)
+        head[d] = normalize(head[d], inverse, round_(step_.gain.data<float>()[d]), round_);
+    }
+    const int64_t pairs = mistake_ == rope_dropped ? 0 : graph_.rotation.cols() / 2;
+    const auto* turns = graph_.rotation.row<float>(row);
+    for (int64_t j = 0; j < pairs; ++j) {
+      const float cosine = round_(turns[2 * j]);
+      const float sine = round_(mistake_ == rope_reversed ? -turns[2 * j + 1] : turns[2 * j + 1]);
+      float& first = head[mistake_ == rope_on_neighbours ? 2 * j : j];
+      float& second = head[mistake_ == rope_on_neighbours ? 2 * j + 1 : j + pairs];
+      const float a = first;
+      first = round_(round_(a * cosine) - round_(second * sine));
+      second = round_(round_(second * cosine) + round_(a * sine));
+    }
+  }
+
+  /// The weights as the runtime multiplies by them.
+  QuantMatrix decoded(const LinearWeights& part) const {
+    const QuantMatrix& matrix = part.matrix;
+    if (arithmetic_.rounding == Rounding::none || matrix.rotation_group != 0 ||
+        recipe_of(part, arithmetic_.numbers, mistake_) != Recipe::wide) {
+      return matrix;
+    }
+    if (arithmetic_.rounding == Rounding::diffusers || matrix.format != Format::nvfp4)
+      return QuantMatrix::dense(matrix.dequantize(ctx_.threads()).to(DType::bf16));
+    const Fp4Rows rows = matrix.unpack(ctx_.threads());
+    const Tensor weights = tabulate(ctx_, matrix.rows, matrix.cols, [&](int64_t row, int64_t col) {
+      const float scale = decode_e4m3(rows.block_scales.row<uint8_t>(row)[col / kNvfp4Block]);
+      const float code = decode_e2m1(rows.codes.row<uint8_t>(row)[col / 2] >> (col % 2 * 4));
+      return code * round_(round_(rows.global_scales.data<float>()[row]) * scale);
+    });
+    return QuantMatrix::dense(weights.to(DType::bf16));
+  }
+
+  float global_scale(const LinearWeights& part, const Tensor& x) const {
+    if (part.input_scale != 0) return part.input_scale;
+    float amax = 0;
+    for (int64_t row = 0; row < x.rows(); ++row)
+      amax = std::accumulate(x.row<float>(row), x.row<float>(row) + x.cols(), amax, grow_amax);
+    return Round{arithmetic_.rounds_global_scale ? DType::bf16 : DType::f32}(nvfp4_global_scale(amax));
+  }
+
+  /// The rows are f32. A run that rotates before it quantises to FP4 rounds to its own dtype between the two.
+  Prepared prepared(Tensor rows, const InputForm& form) const {
+    if (form.rotations && form.recipe == Recipe::mxfp4) {
+      rows = ops::prepare(ctx_, RowSource::plain(rows), {.rotations = form.rotations}).values;
+      rows = ops::cast(ctx_, ops::cast(ctx_, rows, arithmetic_.numbers.dtype), DType::f32);
+      return ops::prepare(ctx_, RowSource::plain(rows), {form.recipe});
+    }
+    return ops::prepare(ctx_, RowSource::plain(rows), form);
+  }
+
+  Rotations rotations_of(const LinearWeights& part) const {
+    Rotations packed = kernels::pack_rotations({part.rotation}, {part.matrix.rows}, ctx_.device().is_gpu());
+    for (Tensor* table : kernels::tensors_of(packed)) *table = table->to(ctx_.device());
+    return packed;
+  }
+
+  void multiply(const LinearWeights& part, const QuantMatrix& matrix, Tensor x, const Tensor& y, float nudge) const {
+    InputForm form{recipe_of(part, arithmetic_.numbers, mistake_)};
+    if (part.pre_quant_scale) {
+      // The run's rounding of this product decides codes, so it cannot be left to the floor.
+      const Round round = form.recipe == Recipe::wide ? round_ : Round{arithmetic_.numbers.dtype};
+      x = tabulate(ctx_, x.rows(), x.cols(), [&](int64_t row, int64_t col) {
+        return round(x.row<float>(row)[col] * part.pre_quant_scale.data<float>()[col]);
+      });
+    }
+    if (form.recipe == Recipe::nvfp4) form.global_scale = global_scale(part, x) * nudge;
+    if (part.rotation) form.rotations = rotations_of(part);
+    const Epilogue epilogue{on_device(part.bias ? rounded(part.bias) : Tensor())};
+    for (int64_t begin = 0; begin < x.rows(); begin += kLinearRows) {
+      const int64_t end = std::min(begin + kLinearRows, x.rows());
+      Tensor rows = ctx_.upload(x.slice_rows(begin, end));
+      if (matrix.rotation_group != 0) rows = ops::rotate_groups(ctx_, rows, matrix.rotation_group);
+      const Tensor product = ops::linear(ctx_, prepared(rows, form), matrix, epilogue);
+      copy(ctx_.download(product), y.slice_rows(begin, end));
+    }
+  }
+
+  Context& ctx_;
+  const Graph& graph_;
+  const Step& step_;
+  const Arithmetic& arithmetic_;
+  Mistake mistake_;
+  Round round_;
+};
+
+}  // namespace
+
+int64_t Graph::cols(const Step& step) const {
+  switch (step.kind) {
+    case Step::Kind::linear:
+      return std::accumulate(step.parts.begin(), step.parts.end(), int64_t{0},
+                             [](int64_t sum, const LinearWeights& part) { return sum + part.matrix.rows; });
+    case Step::Kind::band:
+    case Step::Kind::attention:
+      return (step.index == 0 ? query_heads : key_heads) * head_dim;
+    case Step::Kind::swiglu:
+      return cols(*find(step.inputs[0])) / 2;
+    case Step::Kind::delta:
+      return delta.sizes.value_channels();
+    case Step::Kind::gate:
+      return cols(*find(step.inputs[0]));
+    default:
+      return given.at(kBlockInput).cols();
+  }
+}
+
+const Step* Graph::find(std::string_view name) const {
+  const auto found = std::ranges::find(steps, name, &Step::name);
+  return found == steps.end() ? nullptr : &*found;
+}
+
+std::string_view name_of(Rounding rounding) {
+  return rounding == Rounding::comfy ? "comfy" : rounding == Rounding::diffusers ? "diffusers" : "none";
+}
+
+bool can_quantize(const LinearWeights& part) { return !part.full_precision && is_fp4(part.matrix.format); }
+
+Recipe recipe_of(const LinearWeights& part, const Numbers& numbers, Mistake mistake) {
+  if (!can_quantize(part) || mistake == wide_input) return Recipe::wide;
+  if (mistake == int8_block_input) return Recipe::int8_block;
+  if (mistake == int8_hadamard_input) return Recipe::int8_hadamard;
+  if (mistake == e4m3_input) return Recipe::e4m3_token;
+  if (mistake == fp4_input || numbers.precision == Precision::w4a4)
+    return part.matrix.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
+  if (numbers.precision != Precision::w4a8) return Recipe::wide;
+  return part.rotation ? Recipe::e4m3_token : numbers.recipe.value_or(Recipe::wide);
+}
+
+bool can_happen(Mistake mistake, const Graph& graph, const Step& step, const Numbers& numbers) {
+  if (step.kind == Step::Kind::swiglu) return is_activation_mistake(mistake);
+  if (step.kind == Step::Kind::band) return step.index < 2 && mistake >= rope_on_neighbours && mistake <= rope_dropped;
+  if (step.kind != Step::Kind::linear) return false;
+  if (mistake == halves_swapped) return step.name == "fc1";
+  if (mistake == qkv_read_as_banded || mistake == qkv_read_as_interleaved)
+    return step.name == "qkv" && graph.query_heads == graph.key_heads && graph.gate_heads == 0;
+  return alters_weights(mistake, step.parts) || std::ranges::any_of(step.parts, [&](const LinearWeights& part) {
+           return recipe_of(part, numbers, mistake) != recipe_of(part, numbers, none);
+         });
+}
+
+Tensor compute(Context& ctx, const Graph& graph, const Step& step, const std::vector<Tensor>& inputs,
+               const Arithmetic& arithmetic, Mistake mistake, float nudge) {
+  const Computation how(ctx, graph, step, arithmetic, mistake);
+  switch (step.kind) {
+    case Step::Kind::norm:
+      return how.norm(inputs[0], inputs.size() > 1 ? inputs[1] : Tensor());
+    case Step::Kind::linear:
+      return how.linear(inputs[0], nudge);
+    case Step::Kind::band:
+      return how.band(inputs[0]);
+    case Step::Kind::attention:
+      return how.attention(inputs);
+    case Step::Kind::delta:
+      return how.delta(inputs[0], inputs[1]);
+    case Step::Kind::gate:
+      return how.gate(inputs[0], inputs[1]);
+    case Step::Kind::residual:
+      return how.residual(inputs[0], inputs[1], inputs.size() > 2 ? inputs[2] : Tensor());
+    default:
+      return how.swiglu(inputs[0]);
+  }
+}
+
+}  // namespace halfbyte::jobs::compare
