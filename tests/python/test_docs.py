@@ -10,7 +10,8 @@ import pytest
 from halfbyte._cli import build_parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 FENCED = re.compile(r"^ *```.*?^ *```$", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 IMPORT = re.compile(r"^ *(?:from|import) (\w+)", re.MULTILINE)
@@ -64,12 +65,17 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_links_to_every_page():
-    assert {page.resolve() for page in PAGES[1:]} <= {path for path, _ in links(PAGES[0])}
+    assert {page.resolve() for page in PAGES if page != README} <= {path for path, _ in links(README)}
+
+
+def test_every_picture_is_shown():
+    shown = {path for page in PAGES for path, _ in links(page)}
+    assert {picture.resolve() for picture in (ROOT / "docs" / "images").iterdir()} <= shown
 
 
 @each_page
 def test_paths_in_the_repository_exist(page):
-    pattern = r"(?<![\w/.-])(?:src|include|python|tests|benchmarks|examples|cmake|\.ci)/[\w./-]*"
+    pattern = r"(?<![\w/.-])(?:src|include|python|tests|benchmarks|examples|scripts|cmake|\.ci)/[\w./-]*"
     paths = {path for snippet in snippets(page) for path in re.findall(pattern, snippet)}
     assert not [path for path in paths if not (ROOT / path).exists()]
 
