@@ -21,7 +21,7 @@ DEMO_MODEL := $(BUILD)/SmolLM2-135M-Instruct-NVFP4
 CXX_FILES = $(shell find src include python/bindings examples tests benchmarks -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test dist lint style tidy package configure
+.PHONY: demo test benchmarks dist lint style tidy package configure
 .NOTPARALLEL:
 
 demo: package | $(DEMO_MODEL)
@@ -37,6 +37,10 @@ test: $(EXTRAS:%=$(VENV)/.has-%) package
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
+
+# What the scripts in benchmarks/ import.
+benchmarks: package
+	cmake --build $(BUILD) --target testing_in_place
 
 # An sdist, and a wheel of what $(BUILD) holds, so that nothing is compiled twice. Give CUDA=ON for a wheel for others.
 dist: configure

@@ -8,7 +8,7 @@ from checks import relative_error, require
 from gpu_common import normal, print_card, sustained_ms
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from halfbyte import _core
+from halfbyte_testing import Ops
 
 HEADS, HEAD_DIM = 56, 128
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -19,7 +19,7 @@ def split_heads(x: torch.Tensor) -> torch.Tensor:
     return x.unflatten(1, (HEADS, HEAD_DIM)).transpose(0, 1)
 
 
-def attention(ops: _core.Ops | None, qkv: torch.Tensor, mode: str) -> Callable[[], torch.Tensor]:
+def attention(ops: Ops | None, qkv: torch.Tensor, mode: str) -> Callable[[], torch.Tensor]:
     q, k, v = qkv.chunk(3, 1)
 
     def peer() -> torch.Tensor:
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
     args = parser.parse_args()
     print_card()
-    ops = {kernels: _core.Ops("cuda", kernels) for kernels in args.kernels}
+    ops = {kernels: Ops("cuda", kernels) for kernels in args.kernels}
     contenders = [("torch", peer) for peer in PEERS] + [(kernels, mode) for kernels in ops for mode in args.modes]
     speed = f"{'ms':>8}{'cudnn':>7}{'flash':>7}{'TFLOP/s':>9}"
     print(f"{'rows':>6} {'kernels':9}{'mode':9}{speed}  error at logit deviation 1 / 4")

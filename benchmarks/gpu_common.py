@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from halfbyte import _core
+from halfbyte_testing import Matrix, Ops
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
@@ -45,7 +45,7 @@ class Fp4Weight:
         scales = self.block_scales.view(torch.float8_e4m3fn if self.format == "nvfp4" else torch.float8_e8m0fnu)
         return (values * (scales.float() * self.global_scale)[..., None]).flatten(1)
 
-    def packed(self, ops: _core.Ops) -> _core.Matrix:
+    def packed(self, ops: Ops) -> Matrix:
         """halfbyte's own form, on the host."""
         return ops.pack(self.format, self.codes.cpu(), self.block_scales.cpu(), self.global_scale)
 

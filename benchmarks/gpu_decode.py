@@ -14,7 +14,7 @@ import torch
 from checks import relative_error, require
 from gpu_common import Fp4Weight, normal, print_card, replay_us
 
-from halfbyte import _core
+from halfbyte_testing import Ops
 
 # Outputs by inputs: Qwen 27B's gate and up, down and out; DeepSeek-V4-Pro's q_a, q_b, o_b and one expert.
 SHAPES = [(34816, 5120), (5120, 17408), (5120, 6144), (1536, 7168), (65536, 1536), (7168, 16384), (6144, 7168)]
@@ -39,9 +39,7 @@ def record_torch(layers: list[Callable[..., torch.Tensor]], keyword: str, x: tor
     return graph.replay
 
 
-def contenders(
-    ops: _core.Ops, weight: Fp4Weight, args: argparse.Namespace
-) -> Iterator[tuple[str, Recorder, int, float]]:
+def contenders(ops: Ops, weight: Fp4Weight, args: argparse.Namespace) -> Iterator[tuple[str, Recorder, int, float]]:
     """Each one's name, its maker of graphs, the layers in a graph, and its bound on the error."""
     dense = weight.dense().bfloat16()
     layers: list[Callable[..., torch.Tensor]]
@@ -61,7 +59,7 @@ def contenders(
         yield "Humming e4m3" if eight_bit else "Humming bf16", record, len(ours), E4M3_BOUND if eight_bit else 6e-3
 
 
-def measure(ops: _core.Ops, format: str, args: argparse.Namespace) -> dict[int, dict[str, list[float]]]:
+def measure(ops: Ops, format: str, args: argparse.Namespace) -> dict[int, dict[str, list[float]]]:
     """Microseconds by rows, contender and shape."""
     times: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for outputs, inputs in SHAPES:
@@ -86,7 +84,7 @@ def main() -> None:
     parser.add_argument("--kernels", default="best")
     args = parser.parse_args()
     print_card()
-    ops = _core.Ops("cuda", args.kernels)
+    ops = Ops("cuda", args.kernels)
     for format in args.formats:
         print(f"{format + ', microseconds':24}" + "".join(f"{f'{n}x{k}':>12}" for n, k in SHAPES) + "     sum  ratio")
         for rows, by_name in measure(ops, format, args).items():

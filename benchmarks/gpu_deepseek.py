@@ -17,6 +17,7 @@ from gpu_common import normal, print_card, replay_us, sustained_ms
 from torch.profiler import ProfilerActivity, profile
 
 from halfbyte import _core
+from halfbyte_testing import DeepseekAttention
 
 PROMPTS = (4096, 8192)
 CONTEXTS = (8192, 65536)
@@ -58,7 +59,7 @@ class Block:
     def __init__(self, folder: Path, recipe: str, fp8_cache: bool, capacity: int, copies: int, sequences: int = 1):
         numbers = {"precision": "w4a16"} if recipe == "wide" else {"recipe": recipe}
         choices = _core.LoadOptions(device="cuda", dtype="bf16", **numbers)
-        self.layer = _core.DeepseekAttention(str(folder), choices, fp8_cache, copies, sequences, capacity)
+        self.layer = DeepseekAttention(str(folder), choices, fp8_cache, copies, sequences, capacity)
         self.copies = copies
         self.positions = torch.arange(capacity, dtype=torch.int32)
         self.sequences = torch.arange(sequences, dtype=torch.int32)

@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halfbyte
 from halfbyte import _core
+from halfbyte_testing import Ops, TrainedLora
 
 LAYERS = ("qkv", "out_proj", "fc1", "fc2")
 HEAD_DIM = 128
@@ -45,7 +46,7 @@ class Adapted(nn.Module):
 class Contest:
     def __init__(self, path: str, rank: int, kernels: str) -> None:
         self.model = halfbyte.load(path, device="cuda", precision="w4a16", kernels=kernels)
-        self.lora = _core.TrainedLora(self.model._native, 0, rank, rank)
+        self.lora = TrainedLora(self.model._native, 0, rank, rank)
         for factor in map(torch.from_numpy, self.lora.values):
             factor.normal_(0, 0.3 * factor.shape[1] ** -0.5)
         self.lora.send_values()
@@ -94,7 +95,7 @@ def errors(actual: Gradients, expected: Gradients, dy: Tensor, what: str) -> str
 def time_attention(rows: int, heads: int, kernels: str, seconds: float) -> None:
     q, k, v, dy = (normal(rows, heads * HEAD_DIM) for _ in range(4))
     gradients = torch.empty(rows, 3 * heads * HEAD_DIM, dtype=torch.bfloat16, device="cuda")
-    ops = _core.Ops("cuda", kernels)
+    ops = Ops("cuda", kernels)
     ours = ops.attention_backward(q, k, v, HEAD_DIM, dy, gradients)
     *inputs, d_out = (part.view(1, rows, heads, HEAD_DIM).transpose(1, 2) for part in (q, k, v, dy))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

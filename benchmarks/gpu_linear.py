@@ -7,13 +7,13 @@ import torch
 from checks import relative_error, require
 from gpu_common import Fp4Weight, normal, print_card, sustained_ms
 
-from halfbyte import _core
+from halfbyte_testing import Ops
 
 SHAPES = {"qkv": (21504, 5376), "out": (5376, 7168), "fc1": (28672, 5376), "fc2": (5376, 14336)}
 
 
 class Layer:
-    def __init__(self, ops: _core.Ops, shape: tuple[int, int], rows: int, mean: float = 0) -> None:
+    def __init__(self, ops: Ops, shape: tuple[int, int], rows: int, mean: float = 0) -> None:
         weight = Fp4Weight.quantize(normal(*shape, mean=mean))
         self.ops = ops
         self.host = weight.packed(ops)
@@ -32,7 +32,7 @@ class Layer:
         """The last rows against float64 sums of the same quantised operands."""
         self.run(recipe)
         exact = torch.empty(4, self.out.shape[1])
-        _core.Ops("cpu", "reference").linear(self.x[-4:].cpu(), self.host, recipe, exact)
+        Ops("cpu", "reference").linear(self.x[-4:].cpu(), self.host, recipe, exact)
         return relative_error(self.out[-4:], exact)
 
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     print_card()
-    ops = _core.Ops("cuda", args.kernels)
+    ops = Ops("cuda", args.kernels)
     deepest = Layer(ops, SHAPES["fc2"], args.rows, mean=1)
     errors = {recipe: deepest.accumulation_error(recipe) for recipe in args.recipes}
     for recipe, error in errors.items():

@@ -19,7 +19,7 @@ from h3_heads import BLOCK, CLIPS, HEAD_DIM, HEADS, Clip, attend_block, blocks_i
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import halfbyte.torch
-from halfbyte import _core
+from halfbyte_testing import Ops
 
 ERROR_BOUNDS = {"exact": 0.005, "int8": 0.02, "int8-fp8": 0.05}
 CHECKED_HEADS = (0, 29, 55)
@@ -45,7 +45,7 @@ class Method:
         top_k = math.ceil((1 - float(number)) * (len(tiles) - prefix))
         return Method(qkv, tiles, prefix, top_k=top_k, gate=normal(clip.tokens, HEADS * HEAD_DIM))
 
-    def ours(self, ops: _core.Ops, mode: str, chosen: torch.Tensor | None = None) -> Callable[[], object]:
+    def ours(self, ops: Ops, mode: str, chosen: torch.Tensor | None = None) -> Callable[[], object]:
         """A run that reports its `chosen` blocks takes q and k as they are. A timed one turns them by zero angles."""
         turns = torch.tensor([1.0, 0.0], device="cuda").repeat(self.qkv.shape[1], 48, 1)
         transform = (torch.full((HEAD_DIM,), 1.35, device="cuda"), turns) if chosen is None else (None, None)
@@ -53,7 +53,7 @@ class Method:
         torch.cuda.synchronize()
         return lambda: ops.routed_attention(*self.qkv.flatten(2), mode, *routing, *transform)
 
-    def error_and_density(self, ops: _core.Ops, mode: str) -> tuple[float, float]:
+    def error_and_density(self, ops: Ops, mode: str) -> tuple[float, float]:
         count, tiles = len(self.tiles), self.tiles.long()
         chosen = torch.empty(HEADS, count, count, dtype=torch.uint8, device="cuda")
         run = self.ours(ops, mode, chosen)
@@ -123,7 +123,7 @@ def main() -> None:
             peer = sustained_ms(method.kitchen(), args.seconds)
             print(f"{clip.tokens:6} {name:9}{'comfy-kitchen':26}{peer:8.2f}")
             for kernels, mode in product(args.kernels, args.modes):
-                ops = _core.Ops("cuda", kernels)
+                ops = Ops("cuda", kernels)
                 error, density = method.error_and_density(ops, mode)
                 require(error, ERROR_BOUNDS[mode], f"{kernels} {mode} {name}")
                 ms = sustained_ms(method.ours(ops, mode), args.seconds)

@@ -12,7 +12,7 @@ from gpu_common import Fp4Weight, normal, print_card, replay_us, sustained_ms
 from safetensors.torch import save_file
 
 import halfbyte.torch
-from halfbyte import _core
+from halfbyte_testing import Matrix, Ops
 
 RECIPES = ["wide", "e4m3-token", "int8-hadamard"]
 COPIES = 8  # of a weight, so that at M = 1 none is found in L2
@@ -39,7 +39,7 @@ def compare(name: str, ours: partial, native: partial, seconds: float) -> None:
     print(f"{name:46} torch {ours_ms:8.3f} ms  native {native_ms:8.3f} ms  time ratio {ours_ms / native_ms:.3f}")
 
 
-def compare_graphs(ops: _core.Ops, layer: halfbyte.torch.Linear, packed: _core.Matrix, recipe: str) -> None:
+def compare_graphs(ops: Ops, layer: halfbyte.torch.Linear, packed: Matrix, recipe: str) -> None:
     x, out = normal(1, layer.in_features), normal(1, layer.out_features)
     layers = [halfbyte.torch.Linear(layer.weight.clone()) for _ in range(COPIES)]
     weights = [packed.to("cuda") for _ in range(COPIES)]  # a graph does not keep them alive
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="for each figure")
     args = parser.parse_args()
     print_card()
-    ops = _core.Ops("cuda")
+    ops = Ops("cuda")
     outputs, inputs = 21504, 5376  # H3's qkv
     weight = Fp4Weight.quantize(normal(outputs, inputs))
     packed = weight.packed(ops)

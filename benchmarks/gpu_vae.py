@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from vae_torch import TorchDecoder
 
 from halfbyte import _core
+from halfbyte_testing import Vaes, synth_vaes
 
 CHECKED_SIZE = (24, 7, 16, 28)  # one chunk of two tiles
 
@@ -31,7 +32,7 @@ def to_bytes(runs: Iterator[torch.Tensor]) -> None:
         (255 * frames).round().byte().cpu()
 
 
-def time_first_calls(ours: _core.Vaes, video: str, audio: str, latents: torch.Tensor, frames: int) -> None:
+def time_first_calls(ours: Vaes, video: str, audio: str, latents: torch.Tensor, frames: int) -> None:
     """Each with the loading of its weights, from the page cache."""
     free = torch.cuda.mem_get_info()[0]
     first = seconds_per_call(lambda: (ours.open_decoder(video), ours.decode_video(latents, lambda *_: None)))
@@ -48,7 +49,7 @@ def time_first_calls(ours: _core.Vaes, video: str, audio: str, latents: torch.Te
     print(f"bf16 moments are {relative_error(*(torch.from_numpy(moments[key]) for key in ('bf16', 'f32'))):.2%} off")
 
 
-def check(ours: _core.Vaes, peer: TorchDecoder, exact: TorchDecoder) -> None:
+def check(ours: Vaes, peer: TorchDecoder, exact: TorchDecoder) -> None:
     latents = torch.randn(CHECKED_SIZE)
     expected = torch.cat(list(exact.decode(latents.cuda())))
     runs: list[torch.Tensor] = []
@@ -73,11 +74,11 @@ def main() -> None:
     video, audio = (str(args.folder / f"{part}.safetensors") for part in ("video", "audio"))
     if not Path(video).exists():
         args.folder.mkdir(parents=True, exist_ok=True)
-        _core.synth_vaes(video, audio)
+        synth_vaes(video, audio)
     print_card()
     torch.manual_seed(0)
     latents = torch.randn(24, args.frames // 17 * 5 + 2, args.height // 16, args.width // 16)
-    ours = _core.Vaes(_core.LoadOptions(device="cuda", kernels=args.kernels))
+    ours = Vaes(_core.LoadOptions(device="cuda", kernels=args.kernels))
     time_first_calls(ours, video, audio, latents, args.frames)
 
     tensors = load_file(video, device="cuda")

@@ -11,6 +11,7 @@ import numpy as np
 
 import halfbyte
 from halfbyte import _core
+from halfbyte_testing import train_example
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         given = {"rank": args.rank, "guidance": args.guidance, "guidance_from": 0}
         settings = _core.begin_train_run(folder, given, False)["settings"]
-    examples = [_core.TrainExample("random", video, audio, True, text, False)]
+    examples = [train_example("random", video, audio, True, text)]
     trainer = _core.Trainer(model._native, settings, examples, blank)
     for _ in range(args.steps):
         step = trainer.step()

@@ -13,16 +13,23 @@ if(NOT TARGET Python::SABIModule AND Python_VERSION VERSION_GREATER_EQUAL 3.12)
   target_link_libraries(Python::SABIModule INTERFACE Python::Module)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-target_link_libraries(_core PRIVATE halfbyte)
+function(add_extension name folder)
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+  nanobind_add_module(${name} STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${sources} ${ARGN})
+  target_include_directories(${name} PRIVATE bindings)
+  target_link_libraries(${name} PRIVATE halfbyte)
+  # The bindings only pass arguments on; optimising them would only lengthen the build.
+  target_compile_options(${name} PRIVATE -O0)
+  halfbyte_precompile(${name} nanobind/nanobind.h nanobind/stl/string.h)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    # Keeps our CUDA runtime and our own symbols apart from those of other extensions, such as PyTorch's.
+    target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
+  endif()
+endfunction()
+
+add_extension(_core bindings)
 target_compile_definitions(_core PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
-# The bindings only pass arguments on; optimising them would only lengthen the build.
-target_compile_options(_core PRIVATE -O0)
-halfbyte_precompile(_core nanobind/nanobind.h nanobind/stl/string.h)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # Keeps our CUDA runtime and our own symbols apart from those of other extensions, such as PyTorch's.
-  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
   # Where the [cuda] extra puts cuBLASLt.
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib")
   # A HIP build keeps the path to the ROCm that it was linked with.
@@ -42,3 +49,12 @@ add_dependencies(python_in_place _core_stub)
 file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/bin/halfbyte"
      CONTENT "#!/bin/sh\nPYTHONPATH='${CMAKE_CURRENT_SOURCE_DIR}' exec '${Python_EXECUTABLE}' -P -m halfbyte \"$@\"\n"
      FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+
+# What only tests and benchmarks call. It lies beside the package, so no wheel holds it.
+add_extension(halfbyte_testing ../tests/bindings bindings/values.cpp)
+set_target_properties(halfbyte_testing PROPERTIES EXCLUDE_FROM_ALL ON)
+add_custom_target(testing_in_place COMMAND "${CMAKE_COMMAND}" -E copy_if_different $<TARGET_FILE:halfbyte_testing>
+                                           "${CMAKE_CURRENT_SOURCE_DIR}")
+if(HALFBYTE_TESTS)
+  add_dependencies(python_in_place testing_in_place)
+endif()

@@ -8,6 +8,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 
+#include <vector>
+
 #include "core/json.h"
 #include "core/tensor.h"
 #include "jobs/run.h"
@@ -21,7 +23,12 @@ using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
 struct Bindings {
   using Define = void (*)(nb::module_&);
-  explicit Bindings(Define define);
+  explicit Bindings(Define define) { all().push_back(define); }
+
+  static std::vector<Define>& all() {
+    static std::vector<Define> registered;
+    return registered;
+  }
 };
 
 /// Shares the memory of a NumPy array or any other DLPack producer, on the CPU or a GPU. None is an absent tensor.

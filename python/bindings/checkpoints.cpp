@@ -1,8 +1,10 @@
 // inspect, convert and synth.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "core/choice.h"
 #include "io/declarations.h"
 #include "io/rotations.h"
 #include "jobs/convert/convert.h"
@@ -70,6 +72,7 @@ const Bindings kCheckpoints([](nb::module_& module) {
              "progress"_a.none(), ReleaseGil());
   module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "experts"_a, "to"_a, "seed"_a,
              "threads"_a, "progress"_a.none(), ReleaseGil());
+  module.attr("DIALECTS") = names_of(io::kWritableDialects);
   module.def("is_rotation_tensor", [](const std::string& name) { return io::layer_rotated_by(name).has_value(); });
   module.def("check_quantization_config", &check_quantization_config);
   module.def("synth_presets", &synth_presets);

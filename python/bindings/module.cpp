@@ -1,18 +1,12 @@
 // The module itself, with the types that every job uses.
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
 #include "bindings.h"
 #include "core/error.h"
 
 namespace halfbyte::python {
 namespace {
-
-std::vector<Bindings::Define>& registered() {
-  static std::vector<Bindings::Define> all;
-  return all;
-}
 
 // A message may quote bytes from a damaged file, so it is not always UTF-8.
 void translate_error(const std::exception_ptr& thrown, void* type) {
@@ -51,7 +45,8 @@ Json describe_options() {
                          {"scope", spec.scope},
                          {"help", spec.help},
                          {"names", Json::Array(spec.names.begin(), spec.names.end())},
-                         {"metavar", spec.metavar}});
+                         {"metavar", spec.metavar},
+                         {"most", spec.most}});
   }
   return all;
 }
@@ -64,12 +59,9 @@ void define_options(nb::module_& module) {
         new (self) LoadOptions(options);
       });
   module.def("option_table", &describe_options);
-  module.attr("MAX_THREADS") = runtime::kMaxThreads;
 }
 
 }  // namespace
-
-Bindings::Bindings(Define define) { registered().push_back(define); }
 
 }  // namespace halfbyte::python
 
@@ -82,5 +74,5 @@ NB_MODULE(_core, module) {
   module.def("gpu_kind", [] { return gpu::platform() == gpu::Platform::hip ? "hip" : "cuda"; });
   module.def("why_no_gpu", &gpu::why_absent);
   module.def("format_bytes", &format_bytes);
-  for (const auto define : python::registered()) define(module);
+  for (const auto define : python::Bindings::all()) define(module);
 }

@@ -1,4 +1,4 @@
-// Training, and single blocks with their backward pass for the benchmarks.
+// Training an H3 LoRA.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -37,40 +37,6 @@ Json begin_run(const std::string& folder, const Json& given, bool resumes) {
                       {"exported_steps", exported ? Json(*exported) : Json()}};
 }
 
-/// One draw with its loss and gradients, for comparing with another framework's.
-std::map<std::string, Tensor> examine(Trainer& self, int64_t number) {
-  const Draw draw = self.draw(number);
-  const NoisedClip clip = self.noised(draw);
-  self.lora().send_values();
-  const auto [loss, d_noisy] = self.differentiate(number, 1);
-  self.lora().collect_gradients();
-  const auto scalar = [](double value) { return Tensor::from(std::vector{static_cast<float>(value)}); };
-  return {{"level", scalar(draw.level)},           {"loss", scalar(loss.video + loss.audio)},
-          {"noisy.video", clip.noisy.video},       {"noisy.audio", clip.noisy.audio},
-          {"velocity.video", clip.velocity.video}, {"velocity.audio", clip.velocity.audio},
-          {"gradient.video", d_noisy.video},       {"gradient.audio", d_noisy.audio}};
-}
-
-void define_lora(nb::module_& module) {
-  using h3::TrainedLora;
-  nb::class_<TrainedLora>(module, "TrainedLora")
-      .def(
-          "__init__",
-          [](TrainedLora* self, ResidentDenoiser& resident, int64_t block, int64_t rank, double alpha) {
-            h3::Model& model = resident.model();
-            new (self) TrainedLora(model, h3::whole_layers(model.reader(), block, block + 1), rank, alpha);
-          },
-          nb::keep_alive<1, 2>())
-      .def_prop_ro("values", [](TrainedLora& self) { return self.split(self.values()); })
-      .def_prop_ro("gradients", [](TrainedLora& self) { return self.split(self.gradients()); })
-      .def("send_values", &TrainedLora::send_values)
-      .def("collect_gradients", &TrainedLora::collect_gradients)
-      .def("forward_and_backward",
-           [](TrainedLora& self, const BlockCall& block, const Tensor& hidden, const Tensor& dy) {
-             return block.forward_and_backward(hidden, dy, self.sums());
-           });
-}
-
 using Paths = std::map<std::string, std::string>;
 
 void define_encoding(nb::module_& module) {
@@ -89,11 +55,6 @@ void define_encoding(nb::module_& module) {
 
 void define_trainer(nb::module_& module) {
   nb::class_<Example>(module, "TrainExample")
-      .def("__init__",
-           [](Example* self, const std::string& name, const Tensor& video, const Tensor& audio, bool has_sound,
-              const Tensor& text, bool is_held_out) {
-             new (self) Example{name, [=] { return Encoded{{video, audio}, has_sound, text}; }, is_held_out};
-           })
       .def("__init__", [](Example* self, const std::string& name, const std::string& clip, const std::string& caption,
                           bool is_held_out) {
         new (self) Example{name, [=] { return read_encoded(clip, caption); }, is_held_out};
@@ -112,7 +73,6 @@ void define_trainer(nb::module_& module) {
       .def_prop_ro("steps_done", &Trainer::steps_done)
       .def_prop_ro("silent_examples", &Trainer::silent_examples)
       .def_prop_ro("has_diverged", &Trainer::has_diverged)
-      .def_prop_ro("lora", &Trainer::lora, nb::rv_policy::reference_internal)
       .def(
           "step", [](Trainer& self, const Progress& progress) { return self.step(polling(progress)); },
           "progress"_a.none() = nb::none(), ReleaseGil())
@@ -120,12 +80,10 @@ void define_trainer(nb::module_& module) {
           "validate", [](Trainer& self, const Progress& progress) { return self.validate(polling(progress)); },
           "progress"_a.none() = nb::none(), ReleaseGil())
       .def("save", &Trainer::save, ReleaseGil())
-      .def("resume", &Trainer::resume, ReleaseGil())
-      .def("examine", &examine);
+      .def("resume", &Trainer::resume, ReleaseGil());
 }
 
 const Bindings kTrain([](nb::module_& module) {
-  define_lora(module);
   define_trainer(module);
   define_encoding(module);
   module.def("require_trainable", [](ResidentDenoiser& resident) {

@@ -39,19 +39,8 @@ def load(
     A folder or repository of several models gives an `H3Pipeline`, and so does any model with `parts`, which names
     its "denoiser", "text_encoder", "video_vae", "audio_vae" or "tokenizer". Its `cache` is a folder, or False for none.
     """
-    choices = _core.LoadOptions(
-        device=device,
-        dtype=dtype,
-        precision=precision,
-        recipe=recipe,
-        kernels=kernels,
-        layout=layout,
-        threads=threads,
-        attention=attention,
-        qkv_order=qkv_order,
-        max_memory=None if max_memory is None else str(max_memory),
-        fp8_cache=fp8_cache,
-    )
+    given = locals() | {"max_memory": None if max_memory is None else str(max_memory)}
+    choices = _core.LoadOptions(**{name: given[name] for name in _core.option_table()})
     path = None if parts is not None else _hub.resolve(model, revision)
     kind = None if path is None or _parts.is_pipeline(model, path) else _core.model_kind(str(path), choices)
     strengths = {} if lora is None else lora if isinstance(lora, Mapping) else {lora: 1.0}

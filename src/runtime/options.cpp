@@ -9,6 +9,8 @@
 namespace halfbyte::runtime {
 namespace {
 
+constexpr int kMaxThreads = 1024;
+
 std::vector<std::string_view> attention_names() {
   std::vector<std::string_view> names = names_of(kAttentionModes);
   names.push_back(kInt8Fp8Alias);
@@ -31,7 +33,7 @@ const std::vector<OptionSpec>& option_table() {
       {"kernels", &LoadOptions::kernels, "compute",
        "from those tuned for this machine down to plain loops on the CPU; default: best", names_of(kKernelSets)},
       {"threads", &LoadOptions::threads, "compute",
-       "CPU threads; default: every core", {}, "N"},
+       "CPU threads; default: every core", {}, "N", kMaxThreads},
       {"layout", &LoadOptions::layout, "checkpoint",
        "the byte order of NVFP4 in a checkpoint that does not say", names_of(io::kLayouts)},
       {"max_memory", &LoadOptions::max_memory, "memory",

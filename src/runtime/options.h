@@ -13,8 +13,6 @@
 
 namespace halfbyte::runtime {
 
-constexpr int kMaxThreads = 1024;
-
 /// One member of `LoadOptions`, as the Python binding and the command's parser present it.
 struct OptionSpec {
   const char* name;  ///< of the member and the Python keyword; the flag has dashes for its underscores
@@ -25,6 +23,7 @@ struct OptionSpec {
   std::string_view help;
   std::vector<std::string_view> names{};  ///< its values, if they can be listed
   std::string_view metavar{};             ///< otherwise, what stands for a value in the help
+  int most = INT32_MAX;                   ///< a number runs from 0 to this
 };
 
 const std::vector<OptionSpec>& option_table();

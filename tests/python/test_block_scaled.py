@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from halfbyte import _core
+from halfbyte_testing import Ops
 
 torch = pytest.importorskip("torch")
 kitchen = pytest.importorskip("comfy_kitchen")
@@ -49,7 +49,7 @@ def test_operands_are_those_of_comfy_kitchen(device, handed_over, dtype, input_s
 
     high_first = expected[0][:outputs]
     scales = from_blocked(expected[1], outputs, inputs // 16).contiguous()
-    ops = _core.Ops(device)
+    ops = Ops(device)
     w = ops.pack("nvfp4", high_first << 4 | high_first >> 4, scales, global_scale).to(device)
     actual = ops.block_scaled_operands(x.to(device), input_scale or 0, w)
 

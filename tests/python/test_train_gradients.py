@@ -6,6 +6,7 @@ import pytest
 import halfbyte
 import tiny_h3
 from halfbyte import _cli, _core
+from halfbyte_testing import examine, lora_of, train_example
 from test_h3_lora import attach
 from tiny_h3 import FFN, Case, distance, torch
 
@@ -34,10 +35,10 @@ def make_trainer(path, folder, *, has_sound=True, how=None, **given):
     model = halfbyte.load(path, **{"device": "cpu", "dtype": "f32", "precision": "w4a16", **(how or {})})
     settings = _core.begin_train_run(str(folder), {"rank": RANK, "alpha": 5, "guidance_from": 0, **given}, False)
     inputs = Case().inputs
-    example = _core.TrainExample("case", inputs["video"], inputs["audio"], has_sound, inputs["text"][0], False)
+    example = train_example("case", inputs["video"], inputs["audio"], has_sound, inputs["text"][0])
     trainer = _core.Trainer(model._native, settings["settings"], [example], BLANK)
     random = np.random.default_rng(0)
-    for up in trainer.lora.values[1::2]:
+    for up in lora_of(trainer).values[1::2]:
         up[:] = random.normal(0, 0.1, up.shape)
     return model, trainer
 
@@ -98,26 +99,28 @@ def test_gradients_agree_with_autograd(tmp_path, paths, device, kind, guidance, 
     model, trainer = make_trainer(
         paths[kind], tmp_path, has_sound=has_sound, how=how, guidance=guidance, audio_weight=0.5
     )
-    drawn = trainer.examine(0)
+    drawn = examine(trainer, 0)
     theirs = diffusers_model_of(model)
     attach(theirs, {trainer.save(str(tmp_path), {})["diffusers"]: 1.0})
     loss, (d_video, d_audio) = autograd(theirs, drawn, guidance, 0.5 * has_sound)
     assert drawn["loss"][0] == pytest.approx(loss, rel=BOUND)
     assert distance(drawn["gradient.video"], d_video) <= BOUND
     assert distance(drawn["gradient.audio"], d_audio) <= BOUND
-    for index, (ours, expected) in enumerate(zip(trainer.lora.gradients, their_gradients(theirs), strict=True)):
+    for index, (ours, expected) in enumerate(zip(lora_of(trainer).gradients, their_gradients(theirs), strict=True)):
         assert distance(ours, expected) <= BOUND, index
 
 
 def test_gradients_agree_with_finite_differences(tmp_path, paths):
     _, trainer = make_trainer(paths["nvfp4"], tmp_path, guidance=1)
-    trainer.examine(0)
-    for values, gradient in zip(trainer.lora.values, [part.copy() for part in trainer.lora.gradients], strict=True):
+    examine(trainer, 0)
+    for values, gradient in zip(
+        lora_of(trainer).values, [part.copy() for part in lora_of(trainer).gradients], strict=True
+    ):
         start, slope = values.copy(), np.linalg.norm(gradient)
         losses = []
         for step in (0.02, -0.02):
             values[:] = start + step * gradient / slope
-            losses.append(float(trainer.examine(0)["loss"][0]))
+            losses.append(float(examine(trainer, 0)["loss"][0]))
         values[:] = start
         # A float32 loss near 4 is good to 2.4e-7, which the step turns into 1.2e-5; curvature adds the rest.
         assert (losses[0] - losses[1]) / 0.04 == pytest.approx(slope, rel=2e-3, abs=2e-5)
@@ -126,7 +129,7 @@ def test_gradients_agree_with_finite_differences(tmp_path, paths):
 def test_the_loss_is_plain_below_guidance_from(tmp_path, paths):
     _, plain = make_trainer(paths["pruned"], tmp_path, guidance=1)
     _, guided = make_trainer(paths["pruned"], tmp_path, guidance=4, guidance_from=0.5)
-    draws = [(plain.examine(number), guided.examine(number)) for number in range(6)]
+    draws = [(examine(plain, number), examine(guided, number)) for number in range(6)]
     is_low = [first["level"][0] < 0.5 for first, _ in draws]
     assert [first["loss"][0] == second["loss"][0] for first, second in draws] == is_low
     assert 0 < sum(is_low) < len(draws)
@@ -137,6 +140,6 @@ def test_narrower_activations_give_nearly_the_same_gradients(tmp_path, paths, de
     gradients = []
     for choice in ({}, {**how, "device": device}):
         _, trainer = make_trainer(paths["nvfp4"], tmp_path, how=choice, guidance=1)
-        trainer.examine(0)
-        gradients.append(np.concatenate([part.ravel() for part in trainer.lora.gradients]))
+        examine(trainer, 0)
+        gradients.append(np.concatenate([part.ravel() for part in lora_of(trainer).gradients]))
     assert 0 < distance(gradients[1], gradients[0]) <= 0.05  # each of some thirty roundings adds under 1%

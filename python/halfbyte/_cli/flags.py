@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from halfbyte import _core, _hub
 from halfbyte._cli import console
@@ -11,6 +12,8 @@ from halfbyte._core import Error
 from halfbyte._language import LanguageModel
 from halfbyte._text import decode_text
 from halfbyte._video import parts
+
+OPTIONS = _core.option_table()
 
 
 def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -34,88 +37,44 @@ def text(word: str) -> str:
     return decoded.rstrip("\n") if word.endswith("\r") else decoded
 
 
+def add_option(parser: argparse._ActionsContainer, name: str, **changes: Any) -> None:
+    """The flag of one row of the table in src/runtime/options.cpp."""
+    row = OPTIONS[name]
+    how = {"choices": row["names"] or None, "metavar": row["metavar"] or None}
+    if isinstance(row["default"], bool):
+        how = {"action": "store_true"}
+    elif isinstance(row["default"], int):
+        how |= {"type": integer(0, row["most"]), "default": row["default"]}
+    parser.add_argument("--" + name.replace("_", "-"), **{"help": row["help"], **how, **changes})
+
+
+def add_options(parser: argparse.ArgumentParser, *scopes: str) -> None:
+    """The flags of a command that computes: the table's rows of the scope "compute" and of `scopes`."""
+    group = parser.add_argument_group("how to run (defaults depend on the model and the device; each run prints them)")
+    for name in options_in("compute", *scopes):
+        add_option(group, name)
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
-    """MODEL, `--revision` and `--layout`."""
+    """MODEL, `--revision` and the options for reading a checkpoint."""
     parser.add_argument("model", metavar="MODEL", help="a folder, a .safetensors file or a Hugging Face Hub name")
     parser.add_argument("--revision", help="the branch, tag or commit of a Hub model")
-    add_layout(parser)
+    for name in options_in("checkpoint"):
+        add_option(parser, name)
 
 
-def add_layout(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--layout",
-        choices=["auto", "modelopt", "comfy", "modelopt-swizzled", "modelopt-swapped"],
-        help="the byte order of NVFP4 in a checkpoint that does not say",
-    )
+def options_in(*scopes: str) -> list[str]:
+    return [name for name, row in OPTIONS.items() if row["scope"] in scopes]
 
 
-def add_h3(parser: argparse.ArgumentParser, *, streams: bool = True) -> argparse._ArgumentGroup:
-    """The flags of every command that runs the H3 denoiser."""
-    group = parser.add_argument_group("MiniMax-H3")
-    group.add_argument(
-        "--qkv-order",
-        choices=["banded", "interleaved"],
-        help="the order of qkv_proj's rows; default: from the file's evidence",
-    )
-    if streams:
-        group.add_argument(
-            "--max-memory",
-            metavar="SIZE",
-            help="the most memory to use, such as 8G; weights that do not fit are streamed",
-        )
-    group.add_argument(
-        "--attention", metavar="{exact,int8,int8-fp8}", help="the 8-bit modes are faster and less exact; default: exact"
-    )
-    return group
+def load_options(args: argparse.Namespace) -> _core.LoadOptions:
+    """What the table's flags ask for. Those that the command lacks are left open."""
+    return _core.LoadOptions(**{name: getattr(args, name, None) for name in OPTIONS})
 
 
-def add_sparse(group: argparse._ArgumentGroup) -> None:
+def add_sparse(group: argparse._ActionsContainer) -> None:
     about = "block-sparse attention; auto, the default, is vsa for FastH3 and otherwise none"
     group.add_argument("--sparse", choices=["auto", "none", "sol", "vsa"], help=about)
-
-
-def add_deepseek(parser: argparse.ArgumentParser, *, streams: bool = True) -> argparse._ArgumentGroup:
-    """The flags of every command that runs a DeepSeek-V4 layer."""
-    group = parser.add_argument_group("DeepSeek-V4")
-    if streams:
-        group.add_argument(
-            "--max-memory",
-            metavar="SIZE",
-            help="the most memory for weights, such as 60G; experts that do not fit are streamed",
-        )
-    group.add_argument("--fp8-cache", action="store_true", help="keep cache rows in FP8, at about half the memory")
-    return group
-
-
-def add_threads(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--threads", type=integer(0, 1024), default=0, metavar="N", help="CPU threads; default: every core"
-    )
-
-
-def add_compute(parser: argparse.ArgumentParser) -> None:
-    """The flags of every command that runs a model."""
-    group = parser.add_argument_group("how to run (defaults depend on the model and the device; each run prints them)")
-    group.add_argument(
-        "--device", metavar="{auto,cpu,cuda[:N],hip[:N]}", help="auto takes the first usable GPU, or else the CPU"
-    )
-    group.add_argument("--dtype", choices=["f32", "bf16"], help="the type of activations and caches")
-    group.add_argument(
-        "--precision",
-        choices=["w4a16", "w4a8", "w4a4"],
-        help="FP4 layers leave their input as it is, or round it to 8 or 4 bits",
-    )
-    group.add_argument(
-        "--recipe",
-        choices=["int8-block", "int8-hadamard", "e4m3-token"],
-        help="how w4a8 rounds; implies --precision w4a8",
-    )
-    group.add_argument(
-        "--kernels",
-        choices=["best", "portable", "generic", "reference"],
-        help="from those tuned for this machine down to plain loops on the CPU; default: best",
-    )
-    add_threads(group)
 
 
 def lora(text: str) -> tuple[str, float]:
@@ -134,23 +93,6 @@ def model_path(args: argparse.Namespace) -> Path:
     return _hub.resolve(args.model, args.revision)
 
 
-def choices(args: argparse.Namespace) -> _core.LoadOptions:
-    """What `add_compute`'s flags asked for, with `--layout` and each family's flags where the command has them."""
-    return _core.LoadOptions(
-        device=args.device,
-        dtype=args.dtype,
-        precision=args.precision,
-        recipe=args.recipe,
-        kernels=args.kernels,
-        attention=getattr(args, "attention", None),
-        layout=getattr(args, "layout", None),
-        threads=args.threads,
-        qkv_order=getattr(args, "qkv_order", None),
-        max_memory=getattr(args, "max_memory", None),
-        fp8_cache=getattr(args, "fp8_cache", False),
-    )
-
-
 def add_parts(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
     for part in parts.PARTS:
@@ -164,7 +106,7 @@ def add_parts(parser: argparse.ArgumentParser) -> None:
 def find_parts(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> parts.Found:
     """`parts.find` for a command's MODEL and `add_parts`. It prints what it found."""
     named = {part: getattr(args, part) for part in parts.PARTS if getattr(args, part) is not None}
-    found = parts.find(args.model, args.revision, named, choices(args), needed, with_pictures=with_pictures)
+    found = parts.find(args.model, args.revision, named, load_options(args), needed, with_pictures=with_pictures)
     for line in [*(f"{part}: {path}" for part, path in found.paths.items()), *found.notes]:
         console.note(line)
     if found.is_for_references:
@@ -177,7 +119,7 @@ def denoiser_in(args: argparse.Namespace) -> str | None:
     folder = str(Path(args.model).expanduser())
     if not args.model or not _core.is_pipeline_folder(folder):
         return None
-    denoiser = parts.find(folder, args.revision, {}, choices(args), ["denoiser"]).paths["denoiser"]
+    denoiser = parts.find(folder, args.revision, {}, load_options(args), ["denoiser"]).paths["denoiser"]
     console.note(f"denoiser: {denoiser}")
     return denoiser
 

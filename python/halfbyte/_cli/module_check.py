@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     with console.progress("checking") as progress:
         report = _core.check_modules(
             str(model),
-            flags.choices(args),
+            flags.load_options(args),
             modules=args.modules,
             layers=list(args.layers or []),
             rows=args.rows,

@@ -18,7 +18,6 @@ from halfbyte._cli.console import figure, note
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
 
-_ORDERS = ["banded", "interleaved"]
 _SECONDS_TO_STOP = 1.0
 Result = TypeVar("Result")
 
@@ -118,7 +117,7 @@ def add_loras(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--lora-qkv-order",
         action=_SetLastLora,
-        choices=_ORDERS,
+        choices=flags.OPTIONS["qkv_order"]["names"],
         help="the order of the rows in its factor B for qkv_proj",
     )
     group.add_argument(

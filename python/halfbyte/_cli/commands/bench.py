@@ -24,12 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch", type=count, default=1, metavar="B", help="sequences that decode together; default: 1"
     )
-    flags.add_deepseek(parser)
-    flags.add_compute(parser)
+    flags.add_options(parser, "language", "memory")
 
 
 def run(args: argparse.Namespace) -> int:
-    model = flags.language_model(flags.model_path(args), flags.choices(args))
+    model = flags.language_model(flags.model_path(args), flags.load_options(args))
     with console.progress("measuring") as progress:
         report = model.bench(
             prompt_tokens=args.prompt_tokens,

@@ -56,9 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rank", type=flags.integer(0, 1023), metavar="R", help="the rank whose share to take; default: 0"
     )
     html.add_flag(parser)
-    flags.add_sparse(flags.add_h3(parser, streams=False))
-    check_tokens.add_flags(flags.add_deepseek(parser, streams=False))
-    flags.add_compute(parser)
+    flags.add_sparse(parser)
+    check_tokens.add_flags(parser.add_argument_group("tokens, for DeepSeek-V4"))
+    flags.add_options(parser, "video", "language")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     token_ids = check_tokens.read(args, model)
     with console.progress("checking") as progress:
         report = _core.check(
-            str(model), flags.choices(args), first, last, rows, token_ids, args.sparse or "auto", progress
+            str(model), flags.load_options(args), first, last, rows, token_ids, args.sparse or "auto", progress
         )
     check_tokens.spell_top_tokens(report, model)
     console.note_run(report["run"])

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dialect",
-        choices=["modelopt", "compressed-tensors", "comfy", "quark"],
+        choices=_core.DIALECTS,
         help="default: the model's own; else compressed-tensors, or comfy for a model without a config",
     )
     parser.add_argument("--quantize-head", action="store_true", help="also lm_head; a tied one gets its own matrix")
@@ -39,18 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also the token embedding, and a head tied to it; other runtimes may not read that",
     )
-    parser.add_argument(
-        "--device",
-        type=_device,
-        metavar="{auto,cpu,cuda[:N],hip[:N]}",
-        help="for --calibration; it quantises on the CPU",
-    )
-    flags.add_threads(parser)
-    parser.add_argument(
-        "--qkv-order",
-        choices=["banded", "interleaved"],
-        help="the order of qkv_proj's rows in a MiniMax-H3 source; default: from the file's evidence",
-    )
+    flags.add_option(parser, "device", type=_device, help="for --calibration; it quantises on the CPU")
+    flags.add_option(parser, "threads")
+    flags.add_option(parser, "qkv_order")
     group = parser.add_argument_group("rotations for --to paro-mxfp4 (default: learned on the weights' own error)")
     source = group.add_mutually_exclusive_group()
     source.add_argument("--rotations", metavar="MODEL", help="borrow those of a ParoQuant checkpoint, INT4 ones too")

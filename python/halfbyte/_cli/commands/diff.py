@@ -25,10 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--isolate", action="store_true", help="feed every stage its captured inputs")
     group.add_argument("--rounding", choices=["comfy", "diffusers"], help="repeat that runtime's bf16 roundings")
     group.add_argument("--allow-missing", action="store_true", help="take a capture folder that lacks some files")
-    flags.add_layout(parser)
-    flags.add_h3(parser, streams=False)
-    flags.add_deepseek(parser, streams=False)
-    flags.add_compute(parser)
+    flags.add_options(parser, "checkpoint", "video", "language")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,14 +38,14 @@ def run(args: argparse.Namespace) -> int:
     if args.model is None:
         expected = _traces.open(args.expected)
         with console.progress("comparing") as progress:
-            report = _core.diff_traces(actual, expected, flags.choices(args), args.exact, progress)
+            report = _core.diff_traces(actual, expected, flags.load_options(args), args.exact, progress)
         return verdict.conclude(args, report)
     model = _hub.resolve(args.model, args.revision)
     with console.progress("recomputing") as progress:
         report = _core.diff_captures(
             actual,
             str(model),
-            flags.choices(args),
+            flags.load_options(args),
             reference_input=args.reference_input,
             isolate=args.isolate,
             exact=args.exact,

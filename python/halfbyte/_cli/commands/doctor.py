@@ -14,12 +14,12 @@ from halfbyte._cli import console, flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_compute(parser)
+    flags.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with console.progress("checking kernels") as progress:
-        report = _core.doctor(flags.choices(args), progress)
+        report = _core.doctor(flags.load_options(args), progress)
     report["versions"]["python"] = platform.python_version()
     report["machine"]["system"] = f"{platform.system()} {platform.machine()}"
     if args.json:

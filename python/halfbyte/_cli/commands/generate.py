@@ -82,8 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="replaces any key of that file, such as min_p=0.05; null gives the default",
     )
-    flags.add_deepseek(parser)
-    flags.add_compute(parser)
+    flags.add_options(parser, "language", "memory")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
         entries = read_entries(args.prompts, _KINDS, strip=not args.raw)
     if not entries and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
-    model = flags.language_model(flags.model_path(args), flags.choices(args), args.lora)
+    model = flags.language_model(flags.model_path(args), flags.load_options(args), args.lora)
     options = BatchOptions(
         max_tokens=args.max_tokens,
         temperature=args.temperature,

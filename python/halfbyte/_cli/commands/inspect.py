@@ -16,7 +16,7 @@ from halfbyte._cli import console, flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("--verify", action="store_true", help="also read every value, and refuse a damaged file")
-    flags.add_threads(parser)
+    flags.add_option(parser, "threads")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -15,8 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", metavar="MODEL", help="usually the unquantised model; it runs in w4a16")
     parser.add_argument("--context", type=count, metavar="N", help="tokens in a window; default: 2048")
     parser.add_argument("--max-tokens", type=count, metavar="N", help="score only the first N tokens")
-    flags.add_deepseek(parser)
-    flags.add_compute(parser)
+    flags.add_options(parser, "language", "memory")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
         raise _core.Error(f"{args.text} holds no text")
     path = flags.model_path(args)
     reference_path = None if args.reference is None else _hub.resolve(args.reference)
-    model = flags.language_model(path, flags.choices(args))
+    model = flags.language_model(path, flags.load_options(args))
     exact = _core.LoadOptions(
         device=args.device, dtype=args.dtype, precision="w4a16", kernels=args.kernels, threads=args.threads
     )

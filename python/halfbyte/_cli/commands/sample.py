@@ -50,8 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "check sampled rows of every 8-bit or sparse operation once; exit 1 if one is out of bounds"
     parser.add_argument("--audit", action="store_true", help=about)
     parser.add_argument("--report", metavar="FILE", help="write the JSON report here, even if the run fails")
-    flags.add_h3(parser)
-    flags.add_compute(parser)
+    flags.add_options(parser, "video", "memory")
 
 
 def _add_text(group: argparse._ArgumentGroup) -> None:
@@ -112,7 +111,7 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
     except Error:
         args.report = None  # it may be what was refused
         raise
-    model = H3Model(path, flags.choices(args))
+    model = H3Model(path, flags.load_options(args))
     sampling.set_up(model, args)
     for name in args.no_fusion:
         model.set_fusion(name, False)

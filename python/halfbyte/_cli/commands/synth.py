@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--to", choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"], default="nvfp4", help="default: nvfp4"
     )
     parser.add_argument("--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="default: 0")
-    flags.add_threads(parser)
+    flags.add_option(parser, "threads")
 
 
 def run(args: argparse.Namespace) -> int:

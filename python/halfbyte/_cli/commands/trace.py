@@ -15,10 +15,7 @@ from halfbyte._video.tokens import PromptTokenizer
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE", help="a folder with case.json and inputs.safetensors")
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .safetensors file to write")
-    flags.add_layout(parser)
-    flags.add_h3(parser)
-    flags.add_deepseek(parser, streams=False)
-    flags.add_compute(parser)
+    flags.add_options(parser, "checkpoint", "video", "language", "memory")
 
 
 @cache
@@ -32,7 +29,7 @@ def _tokenize(folder: str, text: str) -> list[int]:
 
 def run(args: argparse.Namespace) -> int:
     with console.progress("tracing") as progress:
-        report = _core.trace(args.case, args.output, flags.choices(args), progress, _tokenize)
+        report = _core.trace(args.case, args.output, flags.load_options(args), progress, _tokenize)
     console.note_run(report["run"])
     if args.json:
         console.print_json(report)

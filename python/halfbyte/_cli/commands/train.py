@@ -65,8 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{_SETTINGS[name]}; default: {'the rank' if name == 'alpha' else format(usual, 'g')}",
         )
     flags.add_parts(parser)
-    flags.add_h3(parser)
-    flags.add_compute(parser)
+    flags.add_options(parser, "video", "memory")
 
 
 def _finite(text: str) -> float:
@@ -129,7 +128,7 @@ def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple
     read = [str(path) for source in sources for path in (source.path, source.path.with_suffix(".txt"))]
     for name in OUTPUTS:
         _core.require_writable(str(Path(args.output, name)), [*found.paths.values(), *filter(str.isprintable, read)])
-    choices = _core.for_training(flags.choices(args))
+    choices = _core.for_training(flags.load_options(args))
     model = H3Model(Path(found.paths["denoiser"]), choices)
     sampling.note_model(model)
     _core.require_trainable(model._native)

@@ -45,8 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cache = parser.add_argument_group("prompt embeddings").add_mutually_exclusive_group()
     cache.add_argument("--cache", default=True, metavar="DIR", help="shared with `train`; default: ~/.cache/halfbyte")
     cache.add_argument("--no-cache", dest="cache", action="store_false", help="neither read nor write any")
-    flags.add_h3(parser)
-    flags.add_compute(parser)
+    flags.add_options(parser, "video", "memory")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -98,7 +97,7 @@ def _decode(args: argparse.Namespace, skipped: list[str]) -> list[Report]:
     ):
         skipped.append(str(output))
         return []
-    decoder = _core.ClipDecoder(found.paths, flags.choices(args))
+    decoder = _core.ClipDecoder(found.paths, flags.load_options(args))
     with console.progress("decoding") as progress:
         report = decoding.decode(decoder, found, latents, output, cache, progress)
     _announce(args, report)
@@ -111,13 +110,13 @@ def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]], sk
     if not all(entry.prompt.strip() for entry, _ in work):
         note("warning: a prompt is empty")
     with ThreadPoolExecutor(1) as aside:
-        aside.submit(_core.warm_up, flags.choices(args))  # whatever it raises, the pipeline raises too
+        aside.submit(_core.warm_up, flags.load_options(args))  # whatever it raises, the pipeline raises too
         # These mistakes need not wait for a download.
         if _hub.hub_name(args.model):
             _core.choose_canvas(args.width, args.height, (16, 9))
         media.check(work[0][1], _ANY_SHAPE, [])
         pipeline = H3Pipeline(
-            flags.find_parts(args, parts.PARTS, with_pictures=with_pictures), flags.choices(args), args.cache
+            flags.find_parts(args, parts.PARTS, with_pictures=with_pictures), flags.load_options(args), args.cache
         )
     sampling.set_up(pipeline.denoiser, args)
     identify, batch = Identifier(pipeline, args), _batch(args)

@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> int:
         model = Path(flags.find_parts(args, ["denoiser"], with_pictures=False).paths["denoiser"])
     with console.progress("probing") as progress:
         report = _core.probe_training(
-            str(model), flags.choices(args), args.output, args.block, args.seed or 0, progress
+            str(model), flags.load_options(args), args.output, args.block, args.seed or 0, progress
         )
     note("QKV order: {qkv_order} ({qkv_evidence})".format(**report["model"]))
     console.note_run(report["run"])

@@ -1,4 +1,5 @@
-// Single operations on the caller's tensors, for the benchmarks. Work is ordered with CUDA's default stream.
+// The module that tests and benchmarks import, and single operations on the caller's tensors. Work is ordered with
+// CUDA's default stream.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/vector.h>
 
@@ -90,3 +91,8 @@ const Bindings kOps([](nb::module_& module) {
 
 }  // namespace
 }  // namespace halfbyte::python
+
+NB_MODULE(halfbyte_testing, module) {
+  nb::module_::import_("halfbyte._core");  // registers Error, and the classes that both modules use
+  for (const auto define : halfbyte::python::Bindings::all()) define(module);
+}
