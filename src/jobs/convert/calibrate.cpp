@@ -41,7 +41,8 @@ class MomentRecorder final : public nn::Observer {
 
 Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText& text, int threads,
                          const Progress& progress) try {
-  ResidentModel resident(checkpoint, {.device = text.device, .precision = "w4a16", .threads = threads}, progress);
+  ResidentModel resident(checkpoint, {.device = text.device.value_or(""), .precision = "w4a16", .threads = threads},
+                         progress);
   MomentRecorder recorder(by_stage_);
   Decoder decoder(resident, nn::Probe(recorder));
   const int64_t window = std::min(kWindow, resident.model().max_positions());
