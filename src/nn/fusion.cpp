@@ -43,6 +43,15 @@ LayerOutput apply_layer_keeping_input(Context& ctx, const Probe& probe, std::str
   });
 }
 
+std::array<Tensor, 2> apply_layers(Context& ctx, const Probe& probe, std::string_view first_name, const Linear& first,
+                                   std::string_view second_name, const Linear& second, const RowSource& x) {
+  const std::array<Tensor, 2> outputs = with_observed(ctx, probe, first_name, first, x, [&](const Linear& one) {
+    return with_observed(ctx, probe, second_name, second, x,
+                         [&](const Linear& other) { return one.beside(ctx, other, x); });
+  });
+  return {probe(ctx, first_name, outputs[0]), probe(ctx, second_name, outputs[1])};
+}
+
 Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
                  AttentionOptions options) {
   options.mode = probe.before_attention(ctx, name, heads, options);

@@ -27,6 +27,10 @@ Tensor apply_layer(Context& ctx, const Probe& probe, std::string_view name, cons
 LayerOutput apply_layer_keeping_input(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer,
                                       const RowSource& x);
 
+/// Two layers on the same rows, which are prepared once if both take them alike.
+std::array<Tensor, 2> apply_layers(Context& ctx, const Probe& probe, std::string_view first_name, const Linear& first,
+                                   std::string_view second_name, const Linear& second, const RowSource& x);
+
 /// `ops::attention` as the stage `name`.
 Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads, AttentionOptions options);
 

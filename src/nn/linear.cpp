@@ -153,6 +153,21 @@ LayerOutput Linear::keeping_input(Context& ctx, const RowSource& x) const {
   return {ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue), call.x.source};
 }
 
+std::array<Tensor, 2> Linear::beside(Context& ctx, const Linear& other, const RowSource& x) const {
+  // Scales and rotations are on the device by now, where they cannot be compared.
+  const auto only_rounds = [](const Linear& layer) {
+    return layer.is_one_gemm() && !layer.groups_[0].form.channel_scales && !layer.groups_[0].form.rotations;
+  };
+  if (!only_rounds(*this) || !only_rounds(other) || !same_form(groups_[0].form, other.groups_[0].form)) {
+    const LayerOutput first = keeping_input(ctx, x);
+    return {first.y, other(ctx, RowSource::plain(first.input))};
+  }
+  const Linear& leader = other.has_lora() ? other : *this;
+  const Prepared shared = leader.prepare_for(ctx, leader.groups_[0], x, leader.gemm_form(leader.groups_[0]));
+  return {ops::linear(ctx, shared, groups_[0].matrix, begin_epilogue(ctx, shared)),
+          ops::linear(ctx, shared, other.groups_[0].matrix, other.begin_epilogue(ctx, shared))};
+}
+
 Tensor Linear::add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out) const {
   if (!is_one_gemm()) return ops::add_residual(ctx, residual, (*this)(ctx, x), out);
   Call call = begin_gemm(ctx, x);
@@ -194,13 +209,15 @@ Prepared Linear::prepare_for(Context& ctx, const Group& group, const RowSource& 
   return ops::prepare(ctx, x, form);
 }
 
+Epilogue Linear::begin_epilogue(Context& ctx, const Prepared& x) const {
+  if (!has_lora()) return {groups_[0].bias};
+  return {groups_[0].bias, ops::linear(ctx, ops::prepare(ctx, RowSource::plain(x.source)), lora_.down), lora_.up};
+}
+
 Linear::Call Linear::begin_gemm(Context& ctx, const RowSource& x, bool keeps_input) const {
-  Call call{prepare_for(ctx, groups_[0], x, gemm_form(groups_[0], keeps_input)), {groups_[0].bias}};
-  if (has_lora()) {
-    call.epilogue.lora_input = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(call.x.source)), lora_.down);
-    call.epilogue.lora_weight = lora_.up;
-    if (!keeps_input) call.x.source = {};
-  }
+  Call call{prepare_for(ctx, groups_[0], x, gemm_form(groups_[0], keeps_input)), {}};
+  call.epilogue = begin_epilogue(ctx, call.x);
+  if (!keeps_input) call.x.source = {};
   return call;
 }
 

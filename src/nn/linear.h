@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "core/context.h"
@@ -60,6 +61,8 @@ class Linear {
   Tensor operator()(Context& ctx, const RowSource& x, const Tensor& out = {}) const;
   /// The output, and the rows of x from the pass that prepares them, for a layer that reads them as they are.
   LayerOutput keeping_input(Context& ctx, const RowSource& x) const;
+  /// The outputs of this layer and of `other`, from one pass over x where both take their input alike.
+  std::array<Tensor, 2> beside(Context& ctx, const Linear& other, const RowSource& x) const;
   /// `residual` applied to the output. `out` may be the residual's base.
   Tensor add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out = {}) const;
   /// silu(gate) * value of the output [gate | value]: computed in the GEMM's epilogue where the kernels can and
@@ -93,6 +96,8 @@ class Linear {
   /// The group's form for an input that goes straight to its GEMM.
   InputForm gemm_form(const Group& group, bool keeps_input = false) const;
   Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;
+  /// The bias, and the LoRA on the source of x.
+  Epilogue begin_epilogue(Context& ctx, const Prepared& x) const;
   Call begin_gemm(Context& ctx, const RowSource& x, bool keeps_input = false) const;
   Tensor run_groups(Context& ctx, const Tensor& x, Tensor out) const;
   /// The epilogue that adds the LoRA's share to the input's gradient.

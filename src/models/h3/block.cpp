@@ -85,10 +85,11 @@ HeadTransform Block::head_transform(const BlockInputs& inputs) const {
 
 Tensor Block::attend(Context& ctx, const RowSource& normed, const BlockInputs& inputs, const nn::Probe& probe) const {
   const RowSource x = nn::stage(ctx, probe, "norm1", normed);
-  const Tensor qkv = nn::apply_layer(ctx, probe, "qkv", layers_.qkv, x);
+  const auto [qkv, gate] = layers_.gate && inputs.sparsity.method == SparseMethod::vsa
+                               ? nn::apply_layers(ctx, probe, "qkv", layers_.qkv, "gate_compress", *layers_.gate, x)
+                               : std::array{nn::apply_layer(ctx, probe, "qkv", layers_.qkv, x), Tensor()};
   AttentionOptions options{head_transform(inputs), inputs.attention, inputs.sparsity};
-  if (layers_.gate && options.sparsity.method == SparseMethod::vsa)
-    options.sparsity.gate = nn::apply_layer(ctx, probe, "gate_compress", *layers_.gate, x);
+  options.sparsity.gate = gate;
   return nn::attention(ctx, probe, "mixed", bands_of(qkv), options);
 }
 

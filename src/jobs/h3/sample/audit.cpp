@@ -87,16 +87,6 @@ std::vector<int64_t> blocks_of_rows(Context& ctx, const BlockSparsity& sparsity,
   return blocks;
 }
 
-/// The seconds that `work` takes on the device, apart from what was queued before it.
-template <class Work>
-double timed(Context& ctx, const Work& work) {
-  ctx.synchronize();
-  const Stopwatch watch;
-  work();
-  ctx.synchronize();
-  return watch.seconds();
-}
-
 }  // namespace
 
 Json GuardedStage::to_json() const {
@@ -135,13 +125,22 @@ Audit::Audit(const std::vector<models::h3::Segment>& segments, bool guards_layer
   }
 }
 
+void Audit::timed(Context& ctx, const std::function<void()>& work) {
+  if (!audits_) return work();
+  ctx.synchronize();
+  const Stopwatch watch;
+  work();
+  ctx.synchronize();
+  report_.seconds += watch.seconds();
+}
+
 std::optional<Recipe> Audit::before_layer(Context& ctx, const std::string& stage, const nn::Linear& layer,
                                           const RowSource& x) {
   const std::vector<Recipe> recipes = layer.recipes();
   const auto recipe = std::find_if(recipes.begin(), recipes.end(), is_eight_bit);
   const bool is_guarded = guards_layers_ && recipe != recipes.end() && *recipe == Recipe::int8_hadamard;
   if (recipe != recipes.end() && (is_guarded || audits_) && seen_.emplace(stage, false).second) {
-    report_.seconds += timed(ctx, [&] {
+    timed(ctx, [&] {
       RowSource source = x;
       source.x = sample(ctx, x.x);
       if (x.modulation.scale) source.modulation.table_rows = sample(ctx, x.modulation.table_rows);
@@ -149,7 +148,7 @@ std::optional<Recipe> Audit::before_layer(Context& ctx, const std::string& stage
       const Tensor exact = layer.with_recipe(Recipe::wide)(ctx, rows);
       if (is_guarded) guard(ctx, stage, layer, rows, exact);
       if (audits_)
-        expected_ = {stage, exact, cat(name_of(recipes_.contains(stage) ? recipes_.at(stage) : *recipe)), kGemmBound};
+        expected_[stage] = {exact, cat(name_of(recipes_.contains(stage) ? recipes_.at(stage) : *recipe)), kGemmBound};
     });
   }
   const auto chosen = recipes_.find(stage);
@@ -235,9 +234,9 @@ void Audit::expect_attention(Context& ctx, const std::string& stage, const Heads
     ctx.copy(sparse_rows(ctx, some.heads, some.options, blocks, DType::f32), some.of(sparse));
   }
   const std::string mode(name_of(options.mode));
-  expected_ = sparse ? Expected{stage, sparse, cat(mode, " ", models::h3::sparse_name(options.sparsity.method)),
+  expected_[stage] = sparse ? Expected{sparse, cat(mode, " ", models::h3::sparse_name(options.sparsity.method)),
                                 bound_of(options.mode), dense}
-                     : Expected{stage, dense, mode, bound_of(options.mode)};
+                     : Expected{dense, mode, bound_of(options.mode)};
 }
 
 AttentionMode Audit::before_attention(Context& ctx, const std::string& stage, const Heads& heads,
@@ -247,7 +246,7 @@ AttentionMode Audit::before_attention(Context& ctx, const std::string& stage, co
   const bool is_sparse = static_cast<bool>(options.sparsity);
   const auto is_quantised = [&] { return chosen.mode != AttentionMode::exact; };
   if (!(is_quantised() || (audits_ && is_sparse)) || !seen_.emplace(stage, is_sparse).second) return chosen.mode;
-  report_.seconds += timed(ctx, [&] {
+  timed(ctx, [&] {
     if (is_quantised()) chosen.mode = guard_attention(ctx, stage, heads, chosen);
     if (audits_ && (is_quantised() || is_sparse)) expect_attention(ctx, stage, heads, chosen);
   });
@@ -255,11 +254,11 @@ AttentionMode Audit::before_attention(Context& ctx, const std::string& stage, co
 }
 
 Tensor Audit::observe(Context& ctx, const std::string& stage, const Tensor& value) {
-  report_.seconds += timed(ctx, [&] {
+  timed(ctx, [&] {
+    const Expected expected = expected_.extract(stage).mapped();
     const Tensor rows = sample(ctx, value);
-    report_.stages.push_back({stage, expected_.mode, expected_.bound, errors(ctx, rows, expected_.rows), {}});
-    if (expected_.dense_rows) report_.stages.back().from_dense = errors(ctx, rows, expected_.dense_rows);
-    expected_ = {};
+    report_.stages.push_back({stage, expected.mode, expected.bound, errors(ctx, rows, expected.rows), {}});
+    if (expected.dense_rows) report_.stages.back().from_dense = errors(ctx, rows, expected.dense_rows);
   });
   return value;
 }

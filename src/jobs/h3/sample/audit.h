@@ -48,8 +48,6 @@ struct AuditReport {
   Json to_json() const;
 };
 
-/// Has two jobs.
-///
 /// The guard tries each `int8-hadamard` layer before it runs. Massive outlier channels use up int8's range; where they
 /// make a layer worse than E4M3 would, it runs in `e4m3-token` for the whole run. Likewise 8-bit attention that errs
 /// too much falls back from `int8-fp8` to `int8`, and from there to `exact`.
@@ -67,7 +65,7 @@ class Audit final : public nn::Observer {
                                      const RowSource& x) override;
   AttentionMode before_attention(Context& ctx, const std::string& stage, const Heads& heads,
                                  const AttentionOptions& options) override;
-  bool wants(const std::string& stage) const override { return stage == expected_.stage; }
+  bool wants(const std::string& stage) const override { return expected_.contains(stage); }
   Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) override;
 
  private:
@@ -76,9 +74,8 @@ class Audit final : public nn::Observer {
     int64_t rows;
     size_t modality;
   };
-  /// The sampled rows of the stage that comes next, computed without quantising.
+  /// The sampled rows of a stage that is about to run, computed without quantising.
   struct Expected {
-    std::string stage;
     Tensor rows;
     std::string mode;
     double bound = 0;
@@ -90,6 +87,8 @@ class Audit final : public nn::Observer {
     Tensor blocks;
   };
 
+  /// Calls `work`. An audit adds its time on the device to the report; the guard alone does not wait for that.
+  void timed(Context& ctx, const std::function<void()>& work);
   Tensor sample(Context& ctx, const Tensor& all) const;
   ModalityErrors errors(Context& ctx, const Tensor& actual, const Tensor& exact) const;
   void guard(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x, const Tensor& exact);
@@ -110,7 +109,7 @@ class Audit final : public nn::Observer {
   std::set<std::pair<std::string, bool>> seen_;  ///< each stage, and whether it was sparse
   std::map<std::string, Recipe> recipes_;
   std::map<std::string, AttentionMode> modes_;
-  Expected expected_;
+  std::map<std::string, Expected> expected_;
   std::vector<GuardedStage> guarded_;
   AuditReport report_;
 };

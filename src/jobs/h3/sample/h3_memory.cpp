@@ -116,7 +116,7 @@ class WorkBound {
     const bool is_gated = model_.has_gate(prefix);
     const int64_t attention =
         with_result(input(name(0), rows, fusions.modulate)) + wide(rows, (is_gated ? 5 : 4) * config_.inner()) +
-        std::max({scratch(0), is_gated ? input(gate, rows, fusions.modulate) + gemm_scratch(gate, rows) : 0,
+        std::max({scratch(0), is_gated ? input(gate, rows, /*is_fused=*/false) + gemm_scratch(gate, rows) : 0,
                   attention_scratch(rows), input(name(1), rows, {}) + scratch(1)});
     const int64_t mlp = with_result(input(name(2), rows, fusions.modulate)) + wide(rows, 2 * config_.ffn) +
                         std::max(scratch(2), input(name(3), rows, fusions.swiglu) + scratch(3));
