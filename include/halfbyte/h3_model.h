@@ -44,6 +44,7 @@ struct H3SampleOptions {
   std::optional<double> vsa_sparsity{};
   std::optional<double> step_cache{};  ///< its threshold, such as 0.04
   bool fast = false;
+  bool audit = false;  ///< adds `audit` to the report
 };
 
 struct H3Latents {

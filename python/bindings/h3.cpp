@@ -1,12 +1,14 @@
 // The H3 denoiser and its jobs. The Python class above these lets one thread in at a time.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "jobs/families.h"
-#include "jobs/h3/sample/compare_fusion.h"
+#include "jobs/h3/sample/denoiser_call.h"
 
 namespace halfbyte::python {
 namespace {
@@ -45,17 +47,12 @@ void define_request(nb::module_& module) {
       .def_rw("vsa_sparsity", &SampleRequest::vsa_sparsity)
       .def_rw("step_cache", &SampleRequest::step_cache)
       .def_rw("fast", &SampleRequest::fast)
+      .def_rw("pipeline_folder", &SampleRequest::pipeline_folder)
       .def("set_sampler",
            [](SampleRequest& self, std::string_view name) { self.sampler = runtime::parse_sampler(name); })
       .def("set_schedule",
            [](SampleRequest& self, std::string_view name) { self.schedule = runtime::parse_schedule(name); })
       .def("set_sparse", [](SampleRequest& self, std::string_view name) { self.sparse = h3::parse_sparse(name); })
-      .def(
-          "set_folder_shifts",
-          [](SampleRequest& self, double video, double audio) {
-            self.folder_shifts = {video, audio};
-          },
-          nb::arg("shift_video"), nb::arg("shift_audio"))
       .def("read_text", [](SampleRequest& self, const std::string& path) { jobs::read_text(path, self); })
       .def("read_condition",
            [](SampleRequest& self, std::string_view kind, const std::string& path) {
@@ -71,7 +68,7 @@ void define_request(nb::module_& module) {
       .def_ro("settings", &SampleJob::settings)
       .def_prop_ro("notes", [](const SampleJob& self) { return self.sampling.notes; });
   module.def("preset_names", &jobs::preset_names);
-  module.attr("USUAL_STEPS") = jobs::kUsualSteps;
+  module.attr("USUAL_STEPS") = jobs::kDefaultSteps;
   module.attr("USUAL_STEP_CACHE") = runtime::StepCacheSettings{}.threshold;
   nb::class_<SampleResult>(module, "SampleResult")
       .def_prop_ro("video", [](const SampleResult& self) { return self.latents.video; })
@@ -142,7 +139,15 @@ void define_model(nb::module_& module) {
            nb::arg("model"), nb::arg("index"), nb::arg("position_ids"), nb::arg("timesteps"), nb::arg("segments"),
            nb::arg("sol_tau") = nb::none(), nb::keep_alive<1, 2>(), ReleaseGil())
       .def(
-          "__call__", [](const jobs::BlockCall& self, const Tensor& hidden) { return self(hidden); }, ReleaseGil());
+          "__call__", [](const jobs::BlockCall& self, const Tensor& hidden) { return self(hidden); }, ReleaseGil())
+      .def("density", &jobs::BlockCall::density, ReleaseGil());
+  nb::class_<jobs::DenoiserCall>(module, "H3Call")
+      .def(nb::init<ResidentDenoiser&, const SampleRequest&, const Tensor&, const jobs::DenoiserCall::Segments&,
+                    const std::array<int64_t, 3>&, const std::vector<Tensor>&>(),
+           nb::keep_alive<1, 2>(), ReleaseGil())
+      .def("prepare", &jobs::DenoiserCall::prepare, ReleaseGil())
+      .def("__call__", &jobs::DenoiserCall::operator(), nb::arg("video"), nb::arg("audio"), nb::arg("sigma"),
+           nb::arg("timesteps").none(), nb::arg("next_sigma").none(), nb::arg("step"), ReleaseGil());
 }
 
 const Bindings kH3([](nb::module_& module) {

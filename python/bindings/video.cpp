@@ -32,9 +32,8 @@ Json find(const std::string& model, const Paths& named, const std::vector<std::s
   }
   return Json::Object{
       {"paths", paths},
-      {"shifts", Json::Object{{"shift_video", files.shifts.video}, {"shift_audio", files.shifts.audio}}},
+      {"folder", files.folder},
       {"canvas", Json::Array{files.canvas.grid, files.canvas.short_side, files.canvas.most_pixels}},
-      {"scheduler_fault", files.scheduler_fault},
       {"is_for_references", files.is_for_references},
       {"notes", Json::Array(files.notes.begin(), files.notes.end())}};
 }

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -11,15 +11,10 @@ from halfbyte._calls import Array, FilePath, Layer, Progress, Report, refuse_unk
 from halfbyte._core import Error
 
 
-class ClipOptions(TypedDict, total=False):
+class ScheduleOptions(TypedDict, total=False):
     """None takes the default."""
 
-    width: int | None
-    height: int | None
-    frames: int | None
     steps: int | None
-    seed: int | None
-    sampler: str | None
     schedule: str | None
     shift_video: float | None
     shift_audio: float | None
@@ -28,8 +23,17 @@ class ClipOptions(TypedDict, total=False):
     sparse: str | None
     sol_tau: float | None
     vsa_sparsity: float | None
+
+
+class ClipOptions(ScheduleOptions, total=False):
+    width: int | None
+    height: int | None
+    frames: int | None
+    seed: int | None
+    sampler: str | None
     step_cache: float | bool | None
     fast: bool | None
+    audit: bool | None
 
 
 class SampleOptions(ClipOptions, total=False):
@@ -39,7 +43,55 @@ class SampleOptions(ClipOptions, total=False):
     text_tags: Array | None
     text_tokens: int | None
     conditions: Sequence[tuple[str, FilePath | Mapping[str, Array]]] | None
-    audit: bool | None
+
+
+class Block:
+    """One block as a function of hidden rows, from `H3Model.block`."""
+
+    def __init__(self, native: _core.H3Block, lock: Any) -> None:
+        self._native, self._lock = native, lock
+
+    def __call__(self, hidden: Array) -> Array:
+        with self._lock:
+            return self._native(hidden)
+
+    @property
+    def density(self) -> float:
+        """The share of dense attention's pairs of blocks that the last call computed."""
+        with self._lock:
+            return self._native.density()
+
+
+class Velocity:
+    """The model under one conditioning, from `H3Model.velocity`. It serves until the LoRAs change."""
+
+    def __init__(self, native: _core.H3Call, lock: Any) -> None:
+        self._native, self._lock = native, lock
+
+    def __call__(
+        self,
+        video: Array,
+        audio: Array,
+        sigma: float,
+        *,
+        timesteps: Array | None = None,
+        next_sigma: float | None = None,
+        step: int = 0,
+    ) -> tuple[Array, Array]:
+        """clean - noise of both streams in float32, at any `sigma` of the video; the audio's follows from the shifts.
+
+        `video` is [tokens, 4 * channels] and `audio` [tokens, channels]. Devices and streams are as for
+        `H3Model.block`. `timesteps` gives each packed token its own 1 - sigma. A PDD LoRA needs `next_sigma`, where the
+        step ends, and Sol needs the `step`, from 0, to keep the first ones dense.
+        """
+        by_row = None if timesteps is None else _array(timesteps)
+        with self._lock:
+            return self._native(video, audio, sigma, by_row, next_sigma, step)
+
+    def prepare(self, sigmas: Sequence[float]) -> None:
+        """Computes AdaLN ahead for the video's coming `sigmas`, which spares those calls reading its weights."""
+        with self._lock:
+            self._native.prepare(sigmas)
 
 
 class H3Model:
@@ -142,7 +194,7 @@ class H3Model:
 
     def block(
         self, index: int, *, position_ids: Array, timesteps: Array, segments: Array, sol_tau: float | None = None
-    ) -> Callable[[Array], Array]:
+    ) -> Block:
         """Block `index` as a function of hidden rows [rows, hidden], f32 or bf16, on the CPU or the model's GPU.
 
         `position_ids` is [rows, 3] of (time, y, x). `timesteps` are the distinct 1 - sigma. `segments` are runs of
@@ -157,12 +209,31 @@ class H3Model:
             native = _core.H3Block(
                 self._native, index, _array(position_ids), _array(timesteps), _array(segments), sol_tau
             )
+        return Block(native, self._lock)
 
-        def run(hidden: Array) -> Array:
-            with self._lock:
-                return native(hidden)
+    def velocity(
+        self,
+        *,
+        text: Array,
+        position_ids: Array,
+        segments: Sequence[tuple[int, int, str]],
+        latent_shape: tuple[int, int, int],
+        text_tags: Array | None = None,
+        conditions: Sequence[Array] = (),
+        **options: Unpack[ScheduleOptions],
+    ) -> Velocity:
+        """The whole model as a function, for a caller that packs the tokens and runs the sampler itself.
 
-        return run
+        `segments` are runs of (start, stop, kind): "text", any of "video_condition" and "audio_condition", "audio" and
+        "video". `conditions` has the rows of each condition's run, with their noise. `latent_shape` is the video's
+        (frames, height, width). The options are `sample`'s, and decide the shifts and the attention.
+        """
+        refuse_unknown(options, ScheduleOptions)
+        request = _request({"text": text, "text_tags": text_tags, **options})
+        rows = [_array(condition) for condition in conditions]
+        with self._lock:
+            native = _core.H3Call(self._native, request, _array(position_ids), segments, latent_shape, rows)
+        return Velocity(native, self._lock)
 
     def layer_names(self) -> list[str]:
         """The names that `layer` takes."""

@@ -139,6 +139,13 @@ std::optional<LoraSetting> LoraSettings::find(std::initializer_list<std::string_
   return found.empty() ? std::nullopt : std::optional(found[0]);
 }
 
+std::optional<LoraSetting> LoraSettings::find_given(std::initializer_list<std::string_view> keys) const {
+  for (const LoraSetting& setting : find_all(keys)) {
+    if (setting.is_set() || setting.as_number()) return setting;
+  }
+  return {};
+}
+
 std::vector<LoraSetting> LoraSettings::all() const {
   std::vector<LoraSetting> found;
   for (const Source& source : sources_) {

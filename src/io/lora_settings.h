@@ -41,11 +41,18 @@ class LoraSettings {
   LoraSettings() = default;
   /// In order of precedence: configs within the header, `adapter_config.json`, and the header's own entries.
   explicit LoraSettings(const SafetensorsFile& file);
+  /// The entries of one object, which errors call `source`.
+  LoraSettings(const std::string& path, const std::string& source, const Json& entries)
+      : path_(path), sources_{{source, entries}} {}
+
+  const std::string& path() const { return path_; }
 
   /// The entries under any of `keys` in the first source that has one. diffusers puts a component's name before each
   /// key, as it does before each module: `module` chooses among components.
   std::vector<LoraSetting> find_all(std::initializer_list<std::string_view> keys, std::string_view module = {}) const;
   std::optional<LoraSetting> find(std::initializer_list<std::string_view> keys, std::string_view module = {}) const;
+  /// Passes over the "None" and "" with which writers fill the keys that they have no value for.
+  std::optional<LoraSetting> find_given(std::initializer_list<std::string_view> keys) const;
   /// Every entry of every source, without its component.
   std::vector<LoraSetting> all() const;
 

@@ -56,6 +56,8 @@ struct DiffusionCall {
   Shifts shifts{};    ///< of the schedule, for the same
   int64_t step = 0;   ///< for a model that treats the first steps differently
   BlockCache* cache = nullptr;
+  /// t = 1 - sigma of every token, as inpainting needs. If it is empty, each token has that of its stream.
+  std::span<const float> row_timesteps{};
 };
 
 /// A model with its conditioning, on one context.

@@ -75,6 +75,7 @@ def fetch_parts(
     if wanted := [glob.escape(name) for name in shown if any(map(Path(name).is_relative_to, weights))]:
         _hub.download(repository, inside, wanted, snapshot.name, deep=True)
     found["paths"] |= {part: str(root / path) for part, path in chosen.items()}
+    found["folder"] = found["folder"].replace(str(mirror), str(root))
     found["notes"] = [line.replace(str(mirror), label) for line in found["notes"]]
     return found
 

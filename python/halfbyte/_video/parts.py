@@ -21,10 +21,9 @@ USUAL_TOKENIZER = "Qwen/Qwen3-VL-32B-Instruct"
 @dataclass
 class Found:
     paths: dict[str, str]
-    shifts: dict[str, float]
+    folder: str  # the one that declares how to sample, if any
     notes: list[str]
     canvas: list[int]  # the rule of `_core.choose_canvas`
-    scheduler_fault: str
     is_for_references: bool
 
 

@@ -92,13 +92,11 @@ class H3Pipeline:
             prompt.encode()
         except UnicodeEncodeError as error:
             raise Error(f"the prompt is not valid Unicode at character {error.start}") from None
-        if self._found.scheduler_fault and options.get("sampler") is None:
-            raise Error(f"{self._found.scheduler_fault}; name a sampler to use in its place, such as --sampler euler")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         first, last, width, height = (given.pop(key, None) for key in ("first_frame", "last_frame", "width", "height"))
         (width, height), pictures = keyframes.put_on_canvas(first, last, width, height, self._found.canvas)
         request = _h3._request(_h3.SampleOptions(width=width, height=height, **given))  # type: ignore[typeddict-item]
-        request.set_folder_shifts(**self._found.shifts)
+        request.pipeline_folder = self._found.folder
         native = self._native.prepare(request, prompt, pictures[0], pictures[1], self._tokenizer)
         if output is not None:
             inputs = [*self._found.paths.values(), *self.denoiser._native.files()]

@@ -28,25 +28,6 @@ void load_loras(const TraceCase& job, ResidentDenoiser& resident) {
   }
 }
 
-/// A case may also set the numbers of Sol's recipe and of the step cache, which the commands keep as published.
-Sampling read_sampling(const Json& options, ResidentDenoiser& resident, int64_t rows) {
-  SampleRequest request = read_sample_options(options);
-  if (options["kind"].string() == "forward") request.sigmas = {1};
-  Sampling sampling = settle(resident, request, rows);
-  if (const Json& sol = options["sol"]; !sol.is_null() && rows >= sol["min_rows"].integer_or(h3::kSolFewestRows)) {
-    h3::SparseRecipe& recipe = sampling.sparse = h3::sol_recipe(sampling.steps());
-    recipe.tau = sol["tau"].number_or(recipe.tau);
-    recipe.dense_steps = sol["dense_steps"].integer_or(recipe.dense_steps);
-    recipe.dense_blocks = sol["dense_blocks"].integer_or(recipe.dense_blocks);
-  }
-  if (const Json& cache = options["cache"]; !cache.is_null()) {
-    const runtime::StepCacheSettings usual;
-    sampling.step_cache = {cache["threshold"].number_or(usual.threshold), cache["warmup"].integer_or(usual.warmup),
-                           cache["limit"].integer_or(usual.limit)};
-  }
-  return sampling;
-}
-
 SampleJob read_job(const TraceCase& job, ResidentDenoiser& resident) {
   const h3::Config& config = resident.model().config();
   const Json& options = job.options();
@@ -64,7 +45,9 @@ SampleJob read_job(const TraceCase& job, ResidentDenoiser& resident) {
   h3::check_latents(noise, config, inputs.path());
   const h3::Prompt prompt = make_prompt(job.input("text"), optional("text_tags"), conditions, config);
   const int64_t rows = h3::packed_rows(prompt.text.rows(), prompt.conditions, h3::size_of(noise));
-  return {prompt, noise, read_sampling(options, resident, rows)};
+  SampleRequest request = read_sample_options(options);
+  if (options["kind"].string() == "forward") request.sigmas = {1};
+  return {prompt, noise, resolve_sampling(resident, request, rows)};
 }
 
 /// A bank of heads is blended for a step from `sigma` to `next_sigma`.
@@ -144,6 +127,18 @@ SampleRequest read_sample_options(const Json& options) {
                                    {"shift_audio", &request.shift_audio},
                                    {"vsa_sparsity", &request.vsa_sparsity}}) {
     if (!options[key].is_null()) *value = options[key].number();
+  }
+  if (const Json& sol = options["sol"]; !sol.is_null()) {
+    request.sparse = SparseMethod::sol;
+    if (!sol["tau"].is_null()) request.sol_tau = sol["tau"].number();
+    if (!sol["dense_steps"].is_null()) request.sol.dense_steps = sol["dense_steps"].integer();
+    request.sol.dense_blocks = sol["dense_blocks"].integer_or(request.sol.dense_blocks);
+    request.sol.min_rows = sol["min_rows"].integer_or(request.sol.min_rows);
+  }
+  if (const Json& cache = options["cache"]; !cache.is_null()) {
+    request.step_cache = cache["threshold"].number_or(request.cache.threshold);
+    request.cache.warmup = cache["warmup"].integer_or(request.cache.warmup);
+    request.cache.limit = cache["limit"].integer_or(request.cache.limit);
   }
   return request;
 }

@@ -12,12 +12,12 @@ Tensor optional_input(const TraceCase& job, const std::string& name) {
   return job.open_inputs().find(name) != nullptr ? job.input(name) : Tensor();
 }
 
-SampleRequest read_request(const Json& options, const h3::Shifts& shifts) {
+SampleRequest read_request(const Json& options, const std::string& folder) {
   SampleRequest request = read_sample_options(options);
   request.width = options.at("width").integer();
   request.height = options.at("height").integer();
   request.frames = options.at("frames").integer();
-  request.folder_shifts = shifts;
+  request.pipeline_folder = folder;
   return request;
 }
 
@@ -80,7 +80,7 @@ Trace trace_h3_pipeline(const TraceCase& job, const Progress& progress) {
   vae.set_tiling(options["tile_size"].integer_or(vae.config().tile_size),
                  options["tile_overlap"].integer_or(vae.config().tile_overlap));
 
-  Clip clip = pipeline.prepare(read_request(options, files.shifts), options.at("prompt").string(),
+  Clip clip = pipeline.prepare(read_request(options, files.folder), options.at("prompt").string(),
                                optional_input(job, "first_frame"), optional_input(job, "last_frame"),
                                [&](const std::string& text) { return job.tokenize(files[Part::tokenizer], text); });
   pipeline.encode(std::array{&clip}, progress, optional_input(job, "posterior_noise").to(DType::f32));

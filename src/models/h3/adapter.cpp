@@ -236,6 +236,23 @@ Json groups_of(const io::LoraFile& file) {
   return groups;
 }
 
+/// Of the rows of a fused B.
+std::optional<QkvOrder> declared_qkv_order(const io::LoraSettings& settings) {
+  const auto layout = settings.find_given({"qkv_layout", "qkv_order"});
+  if (!layout) return {};
+  const std::string name = layout->text();
+  if (name == "grouped" || name == "interleaved") return QkvOrder::interleaved;
+  if (name != "banded" && name != "contiguous" && name != "stacked" && name != "global-qkv-slabs")
+    layout->refuse("which is unknown here. Say banded or interleaved with --lora-qkv-order");
+  return QkvOrder::banded;
+}
+
+/// SimpleTuner may train fc1's rows as [gate; value] although they have diffusers' name.
+bool declares_gate_first(const io::LoraSettings& settings) {
+  const auto gate_first = settings.find({"swiglu_gate_first"});
+  return gate_first && gate_first->boolean();
+}
+
 QkvOrder fused_order_of(const io::LoraFile& file, const io::LoraModule& entry, const AdapterOptions& options) {
   if (options.qkv_order) return *options.qkv_order;
   // Only DiffSynth leaves PEFT's ".default" on the original names, and it trains on the interleaved shards.

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "core/json.h"
-#include "models/h3/adapter_settings.h"
 #include "models/h3/head_bank.h"
 #include "models/h3/reader.h"
+#include "models/h3/schedule.h"
 #include "nn/adapter.h"
 
 namespace halfbyte::models::h3 {
@@ -83,6 +83,8 @@ class Adapter {
 struct ActiveAdapter {
   std::shared_ptr<const Adapter> adapter;
   float strength = 1;
+
+  bool operator==(const ActiveAdapter&) const = default;
 };
 
 /// Throws unless these can act together: at most one brings gates and one banks, the latter at strength 1.

@@ -31,20 +31,6 @@ Tensor text_on_device(Context& ctx, const Tensor& text) {
   return text.device() == ctx.device() ? ops::cast(ctx, text, ctx.dtype()) : ctx.upload(text.to(ctx.dtype()));
 }
 
-void check_rows(const Tensor& rows, const Shape& shape, std::string_view what) {
-  require(rows && rows.shape() == shape && rows.dtype() == DType::f32, what, " must be f32 ", shape, ", not ",
-          name_of(rows.dtype()), " ", rows.shape());
-}
-
-void check_times(const RowTimes& times) {
-  for (const float timestep : times.timesteps)
-    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
-  for (const int32_t row : times.adaln_rows) {
-    require(row >= 0 && row < kTags * std::ssize(times.timesteps), "there is no AdaLN row ", row, " among the ",
-            kTags * std::ssize(times.timesteps), " of ", times.timesteps.size(), " timesteps");
-  }
-}
-
 const char* output_layer(bool is_video) { return is_video ? "final_layer.video_out" : "final_layer.audio_out"; }
 
 /// Calls `visit(begin, end)` for the runs of at most `kChunkRows` that make up `rows`.
@@ -60,6 +46,23 @@ void for_each_target(const Packing& packing, const Visit& visit) {
     if (segment.role == Role::video || segment.role == Role::audio)
       visit(segment.role == Role::video, segment.begin, segment.end - segment.begin);
   }
+}
+
+/// The blend of a PDD bank for one stream: each head that the step spans, by its share of the step's fall in sigma.
+/// A step that does not start and end on the bank's nodes takes the nearest ones, as in ComfyUI.
+std::vector<double> head_shares(int64_t heads, const DiffusionCall& call, bool is_video) {
+  const auto count = static_cast<double>(heads);
+  const auto node = [&](const Sigmas& at) -> int64_t {
+    return std::llround((1 - shift(at.video, 1 / call.shifts.video)) * count);
+  };
+  const auto sigma = [&](int64_t at) {
+    return shift(1 - static_cast<double>(at) / count, is_video ? call.shifts.video : call.shifts.audio);
+  };
+  const int64_t first = std::clamp<int64_t>(node(call.sigmas), 0, heads - 1);
+  const int64_t last = std::clamp(node(call.next), first + 1, heads);
+  std::vector<double> shares(heads);
+  for (int64_t j = first; j < last; ++j) shares[j] = (sigma(j) - sigma(j + 1)) / (sigma(first) - sigma(last));
+  return shares;
 }
 
 }  // namespace
@@ -105,24 +108,13 @@ std::vector<Tensor> refine_texts(const Model& model, const std::vector<Tensor>& 
 
 Conditioning pack(const Prompt& prompt, const LatentSize& target) {
   Conditioning packed{Packing(prompt.text_tags, prompt.conditions, target), prompt.text, prompt.is_text_refined};
-  for (const Condition& condition : prompt.conditions) packed.conditions.push_back(to_rows(condition.latents));
+  for (const Condition& condition : prompt.conditions) {
+    const LatentRows rows = to_rows(condition.latents);
+    for (const Tensor& stream : {rows.audio, rows.video}) {
+      if (stream) packed.conditions.push_back(stream);
+    }
+  }
   return packed;
-}
-
-// A step that does not start and end on the bank's nodes takes the nearest ones, as in ComfyUI.
-std::vector<double> head_shares(int64_t heads, const DiffusionCall& call, bool is_video) {
-  const auto count = static_cast<double>(heads);
-  const auto node = [&](const Sigmas& at) -> int64_t {
-    return std::llround((1 - shift(at.video, 1 / call.shifts.video)) * count);
-  };
-  const auto sigma = [&](int64_t at) {
-    return shift(1 - static_cast<double>(at) / count, is_video ? call.shifts.video : call.shifts.audio);
-  };
-  const int64_t first = std::clamp<int64_t>(node(call.sigmas), 0, heads - 1);
-  const int64_t last = std::clamp(node(call.next), first + 1, heads);
-  std::vector<double> shares(heads);
-  for (int64_t j = first; j < last; ++j) shares[j] = (sigma(j) - sigma(j + 1)) / (sigma(first) - sigma(last));
-  return shares;
 }
 
 // All that stays for the run is taken from the arena before anything that does not, so that the rest is one piece.
@@ -139,7 +131,9 @@ Denoiser::Denoiser(Model& model, Conditioning conditioning, DenoiserOptions opti
       final_gain_(model.gain("final_layer.norm")),
       sparsity_(sparsity_of(packing_, options_.sparse)) {
   require(model.has_gates() == (sparsity_.method == SparseMethod::vsa), "VSA and FastH3's gates go only together");
-  for (LatentRows& condition : conditions_) condition = {upload(ctx_, condition.video), upload(ctx_, condition.audio)};
+  require(conditions_.size() + 3 == packing_.segments().size(), "there are rows for ", conditions_.size(), " of ",
+          packing_.segments().size() - 3, " conditions' segments");
+  for (Tensor& rows : conditions_) rows = upload(ctx_, rows);
   if (sparsity_) {
     sparsity_.row_map = upload(ctx_, sparsity_.row_map);
     sparsity_.pair_count = ctx_.empty({1}, DType::i64);
@@ -170,12 +164,12 @@ void Denoiser::prepare(std::span<const Sigmas> coming) {
   for (const Sigmas& sigmas : coming.first(std::min<size_t>(coming.size(), kTableSteps))) {
     for (const float timestep : packing_.timesteps(sigmas)) timesteps.insert(timestep);
   }
-  last_tables_ = {};
   options_.adaln = {};
   options_.adaln = AdalnCache(model_, {timesteps.begin(), timesteps.end()}, options_.poll);
 }
 
 void Denoiser::embed(const LatentRows& noisy, const Tensor& hidden) const {
+  auto condition = conditions_.begin();
   for (const Segment& segment : packing_.segments()) {
     const Tensor target = hidden.slice_rows(segment.begin, segment.end);
     if (segment.role == Role::text) {
@@ -183,11 +177,10 @@ void Denoiser::embed(const LatentRows& noisy, const Tensor& hidden) const {
       continue;
     }
     const bool is_video = segment.role == Role::video || segment.role == Role::video_condition;
-    const bool is_target = segment.role == Role::video || segment.role == Role::audio;
-    require(is_target || segment.condition < conditions_.size(), "condition ", segment.condition, " has no latents");
-    const LatentRows& source = is_target ? noisy : conditions_[segment.condition];
-    const Tensor rows = upload(ctx_, is_video ? source.video : source.audio);
-    check_rows(rows, {target.rows(), (is_video ? video_ : audio_).in.inputs()}, is_video ? "video rows" : "audio rows");
+    const Tensor rows = upload(ctx_, segment.role == Role::video ? noisy.video : segment.role == Role::audio ? noisy.audio : *condition++);
+    const Shape shape{target.rows(), (is_video ? video_ : audio_).in.inputs()};
+    require(rows.shape() == shape && rows.dtype() == DType::f32, name_of(segment.role), " rows must be f32 ", shape,
+            ", not ", name_of(rows.dtype()), " ", rows.shape());
     for_each_chunk(rows.rows(), [&](int64_t begin, int64_t end) {
       const Tensor projected = (is_video ? video_ : audio_).in(ctx_, RowSource::plain(rows.slice_rows(begin, end)));
       ctx_.copy(ops::cast(ctx_, projected, hidden.dtype()), target.slice_rows(begin, end));
@@ -209,15 +202,10 @@ LatentRows Denoiser::embed_backward(const Tensor& d_hidden) const {
   return result;
 }
 
-Denoiser::Pass Denoiser::begin_pass(const RowTimes& times) {
-  if (!last_tables_.blocks || times.timesteps != last_timesteps_) {
-    last_tables_ = {};
-    last_tables_ = options_.adaln.tables(model_, times.timesteps);
-    last_timesteps_ = times.timesteps;
-  }
+Denoiser::Pass Denoiser::begin_pass(const RowTimes& times) const {
   std::vector<int32_t> timestep_rows = times.adaln_rows;
   for (int32_t& row : timestep_rows) row /= static_cast<int32_t>(kTags);
-  return {last_tables_, ctx_.upload(Tensor::from(times.adaln_rows)), ctx_.upload(Tensor::from(timestep_rows))};
+  return {options_.adaln.tables(model_, times.timesteps), ctx_.upload(Tensor::from(times.adaln_rows)), ctx_.upload(Tensor::from(timestep_rows))};
 }
 
 BlockInputs Denoiser::inputs_of(const Pass& pass, int64_t index) const {
@@ -274,15 +262,8 @@ Tensor Denoiser::heads_backward(const Pass& pass, const LatentRows& d_velocity) 
 }
 
 LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe) {
-  return velocity(noisy, call, packing_.times(call.sigmas), probe);
-}
-
-LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call, const RowTimes& times,
-                              const nn::Probe& probe) {
   const Config& config = model_.config();
-  require(std::ssize(times.adaln_rows) == packing_.rows(), "there are timesteps for ", times.adaln_rows.size(), " of ",
-          packing_.rows(), " rows");
-  check_times(times);
+  const RowTimes times = call.row_timesteps.empty() ? packing_.times(call.sigmas) : packing_.times(call.row_timesteps);
   Pass pass = begin_pass(times);
   if (probe.is_on()) {
     probe(ctx_, "position_ids", packing_.positions());
@@ -350,7 +331,12 @@ void check_block_inputs(const Tensor& positions, const RowTimes& times) {
   const int64_t rows = std::ssize(times.adaln_rows);
   require(rows > 0 && positions.shape() == Shape{rows, 3} && is_finite(positions), "position_ids is ",
           positions.shape(), ", but ", rows, " rows need finite ", Shape{rows, 3});
-  check_times(times);
+  for (const float timestep : times.timesteps)
+    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
+  for (const int32_t row : times.adaln_rows) {
+    require(row >= 0 && row < kTags * std::ssize(times.timesteps), "there is no AdaLN row ", row, " among the ",
+            kTags * std::ssize(times.timesteps), " of ", times.timesteps.size(), " timesteps");
+  }
 }
 
 BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times) {

@@ -32,7 +32,7 @@ struct Conditioning {
   Packing packing;
   Tensor text;  ///< as `Prompt`'s
   bool is_text_refined = false;
-  std::vector<LatentRows> conditions{};  ///< with their noise, as `Segment::condition` counts them
+  std::vector<Tensor> conditions{};  ///< the f32 rows of each condition's segment in turn, with their noise
 };
 
 /// Packs `prompt` as the reference implementation does.
@@ -66,9 +66,6 @@ class Denoiser final : public DiffusionModel {
   /// The stages are "position_ids", "timesteps" and "adaln_rows", which can be read only, then "hidden" and each
   /// block's under "blocks.N".
   LatentRows velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe) override;
-  /// The same with each row's timestep given, as inpainting needs.
-  LatentRows velocity(const LatentRows& noisy, const DiffusionCall& call, const RowTimes& times,
-                      const nn::Probe& probe);
   /// Of the calls since the last time. Waits for them.
   PairCounts take_pair_counts();
 
@@ -99,7 +96,7 @@ class Denoiser final : public DiffusionModel {
   nn::Linear output_head(bool is_video, const DiffusionCall& call) const;
   void embed(const LatentRows& noisy, const Tensor& hidden) const;
   LatentRows embed_backward(const Tensor& d_hidden) const;
-  Pass begin_pass(const RowTimes& times);
+  Pass begin_pass(const RowTimes& times) const;
   BlockInputs inputs_of(const Pass& pass, int64_t index) const;
   /// Calls `run(block, index)` for each block, from the first or from the last, until it returns false.
   void for_each_block(bool is_reversed, const std::function<bool(const Block&, int64_t)>& run);
@@ -112,7 +109,7 @@ class Denoiser final : public DiffusionModel {
   Context& ctx_;
   DenoiserOptions options_;
   Packing packing_;
-  std::vector<LatentRows> conditions_;
+  std::vector<Tensor> conditions_;
   Tensor rotation_;
   Tensor text_;
   Ends video_;
@@ -120,13 +117,7 @@ class Denoiser final : public DiffusionModel {
   Tensor final_gain_;
   BlockSparsity sparsity_;
   PairCounts pairs_;
-  /// Guidance calls twice at one sigma, so the last call's tables stay on the device.
-  std::vector<float> last_timesteps_;
-  AdalnCache::Step last_tables_;
 };
-
-/// The blend of a PDD bank of `heads` for one stream: each head that the step spans, by its share of the step's sigma.
-std::vector<double> head_shares(int64_t heads, const DiffusionCall& call, bool is_video);
 
 /// What one block needs beside its hidden rows, as another runtime would record it.
 ///   positions: host [rows, 3]   adaln_rows: for each row, `kTags` * its index in `timesteps` + its tag

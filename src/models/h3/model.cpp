@@ -107,8 +107,7 @@ void Model::set_adapters(std::vector<ActiveAdapter> adapters) {
   adapters_ = std::move(adapters);
   drop_branches();
   // An adapter's gates are as large as a block's own layers, so they are stored and streamed with them.
-  if (const ActiveAdapter now = gates_adapter(); now.adapter != before.adapter || now.strength != before.strength)
-    make_store();
+  if (gates_adapter() != before) make_store();
 }
 
 Updates Model::updates(std::string_view module) const {

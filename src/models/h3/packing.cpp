@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "core/choice.h"
@@ -58,10 +59,18 @@ ConditionKind parse_condition_kind(std::string_view text) {
   return parse_choice("condition", text, {first, last, image, audio, video});
 }
 
+std::string_view name_of(Role role) {
+  return std::array{"text", "video_condition", "audio_condition", "audio", "video"}.at(static_cast<size_t>(role));
+}
+
+Role parse_role(std::string_view text) {
+  return parse_choice("segment", text, {Role::text, Role::video_condition, Role::audio_condition, Role::audio, Role::video});
+}
+
 Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions, const LatentSize& target)
     : target_(target) {
   for (const Tag tag : text_tags) add_row(tag, static_cast<double>(rows()), 0, 0);
-  end_segment(Role::text, 0);
+  end_segment(Role::text);
 
   // References come first on the clock, and keyframes stand within the clip that follows them.
   std::vector<double> origins;
@@ -82,33 +91,35 @@ Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>
     if (kind == ConditionKind::first) origin = clock;
     if (kind == ConditionKind::last) origin = clock + duration(target.frames) - kFrameTime;
     if (size.audio_steps > 0)
-      add_audio(Role::audio_condition, index, size.audio_steps, size.frames > 0 ? size : target, origin);
-    if (size.frames > 0) add_video(Role::video_condition, index, size, origin);
+      add_audio(Role::audio_condition, size.audio_steps, size.frames > 0 ? size : target, origin);
+    if (size.frames > 0) add_video(Role::video_condition, size, origin);
   }
-  add_audio(Role::audio, 0, target.audio_steps, target, clock);
-  add_video(Role::video, 0, target, clock);
+  add_audio(Role::audio, target.audio_steps, target, clock);
+  add_video(Role::video, target, clock);
 }
 
-Packing::Packing(std::vector<Segment> segments, std::vector<Tag> tags, const Tensor& positions,
+Packing::Packing(std::vector<Segment> segments, const std::vector<Tag>& text_tags, const Tensor& positions,
                  const LatentSize& target)
-    : target_(target), segments_(std::move(segments)), tags_(std::move(tags)), positions_(positions.floats()) {
-  require(positions.shape() == Shape{rows(), 3} && is_finite(positions), "position_ids is ", positions.shape(),
-          ", but ", rows(), " rows need finite ", Shape{rows(), 3});
+    : target_(target), segments_(std::move(segments)), positions_(positions.floats()) {
+  require(positions.rank() == 2 && positions.cols() == 3 && is_finite(positions), "position_ids is ", positions.shape(),
+          ", but must be finite rows of (time, y, x)");
   const size_t count = segments_.size();
-  int64_t covered = 0;
   for (size_t index = 0; index < count; ++index) {
-    const auto [role, begin, end, condition] = segments_[index];
+    const auto [role, begin, end] = segments_[index];
     const bool is_condition = role == Role::video_condition || role == Role::audio_condition;
     const bool is_in_place = index == 0          ? role == Role::text
                              : index + 2 < count ? is_condition
                                                  : role == (index + 1 < count ? Role::audio : Role::video);
-    require(is_in_place && begin == covered && end > begin, "segment ", index, " must start at row ", covered,
-            " and keep the order: text, conditions, audio, video");
-    covered = end;
+    require(is_in_place && begin == rows() && end > begin && end <= positions.rows(), "segment ", index,
+            " must start at row ", rows(), ", stop within the ", positions.rows(),
+            " rows of position_ids and keep the order: text, conditions, audio, video");
+    if (role == Role::text) tags_ = text_tags;
+    require(role != Role::text || rows() == end, "the text has ", rows(), " rows, but its segment has ", end);
+    tags_.resize(end, role == Role::audio || role == Role::audio_condition ? Tag::audio : Tag::video);
   }
-  require(count >= 3 && covered == rows() && segment(Role::video).begin == rows() - target.video_rows() &&
+  require(count >= 3 && rows() == positions.rows() && segment(Role::video).begin == rows() - target.video_rows() &&
               segment(Role::audio).begin == rows() - target.video_rows() - target.audio_rows(),
-          "the segments must cover ", rows(), " rows, and end with ", target.audio_rows(), " of audio and ",
+          "the segments must cover ", positions.rows(), " rows, and end with ", target.audio_rows(), " of audio and ",
           target.video_rows(), " of video");
 }
 
@@ -123,11 +134,11 @@ void Packing::add_row(Tag tag, double time, double y, double x) {
   for (const double position : {time, y, x}) positions_.push_back(static_cast<float>(position));
 }
 
-void Packing::end_segment(Role role, size_t condition) {
-  segments_.push_back({role, segments_.empty() ? 0 : segments_.back().end, rows(), condition});
+void Packing::end_segment(Role role) {
+  segments_.push_back({role, segments_.empty() ? 0 : segments_.back().end, rows()});
 }
 
-void Packing::add_video(Role role, size_t condition, const LatentSize& size, double origin) {
+void Packing::add_video(Role role, const LatentSize& size, double origin) {
   const std::vector<double> ys = axis(size.height, size);
   const std::vector<double> xs = axis(size.width, size);
   for (int64_t frame = 0; frame < size.frames; ++frame) {
@@ -136,35 +147,40 @@ void Packing::add_video(Role role, size_t condition, const LatentSize& size, dou
       for (const double x : xs) add_row(Tag::video, time, y, x);
     }
   }
-  end_segment(role, condition);
+  end_segment(role);
 }
 
-void Packing::add_audio(Role role, size_t condition, int64_t steps, const LatentSize& frame, double origin) {
+void Packing::add_audio(Role role, int64_t steps, const LatentSize& frame, double origin) {
   const std::vector<double> xs = axis(frame.width, frame);
   for (const double x : {xs.front(), xs.back()}) {
     for (int64_t step = 0; step < steps; ++step) add_row(Tag::audio, origin + static_cast<double>(step), 0, x);
   }
-  end_segment(role, condition);
+  end_segment(role);
 }
 
 std::vector<float> Packing::timesteps(const Sigmas& sigmas) const {
-  std::vector<float> distinct;
-  distinct.reserve(segments_.size());
-  for (const Segment& segment : segments_) distinct.push_back(timestep_of(segment.role, sigmas));
-  std::sort(distinct.begin(), distinct.end());
-  distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
-  return distinct;
+  std::set<float> distinct;
+  for (const Segment& segment : segments_) distinct.insert(timestep_of(segment.role, sigmas));
+  return {distinct.begin(), distinct.end()};
 }
 
 RowTimes Packing::times(const Sigmas& sigmas) const {
-  RowTimes times{timesteps(sigmas), {}};
-  const std::vector<float>& distinct = times.timesteps;
-  for (const Segment& segment : segments_) {
-    const auto index =
-        std::find(distinct.begin(), distinct.end(), timestep_of(segment.role, sigmas)) - distinct.begin();
-    for (int64_t row = segment.begin; row < segment.end; ++row) {
-      times.adaln_rows.push_back(static_cast<int32_t>(kTags * index + static_cast<int64_t>(tags_[row])));
-    }
+  std::vector<float> row_timesteps;
+  for (const Segment& segment : segments_) row_timesteps.resize(segment.end, timestep_of(segment.role, sigmas));
+  return times(row_timesteps);
+}
+
+RowTimes Packing::times(std::span<const float> row_timesteps) const {
+  require(std::ssize(row_timesteps) == rows(), "there are timesteps for ", row_timesteps.size(), " of ", rows(), " rows");
+  std::set<float> distinct;
+  for (const float timestep : row_timesteps) {
+    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
+    distinct.insert(timestep);
+  }
+  RowTimes times{{distinct.begin(), distinct.end()}, {}};
+  for (int64_t row = 0; row < rows(); ++row) {
+    const int64_t index = std::ranges::lower_bound(times.timesteps, row_timesteps[row]) - times.timesteps.begin();
+    times.adaln_rows.push_back(static_cast<int32_t>(kTags * index + static_cast<int64_t>(tags_[row])));
   }
   return times;
 }

@@ -28,12 +28,14 @@ constexpr float kVisualConditionTime = 0.999F;
 
 enum class Role : uint8_t { text, video_condition, audio_condition, audio, video };
 
+std::string_view name_of(Role role);
+Role parse_role(std::string_view text);
+
 /// Rows `begin` to `end`, which come from one tensor.
 struct Segment {
   Role role;
   int64_t begin;
   int64_t end;
-  size_t condition = 0;  ///< which one, for the rows of a condition
 };
 
 /// What each row takes from AdaLN in one model call.
@@ -48,7 +50,7 @@ class Packing {
   Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions, const LatentSize& target);
   /// Another runtime's packing. `segments` run from the text to the target audio and video, with conditions between.
   /// positions: [rows, 3]
-  Packing(std::vector<Segment> segments, std::vector<Tag> tags, const Tensor& positions, const LatentSize& target);
+  Packing(std::vector<Segment> segments, const std::vector<Tag>& text_tags, const Tensor& positions, const LatentSize& target);
 
   const LatentSize& target() const { return target_; }
   /// The one segment of the text, the target audio or the target video.
@@ -59,13 +61,14 @@ class Packing {
   Tensor positions() const { return Tensor::from(positions_, {rows(), 3}); }
   std::vector<float> timesteps(const Sigmas& sigmas) const;
   RowTimes times(const Sigmas& sigmas) const;
+  RowTimes times(std::span<const float> row_timesteps) const;
 
  private:
   void add_row(Tag tag, double time, double y, double x);
-  void end_segment(Role role, size_t condition);
-  void add_video(Role role, size_t condition, const LatentSize& size, double origin);
+  void end_segment(Role role);
+  void add_video(Role role, const LatentSize& size, double origin);
   /// The two sides sit at the left and right edges of `frame`.
-  void add_audio(Role role, size_t condition, int64_t steps, const LatentSize& frame, double origin);
+  void add_audio(Role role, int64_t steps, const LatentSize& frame, double origin);
 
   LatentSize target_;
   std::vector<Segment> segments_;

@@ -89,10 +89,6 @@ void check_recipe(const SparseRecipe& recipe) {
           "VSA's sparsity is the share of tiles to skip, at least 0 and under 1, not ", recipe.vsa_sparsity);
 }
 
-SparseRecipe sol_recipe(int64_t steps) {
-  return {.method = SparseMethod::sol, .dense_steps = ceil_div(steps, 5), .dense_blocks = 2};
-}
-
 BlockSparsity sol_sparsity(int64_t video_begin, double tau) {
   return {.method = SparseMethod::sol,
           .prefix_blocks = ceil_div(video_begin, kSparseBlock),

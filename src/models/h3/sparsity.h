@@ -31,11 +31,12 @@ struct SparseRecipe {
 /// Throws for numbers that are out of range.
 void check_recipe(const SparseRecipe& recipe);
 
-/// Under this many rows, NVIDIA's recipe leaves attention dense.
-constexpr int64_t kSolFewestRows = 12288;
-
-/// NVIDIA's recipe for a run of `steps`: the first fifth of them and the first two blocks are dense.
-SparseRecipe sol_recipe(int64_t steps);
+/// Where Sol leaves attention dense. The defaults are NVIDIA's.
+struct SolRecipe {
+  std::optional<int64_t> dense_steps{};  ///< leading ones; absent for a fifth of the run
+  int64_t dense_blocks = 2;
+  int64_t min_rows = 12288;
+};
 
 /// Sol keeps the packed order; the prefix is every block with a row before `video_begin`, the target video's first.
 BlockSparsity sol_sparsity(int64_t video_begin, double tau);

@@ -7,7 +7,7 @@
 #include "core/arena.h"
 #include "core/error.h"
 #include "halfbyte/h3_model.h"
-#include "jobs/h3/sample/compare_fusion.h"
+#include "jobs/h3/sample/sample.h"
 #include "jobs/synth/h3.h"
 #include "kernels/recipes.h"
 #include "kernels/reference/reference.h"

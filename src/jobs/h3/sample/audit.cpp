@@ -112,7 +112,7 @@ Json AuditReport::to_json() const {
 
 Audit::Audit(const std::vector<models::h3::Segment>& segments, bool guards_layers, bool audits)
     : guards_layers_(guards_layers), audits_(audits) {
-  for (const auto& [role, begin, end, condition] : segments) {
+  for (const auto& [role, begin, end] : segments) {
     if (role != Role::text && role != Role::audio && role != Role::video) continue;
     const size_t modality = role == Role::text ? 0 : role == Role::audio ? 1 : 2;
     for (int64_t run = 0; run < kRunsPerModality; ++run) {

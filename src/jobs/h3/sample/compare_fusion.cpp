@@ -1,10 +1,10 @@
-#include "jobs/h3/sample/compare_fusion.h"
-
+// The acceptance test of a fusion: one resident model samples with it off and on, and the latents must be bit-equal.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "core/error.h"
+#include "jobs/h3/sample/sample.h"
 #include "nn/fusion.h"
 
 namespace halfbyte::jobs {

@@ -28,10 +28,6 @@ bool Fusions::*switch_of(std::string_view name) {
   return &Fusions::lora_producer;
 }
 
-void select_device(const Context& ctx) {
-  if (ctx.device().is_gpu()) gpu::select(ctx.device().gpu_index);
-}
-
 }  // namespace
 
 h3::RowTimes row_times(const Tensor& timesteps, const Tensor& segments, int64_t rows) {
@@ -117,6 +113,11 @@ AttentionMode ResidentDenoiser::fastest_attention() {
   return AttentionMode::exact;
 }
 
+// The sparse kernels for tensor cores take the same heads as the 8-bit ones.
+bool ResidentDenoiser::has_tuned_sparse_attention() {
+  return ctx_.device().is_gpu() && kernels::backend(ctx_).offers(ctx_, AttentionMode::int8, ctx_.dtype(), model_.config().head_dim);
+}
+
 bool ResidentDenoiser::fusion(std::string_view name) const { return ctx_.options().fusions.*switch_of(name); }
 
 void ResidentDenoiser::set_fusion(std::string_view name, bool is_on) {
@@ -178,10 +179,23 @@ std::vector<std::string> ResidentDenoiser::files() const {
   return paths;
 }
 
+void ResidentDenoiser::select_device() const {
+  if (ctx_.device().is_gpu()) gpu::select(ctx_.device().gpu_index);
+}
+
+Tensor ResidentDenoiser::to_device(const Tensor& rows, DType dtype, std::string_view what) {
+  require(rows.rank() == 2 && (rows.dtype() == DType::f32 || rows.dtype() == DType::bf16), what, " is ",
+          name_of(rows.dtype()), " ", rows.shape(), ", but must be a matrix of f32 or bf16");
+  const bool is_here = rows.device() == ctx_.device();
+  require(is_here || !rows.device().is_gpu(), what, " is on ", name_of(rows.device()), ", but the model is on ",
+          name_of(ctx_.device()));
+  return ops::cast(ctx_, is_here ? rows : ctx_.upload(rows), dtype);
+}
+
 Tensor ResidentDenoiser::linear(std::string_view name, const Tensor& x) {
   const h3::Module module = model_.module(name);
   require(model_.updates(name).grid_pairs.empty(), name, " has a LoRA that reads a time grid, so it needs timesteps");
-  select_device(ctx_);
+  select_device();
   const nn::Linear layer = model_.layer(name);
   const Tensor rows = host_floats(x, "x").to(module.runs_in_f32() ? DType::f32 : ctx_.dtype());
   Shape shape = rows.shape();
@@ -196,7 +210,7 @@ BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& po
                      const Tensor& segments, std::optional<double> sol_tau)
     : resident_(resident), index_(index) {
   require(!resident.model().has_gates(), "a FastH3 model's blocks cannot run alone, because VSA needs the clip's grid");
-  select_device(resident.ctx());
+  resident.select_device();
   const Tensor positions = host_floats(position_ids, "position_ids");
   const h3::RowTimes times = row_times(timesteps, segments, positions.rows());
   resident.model().block(index);
@@ -205,6 +219,7 @@ BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& po
     h3::check_recipe({.tau = *sol_tau});
     const Tensor runs = host_floats(segments, "segments");
     inputs_.sparsity = h3::sol_sparsity(static_cast<int64_t>(runs.row<float>(runs.rows() - 1)[0]), *sol_tau);
+    inputs_.sparsity.pair_count = Tensor::zeros({1}, DType::i64, resident.ctx().device());
   }
   // Out of the arena, where they would keep a later run from having it in one piece.
   for (Tensor* tensor : {&inputs_.adaln, &inputs_.adaln_rows, &inputs_.rotation}) *tensor = tensor->clone();
@@ -213,24 +228,28 @@ BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& po
 Tensor BlockCall::operator()(const Tensor& hidden, const nn::Probe& probe) const {
   Context& ctx = resident_.ctx();
   const Shape shape{inputs_.adaln_rows.size(), resident_.model().config().hidden};
-  require(hidden.shape() == shape && (hidden.dtype() == DType::f32 || hidden.dtype() == DType::bf16), "hidden is ",
-          name_of(hidden.dtype()), " ", hidden.shape(), ", but this block takes f32 or bf16 ", shape);
-  const bool is_here = hidden.device() == ctx.device();
-  require(is_here || !hidden.device().is_gpu(), "hidden is on ", name_of(hidden.device()), ", but the model is on ",
-          name_of(ctx.device()));
-  select_device(ctx);
+  require(hidden.shape() == shape, "hidden is ", hidden.shape(), ", but this block takes ", shape);
+  resident_.select_device();
   h3::BlockInputs inputs = inputs_;
   inputs.attention = ctx.options().attention;
-  const Tensor x = ops::cast(ctx, is_here ? hidden : ctx.upload(hidden), ctx.dtype());
+  if (inputs.sparsity) ctx.fill_zero(inputs.sparsity.pair_count);
+  const Tensor x = resident_.to_device(hidden, ctx.dtype(), "hidden");
   const Tensor y = resident_.model().block(index_).forward(ctx, x, inputs, probe.scope("blocks", index_));
   const Tensor out = ops::cast(ctx, y, hidden.dtype());
-  return is_here ? out : ctx.download(out);
+  return hidden.device() == ctx.device() ? out : ctx.download(out);
+}
+
+double BlockCall::density() const {
+  if (!inputs_.sparsity) return 1;
+  const int64_t blocks = inputs_.sparsity.blocks(inputs_.adaln_rows.size());
+  return static_cast<double>(*resident_.ctx().download(inputs_.sparsity.pair_count).data<int64_t>()) /
+         static_cast<double>(resident_.model().config().heads * blocks * blocks);
 }
 
 Tensor BlockCall::forward_and_backward(const Tensor& hidden, const Tensor& dy,
                                        const std::vector<h3::BlockGradients>& sums) const {
   Context& ctx = resident_.ctx();
-  select_device(ctx);
+  resident_.select_device();
   const h3::Block block = resident_.model().block(index_);
   const h3::KeptStages kept{hidden, h3::room_for_attention(ctx, resident_.model().config(), hidden.rows())};
   block.forward_keeping(ctx, kept, inputs_);

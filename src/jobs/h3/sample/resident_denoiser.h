@@ -40,6 +40,8 @@ class ResidentDenoiser {
   void set_attention(std::string_view mode);
   /// The user's mode if one was named, and otherwise the fastest that this device has and passes.
   AttentionMode fastest_attention();
+  /// False where sparse attention is slower than dense.
+  bool has_tuned_sparse_attention();
   bool fusion(std::string_view name) const;
   void set_fusion(std::string_view name, bool is_on);
 
@@ -53,6 +55,11 @@ class ResidentDenoiser {
   Json receipts() const;
   /// The paths of the model, and of the loaded LoRAs with their time grids.
   std::vector<std::string> files() const;
+
+  /// Makes the model's GPU this thread's.
+  void select_device() const;
+  /// A caller's matrix of f32 or bf16, from the host or the model's device, in `dtype` on the latter.
+  Tensor to_device(const Tensor& rows, DType dtype, std::string_view what);
 
   /// A linear layer with its LoRAs on x [..., inputs], from any device, as host f32.
   Tensor linear(std::string_view name, const Tensor& x);
@@ -80,6 +87,8 @@ class BlockCall {
   /// The block's output, queued on the context's stream, in the dtype and on the device of `hidden`, which is left as
   /// it is. Its stages are under "blocks.N".
   Tensor operator()(const Tensor& hidden, const nn::Probe& probe = {}) const;
+  /// Pairs of blocks that the last call computed, over those of dense attention. Waits for that call.
+  double density() const;
   /// A forward pass that keeps attention's results, then the backward pass of `dy`. Returns the gradient of `hidden`.
   /// Both are on the device in the context's dtype. `sums` has an entry for each block of the model.
   Tensor forward_and_backward(const Tensor& hidden, const Tensor& dy,

@@ -26,60 +26,11 @@ std::vector<h3::Tag> tags_of(const Tensor& text_tags, int64_t rows) {
   return tags;
 }
 
-MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Prompt& prompt, const h3::LatentSize& size,
-                    const Sampling& sampling, int64_t leaving_bytes = 0) {
-  const h3::Model& model = resident.model();
-  model.reader().require_whole();
-  const int64_t text_rows = std::ssize(prompt.text_tags);
-  const int64_t rows = h3::packed_rows(text_rows, prompt.conditions, size);
-  const BlockSparsity sparsity = sampling.sparse.method == SparseMethod::none
-                                     ? BlockSparsity{}
-                                     : h3::sparsity_of({prompt.text_tags, prompt.conditions, size}, sampling.sparse);
-  return plan_memory(model,
-                     {.rows = rows,
-                      .text_rows = text_rows,
-                      .refines_text = !prompt.text || prompt.text.cols() == model.config().text_width,
-                      .steps = sampling.steps(),
-                      .attention = sampling.attention,
-                      .sparse_blocks = sparsity ? sparsity.blocks(rows) : 0,
-                      .has_step_cache = sampling.step_cache.has_value()},
-                     resident.max_memory(), leaving_bytes);
-}
-
 int64_t text_rows_of(const SampleRequest& request) {
   if (request.text) return request.text.rank() == 3 ? request.text.dim(1) : request.text.rows();
   require(request.text_tokens >= 1 && request.text_tokens <= kMostTextTokens,
           "the number of text tokens must be from 1 to ", kMostTextTokens, ", not ", request.text_tokens);
   return request.text_tokens;
-}
-
-Sampling sampling_of(ResidentDenoiser& resident, const SampleRequest& request) {
-  return settle(resident, request, h3::packed_rows(text_rows_of(request), request.conditions, request.size()));
-}
-
-Json settings_of(const SampleRequest& request, const Sampling& sampling) {
-  Json::Array conditions;
-  for (const h3::Condition& condition : request.conditions) conditions.emplace_back(name_of(condition.kind));
-  Json settings = Json::Object{{"width", request.width},
-                               {"height", request.height},
-                               {"frames", h3::align_frames(request.frames)},
-                               {"steps", sampling.steps()},
-                               {"seed", request.seed},
-                               {"sampler", name_of(sampling.sampler)},
-                               {"schedule", sampling.schedule ? name_of(*sampling.schedule) : "sigmas"},
-                               {"shift_video", sampling.shifts.video},
-                               {"shift_audio", sampling.shifts.audio},
-                               {"text", request.text ? "given" : "random"},
-                               {"text_tokens", text_rows_of(request)},
-                               {"conditions", conditions}};
-  const h3::SparseRecipe& sparse = sampling.sparse;
-  if (!sampling.schedule) settings.set("sigmas", Json::Array(sampling.levels.begin(), sampling.levels.end()));
-  if (sparse.method != SparseMethod::none) settings.set("sparse", h3::sparse_name(sparse.method));
-  if (sparse.method == SparseMethod::sol) settings.set("sol_tau", sparse.tau);
-  if (sparse.method == SparseMethod::vsa) settings.set("vsa_sparsity", sparse.vsa_sparsity);
-  if (sampling.step_cache) settings.set("step_cache", sampling.step_cache->threshold);
-  if (request.fast) settings.set("attention", name_of(sampling.attention));
-  return settings;
 }
 
 io::SafetensorsFile open_latents(const std::string& path) {
@@ -89,14 +40,16 @@ io::SafetensorsFile open_latents(const std::string& path) {
 }
 
 /// Latents are passed on, so this names the model and the LoRAs without saying where this machine keeps them.
-Json full_settings(const SampleReport& report) {
+Json full_settings(ResidentDenoiser& resident, const SampleReport& report) {
+  const h3::Reader& model = resident.model().reader();
   Json settings = report.settings;
   for (const char* key : {"device", "dtype", "precision", "recipes", "kernels", "attention"})
     settings.set(key, report.run[key]);
-  settings.set("model", file_name(report.model["path"].string()));
-  settings.set("qkv_order", report.model["qkv_order"]);
+  settings.set("model", file_name(model.checkpoint().path()));
+  settings.set("qkv_order", name_of(model.layout().qkv_order));
   Json::Array loras = report.loras.array();
-  for (Json& lora : loras) lora.set("file", file_name(lora["file"].string()));
+  for (size_t index = 0; index < loras.size(); ++index)
+    loras[index].set("file", file_name(resident.model().adapters()[index].adapter->path()));
   settings.set("loras", loras);
   settings.set("halfbyte", HALFBYTE_VERSION);
   return settings;
@@ -164,8 +117,33 @@ Json SampleReport::to_json() const {
   return json;
 }
 
-Json settings_of(ResidentDenoiser& resident, const SampleRequest& request) {
-  return settings_of(request, sampling_of(resident, request));
+Sampling sampling_of(ResidentDenoiser& resident, const SampleRequest& request) {
+  return resolve_sampling(resident, request, h3::packed_rows(text_rows_of(request), request.conditions, request.size()));
+}
+
+Json settings_of(const SampleRequest& request, const Sampling& sampling) {
+  Json::Array conditions;
+  for (const h3::Condition& condition : request.conditions) conditions.emplace_back(name_of(condition.kind));
+  Json settings = Json::Object{{"width", request.width},
+                               {"height", request.height},
+                               {"frames", h3::align_frames(request.frames)},
+                               {"steps", sampling.steps()},
+                               {"seed", request.seed},
+                               {"sampler", name_of(sampling.sampler)},
+                               {"schedule", sampling.schedule ? name_of(*sampling.schedule) : "sigmas"},
+                               {"shift_video", sampling.shifts.video},
+                               {"shift_audio", sampling.shifts.audio},
+                               {"text", request.text ? "given" : "random"},
+                               {"text_tokens", text_rows_of(request)},
+                               {"conditions", conditions}};
+  const h3::SparseRecipe& sparse = sampling.sparse;
+  if (!sampling.schedule) settings.set("sigmas", Json::Array(sampling.levels.begin(), sampling.levels.end()));
+  if (sparse.method != SparseMethod::none) settings.set("sparse", h3::sparse_name(sparse.method));
+  if (sparse.method == SparseMethod::sol) settings.set("sol_tau", sparse.tau);
+  if (sparse.method == SparseMethod::vsa) settings.set("vsa_sparsity", sparse.vsa_sparsity);
+  if (sampling.step_cache) settings.set("step_cache", sampling.step_cache->threshold);
+  if (request.fast) settings.set("attention", name_of(sampling.attention));
+  return settings;
 }
 
 void add_condition_noise(const Tensor& video, const Tensor& noise) {
@@ -233,7 +211,7 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
   const Tensor text =
       request.text ? request.text : random.fork("text").normal_tensor({request.text_tokens, config.text_width});
   h3::Prompt prompt = make_prompt(text, request.text_tags, request.conditions, config);
-  plan_run(resident, prompt, size, sampling);
+  plan_run(resident, {prompt.text_tags, prompt.conditions, size}, prompt.text, sampling);
   for (size_t index = 0; index < prompt.conditions.size(); ++index) {
     if (const Tensor& video = prompt.conditions[index].latents.video)
       add_condition_noise(video, random.fork(cat("condition ", index)).normal_tensor(video.shape()));
@@ -243,14 +221,31 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
   return {prompt, noise, sampling, settings_of(request, sampling), request.audit};
 }
 
+MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text, const Sampling& sampling,
+                    int64_t leaving_bytes) {
+  const h3::Model& model = resident.model();
+  model.reader().require_whole();
+  const BlockSparsity sparsity = h3::sparsity_of(packing, sampling.sparse);
+  return plan_memory(model,
+                     {.rows = packing.rows(),
+                      .text_rows = packing.segment(h3::Role::text).end,
+                      .refines_text = !text || text.cols() == model.config().text_width,
+                      .steps = sampling.steps(),
+                      .attention = sampling.attention,
+                      .sparse_blocks = sparsity ? sparsity.blocks(packing.rows()) : 0,
+                      .has_step_cache = sampling.step_cache.has_value()},
+                     resident.max_memory(), leaving_bytes);
+}
+
 MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job) {
-  return plan_run(resident, job.prompt, h3::size_of(job.noise), job.sampling);
+  const h3::Packing packing(job.prompt.text_tags, job.prompt.conditions, h3::size_of(job.noise));
+  return plan_run(resident, packing, job.prompt.text, job.sampling);
 }
 
 MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request, int64_t leaving_bytes) {
   const Sampling sampling = sampling_of(resident, request);
-  const h3::Prompt prompt{{}, std::vector(text_rows_of(request), h3::Tag::text), request.conditions};
-  return plan_run(resident, prompt, request.size(), sampling, leaving_bytes);
+  const h3::Packing packing(std::vector(text_rows_of(request), h3::Tag::text), request.conditions, request.size());
+  return plan_run(resident, packing, {}, sampling, leaving_bytes);
 }
 
 h3::Denoiser make_denoiser(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan,
@@ -311,7 +306,7 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
   if (cache) report.cached_steps = cache->hits();
   report.guarded = audit.guarded();
   if (job.audit) report.audit = audit.report();
-  return {h3::from_rows(clean, size), full_settings(report), report};
+  return {h3::from_rows(clean, size), full_settings(resident, report), report};
 } catch (const OutOfMemory& shortage) {
   shortage.advise(resident.ctx().arena(), "Ask for a smaller or shorter clip, or stream more blocks with --max-memory");
 }

@@ -65,8 +65,9 @@ struct SampleResult {
   SampleReport report;
 };
 
-/// What `request` decides for this model, as reports and files give it.
-Json settings_of(ResidentDenoiser& resident, const SampleRequest& request);
+Sampling sampling_of(ResidentDenoiser& resident, const SampleRequest& request);
+/// Both, as reports and files give them.
+Json settings_of(const SampleRequest& request, const Sampling& sampling);
 /// The last part of a path: files that are passed on do not say where this machine keeps things.
 std::string file_name(std::string path);
 /// Mixes a little of `noise` into a visual condition, as the model expects. Both are f32 on the host.
@@ -85,8 +86,11 @@ h3::Prompt make_prompt(const Tensor& text, const Tensor& text_tags, const std::v
 /// Checks the request and that it fits in memory, then draws the noise, the random text, and the little noise that
 /// visual conditions take. The draws depend on the seed alone, so every device starts from the same values.
 SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request);
+/// An absent `text` counts as the text encoder's. `leaving_bytes` is `plan_memory`'s.
+MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text, const Sampling& sampling,
+                    int64_t leaving_bytes = 0);
 MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
-/// The same before there is a job, for `text_tokens` rows from the text encoder. See `plan_memory`.
+/// Before there is a job, for `text_tokens` rows from the text encoder.
 MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request, int64_t leaving_bytes);
 
 /// Loads what `plan` says, and gives the job's model calls.
@@ -98,6 +102,15 @@ h3::Denoiser make_denoiser(ResidentDenoiser& resident, const SampleJob& job, con
 /// A run that is probed has neither the guard nor the audit.
 SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan,
                     const Progress& progress = {}, const nn::Probe& probe = {});
+
+/// The plan that the runs of `compare_fusion` share: that without the fusion, which needs more.
+/// Throws if the options, the checkpoint or the active LoRAs leave the fusion nothing to do.
+MemoryPlan plan_comparison(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion);
+
+/// Runs the first `warmup_steps` both ways, then the whole job with `fusion` off and with it on. The result is the
+/// last run's. Its report has the `comparison`. `progress` counts the steps of all four runs.
+SampleResult compare_fusion(ResidentDenoiser& resident, const SampleJob& job, std::string_view fusion,
+                            int64_t warmup_steps, const Progress& progress = {});
 
 /// Writes `video` and `audio`, with all that decided them and a `format_version` as metadata. The same run gives the
 /// same bytes.

@@ -11,7 +11,7 @@
 
 namespace halfbyte::jobs {
 
-/// What the user asks for; `settle` fills in what is absent. Tensors may be of any numeric type and on any device.
+/// What the user asks for; `resolve_sampling` fills in what is absent. Tensors may be of any numeric type and on any device.
 struct SampleRequest {
   int64_t width = 1344;
   int64_t height = 768;
@@ -36,9 +36,12 @@ struct SampleRequest {
   std::vector<h3::Condition> conditions{};  ///< clean latents
   bool audit = false;                       ///< see `Audit`
 
-  /// A pipeline sets these two from its own parts.
-  std::optional<runtime::Shifts> folder_shifts{};
+  /// A pipeline sets these two. What its folder declares comes after what the denoiser and its own folder do.
+  std::string pipeline_folder{};
   int64_t pixels_per_latent = h3::kPixelsPerLatent;
+  /// Only a trace's case departs from the published values of these two.
+  h3::SolRecipe sol{};
+  runtime::StepCacheSettings cache{};
 
   h3::LatentSize size() const { return h3::latent_size(width, height, frames, pixels_per_latent); }
 };
@@ -57,12 +60,12 @@ struct Sampling {
   int64_t steps() const { return std::ssize(levels); }
 };
 
-constexpr int64_t kUsualSteps = 20;
+constexpr int64_t kDefaultSteps = 20;
 
 std::vector<std::string> preset_names();
 
 /// For a run of `rows` rows. Throws if the request contradicts itself or the model, or if a FastH3 model's schedule is
 /// unknown.
-Sampling settle(ResidentDenoiser& resident, const SampleRequest& request, int64_t rows);
+Sampling resolve_sampling(ResidentDenoiser& resident, const SampleRequest& request, int64_t rows);
 
 }  // namespace halfbyte::jobs

@@ -80,12 +80,27 @@ Inventory inventory_of(const h3::Reader& model, int64_t block) {
   return inventory;
 }
 
-/// What one step saw, for the reference to repeat.
-struct Step {
+struct Gradient {
   Tensor values;
-  Tensor gradients;
-  Tensor d_hidden;
-  Json report;
+  double norm;
+  double distance = 0;  ///< relative, from the reference's
+};
+
+struct Step {
+  Tensor lora_values;  ///< before the step
+  double loss;
+  Gradient adapter;
+  Gradient input;
+  double seconds;
+
+  Json to_json() const {
+    return Json::Object{{"loss", loss},
+                        {"adapter_grad_norm", adapter.norm},
+                        {"input_grad_norm", input.norm},
+                        {"seconds", seconds},
+                        {"adapter_grad_distance", adapter.distance},
+                        {"input_grad_distance", input.distance}};
+  }
 };
 
 Step take_step(BlockTrainer& trainer) {
@@ -93,11 +108,8 @@ Step take_step(BlockTrainer& trainer) {
   const Tensor values = trainer.lora().values().clone();
   const BlockTrainer::Result result = trainer.differentiate();
   const double norm = trainer.update();
-  return {values, trainer.lora().gradients().clone(), result.d_hidden,
-          Json::Object{{"loss", result.loss},
-                       {"adapter_grad_norm", norm},
-                       {"input_grad_norm", nn::euclidean_norm(result.d_hidden)},
-                       {"seconds", stopwatch.seconds()}}};
+  return {values, result.loss, {trainer.lora().gradients().clone(), norm},
+          {result.d_hidden, nn::euclidean_norm(result.d_hidden)}, stopwatch.seconds()};
 }
 
 double distance(const Tensor& actual, const Tensor& expected) {
@@ -117,10 +129,10 @@ Json compare_with_reference(const io::Checkpoint& checkpoint, const Choices& cho
   BlockTrainer trainer(reference.model(), problem);
   int64_t done = kSteps;
   for (Step& step : steps) {
-    copy(step.values, trainer.lora().values());
+    copy(step.lora_values, trainer.lora().values());
     const Tensor d_hidden = trainer.differentiate().d_hidden;
-    step.report.set("adapter_grad_distance", distance(step.gradients, trainer.lora().gradients()));
-    step.report.set("input_grad_distance", distance(step.d_hidden, d_hidden));
+    step.adapter.distance = distance(step.adapter.values, trainer.lora().gradients());
+    step.input.distance = distance(step.input.values, d_hidden);
     if (progress) progress(++done, 2 * kSteps);
   }
   return reference.describe_run();
@@ -129,10 +141,8 @@ Json compare_with_reference(const io::Checkpoint& checkpoint, const Choices& cho
 /// Empty if nothing is wrong.
 std::string find_failure(const std::vector<Step>& steps) {
   for (size_t index = 0; index < steps.size(); ++index) {
-    const Json& report = steps[index].report;
-    for (const char* whose : {"adapter", "input"}) {
-      const double norm = report[cat(whose, "_grad_norm")].number();
-      const double apart = report[cat(whose, "_grad_distance")].number();
+    for (const auto& [whose, gradient] : {std::pair{"adapter", steps[index].adapter}, {"input", steps[index].input}}) {
+      const auto& [values, norm, apart] = gradient;
       const std::string subject = cat("in step ", index + 1, " the ", whose, "'s gradient is ");
       if (!std::isfinite(norm)) return subject + "not finite";
       if (norm == 0) return subject + "zero";
@@ -163,7 +173,7 @@ Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, co
   const Json reference = compare_with_reference(checkpoint, choices, problem, inventory.parameters, steps, progress);
   const std::string failure = find_failure(steps);
   Json::Array step_reports;
-  for (const Step& step : steps) step_reports.push_back(step.report);
+  for (const Step& step : steps) step_reports.push_back(step.to_json());
   Json report = Json::Object{{"passed", failure.empty()},
                              {"failure", failure.empty() ? Json() : Json(failure)},
                              {"block", problem.block},

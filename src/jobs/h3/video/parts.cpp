@@ -9,8 +9,9 @@
 #include "core/choice.h"
 #include "io/tensor_files.h"
 #include "jobs/families.h"
-#include "jobs/h3/video/pipeline_index.h"
+#include "models/h3/pipeline_index.h"
 #include "models/h3/reader.h"
+#include "models/h3/schedule.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/video_vae.h"
 #include "models/qwen_vl/encoder.h"
@@ -20,6 +21,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using namespace models;
+using h3::has_pipeline_index, h3::PipelineIndex;
 
 constexpr int kDeepestFolder = 4;
 /// Where ComfyUI keeps the kinds of model that are parts.
@@ -253,8 +255,6 @@ void take_best(const Offers& offers, PipelineFiles& files) {
 }
 
 void read_declared(const PipelineIndex& index, PipelineFiles& files) {
-  files.shifts = index.shifts();
-  files.scheduler_fault = index.scheduler_fault();
   files.canvas.short_side = index.size("canvas_short_edge", files.canvas.short_side);
   files.canvas.most_pixels = index.size("canvas_max_pixels", files.canvas.most_pixels);
   const fs::path denoiser(files[Part::denoiser]);
@@ -303,6 +303,8 @@ PipelineFiles find_parts(const std::string& model, PipelineFiles named, const st
   fs::path root = root_of(model, is_denoiser);
   if (!has_pipeline_index(root) && has_pipeline_index(root / "FL2VA")) root /= "FL2VA";
   const PipelineIndex index(root);
+  index.require_video();
+  if (h3::declares_sampling(root)) named.folder = root;
 
   std::optional<Search> search;
   Offers offers;

@@ -11,7 +11,6 @@
 #include "io/checkpoint.h"
 #include "jobs/h3/video/canvas.h"
 #include "jobs/run.h"
-#include "models/h3/schedule.h"
 
 namespace halfbyte::jobs {
 
@@ -24,10 +23,9 @@ Part parse_part(std::string_view text);
 
 struct PipelineFiles {
   std::array<std::string, kParts.size()> paths{};  ///< empty for a part that is not known
-  models::h3::Shifts shifts{};                     ///< those that the folder's configs name
+  std::string folder{};  ///< the one that declares how to sample, if any
   std::vector<std::string> notes{};                ///< choices among several files
   CanvasRule canvas{};                             ///< the folder's, on the video VAE's grid
-  std::string scheduler_fault{};                   ///< why none of our samplers is the folder's, if so
   bool is_for_references = false;                  ///< of the denoiser, by its name or its index
 
   std::string& operator[](Part part) { return paths.at(static_cast<size_t>(part)); }

@@ -92,9 +92,9 @@ Json Pipeline::plan(const Clip& clip) {
   const auto& [largest, phase] = *std::ranges::max_element(phases);
   require_room(phase, largest, denoiser_.ctx().device(), device_bytes_, denoiser_.max_memory());
   const MemoryPlan sampling = plan_request(denoiser_, clip.request, decoder_.bytes_held());
-  const std::vector<std::string> notes = settle(denoiser_, clip.request, sampling.rows).notes;
-  return Json::Object{{"settings", settings_of(denoiser_, clip.request)},
-                      {"notes", Json::Array(notes.begin(), notes.end())},
+  const Sampling resolved = sampling_of(denoiser_, clip.request);
+  return Json::Object{{"settings", settings_of(clip.request, resolved)},
+                      {"notes", Json::Array(resolved.notes.begin(), resolved.notes.end())},
                       {"sampling", sampling.to_json()},
                       {"text_bytes", text},
                       {"keyframe_bytes", keyframe_bytes(clip)},

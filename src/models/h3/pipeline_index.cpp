@@ -1,4 +1,4 @@
-#include "jobs/h3/video/pipeline_index.h"
+#include "models/h3/pipeline_index.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 #include "io/tensor_files.h"
 #include "models/settings.h"
 
-namespace halfbyte::jobs {
+namespace halfbyte::models::h3 {
 namespace {
 
 namespace fs = std::filesystem;
@@ -23,9 +23,16 @@ bool has_pipeline_index(const fs::path& folder) {
 
 PipelineIndex::PipelineIndex(fs::path root) : root_(std::move(root)) {
   for (const char* name : kIndexes) {
-    if (!exists() && io::path_exists(root_ / name)) index_ = Json::read_file(root_ / name);
+    if (!own_.is_null() || !io::path_exists(root_ / name)) continue;
+    own_path_ = root_ / name;
+    const Json index = Json::read_file(own_path_);
+    own_ = index["_minimax_h3"];
+    if (!exists()) index_ = index;
   }
-  // Forks name their classes freely, and the parts' keys tell other models. H3's image model has the same keys.
+}
+
+// Only the class's name tells it, since H3's image model has the same tensors.
+void PipelineIndex::require_video() const {
   const Json& name = index_["_class_name"];
   require(!name.is_string() || !name.string().starts_with("MiniMaxH3Image"), name.where(),
           " names H3's pipeline for images, and only the one for video is supported");
@@ -41,7 +48,7 @@ fs::path PipelineIndex::folder_of(std::string_view component) const {
 }
 
 bool PipelineIndex::is_for_references() const {
-  const Json& partition = index_["_minimax_h3"]["partition"];
+  const Json& partition = own_["partition"];
   return partition.is_string() && (partition.string() == "ref2va" || partition.string() == "Ref2VA");
 }
 
@@ -50,15 +57,15 @@ Json PipelineIndex::scheduler(std::string_view component) const {
   return exists() && io::path_exists(config) ? Json::read_file(config) : Json();
 }
 
-models::h3::Shifts PipelineIndex::shifts() const {
-  const Json& scales = index_["_minimax_h3"]["sigma_shift_scales"];
-  const models::h3::Shifts usual;
-  return {scheduler("scheduler")["shift"].number_or(scales["video"].number_or(usual.video)),
-          scheduler("audio_scheduler")["shift"].number_or(scales["audio"].number_or(usual.audio))};
+std::optional<double> PipelineIndex::shift(std::string_view component, std::string_view stream) const {
+  for (const Json& value : {scheduler(component)["shift"], own_["sigma_shift_scales"][stream]}) {
+    if (!value.is_null()) return value.number();
+  }
+  return {};
 }
 
 // `euler_update_form` changes only rounding, and `shift_provided_sigmas` only how diffusers reads a caller's list.
-std::string PipelineIndex::scheduler_fault() const {
+std::string PipelineIndex::unsupported_scheduler() const {
   for (const char* component : {"scheduler", "audio_scheduler"}) {
     const Json config = scheduler(component);
     if (const Json& name = config["_class_name"]; name.string_or(kScheduler) != kScheduler)
@@ -71,7 +78,7 @@ std::string PipelineIndex::scheduler_fault() const {
 }
 
 int64_t PipelineIndex::size(std::string_view key, int64_t usual) const {
-  return has(key) ? models::size_setting(index_[key], INT32_MAX) : usual;
+  return has(key) ? size_setting(index_[key], INT32_MAX) : usual;
 }
 
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::models::h3
