@@ -102,5 +102,5 @@ def _entry(item: Any, where: str, kinds: Mapping[str, type]) -> Entry:
 def _typed(key: str, value: Any, kind: type, where: str) -> Any:
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**63
     if is_number and (kind is float or value == int(value)) if kind in (int, float) else isinstance(value, kind):
-        return kind(value)
+        return kind(value) if kind is float or kind is int else value
     raise Error(f"{where}: {key} is {json.dumps(value)}, but must be {_WORDS[kind]}")

@@ -61,6 +61,8 @@ def add_clip(parser: argparse.ArgumentParser, otherwise: Mapping[str, str] | Non
     add("seed", "", type=flags.integer(0, 2**63 - 1), metavar="S")
     _add_schedule(parser.add_argument_group("the schedule (by default, what the model or a LoRA declares)"))
     _add_speed_ups(parser.add_argument_group("speed-ups that change the clip"))
+    about = "check sampled rows of every 8-bit or sparse operation once; exit 1 if one is out of bounds"
+    parser.add_argument("--audit", action="store_true", help=about)
     return group
 
 
@@ -185,6 +187,10 @@ def note_memory(run: Mapping[str, Any], plan: Mapping[str, int]) -> None:
     note(f"  adapters     {size['adapter']:>9}  with the norms")
     note(f"  activations  {size['work']:>9}")
     note(f"  runtime      {size['runtime']:>9}")
+
+
+def is_in_bounds(report: Report) -> bool:
+    return not report.get("audit", {}).get("first_out_of_bounds")
 
 
 def note_accuracy(report: Report) -> None:

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "io/tensor_files.h"
 #include "models/h3/reader.h"
+#include "models/h3/schedule.h"
 #include "models/qwen/reader.h"
 #include "models/qwen_vl/config.h"
 
@@ -132,6 +133,7 @@ std::optional<h3::QkvVerdict> judge_h3(const io::Checkpoint& source, const Conve
 
 void arrange_h3(const io::Checkpoint& source, const std::optional<h3::QkvVerdict>& verdict, bool for_comfy,
                 ConvertPlan& plan) {
+  if (h3::is_h3(source)) h3::keep_declared_sampling(source, plan.output.metadata);
   if (verdict) {
     arrange_fused(source, *verdict, for_comfy, plan);
   } else if (for_comfy && h3::is_h3(source)) {

@@ -30,6 +30,10 @@ struct Files {
   Files() {
     synth(describe_h3(small(2)), model);
     synth(describe_h3(small(8)), deep_model);
+    h3::Config gated = small(2);
+    gated.has_gates = true;
+    synth(describe_h3(gated), fast_model);
+    synth(describe_h3_lora(gated, 12), fast_lora);
     synth(describe_h3_lora(small(2), 12), lora);
   }
   ~Files() { std::filesystem::remove_all(folder); }
@@ -37,6 +41,8 @@ struct Files {
   std::string folder = cat(::testing::TempDir(), "halfbyte-sample-", getpid());
   std::string model = folder + "/model.safetensors";
   std::string deep_model = folder + "/deep.safetensors";
+  std::string fast_model = folder + "/fast.safetensors";
+  std::string fast_lora = folder + "/fast-lora.safetensors";
   std::string lora = folder + "/lora.safetensors";
 };
 
@@ -138,6 +144,37 @@ TEST_P(Sample, TheArenaNeverOutgrowsThePlan) {
   }
 }
 
+TEST_P(Sample, ThePlanCountsSparseAttentionAndTheStepCache) {
+  SampleRequest sol{
+      .width = 512, .height = 384, .frames = 22, .steps = 1, .sparse = SparseMethod::sol, .step_cache = 0.04};
+  sol.sol = {.dense_steps = 0, .dense_blocks = 0, .min_rows = 0};
+  const SampleRequest vsa{
+      .width = 512, .height = 384, .frames = 22, .sigmas = {{1}}, .vsa_sparsity = 0.9, .fast = true};
+  for (const auto& [path, request] : {std::pair{files().model, sol}, {files().fast_model, vsa}}) {
+    ResidentDenoiser resident(io::Checkpoint(path), choices("bf16", "w4a8"));
+    const MemoryPlan plan = plan_job(resident, make_job(resident, request));
+    run(resident, request);
+    EXPECT_EQ(resident.ctx().arena().reserved_bytes(), plan.work_bytes) << path;
+  }
+}
+
+TEST_P(Sample, TheGateSharesItsInputWithoutChangingABit) {
+  for (const char* precision : {"w4a16", "w4a8", "w4a4"}) {
+    for (const bool has_lora : {false, true}) {
+      ResidentDenoiser resident(io::Checkpoint(files().fast_model), choices("bf16", precision));
+      if (has_lora) resident.load_lora("style", files().fast_lora, 1, {});
+      const SampleRequest request{.width = 96, .height = 64, .frames = 5, .sigmas = {{1}}, .vsa_sparsity = 0.5};
+      nn::Recorder input({"blocks.1.norm1"});
+      nn::Recorder outputs({"blocks.1.qkv", "blocks.1.gate_compress"});
+      for (nn::Recorder* recorder : {&input, &outputs}) run(resident, request, nn::Probe(*recorder));
+      for (const auto& [stage, layer] : {std::pair{"qkv", "qkv_proj"}, {"gate_compress", "to_gate_compress"}}) {
+        const Tensor alone = resident.linear(cat("blocks.1.attn.", layer), input.result("blocks.1.norm1"));
+        EXPECT_TRUE(same_bits(outputs.result(cat("blocks.1.", stage)), alone)) << stage << " " << precision;
+      }
+    }
+  }
+}
+
 /// How much of `expected` is in `with` - `without`: 1 if the update keeps its whole effect. Rounding noise averages
 /// out.
 double share_kept(const Tensor& with, const Tensor& without, const std::vector<double>& expected) {
@@ -229,19 +266,17 @@ TEST_P(Sample, ACallTakesAnotherRuntimesPackingAndTimestepsByRow) {
 
   // All on the device and at a sigma that was never announced. Only AdaLN's GEMM has another height.
   const h3::Packing& packing = own.packing();
-  h3::RowTimes times = packing.times(sigmas[0]);
-  h3::Denoiser given(resident.model(),
-                     {{packing.segments(), std::vector(packing.rows(), h3::Tag::video), packing.positions(), size},
-                      ctx.upload(job.prompt.text)});
+  h3::Denoiser given(resident.model(), {{packing.segments(), job.prompt.text_tags, packing.positions(), size},
+                                        ctx.upload(job.prompt.text)});
   const h3::LatentRows noisy{ctx.upload(noise.video), ctx.upload(noise.audio)};
-  EXPECT_LE(relative_error(video_of(given.velocity(noisy, {sigmas[0]}, times, {})), expected), 1e-5);
+  EXPECT_LE(relative_error(video_of(given.velocity(noisy, {sigmas[0]}, {})), expected), 1e-5);
 
-  // The last row alone gets a timestep of its own, which the blocks and the final layer must both read.
-  times.adaln_rows.back() = static_cast<int32_t>(h3::kTags * times.timesteps.size());
-  times.timesteps.push_back(times.timesteps[0]);
-  EXPECT_LE(relative_error(video_of(given.velocity(noisy, {sigmas[0]}, times, {})), expected), 1e-5);
-  times.timesteps.back() = 0.9F;
-  const Tensor masked = video_of(given.velocity(noisy, {sigmas[0]}, times, {}));
+  // The last row alone gets a timestep of its own.
+  std::vector<float> timesteps;
+  for (const h3::Segment& segment : packing.segments())
+    timesteps.resize(segment.end, segment.role == h3::Role::audio ? 0.59F : 0.17F);
+  timesteps.back() = 0.9F;
+  const Tensor masked = video_of(given.velocity(noisy, {.sigmas = sigmas[1], .row_timesteps = timesteps}, {}));
   const auto change = [&](int64_t row) {
     return relative_error(masked.slice_rows(row, row + 1), expected.slice_rows(row, row + 1));
   };
@@ -313,6 +348,38 @@ TEST(CompareFusion, RefusesAFusionThatAnotherSwitchHides) {
   resident.load_lora("style", files().lora, 1, {});
   resident.set_fusion(nn::kLoraProducerFusion, false);
   EXPECT_TRUE(fails_with([&] { compare(resident, nn::kModulateFusion); }, {"applied to no layer"}));
+}
+
+class CountingPasses final : public kernels::Reference {
+ public:
+  void prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const override {
+    passes += form.recipe != Recipe::wide || source.kind != RowSource::Kind::plain ? 1 : 0;
+    Reference::prepare(ctx, source, form, out);
+  }
+
+  mutable int passes = 0;
+};
+
+TEST(FastH3, MakesNoMorePassesOverTheRowsThanTheBaseModel) {
+  const auto passes = [](const std::string& path) {
+    const CountingPasses kernels;
+    ResidentDenoiser resident(io::Checkpoint(path), {.device = "cpu", .precision = "w4a8", .recipe = "e4m3-token"});
+    kernels::substitute(resident.ctx(), kernels);
+    run(resident, {.width = 64, .height = 64, .frames = 5, .preset = "fasth3-4step", .text_tokens = 3});
+    return kernels.passes;
+  };
+  EXPECT_EQ(passes(files().fast_model), passes(files().model));
+}
+
+TEST(H3Api, RunsAPresetAndItsAudit) {
+  H3Model model(files().fast_model, {.device = "cpu"});
+  H3SampleOptions options{.width = 64, .height = 64, .frames = 5, .text_tokens = 3, .audit = true};
+  EXPECT_TRUE(fails_with([&] { model.sample(options); }, {"fasth3-v2", "fasth3-4step"}));
+  options.preset = "fasth3-4step";
+  const Json report = Json::parse(model.sample(options).report, "the report");
+  EXPECT_EQ(report["sparse"].string(), "vsa");
+  EXPECT_EQ(report["steps"].integer(), 4);
+  EXPECT_EQ(report["audit"]["stages"].array().size(), 12U);  // five layers and attention in each block
 }
 
 TEST(SynthH3, HasTheRealFilesInventory) {

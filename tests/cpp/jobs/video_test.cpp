@@ -1,8 +1,7 @@
 #include <cmath>
 
-#include "jobs/h3/video/canvas.h"
+#include "jobs/h3/video/clip_decoder.h"
 #include "jobs/h3/video/keyframes.h"
-#include "jobs/h3/video/sound.h"
 #include "support/support.h"
 
 namespace halfbyte::test {

@@ -47,8 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="untimed steps before each side of --compare-fusion; default: 1",
     )
-    about = "check sampled rows of every 8-bit or sparse operation once; exit 1 if one is out of bounds"
-    parser.add_argument("--audit", action="store_true", help=about)
     parser.add_argument("--report", metavar="FILE", help="write the JSON report here, even if the run fails")
     flags.add_options(parser, "video", "memory")
 
@@ -83,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         console.print_json(report)
     else:
         _print_result(report)
-    return 0 if report.get("equal", True) and not report.get("audit", {}).get("first_out_of_bounds") else 1
+    return 0 if report.get("equal", True) and sampling.is_in_bounds(report) else 1
 
 
 def _check_outputs(args: argparse.Namespace, model: str) -> None:

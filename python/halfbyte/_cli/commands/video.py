@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         console.print_json({"clips": reports, "skipped": skipped, "rank": rank, "world_size": world_size})
     elif args.json:
         console.print_json(reports[0])
-    return 0
+    return 0 if all(map(sampling.is_in_bounds, reports)) else 1
 
 
 def _batch(args: argparse.Namespace) -> outputs.Batch:

@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "jobs/h3/video/parts.h"
-#include "jobs/h3/video/sound.h"
 #include "models/h3/latents.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/video_vae.h"
@@ -14,6 +13,17 @@ namespace h3 = models::h3;
 namespace h3_vae = models::h3_vae;
 
 constexpr int64_t kFramesPerSecond = 24;
+
+/// Samples that are ready for a file, and what was wrong with them.
+struct Sound {
+  Tensor waveform;  ///< f32 [tracks, samples], finite
+  /// `sample_rate`, `samples`, `peak`, the `not_finite` count, the `clipped` share, whether every track is `constant`,
+  /// and `problems`, a sentence for each of the last three that applies.
+  Json report;
+};
+
+/// Cuts `waveform`, f32 [tracks, length], to `samples`, or pads it with silence, and silences what is not finite.
+Sound finish_sound(const Tensor& waveform, int64_t samples, int64_t sample_rate);
 
 /// From the denoiser's latents to frames and samples. The video decoder's weights stay on the device between clips.
 class ClipDecoder {

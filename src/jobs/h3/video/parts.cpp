@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <filesystem>
 #include <set>
 #include <tuple>
@@ -271,6 +272,23 @@ std::string_view name_of(Part part) {
 Part parse_part(std::string_view text) {
   return parse_choice("part", text,
                       {Part::denoiser, Part::text_encoder, Part::video_vae, Part::audio_vae, Part::tokenizer});
+}
+
+Canvas choose_canvas(std::optional<int64_t> width, std::optional<int64_t> height, Canvas like, const CanvasRule& rule) {
+  constexpr double kWidestRatio = 4;
+  if (width && height) return {*width, *height};
+  const double ratio = static_cast<double>(like.width) / static_cast<double>(like.height);
+  require(ratio >= 1 / kWidestRatio && ratio <= kWidestRatio, "a keyframe of ", like.width, "x", like.height,
+          " is outside H3's proportions, 1:4 to 4:1. Crop it, or give --width and --height to stretch it");
+  const auto on_grid = [grid = static_cast<double>(rule.grid)](double pixels) {
+    return static_cast<int64_t>(std::max(1.0, std::nearbyint(pixels / grid)) * grid);
+  };
+  if (width) return {*width, on_grid(static_cast<double>(*width) / ratio)};
+  if (height) return {on_grid(static_cast<double>(*height) * ratio), *height};
+  const double across = static_cast<double>(rule.short_side) * std::max(ratio, 1.0);
+  const double down = static_cast<double>(rule.short_side) / std::min(ratio, 1.0);
+  const double shrink = std::min(1.0, std::sqrt(static_cast<double>(rule.most_pixels) / (across * down)));
+  return {on_grid(across * shrink), on_grid(down * shrink)};
 }
 
 PipelineFiles files_of(const std::map<std::string, std::string>& paths) {

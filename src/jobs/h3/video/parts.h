@@ -1,4 +1,4 @@
-// Where the parts of an H3 pipeline lie. Only headers are read.
+// Where the parts of an H3 pipeline lie, and the canvas that its folder declares. Only headers are read.
 #pragma once
 
 #include <array>
@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "io/checkpoint.h"
-#include "jobs/h3/video/canvas.h"
 #include "jobs/run.h"
 
 namespace halfbyte::jobs {
@@ -21,9 +20,26 @@ constexpr std::array kParts{Part::denoiser, Part::text_encoder, Part::video_vae,
 std::string_view name_of(Part part);
 Part parse_part(std::string_view text);
 
+struct Canvas {
+  int64_t width = 0;
+  int64_t height = 0;
+};
+
+/// The defaults are the released model's.
+struct CanvasRule {
+  int64_t grid = 32;  ///< pixels to a token
+  int64_t short_side = 768;
+  int64_t most_pixels = int64_t{1344} * 768;
+};
+
+/// The sides that are given, with the others in the proportions of `like` and on the grid. With neither, the rule's
+/// short side, shrunk if need be to its most pixels.
+Canvas choose_canvas(std::optional<int64_t> width, std::optional<int64_t> height, Canvas like = {16, 9},
+                     const CanvasRule& rule = {});
+
 struct PipelineFiles {
   std::array<std::string, kParts.size()> paths{};  ///< empty for a part that is not known
-  std::string folder{};  ///< the one that declares how to sample, if any
+  std::string folder{};                            ///< the one that declares how to sample, if any
   std::vector<std::string> notes{};                ///< choices among several files
   CanvasRule canvas{};                             ///< the folder's, on the video VAE's grid
   bool is_for_references = false;                  ///< of the denoiser, by its name or its index
