@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -202,6 +202,97 @@ def test_a_folder_s_schedule_is_followed(command, tmp_path, theirs, name, declar
     assert command("sample", model, "-o", tmp_path / "x.safetensors", "--steps=20").refused(name, "3 noise levels")
 
 
+@pytest.mark.parametrize(("gated", "output"), [(True, "out.safetensors"), (True, "out"), (False, "out.safetensors")])
+def test_convert_keeps_the_gates_and_the_folder_s_schedule(command, tmp_path, theirs, gated, output):
+    source = tiny_h3.save_as(theirs, "diffusers", tmp_path / "pipeline")
+    gates = {
+        f"transformer_blocks.{index}.attn.to_gate_compress.weight": torch.randn(INNER, tiny_h3.HIDDEN) / 8
+        for index in range(tiny_h3.BLOCKS * gated)
+    }
+    tiny_h3.save(theirs.state_dict() | gates, next(source.glob("*.safetensors")))
+    declared = {"dmd_denoising_steps": [999, 333], "video_scheduler_shift": 7, "vsa_sparsity": 0.75}
+    declared["attention_backend"] = "VIDEO_SPARSE_ATTN_H3" if gated else "FLASH_ATTN"
+    (source.parent / "fastvideo_inference.json").write_text(json.dumps(declared))
+    layers = command("convert", source, "-o", tmp_path / output, "--to=nvfp4", "--json").json()["layers"]
+    formats = [layer["format"] for layer in layers if layer["name"].endswith("to_gate_compress")]
+    assert formats == ["nvfp4"] * len(gates)
+    before, after = (halfbyte.load(path, device="cpu").sample(**SMALL) for path in (source, tmp_path / output))
+    assert (after["sigmas"], after["shift_video"], after["shift_audio"]) == ([0.999, 0.333], 7, 3)
+    assert after.get("vsa_sparsity") == (0.75 if gated else None)
+    # NVFP4 moves each weight by a tenth.
+    assert 0 < distance(after["video"], before["video"]) < 0.2
+
+
+def test_a_declared_vsa_without_gates_is_refused(command, tmp_path, base):
+    (tmp_path / "fastvideo_inference.json").write_text(json.dumps({"dmd_denoising_steps": [999], "vsa_sparsity": 0.8}))
+    (tmp_path / "model.safetensors").symlink_to(base)
+    flags = [tmp_path / "model.safetensors", "-o", tmp_path / "x.safetensors", *CLIP]
+    assert command("sample", *flags).refused("fastvideo_inference.json declares VSA", "--sparse none")
+    assert command("sample", *flags, "--sparse=none").json()["steps"] == 1
+
+
+def test_a_call_takes_the_caller_s_positions_timesteps_and_condition_rows(tmp_path, theirs, device):
+    counts = {"text": 6, "video_condition": 3, "audio_condition": 2, "audio": 4, "video": 12}
+    stops = dict(zip(counts, accumulate(counts.values()), strict=True))
+    places = {kind: torch.arange(stop - counts[kind], stop) for kind, stop in stops.items()}
+    rows = {kind: torch.randn(count, 96 if "video" in kind else 32) for kind, count in counts.items()}
+    text, positions = torch.randn(6, tiny_h3.TEXT_WIDTH), torch.rand(27, 3) * 30
+    tags = torch.tensor([1, 0, 0, 1, 1, 1, *[0] * 3, *[2] * 6, *[0] * 12])
+    model = halfbyte.load(tiny_h3.save_as(theirs, "single", tmp_path), device=device, dtype="f32", precision="w4a16")
+    layout = {
+        "text": text,
+        "text_tags": tags[:6],
+        "position_ids": positions,
+        "segments": [(stop - counts[kind], stop, kind) for kind, stop in stops.items()],
+        "latent_shape": (2, 4, 6),
+        "conditions": [rows["video_condition"], rows["audio_condition"]],
+    }
+    velocity = model.velocity(**layout)
+
+    def error(timesteps, **how):
+        ours = velocity(rows["video"], rows["audio"], 0.8, **how)
+        joined = [
+            [torch.cat([parts[f"{stream}_condition"], parts[stream]]) for stream in ("video", "audio")]
+            for parts in (rows, places)
+        ]
+        with torch.no_grad():
+            inputs = [part[None] for part in (*joined[0], text)]
+            out = theirs(*inputs, *timesteps.unique(return_inverse=True), tags, positions, *joined[1], places["text"])
+        return max(distance(ours[0], out.sample[0, 3:]), distance(ours[1], out.audio_sample[0, 2:]))
+
+    by_stream = torch.tensor([0.2, 0.999, 1, 0.5, 0.2]).repeat_interleave(torch.tensor(list(counts.values())))
+    assert error(by_stream) <= F32_BOUND
+    velocity.prepare([0.9, 0.8])
+    assert error(by_stream) <= F32_BOUND
+    by_row = torch.rand(27)
+    assert error(by_row, timesteps=by_row) <= F32_BOUND
+
+    for change, words in [
+        ({"conditions": []}, "0 of 2 conditions"),
+        ({"latent_shape": (2, 4, 4)}, "8 of video"),
+        ({"segments": layout["segments"][::-1]}, "segment 0"),
+        ({"text": text[:5], "text_tags": None}, "5 rows"),
+    ]:
+        with pytest.raises(halfbyte.Error, match=words):
+            model.velocity(**layout | change)
+    with pytest.raises(halfbyte.Error, match="1 - sigma"):
+        velocity(rows["video"], rows["audio"], 0.8, timesteps=by_row * math.nan)
+    gains = {"blocks.0.norm1.diff": torch.ones(tiny_h3.HIDDEN)}
+    model.load_lora(tiny_h3.save(gains, tmp_path / "gains.safetensors"))
+    with pytest.raises(halfbyte.Error, match="LoRAs have changed"):
+        velocity(rows["video"], rows["audio"], 0.8)
+
+
+def test_a_block_with_sol_reports_its_density(base, device):
+    model = halfbyte.load(base, device=device)
+    sequence = {"position_ids": torch.rand(640, 3), "timesteps": [0.5], "segments": [[0, 64, 1], [64, 640, 0]]}
+    block = model.block(0, **sequence, sol_tau=100)
+    for _ in range(2):
+        block(torch.randn(640, 256))
+        # The prefix's row and column of pairs, and the three middle diagonals of the other nine blocks.
+        assert block.density == (19 + 9 + 2 * 8) / 100
+
+
 def test_an_adapter_s_schedule_is_followed_while_it_is_active(tmp_path, base):
     factors = {
         "blocks.0.mlp.fc2.lora_A.weight": torch.ones(1, 512),
@@ -261,9 +352,18 @@ def test_fast_takes_what_suits_the_model_and_says_so(command, tmp_path, base, fa
     assert "--fast: exact attention, dense, the step cache" in command("sample", base, *flags).stderr
     assert "sparse with vsa, no step cache" in command("sample", fast, *flags, "--preset=fasth3-4step").stderr
     model = halfbyte.load(base, device="cpu")
-    assert model._job({"fast": True, "steps": 8}, None).settings["sparse"] == "sol"
-    assert "sparse" not in model._job({"fast": True, "sparse": "none"}, None).settings
+    assert "sparse" not in model._job({"fast": True}, None).settings  # the CPU's dense kernel is the faster
+    assert model._job({"fast": True, "sol_tau": 2}, None).settings["sparse"] == "sol"
     assert "sparse" not in model._job({"sparse": "sol", "frames": 22}, None).settings  # under 12,288 rows
+
+
+@pytest.mark.gpu
+def test_fast_takes_sol_and_8_bit_attention_on_a_gpu(base):
+    model = halfbyte.load(base, device="cuda")
+    report = model.sample(fast=True, steps=5, frames=56)
+    assert (report["sparse"], report["run"]["attention"] != "exact", "step_cache" in report) == ("sol", True, False)
+    assert report["step_density"][0] == 1 > report["step_density"][1] > report["density"]
+    assert "sparse" not in model._job({"fast": True, "sparse": "none"}, None).settings
 
 
 def test_the_audit_separates_the_kernel_s_error_from_the_skipping(command, tmp_path, fast, device):

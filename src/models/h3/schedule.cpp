@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "io/checkpoint.h"
 #include "io/lora_settings.h"
+#include "io/tensor_files.h"
 #include "models/h3/pipeline_index.h"
 
 namespace halfbyte::models::h3 {
