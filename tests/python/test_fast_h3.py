@@ -204,12 +204,12 @@ def test_a_folder_s_schedule_is_followed(command, tmp_path, theirs, name, declar
 
 @pytest.mark.parametrize(("gated", "output"), [(True, "out.safetensors"), (True, "out"), (False, "out.safetensors")])
 def test_convert_keeps_the_gates_and_the_folder_s_schedule(command, tmp_path, theirs, gated, output):
-    source = tiny_h3.save_as(theirs, "diffusers", tmp_path / "pipeline")
+    source = tmp_path / "pipeline" / "transformer"
     gates = {
         f"transformer_blocks.{index}.attn.to_gate_compress.weight": torch.randn(INNER, tiny_h3.HIDDEN) / 8
         for index in range(tiny_h3.BLOCKS * gated)
     }
-    tiny_h3.save(theirs.state_dict() | gates, next(source.glob("*.safetensors")))
+    tiny_h3.save(theirs.state_dict() | gates, source / "model.safetensors")
     declared = {"dmd_denoising_steps": [999, 333], "video_scheduler_shift": 7, "vsa_sparsity": 0.75}
     declared["attention_backend"] = "VIDEO_SPARSE_ATTN_H3" if gated else "FLASH_ATTN"
     (source.parent / "fastvideo_inference.json").write_text(json.dumps(declared))

@@ -322,6 +322,31 @@ def test_ranks_share_a_file_of_prompts_and_give_the_clips_of_single_runs(video, 
     assert not (tmp_path / "late").exists()
 
 
+def test_each_prompt_may_choose_its_schedule_and_speed_ups(command, models, tmp_path):
+    assert command("synth", "h3-tiny-fast", "-o", "fast.safetensors", "--layers", 1).status == 0
+    flags = ["video", models, "--prompts", "prompts.json", "-o", "clip.y4m", *FLAGS[:-2], "--json", "--audit"]
+
+    def clips(*entries, more=()):
+        (tmp_path / "prompts.json").write_text(json.dumps([{"prompt": "a", **entry} for entry in entries]))
+        return command(*flags, *more)
+
+    entries = {"preset": "fasth3-4step", "fast": True}, {"sigmas": [1, 0.5], "vsa_sparsity": 0.5}
+    made = clips(*entries, more=["--denoiser", "fast.safetensors"]).json()["clips"]
+    assert [(clip["steps"], clip["vsa_sparsity"]) for clip in made] == [(4, 0.9), (2, 0.5)]
+    assert all("blocks.0.mixed" in [stage["name"] for stage in clip["audit"]["stages"]] for clip in made)
+    made = clips({"steps": 6, "step_cache": 100}, {"steps": 1, "step_cache": True}).json()["clips"]
+    assert [(clip["step_cache"], clip["cached_steps"]) for clip in made] == [(100, [4]), (0.04, [])]
+    for entry in ({"sigmas": ["1"]}, {"step_cache": "yes"}, {"sparse": "sla"}, {"preset": "turbo"}):
+        assert clips({}, entry).refused("entry 2", *entry)
+
+
+def test_the_pipeline_s_schedule_applies_to_a_denoiser_from_elsewhere(command, own_models, models):
+    (own_models / "fastvideo_inference.json").write_text('{"dmd_denoising_steps": [999, 500], "shift_audio": 2}')
+    flags = ["--prompt", "a", "-o", "a.y4m", *FLAGS[:-2], "--json", "--denoiser", models / FILES["denoiser"]]
+    report = command("video", own_models, *flags).json()
+    assert (report["sigmas"], report["shift_audio"], report["sampler"]) == ([0.999, 0.5], 2, "euler")
+
+
 def test_the_least_memory_that_is_offered_gives_the_same_clips(models, device):
     pipeline = halfbyte.load(models, device=device, cache=False, max_memory="1M")
     for _ in range(3):  # each phase names its own need
