@@ -30,12 +30,11 @@ Json find(const std::string& model, const Paths& named, const std::vector<std::s
   for (const Part part : parts) {
     if (!files[part].empty()) paths.set(name_of(part), files[part]);
   }
-  return Json::Object{
-      {"paths", paths},
-      {"folder", files.folder},
-      {"canvas", Json::Array{files.canvas.grid, files.canvas.short_side, files.canvas.most_pixels}},
-      {"is_for_references", files.is_for_references},
-      {"notes", Json::Array(files.notes.begin(), files.notes.end())}};
+  return Json::Object{{"paths", paths},
+                      {"folder", files.folder},
+                      {"canvas", Json::Array{files.canvas.grid, files.canvas.short_side, files.canvas.most_pixels}},
+                      {"is_for_references", files.is_for_references},
+                      {"notes", Json::Array(files.notes.begin(), files.notes.end())}};
 }
 
 h3_vae::FrameSink frame_sink(const Sink& sink) {

@@ -24,7 +24,7 @@ jobs::SampleRequest request_of(const H3SampleOptions& options) {
                               .step_cache = options.step_cache,
                               .fast = options.fast,
                               .text_tokens = options.text_tokens,
- .audit = options.audit};
+                              .audit = options.audit};
   if (options.steps != 0) request.steps = options.steps;
   if (!options.sampler.empty()) request.sampler = runtime::parse_sampler(options.sampler);
   if (!options.schedule.empty()) request.schedule = runtime::parse_schedule(options.schedule);

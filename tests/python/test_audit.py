@@ -87,8 +87,8 @@ def test_eight_bit_attention_is_audited(sample, command, model, tmp_path, mode, 
     assert all(least < error < most for error in errors)
 
 
-def test_the_guard_moves_only_the_block_that_errs_to_exact_attention(sample, planted, device):
-    flags = ["--attention=int8-fp8", "--dtype=bf16", "--precision=w4a16", "--device", device]
-    outcome, report, _ = sample(planted, *flags, *["--kernels=reference"] * (device == "cpu"))
+@pytest.mark.gpu
+def test_the_guard_moves_only_the_block_that_errs_to_exact_attention(sample, planted):
+    outcome, report, _ = sample(planted, "--attention=int8", "--precision=w4a16")
     assert [(stage["name"], stage["recipe"]) for stage in report["guarded"]] == [("blocks.2.mixed", "exact")]
-    assert "blocks.2.mixed is out of bounds in int8-fp8" in outcome.stderr
+    assert "blocks.2.mixed is out of bounds in int8" in outcome.stderr

@@ -249,7 +249,7 @@ def test_a_call_takes_the_caller_s_positions_timesteps_and_condition_rows(tmp_pa
     }
     velocity = model.velocity(**layout)
 
-    def error(timesteps, **how):
+    def error(their_times, **how):
         ours = velocity(rows["video"], rows["audio"], 0.8, **how)
         joined = [
             [torch.cat([parts[f"{stream}_condition"], parts[stream]]) for stream in ("video", "audio")]
@@ -257,7 +257,7 @@ def test_a_call_takes_the_caller_s_positions_timesteps_and_condition_rows(tmp_pa
         ]
         with torch.no_grad():
             inputs = [part[None] for part in (*joined[0], text)]
-            out = theirs(*inputs, *timesteps.unique(return_inverse=True), tags, positions, *joined[1], places["text"])
+            out = theirs(*inputs, *their_times.unique(return_inverse=True), tags, positions, *joined[1], places["text"])
         return max(distance(ours[0], out.sample[0, 3:]), distance(ours[1], out.audio_sample[0, 2:]))
 
     by_stream = torch.tensor([0.2, 0.999, 1, 0.5, 0.2]).repeat_interleave(torch.tensor(list(counts.values())))
@@ -320,7 +320,9 @@ def test_sigmas_that_are_evenly_spaced_give_the_bits_of_linspace(base):
     assert (named["sparse"], named["density"]) == ("none", 1)
 
 
-def test_a_preset_runs_sparse_and_streams_its_gates(command, tmp_path, fast, device):
+def test_a_preset_runs_sparse_and_streams_its_gates(command, tmp_path, device):
+    fast = tmp_path / "fast.safetensors"
+    assert command("synth", "h3-tiny-fast", "-o", fast, "--layers=5").status == 0
     flags = [*CLIP, "--preset=fasth3-4step", "--device", device]
     report = command("sample", fast, "-o", tmp_path / "a.safetensors", *flags).json()
     assert (report["sparse"], report["vsa_sparsity"], report["sampler"]) == ("vsa", 0.9, "euler")
@@ -329,7 +331,7 @@ def test_a_preset_runs_sparse_and_streams_its_gates(command, tmp_path, fast, dev
     assert report["density"] == pytest.approx((3 * 15 + 12 * 5) / 7**2)
     limit = report["plan"]["total_bytes"] - 1
     streamed = command("sample", fast, "-o", tmp_path / "b.safetensors", *flags, "--max-memory", limit)
-    assert streamed.json()["plan"]["resident_blocks"] < 3
+    assert streamed.json()["plan"]["resident_blocks"] < 5
     assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()
 
 

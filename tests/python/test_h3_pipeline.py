@@ -1,6 +1,7 @@
 """A whole tiny pipeline against diffusers."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -146,6 +147,42 @@ def test_prompt_and_keyframes_give_the_frames_and_samples_of_diffusers(upstream,
     # Float32 on both sides. A keyframe's latent can also fall on the other side of a float16 rounding.
     for name, expected in zip(order, (theirs["prompt_embeds"], theirs["videos"], theirs["audio"]), strict=True):
         assert distance(ours[name], expected[0]) <= 1e-4, name
+
+
+def test_the_video_vae_decides_the_pixels_to_a_latent(upstream, command, tmp_path):
+    pipeline, folder = upstream
+    usual = pipeline.vae
+    strides = {"spatial_downsample_factors": (2, 2, 2, 1, 1, 1)}
+    keys = ("latent_channels", "block_out_channels", "layers_per_block", "norm_num_groups")
+    sizes = {key: usual.config[key] for key in keys}
+    finer = tiny_vae.make_video(**sizes, **strides, decoder_num_attention_heads=2, decoder_attention_head_dim=16)
+    folder = shutil.copytree(folder, tmp_path / "pipeline")
+    finer.save_pretrained(folder / "vae")
+    inputs = {"video_noise": torch.randn(24, 7, 4, 6), "audio_noise": torch.randn(2, 32, 37)}
+    size = {"prompt": PROMPT, "width": 48, "height": 32}
+    noise = {"latents": inputs["video_noise"][None], "audio_latents": inputs["audio_noise"]}
+    pipeline.update_components(vae=finer)
+    try:
+        theirs = pipeline(**size, **noise, num_frames=22, num_inference_steps=2, output_type="np", output="videos")
+    finally:
+        pipeline.update_components(vae=usual)
+    options = size | {"frames": 22, "steps": 1, "sampler": "euler"}
+    case = {"family": "h3-pipeline", "model": folder, "order": ["frames"], "options": options}
+    assert distance(trace(command, tmp_path, case, inputs)["frames"], theirs[0]) <= 1e-4
+    report = command(
+        "video",
+        folder,
+        "--prompt=a",
+        "--width=48",
+        "--height=32",
+        "--frames=5",
+        "--steps=1",
+        "--no-cache",
+        "-o",
+        tmp_path / "a.y4m",
+        "--json",
+    ).json()
+    assert report["rows"] == 1 + 2 * 8 + 2 * 2 * 3  # text, audio, and two latent frames of 2 x 3 tokens
 
 
 def test_a_vocabulary_with_merges_tokenises_as_the_whole_tokenizer_does(upstream, tmp_path):

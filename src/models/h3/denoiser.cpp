@@ -177,7 +177,9 @@ void Denoiser::embed(const LatentRows& noisy, const Tensor& hidden) const {
       continue;
     }
     const bool is_video = segment.role == Role::video || segment.role == Role::video_condition;
-    const Tensor rows = upload(ctx_, segment.role == Role::video ? noisy.video : segment.role == Role::audio ? noisy.audio : *condition++);
+    const Tensor rows = upload(ctx_, segment.role == Role::video   ? noisy.video
+                                     : segment.role == Role::audio ? noisy.audio
+                                                                   : *condition++);
     const Shape shape{target.rows(), (is_video ? video_ : audio_).in.inputs()};
     require(rows.shape() == shape && rows.dtype() == DType::f32, name_of(segment.role), " rows must be f32 ", shape,
             ", not ", name_of(rows.dtype()), " ", rows.shape());
@@ -205,7 +207,8 @@ LatentRows Denoiser::embed_backward(const Tensor& d_hidden) const {
 Denoiser::Pass Denoiser::begin_pass(const RowTimes& times) const {
   std::vector<int32_t> timestep_rows = times.adaln_rows;
   for (int32_t& row : timestep_rows) row /= static_cast<int32_t>(kTags);
-  return {options_.adaln.tables(model_, times.timesteps), ctx_.upload(Tensor::from(times.adaln_rows)), ctx_.upload(Tensor::from(timestep_rows))};
+  return {options_.adaln.tables(model_, times.timesteps), ctx_.upload(Tensor::from(times.adaln_rows)),
+          ctx_.upload(Tensor::from(timestep_rows))};
 }
 
 BlockInputs Denoiser::inputs_of(const Pass& pass, int64_t index) const {

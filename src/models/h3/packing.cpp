@@ -64,7 +64,8 @@ std::string_view name_of(Role role) {
 }
 
 Role parse_role(std::string_view text) {
-  return parse_choice("segment", text, {Role::text, Role::video_condition, Role::audio_condition, Role::audio, Role::video});
+  return parse_choice("segment", text,
+                      {Role::text, Role::video_condition, Role::audio_condition, Role::audio, Role::video});
 }
 
 Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions, const LatentSize& target)
@@ -171,7 +172,8 @@ RowTimes Packing::times(const Sigmas& sigmas) const {
 }
 
 RowTimes Packing::times(std::span<const float> row_timesteps) const {
-  require(std::ssize(row_timesteps) == rows(), "there are timesteps for ", row_timesteps.size(), " of ", rows(), " rows");
+  require(std::ssize(row_timesteps) == rows(), "there are timesteps for ", row_timesteps.size(), " of ", rows(),
+          " rows");
   std::set<float> distinct;
   for (const float timestep : row_timesteps) {
     require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);

@@ -50,7 +50,8 @@ class Packing {
   Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>& conditions, const LatentSize& target);
   /// Another runtime's packing. `segments` run from the text to the target audio and video, with conditions between.
   /// positions: [rows, 3]
-  Packing(std::vector<Segment> segments, const std::vector<Tag>& text_tags, const Tensor& positions, const LatentSize& target);
+  Packing(std::vector<Segment> segments, const std::vector<Tag>& text_tags, const Tensor& positions,
+          const LatentSize& target);
 
   const LatentSize& target() const { return target_; }
   /// The one segment of the text, the target audio or the target video.

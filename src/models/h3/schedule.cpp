@@ -53,7 +53,8 @@ std::optional<int64_t> read_bank_steps(const io::LoraSettings& settings, int64_t
 std::optional<double> read_sparsity(const io::LoraSettings& settings) {
   if (const auto tile = settings.find_given({"vsa_tile_size"}); tile && tile->as_number() != 64)
     tile->refuse(cat("and so tiles of other than 64 tokens, ", kOmni));
-  if (const auto policy = settings.find_given({"vsa_ref_policy"})) policy->refuse(cat("and so tiled references, ", kOmni));
+  if (const auto policy = settings.find_given({"vsa_ref_policy"}))
+    policy->refuse(cat("and so tiled references, ", kOmni));
   const auto sparsity = settings.find_given({"vsa_sparsity"});
   if (!sparsity) return {};
   if (sparsity->number() < 0 || sparsity->number() >= 1) sparsity->refuse("but it must be at least 0 and under 1");
@@ -96,7 +97,8 @@ bool declares_sampling(const std::string& folder) {
 
 std::vector<DeclaredSampling> declared_by_folder(const std::string& folder) {
   std::vector<DeclaredSampling> all;
-  if (const fs::path path = fs::path(folder) / kFastVideoFile; io::path_exists(path)) all.push_back(read_fastvideo(path));
+  if (const fs::path path = fs::path(folder) / kFastVideoFile; io::path_exists(path))
+    all.push_back(read_fastvideo(path));
   const PipelineIndex index(folder);
   all.push_back({.source = folder,
                  .shift_video = index.shift("scheduler", "video"),
@@ -109,10 +111,12 @@ std::vector<DeclaredSampling> declared_by_folder(const std::string& folder) {
 std::vector<DeclaredSampling> declared_by_checkpoint(const io::Checkpoint& checkpoint) {
   const io::Metadata& header = checkpoint.metadata();
   const std::string& path = checkpoint.path();
-  std::vector all{declared_sampling({path, std::string(io::kHeaderSource), Json::Object(header.begin(), header.end())})};
+  std::vector all{
+      declared_sampling({path, std::string(io::kHeaderSource), Json::Object(header.begin(), header.end())})};
   // ComfyUI builds its model from this entry.
   if (header.contains("config")) {
-    const io::LoraSettings config(path, "the header's config", Json::parse(header.at("config"), cat(path, ": the header's config"))["transformer"]);
+    const io::LoraSettings config(path, "the header's config",
+                                  Json::parse(header.at("config"), cat(path, ": the header's config"))["transformer"]);
     all.push_back({.source = path,
                    .shift_video = read_shift(config, {"sigma_shift_video"}),
                    .shift_audio = read_shift(config, {"sigma_shift_audio"})});
@@ -126,9 +130,11 @@ std::vector<DeclaredSampling> declared_by_checkpoint(const io::Checkpoint& check
 void keep_declared_sampling(const io::Checkpoint& source, io::Metadata& header) {
   io::Metadata kept;
   for (const DeclaredSampling& one : declared_by_checkpoint(source)) {
-    if (!one.levels.empty()) kept.emplace("base_schedule", Json(Json::Array(one.levels.begin(), one.levels.end())).dump());
+    if (!one.levels.empty())
+      kept.emplace("base_schedule", Json(Json::Array(one.levels.begin(), one.levels.end())).dump());
     if (one.steps) kept.emplace("sampler_steps", cat(*one.steps));
-    for (const auto& [key, value] : {std::pair{"video_shift", one.shift_video}, {"audio_shift", one.shift_audio},
+    for (const auto& [key, value] : {std::pair{"video_shift", one.shift_video},
+                                     {"audio_shift", one.shift_audio},
                                      {"vsa_sparsity", one.vsa_sparsity}}) {
       if (value) kept.emplace(key, Json(*value).dump());
     }

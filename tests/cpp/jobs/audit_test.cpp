@@ -1,6 +1,8 @@
 #include "jobs/h3/sample/audit.h"
 
+#include "kernels/reference/reference.h"
 #include "nn/fusion.h"
+#include "ops/attention.h"
 #include "support/support.h"
 
 namespace halfbyte::test {
@@ -39,6 +41,44 @@ TEST_P(Guard, MovesALayerToE4m3ForGoodWhenOnlyItsAudioRowsHaveOutliers) {
 }
 
 HB_TEST_ON_EVERY_BACKEND(Guard);
+
+/// The reference with the roundings of the 8-bit modes, which only GPUs offer.
+class EightBitReference final : public kernels::Reference {
+ public:
+  bool offers(Context& /*ctx*/, AttentionMode /*mode*/, DType /*dtype*/, int64_t /*head_dim*/) const override {
+    return true;
+  }
+  void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override {
+    if (options.mode == AttentionMode::exact) return Reference::attention(ctx, heads, options, out);
+    copy(kernels::reference::quantized_attention(heads, options.mode, ctx.threads()), out);
+  }
+};
+
+TEST(AttentionGuard, FallsBackToExactOnlyWhereEightBitsErr) {
+  const EightBitReference kernels;
+  Context ctx({.kernels = KernelSet::reference});
+  kernels::substitute(ctx, kernels);
+  const Heads calm{random_normal({200, 128}, DType::f32, 1), random_normal({200, 128}, DType::f32, 2),
+                   random_normal({200, 128}, DType::f32, 3, /*mean=*/0.5F), 128};
+  // Keys that differ by a hundredth of their size within each half, under logits of deviation 300.
+  const Heads sharp{calm.q.clone(), calm.k.clone(), random_normal({200, 128}, DType::f32, 3), 128};
+  for (int64_t i = 0; i < sharp.q.size(); ++i) {
+    sharp.q.data<float>()[i] *= 300;
+    sharp.k.data<float>()[i] = calm.k.data<float>()[i % 256] + 0.01F * calm.k.data<float>()[i];
+  }
+  for (const SparseMethod method : {SparseMethod::none, SparseMethod::sol}) {
+    jobs::Audit audit({{Role::text, 0, 10}, {Role::audio, 10, 30}, {Role::video, 30, 200}}, false, false);
+    const AttentionOptions exact{.sparsity = {.method = method, .prefix_blocks = 1}};
+    const AttentionOptions fast{.mode = AttentionMode::int8_fp8, .sparsity = exact.sparsity};
+    for (int step = 0; step < 2; ++step) {
+      const nn::Probe probe(audit);
+      EXPECT_TRUE(same_bits(nn::attention(ctx, probe, "calm", calm, fast), ops::attention(ctx, calm, fast)));
+      EXPECT_TRUE(same_bits(nn::attention(ctx, probe, "sharp", sharp, fast), ops::attention(ctx, sharp, exact)));
+    }
+    ASSERT_EQ(audit.guarded().size(), 1);
+    EXPECT_EQ(audit.guarded()[0].recipe, "exact");
+  }
+}
 
 }  // namespace
 }  // namespace halfbyte::test

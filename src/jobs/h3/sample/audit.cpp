@@ -235,8 +235,8 @@ void Audit::expect_attention(Context& ctx, const std::string& stage, const Heads
   }
   const std::string mode(name_of(options.mode));
   expected_[stage] = sparse ? Expected{sparse, cat(mode, " ", models::h3::sparse_name(options.sparsity.method)),
-                                bound_of(options.mode), dense}
-                     : Expected{dense, mode, bound_of(options.mode)};
+                                       bound_of(options.mode), dense}
+                            : Expected{dense, mode, bound_of(options.mode)};
 }
 
 AttentionMode Audit::before_attention(Context& ctx, const std::string& stage, const Heads& heads,

@@ -39,7 +39,8 @@ DenoiserCall::DenoiserCall(ResidentDenoiser& resident, const SampleRequest& requ
 }
 
 void DenoiserCall::begin() const {
-  require(resident_.model().adapters() == adapters_, "the LoRAs have changed since this call was set up; set it up again");
+  require(resident_.model().adapters() == adapters_,
+          "the LoRAs have changed since this call was set up; set it up again");
   resident_.select_device();
 }
 
@@ -55,12 +56,19 @@ std::pair<Tensor, Tensor> DenoiserCall::operator()(const Tensor& video, const Te
                                                    const Tensor& timesteps, std::optional<double> next_sigma,
                                                    int64_t step) {
   begin();
-  require(next_sigma || resident_.model().bank_heads() == 0, "a PDD LoRA blends its heads over a step: give next_sigma");
+  require(next_sigma || resident_.model().bank_heads() == 0,
+          "a PDD LoRA blends its heads over a step: give next_sigma");
   Context& ctx = resident_.ctx();
-  const std::vector<float> row_timesteps = timesteps ? host_floats(timesteps, "timesteps").floats() : std::vector<float>();
-  const models::DiffusionCall call{runtime::sigmas_at(sigma, shifts_), runtime::sigmas_at(next_sigma.value_or(0), shifts_),
-                                   shifts_, step, nullptr, row_timesteps};
-  const h3::LatentRows noisy{resident_.to_device(video, DType::f32, "video"), resident_.to_device(audio, DType::f32, "audio")};
+  const std::vector<float> row_timesteps =
+      timesteps ? host_floats(timesteps, "timesteps").floats() : std::vector<float>();
+  const models::DiffusionCall call{runtime::sigmas_at(sigma, shifts_),
+                                   runtime::sigmas_at(next_sigma.value_or(0), shifts_),
+                                   shifts_,
+                                   step,
+                                   nullptr,
+                                   row_timesteps};
+  const h3::LatentRows noisy{resident_.to_device(video, DType::f32, "video"),
+                             resident_.to_device(audio, DType::f32, "audio")};
   const h3::LatentRows velocity = denoiser_->velocity(noisy, call, nn::Probe(*guard_));
   if (video.device().is_gpu()) return {velocity.video, velocity.audio};
   return {ctx.download(velocity.video), ctx.download(velocity.audio)};

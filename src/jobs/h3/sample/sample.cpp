@@ -118,7 +118,8 @@ Json SampleReport::to_json() const {
 }
 
 Sampling sampling_of(ResidentDenoiser& resident, const SampleRequest& request) {
-  return resolve_sampling(resident, request, h3::packed_rows(text_rows_of(request), request.conditions, request.size()));
+  return resolve_sampling(resident, request,
+                          h3::packed_rows(text_rows_of(request), request.conditions, request.size()));
 }
 
 Json settings_of(const SampleRequest& request, const Sampling& sampling) {
@@ -221,8 +222,8 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
   return {prompt, noise, sampling, settings_of(request, sampling), request.audit};
 }
 
-MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text, const Sampling& sampling,
-                    int64_t leaving_bytes) {
+MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text,
+                    const Sampling& sampling, int64_t leaving_bytes) {
   const h3::Model& model = resident.model();
   model.reader().require_whole();
   const BlockSparsity sparsity = h3::sparsity_of(packing, sampling.sparse);

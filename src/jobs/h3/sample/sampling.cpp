@@ -65,7 +65,8 @@ class Declarations {
 
   /// `given`, or else the first declared value.
   template <class Value>
-  std::optional<Value> unless(std::optional<Value> given, std::optional<Value> Declared::*member, std::string_view flag) const {
+  std::optional<Value> unless(std::optional<Value> given, std::optional<Value> Declared::*member,
+                              std::string_view flag) const {
     return given ? given : with(member, flag).*member;
   }
 
@@ -101,8 +102,8 @@ void resolve_levels(const h3::Model& model, const SampleRequest& request, const 
   out.levels = make_levels(*out.schedule, steps.value_or(heads > 0 ? ceil_div(heads, kHeadsPerStep) : kDefaultSteps));
 }
 
-void resolve_sparse(ResidentDenoiser& resident, const SampleRequest& request, const Declarations& declared, int64_t rows,
-                    Sampling& out) {
+void resolve_sparse(ResidentDenoiser& resident, const SampleRequest& request, const Declarations& declared,
+                    int64_t rows, Sampling& out) {
   using enum SparseMethod;
   const h3::Model& model = resident.model();
   const std::string& path = model.reader().checkpoint().path();
@@ -117,7 +118,8 @@ void resolve_sparse(ResidentDenoiser& resident, const SampleRequest& request, co
             " has no gates (", h3::kGate, "). Use the FastH3 model or its LoRA, or pass --sparse none");
   }
   if (method == vsa) {
-    const std::optional<double> sparsity = declared.unless(request.vsa_sparsity, &Declared::vsa_sparsity, "--vsa-sparsity");
+    const std::optional<double> sparsity =
+        declared.unless(request.vsa_sparsity, &Declared::vsa_sparsity, "--vsa-sparsity");
     if (!sparsity) fail_unknown(model, "sparsity", "--vsa-sparsity");
     out.sparse = {.method = vsa, .vsa_sparsity = *sparsity};
   } else if (method == sol) {
@@ -155,13 +157,15 @@ Sampling resolve_sampling(ResidentDenoiser& resident, const SampleRequest& reque
   require(request.sampler || unsupported.empty(), unsupported,
           "; name a sampler to use in its place, such as --sampler euler");
   // These were distilled for Euler's steps between their own levels.
-  const bool has_own_levels = !declared.with(&Declared::levels).levels.empty() || model.has_gates() || model.bank_heads() > 0;
+  const bool has_own_levels =
+      !declared.with(&Declared::levels).levels.empty() || model.has_gates() || model.bank_heads() > 0;
   const bool is_distilled = has_own_levels || declared.with(&Declared::steps).steps;
   Sampling out{.sampler = request.sampler.value_or(has_own_levels ? Sampler::euler : Sampler::res_multistep),
                .attention = request.fast ? resident.fastest_attention() : resident.ctx().options().attention};
   resolve_levels(model, request, declared, out);
-  out.shifts = {declared.unless(request.shift_video, &Declared::shift_video, "--shift-video").value_or(out.shifts.video),
-                declared.unless(request.shift_audio, &Declared::shift_audio, "--shift-audio").value_or(out.shifts.audio)};
+  out.shifts = {
+      declared.unless(request.shift_video, &Declared::shift_video, "--shift-video").value_or(out.shifts.video),
+      declared.unless(request.shift_audio, &Declared::shift_audio, "--shift-audio").value_or(out.shifts.audio)};
   runtime::check_shifts(out.shifts);
   resolve_sparse(resident, request, declared, rows, out);
   if (request.step_cache) {

@@ -11,7 +11,8 @@
 
 namespace halfbyte::jobs {
 
-/// What the user asks for; `resolve_sampling` fills in what is absent. Tensors may be of any numeric type and on any device.
+/// What the user asks for; `resolve_sampling` fills in what is absent. Tensors may be of any numeric type and on any
+/// device.
 struct SampleRequest {
   int64_t width = 1344;
   int64_t height = 768;

@@ -94,12 +94,9 @@ struct Step {
   double seconds;
 
   Json to_json() const {
-    return Json::Object{{"loss", loss},
-                        {"adapter_grad_norm", adapter.norm},
-                        {"input_grad_norm", input.norm},
-                        {"seconds", seconds},
-                        {"adapter_grad_distance", adapter.distance},
-                        {"input_grad_distance", input.distance}};
+    return Json::Object{
+        {"loss", loss},       {"adapter_grad_norm", adapter.norm},         {"input_grad_norm", input.norm},
+        {"seconds", seconds}, {"adapter_grad_distance", adapter.distance}, {"input_grad_distance", input.distance}};
   }
 };
 
@@ -108,8 +105,11 @@ Step take_step(BlockTrainer& trainer) {
   const Tensor values = trainer.lora().values().clone();
   const BlockTrainer::Result result = trainer.differentiate();
   const double norm = trainer.update();
-  return {values, result.loss, {trainer.lora().gradients().clone(), norm},
-          {result.d_hidden, nn::euclidean_norm(result.d_hidden)}, stopwatch.seconds()};
+  return {values,
+          result.loss,
+          {trainer.lora().gradients().clone(), norm},
+          {result.d_hidden, nn::euclidean_norm(result.d_hidden)},
+          stopwatch.seconds()};
 }
 
 double distance(const Tensor& actual, const Tensor& expected) {
