@@ -1,6 +1,7 @@
 // Sizes, positions and schedules at the real size. The Python tests compare small ones with diffusers.
 #include <cmath>
 
+#include "core/error.h"
 #include "models/h3/sparsity.h"
 #include "runtime/diffusion/sampler.h"
 #include "support/support.h"
