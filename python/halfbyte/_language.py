@@ -79,29 +79,38 @@ class LanguageModel:
             return self._generate(_core.Generator(self._native), prompt, raw, options)[0]
 
     def generate_batch(
-        self, prompts: Iterable[Prompt], *, raw: bool = False, batch: int = 16, **options: Unpack[BatchOptions]
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        raw: bool = False,
+        batch: int = 16,
+        per_prompt: Sequence[BatchOptions] | None = None,
+        **options: Unpack[BatchOptions],
     ) -> Report:
         """Answers each prompt as `generate` would, decoding up to `batch` of them together.
 
         "generations" holds their reports, in the prompts' order. `progress` counts the answers that have ended.
+        `per_prompt` has, for each prompt, options that overrule the others.
         """
-        refuse_unknown(options, BatchOptions)
         if isinstance(prompts, str):
             raise TypeError("prompts is one string; pass a list of prompts")
-        return self._generate_batch([(prompt, options) for prompt in prompts], raw, batch, options.get("progress"))
-
-    def _generate_batch(
-        self, jobs: Sequence[tuple[Prompt, BatchOptions]], raw: bool, batch: int, progress: Progress | None
-    ) -> Report:
+        prompts = list(prompts)
+        overrides = [BatchOptions()] * len(prompts) if per_prompt is None else per_prompt
+        if len(overrides) != len(prompts):
+            raise Error(f"per_prompt has {len(overrides)} entries for {len(prompts)} prompts")
+        for each in (options, *overrides):
+            refuse_unknown(each, BatchOptions)
         with self._lock:
-            answers = [_Answer(self, prompt, raw, options) for prompt, options in jobs]
+            answers = [
+                _Answer(self, prompt, raw, options | own) for prompt, own in zip(prompts, overrides, strict=True)
+            ]
             reports = _core.generate_batch(
                 self._native,
                 [answer.prompt_ids for answer in answers],
                 [answer.settings for answer in answers],
                 batch,
                 lambda index, token_id: answers[index].push(token_id),
-                progress,
+                options.get("progress"),
             )
             generations = [answer.finish(report) for answer, report in zip(answers, reports, strict=True)]
             return {"generations": generations, "run": self._native.describe_run()}

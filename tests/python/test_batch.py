@@ -30,6 +30,15 @@ def test_each_prompt_gives_what_it_gives_alone(folder, device, sampling):
         assert [essentials(report) for report in together] == alone
 
 
+def test_options_for_one_prompt_overrule_those_of_the_batch(folder):
+    model = halfbyte.load(folder, device="cpu")
+    shared, own = {"max_tokens": 6, "temperature": 0.8}, [{}, {"seed": 5}, {"max_tokens": 1}]
+    together = model.generate_batch(["Hi"] * 3, per_prompt=own, **shared)["generations"]
+    assert list(map(essentials, together)) == [essentials(model.generate("Hi", **shared | each)) for each in own]
+    with pytest.raises(halfbyte.Error, match="3 entries for 1 prompts"):
+        model.generate_batch(["Hi"], per_prompt=own)
+
+
 def test_the_command_takes_repeated_prompts_or_a_file(folder, command, tmp_path):
     flags = ["--max-tokens", 6, "--system", "Be brief.", "--dtype", "f32"]
     alone = [essentials(command("generate", folder, "--prompt", p, *flags, "--json").json()) for p in PROMPTS[:2]]

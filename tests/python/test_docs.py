@@ -1,13 +1,12 @@
 """The manual names only pages, headings, files, commands and flags that exist."""
 
-import argparse
 import re
 from functools import cache
 from pathlib import Path
 
 import pytest
 
-from halfbyte._cli import build_parser
+from halfbyte._cli import command_parsers
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -45,8 +44,7 @@ def snippets(page):
 
 @cache
 def commands():
-    (action,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
-    return {name: parser._option_string_actions for name, parser in action.choices.items()}
+    return {name: parser._option_string_actions for name, parser in command_parsers().items()}
 
 
 def flags_of(script):

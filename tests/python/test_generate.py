@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import halfbyte
+from halfbyte._cli.console import plain
 from tiny_language import END, edit_json, random_ids, write_model, write_tokenizer
 
 PROMPT = random_ids(9)
@@ -106,7 +107,7 @@ def test_the_models_longest_sequence_is_kept(tmp_path):
 def test_streamed_text_is_the_reported_text(endless, command):
     flags = ["--prompt", "héllo", "--temperature", 2, "--max-tokens", 60]
     streamed = command("generate", endless, *flags)
-    assert streamed.stdout == command("generate", endless, *flags, "--json").json()["text"] + "\n"
+    assert streamed.stdout == plain(command("generate", endless, *flags, "--json").json()["text"]) + "\n"
     assert "60 new tokens at" in streamed.stderr
     assert "w4a" in streamed.stderr
 

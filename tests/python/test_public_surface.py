@@ -3,7 +3,6 @@
 To add what is new: pytest tests/python/test_public_surface.py --pin
 """
 
-import argparse
 import inspect
 import re
 import typing
@@ -117,9 +116,15 @@ def test_the_torch_package_keeps_its_names_and_operators(hold, torch):
 
 
 def test_the_commands_keep_their_flags(hold):
-    (commands,) = (action for action in _cli.build_parser()._actions if isinstance(action, argparse._SubParsersAction))
-    flags = [flag for command, parser in commands.choices.items() for flag in flags_of(command, parser)]
+    flags = [flag for command, parser in _cli.command_parsers().items() for flag in flags_of(command, parser)]
     hold("flags.txt", flags + [f"synth PRESET {name}" for name in _core.synth_presets()])
+
+
+def test_a_model_that_declares_no_schedule_keeps_the_usual_one(command, tmp_path):
+    """These defaults follow the model, so the parser does not show them."""
+    command("synth", "h3-tiny", "--layers", 1, "-o", tmp_path / "h3.safetensors")
+    report = command("sample", tmp_path / "h3.safetensors", "-o", tmp_path / "out", *CLIP[:-2], "--json").json()
+    assert [report[key] for key in ("steps", "sampler", "shift_video", "shift_audio")] == [20, "res_multistep", 12, 3]
 
 
 def test_the_headers_keep_their_declarations(hold):

@@ -27,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
         super().error(console.plain(message))  # a shell's wildcard can bring in any name
 
 
-def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
+def _build_parser(wanted: str | None) -> argparse.ArgumentParser:
     """The parser for every command, or, to import no more than a run needs, for `wanted` alone if that is one."""
     parser = _Parser(
         prog="halfbyte",
@@ -45,6 +45,11 @@ def build_parser(wanted: str | None = None) -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         command.set_defaults(run=module.run)
     return parser
+
+
+def command_parsers() -> dict[str, argparse.ArgumentParser]:
+    """By name, for the flag reference and the tests of the manual."""
+    return next(each.choices for each in _build_parser(None)._actions if isinstance(each, argparse._SubParsersAction))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,7 +79,7 @@ def _exit_status(words: list[str]) -> int:
 
 def _run(words: list[str]) -> int:
     try:
-        args = build_parser(words[0] if words else None).parse_args(words)
+        args = _build_parser(words[0] if words else None).parse_args(words)
         for word in words:
             _require_text(word)
         return int(args.run(args))

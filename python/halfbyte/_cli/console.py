@@ -4,12 +4,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
 
-from halfbyte._calls import Progress
+from halfbyte._calls import Progress, Report
 
 # Every C0 and C1 control but the tab and the end of a line, and the overrides that reverse a line's text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]|\r(?!\n)")
@@ -62,6 +62,11 @@ def discard(stream: TextIO) -> None:
 
 def print_json(report: Mapping[str, Any]) -> None:
     print(json.dumps(report))
+
+
+def print_report(report: Report, as_json: bool, for_people: Callable[[Report], object]) -> None:
+    show = print_json if as_json else for_people
+    show(report)
 
 
 def figure(value: float | None, form: str = ".2e") -> str:

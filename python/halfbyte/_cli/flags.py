@@ -16,6 +16,10 @@ from halfbyte._video import parts
 OPTIONS = _core.option_table()
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     """An argparse type for whole numbers within bounds."""
 
@@ -45,7 +49,7 @@ def add_option(parser: argparse._ActionsContainer, name: str, **changes: Any) ->
         how = {"action": "store_true"}
     elif isinstance(row["default"], int):
         how |= {"type": integer(0, row["most"]), "default": row["default"]}
-    parser.add_argument("--" + name.replace("_", "-"), **{"help": row["help"], **how, **changes})
+    parser.add_argument(flag_of(name), **{"help": row["help"], **how, **changes})
 
 
 def add_options(parser: argparse.ArgumentParser, *scopes: str) -> None:
@@ -65,6 +69,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def options_in(*scopes: str) -> list[str]:
     return [name for name, row in OPTIONS.items() if row["scope"] in scopes]
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """These flags' values, as keywords of the same names."""
+    return {name: getattr(args, name) for name in names}
 
 
 def load_options(args: argparse.Namespace) -> _core.LoadOptions:
@@ -96,11 +105,7 @@ def model_path(args: argparse.Namespace) -> Path:
 def add_parts(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
     for part in parts.PARTS:
-        group.add_argument(
-            "--" + part.replace("_", "-"),
-            metavar="PATH",
-            help=f"the {part.replace('_', ' ').replace('vae', 'VAE')} to use",
-        )
+        group.add_argument(flag_of(part), metavar="PATH", help=f"the {part.replace('_', ' ').replace('vae', 'VAE')}")
 
 
 def find_parts(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> parts.Found:
@@ -125,7 +130,7 @@ def denoiser_in(args: argparse.Namespace) -> str | None:
 
 
 def take_rank(args: argparse.Namespace) -> tuple[int, int]:
-    """Under torchrun, also gives this process its own card and its share of the cores."""
+    """Under torchrun, also gives this process its own GPU and its share of the cores."""
     usual = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     words = {name: os.environ.get(name) or str(value) for name, value in usual.items()}
     if "WORLD_SIZE" not in os.environ:
@@ -134,8 +139,8 @@ def take_rank(args: argparse.Namespace) -> tuple[int, int]:
         raise Error(f"the environment names no rank: {', '.join(f'{name}={word}' for name, word in words.items())}")
     rank, world_size, local_rank, local_size = map(int, words.values())
     kind = _core.gpu_kind()
-    if args.device in (None, "auto", kind) and args.kernels != "reference" and (cards := _core.gpu_count()) > 1:
-        args.device = f"{kind}:{local_rank % cards}"
+    if args.device in (None, "auto", kind) and args.kernels != "reference" and (gpus := _core.gpu_count()) > 1:
+        args.device = f"{kind}:{local_rank % gpus}"
     if args.threads == 0 and local_size > 1:
         args.threads = max(1, _core.available_cores() // local_size)
     return rank, world_size

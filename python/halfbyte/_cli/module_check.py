@@ -41,10 +41,7 @@ def run(args: argparse.Namespace) -> int:
             progress=progress,
         )
     console.note_run(report["run"])
-    if args.json:
-        console.print_json(report)
-    else:
-        _print(report)
+    console.print_report(report, args.json, _print)
     return 0 if report["first_divergence"] is None else 1
 
 

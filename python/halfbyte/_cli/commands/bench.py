@@ -12,31 +12,17 @@ from halfbyte._core import format_bytes
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     count = flags.integer(1)
-    parser.add_argument("--prompt-tokens", type=count, default=512, metavar="P", help="default: %(default)s")
-    parser.add_argument("--new-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
-    parser.add_argument(
-        "--repeats",
-        type=count,
-        default=3,
-        metavar="R",
-        help="timed passes, whose median is reported; default: %(default)s",
-    )
-    parser.add_argument(
-        "--batch", type=count, default=1, metavar="B", help="sequences that decode together; default: 1"
-    )
+    parser.add_argument("--prompt-tokens", type=count, default=512, metavar="P", help="to prefill; default: 512")
+    parser.add_argument("--new-tokens", type=count, default=128, metavar="N", help="to decode; default: 128")
+    parser.add_argument("--repeats", type=count, default=3, metavar="R", help="passes, for a median; default: 3")
+    parser.add_argument("--batch", type=count, default=1, metavar="B", help="sequences decoded together; default: 1")
     flags.add_options(parser, "language", "memory")
 
 
 def run(args: argparse.Namespace) -> int:
     model = flags.language_model(flags.model_path(args), flags.load_options(args))
     with console.progress("measuring") as progress:
-        report = model.bench(
-            prompt_tokens=args.prompt_tokens,
-            new_tokens=args.new_tokens,
-            repeats=args.repeats,
-            batch=args.batch,
-            progress=progress,
-        )
+        report = model.bench(**flags.given(args, "prompt_tokens", "new_tokens", "repeats", "batch"), progress=progress)
     console.note_run(report["run"])
     if args.json:
         console.print_json(report)

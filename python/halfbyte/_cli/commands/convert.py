@@ -94,34 +94,18 @@ def run(args: argparse.Namespace) -> int:
         report = _convert(args, text, rotations)
     for line in report["notes"]:
         console.note(f"note: {line}")
-    if args.json:
-        console.print_json(report)
-    else:
-        _print(report)
+    console.print_report(report, args.json, _print)
     return 0
 
 
 def _convert(args: argparse.Namespace, text: str, rotations: Path | None) -> Any:
     path = flags.model_path(args)
     ids, opening_id = _calibration(args, text, path)
+    settings = flags.given(args, "to", "dialect", "quantize_head", "quantize_embedding", "steps")
+    settings |= flags.given(args, "layout", "device", "qkv_order", "threads")
+    settings |= {"rotations": rotations and str(rotations), "calibration": ids, "opening_id": opening_id}
     with console.progress("converting") as progress:
-        return _core.convert(
-            str(path),
-            args.output,
-            layout=args.layout,
-            to=args.to,
-            dialect=args.dialect,
-            quantize_head=args.quantize_head,
-            quantize_embedding=args.quantize_embedding,
-            rotations=None if rotations is None else str(rotations),
-            calibration=ids,
-            opening_id=opening_id,
-            device=args.device,
-            steps=args.steps,
-            qkv_order=args.qkv_order,
-            threads=args.threads,
-            progress=progress,
-        )
+        return _core.convert(str(path), args.output, **settings, progress=progress)
 
 
 def _in_block_order(layer: Mapping[str, Any]) -> list[str]:

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if (args.expected is None) == (args.model is None):
         raise _core.Error("give either a second trace or --model")
     if args.model is None and (flag := next((name for name in _NEED_MODEL if getattr(args, name)), None)):
-        raise _core.Error(f"--{flag.replace('_', '-')} needs --model")
+        raise _core.Error(f"{flags.flag_of(flag)} needs --model")
     html.check_target(args.html)
     actual = _traces.open(args.actual)
     if args.model is None:
@@ -41,16 +41,7 @@ def run(args: argparse.Namespace) -> int:
             report = _core.diff_traces(actual, expected, flags.load_options(args), args.exact, progress)
         return verdict.conclude(args, report)
     model = _hub.resolve(args.model, args.revision)
+    settings = flags.given(args, "reference_input", "isolate", "exact", "allow_missing", "rounding")
     with console.progress("recomputing") as progress:
-        report = _core.diff_captures(
-            actual,
-            str(model),
-            flags.load_options(args),
-            reference_input=args.reference_input,
-            isolate=args.isolate,
-            exact=args.exact,
-            allow_missing=args.allow_missing,
-            rounding=args.rounding,
-            progress=progress,
-        )
+        report = _core.diff_captures(actual, str(model), flags.load_options(args), **settings, progress=progress)
     return verdict.conclude(args, report)

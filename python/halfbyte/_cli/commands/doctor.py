@@ -22,10 +22,7 @@ def run(args: argparse.Namespace) -> int:
         report = _core.doctor(flags.load_options(args), progress)
     report["versions"]["python"] = platform.python_version()
     report["machine"]["system"] = f"{platform.system()} {platform.machine()}"
-    if args.json:
-        console.print_json(report)
-    else:
-        _print_report(report)
+    console.print_report(report, args.json, _print_report)
     return 0 if report["ok"] else 1
 
 

@@ -69,11 +69,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a LoRA file, or a folder that PEFT saved; may be repeated",
     )
     group = parser.add_argument_group("sampling (defaults come from the model's generation_config.json)")
-    group.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
-    group.add_argument("--top-k", type=flags.integer(0), metavar="K", help="draw from the K likeliest; 0 for all")
-    group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that together reach P")
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy decoding")
+    group.add_argument(
+        "--top-k", type=flags.integer(0), metavar="K", help="draw from the K most probable tokens; 0 for all"
+    )
+    group.add_argument("--top-p", type=float, metavar="P", help="nucleus sampling: the fewest that reach P")
     group.add_argument("--repetition-penalty", type=float, metavar="X", help="on tokens seen so far; 1 for none")
-    group.add_argument("--seed", type=flags.integer(0, 2**63 - 1), default=0, help="default: %(default)s")
+    group.add_argument(
+        "--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="of the draws; default: 0"
+    )
     group.add_argument(
         "--generation-config",
         type=_assignment,
@@ -92,33 +96,23 @@ def run(args: argparse.Namespace) -> int:
     if not entries and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
     model = flags.language_model(flags.model_path(args), flags.load_options(args), args.lora)
-    options = BatchOptions(
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        repetition_penalty=args.repetition_penalty,
-        seed=args.seed,
-        generation_config=dict(args.generation_config),
-        template_variables=dict(args.template_variable),
-    )
+    options: Any = flags.given(args, "max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    options |= {"generation_config": dict(args.generation_config), "template_variables": dict(args.template_variable)}
     if not entries:
         _chat(model, args.system, options)
         return 0
-    jobs = [_job(entry, args, options) for entry in entries]
-    if len(jobs) == 1 and args.prompts is None:
-        report = _answer_one(model, jobs[0][0], args, options)
+    if len(entries) == 1 and args.prompts is None:
+        report = _answer_one(model, _prompt(entries[0], args), args, options)
     else:
-        report = _answer_batch(model, jobs, [entry.options.get("name") for entry in entries], args)
+        report = _answer_batch(model, entries, args, options)
     console.note_run(report["run"])
     return 0
 
 
-def _job(entry: Entry, args: argparse.Namespace, given: BatchOptions) -> tuple[Prompt, BatchOptions]:
-    options: Any = given | {key: entry.options[key] for key in entry.options.keys() & given.keys()}
+def _prompt(entry: Entry, args: argparse.Namespace) -> Prompt:
     system, messages = entry.options.get("system", args.system), entry.options.get("messages")
     if system is None and messages is None:
-        return entry.prompt, options
+        return entry.prompt
     if args.raw:
         raise Error(f"{entry.where}: a system message and messages need the chat template, which --raw leaves out")
     if messages is None:
@@ -126,8 +120,8 @@ def _job(entry: Entry, args: argparse.Namespace, given: BatchOptions) -> tuple[P
     if not messages or not all(isinstance(message, dict) and "role" in message for message in messages):
         raise Error(f'{entry.where}: messages must be objects, each with a "role" and a "content"')
     if system is None or messages[0]["role"] == "system":
-        return messages, options
-    return [{"role": "system", "content": system}, *messages], options
+        return messages
+    return [{"role": "system", "content": system}, *messages]
 
 
 def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, options: BatchOptions) -> Report:
@@ -140,13 +134,15 @@ def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, 
     return report
 
 
-def _answer_batch(
-    model: LanguageModel, jobs: Sequence[tuple[Prompt, BatchOptions]], names: list[str | None], args: argparse.Namespace
-) -> Report:
+def _answer_batch(model: LanguageModel, entries: Sequence[Entry], args: argparse.Namespace, options: Any) -> Report:
+    prompts = [_prompt(entry, args) for entry in entries]
+    own: Any = [{key: value for key, value in entry.options.items() if key in options} for entry in entries]
     with console.progress("answering") as progress:
-        report = model._generate_batch(jobs, args.raw, args.batch, progress)
-    for name, generation in zip(names, report["generations"], strict=True):
-        if name is not None:
+        report = model.generate_batch(
+            prompts, raw=args.raw, batch=args.batch, per_prompt=own, progress=progress, **options
+        )
+    for entry, generation in zip(entries, report["generations"], strict=True):
+        if (name := entry.options.get("name")) is not None:
             generation["name"] = name
     if args.json:
         console.print_json(report)

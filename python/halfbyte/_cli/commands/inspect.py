@@ -23,11 +23,7 @@ def run(args: argparse.Namespace) -> int:
     path = str(flags.model_path(args))
     with console.progress("verifying") as progress:
         report = _core.inspect(path, layout=args.layout, verify=args.verify, threads=args.threads, progress=progress)
-    if args.json:
-        console.print_json(report)
-    else:
-        _print_layers(report["layers"])
-        _print_summary(report)
+    console.print_report(report, args.json, _print)
     return 0
 
 
@@ -46,7 +42,8 @@ def _describe(layer: Mapping[str, Any]) -> tuple[str, ...]:
     return re.sub(r"\b\d+\b", "*", layer["name"]), layer["format"], shape, ", ".join(layer["extras"])
 
 
-def _print_summary(report: Mapping[str, Any]) -> None:
+def _print(report: Mapping[str, Any]) -> None:
+    _print_layers(report["layers"])
     size = _core.format_bytes
     lines = [("dialect", report["dialect"]), *(("evidence", line) for line in report["evidence"])]
     for name, totals in report["formats"].items():

@@ -25,9 +25,7 @@ def run(args: argparse.Namespace) -> int:
     path = flags.model_path(args)
     reference_path = None if args.reference is None else _hub.resolve(args.reference)
     model = flags.language_model(path, flags.load_options(args))
-    exact = _core.LoadOptions(
-        device=args.device, dtype=args.dtype, precision="w4a16", kernels=args.kernels, threads=args.threads
-    )
+    exact = _core.LoadOptions(**flags.given(args, "device", "dtype", "kernels", "threads"), precision="w4a16")
     reference = None if reference_path is None else flags.language_model(reference_path, exact)
     with console.progress("scoring") as progress:
         report = model.perplexity(

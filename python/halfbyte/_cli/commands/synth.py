@@ -12,34 +12,23 @@ from halfbyte._cli import console, flags, signals
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("preset", metavar="PRESET", help=", ".join(_core.synth_presets()))
-    parser.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        metavar="PATH",
-        help="a new folder; for H3's denoisers and LoRAs, a .safetensors file",
-    )
+    about = "a new folder; for H3's denoisers and LoRAs, a .safetensors file"
+    parser.add_argument("-o", "--output", required=True, metavar="PATH", help=about)
     parser.add_argument("--layers", type=flags.integer(1), default=0, metavar="N", help="keep only the first N layers")
     parser.add_argument("--experts", type=flags.integer(1), default=0, metavar="N", help="keep only N routed experts")
     parser.add_argument(
         "--to", choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"], default="nvfp4", help="default: nvfp4"
     )
-    parser.add_argument("--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="default: 0")
+    parser.add_argument(
+        "--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="of the weights; default: 0"
+    )
     flags.add_option(parser, "threads")
 
 
 def run(args: argparse.Namespace) -> int:
     with signals.unwinding_on_sigterm(), console.progress("writing") as progress:
-        report = _core.synth(
-            args.preset,
-            args.output,
-            layers=args.layers,
-            experts=args.experts,
-            to=args.to,
-            seed=args.seed,
-            threads=args.threads,
-            progress=progress,
-        )
+        settings = flags.given(args, "layers", "experts", "to", "seed", "threads")
+        report = _core.synth(args.preset, args.output, **settings, progress=progress)
     if args.json:
         console.print_json(report)
     else:

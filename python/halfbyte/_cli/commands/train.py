@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, usual in _core.usual_train_settings().items():
         is_count = isinstance(usual, int)
         group.add_argument(
-            "--" + name.replace("_", "-"),
+            flags.flag_of(name),
             type=flags.integer(0, 2**53) if is_count else _finite,
             metavar="N" if is_count else "X",
             help=f"{_SETTINGS[name]}; default: {'the rank' if name == 'alpha' else format(usual, 'g')}",
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             return _train(args)
         for name in (_SETTINGS.keys() - {"seed"}) | {"resume", "validation_data", "cache"}:
             if getattr(args, name) is not None and getattr(args, name) is not False:
-                raise Error(f"the probe is always the same, so --{name.replace('_', '-')} does not apply to it")
+                raise Error(f"the probe is always the same, so {flags.flag_of(name)} does not apply to it")
         return probe.run(args)
 
 
@@ -91,7 +91,7 @@ def _train(args: argparse.Namespace) -> int:
     with ranks.joining(*flags.take_rank(args)) as own, ExitStack() as stack:
         if own.count > 1:  # each rank tries the folder, and one that had made it would remove it under the others
             folder.mkdir(parents=True, exist_ok=True)
-        given = {name: getattr(args, name) for name in _SETTINGS}
+        given = flags.given(args, *_SETTINGS)
         begun = _core.begin_train_run(args.output, given, args.resume)
         if args.resume and not begun["resumes"]:
             note(f"{folder} has no checkpoint, so the run starts from the beginning")
