@@ -64,6 +64,18 @@ def test_the_display_matrix_turns_and_mirrors(tmp_path, turns, is_mirrored):
     np.testing.assert_array_equal(shown(write(tmp_path / "a.mov", [NOISE], "png", "rgb24", tag=tag)), [expected])
 
 
+def test_an_orientation_that_only_the_first_frame_states_holds_for_all(tmp_path):
+    plain = write(tmp_path / "plain.mp4", [NOISE] * 4, "libx264", "yuv420p")
+    with av.open(str(plain)) as source, av.open(str(tmp_path / "a.mp4"), "w") as target:
+        track = target.add_stream_from_template(source.streams.video[0])
+        turn = av.BitStreamFilterContext("h264_metadata=display_orientation=insert:rotate=90", source.streams.video[0])
+        for packet in source.demux():
+            for turned in turn.filter(packet if packet.size else None):
+                turned.stream = track
+                target.mux(turned)
+    np.testing.assert_array_equal(shown(tmp_path / "a.mp4"), np.rot90(shown(plain), axes=(1, 2)))
+
+
 def test_a_slanted_clip_is_refused(tmp_path):
     with pytest.raises(halfbyte.Error, match=r"a\.mov .* not a right angle"):
         shown(write(tmp_path / "a.mov", [NOISE], "png", "rgb24", tag=lambda video: video.set_display_rotation(30)))
@@ -147,7 +159,7 @@ def test_hdr_is_tone_mapped(tmp_path):
     tags = {"color_trc": "arib-std-b67", "color_primaries": "bt2020"}
     (frame,) = shown(write(tmp_path / "a.mp4", [pixels], "libx264rgb", "rgb24", qp="0", **tags))
     black, mid, white, peak, red = frame[0, ::8].astype(int)
-    assert max(black) < 4 < 80 < mid[0] < 130 < 160 < white[0] < 220 < 250 < min(peak)
+    assert max(black) < 4 < 100 < mid[0] < 120 < 205 < white[0] < 230 < 250 < min(peak)
     assert np.ptp(white) <= 1
     assert red[1] < red[0] / 3  # read as SDR it is more washed out, at 0.36
 
@@ -156,6 +168,18 @@ def test_hdr_is_tone_mapped(tmp_path):
     chunk = struct.pack(">I", 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
     (tmp_path / "a.png").write_bytes(data[:33] + chunk + data[33:])
     np.testing.assert_array_equal(read_picture(tmp_path / "a.png"), frame)
+
+
+def test_hdr10_gives_back_the_mid_tones_that_it_was_made_from(tmp_path):
+    # Grey, skin, sky and foliage, put into BT.2020 and PQ by ITU-R BT.2087 and BT.2100, with white at 203 nits.
+    colours = np.array([(118, 118, 118), (150, 110, 90), (98, 122, 147), (87, 108, 67)])
+    to_bt2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
+    power = ((colours / 255) ** 2.4 @ to_bt2020.T * 0.0203) ** 0.1593017578125
+    signal = ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    pixels = (signal * 255).round().astype(np.uint8)[None].repeat(32, 0).repeat(8, 1)
+    tags = {"color_trc": "smpte2084", "color_primaries": "bt2020"}
+    (frame,) = shown(write(tmp_path / "a.mp4", [pixels], "libx264rgb", "rgb24", qp="0", **tags))
+    np.testing.assert_allclose(frame[0, ::8], colours, atol=3)  # one step of 8-bit PQ is two of SDR
 
 
 @pytest.mark.parametrize(
@@ -212,10 +236,27 @@ def test_deep_pixels_are_scaled_or_refused(tmp_path, name, pixels, options, expe
         assert np.asarray(read_picture(tmp_path / name))[0, :, 1].tolist() == expected
 
 
+def test_a_tiff_of_floating_point_colour_is_scaled_or_refused(tmp_path):
+    def tiff(pixels):
+        data = pixels.astype("<f4").tobytes()
+        sizes = {256: 48, 257: 32, 259: 1, 262: 2, 273: 20, 277: 3, 278: 32, 279: len(data)}
+        tags = sorted([(258, 3, 3, 8), (339, 3, 3, 14), *((tag, 4, 1, value) for tag, value in sizes.items())])
+        head = b"II*\0" + struct.pack("<I6H", 20 + len(data), 32, 32, 32, 3, 3, 3)
+        table = struct.pack("<H", len(tags)) + b"".join(struct.pack("<HHII", *tag) for tag in tags) + bytes(4)
+        (tmp_path / "a.tiff").write_bytes(head + data + table)
+        return tmp_path / "a.tiff"
+
+    np.testing.assert_allclose(shown(tiff(NOISE / 255)), [NOISE], atol=1)
+    with pytest.raises(halfbyte.Error, match="from 0 to 255"):
+        shown(tiff(NOISE))
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(64), "HEIC"),
+        (b"v/1\x01" + bytes(64), "OpenEXR"),
+        (b"\xff\x0a" + bytes(64), "JPEG XL"),
         (b"ffconcat version 1.0\nfile b.mkv\n", "cannot be read"),
         (b"", "cannot be read"),
     ],
@@ -261,3 +302,40 @@ def test_surround_is_mixed_down_without_clipping(tmp_path, suffix):
     side = np.sqrt(0.5)
     mix = np.array([[1, 0, side, 0, side, 0], [0, 1, side, 0, 0, side]]) / (1 + 2 * side)
     np.testing.assert_allclose(clips.sound(path, RATE, 7000 / RATE)[:, :7000], mix @ track.T / 32768, atol=1e-4)
+
+
+def with_tracks(path, codecs, spoil=lambda packet, index: packet):
+    """A second of a tone in each track, at 0.5 in the first and 0.25 in the second."""
+    with av.open(str(path), "w") as container:
+        tracks = [container.add_stream(codec, rate=RATE, layout="mono") for codec in codecs]
+        for number, track in enumerate(tracks, 1):
+            tone = np.sin(np.arange(RATE, dtype=np.float32) / 10)[None] / 2**number
+            frame = av.AudioFrame.from_ndarray(tone, format="fltp", layout="mono")
+            frame.sample_rate, frame.pts, frame.time_base = RATE, 0, Fraction(1, RATE)
+            for index, packet in enumerate([*track.encode(frame), *track.encode(None)]):
+                spoil(packet, index)
+                container.mux(packet)
+    return path
+
+
+def test_spatial_audio_yields_to_the_stereo_beside_it(tmp_path):
+    def as_spatial(path):
+        path.write_bytes(path.read_bytes().replace(b"alac", b"apac"))
+        return path
+
+    heard = clips.sound(as_spatial(with_tracks(tmp_path / "a.mov", ["alac", "pcm_s16le"])), RATE, 1)
+    assert heard.max() == pytest.approx(0.25, abs=1e-3)
+    with pytest.raises(halfbyte.Error, match="no decoder for its sound"):
+        clips.sound(as_spatial(with_tracks(tmp_path / "b.mov", ["alac"])), RATE, 1)
+
+
+def test_a_damaged_packet_is_a_gap(tmp_path):
+    def spoil(packet, index):
+        if index == 3:
+            packet.update(bytes(packet.size))
+
+    whole = clips.sound(with_tracks(tmp_path / "a.mkv", ["flac"]), RATE, 1)[0]
+    heard = clips.sound(with_tracks(tmp_path / "b.mkv", ["flac"], spoil), RATE, 1)[0]
+    (lost,) = np.nonzero(heard != whole)
+    assert 0 < len(lost) <= np.ptp(lost) + 1 <= 4608  # FLAC's longest block
+    assert not heard[lost].any()

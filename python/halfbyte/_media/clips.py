@@ -22,7 +22,7 @@ from halfbyte._media.filters import Frame
 
 # libav also opens playlists, which lead to other files, and renders text as video.
 _CONTAINERS = (
-    "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf,nut,dv,ivf,yuv4mpegpipe,mpegvideo,m4v,h264,hevc,"
+    "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf,nut,dv,ivf,yuv4mpegpipe,mpegvideo,m4v,h264,hevc,tiff_pipe,"
     "wav,w64,aiff,caf,flac,mp3,aac,ac3,eac3"
 )
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # libav's own drop WebM's alpha
@@ -61,7 +61,15 @@ def frames(path: Path) -> Generator[Image.Image, None, None]:
         pictures.require_size(path, round(stream.width * stretch), stream.height)
         timed = _from_zero(_in_time(container, stream))
         progressive = filters.apply_by_kind(timed, lambda frame: ["bwdif"] if frame.interlaced_frame else [])
-        for frame in filters.apply_by_kind(_at_our_rate(progressive), lambda frame: _to_screen(frame, stretch)):
+        matrix = None
+
+        def to_screen(frame: Frame) -> list[str]:
+            nonlocal matrix
+            # H.264 and HEVC can state it on some frames alone, and it holds from there on.
+            matrix = bytes(frame.side_data.get("DISPLAYMATRIX") or b"") or matrix
+            return [*_to_rgb(frame, stretch), *_orientation(matrix)]
+
+        for frame in filters.apply_by_kind(_at_our_rate(progressive), to_screen):
             image = Image.fromarray(frame.to_ndarray())
             if profile := frame.side_data.get("ICC_PROFILE"):
                 image.info["icc_profile"] = bytes(profile)
@@ -76,12 +84,12 @@ def sound(path: Path, rate: int, seconds: float) -> Array | None:
     if pictures.is_picture(path):
         return None
     with _opened(path) as container:
-        if container.streams.best("audio") is None:
+        if _sound_track(container) is None:
             return None
         start = _start(container)
     waveform = np.zeros((2, math.ceil(seconds * rate)), np.float32)
     with _opened(path) as container:
-        decoded = container.decode(container.streams.best("audio"))
+        decoded = _heard(container, _sound_track(container))
         due = takewhile(lambda frame: (frame.time or 0) < start + seconds + 1, decoded)
         for frame in filters.apply_by_kind(due, lambda frame: _to_speakers(frame, rate, start)):
             # Each graph starts at 0 and pads with silence, so their outputs add up.
@@ -108,6 +116,28 @@ def _video_track(container: Any) -> Any:
     if stream is not None and stream.codec_context is None:
         raise ValueError("there is no decoder for its video")
     return None if stream is None or stream.disposition & av.stream.Disposition.attached_pic else stream
+
+
+def _sound_track(container: Any) -> Any:
+    """The default track, or else the first, of those that can be decoded: an iPhone's spatial audio cannot."""
+    tracks = [track for track in container.streams.audio if track.codec_context is not None]
+    if container.streams.audio and not tracks:
+        raise ValueError("there is no decoder for its sound")
+    return min(tracks, key=lambda track: not track.disposition & av.stream.Disposition.default, default=None)
+
+
+def _heard(container: Any, track: Any) -> Iterator[Frame]:
+    """A track that was cut without encoding often starts or ends inside a packet, which players pass over."""
+    damage, is_heard = None, False
+    for packet in container.demux(track):
+        try:
+            decoded = packet.decode()
+        except av.InvalidDataError as error:
+            damage, decoded = error, []
+        is_heard |= bool(decoded)
+        yield from decoded
+    if damage and not is_heard:
+        raise damage
 
 
 def _start(container: Any) -> float:
@@ -189,24 +219,27 @@ def _animation_frames(path: Path) -> Iterator[Image.Image]:
     yield from (frame.to_image() for frame in _at_our_rate(_from_zero(timed()))) if first[1] else first[:1]
 
 
-def _to_screen(frame: Frame, stretch: Fraction) -> list[str]:
+def _to_rgb(frame: Frame, stretch: Fraction) -> list[str]:
     if frame.color_trc == colours.UNSPECIFIED and frame.side_data.get("DOVI_METADATA"):
         raise ValueError("it is Dolby Vision HDR of profile 5; export it as HDR10, HLG or SDR")
+    if "f32" in frame.format.name:
+        colours.require_range(frame.to_ndarray())
     scale = f"scale=w={max(1, round(frame.width * stretch))}:h=ih:flags=bicubic+accurate_rnd+full_chroma_int"
     # Players take a large picture that names no matrix as BT.709; libav would take BT.601.
     if frame.colorspace == colours.UNSPECIFIED and (frame.width >= 1280 or frame.height > 576):
         scale += ":in_color_matrix=bt709"
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-    return [scale, "format=rgba" if has_alpha else "format=rgb24", *_orientation(frame)]
+    return [scale, "format=rgba" if has_alpha else "format=rgb24"]
 
 
-def _orientation(frame: Frame) -> list[str]:
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
+def _orientation(matrix: bytes | None) -> list[str]:
+    a, b, _, c, d = struct.unpack_from("=5i", matrix) if matrix else (1, 0, 0, 0, 1)
     noise = max(map(abs, (a, b, c, d))) / 100
     signs = tuple((value > noise) - (value < -noise) for value in (a, b, c, d))
     if any(signs) and signs not in _ORIENTATIONS:
-        raise ValueError(f"it is tagged as rotated by {frame.rotation} degrees, which is not a right angle")
+        raise ValueError(
+            f"it is tagged as rotated by {math.degrees(math.atan2(-b, a)):.0f} degrees, which is not a right angle"
+        )
     return _ORIENTATIONS.get(signs, [])
 
 

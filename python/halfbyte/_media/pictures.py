@@ -24,7 +24,12 @@ _COLOUR_CODES = {
     "PNG": re.compile(rb"\x00\x00\x00\x04cICP(.)(.)", re.DOTALL),
     "AVIF": re.compile(rb"colrnclx\x00(.)\x00(.)", re.DOTALL),
 }
-_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.DOTALL)
+# Pillow reads none of these, and libav would give one tile of a HEIC, or an EXR's linear light as it is.
+_UNREAD = {
+    "a HEIC photograph": rb"(?s)....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
+    "a JPEG XL picture": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "an OpenEXR picture": rb"v/1\x01",
+}
 
 
 def read_picture(picture: Any) -> Image.Image:
@@ -37,14 +42,13 @@ def read_picture(picture: Any) -> Image.Image:
 
 
 def is_picture(path: Path) -> bool:
-    """By its content. A HEIC photograph is refused, since libav would give one of its tiles."""
+    """By its content."""
     with _reading(path):
         try:
             with Image.open(path) as image:
                 return image.format != "MPEG"
         except UnidentifiedImageError:
-            if _HEIC.match(_header(path)):
-                raise
+            _refuse_unread(path)
             return False
 
 
@@ -87,6 +91,12 @@ def _shown(image: Image.Image, codes: bytes) -> Image.Image:
     return ImageOps.exif_transpose(shown) or shown
 
 
+def _refuse_unread(path: Path) -> None:
+    for kind, start in _UNREAD.items():
+        if re.match(start, _header(path)):
+            raise Error(f"{path} is {kind}; export it as a JPEG or a PNG") from None
+
+
 def _header(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(_HEADER_BYTES)
@@ -114,6 +124,6 @@ def _reading(name: Path | str) -> Iterator[None]:
     ) as error:
         if isinstance(error, Error):
             raise
-        if isinstance(error, UnidentifiedImageError) and Path(name).is_file() and _HEIC.match(_header(Path(name))):
-            raise Error(f"{name} is a HEIC photograph; export it as a JPEG or a PNG") from None
+        if isinstance(error, UnidentifiedImageError) and Path(name).is_file():
+            _refuse_unread(Path(name))
         raise Error(f"{name} cannot be read as a picture, such as a PNG or a JPEG: {error}") from None
