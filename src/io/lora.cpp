@@ -82,6 +82,19 @@ constexpr auto kOtherMethods = std::to_array<std::pair<std::string_view, std::st
     {".lora_embedding_", "a LoRA of the embedding, which is no linear layer"},
 });
 
+/// What torch.compile, activation checkpointing and FSDP put into a module's path, and kohya's spelling of the first.
+constexpr std::array kWrappers{"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "_orig_mod_"};
+/// PEFT saves these for VeLoRA and MonteCLoRA, and reads them only in training.
+constexpr std::array kForTraining{".lora_velora_embed", ".lora_monteclora_sampler."};
+
+std::string without_wrappers(std::string name) {
+  if (name.starts_with("module.")) name.erase(0, name.find('.') + 1);  // DistributedDataParallel's
+  for (const std::string_view wrapper : kWrappers) {
+    for (size_t at = 0; (at = name.find(wrapper)) != std::string::npos;) name.erase(at, wrapper.size());
+  }
+  return name;
+}
+
 struct Key {
   std::string_view module;
   Tensor Draft::*member;
@@ -117,6 +130,8 @@ std::string weights_file(const std::string& path) {
   }
   std::vector<fs::path> files(fs::directory_iterator(path, ignored), {});
   std::erase_if(files, [](const fs::path& file) { return file.extension() != ".safetensors"; });
+  require(!files.empty() || !fs::exists(fs::path(path) / "adapter_model.bin", ignored), path,
+          " holds a pickled adapter_model.bin, which is not supported; save it with safe_serialization=True");
   require(files.size() == 1, path, " is a folder with no ", kUsualFiles[0], " or ", kUsualFiles[1],
           "; name the LoRA's file");
   return files[0].string();
@@ -146,6 +161,8 @@ std::map<std::string, Draft> read_drafts(const SafetensorsFile& file, LoraFile& 
       require(entry.name.find(mark) == std::string::npos, lora.path, ": ", entry.name, " belongs to ", method,
               " and cannot run as a side branch");
     }
+    const auto is_in_name = [&](const char* mark) { return entry.name.find(mark) != std::string::npos; };
+    if (std::ranges::any_of(kForTraining, is_in_name)) continue;
     const std::optional<Key> key = parse_key(entry);
     if (!key) {
       lora.unknown_keys.push_back(entry.name);
@@ -154,8 +171,9 @@ std::map<std::string, Draft> read_drafts(const SafetensorsFile& file, LoraFile& 
     if (adapter.empty()) adapter = key->adapter;
     require(key->adapter.empty() || key->adapter == adapter, lora.path, " holds two adapters, ", adapter, " and ",
             key->adapter, "; save each by itself");
-    Draft& module = drafts[std::string(key->module)];
-    module.name = key->module;
+    const std::string name = without_wrappers(std::string(key->module));
+    Draft& module = drafts[name];
+    module.name = name;
     require(!(module.*key->member), lora.path, ": ", entry.name, " repeats a factor that ", module.name,
             " already has");
     module.*key->member = read_tensor(file, entry, key->member);

@@ -16,7 +16,7 @@ namespace halfbyte::io {
 ///
 /// A LoKr may store either side whole, and then has no `down` or no `outer_down`.
 struct LoraModule {
-  std::string name;                 ///< as in the file, without the suffix
+  std::string name;                 ///< as in the file, without the suffix and PyTorch's wrappers
   std::vector<std::string> keys{};  ///< its tensors
   Tensor down{};                    ///< A: [rank, inputs]
   Tensor up{};                      ///< B: [outputs, rank]

@@ -63,6 +63,8 @@ def adapted_by_peft(folder, config, adapter):
         {"fan_in_fan_out": True, "bias": "all", "lora_dropout": 0.5},
         {"init_lora_weights": "mica", "layers_to_transform": [1], "exclude_modules": ["up_proj"]},
         {"init_lora_weights": "orthogonal", "use_rslora": True, "rank_pattern": {"q_proj": 2}},
+        {"velora_config": {}, "alpha_pattern": {"0.self_attn.q_proj": 1, "q_proj": 9}},
+        {"monteclora_config": {}},
     ],
 )
 def test_pefts_settings_act_as_in_peft(tmp_path, settings):
