@@ -31,8 +31,16 @@ int64_t past_boundary(const void* address, int64_t unit) {
 
 std::pair<uint64_t, uint64_t> identity_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
 
-std::pair<int64_t, int64_t> modified_at(const struct stat& status) {
-  return {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+std::pair<int64_t, int64_t> time_of(const timespec& time) { return {time.tv_sec, time.tv_nsec}; }
+
+/// A few runs of bytes, each of which ends an equal share of the file. `read(target, count, offset)` fetches one.
+template <class Read>
+std::string sample_of(int64_t size, const Read& read) {
+  const int64_t bytes = std::min<int64_t>(size, 256);
+  const int64_t runs = std::min<int64_t>(size / 65536 + 1, 16);
+  std::string sample(static_cast<size_t>(runs * bytes), '\0');
+  for (int64_t run = 0; run < runs; ++run) read(&sample[run * bytes], bytes, size * (run + 1) / runs - bytes);
+  return sample;
 }
 
 }  // namespace
@@ -46,6 +54,9 @@ MappedFile::MappedFile(const std::string& path) {
   size_ = regular ? status.st_size : 0;
   void* memory = size_ == 0 ? nullptr : mmap(nullptr, static_cast<size_t>(size_), PROT_READ, MAP_PRIVATE, file, 0);
   const int error = errno;
+  sample_ = sample_of(size_, [&](char* target, int64_t count, int64_t offset) {
+    return pread(file, target, static_cast<size_t>(count), offset);
+  });
   close(file);
   require(regular, "cannot read ", path, ": it is not an ordinary file");
   if (memory == MAP_FAILED) fail("cannot map ", path, " into memory: ", std::generic_category().message(error));
@@ -53,15 +64,22 @@ MappedFile::MappedFile(const std::string& path) {
   std::error_code problem;
   path_ = std::filesystem::canonical(path, problem);
   identity_ = identity_of(status);
-  modified_ = modified_at(status);
+  modified_ = time_of(status.st_mtim);
+  touched_ = time_of(status.st_ctim);
   guard_.emplace(data_, size_);
 }
 
 void MappedFile::require_unchanged() const {
   struct stat status {};
   const bool is_there = stat(path_.c_str(), &status) == 0 && identity_of(status) == identity_;
-  require(!is_there || (status.st_size == size_ && modified_at(status) == modified_), path_,
-          " has changed since it was opened; load it again");
+  bool is_same = !is_there || (status.st_size == size_ && time_of(status.st_mtim) == modified_);
+  // A copy can keep the mtime, and a file that was moved can be written to under its new name.
+  if (is_same && (!is_there || time_of(status.st_ctim) != touched_)) {
+    is_same = sample_ == sample_of(size_, [&](char* target, int64_t count, int64_t offset) {
+                std::copy_n(data_ + offset, count, target);
+              });
+  }
+  require(is_same, path_, " has changed since it was opened; load it again");
   require(!guard_ || !guard_->has_tripped(), path_, " was cut short or became unreadable while it was open");
 }
 

@@ -38,6 +38,8 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   int64_t size_ = 0;
   std::pair<uint64_t, uint64_t> identity_;  ///< device and inode
   std::pair<int64_t, int64_t> modified_;    ///< seconds and nanoseconds
+  std::pair<int64_t, int64_t> touched_;     ///< the ctime, which a new link or mode moves too
+  std::string sample_;                      ///< bytes from all over the file
   std::optional<BusGuard> guard_;
 };
 

@@ -141,6 +141,24 @@ def test_a_model_that_reads_on_demand_refuses_a_changed_file_but_not_a_replaced_
         second.tensor(name)
 
 
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_copy_that_keeps_the_time_is_noticed_but_a_new_link_or_mode_is_harmless(command, tmp_path, is_moved):
+    path, other, name = tmp_path / "h3.safetensors", tmp_path / "other.safetensors", "blocks.0.mlp.fc1.weight"
+    for seed, file in enumerate((path, other)):
+        command("synth", "h3-tiny", "--seed", seed, "-o", file)
+        os.utime(file, (0, 0))
+    model = halfbyte.load(path, device="cpu")
+    expected = model.tensor(name)
+    (tmp_path / "link").hardlink_to(path)
+    path.chmod(0o600)
+    if is_moved:
+        path = path.rename(tmp_path / "moved")
+    assert np.array_equal(model.tensor(name), expected)
+    shutil.copy2(other, path)
+    with pytest.raises(halfbyte.Error, match="has changed since it was opened"):
+        model.tensor(name)
+
+
 def assert_same_or_refused(run, paths, change):
     expected = run()
     for path in paths:
