@@ -499,6 +499,15 @@ def test_skipping_notices_each_input(video, command, own_models, tmp_path):
     assert again().refused("clip.mp4 differs")
 
 
+def test_skipping_notices_the_config_of_a_linked_lora(video, command, tmp_path):
+    command("synth", "h3-tiny-lora", "--layers", 2, "-o", "run/adapter_model.safetensors")
+    (tmp_path / "style.safetensors").symlink_to("run/adapter_model.safetensors")
+    flags = "-o", "clip.mp4", "--lora", "style.safetensors", "--skip-existing"
+    video(*flags).json()
+    (tmp_path / "run/adapter_config.json").write_text('{"lora_alpha": 3, "use_rslora": false}')
+    assert video(*flags).refused("clip.mp4 differs")
+
+
 def test_files_beside_an_output_are_replaced_only_if_they_are_its_own(video, models, tmp_path):
     (tmp_path / "song.wav").write_text("my recording")
     (tmp_path / "clip.latents.safetensors").write_text("my latents")

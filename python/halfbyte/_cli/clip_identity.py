@@ -51,8 +51,8 @@ class Identifier:
 
     def _lora(self, lora: Any) -> dict[str, Any]:
         path = Path(lora.path).expanduser()
-        folder = path if path.is_dir() else path.parent
         files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-        files += [folder / "adapter_config.json", *([Path(lora.time_grid)] if lora.time_grid else [])]
-        hashes = [_core.fingerprint_file(str(file), self._pipeline._cache) for file in files if file.is_file()]
-        return {**vars(lora), "path": hashes, "time_grid": None}
+        files += [place.with_name("adapter_config.json") for file in files for place in (file, file.resolve())]
+        files += [Path(lora.time_grid)] if lora.time_grid else []
+        hashes = {_core.fingerprint_file(str(file), self._pipeline._cache) for file in files if file.is_file()}
+        return {**vars(lora), "path": sorted(hashes), "time_grid": None}
