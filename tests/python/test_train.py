@@ -245,6 +245,13 @@ def test_neither_a_run_nor_the_probe_starts_over_a_lora(command, train, tmp_path
     assert command("train", home / "models", "--probe", "-o", tmp_path).refused(name, "move it")
 
 
+@pytest.mark.parametrize("name", ["log.jsonl", "report.json", "loss.svg"])
+def test_another_programs_records_are_kept(command, train, tmp_path, home, name):
+    (tmp_path / name).write_text('{"step": 1, "loss": 2}')
+    assert train(tmp_path, *ONE_STEP).refused(name, "move it")
+    assert command("train", home / "models", "--probe", "-o", tmp_path).refused(name, "move it")
+
+
 @pytest.mark.parametrize("flags", [(), ("--resume",)])
 def test_a_run_that_finished_while_this_one_encoded_is_kept(train, tmp_path, monkeypatch, flags):
     train(tmp_path / "quick", *ONE_STEP).json()

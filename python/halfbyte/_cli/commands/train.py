@@ -16,7 +16,7 @@ from halfbyte import _core
 from halfbyte._calls import Report
 from halfbyte._cli import console, flags, sampling, signals
 from halfbyte._cli.console import note
-from halfbyte._cli.training import data, inputs, probe, ranks
+from halfbyte._cli.training import data, inputs, probe, ranks, records
 from halfbyte._cli.training.loop import OUTPUTS, Loop
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
@@ -81,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
         for name in (_SETTINGS.keys() - {"seed"}) | {"resume", "validation_data", "cache"}:
             if getattr(args, name) is not None and getattr(args, name) is not False:
                 raise Error(f"the probe is always the same, so {flags.flag_of(name)} does not apply to it")
+        records.require_own(Path(args.output))
         return probe.run(args)
 
 
@@ -128,6 +129,8 @@ def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple
     read = [str(path) for source in sources for path in (source.path, source.path.with_suffix(".txt"))]
     for name in OUTPUTS:
         _core.require_writable(str(Path(args.output, name)), [*found.paths.values(), *filter(str.isprintable, read)])
+    if not begun["resumes"]:
+        records.require_own(Path(args.output))
     choices = _core.for_training(flags.load_options(args))
     model = H3Model(Path(found.paths["denoiser"]), choices)
     sampling.note_model(model)

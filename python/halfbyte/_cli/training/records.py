@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ Points = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 720, 260, 72, 40
 _MOST_POINTS = 2000
+_TITLE = "loss of each step, and its running mean"
 
 
 class Log:
@@ -44,6 +46,14 @@ class Log:
         return [line for line in self.lines if key in line]
 
 
+def require_own(folder: Path) -> None:
+    """Other programs use these names too. Only what an earlier run or probe left may be replaced."""
+    mark = re.compile(f'"adapter_grad_norm"|"step": 0, "validation_loss"|{_TITLE}'.encode())
+    for path in (folder / name for name in ("log.jsonl", "report.json", "loss.svg")):
+        if path.is_file() and (text := path.read_bytes()) and not mark.search(text):
+            raise _core.Error(f"{path} would be replaced: move it, or choose another folder")
+
+
 def plot(log: Log) -> str:
     """An SVG. The validation loss moves far less than a step's does, so it has a panel of its own."""
     steps, checks = (
@@ -51,7 +61,7 @@ def plot(log: Log) -> str:
         for key in ("loss", "validation_loss")
     )
     last = max([1, *(step for step, _ in steps)])
-    panels = {"loss of each step, and its running mean": [(steps, "#a9c5e0"), (_smooth(steps), "#1f5f9e")]}
+    panels = {_TITLE: [(steps, "#a9c5e0"), (_smooth(steps), "#1f5f9e")]}
     if checks:
         panels["validation loss"] = [(checks, "#d1571b")]
     size = f'viewBox="0 0 {_WIDTH} {_HEIGHT * len(panels)}" font-family="sans-serif" font-size="12"'
