@@ -4,7 +4,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/families.h"
+#include "models/family.h"
+#include "runtime/options.h"
 
 namespace halfbyte::python {
 namespace {
@@ -14,7 +15,7 @@ Json check_modules(const std::string& model, const jobs::Choices& choices, const
                    int64_t rank, const Progress& progress) {
   jobs::ModuleCheckOptions options{.modules = modules, .blocks = layers, .rank = {rank, tp}};
   if (rows) options.rows = *rows;
-  return jobs::check_modules(jobs::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);
+  return jobs::check_modules(runtime::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);
 }
 
 const Bindings kCheckModules([](nb::module_& module) {

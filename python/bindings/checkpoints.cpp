@@ -58,7 +58,7 @@ bool check_quantization_config(const std::string& text) {
 
 Json synth_presets() {
   Json::Array names;
-  for (const jobs::SynthPreset& preset : jobs::synth_presets()) names.emplace_back(preset.name);
+  for (const std::string_view name : jobs::synth_presets()) names.emplace_back(name);
   return names;
 }
 

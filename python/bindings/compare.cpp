@@ -2,8 +2,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/families.h"
+#include "models/family.h"
 #include "models/h3/sparsity.h"
+#include "runtime/options.h"
 #include "verify/check.h"
 #include "verify/diff.h"
 
@@ -13,7 +14,7 @@ namespace {
 Json diff_captures(const io::TraceSource& captures, const std::string& model, const jobs::Choices& choices,
                    bool reference_input, bool isolate, bool exact, bool allow_missing,
                    const std::optional<std::string>& rounding, const Progress& progress) {
-  return jobs::diff_captures(captures, jobs::open_checkpoint(model, choices, io::Shards::some), choices,
+  return jobs::diff_captures(captures, runtime::open_checkpoint(model, choices, io::Shards::some), choices,
                              {reference_input, isolate, exact, allow_missing, rounding}, progress);
 }
 
@@ -22,7 +23,7 @@ Json check(const std::string& model, const jobs::Choices& choices, std::optional
            const std::string& sparse, const Progress& progress) {
   const jobs::CheckOptions options{first_layer, last_layer, rows.value_or(jobs::CheckOptions{}.rows),
                                    nullptr,     token_ids,  models::h3::parse_sparse(sparse)};
-  return jobs::check(jobs::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);
+  return jobs::check(runtime::open_checkpoint(model, choices, io::Shards::some), choices, options, progress);
 }
 
 const Bindings kCompare([](nb::module_& module) {

@@ -1,4 +1,5 @@
-#include "jobs/families.h"
+#include "models/family.h"
+#include "runtime/options.h"
 
 #include "bindings.h"
 
@@ -6,7 +7,8 @@ namespace halfbyte::python {
 namespace {
 
 std::string model_kind(const std::string& path, const jobs::Choices& choices) {
-  return std::string(jobs::family_of(jobs::open_checkpoint(path, choices)).kind);
+  return models::family_of(runtime::open_checkpoint(path, choices)).kind == models::Family::Kind::video ? "video"
+                                                                                                        : "language";
 }
 
 const Bindings kFamilies([](nb::module_& module) {

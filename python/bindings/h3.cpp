@@ -7,8 +7,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/families.h"
 #include "jobs/h3/sample/denoiser_call.h"
+#include "models/family.h"
 
 namespace halfbyte::python {
 namespace {
@@ -119,7 +119,7 @@ void define_model(nb::module_& module) {
       .def(
           "__init__",
           [](ResidentDenoiser* self, const std::string& path, const jobs::Choices& choices) {
-            new (self) ResidentDenoiser(jobs::open_checkpoint(path, choices), choices);
+            new (self) ResidentDenoiser(runtime::open_checkpoint(path, choices), choices);
           },
           ReleaseGil())
       .def("describe", &ResidentDenoiser::describe)

@@ -12,7 +12,7 @@
 namespace halfbyte::python {
 namespace {
 
-using jobs::ResidentModel;
+using runtime::ResidentModel;
 using Ids = std::vector<int32_t>;
 
 /// Hands each token to `on_token`, after the `labels`. It returns whether to go on.
@@ -26,7 +26,7 @@ jobs::OnToken calling(const nb::callable& on_token, Labels... labels) {
 }
 
 Json report_of(const jobs::Generation& generation, const jobs::GenerateSettings& settings) {
-  const jobs::SamplerSettings& sampling = settings.sampling;
+  const runtime::SamplerSettings& sampling = settings.sampling;
   Json report = generation.report();
   report.set("sampling", Json::Object{{"temperature", sampling.temperature},
                                       {"top_k", sampling.top_k},
@@ -86,16 +86,16 @@ void define_model(nb::module_& module) {
       .def(
           "__init__",
           [](ResidentModel* self, const std::string& path, const jobs::Choices& choices, const Progress& report,
-             const jobs::LoraChoices& loras) {
-            new (self) ResidentModel(jobs::open_checkpoint(path, choices), choices, report, loras);
+             const runtime::LoraChoices& loras) {
+            new (self) ResidentModel(runtime::open_checkpoint(path, choices), choices, report, loras);
           },
-          nb::arg("path"), nb::arg("choices"), progress, nb::arg("loras") = jobs::LoraChoices(), ReleaseGil())
+          nb::arg("path"), nb::arg("choices"), progress, nb::arg("loras") = runtime::LoraChoices(), ReleaseGil())
       .def("describe_run", &ResidentModel::describe_run)
       .def("layers", [](const ResidentModel& self) { return self.checkpoint().layers(); })
       .def(
           "logits",
           [](ResidentModel& self, const Ids& ids, const Progress& report) {
-            return jobs::all_logits(self, ids, std::ssize(ids), {}, report);
+            return runtime::all_logits(self, ids, std::ssize(ids), {}, report);
           },
           nb::arg("ids"), progress, ReleaseGil())
       .def(

@@ -9,7 +9,7 @@
 #include "core/arena.h"
 #include "core/choice.h"
 #include "interop/flat_linear.h"
-#include "jobs/framework_weights.h"
+#include "interop/framework_weights.h"
 #include "kernels/borrowed_stream.h"
 #include "ops/attention.h"
 #include "ops/indexed_attention.h"
@@ -170,7 +170,7 @@ Json prepared_shape(const FlatLinear& flat, const std::string& dtype) {
 }
 
 void define_weights(nb::module_& module) {
-  using jobs::FrameworkWeights;
+  using interop::FrameworkWeights;
   const auto any = nb::arg().none();
   nb::class_<FlatLinear>(module, "FlatLinear")
       .def(nb::init<const std::string&>())
@@ -186,19 +186,17 @@ void define_weights(nb::module_& module) {
           },
           ReleaseGil());
   nb::class_<FrameworkWeights>(module, "FrameworkWeights")
-      .def(nb::init<const std::string&, const jobs::Choices&>(), ReleaseGil())
+      .def(nb::init<const std::string&, const LoadOptions&>(), ReleaseGil())
       .def("folder", [](const FrameworkWeights& self) { return self.checkpoint().folder(); })
       .def("config", [](const FrameworkWeights& self) { return self.checkpoint().config(); })
-      .def("h3_config", &FrameworkWeights::h3_config)
-      .def("h3_time_table", &FrameworkWeights::h3_time_table)
-      .def("h3_rope_frequencies", &FrameworkWeights::h3_rope_frequencies)
+      .def("model_config", &FrameworkWeights::model_config)
       .def("has_layer", &FrameworkWeights::has_layer)
       .def("is_packed", &FrameworkWeights::is_packed)
       .def(
           "packed",
           [](FrameworkWeights& self, const std::vector<std::string>& names, std::optional<int64_t> rows,
              std::optional<int64_t> cols, int64_t rank, int64_t ranks, bool splits_inputs) {
-            const jobs::PackedLayer layer =
+            const interop::PackedLayer layer =
                 self.packed(names, {rows.value_or(io::kAny), cols.value_or(io::kAny)}, {rank, ranks}, splits_inputs);
             return std::pair{layer.bytes, layer.bias};
           },
@@ -206,20 +204,21 @@ void define_weights(nb::module_& module) {
           nb::arg("ranks") = 1, nb::arg("splits_inputs") = false, ReleaseGil())
       .def("tensor", &FrameworkWeights::tensor, ReleaseGil())
       .def("require_all_used", &FrameworkWeights::require_all_used);
-  nb::class_<jobs::LoadedProjection>(module, "LoadedProjection")
+  nb::class_<interop::LoadedProjection>(module, "LoadedProjection")
       .def(
           "__init__",
-          [](jobs::LoadedProjection* self, const std::string& name, const Tensor& codes, const Tensor& block_scales,
+          [](interop::LoadedProjection* self, const std::string& name, const Tensor& codes, const Tensor& block_scales,
              float global_scale, const Tensor& pre_quant_scale, const Tensor& pairs, const Tensor& theta,
              const Tensor& channel_scales) {
-            new (self) jobs::LoadedProjection{name,         codes,           block_scales,
-                                              global_scale, pre_quant_scale, {pairs, theta, channel_scales}};
+            new (self) interop::LoadedProjection{name,         codes,           block_scales,
+                                                 global_scale, pre_quant_scale, {pairs, theta, channel_scales}};
           },
           any, any, any, any, any, any, any, any);
   module.def(
       "pack_projections",
-      [](const std::string& format, const std::vector<jobs::LoadedProjection>& parts, const jobs::Choices& choices) {
-        return jobs::pack_projections(parse_choice("format", format, {Format::nvfp4, Format::mxfp4}), parts, choices);
+      [](const std::string& format, const std::vector<interop::LoadedProjection>& parts, const LoadOptions& choices) {
+        return interop::pack_projections(parse_choice("format", format, {Format::nvfp4, Format::mxfp4}), parts,
+                                         choices);
       },
       ReleaseGil());
 }

@@ -5,12 +5,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/families.h"
 #include "jobs/h3/train/encoding.h"
 #include "jobs/h3/train/outputs.h"
 #include "jobs/h3/train/probe.h"
 #include "jobs/h3/train/state.h"
 #include "jobs/h3/train/trainer.h"
+#include "models/family.h"
+#include "runtime/options.h"
 
 namespace halfbyte::python {
 namespace {
@@ -97,8 +98,8 @@ const Bindings kTrain([](nb::module_& module) {
       "probe_training",
       [](const std::string& model, const Choices& choices, const std::string& output, std::optional<int64_t> block,
          uint64_t seed, const Progress& progress) {
-        return probe_training(open_checkpoint(model, choices, io::Shards::some), choices, {output, block, seed},
-                              progress);
+        return probe_training(runtime::open_checkpoint(model, choices, io::Shards::some), choices,
+                              {output, block, seed}, progress);
       },
       "model"_a, "choices"_a, "output"_a, "block"_a.none(), "seed"_a, "progress"_a.none(), ReleaseGil());
 });

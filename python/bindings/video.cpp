@@ -8,9 +8,10 @@
 
 #include "bindings.h"
 #include "io/staging.h"
-#include "jobs/families.h"
 #include "jobs/h3/video/fingerprint.h"
 #include "jobs/h3/video/pipeline.h"
+#include "models/family.h"
+#include "runtime/options.h"
 
 namespace halfbyte::python {
 namespace {

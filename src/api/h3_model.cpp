@@ -4,8 +4,9 @@
 #include <mutex>
 
 #include "io/staging.h"
-#include "jobs/families.h"
 #include "jobs/h3/sample/sample.h"
+#include "models/family.h"
+#include "runtime/options.h"
 
 namespace halfbyte {
 namespace {
@@ -39,7 +40,7 @@ jobs::SampleRequest request_of(const H3SampleOptions& options) {
 
 struct H3Model::State {
   State(const std::string& path, const LoadOptions& options)
-      : resident(jobs::open_checkpoint(path, options), options) {}
+      : resident(runtime::open_checkpoint(path, options), options) {}
 
   jobs::ResidentDenoiser resident;
   std::recursive_mutex turn;  ///< a callback may call the model

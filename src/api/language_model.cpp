@@ -9,7 +9,7 @@ namespace halfbyte {
 
 struct LanguageModel::State {
   State(const std::string& path, const LoadOptions& options)
-      : resident(jobs::open_checkpoint(path, options), options) {}
+      : resident(runtime::open_checkpoint(path, options), options) {}
 
   jobs::GenerateSettings settings(const Sampling& sampling, int64_t max_tokens) const {
     jobs::GenerateSettings complete =
@@ -20,7 +20,7 @@ struct LanguageModel::State {
     return complete;
   }
 
-  jobs::ResidentModel resident;
+  runtime::ResidentModel resident;
   std::recursive_mutex turn;  ///< a callback may call the model
 };
 
@@ -61,7 +61,7 @@ std::vector<std::vector<int32_t>> LanguageModel::generate_batch(std::span<const 
 
 std::vector<float> LanguageModel::logits(std::span<const int32_t> ids) {
   const std::lock_guard lock(state_->turn);
-  return jobs::all_logits(state_->resident, ids, std::ssize(ids)).floats();
+  return runtime::all_logits(state_->resident, ids, std::ssize(ids)).floats();
 }
 
 }  // namespace halfbyte

@@ -1,13 +1,14 @@
 #include "halfbyte/train.h"
 
-#include "jobs/families.h"
 #include "jobs/h3/train/probe.h"
+#include "models/family.h"
+#include "runtime/options.h"
 
 namespace halfbyte {
 
 TrainingProbeResult probe_training(const std::string& model, const LoadOptions& options,
                                    const TrainingProbeOptions& probe) {
-  const Json report = jobs::probe_training(jobs::open_checkpoint(model, options, io::Shards::some), options,
+  const Json report = jobs::probe_training(runtime::open_checkpoint(model, options, io::Shards::some), options,
                                            {probe.output, probe.block, probe.seed});
   return {report["passed"].boolean(), report.dump()};
 }

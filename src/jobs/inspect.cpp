@@ -3,6 +3,7 @@
 #include <map>
 
 #include "io/verify.h"
+#include "models/family.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -69,6 +70,25 @@ io::Checkpoint open_whole_or_part(const std::string& path, const InspectOptions&
   }
 }
 
+/// Notes what would keep the family from running the checkpoint.
+void compare_with_table(const io::Checkpoint& checkpoint, const models::Family& family, Json::Array& notes) try {
+  const nn::TensorTable table = family.tensors(checkpoint);
+  const models::ModelPart held = models::stored_part(checkpoint);
+  std::vector<std::string> missing;
+  for (const nn::TensorSpec& spec : table) {
+    if (nn::is_stored(checkpoint, spec)) {
+      nn::check_stored(checkpoint, spec);
+    } else if (!spec.tied && (spec.role != nn::TensorRole::embedding || !held.has_embedding)) {
+      missing.push_back(spec.stored_name());
+    }
+  }
+  if (!missing.empty())
+    notes.emplace_back(
+        cat(missing.size(), " of the model's ", table.size(), " weights are missing, such as ", missing[0]));
+} catch (const Error& error) {
+  notes.emplace_back(cat("it cannot run: ", error.what()));
+}
+
 }  // namespace
 
 Json inspect(const std::string& path, const InspectOptions& options, const Progress& progress) {
@@ -79,9 +99,12 @@ Json inspect(const std::string& path, const InspectOptions& options, const Progr
     ThreadPool threads(options.threads);
     for (const std::string& note : io::verify(checkpoint, threads, progress)) notes.emplace_back(note);
   }
+  const models::Family* family = models::find_family(checkpoint);
+  if (family != nullptr) compare_with_table(checkpoint, *family, notes);
   Json::Array layers;
   for (const std::string& name : checkpoint.layers()) layers.push_back(describe_layer(checkpoint.stored(name)));
   return Json::Object{{"path", checkpoint.path()},
+                      {"family", family == nullptr ? Json() : Json(family->name)},
                       {"dialect", name_of(checkpoint.dialect())},
                       {"evidence", Json::Array(checkpoint.evidence().begin(), checkpoint.evidence().end())},
                       {"notes", notes},

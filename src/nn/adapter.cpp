@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "io/lora.h"
+#include "nn/tensor_table.h"
 
 namespace halfbyte::nn {
 namespace {
@@ -51,14 +52,13 @@ int64_t LowRank::inputs() const { return (down ? down.cols() : up.cols()) * (out
 
 int64_t LowRank::outputs() const { return up.rows() * (outer ? outer.rows() : 1); }
 
-void LowRank::reorder(const std::vector<OutputRun>& runs) {
+void LowRank::reorder(const std::vector<RowRun>& runs) {
   HB_ASSERT(order.empty());
-  if (outer) order = runs;
-  if (outer || runs.empty()) return;
-  std::vector<Tensor> parts;
-  parts.reserve(runs.size());
-  for (const OutputRun& run : runs) parts.push_back(up.slice_rows(run.begin, run.end));
-  up = join_rows(parts);
+  if (outer) {
+    order = runs;
+  } else {
+    up = reorder_rows(up, runs);
+  }
 }
 
 LowRank update_of(const io::LoraModule& module, double strength) {
@@ -93,7 +93,7 @@ int64_t joint_rank(const std::vector<LowRank>& updates) {
   return round_up(rank, kRankMultiple);
 }
 
-Lora join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dtype) {
+Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype) {
   Lora branch;
   if (const int64_t rank = joint_rank(updates); rank > 0) {
     branch.down = QuantMatrix::dense(Tensor::zeros({rank, updates[0].inputs()}, dtype));
@@ -115,7 +115,7 @@ Lora join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dty
   return branch;
 }
 
-int64_t branch_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment) {
+int64_t lora_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment) {
   const int64_t rank = joint_rank(updates);
   int64_t bytes = rank == 0 ? 0 : rank * ((outputs + updates[0].inputs()) * element_bytes(dtype) + 4) + 3 * alignment;
   for (const LowRank& update : updates) {
@@ -126,7 +126,7 @@ int64_t branch_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType
   return bytes;
 }
 
-int64_t branch_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, DType dtype) {
+int64_t lora_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, DType dtype) {
   int64_t largest = 0;
   for (const LowRank& update : updates) {
     if (!update.outer) continue;

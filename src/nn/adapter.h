@@ -20,12 +20,12 @@ struct LowRank {
   float scale = 1;
   int64_t first_row = 0;
   Tensor outer{};
-  std::vector<OutputRun> order{};  ///< of a LoKr's rows, which its factors cannot express; empty if unchanged
+  std::vector<RowRun> order{};  ///< of a LoKr's rows, which its factors cannot express; empty if unchanged
 
   int64_t inputs() const;
   int64_t outputs() const;
   /// Puts the rows in the order of `runs`, which covers them all or is empty. Call it once.
-  void reorder(const std::vector<OutputRun>& runs);
+  void reorder(const std::vector<RowRun>& runs);
 };
 
 /// The update of a module that has factors.
@@ -37,16 +37,16 @@ LowRank as_low_rank(const Tensor& difference);
 /// Adds an update that was not reordered to `weight`, a host f32 matrix. For layers that are small and run dense.
 void merge(const LowRank& update, const Tensor& weight);
 
-/// The rank of `join_branch(updates)`: the sum of the LoRAs' ranks, padded for the tensor cores.
+/// The rank of `join_loras(updates)`: the sum of the LoRAs' ranks, padded for the tensor cores.
 int64_t joint_rank(const std::vector<LowRank>& updates);
 
 /// One host branch for the sum of `updates`, for activations of `dtype`. Scales stay in f32. Empty if they are.
-Lora join_branch(const std::vector<LowRank>& updates, int64_t outputs, DType dtype);
+Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype);
 
 /// A bound on the memory of that branch, if each tensor may waste `alignment` bytes.
-int64_t branch_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment);
+int64_t lora_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment);
 /// A bound on the arena's memory that it takes while it runs.
-int64_t branch_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, DType dtype);
+int64_t lora_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, DType dtype);
 
 /// The tensors of `branch`, for moving it.
 std::vector<Tensor*> tensors_of(Lora& branch);

@@ -8,8 +8,8 @@
 
 namespace halfbyte::nn {
 
-/// Outputs `begin` to `end`.
-struct OutputRun {
+/// Rows `begin` to `end` of a weight matrix.
+struct RowRun {
   int64_t begin;
   int64_t end;
 };
@@ -19,7 +19,7 @@ struct Kronecker {
   QuantMatrix outer;               ///< dense [a, b], with the scale in its global scales
   std::vector<QuantMatrix> inner;  ///< dense; applied in turn, they take d values to c
   /// The update's outputs in the order in which the layer has them, from its `first_output` on.
-  std::vector<OutputRun> order;
+  std::vector<RowRun> order;
   int64_t first_output = 0;
 };
 

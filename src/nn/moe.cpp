@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "io/layer_reader.h"
-#include "nn/load_linear.h"
+#include "nn/direct_upload.h"
 #include "ops/experts.h"
 
 namespace halfbyte::nn {

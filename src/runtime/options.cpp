@@ -4,6 +4,7 @@
 
 #include "core/choice.h"
 #include "io/dialect.h"
+#include "models/family.h"
 #include "selftest/self_check.h"
 
 namespace halfbyte::runtime {
@@ -47,6 +48,17 @@ const std::vector<OptionSpec>& option_table() {
   };
   // clang-format on
   return kTable;
+}
+
+io::Checkpoint open_checkpoint(const std::string& path, const LoadOptions& asked, io::Shards shards) {
+  return io::Checkpoint(path, io::parse_layout(asked.layout.empty() ? "auto" : asked.layout), shards);
+}
+
+void require_applicable(const LoadOptions& asked, const io::Checkpoint& checkpoint) {
+  for (const OptionSpec& option : option_table()) {
+    const auto is_given = [&](auto member) { return asked.*member != LoadOptions{}.*member; };
+    if (std::visit(is_given, option.member)) models::require_option(checkpoint, option.name);
+  }
 }
 
 Options resolve_as_asked(const LoadOptions& asked, const models::Defaults& defaults) {

@@ -9,6 +9,7 @@
 #include "core/context.h"
 #include "core/json.h"
 #include "halfbyte/load_options.h"
+#include "io/checkpoint.h"
 #include "models/defaults.h"
 
 namespace halfbyte::runtime {
@@ -33,6 +34,11 @@ template <class Parse>
 auto parse_given(const std::string& word, Parse parse) {
   return word.empty() ? std::nullopt : std::optional(parse(word));
 }
+
+/// Opens `path` under the layout that the user chose.
+io::Checkpoint open_checkpoint(const std::string& path, const LoadOptions& asked, io::Shards shards = io::Shards::all);
+/// Throws if an option belongs to another family than the checkpoint's.
+void require_applicable(const LoadOptions& asked, const io::Checkpoint& checkpoint);
 
 /// The device defaults to `auto`, or to the CPU for the reference kernels. A recipe alone implies w4a8.
 /// Throws for an unknown name, a contradiction or a GPU that cannot be used.

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "models/qwen/attention.h"
-#include "models/qwen/delta_net.h"
+#include "models/qwen/family.h"
+#include "models/qwen/layer.h"
 #include "ops/attention.h"
 
 namespace halfbyte::jobs::compare {
@@ -20,28 +20,19 @@ Step linear_step(const std::string& name, const std::string& input, std::vector<
 }
 
 /// The steps from "norm1" to "attention_out".
-void add_attention(Graph& graph, const qwen::Reader& reader, int64_t window) {
-  const qwen::Config& config = reader.config();
-  Context& ctx = reader.ctx();
+void add_attention(Graph& graph, const nn::Loader& reader, const qwen::Config& config, int64_t window) {
+  Context& ctx = reader.context();
   const auto head_gain = [&](const char* name) {
-    return config.head_norms ? reader.gain(name, config.head_dim) : Tensor();
+    return config.head_norms ? reader.read_floats(cat(name, ".weight")) : Tensor();
   };
   const int64_t queries = config.query_heads * config.head_dim;
-  const auto key_part = [&](const char* name) {
-    return reader.weights(name, config.key_heads * config.head_dim, config.hidden, config.attention_bias);
-  };
-  graph.steps.insert(
-      graph.steps.end(),
-      {linear_step("qkv", "norm1",
-                   {qwen::read_queries(reader), key_part("self_attn.k_proj"), key_part("self_attn.v_proj")}),
-       {"q", band, {"qkv"}, 0, head_gain("self_attn.q_norm"), config.eps},
-       {"k", band, {"qkv"}, 1, head_gain("self_attn.k_norm"), config.eps},
-       {"v", band, {"qkv"}, 2},
-       {"attention", attention, {"q", "k", "v"}}});
+  graph.steps.insert(graph.steps.end(), {linear_step("qkv", "norm1", reader.read_group("qkv")),
+                                         {"q", band, {"qkv"}, 0, head_gain("self_attn.q_norm"), config.eps},
+                                         {"k", band, {"qkv"}, 1, head_gain("self_attn.k_norm"), config.eps},
+                                         {"v", band, {"qkv"}, 2},
+                                         {"attention", attention, {"q", "k", "v"}}});
   if (config.gated_attention) graph.steps.push_back({"gated", gate, {"attention", "qkv"}, queries});
-  graph.steps.push_back(
-      linear_step("attention_out", graph.steps.back().name,
-                  {reader.weights("self_attn.o_proj", config.hidden, queries, config.attention_bias)}));
+  graph.steps.push_back(linear_step("attention_out", graph.steps.back().name, reader.read_group("attention_out")));
 
   std::vector<int32_t> positions(graph.rows());
   std::iota(positions.begin(), positions.end(), 0);
@@ -56,23 +47,15 @@ void add_attention(Graph& graph, const qwen::Reader& reader, int64_t window) {
   graph.window = window;
 }
 
-void add_delta_net(Graph& graph, const qwen::Reader& reader) {
-  const qwen::Config& config = reader.config();
+void add_delta_net(Graph& graph, const nn::Loader& reader, const qwen::Config& config) {
   const DeltaNetSizes& sizes = config.delta;
-  graph.steps.insert(graph.steps.end(),
-                     {linear_step("qkvz", "norm1",
-                                  {reader.weights("linear_attn.in_proj_qkv", sizes.channels(), config.hidden),
-                                   reader.weights("linear_attn.in_proj_z", sizes.value_channels(), config.hidden)}),
-                      {"delta", delta, {"qkvz", "norm1"}},
-                      {"gated",
-                       gate,
-                       {"delta", "qkvz"},
-                       sizes.channels(),
-                       reader.floats("linear_attn.norm.weight", {sizes.value_dim}),
-                       config.eps},
-                      linear_step("attention_out", "gated",
-                                  {reader.weights("linear_attn.out_proj", config.hidden, sizes.value_channels())})});
-  graph.delta = qwen::read_delta_rule(reader);
+  graph.steps.insert(
+      graph.steps.end(),
+      {linear_step("qkvz", "norm1", reader.read_group("qkvz")),
+       {"delta", delta, {"qkvz", "norm1"}},
+       {"gated", gate, {"delta", "qkvz"}, sizes.channels(), reader.read_floats("linear_attn.norm.weight"), config.eps},
+       linear_step("attention_out", "gated", reader.read_group("attention_out"))});
+  graph.delta = qwen::read_delta_rule(reader, config);
 }
 
 }  // namespace
@@ -118,40 +101,25 @@ void make_sparse(Graph& graph, const h3::Reader& reader, int64_t index, const Bl
 Graph qwen_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index, const Tensor& hidden) {
   const auto config = models::qwen::Config::read(checkpoint.config());
   require(index < config.layers(), checkpoint.path(), " has no layer ", index, ": its last is ", config.layers() - 1);
-  const qwen::Reader reader(ctx, checkpoint, config, cat(qwen::key_root(checkpoint), "layers.", index, "."));
-  const int64_t width = config.hidden;
-  Graph graph{.steps = {{"norm1", norm, {kBlockInput}, 0, reader.gain("input_layernorm", width), config.eps}},
+  const nn::Loader reader = nn::Loader(ctx, checkpoint, qwen::tensors_in(checkpoint)).under(cat("layers.", index, "."));
+  Graph graph{.steps = {{"norm1", norm, {kBlockInput}, 0, reader.read_floats("input_layernorm.weight"), config.eps}},
               .given = {{kBlockInput, hidden}}};
   if (config.is_delta_layer(index)) {
-    add_delta_net(graph, reader);
+    add_delta_net(graph, reader, config);
   } else {
-    add_attention(graph, reader, config.windows[index]);
+    add_attention(graph, reader, config, config.windows[index]);
   }
-  const auto part = [&](const char* name, int64_t rows, int64_t cols) {
-    return reader.weights(name, rows, cols, config.mlp_bias);
-  };
   graph.steps.insert(
       graph.steps.end(),
       {{"post_attention", residual, {kBlockInput, "attention_out"}},
-       {"norm2", norm, {"post_attention"}, 0, reader.gain("post_attention_layernorm", width), config.eps},
-       linear_step(
-           "fc1", "norm2",
-           {part("mlp.gate_proj", config.intermediate, width), part("mlp.up_proj", config.intermediate, width)}),
+       {"norm2", norm, {"post_attention"}, 0, reader.read_floats("post_attention_layernorm.weight"), config.eps},
+       linear_step("fc1", "norm2", reader.read_group("fc1")),
        {"activated", swiglu, {"fc1"}},
-       linear_step("fc2", "activated", {part("mlp.down_proj", width, config.intermediate)}),
+       linear_step("fc2", "activated", reader.read_group("fc2")),
        {"out", residual, {"post_attention", "fc2"}}});
   return graph;
 }
 
-std::vector<int64_t> qwen_layers(const io::Checkpoint& checkpoint) {
-  std::vector<int64_t> held;
-  const auto config = qwen::Config::read(checkpoint.config());
-  const std::string root = qwen::key_root(checkpoint);
-  for (int64_t index = 0; index < config.layers(); ++index) {
-    const char* first = config.is_delta_layer(index) ? "linear_attn.in_proj_qkv" : "self_attn.q_proj";
-    if (checkpoint.has_layer(cat(root, "layers.", index, ".", first))) held.push_back(index);
-  }
-  return held;
-}
+std::vector<int64_t> qwen_layers(const io::Checkpoint& checkpoint) { return models::stored_part(checkpoint).layers; }
 
 }  // namespace halfbyte::jobs::compare

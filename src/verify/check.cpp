@@ -8,12 +8,13 @@
 #include "core/out_of_memory.h"
 #include "core/random.h"
 #include "core/scalar.h"
-#include "jobs/families.h"
 #include "kernels/backend.h"
-#include "models/deepseek_v4/model.h"
+#include "models/deepseek_v4/family.h"
+#include "models/family.h"
 #include "models/h3/sparsity.h"
 #include "models/qwen/config.h"
-#include "models/qwen/model.h"
+#include "models/qwen/family.h"
+#include "runtime/options.h"
 #include "verify/blocks.h"
 #include "verify/check_deepseek.h"
 #include "verify/patterns.h"
@@ -189,7 +190,8 @@ class QwenSubject final : public Subject {
     const std::vector<int64_t> ends = call_ends(rows);
     result.graph.calls.assign(ends.begin(), ends.end() - 1);
 
-    const std::unique_ptr<models::LanguageModel> model = models::qwen::load_layer(fast, checkpoint_, index);
+    const std::unique_ptr<models::LanguageModel> model =
+        models::load_language_model(fast, checkpoint_, models::ModelPart{{index}});
     const std::unique_ptr<nn::Cache> cache = model->make_cache(1);
     cache->grow(fast, round_up(rows, kCacheGranule));
     for (LayerRecorder* recorder : {&result.watched, &result.fused}) {
@@ -244,18 +246,19 @@ std::vector<int64_t> chosen_layers(const std::vector<int64_t>& held, const Check
 Json check(const io::Checkpoint& checkpoint, const Choices& choices, const CheckOptions& options,
            const Progress& progress) try {
   require(options.rows > 0, "--rows must be 1 or more");
-  const Family& family = family_of(checkpoint);
-  require_applicable(choices, checkpoint);
-  require(!options.sparse || family.kind == "video", "--sparse is for MiniMax-H3, which ", checkpoint.path(),
-          " is not");
-  if (models::deepseek_v4::is_deepseek_v4(checkpoint)) return check_deepseek(checkpoint, choices, options, progress);
+  const models::Family& family = models::family_of(checkpoint);
+  runtime::require_applicable(choices, checkpoint);
+  require(!options.sparse || family.kind == models::Family::Kind::video, "--sparse is for MiniMax-H3, which ",
+          checkpoint.path(), " is not");
+  if (models::family_of(checkpoint).name == "deepseek_v4")
+    return check_deepseek(checkpoint, choices, options, progress);
   require(options.token_ids.empty(), checkpoint.path(), " is checked on random rows; only DeepSeek-V4 takes tokens");
   const std::unique_ptr<Subject> subject =
-      family.kind == "video"
+      family.kind == models::Family::Kind::video
           ? std::unique_ptr<Subject>(std::make_unique<H3Subject>(checkpoint, choices, options.sparse))
           : std::make_unique<QwenSubject>(checkpoint);
   const std::vector<int64_t> layers = chosen_layers(subject->layers(), options, checkpoint.path());
-  const Options how = resolve(choices, defaults_for(checkpoint, family.defaults));
+  const Options how = resolve(choices, models::defaults_for(checkpoint));
   Context fast(how);
   if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
   // The verdict never rests on the kernels under test; the figures beside it may take the fastest.

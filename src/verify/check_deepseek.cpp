@@ -6,10 +6,11 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "jobs/families.h"
 #include "kernels/backend.h"
 #include "models/deepseek_v4/config.h"
-#include "models/deepseek_v4/reader.h"
+#include "models/deepseek_v4/family.h"
+#include "models/family.h"
+#include "runtime/options.h"
 #include "verify/deepseek_layer.h"
 
 namespace halfbyte::jobs {
@@ -70,10 +71,10 @@ class Checker {
       : checkpoint_(checkpoint),
         options_(options),
         config_(v4::Config::read(checkpoint.config())),
-        how_(resolve(choices, defaults_for(checkpoint, family_of(checkpoint).defaults))),
+        how_(resolve(choices, models::defaults_for(checkpoint))),
         fast_(how_),
         exact_({.threads = how_.threads}),
-        held_(v4::holdings_of(exact_, checkpoint)),
+        held_(models::stored_part(checkpoint)),
         report_(cat(checkpoint.path(), " on ", name_of(how_.device)), "the f32 reference") {
     if (options.kernels != nullptr) kernels::substitute(fast_, *options.kernels);
     replay_.exact = exact_.options();
@@ -98,8 +99,8 @@ class Checker {
 
  private:
   LayerInput input_of(int64_t layer) const {
-    LayerInput input{.layer = layer, .ids = options_.token_ids, .has_head = held_.ends.head};
-    require(input.ids.empty() || held_.ends.embedding, checkpoint_.path(),
+    LayerInput input{.layer = layer, .ids = options_.token_ids, .has_head = held_.has_head};
+    require(input.ids.empty() || held_.has_embedding, checkpoint_.path(),
             " does not hold the embedding, which tokens need. A shard may be missing");
     for (const int32_t id : input.ids) {
       require(id >= 0 && id < config_.vocabulary, "the token id ", id, " is outside the vocabulary of ",
@@ -108,7 +109,7 @@ class Checker {
     const Random random(layer);
     for (int64_t row = 0; options_.token_ids.empty() && row < options_.rows; ++row)
       input.ids.push_back(static_cast<int32_t>(random.bits(row) % config_.vocabulary));
-    if (!held_.ends.embedding) {
+    if (!held_.has_embedding) {
       const Shape shape{input.rows(), config_.streams * config_.hidden};
       input.streams = random.normal_tensor(shape).to(how_.dtype).to(DType::f32);
     }
@@ -117,9 +118,9 @@ class Checker {
   }
 
   /// Of `wo_b` alone: against the exact product with the fast path's own input.
-  double projection_cosine(const v4::Reader& attention, const Stages& fast) {
+  double projection_cosine(const nn::Loader& attention, const Stages& fast) {
     const Tensor& x = fast.at("wo_a");
-    const Tensor expected = attention.linear({{"wo_b", config_.hidden}}, x.cols())(exact_, RowSource::plain(x));
+    const Tensor expected = attention.linear("wo_b")(exact_, RowSource::plain(x));
     return Tally::of(fast.at("wo_b"), expected, Floor{}).statistics()["cosine"].number();
   }
 
@@ -130,9 +131,9 @@ class Checker {
     std::ranges::copy(model->recipes(), std::back_inserter(recipes_));
     model.reset();
 
-    v4::Loaded loaded;
-    const v4::Reader attention = v4::Reader(exact_, checkpoint_, loaded).under(input.stage("attn."));
-    const std::vector<float> sinks = attention.floats("attn_sink", {config_.heads}).floats();
+    const nn::Loader attention =
+        nn::Loader(exact_, checkpoint_, v4::tensors_in(checkpoint_)).under(input.stage("attn."));
+    const std::vector<float> sinks = attention.floats("attn_sink").floats();
     const v4::LayerConfig& layer = config_.layers[input.layer];
     Json trial = Json::Object{{"layer", input.layer},
                               {"kind", layer.has_indexer()  ? "CSA"
@@ -179,7 +180,7 @@ class Checker {
   Options how_;
   Context fast_;
   Context exact_;
-  v4::Holdings held_;
+  models::ModelPart held_;
   Report report_;
   LayerReplay replay_;
   std::vector<Recipe> recipes_;

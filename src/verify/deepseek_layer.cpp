@@ -329,7 +329,7 @@ std::vector<std::string_view> deepseek_roles() {
 
 std::unique_ptr<models::LanguageModel> load_deepseek_layer(Context& ctx, const io::Checkpoint& checkpoint,
                                                            const LayerInput& input) {
-  return v4::load_layer(ctx, checkpoint, input.layer, {.embedding = !input.streams, .head = input.has_head});
+  return models::load_language_model(ctx, checkpoint, models::ModelPart{{input.layer}, !input.streams, input.has_head});
 }
 
 Stages record_deepseek_layer(Context& ctx, const models::LanguageModel& model, const LayerInput& input,

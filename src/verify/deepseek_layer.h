@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "models/deepseek_v4/model.h"
+#include "models/deepseek_v4/family.h"
 #include "verify/report.h"
 
 namespace halfbyte::jobs::compare {

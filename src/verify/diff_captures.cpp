@@ -4,10 +4,11 @@
 
 #include "core/choice.h"
 #include "core/error.h"
-#include "jobs/families.h"
 #include "jobs/h3/sample/resident_denoiser.h"
-#include "models/deepseek_v4/model.h"
+#include "models/deepseek_v4/family.h"
+#include "models/family.h"
 #include "models/qwen/config.h"
+#include "runtime/options.h"
 #include "verify/blocks.h"
 #include "verify/diff.h"
 #include "verify/diff_deepseek.h"
@@ -57,7 +58,7 @@ class Blocks {
  public:
   Blocks(Context& ctx, const io::TraceSource& captures, const io::Checkpoint& checkpoint, const Choices& choices)
       : ctx_(ctx), captures_(captures), checkpoint_(checkpoint) {
-    if (family_of(checkpoint).kind != "video") return;
+    if (models::family_of(checkpoint).kind != models::Family::Kind::video) return;
     h3_.emplace(ctx, checkpoint, parse_given(choices.qkv_order, io::parse_qkv_order));
     for (const char* name : {"position_ids", "timesteps"})
       require(captures.has(name), captures.path(), " has no ", name, ", which input.pt must hold");
@@ -135,7 +136,7 @@ Json diff_captures(const io::TraceSource& captures, const io::Checkpoint& checkp
   require(!indices.empty(), captures.path(), " has no stage named ", blocks.stem(), "N.*, so nothing to recompute");
 
   const Arithmetic run = captured_arithmetic(captures, blocks.stem(), choices, options);
-  if (models::deepseek_v4::is_deepseek_v4(checkpoint))
+  if (models::family_of(checkpoint).name == "deepseek_v4")
     return diff_deepseek(captures, checkpoint, indices, ctx.options(), run.numbers, options, progress);
   const Feeding feeding = options.isolate ? Feeding::all : options.reference_input ? Feeding::norm2 : Feeding::none;
   Replay replay{.run = run, .reference = run, .feeding = feeding, .exact = options.exact};

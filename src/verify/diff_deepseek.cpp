@@ -21,7 +21,7 @@ class Captures {
   bool was_read(const std::string& name) const { return read_.contains(name); }
 
   /// Nothing if neither the layer's input nor, for the first layer, the tokens were captured.
-  std::optional<LayerInput> input_of(int64_t layer, const v4::Ends& ends) {
+  std::optional<LayerInput> input_of(int64_t layer, const models::ModelPart& ends) {
     LayerInput input{.layer = layer, .ids = token_ids(), .knows_ids = source_.has("input_ids")};
     const std::string previous = layer == 0 ? "streams" : cat("layers.", layer - 1, ".out");
     if (source_.has(previous)) {
@@ -30,7 +30,7 @@ class Captures {
       const Tensor x = matrix("embedded", config_.hidden);
       input.streams = Tensor::empty({x.rows(), config_.streams * x.cols()}, DType::f32);
       for (int64_t i = 0; i < config_.streams; ++i) copy(x, input.streams.slice_cols(i * x.cols(), (i + 1) * x.cols()));
-    } else if (layer > 0 || !input.knows_ids || !ends.embedding) {
+    } else if (layer > 0 || !input.knows_ids || !ends.has_embedding) {
       return std::nullopt;
     }
     if (!input.knows_ids) input.ids.resize(static_cast<size_t>(input.streams.rows()));
@@ -40,7 +40,7 @@ class Captures {
     require(input.knows_ids || shows_experts || !config_.layers[layer].hashed, source_.path(), " has no input_ids, ",
             "which choose the experts of layer ", layer, "; capture them, or ", input.stage("router"));
     input.call_ends = {input.rows()};
-    input.has_head = ends.head && layer + 1 == std::ssize(config_.layers);
+    input.has_head = ends.has_head && layer + 1 == std::ssize(config_.layers);
     return input;
   }
 
@@ -94,7 +94,7 @@ Json diff_deepseek(const io::TraceSource& captures, const io::Checkpoint& checkp
   require(numbers.precision != Precision::w4a8 || numbers.recipe, "say with --recipe which w4a8 the captured run took");
   const v4::Config config = v4::Config::read(checkpoint.config());
   Context ctx(options);
-  const v4::Ends ends = v4::holdings_of(ctx, checkpoint).ends;
+  const models::ModelPart ends = models::stored_part(checkpoint);
   LayerReplay replay{options, options, numbers, asked.isolate, asked.exact};
   replay.alike.precision = numbers.precision;
   replay.alike.eight_bit_recipe = numbers.recipe.value_or(options.eight_bit_recipe);

@@ -8,9 +8,9 @@
 #include "core/random.h"
 #include "io/stored_layer.h"
 #include "io/tensor_files.h"
-#include "jobs/merged_modules.h"
 #include "kernels/recipes.h"
 #include "kernels/reference/reference.h"
+#include "models/merged_modules.h"
 #include "nn/linear.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
@@ -235,14 +235,14 @@ class ModuleCheck {
 };
 
 void check_request(const io::Checkpoint& checkpoint, const Choices& choices, const ModuleCheckOptions& options,
-                   const std::vector<ModuleLayers>& modules) {
+                   const std::vector<models::ModuleLayers>& modules) {
   require(!modules.empty(), "--modules names no module");
   require(!options.rows.empty() && std::ranges::min(options.rows) > 0, "--rows must be 1 or more");
   require(options.rank.index >= 0 && options.rank.index < options.rank.count, "--rank ", options.rank.index,
           " is not among the ", options.rank.count, " rank(s) of --tp, which count from 0");
   require(choices.attention.empty() && choices.qkv_order.empty(),
           "--modules runs linear layers alone, so it takes neither attention nor qkv_order");
-  for (const ModuleLayers& module : modules) {
+  for (const models::ModuleLayers& module : modules) {
     for (const std::string& name : module.layers) {
       const io::StoredLayer& layer = checkpoint.stored(name);
       if (!is_fp4(layer.info.format))
@@ -251,7 +251,7 @@ void check_request(const io::Checkpoint& checkpoint, const Choices& choices, con
   }
 }
 
-Json describe(const ModuleLayers& module, const std::vector<LinearWeights>& parts, const nn::Linear& layer) {
+Json describe(const models::ModuleLayers& module, const std::vector<LinearWeights>& parts, const nn::Linear& layer) {
   Json::Array partitions;
   for (const LinearWeights& part : parts) partitions.emplace_back(part.matrix.rows);
   return Json::Object{{"name", module.name},
@@ -267,7 +267,7 @@ Json describe(const ModuleLayers& module, const std::vector<LinearWeights>& part
 
 Json check_modules(const io::Checkpoint& checkpoint, const Choices& choices, const ModuleCheckOptions& options,
                    const Progress& progress) {
-  const std::vector<ModuleLayers> modules = find_modules(checkpoint, options.modules, options.blocks);
+  const std::vector<models::ModuleLayers> modules = models::find_modules(checkpoint, options.modules, options.blocks);
   check_request(checkpoint, choices, options, modules);
   Contexts on(resolve(choices, {kServing, kServing}));
   if (options.kernels != nullptr) kernels::substitute(on.fast, *options.kernels);
@@ -275,11 +275,11 @@ Json check_modules(const io::Checkpoint& checkpoint, const Choices& choices, con
   Json::Array reports;
   std::vector<Recipe> recipes;
   int64_t done = 0;
-  for (const ModuleLayers& module : modules) {
+  for (const models::ModuleLayers& module : modules) {
     std::vector<LinearWeights> parts;
     parts.reserve(module.layers.size());
     for (const std::string& layer : module.layers)
-      parts.push_back(read_share(checkpoint, layer, options.rank, on.plain.threads()));
+      parts.push_back(models::read_share(checkpoint, layer, options.rank, on.plain.threads()));
     ModuleCheck check(on, parts, std::ranges::max(options.rows), verdict);
     Json::Array results;
     for (const int64_t rows : options.rows) {

@@ -15,7 +15,7 @@ class Backend;
 namespace halfbyte::jobs {
 
 struct ModuleCheckOptions {
-  std::vector<std::string> modules{};  ///< as `find_modules` takes them
+  std::vector<std::string> modules{};  ///< as `models::find_modules` takes them
   std::vector<int64_t> blocks{};       ///< likewise
   std::vector<int64_t> rows{1, 5, 8, 40, 64, 200, 600, 2048};
   Rank rank{};

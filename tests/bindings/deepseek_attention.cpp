@@ -5,6 +5,7 @@
 #include "bindings.h"
 #include "core/error.h"
 #include "models/deepseek_v4/attention.h"
+#include "models/deepseek_v4/family.h"
 
 namespace halfbyte::python {
 namespace {
@@ -19,11 +20,12 @@ class AttentionCopies {
       : ctx_(options_of(choices, fp8_cache)) {
     const io::Checkpoint checkpoint(path);
     const v4::Config config = v4::Config::read(checkpoint.config());
-    const v4::Reader reader(ctx_, checkpoint, loaded_);
+    const nn::Loader loader(ctx_, checkpoint, v4::tensors_in(checkpoint));
     for (int64_t copy = 0; copy < copies; ++copy) {
-      layers_.emplace_back(reader.under("layers.0.attn."), config, config.layers.at(0));
+      layers_.emplace_back(loader.under("layers.0.attn."), config, config.layers.at(0));
       caches_.emplace_back(config, config.layers[0], sequences).grow(ctx_, capacity);
     }
+    ctx_.synchronize();
   }
 
   Tensor forward(size_t copy, const Tensor& x, const Tensor& sequences, const Tensor& positions, bool one_run) {
@@ -49,7 +51,6 @@ class AttentionCopies {
   }
 
   Context ctx_;
-  v4::Loaded loaded_;
   std::vector<v4::Attention> layers_;
   std::vector<v4::AttentionCache> caches_;
 };

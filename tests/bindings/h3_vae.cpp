@@ -5,8 +5,9 @@
 
 #include "bindings.h"
 #include "core/error.h"
-#include "jobs/synth/h3_vae.h"
+#include "jobs/synth/synth.h"
 #include "models/h3_vae/audio_vae.h"
+#include "models/h3_vae/presets.h"
 #include "models/h3_vae/video_vae.h"
 
 namespace halfbyte::python {
@@ -43,8 +44,10 @@ class Vaes {
 };
 
 void synth_vaes(const std::string& video_path, const std::string& audio_path, bool is_tiny) {
-  jobs::synth(jobs::describe_video_vae(is_tiny ? jobs::tiny_video_vae() : vae::VideoConfig{}), video_path);
-  jobs::synth(jobs::describe_audio_vae(is_tiny ? jobs::tiny_audio_vae() : vae::AudioConfig{}), audio_path);
+  jobs::synth(models::h3_vae::describe_video_vae(is_tiny ? models::h3_vae::tiny_video_vae() : vae::VideoConfig{}),
+              video_path);
+  jobs::synth(models::h3_vae::describe_audio_vae(is_tiny ? models::h3_vae::tiny_audio_vae() : vae::AudioConfig{}),
+              audio_path);
 }
 
 const Bindings kVaes([](nb::module_& module) {

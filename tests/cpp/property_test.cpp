@@ -80,10 +80,10 @@ TEST(DialectProperty, AnyTourOfTheDialectsKeepsEveryCodeAndScale) {
   for (int trial = 0; trial < 12; ++trial) {
     const ScratchFolder folder;
     const Format format = draws.one_of({Format::nvfp4, Format::mxfp4});
-    const jobs::SynthLayer layer{"fc", draws.up_to(300), (format == Format::nvfp4 ? 16 : 32) * draws.up_to(12)};
-    jobs::synth({modelopt, Json::Object{}, {}, {layer}}, folder / "0", {.format = format, .seed = draws.bits()});
+    const nn::TensorSpec layer{"fc", {draws.up_to(300), (format == Format::nvfp4 ? 16 : 32) * draws.up_to(12)}};
+    jobs::synth({modelopt, Json::Object{}, {layer}}, folder / "0", {.format = format, .seed = draws.bits()});
     const QuantMatrix first = io::Checkpoint(folder / "0").linear("fc", threads).matrix;
-    std::string tour = cat(name_of(format), " ", Shape{layer.rows, layer.cols});
+    std::string tour = cat(name_of(format), " ", layer.shape);
     for (int step = 0; step < 3; ++step) {
       const io::Dialect next =
           draws.one_of({modelopt, compressed_tensors, quark, format == Format::nvfp4 ? comfy : quark});

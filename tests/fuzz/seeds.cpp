@@ -6,14 +6,13 @@
 #include "fuzz/targets.h"
 #include "io/safetensors.h"
 #include "jobs/convert/convert.h"
-#include "jobs/synth/deepseek.h"
-#include "jobs/synth/h3.h"
-#include "jobs/synth/qwen3_5.h"
+#include "jobs/synth/synth.h"
+#include "models/deepseek_v4/family.h"
+#include "models/h3/family.h"
+#include "models/qwen/family.h"
 
 namespace halfbyte::fuzz {
 namespace {
-
-using jobs::SynthInventory;
 
 constexpr models::h3::Config kH3{.hidden = 32,
                                  .blocks = 1,
@@ -25,39 +24,33 @@ constexpr models::h3::Config kH3{.hidden = 32,
                                  .rope_frequencies = 5,
                                  .time_table_rows = 9};
 
-SynthInventory llama() {
-  SynthInventory model{.config = Json::parse(R"({"model_type": "llama", "vocab_size": 20, "hidden_size": 32,
+models::SynthModel llama() {
+  models::SynthModel model{.config = Json::parse(R"({"model_type": "llama", "vocab_size": 20, "hidden_size": 32,
       "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": true,
       "max_position_embeddings": 100, "rope_scaling": {"rope_type": "yarn", "factor": 4}})",
-                                             "llama")};
-  const std::string layer = "model.layers.0.";
-  model.tensors = {{"model.embed_tokens.weight", {20, 32}, DType::bf16, 0, 1}};
-  for (const std::string& norm : {layer + "input_layernorm", layer + "post_attention_layernorm", cat("model.norm")})
-    model.tensors.push_back({norm + ".weight", {32}, DType::bf16, 1});
-  for (const char* part : {"q", "k", "v", "o"})
-    model.layers.push_back({cat(layer, "self_attn.", part, "_proj"), 32, 32});
-  for (const char* part : {"gate", "up"}) model.layers.push_back({cat(layer, "mlp.", part, "_proj"), 64, 32});
-  model.layers.push_back({layer + "mlp.down_proj", 32, 64});
+                                                 "llama")};
+  model.tensors = models::qwen::tensors_of(models::qwen::Config::read(model.config), "model.");
   return model;
 }
 
-SynthInventory deepseek() {
-  return jobs::describe_deepseek_v4(Json::parse(R"({"model_type": "deepseek_v4", "vocab_size": 20, "hidden_size": 32,
+models::SynthModel deepseek() {
+  return models::deepseek_v4::describe_deepseek_v4(
+      Json::parse(R"({"model_type": "deepseek_v4", "vocab_size": 20, "hidden_size": 32,
       "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 128, "qk_rope_head_dim": 64, "q_lora_rank": 48,
       "o_groups": 2, "o_lora_rank": 16, "sliding_window": 5, "compress_ratios": [4, 6], "index_n_heads": 3,
       "index_head_dim": 128, "index_topk": 1, "n_routed_experts": 3, "num_experts_per_tok": 2, "num_hash_layers": 1,
       "moe_intermediate_size": 80, "hc_mult": 2, "hc_sinkhorn_iters": 7, "max_position_embeddings": 100,
       "rope_scaling": {"type": "yarn", "factor": 4}})",
-                                                "deepseek"),
-                                    {});
+                  "deepseek"),
+      {});
 }
 
-SynthInventory one_layer(io::Dialect dialect) {
-  return {dialect, Json::Object{}, {{"layers.0.norm.weight", {8}, DType::bf16, 1}}, {{"layers.0.fc", 40, 128}}};
+models::SynthModel one_layer(io::Dialect dialect) {
+  return {dialect, Json::Object{}, {nn::norm_weight("layers.0.norm", 8), {"layers.0.fc", {40, 128}}}};
 }
 
 /// The sketch of `inventory`, written to `name` in a folder of its own.
-std::string sketch(const std::string& scratch, const SynthInventory& inventory, const std::string& name = "",
+std::string sketch(const std::string& scratch, const models::SynthModel& inventory, const std::string& name = "",
                    jobs::SynthOptions options = {}) {
   const std::string folder = scratch + "/seed";
   std::filesystem::remove_all(folder);
@@ -95,8 +88,8 @@ std::string case_of(std::string_view family, std::string_view model, std::string
 }
 
 std::vector<std::string> h3_cases(const std::string& scratch) {
-  const std::string model = sketch(scratch, jobs::describe_h3(kH3), "h3.safetensors");
-  const std::string lora = sketch(scratch, jobs::describe_h3_lora(kH3, 2), "lora.safetensors");
+  const std::string model = sketch(scratch, models::h3::describe_h3(kH3), "h3.safetensors");
+  const std::string lora = sketch(scratch, models::h3::describe_h3_lora(kH3, 2), "lora.safetensors");
   const auto h3_case = [](std::string_view order, std::string_view options) {
     return case_of("h3", "h3.safetensors", order, options);
   };
@@ -160,13 +153,14 @@ std::vector<std::string> safetensors_seeds(const std::string& scratch) {
   std::vector<std::string> seeds{read_bytes(path)};
   for (const io::Dialect dialect : {io::Dialect::comfy, io::Dialect::compressed_tensors}) {
     std::filesystem::remove(path);
-    seeds.push_back(read_bytes(jobs::synth({dialect, {}, {}, {{"fc", 3, 32}}}, path, {.threads = 1}).path));
+    seeds.push_back(read_bytes(jobs::synth({dialect, {}, {{"fc", {3, 32}}}}, path, {.threads = 1}).path));
   }
   return seeds;
 }
 
 std::vector<std::string> index_seeds(const std::string& scratch) {
-  const SynthInventory model{.config = Json::Object{}, .layers = {{"layers.0.fc", 2, 32}, {"layers.1.fc", 2, 32}}};
+  const models::SynthModel model{.config = Json::Object{},
+                                 .tensors = {{"layers.0.fc", {2, 32}}, {"layers.1.fc", {2, 32}}}};
   const std::string source = jobs::synth(model, scratch + "/outside", {.threads = 1}).path;
   jobs::convert(io::Checkpoint(source), scratch + "/sharded", {.shard_bytes = 10, .threads = 1});
   const std::string index = R"({"weight_map":{"a":"in/a.safetensors","b":"./b.safetensors"},)"
@@ -184,7 +178,7 @@ std::vector<std::string> dialect_seeds(const std::string& scratch) {
       sketch(scratch, one_layer(modelopt), "", {.format = Format::dense}),
       sketch(scratch, one_layer(paroquant), "", {.format = Format::mxfp4, .rotated = true}),
       sketch(scratch, llama()),
-      sketch(scratch, jobs::describe_h3(kH3), "model.safetensors"),
+      sketch(scratch, models::h3::describe_h3(kH3), "model.safetensors"),
       cat(configured(R"("quant_method":"fp8","weight_block_size":[16,32])"), fp8, fc(".scale", "F8_E8M0", {3, 2})),
       cat(configured(R"("quant_method":"fp8")"), fp8, fc(".weight_scale_inv", "F32", {1, 1})),
       cat(configured(R"("quant_method":"mxfp4")"), fc("_blocks", "U8", {3, 40, 2, 16}), fc("_scales", "U8", {3, 40, 2}),
@@ -211,14 +205,14 @@ std::vector<std::string> dialect_seeds(const std::string& scratch) {
 
 std::vector<std::string> adapter_seeds(const std::string& scratch) {
   jobs::synth(llama(), scratch + "/llama", {.threads = 1});
-  jobs::synth(jobs::describe_h3(kH3), scratch + "/h3/model.safetensors", {.threads = 1});
+  jobs::synth(models::h3::describe_h3(kH3), scratch + "/h3/model.safetensors", {.threads = 1});
   const std::string weights = file("adapter_model.safetensors");
   const std::string_view settings = R"({"lora_alpha":8,"use_rslora":true,"alpha_pattern":{"\\d+.(a|mlp).up_proj":4}})";
   const auto peft = [](std::string_view module, int64_t rows, int64_t cols) {
     return pair(module, ".lora_A.weight", ".lora_B.weight", rows, cols);
   };
   return {
-      sketch(scratch, jobs::describe_h3_lora(kH3, 2), "adapter_model.safetensors"),
+      sketch(scratch, models::h3::describe_h3_lora(kH3, 2), "adapter_model.safetensors"),
       cat(file("adapter_config.json", settings), weights, peft("base_model.model.model.layers.0.mlp.up_proj", 64, 32),
           peft("model.layers.0.self_attn.k_proj", 32, 32)),
       cat(weights, "meta \"lora_adapter_metadata\" ", settings, "\n",
@@ -242,7 +236,7 @@ std::vector<std::string> case_seeds(const std::string& scratch) {
                           tensor("input_ids", "I32", {9}, "1,19,4");
   std::vector<std::string> seeds{
       ids + sketch(scratch, llama(), "model"), ids + sketch(scratch, deepseek(), "model"),
-      ids + sketch(scratch, jobs::describe_qwen3_5({32, 48, 1, 1, 1, 1, 20}, 1), "model"),
+      ids + sketch(scratch, models::qwen::describe_qwen3_5({32, 48, 1, 1, 1, 1, 20}, 1), "model"),
       cat(case_of("linear", "model", R"("weight","y","rotated","act_codes")",
                   R"("layer":["layers.0.fc"],"precision":"w4a8")"),
           tensor("x", "F32", {3, 128}, "1,-2,3"),

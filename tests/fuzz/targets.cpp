@@ -10,9 +10,9 @@
 #include "jobs/convert/convert.h"
 #include "jobs/h3/sample/resident_denoiser.h"
 #include "jobs/inspect.h"
-#include "jobs/language/decoder.h"
 #include "jobs/single_layer.h"
 #include "jobs/trace/trace.h"
+#include "runtime/language/decoder.h"
 
 namespace halfbyte::fuzz {
 namespace {
@@ -92,8 +92,8 @@ void read_adapters(std::string_view input, const std::string& scratch) {
   const std::string lora = scratch + "/lora";
   write_sketch(input, lora);
   const bool suits_language = accepts([&] {
-    jobs::ResidentModel model(io::Checkpoint(scratch + "/llama"), choices_for(input), {}, {{lora, 1}});
-    jobs::all_logits(model, std::vector<int32_t>{1}, 1);
+    runtime::ResidentModel model(io::Checkpoint(scratch + "/llama"), choices_for(input), {}, {{lora, 1}});
+    runtime::all_logits(model, std::vector<int32_t>{1}, 1);
   });
   if (suits_language) return;
   jobs::ResidentDenoiser model(io::Checkpoint(scratch + "/h3"), choices_for(input));
@@ -136,7 +136,7 @@ std::span<const Target> targets() {
   static const std::vector<Target> kTargets{
       {"safetensors", safetensors_seeds, read_safetensors, {"io/safetensors", "io/trace", "io/dialects/comfy"}},
       {"index", index_seeds, read_index, {"io/tensor_files"}},
-      {"dialects", dialect_seeds, read_dialects, {"io/", "jobs/convert", "jobs/layer_roles"}},
+      {"dialects", dialect_seeds, read_dialects, {"io/", "jobs/convert", "models/naming"}},
       {"adapters", adapter_seeds, read_adapters, {"io/lora", "models/h3/adapter", "models/h3/modules"}},
       {"case", case_seeds, read_case, {"jobs/trace", "jobs/h3/video/parts", "models/"}},
   };

@@ -6,20 +6,18 @@ import torch
 from diffusers.models.transformers import transformer_minimax_h3 as upstream
 from torch import Tensor
 
-from halfbyte import _core
 from halfbyte.torch._attention import attention
-from halfbyte.torch._linear import own
 
 
-def build(weights: _core.FrameworkWeights, config: dict[str, Any], dtype: torch.dtype, mode: str) -> Any:
+def build(config: dict[str, Any], dtype: torch.dtype, mode: str) -> Any:
     """The model, with no weights yet."""
-    host = torch.device("cpu")
+    inv_freq, time_table_rows = config.pop("inv_freq"), config.pop("time_table_rows")
     model = upstream.MiniMaxH3Transformer3DModel(**config)
-    model.rope.inv_freq = own(weights.h3_rope_frequencies(), host)
+    model.rope.inv_freq = torch.tensor(inv_freq, dtype=torch.float32, device="cpu")
     model.set_attn_processor(AttentionProcessor(mode))
-    if (table := weights.h3_time_table()) is not None:
+    if time_table_rows:
         model.time_proj = torch.nn.Identity()
-        model.time_embedder = TimeTable(own(table, host))
+        model.time_embedder = TimeTable(torch.empty(time_table_rows, config["time_embed_dim"], dtype=torch.float32))
         model.norm_out = PrunedNormOut(config["hidden_size"], config["time_embed_dim"], config["final_norm_eps"])
         for block in model.transformer_blocks:
             block.adaln_proj = PrunedModulation(config["time_embed_dim"], config["hidden_size"], dtype)

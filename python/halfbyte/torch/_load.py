@@ -36,7 +36,7 @@ def load(
         raise Error(f"dtype is {dtype!r}, but must be torch.float32, torch.bfloat16 or torch.float16")
     choices = {"precision": precision, "recipe": recipe, "layout": layout, "qkv_order": qkv_order}
     weights = open_weights(model, revision, device, attention=attention, **choices)
-    h3_config = weights.h3_config()
+    h3_config = weights.model_config()
     if attention is not None and h3_config is None:
         raise Error(f"{model} is no H3 denoiser, which alone has a choice of attention")
 
@@ -47,7 +47,7 @@ def load(
             _need("diffusers")
             from halfbyte.torch import _h3
 
-            built = _h3.build(weights, h3_config, dtype, attention or "exact")
+            built = _h3.build(h3_config, dtype, attention or "exact")
     _Filler(weights, str(model), built, device, dtype).fill()
     weights.require_all_used()
     return built.to(device).eval()

@@ -6,7 +6,7 @@
 #include "formats/rotate_pairs.h"
 #include "io/dialects/dialects.h"
 #include "io/rotations.h"
-#include "jobs/layer_roles.h"
+#include "models/naming.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -14,7 +14,9 @@ namespace {
 // A model saved with its vision tower and without differ in what comes before "layers.".
 std::string place_of(const std::string& layer) {
   const size_t blocks = layer.find(".layers.");
-  return blocks == std::string::npos || role_of(layer) != LayerRole::in_block ? layer : layer.substr(blocks + 1);
+  return blocks == std::string::npos || models::role_by_name(layer) != nn::TensorRole::projection
+             ? layer
+             : layer.substr(blocks + 1);
 }
 
 }  // namespace

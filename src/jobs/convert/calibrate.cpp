@@ -6,11 +6,9 @@
 #include "core/out_of_memory.h"
 #include "io/layer_reader.h"
 #include "jobs/convert/learn_rotation.h"
-#include "jobs/language/decoder.h"
-#include "jobs/layer_roles.h"
-#include "jobs/merged_modules.h"
 #include "nn/linear.h"
 #include "ops/prepare.h"
+#include "runtime/language/decoder.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -41,10 +39,10 @@ class MomentRecorder final : public nn::Observer {
 
 Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText& text, int threads,
                          const Progress& progress) try {
-  ResidentModel resident(checkpoint, {.device = text.device.value_or(""), .precision = "w4a16", .threads = threads},
-                         progress);
+  runtime::ResidentModel resident(
+      checkpoint, {.device = text.device.value_or(""), .precision = "w4a16", .threads = threads}, progress);
   MomentRecorder recorder(by_stage_);
-  Decoder decoder(resident, nn::Probe(recorder));
+  runtime::Decoder decoder(resident, nn::Probe(recorder));
   const int64_t window = std::min(kWindow, resident.model().max_positions());
   const int64_t total = std::ssize(text.ids);
   for (int64_t done = 0; done < total;) {
@@ -64,11 +62,8 @@ Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText
   shortage.advise("--calibration runs the whole model; without it, rotations are learned layer by layer on the CPU");
 }
 
-Tensor Calibration::moments(const std::string& layer) const {
-  const MergedModule* module = merged_module_of(layer);
-  const std::optional<int64_t> block = block_of(layer);
-  if (module == nullptr || !block) return {};
-  const auto found = by_stage_.find(cat("layers.", *block, ".", module->stage));
+Tensor Calibration::moments(const std::string& stage) const {
+  const auto found = by_stage_.find(stage);
   return found == by_stage_.end() ? Tensor() : found->second;
 }
 

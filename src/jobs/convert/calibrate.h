@@ -24,8 +24,9 @@ class Calibration {
   /// Runs the model in w4a16, in windows of at most 2048 tokens, and lets go of it again.
   Calibration(const io::Checkpoint& checkpoint, const CalibrationText& text, int threads, const Progress& progress);
 
-  /// The moments of the input of a stored layer, as `learn_rotation` takes them; absent if it was not seen.
-  Tensor moments(const std::string& layer) const;
+  /// The moments of the input of the GEMM that computes `stage`, as `learn_rotation` takes them; absent if it was not
+  /// seen.
+  Tensor moments(const std::string& stage) const;
 
  private:
   std::map<std::string, Tensor> by_stage_;

@@ -11,7 +11,6 @@
 #include "io/rotations.h"
 #include "jobs/convert/learn_rotation.h"
 #include "jobs/convert/plan.h"
-#include "jobs/layer_roles.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -95,7 +94,7 @@ class Bands {
     if (step_.source->pieces.empty()) return reader().rows(begin, end);
     std::vector<QuantMatrix> pieces;
     int64_t row = 0;
-    for (const RowPiece& piece : step_.source->pieces) {
+    for (const io::RowPiece& piece : step_.source->pieces) {
       const int64_t first = std::max(piece.begin, piece.begin + begin - row);
       const int64_t last = std::min(piece.end, piece.begin + end - row);
       if (first < last) pieces.push_back(readers_.at(piece.layer).rows(first, last));
@@ -136,7 +135,7 @@ class Converter {
         progress_(progress) {
     for (const LayerStep& step : plan.layers) {
       total_ += step.target.matrices() * step.target.info.rows * step.target.info.cols;
-      if (!step.keeps_codes()) groups_[fusion_group_of(step.target.name)].push_back(&step);
+      if (!step.keeps_codes()) groups_[plan_.roles.group(step.target.name)].push_back(&step);
     }
     for (const CopyStep& step : plan.copies) total_ += files_.entry(step.source).bytes;
   }
@@ -189,7 +188,7 @@ class Converter {
 
   // Runtimes that join q, k and v apply one global scale to all three, so it is the largest that any of them needs.
   float shared_global_scale(const LayerStep& step, int64_t expert) {
-    const std::string group = fusion_group_of(step.target.name);
+    const std::string group = plan_.roles.group(step.target.name);
     const auto [known, is_new] = global_scales_.emplace(std::pair(group, expert), 0.0F);
     float& scale = known->second;
     for (const LayerStep* member : groups_.at(group)) {
@@ -242,7 +241,7 @@ class Converter {
   }
 
   PairRotation learn(const std::string& layer, const Tensor& weights, Json& entry) {
-    Tensor moments = learning_.calibration.moments(layer);
+    Tensor moments = learning_.calibration.moments(plan_.roles.group(layer));
     if (moments.rows() * kRotationGroup != weights.cols()) moments = {};  // another layer ran under that name
     if (!moments) uncalibrated_.push_back(layer);
     const LearnedRotation learned =

@@ -8,27 +8,23 @@
 #include "io/rotations.h"
 #include "io/side_files.h"
 #include "io/survey.h"
-#include "jobs/convert/h3_parts.h"
-#include "jobs/layer_roles.h"
-#include "models/qwen/reader.h"
+#include "models/naming.h"
 
 namespace halfbyte::jobs {
 namespace {
 
 using io::Dialect;
+using io::SourceLayer;
 using io::StoredLayer;
+using nn::TensorRole;
 
 class Planner {
  public:
   Planner(const io::Checkpoint& source, const ConvertOptions& options, ThreadPool& threads)
-      : source_(source),
-        options_(options),
-        threads_(threads),
-        format_(options.format),
-        qkv_(judge_h3(source, options)) {
+      : source_(source), options_(options), threads_(threads), format_(options.format), plan_(source) {
     bool is_quantised = false;
     for (const std::string& name : source.layers()) {
-      has_blocks_ |= role_of(name) == LayerRole::in_block;
+      has_blocks_ |= role_of(name) == TensorRole::projection;
     }
     for (const std::string& name : source.names()) has_blocks_ |= is_expert_stack(name);
     for (const std::string& name : source.layers()) {
@@ -79,8 +75,10 @@ class Planner {
     }
   }
 
+  std::optional<TensorRole> role_of(const std::string& layer) const { return plan_.roles.role(layer); }
+
   bool is_bulk(const std::string& layer) const {
-    return role_of(layer) == (has_blocks_ ? LayerRole::in_block : LayerRole::outside);
+    return has_blocks_ ? role_of(layer) == TensorRole::projection : !role_of(layer);
   }
 
   /// True for the weights of a block's experts that are no layer, as they have no `.weight` or an axis too many.
@@ -88,7 +86,7 @@ class Planner {
     const auto has = [&](std::string_view word) { return tensor.find(word) != std::string::npos; };
     return (has("expert") || has("moe") || has("switch_mlp")) && !tensor.ends_with("bias") &&
            io::is_wide_float(source_.entry(tensor)) && squeezed(source_.shape(tensor)).size() >= 2 &&
-           role_of(tensor) == LayerRole::in_block && !source_.has_layer(tensor.substr(0, tensor.rfind('.')));
+           role_of(tensor) == TensorRole::projection && !source_.has_layer(tensor.substr(0, tensor.rfind('.')));
   }
 
   bool has_format(Format format) const {
@@ -102,8 +100,7 @@ class Planner {
     if (options_.rotated || (own == Dialect::paroquant && !format_)) return Dialect::paroquant;
     if (plan_.output.single_file) return Dialect::comfy;
     if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
-    if (own == Dialect::comfy || source_.config().is_null())
-      return has_mxfp4 || (qkv_ && !qkv_->order) ? Dialect::modelopt : Dialect::comfy;
+    if (own == Dialect::comfy || source_.config().is_null()) return has_mxfp4 ? Dialect::modelopt : Dialect::comfy;
     return Dialect::compressed_tensors;
   }
 
@@ -127,15 +124,19 @@ class Planner {
   }
 
   void arrange() {
-    const io::CheckpointPlan& out = plan_.output;
-    plan_.arrangement = std::make_unique<Arrangement>(source_);
-    arrange_h3(source_, qkv_, out.single_file || options_.dialect.value_or(out.dialect) == Dialect::comfy, plan_);
-    if (models::qwen::has_mlx_norms(source_))
-      plan_.notes.emplace_back(
-          "Qwen3.5's norms and filters stay in MLX's form, which transformers and vLLM do not read");
+    plan_.arrangement = std::make_unique<io::Arrangement>(source_);
+    const auto order = options_.qkv_order ? std::optional(io::parse_qkv_order(*options_.qkv_order)) : std::nullopt;
+    const bool is_arranged = std::ranges::any_of(models::families(), [&](const models::Family& family) {
+      return family.arrange != nullptr && family.arrange(source_, options_.dialect, order, plan_);
+    });
+    if (const Json& type = source_.config()["_class_name"];
+        !is_arranged && plan_.output.dialect == Dialect::comfy && type.is_string())
+      plan_.notes.push_back(cat("the tensors keep the names of ", type.string(), ", which ComfyUI may not know"));
+    if (models::has_mlx_norms(source_))
+      plan_.notes.emplace_back("the norms and filters stay in MLX's form, which transformers and vLLM do not read");
     if (!format_ || format_ == Format::dense || bulk_is_quantised_) return;
     for (const std::string& name : source_.names()) {
-      if (!name.ends_with("experts.down_proj") || role_of(name) != LayerRole::in_block) continue;
+      if (!name.ends_with("experts.down_proj") || role_of(name) != TensorRole::projection) continue;
       const std::string experts = name.substr(0, name.rfind('.'));
       if (plan_.arrangement->split_experts(experts, io::block_cols_of(*format_)))
         remark("stack(s) of experts were split into a gate_proj, up_proj and down_proj for each expert", experts);
@@ -148,10 +149,10 @@ class Planner {
 
   // Nothing means that the layer stays as it is.
   std::optional<Format> wanted_format(const StoredLayer& layer) const {
-    const LayerRole role = role_of(layer.name);
-    const bool is_head = role == LayerRole::head;
+    const std::optional<TensorRole> role = role_of(layer.name);
+    const bool is_head = role == TensorRole::head;
     if ((is_head && (options_.quantize_head || (options_.quantize_embedding && is_tied()))) ||
-        (role == LayerRole::embedding && options_.quantize_embedding)) {
+        (role == TensorRole::embedding && options_.quantize_embedding)) {
       return extra_format();
     }
 
@@ -294,7 +295,7 @@ class Planner {
   }
 
   // Beside a dense weight they are harmless, but a reader refuses a quantised layer that has them.
-  void refuse_strangers(const StoredLayer& layer, const std::string& name) const {
+  void refuse_unknown_tensors(const StoredLayer& layer, const std::string& name) const {
     const std::vector<std::string> own = layer.tensors();
     for (const std::string& tensor : source_.files().names_under(name + ".")) {
       if (std::ranges::count(own, tensor) > 0 || io::may_lie_under_layer(tensor)) continue;
@@ -317,7 +318,7 @@ class Planner {
       plan_.output.tensors.push_back(
           io::TensorEntry::of(target.codes, target.code_dtype, target.stacked({target.info.rows, target.info.cols})));
     } else {
-      refuse_strangers(*step.source, target.name);
+      refuse_unknown_tensors(*step.source, target.name);
       check_bias(*step.source);
       plan_.output.layers.push_back(target);
     }
@@ -352,14 +353,14 @@ class Planner {
   // Other runtimes cannot quantise a tied head, so it gets a matrix of its own, made from the embedding.
   void plan_head() {
     const std::map<std::string, SourceLayer>& layers = plan_.arrangement->layers();
-    const auto find = [&](LayerRole role) {
+    const auto find = [&](TensorRole role) {
       return std::ranges::find_if(layers, [&](const auto& layer) { return role_of(layer.first) == role; });
     };
-    const auto embedding = find(LayerRole::embedding);
+    const auto embedding = find(TensorRole::embedding);
     const bool has_embedding = embedding != layers.end();
     require(has_embedding || !options_.quantize_embedding, source_.path(), " has no token embedding to quantise");
     if (!options_.quantize_head || (options_.quantize_embedding && is_tied())) return;
-    if (find(LayerRole::head) == layers.end()) {
+    if (find(TensorRole::head) == layers.end()) {
       require(has_embedding, source_.path(), " has no head to quantise");
       const SourceLayer& table = embedding->second;
       require(table.info.rotation_rounds == 0, source_.files().where(table.codes),
@@ -383,7 +384,7 @@ class Planner {
       if (!step.keeps_codes() || step.target.info.format != Format::nvfp4 || step.target.info.dialect == Dialect::comfy)
         continue;
       const float scale = *global_scales(*step.source, 0).begin();
-      if (first_in_group.emplace(fusion_group_of(step.target.name), scale).first->second != scale) {
+      if (first_in_group.emplace(plan_.roles.group(step.target.name), scale).first->second != scale) {
         remark("layer(s) keep a global scale unlike those of the layers that vLLM joins them with", step.target.name);
       }
     }
@@ -415,7 +416,6 @@ class Planner {
   const ConvertOptions& options_;
   ThreadPool& threads_;
   std::optional<Format> format_;
-  std::optional<models::h3::QkvVerdict> qkv_;
   bool bulk_is_quantised_ = false;
   bool has_blocks_ = false;
   ConvertPlan plan_;

@@ -6,16 +6,16 @@
 #include <string>
 #include <vector>
 
-#include "io/checkpoint_writer.h"
-#include "jobs/convert/arrangement.h"
+#include "io/arrangement.h"
 #include "jobs/convert/borrowed_rotations.h"
 #include "jobs/convert/convert.h"
+#include "models/family.h"
 
 namespace halfbyte::jobs {
 
 /// A layer that is read as a matrix. Its target is dense, in its own format (codes and scales are kept), or FP4.
 struct LayerStep {
-  const SourceLayer* source;
+  const io::SourceLayer* source;
   io::StoredLayer target;
   bool folds_pre_quant_scale = false;  ///< into the weights
   /// The source's rotation, if any, is folded into the weights, and the target's, if any, is a new one.
@@ -32,14 +32,13 @@ struct CopyStep {
   std::string target;
 };
 
-struct ConvertPlan {
-  io::CheckpointPlan output;
-  std::unique_ptr<Arrangement> arrangement{};
+struct ConvertPlan : io::ArrangedPlan {
+  explicit ConvertPlan(const io::Checkpoint& source) : roles(source) {}
+
+  models::LayerRoles roles;
   std::vector<LayerStep> layers{};
   std::vector<CopyStep> copies{};
-  std::vector<io::NamedTensor> new_tensors{};
-  std::vector<std::string> side_files{};  ///< relative to the source's folder
-  std::vector<std::string> notes{};
+  std::vector<std::string> side_files{};                ///< relative to the source's folder
   std::shared_ptr<const BorrowedRotations> borrowed{};  ///< null if new rotations are to be learned
 };
 

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "jobs/measure.h"
 #include "jobs/versions.h"
 #include "kernels/backend.h"
+#include "runtime/measure.h"
 #include "selftest/self_check.h"
 #include "selftest/trial.h"
 
@@ -24,7 +24,7 @@ void measure(const Trial& trial, const Side& side, Json& entry) {
   const Step step = trial.setup(side);
   const double error = error_of(trial, step, side);
   // The first run has loaded the kernels and grown the arena.
-  const Stopwatch watch;
+  const runtime::Stopwatch watch;
   step(side.ctx);
   side.ctx.synchronize();
   entry.set("seconds", watch.seconds());
@@ -81,7 +81,7 @@ std::vector<Recipe> recipes_for(const Choices& choices, const Options& options) 
 }  // namespace
 
 Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& progress) {
-  const Stopwatch watch;
+  const runtime::Stopwatch watch;
   Plan plan{ctx, {Recipe::wide}, ctx.device().is_gpu()};
   for (const Recipe recipe : recipes) plan.recipes.push_back(recipe);
   add_all_trials(plan);

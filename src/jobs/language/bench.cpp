@@ -6,8 +6,8 @@
 #include "core/error.h"
 #include "core/out_of_memory.h"
 #include "core/random.h"
-#include "jobs/language/decoder.h"
-#include "jobs/measure.h"
+#include "runtime/language/decoder.h"
+#include "runtime/measure.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -20,7 +20,7 @@ double median(std::vector<double> values) {
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
-void check_settings(const ResidentModel& resident, const BenchSettings& settings) {
+void check_settings(const runtime::ResidentModel& resident, const BenchSettings& settings) {
   const int64_t limit = resident.model().max_positions();
   require(std::min({settings.prompt_tokens, settings.new_tokens, settings.repeats, settings.batch}) >= 1,
           "a benchmark needs at least 1 prompt token, 1 new token, 1 repeat and 1 sequence");
@@ -44,11 +44,11 @@ int64_t tensor_bytes(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
-Json bench(ResidentModel& resident, const BenchSettings& settings, const Progress& progress) try {
+Json bench(runtime::ResidentModel& resident, const BenchSettings& settings, const Progress& progress) try {
   check_settings(resident, settings);
-  Decoder decoder(resident, {}, settings.batch);
+  runtime::Decoder decoder(resident, {}, settings.batch);
   decoder.reserve(settings.prompt_tokens + settings.new_tokens);
-  std::vector<Decoder::Token> tokens(static_cast<size_t>(settings.batch));
+  std::vector<runtime::Decoder::Token> tokens(static_cast<size_t>(settings.batch));
 
   std::vector<double> prefill_rates;
   std::vector<double> decode_rates;
@@ -57,7 +57,7 @@ Json bench(ResidentModel& resident, const BenchSettings& settings, const Progres
     const auto report = [&](int64_t /*done*/ = 0, int64_t /*total*/ = 0) {
       if (progress) progress(pass, settings.repeats + 1);
     };
-    const Stopwatch prefill;
+    const runtime::Stopwatch prefill;
     for (int64_t sequence = 0; sequence < settings.batch; ++sequence) {
       decoder.rewind(0, sequence);
       decoder.add_prompt(random_prompt(settings.prompt_tokens, resident.model().vocabulary(), sequence), sequence,
@@ -67,10 +67,10 @@ Json bench(ResidentModel& resident, const BenchSettings& settings, const Progres
     const double prefill_seconds = prefill.seconds();
 
     const int64_t steps = pass == 0 ? std::min(kWarmUpSteps, settings.new_tokens) : settings.new_tokens;
-    const Stopwatch decode;
+    const runtime::Stopwatch decode;
     for (int64_t step = 0; step < steps; ++step) {
       decoder.advance(tokens);
-      for (Decoder::Token& token : tokens) token.id = decoder.likeliest(token.sequence);
+      for (runtime::Decoder::Token& token : tokens) token.id = decoder.likeliest(token.sequence);
       report();
     }
     if (pass == 0) continue;
@@ -89,7 +89,7 @@ Json bench(ResidentModel& resident, const BenchSettings& settings, const Progres
                       {"weight_bytes", resident.model().weight_bytes()},
                       {"cache_bytes", decoder.cache_bytes()},
                       {"scratch_bytes", resident.ctx().arena().reserved_bytes()},
-                      {"peak_resident_bytes", peak_resident_bytes()},
+                      {"peak_resident_bytes", runtime::peak_resident_bytes()},
                       {"run", resident.describe_run()}};
 } catch (const OutOfMemory& shortage) {
   shortage.advise(resident.ctx().arena(), "Lower --batch, --prompt-tokens or --new-tokens");

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "jobs/language/resident_model.h"
+#include "runtime/language/resident_model.h"
 
 namespace halfbyte::jobs {
 
@@ -15,6 +15,6 @@ struct BenchSettings {
 
 /// Times `batch` prompts of random ids and then greedy decoding of them together, as `generate` runs them. Reports
 /// the memory used, and the median rates of the repeats that follow a warm-up, summed over the sequences.
-Json bench(ResidentModel& resident, const BenchSettings& settings = {}, const Progress& progress = {});
+Json bench(runtime::ResidentModel& resident, const BenchSettings& settings = {}, const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/out_of_memory.h"
-#include "jobs/measure.h"
+#include "runtime/measure.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -22,8 +22,8 @@ double rate(int64_t tokens, double seconds) {
 class Continuation {
  public:
   /// Throws if the prompt or the settings are wrong. The arguments must outlive it.
-  Continuation(const ResidentModel& resident, std::span<const int32_t> prompt, const GenerateSettings& settings,
-               const OnToken& on_token)
+  Continuation(const runtime::ResidentModel& resident, std::span<const int32_t> prompt,
+               const GenerateSettings& settings, const OnToken& on_token)
       : prompt_(prompt),
         settings_(settings),
         on_token_(on_token),
@@ -38,7 +38,7 @@ class Continuation {
     require(result_.prompt_tokens < settings.max_length, "the prompt has ", prompt.size(),
             " tokens, but the generation config has a max_length of ", settings.max_length, "; give --max-tokens");
     resident.check_ids(prompt);
-    check_rules(settings.rules, resident.model().vocabulary());
+    runtime::check_rules(settings.rules, resident.model().vocabulary());
   }
 
   bool has_ended() const { return !result_.finish.empty(); }
@@ -46,10 +46,10 @@ class Continuation {
   int64_t usual_length() const {
     return std::min(limit_, result_.prompt_tokens + std::min(max_tokens_, kUsualAnswerTokens));
   }
-  Decoder::Token last_token() const { return {sequence_, result_.ids.back()}; }
+  runtime::Decoder::Token last_token() const { return {sequence_, result_.ids.back()}; }
 
   /// Runs what `sequence` lacks of the prompt, whose first tokens it holds, and chooses the first new token.
-  void start(Decoder& decoder, int64_t sequence, bool keeps_mark, const Progress& progress) {
+  void start(runtime::Decoder& decoder, int64_t sequence, bool keeps_mark, const Progress& progress) {
     sequence_ = sequence;
     text_.assign(prompt_.begin(), prompt_.end());
     result_.reused_tokens = decoder.length(sequence);
@@ -60,34 +60,35 @@ class Continuation {
         if (progress) progress(first + done, std::ssize(rest));
       });
     };
-    const Stopwatch prefill;
+    const runtime::Stopwatch prefill;
     if (before_mark > 0) {
       add(0, before_mark);
       decoder.mark(sequence);
     }
     add(before_mark, std::ssize(rest));
     result_.prefill_seconds = prefill.seconds();
-    decoding_ = Stopwatch();
+    decoding_ = runtime::Stopwatch();
     choose(decoder, 0);
   }
 
   /// Takes the next token from the decoder's prediction `row`.
-  void choose(Decoder& decoder, int64_t row) {
+  void choose(runtime::Decoder& decoder, int64_t row) {
     const int64_t position = decoder.length(sequence_);
     result_.ids.push_back(pick(decoder, row, position));
     text_.push_back(result_.ids.back());
     result_.finish = finish_at(result_.ids.back(), position);
     result_.decode_seconds = decoding_.seconds();
-    if (has_ended()) sampler_ = TokenSampler({});  // frees a buffer as large as the vocabulary
+    if (has_ended()) sampler_ = runtime::TokenSampler({});  // frees a buffer as large as the vocabulary
   }
 
  private:
-  int32_t pick(Decoder& decoder, int64_t row, int64_t position) {
-    const History history{text_, result_.prompt_tokens, std::ssize(result_.ids) + 1 == max_tokens_, settings_.stop_ids};
-    if (!rules_apply(settings_.rules, history))
+  int32_t pick(runtime::Decoder& decoder, int64_t row, int64_t position) {
+    const runtime::History history{text_, result_.prompt_tokens, std::ssize(result_.ids) + 1 == max_tokens_,
+                                   settings_.stop_ids};
+    if (!runtime::rules_apply(settings_.rules, history))
       return sampler_.takes_likeliest() ? decoder.likeliest(row) : sampler_.pick(decoder.next_logits(row), position);
     return sampler_.pick(decoder.next_logits(row), position,
-                         [&](std::span<float> logits) { apply_rules(settings_.rules, history, logits); });
+                         [&](std::span<float> logits) { runtime::apply_rules(settings_.rules, history, logits); });
   }
 
   std::string_view finish_at(int32_t id, int64_t position) const {
@@ -103,27 +104,27 @@ class Continuation {
   const OnToken& on_token_;
   int64_t limit_;
   int64_t max_tokens_;
-  TokenSampler sampler_;
+  runtime::TokenSampler sampler_;
   std::vector<int32_t> text_;  ///< the prompt and the answer
   Generation result_;
   int64_t sequence_ = 0;
-  Stopwatch decoding_;
+  runtime::Stopwatch decoding_;
 };
 
 bool is_running(const Continuation* continuation) { return continuation != nullptr && !continuation->has_ended(); }
 
 /// One step for those that are running. Returns how many they were.
-int64_t advance(Decoder& decoder, std::vector<Continuation*> places) {
+int64_t advance(runtime::Decoder& decoder, std::vector<Continuation*> places) {
   std::erase_if(places, [](const Continuation* place) { return !is_running(place); });
   if (places.empty()) return 0;
-  std::vector<Decoder::Token> tokens(places.size());
+  std::vector<runtime::Decoder::Token> tokens(places.size());
   std::ranges::transform(places, tokens.begin(), &Continuation::last_token);
   decoder.advance(tokens);
   for (int64_t row = 0; row < std::ssize(places); ++row) places[row]->choose(decoder, row);
   return std::ssize(places);
 }
 
-std::vector<Continuation> check_requests(const ResidentModel& resident, std::span<const Request> requests) {
+std::vector<Continuation> check_requests(const runtime::ResidentModel& resident, std::span<const Request> requests) {
   std::vector<Continuation> all;
   for (const Request& request : requests) {
     try {
@@ -162,13 +163,13 @@ Generation Generator::generate(std::span<const int32_t> prompt, const GenerateSe
   shortage.advise(resident_.ctx().arena(), "Shorten the prompt or the chat, or lower --max-tokens");
 }
 
-std::vector<Generation> generate_batch(ResidentModel& resident, std::span<const Request> requests, int64_t batch,
-                                       const Progress& progress) try {
+std::vector<Generation> generate_batch(runtime::ResidentModel& resident, std::span<const Request> requests,
+                                       int64_t batch, const Progress& progress) try {
   require(batch >= 1, "a batch needs at least 1 sequence, not ", batch);
   std::vector<Continuation> all = check_requests(resident, requests);
   if (all.empty()) return {};
   std::vector<Continuation*> places(std::min(static_cast<size_t>(batch), all.size()));
-  Decoder decoder(resident, {}, std::ssize(places));
+  runtime::Decoder decoder(resident, {}, std::ssize(places));
   decoder.reserve(std::ranges::max_element(all, {}, &Continuation::usual_length)->usual_length());
 
   auto waiting = all.begin();

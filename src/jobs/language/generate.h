@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "jobs/language/decoder.h"
 #include "jobs/language/generation_config.h"
+#include "runtime/language/decoder.h"
 
 namespace halfbyte::jobs {
 
@@ -31,15 +31,15 @@ class Generator {
  public:
   /// A chat's next prompt may part from the cache near the end of this one. With `is_chat`, a cache that cannot be cut
   /// back keeps a mark there.
-  explicit Generator(ResidentModel& resident, bool is_chat = false)
+  explicit Generator(runtime::ResidentModel& resident, bool is_chat = false)
       : resident_(resident), decoder_(resident), is_chat_(is_chat) {}
 
   Generation generate(std::span<const int32_t> prompt, const GenerateSettings& settings, const OnToken& on_token = {},
                       const Progress& prefill_progress = {});
 
  private:
-  ResidentModel& resident_;
-  Decoder decoder_;
+  runtime::ResidentModel& resident_;
+  runtime::Decoder decoder_;
   bool is_chat_;
 };
 
@@ -51,7 +51,7 @@ struct Request {
 
 /// Continues each prompt as `Generator` would alone, `batch` at a time: when one ends, the next takes its place.
 /// All are checked before any runs. `progress` counts those that have ended.
-std::vector<Generation> generate_batch(ResidentModel& resident, std::span<const Request> requests, int64_t batch,
-                                       const Progress& progress = {});
+std::vector<Generation> generate_batch(runtime::ResidentModel& resident, std::span<const Request> requests,
+                                       int64_t batch, const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

@@ -17,7 +17,7 @@ constexpr float kBanned = -std::numeric_limits<float>::infinity();
 /// The caller's settings over the model's.
 class Settings {
  public:
-  Settings(const ResidentModel& model, const std::string& overrides)
+  Settings(const runtime::ResidentModel& model, const std::string& overrides)
       : overrides_(overrides.empty() ? Json(Json::Object{}) : Json::parse(overrides, "the generation config given")) {
     documents_ = {model.generation_config()};
     if (!documents_[0].is_null()) return;
@@ -84,13 +84,14 @@ double read_share(const Json& value, double usual) {
   return value.is_null() ? usual : models::number_setting(&value, usual, 0, 1);
 }
 
-std::vector<SequenceBias> read_biases(Settings& config, const std::vector<int32_t>& stop_ids) {
-  std::vector<SequenceBias> biases;
+std::vector<runtime::SequenceBias> read_biases(Settings& config, const std::vector<int32_t>& stop_ids) {
+  std::vector<runtime::SequenceBias> biases;
   for (const Json& entry : list_of(config["sequence_bias"])) {
     const Json& bias = pair_of(entry)[1];  // Python's -Infinity is read as null
-    const SequenceBias sequence{read_sequence(pair_of(entry)[0]),
-                                bias.is_null() ? kBanned : static_cast<float>(std::clamp(bias.number(), -1e30, 1e30))};
-    std::erase_if(biases, [&](const SequenceBias& earlier) { return earlier.ids == sequence.ids; });
+    const runtime::SequenceBias sequence{
+        read_sequence(pair_of(entry)[0]),
+        bias.is_null() ? kBanned : static_cast<float>(std::clamp(bias.number(), -1e30, 1e30))};
+    std::erase_if(biases, [&](const runtime::SequenceBias& earlier) { return earlier.ids == sequence.ids; });
     biases.push_back(sequence);
   }
   for (const Json& entry : list_of(config["bad_words_ids"])) {
@@ -100,19 +101,20 @@ std::vector<SequenceBias> read_biases(Settings& config, const std::vector<int32_
   return biases;
 }
 
-LogitRules read_rules(Settings& config, const Sampling& choices, const std::vector<int32_t>& stop_ids) {
+runtime::LogitRules read_rules(Settings& config, const Sampling& choices, const std::vector<int32_t>& stop_ids) {
   const int64_t min_length = read_count(config["min_length"], 0);
-  LogitRules rules{.sequence_bias = read_biases(config, stop_ids),
-                   .encoder_repetition_penalty = config["encoder_repetition_penalty"].number_or(1),
-                   .repetition_penalty = choices.repetition_penalty.value_or(config["repetition_penalty"].number_or(1)),
-                   .no_repeat_ngram_size = config["no_repeat_ngram_size"].integer_or(0),
-                   .encoder_no_repeat_ngram_size = config["encoder_no_repeat_ngram_size"].integer_or(0),
-                   .min_length = config["min_new_tokens"].is_null() ? min_length : 0,
-                   .min_new_tokens = read_count(config["min_new_tokens"], 0),
-                   .forced_bos_token_id = read_ids(config["forced_bos_token_id"]),
-                   .forced_eos_token_id = read_ids(config["forced_eos_token_id"]),
-                   .suppress_tokens = read_ids(config["suppress_tokens"]),
-                   .begin_suppress_tokens = read_ids(config["begin_suppress_tokens"])};
+  runtime::LogitRules rules{
+      .sequence_bias = read_biases(config, stop_ids),
+      .encoder_repetition_penalty = config["encoder_repetition_penalty"].number_or(1),
+      .repetition_penalty = choices.repetition_penalty.value_or(config["repetition_penalty"].number_or(1)),
+      .no_repeat_ngram_size = config["no_repeat_ngram_size"].integer_or(0),
+      .encoder_no_repeat_ngram_size = config["encoder_no_repeat_ngram_size"].integer_or(0),
+      .min_length = config["min_new_tokens"].is_null() ? min_length : 0,
+      .min_new_tokens = read_count(config["min_new_tokens"], 0),
+      .forced_bos_token_id = read_ids(config["forced_bos_token_id"]),
+      .forced_eos_token_id = read_ids(config["forced_eos_token_id"]),
+      .suppress_tokens = read_ids(config["suppress_tokens"]),
+      .begin_suppress_tokens = read_ids(config["begin_suppress_tokens"])};
   if (const Json& decay = config["exponential_decay_length_penalty"]; !decay.is_null()) {
     rules.decay_start = read_count(pair_of(decay)[0], 0);
     rules.decay_factor = models::number_setting(&pair_of(decay)[1], 1, 0, 1e6);
@@ -120,7 +122,7 @@ LogitRules read_rules(Settings& config, const Sampling& choices, const std::vect
   return rules;
 }
 
-SamplerSettings read_sampling(Settings& config, const Sampling& choices) {
+runtime::SamplerSettings read_sampling(Settings& config, const Sampling& choices) {
   const bool is_asked_for = choices.top_k || choices.top_p || config.is_given("temperature");
   const bool samples = config["do_sample"].boolean_or(false) || (is_asked_for && !config.is_given("do_sample"));
   const double own_temperature = config["temperature"].number_or(1);
@@ -142,7 +144,7 @@ SamplerSettings read_sampling(Settings& config, const Sampling& choices) {
           .eta_cutoff = cutoff("eta_cutoff", 0)};
 }
 
-void refuse_other_searches(Settings& config, const SamplerSettings& sampling) {
+void refuse_other_searches(Settings& config, const runtime::SamplerSettings& sampling) {
   const auto refuse_if = [&](std::string_view key, bool is_on, std::string_view what) {
     require(!is_on, config[key].where(), " asks for ", what, ", which is not supported. To generate without it, set ",
             key, " to null: --generation-config ", key, "=null");
@@ -165,7 +167,7 @@ void refuse_other_searches(Settings& config, const SamplerSettings& sampling) {
 
 }  // namespace
 
-GenerateSettings generate_settings(const ResidentModel& model, const Sampling& choices,
+GenerateSettings generate_settings(const runtime::ResidentModel& model, const Sampling& choices,
                                    std::optional<int64_t> max_tokens) {
   const io::Checkpoint& checkpoint = model.checkpoint();
   Settings config(model, choices.generation_config);

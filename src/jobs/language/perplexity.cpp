@@ -6,7 +6,7 @@
 #include "core/arena.h"
 #include "core/error.h"
 #include "core/out_of_memory.h"
-#include "jobs/language/decoder.h"
+#include "runtime/language/decoder.h"
 #include "runtime/language/token_sampler.h"
 
 namespace halfbyte::jobs {
@@ -20,7 +20,7 @@ constexpr int64_t kLogitRows = 64;
 class Distribution {
  public:
   Distribution(const Tensor& logits, int64_t row) : logits_(logits.row<float>(row), logits.cols()) {
-    largest_ = largest_logit(logits_);
+    largest_ = runtime::largest_logit(logits_);
     for (const float logit : logits_) total_ += std::exp(logit - largest_);
   }
 
@@ -55,7 +55,7 @@ struct Score {
 
 class Scorer {
  public:
-  Scorer(ResidentModel& model, ResidentModel* reference, int64_t context)
+  Scorer(runtime::ResidentModel& model, runtime::ResidentModel* reference, int64_t context)
       : threads_(model.ctx().threads()), model_(model) {
     model_.reserve(context);
     if (reference != nullptr) reference_.emplace(*reference).reserve(context);
@@ -105,12 +105,12 @@ class Scorer {
   }
 
   ThreadPool& threads_;
-  Decoder model_;
-  std::optional<Decoder> reference_;
+  runtime::Decoder model_;
+  std::optional<runtime::Decoder> reference_;
   Score sum_;
 };
 
-int64_t choose_context(const ResidentModel& model, const ResidentModel* reference, int64_t asked) {
+int64_t choose_context(const runtime::ResidentModel& model, const runtime::ResidentModel* reference, int64_t asked) {
   int64_t limit = model.model().max_positions();
   if (reference != nullptr) {
     require(reference->model().vocabulary() == model.model().vocabulary(), model.checkpoint().path(), " has ",
@@ -124,8 +124,8 @@ int64_t choose_context(const ResidentModel& model, const ResidentModel* referenc
 
 }  // namespace
 
-Json perplexity(ResidentModel& model, std::span<const int32_t> ids, const PerplexitySettings& settings,
-                ResidentModel* reference, const Progress& progress) try {
+Json perplexity(runtime::ResidentModel& model, std::span<const int32_t> ids, const PerplexitySettings& settings,
+                runtime::ResidentModel* reference, const Progress& progress) try {
   const int64_t context = choose_context(model, reference, settings.context);
   require(ids.size() >= 2, "perplexity needs a text of at least 2 tokens, not ", ids.size());
   model.check_ids(ids);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "jobs/language/resident_model.h"
+#include "runtime/language/resident_model.h"
 
 namespace halfbyte::jobs {
 
@@ -18,7 +18,7 @@ struct PerplexitySettings {
 /// Reports `perplexity`, `tokens`, `context`, `run` and `kl`, which is null without a reference. With one, `kl` is the
 /// mean of KL(reference || model) in nats, and `reference_perplexity`, `top_token_agreement` and `reference_run`
 /// follow.
-Json perplexity(ResidentModel& model, std::span<const int32_t> ids, const PerplexitySettings& settings = {},
-                ResidentModel* reference = nullptr, const Progress& progress = {});
+Json perplexity(runtime::ResidentModel& model, std::span<const int32_t> ids, const PerplexitySettings& settings = {},
+                runtime::ResidentModel* reference = nullptr, const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

@@ -9,7 +9,7 @@
 #include "formats/rotate_pairs.h"
 #include "io/checkpoint_writer.h"
 #include "io/rotations.h"
-#include "jobs/layer_roles.h"
+#include "io/staging.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -36,19 +36,19 @@ Tensor draw_bytes(const Random& random, int64_t first, const Shape& shape) {
 }
 
 // A sum of four bytes is near enough to a normal value, and many times cheaper.
-Tensor draw_dense(const Random& random, const SynthTensor& tensor, int64_t first, int64_t count) {
+Tensor draw_dense(const Random& random, const nn::TensorSpec& tensor, int64_t first, int64_t count) {
   constexpr float kSumMean = 510;
   constexpr float kSumDeviation = 147.8F;
   const Tensor values = draw_bytes(random, 4 * first, {4 * count}).reinterpret(DType::f32, {count});
-  const float unit = tensor.deviation / kSumDeviation;
+  const float unit = tensor.init.deviation / kSumDeviation;
   for (float* value = values.data<float>(); value < values.data<float>() + count; ++value) {
     uint32_t bytes = 0;
     std::memcpy(&bytes, value, sizeof bytes);
     const uint32_t pairs = (bytes & 0x00FF00FFU) + (bytes >> 8 & 0x00FF00FFU);
-    *value =
-        tensor.mean + (static_cast<float>(static_cast<int32_t>((pairs + (pairs >> 16)) & 0xFFFFU)) - kSumMean) * unit;
+    *value = tensor.init.mean +
+             (static_cast<float>(static_cast<int32_t>((pairs + (pairs >> 16)) & 0xFFFFU)) - kSumMean) * unit;
   }
-  if (tensor.dtype != DType::e4m3) return values.to(tensor.dtype);
+  if (tensor.init.dtype != DType::e4m3) return values.to(tensor.init.dtype);
   Tensor codes = Tensor::empty({count}, DType::e4m3);
   std::transform(values.data<float>(), values.data<float>() + count, codes.data<uint8_t>(), encode_e4m3);
   return codes;
@@ -62,29 +62,31 @@ void shape_scales(const Tensor& scales, Format format, float deviation) {
     std::transform(begin, end, begin, [](uint8_t byte) { return kFirstNvfp4Scale + byte % 8; });
     return;
   }
-  const float wanted = deviation / kCodeDeviation;
+  const float wanted = deviation / nn::kFp4CodeDeviation;
   const int exponent = std::ilogb(wanted);
   const float excess = std::ldexp(wanted, -exponent);
   const auto larger_below = static_cast<int>(256 * (excess * excess - 1) / 3);
   std::transform(begin, end, begin, [=](uint8_t byte) { return 127 + exponent + (byte < larger_below ? 1 : 0); });
 }
 
-Tensor draw_codes(const Random& random, const SynthTensor& tensor, int64_t first, int64_t count) {
+Tensor draw_codes(const Random& random, const nn::TensorSpec& tensor, int64_t first, int64_t count) {
   Tensor bytes = draw_bytes(random, first, {count});
-  if (tensor.dtype == DType::e8m0) shape_scales(bytes, Format::mxfp4, tensor.deviation);
+  if (tensor.init.dtype == DType::e8m0) shape_scales(bytes, Format::mxfp4, tensor.init.deviation);
   return bytes;
 }
 
-void add_dense(const SynthTensor& tensor, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
-  plan.tensors.push_back(io::TensorEntry::of(tensor.name, tensor.dtype, tensor.shape));
+void add_dense(const nn::TensorSpec& tensor, const Random& random, io::CheckpointPlan& plan,
+               std::vector<Piece>& pieces) {
+  plan.tensors.push_back(io::TensorEntry::of(tensor.name, tensor.init.dtype, tensor.shape));
   const int64_t size = element_count(tensor.shape);
-  const int64_t width = element_bytes(tensor.dtype);
-  if (tensor.values) {
-    pieces.push_back(
-        {size * width, [=](const auto& writer) { writer.write(tensor.name, tensor.values.to(tensor.dtype)); }});
+  const int64_t width = element_bytes(tensor.init.dtype);
+  if (tensor.init.values) {
+    pieces.push_back({size * width, [=](const auto& writer) {
+                        writer.write(tensor.name, tensor.init.values.to(tensor.init.dtype));
+                      }});
     return;
   }
-  const bool is_raw = tensor.dtype == DType::i8 || tensor.dtype == DType::e8m0;
+  const bool is_raw = tensor.init.dtype == DType::i8 || tensor.init.dtype == DType::e8m0;
   const auto draw = is_raw ? draw_codes : draw_dense;
   const int64_t step = is_raw ? kPieceBytes : kPieceBytes / 4;
   for (int64_t first = 0; first < size; first += step) {
@@ -106,7 +108,7 @@ void add_fp4(const io::StoredLayer& layer, float deviation, const Random& random
       shape_scales(scales, layer.info.format, deviation);
       writer.write_band(layer, 0, begin, draw_bytes(random, begin * layer.row_bytes(), {rows, layer.row_bytes()}),
                         scales);
-      if (begin == 0) writer.write_scales(layer, 0, {deviation / (kCodeDeviation * kNvfp4ScaleDeviation)}, 0);
+      if (begin == 0) writer.write_scales(layer, 0, {deviation / (nn::kFp4CodeDeviation * kNvfp4ScaleDeviation)}, 0);
     };
     pieces.push_back({rows * layer.row_bytes(), write});
   }
@@ -114,7 +116,7 @@ void add_fp4(const io::StoredLayer& layer, float deviation, const Random& random
 
 void add_rotation(io::StoredLayer& layer, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
   const int64_t cols = layer.info.cols;
-  if (cols % kRotationGroup != 0 || role_of(layer.name) != LayerRole::in_block) return;
+  if (cols % kRotationGroup != 0) return;
   layer.info.rotation_rounds = kMostRotationRounds;
   io::plan_rotation(layer.name, kMostRotationRounds, cols, plan.tensors);
   pieces.push_back({cols * (3 * kMostRotationRounds + 2), [=, &layer](const io::CheckpointWriter& writer) {
@@ -122,19 +124,25 @@ void add_rotation(io::StoredLayer& layer, const Random& random, io::CheckpointPl
                     }});
 }
 
-void add_layer(const SynthLayer& layer, Format format, const Random& random, io::CheckpointPlan& plan,
+void add_layer(const nn::TensorSpec& layer, Format format, const Random& random, io::CheckpointPlan& plan,
                std::vector<Piece>& pieces) {
-  const float deviation = layer.deviation != 0 ? layer.deviation : keeping_size(layer.cols);
-  if (format == Format::dense) {
-    add_dense({layer.name + ".weight", {layer.rows, layer.cols}, DType::bf16, 0, deviation}, random, plan, pieces);
+  const std::string& name = layer.stored_name();
+  const bool is_table = layer.role == nn::TensorRole::embedding || layer.role == nn::TensorRole::head;
+  nn::RandomInit init = layer.init;
+  if (init.deviation == 0) init.deviation = is_table ? 0.02F : nn::fan_in_deviation(layer.shape[1]);
+  if (format == Format::dense || layer.role != nn::TensorRole::projection) {
+    const std::string weight = name + ".weight";
+    add_dense(nn::parameter(weight, layer.shape, init),
+              random.fork(layer.role == nn::TensorRole::projection ? name : weight), plan, pieces);
     return;
   }
   const auto planned =
-      io::plan_layer(plan.dialect, {layer.name, {.format = format, .rows = layer.rows, .cols = layer.cols}});
-  require(planned.has_value(), layer.name, " is ", Shape{layer.rows, layer.cols}, ", which ", name_of(plan.dialect),
-          " cannot hold as ", name_of(format));
-  add_fp4(plan.layers.emplace_back(planned.value()), deviation, random, pieces);
-  if (plan.dialect == io::Dialect::paroquant) add_rotation(plan.layers.back(), random.fork("rotation"), plan, pieces);
+      io::plan_layer(plan.dialect, {name, {.format = format, .rows = layer.shape[0], .cols = layer.shape[1]}});
+  require(planned.has_value(), name, " is ", layer.shape, ", which ", name_of(plan.dialect), " cannot hold as ",
+          name_of(format));
+  add_fp4(plan.layers.emplace_back(planned.value()), init.deviation, random.fork(name), pieces);
+  if (plan.dialect == io::Dialect::paroquant)
+    add_rotation(plan.layers.back(), random.fork(name).fork("rotation"), plan, pieces);
 }
 
 void write_pieces(const std::vector<Piece>& pieces, const io::CheckpointWriter& writer, ThreadPool& threads,
@@ -150,29 +158,32 @@ void write_pieces(const std::vector<Piece>& pieces, const io::CheckpointWriter& 
   }
 }
 
+SynthResult synth_folder(const models::SynthModel& model, const std::string& output, const SynthOptions& options,
+                         const Progress& progress) {
+  require(!output.ends_with(".safetensors"), "this preset is a folder of several files; name a folder, not ", output);
+  io::Staging folder(output, io::Staging::Kind::folder);
+  SynthResult total{output};
+  int64_t written = 0;
+  for (const models::SynthModel& part : model.parts) {
+    const SynthResult one = synth(part, cat(folder.path(), "/", part.path), options, [&](int64_t done, int64_t all) {
+      constexpr int64_t kSteps = 1000;
+      if (progress) progress(kSteps * written + kSteps * done / all, kSteps * std::ssize(model.parts));
+    });
+    total = {output, total.tensors + one.tensors, total.weights + one.weights, total.bytes + one.bytes};
+    ++written;
+  }
+  for (const auto& [path, text] : model.text_files) io::write_text_file(cat(folder.path(), "/", path), text);
+  folder.publish();
+  return total;
+}
+
 }  // namespace
 
-float keeping_size(int64_t inputs) { return 1 / std::sqrt(static_cast<float>(inputs)); }
-
-SynthTensor synth_gain(const std::string& name, int64_t size, float mean) {
-  return {name + ".weight", {size}, DType::bf16, mean, 0.05F};
-}
-
-SynthTensor synth_table(const std::string& name, int64_t vocabulary, int64_t hidden) {
-  return {name + ".weight", {vocabulary, hidden}, DType::bf16, 0, 0.02F};
-}
-
-void add_synth_mlp(SynthInventory& inventory, const std::string& block, int64_t hidden, int64_t intermediate) {
-  inventory.layers.push_back({block + "mlp.gate_proj", intermediate, hidden});
-  inventory.layers.push_back({block + "mlp.up_proj", intermediate, hidden});
-  inventory.layers.push_back({block + "mlp.down_proj", hidden, intermediate});
-}
-
-SynthResult synth(const SynthInventory& inventory, const std::string& output, const SynthOptions& options,
+SynthResult synth(const models::SynthModel& model, const std::string& output, const SynthOptions& options,
                   const Progress& progress) {
+  if (!model.parts.empty()) return synth_folder(model, output, options, progress);
   HB_ASSERT(is_fp4(options.format) || options.format == Format::dense);
-  io::CheckpointPlan plan{
-      .dialect = inventory.dialect, .config = inventory.config, .single_file = inventory.config.is_null()};
+  io::CheckpointPlan plan{.dialect = model.dialect, .config = model.config, .single_file = model.config.is_null()};
   // ComfyUI has no MXFP4. ModelOpt's names for it need neither a marker nor a config.
   if (plan.dialect == io::Dialect::comfy && options.format == Format::mxfp4) plan.dialect = io::Dialect::modelopt;
   HB_ASSERT(!options.rotated || options.format == Format::mxfp4);
@@ -180,18 +191,26 @@ SynthResult synth(const SynthInventory& inventory, const std::string& output, co
   if (!plan.single_file) plan.metadata = {{"format", "pt"}};
   require(plan.single_file || !output.ends_with(".safetensors"),
           "this preset is a folder with a config; name a folder, not ", output);
-  plan.layers.reserve(inventory.layers.size());  // pieces refer to the elements
+  plan.layers.reserve(model.tensors.size());  // pieces refer to the elements
 
   const Random random(options.seed);
   std::vector<Piece> pieces;
   int64_t weights = 0;
-  for (const SynthTensor& tensor : inventory.tensors) {
-    add_dense(tensor, random.fork(tensor.name), plan, pieces);
-    weights += element_count(tensor.shape) * (tensor.dtype == DType::i8 ? 2 : tensor.dtype == DType::e8m0 ? 0 : 1);
-  }
-  for (const SynthLayer& layer : inventory.layers) {
-    add_layer(layer, options.format, random.fork(layer.name), plan, pieces);
-    weights += layer.rows * layer.cols;
+  const auto add_parameter = [&](const std::string& name, const Shape& shape, const nn::RandomInit& init) {
+    add_dense(nn::parameter(name, shape, init), random.fork(name), plan, pieces);
+  };
+  for (const nn::TensorSpec& spec : model.tensors) {
+    if (spec.tied) continue;
+    // An i8 tensor holds two FP4 codes in a byte, and an e8m0 one only their scales.
+    weights += element_count(spec.shape) * (spec.init.dtype == DType::i8 ? 2 : spec.init.dtype == DType::e8m0 ? 0 : 1);
+    if (spec.is_layer()) {
+      add_layer(spec, options.format, random, plan, pieces);
+    } else {
+      add_parameter(spec.stored_name(), spec.shape, spec.init);
+    }
+    if (spec.bias != nn::Bias::required) continue;
+    add_parameter(spec.stored_name() + ".bias", {spec.shape[0]}, {0, spec.init.bias_deviation, spec.init.dtype});
+    weights += spec.shape[0];
   }
 
   io::CheckpointWriter writer(output, plan);
@@ -206,19 +225,30 @@ SynthResult synth(std::string_view preset, const std::string& output, const Synt
                   const Progress& progress) {
   require(options.layers >= 0 && options.layers <= kMostLayers, "a model can have 1 to ", kMostLayers, " layers, not ",
           options.layers);
-  std::string names;
-  for (const SynthPreset& known : synth_presets()) {
-    names += cat(names.empty() ? "" : ", ", known.name);
-    if (known.name != preset) continue;
-    const int64_t layers = options.layers > 0 ? options.layers : known.layers;
-    require(!options.rotated || known.describe != nullptr, preset, " has no ParoQuant form; use --to mxfp4");
-    if (known.describe_mixture != nullptr)
-      return synth(known.describe_mixture(layers, options), output, options, progress);
-    require(options.experts == 0, preset, " has no experts, so --experts does not apply");
-    if (known.write != nullptr) return known.write(output, options, progress);
-    return synth(known.describe(layers), output, options, progress);
+  for (const models::Family& family : models::families()) {
+    const auto known = std::ranges::find(family.presets, preset, &models::Preset::name);
+    if (known == family.presets.end()) continue;
+    require(options.experts == 0 || known->experts > 0, preset, " has no experts, so --experts does not apply");
+    require(options.experts >= 0 && options.experts <= known->experts, "this model has 1 to ", known->experts,
+            " experts, not ", options.experts);
+    const models::SynthModel model =
+        known->describe({options.layers > 0 ? options.layers : known->layers,
+                         options.experts > 0 ? options.experts : known->experts, options.format, options.seed});
+    require(!options.rotated || (known->experts == 0 && model.parts.empty()), preset,
+            " has no ParoQuant form; use --to mxfp4");
+    return synth(model, output, options, progress);
   }
+  std::string names;
+  for (const std::string_view name : synth_presets()) names += cat(names.empty() ? "" : ", ", name);
   fail("unknown preset '", preset, "': expected one of ", names);
+}
+
+std::vector<std::string_view> synth_presets() {
+  std::vector<std::string_view> names;
+  for (const models::Family& family : models::families()) {
+    for (const models::Preset& preset : family.presets) names.push_back(preset.name);
+  }
+  return names;
 }
 
 }  // namespace halfbyte::jobs

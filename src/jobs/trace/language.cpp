@@ -1,7 +1,7 @@
 // Cases of the family "lm": the first options.prefill of input_ids run as a prompt, and the rest as decoded tokens.
 #include "core/error.h"
-#include "jobs/language/decoder.h"
 #include "jobs/trace/trace.h"
+#include "runtime/language/decoder.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -21,16 +21,17 @@ std::vector<int64_t> chunk_ends(const Json& asked, int64_t tokens) {
 }  // namespace
 
 Trace trace_language(const TraceCase& job, const Progress& progress) {
-  const std::vector<int32_t> ids = token_ids(job.input("input_ids"), job.path("inputs.safetensors") + ": input_ids");
+  const std::vector<int32_t> ids =
+      runtime::token_ids(job.input("input_ids"), job.path("inputs.safetensors") + ": input_ids");
   const std::vector<int64_t> cuts = chunk_ends(job.options()["prefill"], std::ssize(ids));
-  ResidentModel resident(job.open_model(), job.choices);
+  runtime::ResidentModel resident(job.open_model(), job.choices);
 
   std::vector<std::string> inner = job.order;
   std::erase(inner, "logits");
   nn::Recorder recorder(inner);
   Trace trace;
-  trace.stages["logits"] =
-      all_logits(resident, ids, cuts.back(), inner.empty() ? nn::Probe() : nn::Probe(recorder), progress, cuts);
+  trace.stages["logits"] = runtime::all_logits(resident, ids, cuts.back(),
+                                               inner.empty() ? nn::Probe() : nn::Probe(recorder), progress, cuts);
   for (const std::string& stage : inner) trace.stages[stage] = recorder.result(stage);
   trace.run = resident.describe_run();
   return trace;

@@ -7,8 +7,9 @@
 #include "core/error.h"
 #include "io/staging.h"
 #include "io/trace_source.h"
-#include "jobs/families.h"
 #include "jobs/h3/video/parts.h"
+#include "models/family.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -78,7 +79,7 @@ std::vector<std::string> inputs_of(const TraceCase& job) {
 std::string TraceCase::path(const std::string& relative) const { return (fs::path(folder) / relative).string(); }
 
 io::Checkpoint TraceCase::open_model() const {
-  return open_checkpoint(path(description.at("model").string()), choices);
+  return runtime::open_checkpoint(path(description.at("model").string()), choices);
 }
 
 io::SafetensorsFile TraceCase::open_inputs() const { return io::SafetensorsFile(path("inputs.safetensors")); }

@@ -41,16 +41,15 @@ std::vector<float> frequencies_of(const RopeConfig& rope, int64_t rope_dim) {
   return frequencies;
 }
 
-/// What a grouped product cannot take as it is stored becomes plain f32.
-QuantMatrix read_grouped(const Reader& reader, const Config& config) {
-  const LinearWeights layer = reader.weights("wo_a", config.output_groups * config.output_rank,
-                                             config.heads * config.head_dim / config.output_groups);
-  require(!layer.bias && !layer.pre_quant_scale && !layer.rotation, reader.checkpoint().path(), ": ",
-          reader.stored_name("wo_a"),
-          " has a bias, a pre_quant_scale or a rotation, but its groups read different inputs and can take none");
+/// What a grouped GEMM cannot take as it is stored becomes plain f32.
+QuantMatrix load_grouped(const nn::Loader& loader, const Config& config) {
+  const LinearWeights layer = loader.read_layer("wo_a");
+  require(!layer.pre_quant_scale && !layer.rotation, loader.checkpoint().path(), ": ",
+          loader.spec("wo_a").stored_name(),
+          " has a pre_quant_scale or a rotation, but its groups read different inputs and can take neither");
   const QuantMatrix& matrix = layer.matrix;
   const bool is_usable = matrix.rotation_group == 0 && (!is_fp4(matrix.format) || config.output_rank % kTileRows == 0);
-  return reader.place(is_usable ? matrix : QuantMatrix::dense(matrix.dequantize(reader.context().threads())));
+  return loader.place(is_usable ? matrix : QuantMatrix::dense(matrix.dequantize(loader.context().threads())));
 }
 
 }  // namespace
@@ -164,37 +163,30 @@ class Attention::Step {
   VisibleRows visible_;
 };
 
-Attention::Attention(const Reader& reader, const Config& config, const LayerConfig& layer) {
+Attention::Attention(const nn::Loader& loader, const Config& config, const LayerConfig& layer) {
   const auto weights = std::make_shared<Weights>();
-  std::vector<Reader::Part> from_input{{"wq_a", config.query_rank}, {"wkv", config.head_dim}};
-  std::vector<Reader::Part> from_low_rank{{"wq_b", config.heads * config.head_dim}};
-  const auto read_compressor = [&](std::string_view prefix, int64_t width, int64_t cols) {
-    const Reader inner = reader.under(prefix);
-    return CompressorWeights{inner.floats("ape", {layer.ratio, cols}), inner.floats("norm.weight", {width})};
-  };
+  std::vector<std::string_view> from_input{"wq_a", "wkv"};
+  std::vector<std::string_view> from_low_rank{"wq_b"};
   if (layer.compresses()) {
-    const int64_t cols = (layer.has_indexer() ? 2 : 1) * config.head_dim;
-    from_input.insert(from_input.end(), {{"compressor.wkv", cols}, {"compressor.wgate", cols}});
-    weights->compressor = read_compressor("compressor.", config.head_dim, cols);
+    from_input.insert(from_input.end(), {"compressor.wkv", "compressor.wgate"});
+    weights->compressor = {loader.floats("compressor.ape"), loader.floats("compressor.norm.weight")};
   }
   if (layer.has_indexer()) {
-    const int64_t cols = 2 * config.index_head_dim;
-    from_input.insert(from_input.end(), {{"indexer.compressor.wkv", cols},
-                                         {"indexer.compressor.wgate", cols},
-                                         {"indexer.weights_proj", config.index_heads}});
-    from_low_rank.push_back({"indexer.wq_b", config.index_heads * config.index_head_dim});
-    weights->index_compressor = read_compressor("indexer.compressor.", config.index_head_dim, cols);
+    from_input.insert(from_input.end(), {"indexer.compressor.wkv", "indexer.compressor.wgate", "indexer.weights_proj"});
+    from_low_rank.emplace_back("indexer.wq_b");
+    weights->index_compressor = {loader.floats("indexer.compressor.ape"),
+                                 loader.floats("indexer.compressor.norm.weight")};
   }
   weights->config = config;
   weights->layer = layer;
-  weights->frequencies = reader.place(Tensor::from(frequencies_of(config.rope(layer), config.rope_dim)));
-  weights->from_input = reader.linear(from_input, config.hidden);
-  weights->from_low_rank = reader.linear(from_low_rank, config.query_rank);
-  weights->q_gain = reader.floats("q_norm.weight", {config.query_rank});
-  weights->kv_gain = reader.floats("kv_norm.weight", {config.head_dim});
-  weights->sinks = reader.floats("attn_sink", {config.heads});
-  weights->wo_a = read_grouped(reader, config);
-  weights->wo_b = reader.linear({{"wo_b", config.hidden}}, config.output_groups * config.output_rank);
+  weights->frequencies = loader.place(Tensor::from(frequencies_of(config.rope(layer), config.rope_dim)));
+  weights->from_input = loader.linear_of(from_input);
+  weights->from_low_rank = loader.linear_of(from_low_rank);
+  weights->q_gain = loader.floats("q_norm.weight");
+  weights->kv_gain = loader.floats("kv_norm.weight");
+  weights->sinks = loader.floats("attn_sink");
+  weights->wo_a = load_grouped(loader, config);
+  weights->wo_b = loader.linear("wo_b");
   weights_ = weights;
 }
 

@@ -5,7 +5,7 @@
 
 #include "models/deepseek_v4/attention_cache.h"
 #include "models/deepseek_v4/config.h"
-#include "models/deepseek_v4/reader.h"
+#include "nn/loader.h"
 #include "nn/probe.h"
 
 namespace halfbyte::models::deepseek_v4 {
@@ -29,8 +29,8 @@ namespace halfbyte::models::deepseek_v4 {
 /// `visible` is what the call's furthest row sees, so it differs between calls; `nn::Recorder` pads with zeros.
 class Attention {
  public:
-  /// `reader` stands under "layers.N.attn.".
-  Attention(const Reader& reader, const Config& config, const LayerConfig& layer);
+  /// `loader` stands under "layers.N.attn.".
+  Attention(const nn::Loader& loader, const Config& config, const LayerConfig& layer);
 
   /// x: [rows, hidden]. The rows are one run of one sequence, or else each belongs to another sequence. Each goes on
   /// where its sequence in `cache` ended, or starts it again at position 0. `cache` has room for them.

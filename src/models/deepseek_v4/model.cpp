@@ -1,14 +1,7 @@
-#include "models/deepseek_v4/model.h"
-
-#include <algorithm>
-#include <set>
-
 #include "core/error.h"
 #include "models/deepseek_v4/attention.h"
-#include "models/deepseek_v4/expert_memory.h"
-#include "models/deepseek_v4/moe.h"
+#include "models/deepseek_v4/family.h"
 #include "nn/fusion.h"
-#include "ops/elementwise.h"
 #include "ops/hyper_connections.h"
 #include "ops/prepare.h"
 
@@ -59,45 +52,28 @@ class Cache final : public nn::Cache {
   }
 };
 
-Reader under_layer(const Reader& reader, int64_t index) { return reader.under(cat("layers.", index, ".")); }
-
 Tensor last_rows(const Tensor& tensor, int64_t count) {
   return tensor.slice_rows(tensor.rows() - count, tensor.rows());
 }
 
 class Model final : public LanguageModel {
  public:
-  Model(Context& ctx, const io::Checkpoint& checkpoint)
-      : config_(Config::read(checkpoint.config())), reader_(ctx, checkpoint, loaded_) {}
-
-  void load_all(const Progress& progress) {
-    const int64_t layers = std::ssize(config_.layers);
-    std::vector<std::string> routed;
-    for (int64_t index = 0; index < layers; ++index) std::ranges::move(routed_of(index), std::back_inserter(routed));
-    experts_ = plan_expert_cache(reader_.context(), reader_.checkpoint(), routed);
-    for (int64_t index = 0; index < layers; ++index) {
-      add_layer(index);
-      if (progress) progress(index + 1, layers + 1);
+  Model(const nn::Loader& loader, const Config& config, const ModelPart& part)
+      : LanguageModel({config.vocabulary, config.hidden, config.max_positions}),
+        config_(config),
+        experts_(make_expert_cache(loader, config, part)) {
+    if (experts_) loader.count({experts_->bytes()});
+    for (const int64_t index : part.layers) {
+      const nn::Loader inner = loader.under(cat("layers.", index, "."));
+      const LayerConfig& layer = config.layers[index];
+      layers_.push_back({index, load_site(inner, "hc_attn_", "attn_norm"),
+                         Attention(inner.under("attn."), config, layer), load_site(inner, "hc_ffn_", "ffn_norm"),
+                         load_moe(inner.under("ffn."), config, layer, experts_)});
     }
-    add_ends({.embedding = true, .head = true});
-    const std::set<std::string_view> experts(routed.begin(), routed.end());
-    reader_.checkpoint().require_all_used(
-        [&](std::string_view name) { return is_draft(name) || experts.contains(name.substr(0, name.rfind('.'))); });
-    if (progress) progress(layers + 1, layers + 1);
+    if (part.has_embedding) embedding_ = loader.embedding();
+    if (part.has_head) head_ = {load_site(loader, "hc_head_", "norm"), loader.head()};
   }
 
-  void load_one(int64_t index, Ends ends) {
-    require(index < std::ssize(config_.layers), reader_.checkpoint().path(), " has no layer ", index, ": its last is ",
-            config_.layers.size() - 1);
-    experts_ = small_expert_cache(reader_.context(), reader_.checkpoint(), routed_of(index));
-    add_layer(index);
-    add_ends(ends);
-  }
-
-  int64_t vocabulary() const override { return config_.vocabulary; }
-  int64_t max_positions() const override { return config_.max_positions; }
-  int64_t weight_bytes() const override { return loaded_.bytes + (experts_ ? experts_->bytes() : 0); }
-  std::vector<Recipe> recipes() const override { return loaded_.recipes; }
   bool can_record_steps() const override { return !experts_; }
 
   std::unique_ptr<nn::Cache> make_cache(int64_t sequences) const override {
@@ -109,7 +85,7 @@ class Model final : public LanguageModel {
 
   Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const override {
     Tensor ids = probe(ctx, "input_ids", rows.ids);
-    Tensor streams = name_streams(ctx, probe, "streams", embed(ctx, ids, probe));
+    Tensor streams = name_streams(ctx, probe, "streams", start_streams(ctx, embed(ctx, embedding_, ids, probe)));
     for (size_t i = 0; i < layers_.size(); ++i) {
       const Layer& layer = layers_[i];
       const nn::Probe inner = probe.scope("layers", layer.index);
@@ -117,7 +93,7 @@ class Model final : public LanguageModel {
       streams = add_block(ctx, inner, "attn_in", layer.attention_site, streams,
                           [&](const Tensor& x) { return layer.attention.forward(ctx, x, rows.places, past, inner); });
       if (i + 1 == layers_.size()) {
-        // No later layer reads the other rows, so what they left in the cache was all that they had to give.
+        // In the last layer, the tokens that are not wanted only fill the cache.
         if (rows.wanted == 0) return {};
         streams = last_rows(streams, rows.wanted);
         ids = last_rows(ids, rows.wanted);
@@ -132,17 +108,14 @@ class Model final : public LanguageModel {
   void logits(Context& ctx, const Tensor& hidden, const Tensor& out, const nn::Probe& probe) const override {
     HB_ASSERT(static_cast<bool>(head_.site.norm));
     const Tensor x = ops::collapse_streams(ctx, hidden, head_.site.connection).x;
-    head_.linear(ctx, nn::stage(ctx, probe, "head_in", RowSource::norm(x, head_.site.norm, config_.eps)), out);
-    if (const Tensor kept = probe(ctx, "logits", out); kept.data() != out.data()) ctx.copy(kept, out);
+    apply_head(ctx, head_.linear, nn::stage(ctx, probe, "head_in", RowSource::norm(x, head_.site.norm, config_.eps)),
+               out, probe);
   }
 
  private:
   /// Every stream starts as the token's embedding.
-  Tensor embed(Context& ctx, const Tensor& ids, const nn::Probe& probe) const {
+  Tensor start_streams(Context& ctx, const Tensor& x) const {
     const int64_t width = config_.hidden;
-    Tensor x = embedding_.codes ? ops::embed(ctx, ids, embedding_)
-                                : ctx.upload(Tensor::zeros({ids.size(), width}, ctx.dtype()));
-    x = probe(ctx, "embedded", x);
     Tensor streams = ctx.empty({x.rows(), config_.streams * width}, x.dtype());
     for (int64_t i = 0; i < config_.streams; ++i) ctx.copy(x, streams.slice_cols(i * width, (i + 1) * width));
     return streams;
@@ -161,44 +134,15 @@ class Model final : public LanguageModel {
     return ops::spread_over_streams(ctx, streams, block(x), mixing);
   }
 
-  std::vector<std::string> routed_of(int64_t index) const {
-    return routed_layers(under_layer(reader_, index).under("ffn."), config_);
-  }
-
-  Site read_site(const Reader& reader, std::string_view connection, std::string_view norm, bool mixes) const {
+  Site load_site(const nn::Loader& loader, std::string_view connection, std::string_view norm) const {
     const StreamRule rule{static_cast<int>(config_.streams), static_cast<int>(config_.sinkhorn_rounds), config_.eps,
                           config_.stream_eps};
-    const int64_t outputs = rule.streams + (mixes ? rule.mixing_size() : 0);
-    const Reader inner = reader.under(connection);
-    return {{rule, QuantMatrix::dense(inner.floats("fn", {outputs, config_.streams * config_.hidden})),
-             inner.floats("base", {outputs}), inner.floats("scale", {mixes ? 3 : 1})},
-            reader.floats(cat(norm, ".weight"), {config_.hidden})};
-  }
-
-  void add_layer(int64_t index) {
-    const Reader reader = under_layer(reader_, index);
-    const LayerConfig& layer = config_.layers[index];
-    layers_.push_back({index, read_site(reader, "hc_attn_", "attn_norm", true),
-                       Attention(reader.under("attn."), config_, layer), read_site(reader, "hc_ffn_", "ffn_norm", true),
-                       load_moe(reader.under("ffn."), config_, layer, experts_)});
-  }
-
-  void add_ends(Ends ends) {
-    const auto table = [&](const char* name) { return reader_.weights(name, config_.vocabulary, config_.hidden); };
-    if (ends.embedding) {
-      const LinearWeights embedding = table("embed");
-      require(!embedding.pre_quant_scale && !embedding.rotation, reader_.checkpoint().path(),
-              ": the embedding has a pre_quant_scale or a rotation, which only a linear layer can take");
-      embedding_ = reader_.place(embedding.matrix);
-    }
-    if (!ends.head) return;
-    head_ = {read_site(reader_, "hc_head_", "norm", false),
-             reader_.place({table(config_.tied && !reader_.has("head") ? "embed" : "head")})};
+    const nn::Loader inner = loader.under(connection);
+    return {{rule, QuantMatrix::dense(inner.floats("fn")), inner.floats("base"), inner.floats("scale")},
+            loader.floats(cat(norm, ".weight"))};
   }
 
   Config config_;
-  Loaded loaded_;
-  Reader reader_;  ///< for loading only
   std::shared_ptr<nn::ExpertCache> experts_;
   QuantMatrix embedding_;
   std::vector<Layer> layers_;
@@ -207,33 +151,8 @@ class Model final : public LanguageModel {
 
 }  // namespace
 
-bool is_deepseek_v4(const io::Checkpoint& checkpoint) {
-  return checkpoint.config()["model_type"].string_or("") == "deepseek_v4";
-}
-
-std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const Progress& progress) {
-  auto model = std::make_unique<Model>(ctx, checkpoint);
-  model->load_all(progress);
-  return model;
-}
-
-Holdings holdings_of(Context& ctx, const io::Checkpoint& checkpoint) {
-  const Config config = Config::read(checkpoint.config());
-  Loaded nothing;
-  const Reader reader(ctx, checkpoint, nothing);
-  const auto has = [&](const char* name) { return reader.has(name); };
-  const auto last = {"hc_head_fn", "hc_head_base", "hc_head_scale", "norm.weight"};
-  Holdings held{{has("embed"), (has("head") || (config.tied && has("embed"))) && std::ranges::all_of(last, has)}, {}};
-  for (int64_t index = 0; index < std::ssize(config.layers); ++index) {
-    if (under_layer(reader, index).has("attn.wq_a")) held.layers.push_back(index);
-  }
-  return held;
-}
-
-std::unique_ptr<LanguageModel> load_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index, Ends ends) {
-  auto model = std::make_unique<Model>(ctx, checkpoint);
-  model->load_one(index, ends);
-  return model;
+std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part) {
+  return std::make_unique<Model>(loader, Config::read(loader.checkpoint().config()), part);
 }
 
 }  // namespace halfbyte::models::deepseek_v4

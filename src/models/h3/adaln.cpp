@@ -43,7 +43,7 @@ Tensor sinusoid(const std::vector<float>& timesteps, int64_t width) {
 
 /// y += B A grid(t).
 void add_grid_pair(Context& ctx, const GridPair& update, const std::vector<float>& timesteps, const Tensor& y) {
-  nn::Lora branch = nn::join_branch({update.pair}, y.cols(), DType::f32);
+  nn::Lora branch = nn::join_loras({update.pair}, y.cols(), DType::f32);
   QuantMatrix up = QuantMatrix::dense(branch.up);
   for (QuantMatrix* matrix : {&branch.down, &up}) {
     for (Tensor* tensor : matrix->tensors()) *tensor = ctx.upload(*tensor);

@@ -130,10 +130,7 @@ struct Binding {
     require(pair.outputs() == target.rows() && (inputs == module.cols || is_other_adaln), path, ": ", entry.name,
             " has ", what, " for a weight of ", Shape{pair.outputs(), inputs}, ", but the model's is ",
             Shape{target.rows(), module.cols});
-    std::vector<nn::OutputRun> order;
-    order.reserve(runs.size());
-    for (const RowRun& run : runs) order.push_back({run.begin, run.end});
-    pair.reorder(order);
+    pair.reorder(runs);
     pair.first_row = target.part * target.rows();
     if (!is_other_adaln) {
       updates.pairs.push_back(pair);

@@ -195,14 +195,59 @@ void require_h3(const io::Checkpoint& checkpoint) {
           "attn.qkv_proj (or attn.to_q) and adaln_proj.linear");
 }
 
-Layout find_layout(const io::Checkpoint& checkpoint, std::optional<QkvOrder> chosen_order) {
+Layout find_sizes(const io::Checkpoint& checkpoint) {
   require_h3(checkpoint);
   const FirstBlock block = find_block(checkpoint).value_or(FirstBlock{});
   Layout layout = block.layout;
   layout.config = read_config(checkpoint, layout, block.index);
   refuse_variants(checkpoint, layout);
+  return layout;
+}
+
+Layout find_layout(const io::Checkpoint& checkpoint, std::optional<QkvOrder> chosen_order) {
+  Layout layout = find_sizes(checkpoint);
   settle_qkv_order(checkpoint, chosen_order, layout);
   return layout;
+}
+
+std::vector<std::string> Layout::stored_names(const Module& module) const {
+  std::vector<std::string> names = has_diffusers_names ? module.diffusers_names : std::vector{module.name};
+  for (std::string& name : names) name.insert(0, prefix);
+  return names;
+}
+
+nn::TensorTable tensors_of(const Module& module, const Layout& layout) {
+  const std::vector<std::string> names = layout.stored_names(module);
+  if (module.kind == Module::Kind::gain) {
+    nn::TensorSpec gain = nn::norm_weight(module.name, module.rows);
+    gain.stored = names[0] + ".weight";
+    return {gain};
+  }
+  const bool is_projection = module.name.starts_with("blocks.") && module.kind != Module::Kind::adaln;
+  nn::TensorTable table;
+  for (const std::string& name : names) {
+    table.push_back({.name = names.size() == 1 ? module.name : name,
+                     .shape = {module.rows / std::ssize(names), module.cols},
+                     .role = is_projection ? nn::TensorRole::projection : nn::TensorRole::dense,
+                     .group = module.name,
+                     .bias = module.has_bias() ? nn::Bias::required : nn::Bias::optional,
+                     .full_precision = module.runs_in_f32(),
+                     .row_order = reordering(module, layout.config, layout.has_diffusers_names, layout.qkv_order),
+                     .stored = name});
+  }
+  return table;
+}
+
+nn::TensorTable tensors_of(const Layout& layout) {
+  const Config& config = layout.config;
+  nn::TensorTable table;
+  if (config.is_pruned()) {
+    table.push_back(
+        nn::parameter(std::string(kTimeTable), {config.time_table_rows, config.time_width}, {.dtype = DType::f32}));
+    table.back().stored = cat(layout.prefix, kTimeTable);
+  }
+  for (const Module& module : modules_of(config)) nn::append(table, "", tensors_of(module, layout));
+  return table;
 }
 
 }  // namespace halfbyte::models::h3

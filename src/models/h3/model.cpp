@@ -37,7 +37,10 @@ Tensor with_offsets(const Tensor& base, const std::vector<Offset>& offsets) {
 }  // namespace
 
 Model::Model(Context& ctx, const io::Checkpoint& checkpoint, std::optional<QkvOrder> qkv_order)
-    : ctx_(ctx), reader_(checkpoint, qkv_order), params_(config().blocks) {
+    : ctx_(ctx),
+      reader_(checkpoint, qkv_order),
+      loader_(ctx, checkpoint, tensors_of(reader_.layout()), {nn::Storage::arena}),
+      params_(config().blocks) {
   ops::check_attention_mode(ctx, ctx.options().attention, ctx.dtype(), config().head_dim);
   make_store();
 }
@@ -116,19 +119,19 @@ Updates Model::updates(std::string_view module) const {
   return all;
 }
 
-int64_t Model::branch_bytes(std::string_view name) const {
+int64_t Model::lora_bytes(std::string_view name) const {
   const Module module = this->module(name);
-  return nn::branch_bytes(updates(name).pairs, module.rows, dtype_of(module), WeightStore::kAlignment);
+  return nn::lora_bytes(updates(name).pairs, module.rows, dtype_of(module), WeightStore::kAlignment);
 }
 
-int64_t Model::layer_bytes(std::string_view name) const { return weight_bytes(name) + branch_bytes(name); }
+int64_t Model::layer_bytes(std::string_view name) const { return weight_bytes(name) + lora_bytes(name); }
 
 int64_t Model::param_bytes() const {
   int64_t total = 0;
   for (int64_t index = 0; index < config().blocks; ++index) {
     int64_t bytes = 8 * (config().hidden + config().head_dim) + 4 * WeightStore::kAlignment;
-    for (const std::string_view layer : kBlockLayers) bytes += branch_bytes(cat(block_prefix(index), layer));
-    if (has_gates()) bytes += branch_bytes(cat(block_prefix(index), kGate));
+    for (const std::string_view layer : kBlockLayers) bytes += lora_bytes(cat(block_prefix(index), layer));
+    if (has_gates()) bytes += lora_bytes(cat(block_prefix(index), kGate));
     total += nn::allocated_bytes(ctx_.device(), bytes);
   }
   return total;
@@ -138,11 +141,11 @@ Tensor Model::read_gain(std::string_view name) const { return with_offsets(reade
 
 nn::Lora Model::read_branch(std::string_view name) const {
   const Module module = this->module(name);
-  return nn::join_branch(updates(name).pairs, module.rows, dtype_of(module));
+  return nn::join_loras(updates(name).pairs, module.rows, dtype_of(module));
 }
 
 BlockLayers Model::read_layers(const std::string& prefix) const {
-  const auto read = [&](int layer) { return reader_.load(ctx_, cat(prefix, kBlockLayers.at(layer))); };
+  const auto read = [&](int layer) { return loader_.linear(cat(prefix, kBlockLayers.at(layer))); };
   BlockLayers layers;
   layers.qkv = read(0);
   layers.out_proj = read(1);
@@ -151,7 +154,7 @@ BlockLayers Model::read_layers(const std::string& prefix) const {
   if (const std::string gate = cat(prefix, kGate); gates_adapter().adapter && has_gate(prefix)) {
     upload_all(ctx_, layers.gate.emplace(ctx_, read_weights(gate)).tensors());
   } else if (has_gate(prefix)) {
-    layers.gate = reader_.load(ctx_, gate);
+    layers.gate = loader_.linear(gate);
   }
   return layers;
 }

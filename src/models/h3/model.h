@@ -9,6 +9,7 @@
 #include "models/h3/block.h"
 #include "models/h3/reader.h"
 #include "models/h3/schedule.h"
+#include "nn/loader.h"
 
 namespace halfbyte::models::h3 {
 
@@ -74,7 +75,7 @@ class Model {
   void make_store();
   int64_t weight_bytes(std::string_view name) const;
   std::vector<LinearWeights> read_weights(std::string_view name, const std::vector<double>& shares = {}) const;
-  int64_t branch_bytes(std::string_view name) const;
+  int64_t lora_bytes(std::string_view name) const;
   Tensor read_gain(std::string_view name) const;
   nn::Lora read_branch(std::string_view name) const;
   BlockLayers read_layers(const std::string& prefix) const;
@@ -84,6 +85,7 @@ class Model {
 
   Context& ctx_;
   Reader reader_;
+  nn::Loader loader_;
   std::vector<ActiveAdapter> adapters_;
   std::unique_ptr<nn::WeightStore> store_;
   std::vector<std::optional<BlockParams>> params_;

@@ -8,11 +8,13 @@
 
 #include "io/dialect.h"
 #include "models/h3/config.h"
+#include "nn/tensor_table.h"
 
 namespace halfbyte::models::h3 {
 
 using io::parse_qkv_order;
 using io::QkvOrder;
+using nn::RowRun;
 
 struct Module {
   enum class Kind : uint8_t {
@@ -52,12 +54,6 @@ Module gate_module(const Config& config);
 
 /// base^(-i / count), for a checkpoint that does not store them.
 std::vector<float> usual_rope_frequencies(const Config& config);
-
-/// Rows `begin` to `end`.
-struct RowRun {
-  int64_t begin;
-  int64_t end;
-};
 
 /// The runs that, joined, put a file's rows of `module` in our order: banded, and [gate; value]. Empty if they are.
 std::vector<RowRun> reordering(const Module& module, const Config& config, bool has_diffusers_name, QkvOrder order);

@@ -5,44 +5,20 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/transfer.h"
 #include "formats/linear_weights.h"
 #include "io/survey.h"
-#include "nn/load_linear.h"
 
 namespace halfbyte::models::h3 {
-namespace {
-
-/// ComfyUI pads FP4 matrices to multiples of this.
-constexpr int64_t kPadding = 16;
-
-}  // namespace
-
-LinearWeights reordered(LinearWeights layer, const std::vector<RowRun>& runs, ThreadPool& threads) {
-  if (runs.empty()) return layer;
-  std::vector<RowRange> ranges;
-  ranges.reserve(runs.size());
-  for (const RowRun& run : runs) ranges.push_back({&layer.matrix, run.begin, run.end});
-  layer.matrix = gather_rows(ranges, threads);
-  layer.bias = reorder_rows(layer.bias, runs);
-  return layer;
-}
-
-Tensor reorder_rows(const Tensor& tensor, const std::vector<RowRun>& runs) {
-  if (!tensor || runs.empty()) return tensor;
-  std::vector<Tensor> parts;
-  parts.reserve(runs.size());
-  for (const RowRun& run : runs) parts.push_back(tensor.slice_rows(run.begin, run.end));
-  return join_rows(parts);
-}
 
 Reader::Reader(io::Checkpoint checkpoint, std::optional<QkvOrder> chosen_order)
     : checkpoint_(std::move(checkpoint)), layout_(find_layout(checkpoint_, chosen_order)) {
   for (const Module& module : modules_of(config())) {
-    if (has(module)) check_shapes(module);
+    if (has(module)) {
+      for (const nn::TensorSpec& spec : tensors(module)) nn::check_stored(checkpoint_, spec);
+    }
     modules_.emplace(module.name, module);
   }
-  refuse_strangers();
+  refuse_unknown_tensors();
 }
 
 const Module& Reader::module(std::string_view name) const {
@@ -51,44 +27,14 @@ const Module& Reader::module(std::string_view name) const {
   return found->second;
 }
 
-std::vector<std::string> Reader::stored_names(const Module& module) const {
-  std::vector<std::string> names = layout_.has_diffusers_names ? module.diffusers_names : std::vector{module.name};
-  for (std::string& name : names) name.insert(0, layout_.prefix);
-  return names;
-}
-
 bool Reader::has(const Module& module) const {
-  const std::vector<std::string> names = stored_names(module);
-  return std::all_of(names.begin(), names.end(), [&](const std::string& name) {
-    return checkpoint_.has_layer(name) || checkpoint_.has(name + ".weight");
-  });
+  return std::ranges::all_of(tensors(module),
+                             [&](const nn::TensorSpec& spec) { return nn::is_stored(checkpoint_, spec); });
 }
 
-void Reader::check_shapes(const Module& module) const {
-  const std::vector<std::string> names = stored_names(module);
-  const int64_t rows = module.rows / std::ssize(names);
-  for (const std::string& name : names) {
-    const bool is_gain = module.kind == Module::Kind::gain;
-    const bool is_layer = checkpoint_.has_layer(name);
-    const Shape expected = is_gain ? Shape{rows} : Shape{rows, module.cols};
-    const Shape found = is_layer ? Shape{checkpoint_.info(name).rows, checkpoint_.info(name).cols}
-                                 : checkpoint_.shape(name + ".weight");
-    const bool is_padded = is_layer && is_fp4(checkpoint_.info(name).format) &&
-                           found == Shape{round_up(rows, kPadding), round_up(module.cols, kPadding)};
-    require(found == expected || is_padded, checkpoint_.path(), ": ", name, ".weight is ", found,
-            ", but the model's other tensors need ", expected);
-    if (is_gain) continue;
-    require(is_layer, checkpoint_.path(), ": ", name, ".weight is neither floating-point nor quantised with scales");
-    require(!module.has_bias() || checkpoint_.info(name).has_bias, checkpoint_.path(), ": ", name, ".bias is missing");
-  }
-}
-
-void Reader::refuse_strangers() const {
+void Reader::refuse_unknown_tensors() const {
   std::set<std::string, std::less<>> known;
-  for (const auto& [name, module] : modules_) {
-    for (const std::string& stored : stored_names(module))
-      known.insert(module.kind == Module::Kind::gain ? stored + ".weight" : stored);
-  }
+  for (const nn::TensorSpec& spec : tensors_of(layout_)) known.insert(spec.stored);
   for (const std::string_view name : {kTimeTable, kRopeFrequencies}) known.insert(cat(layout_.prefix, name));
   // Records of how a pruned model's table was made, which play no part in a run.
   for (const std::string_view name : {"adaln_basis", "adaln_mean", "silu_t_emb_grid", "time_embedder"}) {
@@ -109,9 +55,8 @@ void Reader::refuse_strangers() const {
 void Reader::require_whole() const {
   std::vector<std::string> missing;
   for (const auto& [name, module] : modules_) {
-    if (has(module)) continue;
-    for (const std::string& stored : stored_names(module)) {
-      if (!checkpoint_.has_layer(stored)) missing.push_back(stored + ".weight");
+    for (const nn::TensorSpec& spec : tensors(module)) {
+      if (!nn::is_stored(checkpoint_, spec)) missing.push_back(spec.is_layer() ? spec.stored + ".weight" : spec.stored);
     }
   }
   if (!missing.empty()) {
@@ -127,7 +72,7 @@ void Reader::require_whole() const {
 
 std::vector<io::LayerInfo> Reader::infos(std::string_view name) const {
   std::vector<io::LayerInfo> parts;
-  for (const std::string& stored : stored_names(module(name))) parts.push_back(checkpoint_.info(stored));
+  for (const nn::TensorSpec& spec : tensors(module(name))) parts.push_back(checkpoint_.info(spec.stored));
   return parts;
 }
 
@@ -142,30 +87,9 @@ int64_t Reader::bytes(std::string_view name) const {
 }
 
 std::vector<LinearWeights> Reader::linear(std::string_view name, ThreadPool& threads) const {
-  const Module& layer = module(name);
-  const std::vector<std::string> names = stored_names(layer);
-  const std::vector<RowRun> runs = reordering(layer, config(), layout_.has_diffusers_names, layout_.qkv_order);
   std::vector<LinearWeights> parts;
-  for (const std::string& stored : names) {
-    const io::LayerRequest size{layer.rows / std::ssize(names), layer.cols};
-    parts.push_back(reordered(checkpoint_.linear(stored, threads, size), runs, threads));
-    parts.back().full_precision |= layer.runs_in_f32();
-  }
+  for (const nn::TensorSpec& spec : tensors(module(name))) parts.push_back(nn::read_layer(checkpoint_, spec, threads));
   return parts;
-}
-
-nn::Linear Reader::load(Context& ctx, std::string_view name) const {
-  const Module& layer = module(name);
-  if (layer.runs_in_f32() || !reordering(layer, config(), layout_.has_diffusers_names, layout_.qkv_order).empty()) {
-    nn::Linear changed(ctx, linear(name, ctx.threads()));
-    upload_all(ctx, changed.tensors());
-    return changed;
-  }
-  const std::vector<std::string> names = stored_names(layer);
-  std::vector<nn::StoredPart> parts;
-  parts.reserve(names.size());
-  for (const std::string& stored : names) parts.push_back({stored, layer.rows / std::ssize(names)});
-  return nn::load_linear(ctx, checkpoint_, parts, layer.cols);
 }
 
 Tensor Reader::gain(std::string_view name) const {

@@ -3,12 +3,11 @@
 #include <map>
 
 #include "models/h3/layout.h"
-#include "nn/linear.h"
 
 namespace halfbyte::models::h3 {
 
 /// A checkpoint of any layout, read under the original names, with banded QKV and fc1 as [gate; value].
-/// It may be partial. Results are on the host.
+/// It may be partial. Results are on the host; `nn::Loader` takes the same tensors to a device.
 class Reader {
  public:
   /// Checks the shape of every tensor that is there, and refuses one that belongs to no module.
@@ -22,7 +21,8 @@ class Reader {
   const Module& module(std::string_view name) const;
 
   /// The checkpoint's names for `module`, without ".weight".
-  std::vector<std::string> stored_names(const Module& module) const;
+  std::vector<std::string> stored_names(const Module& module) const { return layout_.stored_names(module); }
+  nn::TensorTable tensors(const Module& module) const { return tensors_of(module, layout_); }
   bool has(const Module& module) const;
   /// Throws, naming what is missing, unless the checkpoint holds a whole denoiser.
   void require_whole() const;
@@ -32,8 +32,6 @@ class Reader {
   /// A bound on the memory of that layer as an `nn::Linear`.
   int64_t bytes(std::string_view name) const;
   std::vector<LinearWeights> linear(std::string_view name, ThreadPool& threads) const;
-  /// The same as a layer on the context's device; on a GPU, in the arena.
-  nn::Linear load(Context& ctx, std::string_view name) const;
   Tensor gain(std::string_view name) const;
   /// f32 [rows, time_width]; only for a pruned model.
   Tensor time_table() const;
@@ -43,17 +41,11 @@ class Reader {
   Tensor dense(std::string_view name, ThreadPool& threads) const;
 
  private:
-  void check_shapes(const Module& module) const;
-  void refuse_strangers() const;
+  void refuse_unknown_tensors() const;
 
   io::Checkpoint checkpoint_;
   Layout layout_;
   std::map<std::string, Module, std::less<>> modules_;
 };
-
-/// The rows of `tensor` in the order of `runs`; `tensor` itself if there are none or it is absent.
-Tensor reorder_rows(const Tensor& tensor, const std::vector<RowRun>& runs);
-/// Likewise a host layer's outputs.
-LinearWeights reordered(LinearWeights layer, const std::vector<RowRun>& runs, ThreadPool& threads);
 
 }  // namespace halfbyte::models::h3

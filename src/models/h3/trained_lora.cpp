@@ -70,7 +70,7 @@ void TrainedLora::make_layers() {
   for (const auto& [place, members] : by_layer) {
     Layer& layer = layers_.emplace_back(Layer{members});
     const int64_t outputs = model_.reader().module(targets_[members[0]].module()).rows;
-    layer.branch = nn::join_branch(factors_of(layer, values_), outputs, model_.context().dtype());
+    layer.branch = nn::join_loras(factors_of(layer, values_), outputs, model_.context().dtype());
     layer.sums = {Tensor::zeros(layer.branch.down.codes.shape(), DType::f32),
                   Tensor::zeros(layer.branch.up.shape(), DType::f32)};
   }
@@ -168,7 +168,7 @@ void TrainedLora::save_for_diffusers(const std::string& path, io::Metadata metad
     const Module& module = model_.reader().module(targets_[index].module());
     const nn::LowRank pair = factors(values_, index);
     // Swapping fc1's halves is its own inverse.
-    const Tensor up = reorder_rows(pair.up, reordering(module, model_.config(), true, QkvOrder::banded));
+    const Tensor up = nn::reorder_rows(pair.up, reordering(module, model_.config(), true, QkvOrder::banded));
     const int64_t part_rows = module.rows / std::ssize(module.diffusers_names);
     for (int64_t row = 0; row < up.rows(); row += part_rows) {
       const std::string& name = module.diffusers_names.at((pair.first_row + row) / part_rows);

@@ -7,8 +7,8 @@
 
 #include "core/error.h"
 #include "core/transfer.h"
-#include "models/h3/reader.h"
 #include "models/h3_vae/reading.h"
+#include "nn/tensor_table.h"
 #include "nn/weight_store.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
@@ -16,7 +16,7 @@
 namespace halfbyte::models::h3_vae {
 namespace {
 
-using Runs = std::vector<h3::RowRun>;
+using Runs = std::vector<nn::RowRun>;
 
 /// A stored layer, with its rows in the order of `runs`.
 struct Part {
@@ -65,7 +65,7 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& layers, c
   return joined;
 }
 
-/// `parts`, which have one shape, side by side on the device. Products in bf16 would round wider weights on every
+/// `parts`, which have one shape, side by side on the device. GEMMs in bf16 would round wider weights on every
 /// call, so those are rounded here.
 nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<Part>& parts,
                       DType activations) {
@@ -75,7 +75,7 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
   for (const Part& part : parts) {
     LinearWeights& layer = layers.emplace_back(checkpoint.linear(part.name, ctx.threads()));
     layer.full_precision = true;
-    biases.push_back(layer.bias = h3::reorder_rows(layer.bias, part.runs));
+    biases.push_back(layer.bias = nn::reorder_rows(layer.bias, part.runs));
     is_plain &= layer.matrix.format == Format::dense && !layer.pre_quant_scale && !layer.rotation &&
                 can_join(layer.matrix, layers[0].matrix);
   }

@@ -100,6 +100,17 @@ void refuse_variants(const Json& config, bool is_qwen3) {
 
 }  // namespace
 
+Config Config::with_layers(const std::vector<int64_t>& numbers) const {
+  Config part = *this;
+  part.windows.clear();
+  part.delta_layers.clear();
+  for (const int64_t number : numbers) {
+    if (is_delta_layer(number)) part.delta_layers.push_back(part.layers());
+    part.windows.push_back(windows.at(static_cast<size_t>(number)));
+  }
+  return part;
+}
+
 Config Config::read(const Json& whole) {
   const Json& config = whole["text_config"].is_null() ? whole : whole["text_config"];
   const bool is_qwen3 = whole.at("model_type").string().starts_with("qwen3");

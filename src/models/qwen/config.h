@@ -32,6 +32,8 @@ struct Config {
 
   bool is_delta_layer(int64_t layer) const { return std::ranges::binary_search(delta_layers, layer); }
   int64_t layers() const { return static_cast<int64_t>(windows.size()); }
+  /// The model that consists of only these layers.
+  Config with_layers(const std::vector<int64_t>& numbers) const;
 
   /// Reads and checks a `config.json`, with transformers' defaults for what it leaves out. A multimodal model's
   /// gives its text model.

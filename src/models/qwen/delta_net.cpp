@@ -1,16 +1,14 @@
-#include "models/qwen/delta_net.h"
-
 #include <cmath>
 
-#include "formats/linear_weights.h"
+#include "models/qwen/layer.h"
 #include "nn/fusion.h"
 #include "ops/delta_net.h"
 
 namespace halfbyte::models::qwen {
 namespace {
 
-Tensor read_filters(const Reader& reader, const DeltaNetSizes& sizes) {
-  const Tensor stored = reader.floats("linear_attn.conv1d.weight", {sizes.channels(), 1, sizes.taps});
+Tensor read_filters(const nn::Loader& loader, const DeltaNetSizes& sizes) {
+  const Tensor stored = loader.read_floats("linear_attn.conv1d.weight");
   Tensor filters = Tensor::empty({sizes.taps, sizes.channels()}, DType::f32);
   for (int channel = 0; channel < sizes.channels(); ++channel) {
     for (int tap = 0; tap < sizes.taps; ++tap) filters.row<float>(tap)[channel] = stored.row<float>(channel)[tap];
@@ -20,14 +18,15 @@ Tensor read_filters(const Reader& reader, const DeltaNetSizes& sizes) {
 
 class DeltaNet final : public Mixer {
  public:
-  DeltaNet(const Reader& reader, const Config& config)
+  DeltaNet(const nn::Loader& loader, const Config& config)
       : eps_(config.eps),
-        qkvz_(reader.linear({{"linear_attn.in_proj_qkv", config.delta.channels()},
-                             {"linear_attn.in_proj_z", config.delta.value_channels()}},
-                            config.hidden, false)),
-        rule_(read_delta_rule(reader)),
-        norm_(reader.floats("linear_attn.norm.weight", {config.delta.value_dim})),  // alone among the norms, not 1 + w
-        out_(reader.linear({{"linear_attn.out_proj", config.hidden}}, config.delta.value_channels(), false)) {}
+        qkvz_(loader.linear("qkvz")),
+        rule_(read_delta_rule(loader, config)),
+        norm_(loader.floats("linear_attn.norm.weight")),
+        out_(loader.linear("attention_out")) {
+    rule_.gates = loader.place(rule_.gates);
+    for (Tensor* tensor : {&rule_.filters, &rule_.decay_rates, &rule_.step_biases}) *tensor = loader.place(*tensor);
+  }
 
   Tensor add_to(Context& ctx, const Tensor& h, const RowSource& x, const LayerInputs& inputs,
                 const nn::Probe& probe) const override {
@@ -42,12 +41,6 @@ class DeltaNet final : public Mixer {
                          nn::stage(ctx, probe, "gated", gated));
   }
 
-  WeightList weights() override {
-    WeightList all{rule_.gates.tensors(), {&qkvz_, &out_}};
-    all.tensors.insert(all.tensors.end(), {&rule_.filters, &rule_.decay_rates, &rule_.step_biases, &norm_});
-    return all;
-  }
-
  private:
   float eps_;
   nn::Linear qkvz_;
@@ -58,24 +51,18 @@ class DeltaNet final : public Mixer {
 
 }  // namespace
 
-DeltaNetWeights read_delta_rule(const Reader& reader) {
-  const DeltaNetSizes& sizes = reader.config().delta;
+DeltaNetWeights read_delta_rule(const nn::Loader& loader, const Config& config) {
   // These layers are tiny and steer the whole state, so they run dense however they are stored.
-  const auto gate = [&](const char* name) {
-    const int64_t hidden = reader.config().hidden;
-    Tensor weight = effective_weight(reader.weights(name, sizes.value_heads, hidden), reader.ctx().threads());
-    for (const nn::LowRank& update : reader.updates(name, sizes.value_heads, hidden)) nn::merge(update, weight);
-    return weight;
-  };
-  const Tensor gates = join_rows({gate("linear_attn.in_proj_b"), gate("linear_attn.in_proj_a")});
-  std::vector<float> rates = reader.floats("linear_attn.A_log", {sizes.value_heads}).floats();
+  const Tensor gates =
+      join_rows({loader.read_dense("linear_attn.in_proj_b"), loader.read_dense("linear_attn.in_proj_a")});
+  std::vector<float> rates = loader.read_floats("linear_attn.A_log").floats();
   for (float& rate : rates) rate = std::exp(rate);
-  return {sizes, read_filters(reader, sizes), QuantMatrix::dense(gates.to(reader.ctx().dtype())), Tensor::from(rates),
-          reader.floats("linear_attn.dt_bias", {sizes.value_heads})};
+  return {config.delta, read_filters(loader, config.delta), QuantMatrix::dense(gates.to(loader.context().dtype())),
+          Tensor::from(rates), loader.read_floats("linear_attn.dt_bias")};
 }
 
-std::unique_ptr<Mixer> read_delta_net(const Reader& reader) {
-  return std::make_unique<DeltaNet>(reader, reader.config());
+std::unique_ptr<Mixer> load_delta_net(const nn::Loader& loader, const Config& config) {
+  return std::make_unique<DeltaNet>(loader, config);
 }
 
 }  // namespace halfbyte::models::qwen

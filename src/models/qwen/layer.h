@@ -2,38 +2,52 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
-#include <vector>
 
-#include "io/checkpoint.h"
 #include "models/qwen/config.h"
-#include "models/qwen/mixer.h"
+#include "nn/loader.h"
+#include "nn/probe.h"
 
 namespace halfbyte::models::qwen {
 
-class Reader;
+/// What a layer needs of one step beside its input.
+struct LayerInputs {
+  Tensor rotation;        ///< a `HeadTransform::rotation`
+  TokenPositions places;  ///< the positions order the tokens; they need not be those that `rotation` was made from
+  int64_t wanted;         ///< how many of the last tokens need a result; the others only fill the cache
+  KvCache past{};         ///< of an attention layer
+  DeltaNetState state{};  ///< of a delta net
+
+  Tensor wanted_rows(const Tensor& all) const { return all.slice_rows(all.rows() - wanted, all.rows()); }
+};
+
+/// The half of a layer that carries information from token to token.
+class Mixer {
+ public:
+  virtual ~Mixer() = default;
+
+  /// h + mixer(x) for the wanted tokens, or nothing if there are none. All tokens enter the cache.
+  virtual Tensor add_to(Context& ctx, const Tensor& h, const RowSource& x, const LayerInputs& inputs,
+                        const nn::Probe& probe) const = 0;
+};
+
+// Each `loader` below stands under "layers.N.".
+
+/// Causal grouped-query attention over the last `window` positions, or over all for 0.
+std::unique_ptr<Mixer> load_attention(const nn::Loader& loader, const Config& config, int64_t window);
+/// Qwen3.5's gated delta net.
+std::unique_ptr<Mixer> load_delta_net(const nn::Loader& loader, const Config& config);
+/// The part of it that `ops::delta_net` takes, on the host.
+DeltaNetWeights read_delta_rule(const nn::Loader& loader, const Config& config);
 
 /// One decoder layer: a mixer and a SwiGLU MLP, each behind a norm and added to the residual stream.
 class Layer {
  public:
-  /// Reads "`root`layers.`index`.*". The layer is on the host until `move_to`.
-  Layer(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, const std::string& root, int64_t index);
-  /// Layer `index` from a reader of its prefix.
-  Layer(const Reader& reader, const Config& config, int64_t index);
+  Layer(const nn::Loader& loader, const Config& config, int64_t index);
 
-  /// The residual stream after the layer, for the wanted rows of h; absent if there are none.
+  /// The residual stream after the layer, for the wanted tokens of h; absent if there are none.
   Tensor forward(Context& ctx, const Tensor& h, const LayerInputs& inputs, const nn::Probe& probe) const;
 
-  /// Every tensor, for moving or streaming the layer.
-  std::vector<Tensor*> tensors();
-  void move_to(Device device);
-  int64_t bytes();
-  /// Those of each linear layer, with repeats.
-  std::vector<Recipe> recipes();
-
  private:
-  WeightList weights();
-
   float eps_;
   Tensor mixer_norm_;
   std::unique_ptr<Mixer> mixer_;

@@ -1,25 +1,27 @@
-#include "models/qwen/model.h"
-
+#include "core/error.h"
 #include "models/qwen/cache.h"
-#include "models/qwen/weights.h"
+#include "models/qwen/family.h"
+#include "models/qwen/layer.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
-#include "ops/elementwise.h"
 
 namespace halfbyte::models::qwen {
 namespace {
 
 class Model final : public LanguageModel {
  public:
-  Model(Context& ctx, Config config, Weights weights)
-      : config_(std::move(config)),
-        weights_(std::move(weights)),
-        frequencies_(Tensor::from(config_.rope.frequencies).to(ctx.device())) {}
-
-  int64_t vocabulary() const override { return config_.vocabulary; }
-  int64_t max_positions() const override { return config_.rope.max_positions; }
-  int64_t weight_bytes() const override { return weights_.bytes; }
-  std::vector<Recipe> recipes() const override { return weights_.recipes; }
+  Model(const nn::Loader& loader, const Config& config, const ModelPart& part)
+      : LanguageModel({config.vocabulary, config.hidden, config.rope.max_positions}),
+        config_(config.with_layers(part.layers)),
+        numbers_(part.layers),
+        frequencies_(Tensor::from(config.rope.frequencies).to(loader.context().device())) {
+    for (const int64_t number : numbers_)
+      layers_.emplace_back(loader.under(cat("layers.", number, ".")), config, number);
+    if (part.has_embedding) embedding_ = loader.embedding();
+    if (!part.has_head) return;
+    norm_ = loader.floats("norm.weight");
+    head_ = loader.head();
+  }
 
   std::unique_ptr<nn::Cache> make_cache(int64_t sequences) const override {
     return std::make_unique<Cache>(config_, sequences);
@@ -27,61 +29,35 @@ class Model final : public LanguageModel {
 
   Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const override {
     const Tensor rotation = ops::rope_table(ctx, rows.places.positions, frequencies_, config_.rope.amplitude);
-    Tensor h = probe(ctx, "embedded", ops::embed(ctx, rows.ids, weights_.embedding));
-    const auto& layers = dynamic_cast<const Cache&>(cache);
+    Tensor h = embed(ctx, embedding_, rows.ids, probe);
+    const auto& caches = dynamic_cast<const Cache&>(cache);
     for (int64_t index = 0; index < config_.layers(); ++index) {
-      // No later layer reads the last one's other rows, so their place in the cache is all that they have to give.
+      // In the last layer, the tokens that are not wanted only fill the cache.
       const int64_t wanted = index + 1 == config_.layers() ? rows.wanted : h.rows();
-      const LayerInputs inputs{rotation, rows.places, wanted, layers.past(index), layers.state(index)};
-      h = weights_.layers[index].forward(ctx, h, inputs, probe.scope("layers", index));
+      const LayerInputs inputs{rotation, rows.places, wanted, caches.past(index), caches.state(index)};
+      h = layers_[index].forward(ctx, h, inputs, probe.scope("layers", numbers_[index]));
     }
     return h;
   }
 
   void logits(Context& ctx, const Tensor& hidden, const Tensor& out, const nn::Probe& probe) const override {
-    weights_.head(ctx, nn::stage(ctx, probe, "norm", RowSource::norm(hidden, weights_.norm, config_.eps)), out);
-    if (const Tensor kept = probe(ctx, "logits", out); kept.data() != out.data()) ctx.copy(kept, out);
+    apply_head(ctx, head_, nn::stage(ctx, probe, "norm", RowSource::norm(hidden, norm_, config_.eps)), out, probe);
   }
 
  private:
-  Config config_;
-  Weights weights_;
+  Config config_;                 ///< of the layers that were loaded
+  std::vector<int64_t> numbers_;  ///< theirs in the whole model
   Tensor frequencies_;
+  QuantMatrix embedding_;
+  std::vector<Layer> layers_;
+  Tensor norm_;
+  nn::Linear head_;
 };
-
-bool has_type(const io::Checkpoint& checkpoint, std::string_view type) {
-  return checkpoint.config()["model_type"].string_or("") == type;
-}
 
 }  // namespace
 
-bool is_llama(const io::Checkpoint& checkpoint) { return has_type(checkpoint, "llama"); }
-
-bool is_qwen3(const io::Checkpoint& checkpoint) { return has_type(checkpoint, "qwen3"); }
-
-bool is_qwen3_5(const io::Checkpoint& checkpoint) {
-  return has_type(checkpoint, "qwen3_5") || has_type(checkpoint, "qwen3_5_text");
-}
-
-std::unique_ptr<LanguageModel> load(Context& ctx, const io::Checkpoint& checkpoint, const Progress& progress) {
-  const Config config = Config::read(checkpoint.config());
-  return std::make_unique<Model>(ctx, config, Weights::load(ctx, checkpoint, config, progress));
-}
-
-std::unique_ptr<LanguageModel> load_adapted(Context& ctx, const io::Checkpoint& checkpoint, Adapters adapters,
-                                            const Progress& progress) {
-  const Config config = Config::read(checkpoint.config());
-  Weights weights = Weights::load(ctx, checkpoint, config, progress, &adapters);
-  adapters.require_all_taken(checkpoint.path());
-  return std::make_unique<Model>(ctx, config, std::move(weights));
-}
-
-std::unique_ptr<LanguageModel> load_layer(Context& ctx, const io::Checkpoint& checkpoint, int64_t index) {
-  Config config = Config::read(checkpoint.config());
-  Weights weights = Weights::load_layer(ctx, checkpoint, config, index);
-  config.delta_layers.assign(config.is_delta_layer(index) ? 1 : 0, 0);
-  config.windows = {config.windows.at(static_cast<size_t>(index))};
-  return std::make_unique<Model>(ctx, config, std::move(weights));
+std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part) {
+  return std::make_unique<Model>(loader, Config::read(loader.checkpoint().config()), part);
 }
 
 }  // namespace halfbyte::models::qwen

@@ -6,13 +6,12 @@
 
 #include "core/error.h"
 #include "io/tensor_files.h"
-#include "models/qwen/reader.h"
+#include "models/naming.h"
+#include "models/qwen/family.h"
 #include "models/settings.h"
 
 namespace halfbyte::models::qwen_vl {
 namespace {
-
-using Kind = Module::Kind;
 
 constexpr int64_t kLeastPixels = 65'536;
 constexpr int64_t kMostPixels = 16'777'216;
@@ -106,11 +105,19 @@ bool has_vl_config(const io::Checkpoint& checkpoint) {
   return type.is_string() && type.string() == "qwen3_vl";
 }
 
-void add_merger(const Config& config, const std::string& prefix, int64_t norm_width, std::vector<Module>& modules) {
+nn::TensorSpec biased_layer(const char* name, int64_t rows, int64_t cols) {
+  return {.name = name, .shape = {rows, cols}, .role = nn::TensorRole::dense, .bias = nn::Bias::required};
+}
+
+nn::TensorTable layer_norm(int64_t width) {
+  return {nn::parameter("weight", {width}, {1, 0.05F}), nn::parameter("bias", {width}, {0, 0.02F})};
+}
+
+void add_merger(const Config& config, const std::string& prefix, int64_t norm_width, nn::TensorTable& table) {
   const int64_t width = config.vision.merged_width();
-  modules.push_back({Kind::norm, prefix + "norm", {norm_width}, true});
-  modules.push_back({Kind::layer, prefix + "linear_fc1", {width, width}, true});
-  modules.push_back({Kind::layer, prefix + "linear_fc2", {config.text.hidden, width}, true});
+  nn::append(table, prefix + "norm.", layer_norm(norm_width));
+  nn::append(table, prefix,
+             {biased_layer("linear_fc1", width, width), biased_layer("linear_fc2", config.text.hidden, width)});
 }
 
 }  // namespace
@@ -168,7 +175,7 @@ Config Config::of(const io::Checkpoint& checkpoint) {
   const int64_t layers = checkpoint.is_single_file() ? std::min(stored, kConditioningLayers) : kConditioningLayers;
   Config config = has_vl_config(checkpoint) ? read(checkpoint.config(), read_preprocessor(checkpoint))
                                             : read(released_config(layers));
-  config.text_root = qwen::key_root(checkpoint);
+  config.text_root = models::text_root(checkpoint);
   if (!checkpoint.files().names_under("model.visual.").empty()) config.vision_root = "model.visual.";
   return config;
 }
@@ -177,7 +184,7 @@ bool is_encoder(const io::Checkpoint& checkpoint) {
   const auto is_deepstack = [](const std::string& name) {
     return name.find("visual.deepstack_merger_list.") != std::string::npos;
   };
-  return checkpoint.has(qwen::key_root(checkpoint) + "layers.0.self_attn.q_norm.weight") &&
+  return checkpoint.has(models::text_root(checkpoint) + "layers.0.self_attn.q_norm.weight") &&
          (has_vl_config(checkpoint) || std::ranges::any_of(checkpoint.names(), is_deepstack));
 }
 
@@ -187,49 +194,35 @@ bool reads_tensor(std::string_view name, bool with_pictures) {
   return layer >= 0 ? layer < kConditioningLayers : name.find("embed_tokens.") != std::string_view::npos;
 }
 
-std::vector<Module> text_modules(const Config& config) {
-  const qwen::Config& text = config.text;
-  const int64_t queries = text.query_heads * text.head_dim;
-  const int64_t keys = text.key_heads * text.head_dim;
-  std::vector<Module> modules{{Kind::table, config.text_root + "embed_tokens", {text.vocabulary, text.hidden}}};
-  for (int64_t index = 0; index < text.layers(); ++index) {
-    const std::string layer = cat(config.text_root, "layers.", index, ".");
-    modules.insert(modules.end(),
-                   {{Kind::norm, layer + "input_layernorm", {text.hidden}},
-                    {Kind::layer, layer + "self_attn.q_proj", {queries, text.hidden}, text.attention_bias},
-                    {Kind::layer, layer + "self_attn.k_proj", {keys, text.hidden}, text.attention_bias},
-                    {Kind::layer, layer + "self_attn.v_proj", {keys, text.hidden}, text.attention_bias},
-                    {Kind::norm, layer + "self_attn.q_norm", {text.head_dim}},
-                    {Kind::norm, layer + "self_attn.k_norm", {text.head_dim}},
-                    {Kind::layer, layer + "self_attn.o_proj", {text.hidden, queries}, text.attention_bias},
-                    {Kind::norm, layer + "post_attention_layernorm", {text.hidden}},
-                    {Kind::layer, layer + "mlp.gate_proj", {text.intermediate, text.hidden}},
-                    {Kind::layer, layer + "mlp.up_proj", {text.intermediate, text.hidden}},
-                    {Kind::layer, layer + "mlp.down_proj", {text.hidden, text.intermediate}}});
-  }
-  return modules;
+nn::TensorTable text_tensors(const Config& config) {
+  nn::TensorTable table = qwen::tensors_of(config.text, config.text_root);
+  table.erase(std::ranges::find(table, nn::TensorRole::embedding, &nn::TensorSpec::role) + 1, table.end());
+  return table;
 }
 
-std::vector<Module> vision_modules(const Config& config) {
+nn::TensorTable vision_tensors(const Config& config) {
   const VisionConfig& vision = config.vision;
-  const std::string& root = config.vision_root;
   const int64_t width = vision.width;
-  std::vector<Module> modules{
-      {Kind::table, root + "patch_embed.proj", {width, 3, vision.patch_frames, vision.patch, vision.patch}, true},
-      {Kind::table, root + "pos_embed", {vision.position_side * vision.position_side, width}}};
+  const Shape patch{width, 3, vision.patch_frames, vision.patch, vision.patch};
+  nn::TensorTable table{
+      nn::parameter("patch_embed.proj.weight", patch, {0, nn::fan_in_deviation(element_count(patch) / width)}),
+      nn::parameter("patch_embed.proj.bias", {width}, {0, 0.02F}),
+      {.name = "pos_embed",
+       .shape = {vision.position_side * vision.position_side, width},
+       .role = nn::TensorRole::embedding,
+       .init = {0, nn::fan_in_deviation(width)}}};
   for (int64_t index = 0; index < vision.blocks; ++index) {
-    const std::string block = cat(root, "blocks.", index, ".");
-    modules.insert(modules.end(), {{Kind::norm, block + "norm1", {width}, true},
-                                   {Kind::layer, block + "attn.qkv", {3 * width, width}, true},
-                                   {Kind::layer, block + "attn.proj", {width, width}, true},
-                                   {Kind::norm, block + "norm2", {width}, true},
-                                   {Kind::layer, block + "mlp.linear_fc1", {vision.ffn, width}, true},
-                                   {Kind::layer, block + "mlp.linear_fc2", {width, vision.ffn}, true}});
+    const std::string block = cat("blocks.", index, ".");
+    for (const char* norm : {"norm1.", "norm2."}) nn::append(table, block + norm, layer_norm(width));
+    nn::append(table, block,
+               {biased_layer("attn.qkv", 3 * width, width), biased_layer("attn.proj", width, width),
+                biased_layer("mlp.linear_fc1", vision.ffn, width), biased_layer("mlp.linear_fc2", width, vision.ffn)});
   }
-  add_merger(config, root + "merger.", width, modules);
+  add_merger(config, "merger.", width, table);
   for (size_t index = 0; index < vision.deepstack.size(); ++index)
-    add_merger(config, cat(root, "deepstack_merger_list.", index, "."), vision.merged_width(), modules);
-  return modules;
+    add_merger(config, cat("deepstack_merger_list.", index, "."), vision.merged_width(), table);
+  for (nn::TensorSpec& spec : table) spec.stored = config.vision_root + spec.name;
+  return table;
 }
 
 }  // namespace halfbyte::models::qwen_vl

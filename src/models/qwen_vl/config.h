@@ -8,6 +8,7 @@
 
 #include "io/checkpoint.h"
 #include "models/qwen/config.h"
+#include "nn/tensor_table.h"
 
 namespace halfbyte::models::qwen_vl {
 
@@ -65,17 +66,9 @@ bool is_encoder(const io::Checkpoint& checkpoint);
 /// False for a tensor that encoding never reads, so that a download can leave its shard out.
 bool reads_tensor(std::string_view name, bool with_pictures);
 
-/// One entry of a checkpoint, by the name before ".weight".
-struct Module {
-  enum class Kind : uint8_t { layer, table, norm };
-
-  Kind kind;
-  std::string name;
-  Shape shape;
-  bool has_bias = false;
-};
-
-std::vector<Module> text_modules(const Config& config);
-std::vector<Module> vision_modules(const Config& config);
+/// Qwen's tensors up to the embedding, which is the last.
+nn::TensorTable text_tensors(const Config& config);
+/// Their names lack `vision_root`.
+nn::TensorTable vision_tensors(const Config& config);
 
 }  // namespace halfbyte::models::qwen_vl

@@ -10,53 +10,25 @@
 #include "io/stored_layer.h"
 #include "io/tensor_files.h"
 #include "models/qwen/layer.h"
-#include "models/qwen/reader.h"
 #include "models/qwen_vl/vision.h"
-#include "nn/load_linear.h"
 #include "ops/elementwise.h"
 
 namespace halfbyte::models::qwen_vl {
 namespace {
 
-/// The arena's chunks are not all full, and a product may expand its weight.
+/// The arena's chunks are not all full, and a GEMM may expand its weight.
 constexpr int64_t kArenaSlack = 2;
 constexpr int64_t kMostExpandedBytes = int64_t{512} << 20;
 
-void check_module(const io::Checkpoint& checkpoint, const Module& module) {
-  const std::string weight = module.name + ".weight";
-  Shape found;
-  bool is_padded = false;
-  if (module.shape.size() == 2 && checkpoint.has_layer(module.name)) {
-    const io::StoredLayer& layer = checkpoint.stored(module.name);
-    if (module.kind == Module::Kind::table && (layer.info.rotation_rounds > 0 || layer.info.has_pre_quant_scale))
-      checkpoint.files().refuse(weight, " has a transform of its input, which only a linear layer can take");
-    found = {layer.info.rows, layer.info.cols};
-    is_padded = found == Shape{round_up(module.shape[0], layer.padded_to), round_up(module.shape[1], layer.padded_to)};
-  } else {
-    found = checkpoint.shape(weight);
-    if (!io::is_wide_float(checkpoint.entry(weight))) checkpoint.files().refuse(weight, " is not floating-point");
-  }
-  if (found != module.shape && !is_padded)
-    checkpoint.files().refuse(weight, " is ", found, ", but H3's text encoder needs ", module.shape);
-  if (module.has_bias && checkpoint.shape(module.name + ".bias") != Shape{module.shape[0]})
-    checkpoint.files().refuse(module.name + ".bias", " does not have ", module.shape[0], " values");
-}
-
-/// Checks `modules`, and that they account for every tensor that begins with one of `prefixes`.
-void check_modules(const io::Checkpoint& checkpoint, const std::vector<Module>& modules,
+/// Checks `table`, and that it accounts for every tensor that begins with one of `prefixes`.
+void check_tensors(const io::Checkpoint& checkpoint, const nn::TensorTable& table,
                    const std::vector<std::string>& prefixes) {
   std::set<std::string> known;
-  for (const Module& module : modules) {
-    check_module(checkpoint, module);
-    known.insert(module.name + ".weight");
-    if (checkpoint.has_layer(module.name)) {
-      for (const std::string& name : checkpoint.stored(module.name).tensors()) known.insert(name);
-    }
-    if (module.has_bias) {
-      known.insert(module.name + ".bias");
-    } else {
-      known.erase(module.name + ".bias");
-    }
+  for (const nn::TensorSpec& spec : table) {
+    nn::check_stored(checkpoint, spec);
+    for (const std::string& name :
+         spec.is_layer() ? checkpoint.stored(spec.stored).tensors() : std::vector{spec.stored})
+      known.insert(name);
   }
   for (const std::string& prefix : prefixes) {
     for (const std::string& name : checkpoint.files().names_under(prefix)) {
@@ -66,34 +38,12 @@ void check_modules(const io::Checkpoint& checkpoint, const std::vector<Module>& 
   }
 }
 
-int64_t bytes_of(const io::Checkpoint& checkpoint, std::span<const Module> modules) {
+int64_t bytes_of(const io::Checkpoint& checkpoint, std::span<const nn::TensorSpec> specs) {
   int64_t bytes = 0;
-  for (const Module& module : modules) {
-    const bool is_layer = checkpoint.has_layer(module.name);
-    bytes += is_layer ? checkpoint.info(module.name).resident_bytes : 4 * element_count(module.shape);
-  }
+  for (const nn::TensorSpec& spec : specs)
+    bytes += spec.is_layer() ? checkpoint.info(spec.stored).resident_bytes : 4 * element_count(spec.shape);
   return bytes;
 }
-
-/// Reads a layer's matrices straight into the arena.
-class StreamingReader final : public qwen::Reader {
- public:
-  StreamingReader(Context& ctx, const io::Checkpoint& checkpoint, const Config& config, int64_t index)
-      : StreamingReader(ctx, checkpoint, config.text, cat(config.text_root, "layers.", index, ".")) {}
-
-  nn::Linear linear(std::initializer_list<Part> parts, int64_t cols, bool /*bias*/) const override {
-    std::vector<nn::StoredPart> stored;
-    for (const Part& part : parts) stored.push_back({layer_ + part.name, part.rows});
-    return nn::load_linear(ctx(), source_, stored, cols);
-  }
-
- private:
-  StreamingReader(Context& ctx, const io::Checkpoint& checkpoint, const qwen::Config& config, const std::string& layer)
-      : Reader(ctx, checkpoint, config, layer), source_(checkpoint), layer_(layer) {}
-
-  const io::Checkpoint& source_;
-  std::string layer_;
-};
 
 /// One presentation on its way through the layers.
 class Sequence {
@@ -157,12 +107,12 @@ Encoder::Encoder(io::Checkpoint checkpoint) : checkpoint_(std::move(checkpoint))
   std::vector<std::string> prefixes{config_.text_root + "embed_tokens."};
   for (int64_t index = 0; index < config_.text.layers(); ++index)
     prefixes.push_back(cat(config_.text_root, "layers.", index, "."));
-  check_modules(checkpoint_, text_modules(config_), prefixes);
+  check_tensors(checkpoint_, text_tensors(config_), prefixes);
 }
 
 void Encoder::check(const Presentation& presentation) const {
   arrange(config_, presentation);
-  if (!presentation.pictures.empty()) check_modules(checkpoint_, vision_modules(config_), {config_.vision_root});
+  if (!presentation.pictures.empty()) check_tensors(checkpoint_, vision_tensors(config_), {config_.vision_root});
 }
 
 int64_t Encoder::bytes(const Options& options, std::span<const Presentation> presentations) const {
@@ -180,18 +130,18 @@ int64_t Encoder::bytes(const Options& options, std::span<const Presentation> pre
   }
   const int64_t kept = rows * ((2 + std::ssize(vision.deepstack)) * text.hidden * wide + 4 * text.head_dim + 8);
 
-  const std::vector<Module> modules = text_modules(config_);
-  const size_t per_layer = (modules.size() - 1) / static_cast<size_t>(text.layers());
+  const nn::TensorTable table = text_tensors(config_);
+  const size_t per_layer = (table.size() - 1) / static_cast<size_t>(text.layers());
   int64_t layer = 0;
-  for (size_t first = 1; first < modules.size(); first += per_layer)
-    layer = std::max(layer, bytes_of(checkpoint_, std::span(modules).subspan(first, per_layer)));
+  for (size_t first = 0; first + 1 < table.size(); first += per_layer)
+    layer = std::max(layer, bytes_of(checkpoint_, std::span(table).subspan(first, per_layer)));
   const int64_t heads = (text.query_heads + 2 * text.key_heads) * text.head_dim;
   layer += longest * wide * (4 * text.intermediate + 3 * heads + 3 * text.hidden) +
            std::min(2 * text.intermediate * text.hidden * wide, kMostExpandedBytes);
 
   const int64_t pixels = 3 * vision.patch_frames * vision.patch * vision.patch;
   const int64_t tower = patches == 0 ? 0
-                                     : bytes_of(checkpoint_, vision_modules(config_)) / kArenaSlack +
+                                     : bytes_of(checkpoint_, vision_tensors(config_)) / kArenaSlack +
                                            patches * 4 * (2 * vision.ffn + 8 * vision.width + pixels);
   return kArenaSlack * (kept + layer + tower);
 }
@@ -217,9 +167,9 @@ std::vector<Tensor> Encoder::encode(Context& ctx, std::span<const Presentation> 
       }
     }
   }
+  const nn::Loader loader(ctx, checkpoint_, text_tensors(config_), {nn::Storage::arena});
   for (int64_t index = 0; index < text.layers(); ++index) {
-    qwen::Layer layer(StreamingReader(ctx, checkpoint_, config_, index), text, index);
-    upload_all(ctx, layer.tensors());
+    const qwen::Layer layer(loader.under(cat("layers.", index, ".")), text, index);
     for (Sequence& sequence : sequences) {
       sequence.pass(layer, index, probe);
       report(index);

@@ -5,7 +5,6 @@
 #include "core/error.h"
 #include "core/transfer.h"
 #include "models/qwen_vl/pictures.h"
-#include "nn/load_linear.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
 
@@ -23,51 +22,35 @@ int64_t padded_head_dim(int64_t head_dim, DType dtype) {
 
 VisionTower::VisionTower(Context& ctx, const io::Checkpoint& checkpoint, const Config& config)
     : ctx_(ctx),
-      checkpoint_(checkpoint),
+      loader_(ctx, checkpoint, vision_tensors(config), {nn::Storage::arena}),
       config_(config),
       padded_head_dim_(padded_head_dim(config.vision.head_dim(), ctx.dtype())),
       patch_layer_(read_patch_layer()),
-      learned_positions_(
-          checkpoint.linear(config.vision_root + "pos_embed", ctx.threads()).matrix.dequantize(ctx.threads())),
-      merger_(read_merger("merger.")) {
-  const int64_t width = config.vision.width;
-  const int64_t ffn = config.vision.ffn;
+      learned_positions_(loader_.read_dense("pos_embed")),
+      merger_(read_mlp("merger.norm", "merger.")) {
   for (int64_t index = 0; index < config.vision.blocks; ++index) {
     const std::string block = cat("blocks.", index, ".");
-    blocks_.push_back({read_norm(block + "norm1"),
-                       read_layer(block + "attn.qkv", 3 * width, width),
-                       read_layer(block + "attn.proj", width, width),
-                       {read_norm(block + "norm2"), read_layer(block + "mlp.linear_fc1", ffn, width),
-                        read_layer(block + "mlp.linear_fc2", width, ffn)}});
+    blocks_.push_back({read_norm(block + "norm1"), loader_.linear(block + "attn.qkv"),
+                       loader_.linear(block + "attn.proj"), read_mlp(block + "norm2", block + "mlp.")});
   }
-  for (size_t index = 0; index < config.vision.deepstack.size(); ++index)
-    deepstack_mergers_.push_back(read_merger(cat("deepstack_merger_list.", index, ".")));
+  for (size_t index = 0; index < config.vision.deepstack.size(); ++index) {
+    const std::string merger = cat("deepstack_merger_list.", index, ".");
+    deepstack_mergers_.push_back(read_mlp(merger + "norm", merger));
+  }
 }
 
 VisionTower::Norm VisionTower::read_norm(const std::string& name) const {
-  const auto read = [&](const char* suffix) {
-    return upload(ctx_, checkpoint_.floats(config_.vision_root + name + suffix, {io::kAny}));
-  };
-  return {read(".weight"), read(".bias")};
-}
-
-nn::Linear VisionTower::read_layer(const std::string& name, int64_t rows, int64_t cols) const {
-  return nn::load_linear(ctx_, checkpoint_, {{config_.vision_root + name, rows}}, cols);
+  return {loader_.floats(name + ".weight"), loader_.floats(name + ".bias")};
 }
 
 nn::Linear VisionTower::read_patch_layer() const {
-  const std::string name = config_.vision_root + "patch_embed.proj";
-  const Tensor weight = checkpoint_.floats(name + ".weight", checkpoint_.shape(name + ".weight"));
-  nn::Linear layer(ctx_, {{QuantMatrix::dense(weight.reshape({weight.rows(), weight.cols()}).to(ctx_.dtype())),
-                           checkpoint_.floats(name + ".bias", {weight.rows()})}});
-  upload_all(ctx_, layer.tensors());
-  return layer;
+  const Tensor weight = loader_.read_floats("patch_embed.proj.weight");
+  const QuantMatrix matrix = QuantMatrix::dense(weight.reshape({weight.rows(), weight.cols()}).to(ctx_.dtype()));
+  return loader_.place(nn::Linear(ctx_, {{matrix, loader_.read_floats("patch_embed.proj.bias")}}));
 }
 
-VisionTower::Mlp VisionTower::read_merger(const std::string& prefix) const {
-  const int64_t width = config_.vision.merged_width();
-  return {read_norm(prefix + "norm"), read_layer(prefix + "linear_fc1", width, width),
-          read_layer(prefix + "linear_fc2", config_.text.hidden, width)};
+VisionTower::Mlp VisionTower::read_mlp(const std::string& norm, const std::string& prefix) const {
+  return {read_norm(norm), loader_.linear(prefix + "linear_fc1"), loader_.linear(prefix + "linear_fc2")};
 }
 
 Tensor VisionTower::normalize(const Norm& norm, const Tensor& x) const {

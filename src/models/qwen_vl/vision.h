@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "models/qwen_vl/config.h"
-#include "nn/linear.h"
+#include "nn/loader.h"
 #include "nn/probe.h"
 
 namespace halfbyte::models::qwen_vl {
@@ -42,9 +42,8 @@ class VisionTower {
   };
 
   Norm read_norm(const std::string& name) const;
-  nn::Linear read_layer(const std::string& name, int64_t rows, int64_t cols) const;
   nn::Linear read_patch_layer() const;
-  Mlp read_merger(const std::string& prefix) const;
+  Mlp read_mlp(const std::string& norm, const std::string& prefix) const;
 
   Tensor normalize(const Norm& norm, const Tensor& x) const;
   Tensor resize_heads(const Tensor& x, int64_t from, int64_t to) const;
@@ -52,7 +51,7 @@ class VisionTower {
   Tensor merge(const Mlp& merger, const Tensor& x) const;
 
   Context& ctx_;
-  const io::Checkpoint& checkpoint_;
+  nn::Loader loader_;
   const Config& config_;
   int64_t padded_head_dim_;
   nn::Linear patch_layer_;

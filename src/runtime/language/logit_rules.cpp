@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 
-namespace halfbyte::jobs {
+namespace halfbyte::runtime {
 namespace {
 
 using Ids = std::span<const int32_t>;
@@ -116,4 +116,4 @@ void apply_rules(const LogitRules& rules, const History& history, std::span<floa
   if (is_beginning(rules, history)) ban(rules.begin_suppress_tokens, logits);
 }
 
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::runtime

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-namespace halfbyte::jobs {
+namespace halfbyte::runtime {
 
 /// Added to the last id's logit when the text ends with the others. Minus infinity bans it.
 struct SequenceBias {
@@ -45,4 +45,4 @@ bool rules_apply(const LogitRules& rules, const History& history);
 /// A banned token's logit becomes minus infinity.
 void apply_rules(const LogitRules& rules, const History& history, std::span<float> logits);
 
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::runtime

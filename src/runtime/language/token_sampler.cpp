@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/scalar.h"
 
-namespace halfbyte::jobs {
+namespace halfbyte::runtime {
 namespace {
 
 constexpr int64_t kTopHCandidates = 100;
@@ -170,4 +170,4 @@ double TokenSampler::keep_top_p(double total) {
   return kept;
 }
 
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::runtime

@@ -7,7 +7,7 @@
 
 #include "core/random.h"
 
-namespace halfbyte::jobs {
+namespace halfbyte::runtime {
 
 /// Throws unless `are_finite`, since no token chosen from such logits would mean anything.
 void require_finite_logits(bool are_finite);
@@ -65,4 +65,4 @@ class TokenSampler {
   std::vector<float> edited_;
 };
 
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::runtime

@@ -122,8 +122,8 @@ TEST_P(Starved, ALoadThatFailsKeepsNothing) {
 // On a GPU the third token's step is being recorded when it fails.
 TEST_P(Starved, AChatGoesOn) {
   struct Chat {
-    jobs::ResidentModel model{io::Checkpoint(tiny_models().language),
-                              {.device = how().device, .kernels = how().kernels, .threads = 1}};
+    runtime::ResidentModel model{io::Checkpoint(tiny_models().language),
+                                 {.device = how().device, .kernels = how().kernels, .threads = 1}};
     jobs::Generator generator{model, /*is_chat=*/true};
   };
   expect_recovery([] { return std::make_unique<Chat>(); },

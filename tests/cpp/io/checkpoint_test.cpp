@@ -14,7 +14,7 @@ using test::fails_with;
 
 class Checkpoints : public ::testing::Test {
  protected:
-  Checkpoint make(const jobs::SynthInventory& inventory, Format format = Format::nvfp4) {
+  Checkpoint make(const models::SynthModel& inventory, Format format = Format::nvfp4) {
     return Checkpoint(jobs::synth(inventory, folder_ / cat("model-", count_++), {.format = format}).path);
   }
 
@@ -36,8 +36,10 @@ int64_t resident_bytes_of(const std::string& path) {
 }
 
 TEST_F(Checkpoints, AccountForEveryTensor) {
-  const Checkpoint checkpoint =
-      make({.tensors = {{"norm.weight", {8}}, {"stray", {2}}, {"fc.k_scale", {1}}}, .layers = {{"fc", 8, 32}}});
+  const Checkpoint checkpoint = make({.tensors = {nn::norm_weight("norm", 8),
+                                                  nn::parameter("stray", {2}, {}),
+                                                  nn::parameter("fc.k_scale", {1}, {}),
+                                                  {"fc", {8, 32}}}});
   EXPECT_EQ(checkpoint.layers(), std::vector<std::string>{"fc"});
   checkpoint.linear("fc", threads_);
   EXPECT_EQ(checkpoint.unused(), (std::vector<std::string>{"norm.weight", "stray"}));
@@ -47,7 +49,8 @@ TEST_F(Checkpoints, AccountForEveryTensor) {
 }
 
 TEST_F(Checkpoints, RefuseWhatTheModelDoesNotExpect) {
-  const Checkpoint checkpoint = make({.tensors = {{"norm.weight", {8}, DType::f32, NAN}}, .layers = {{"fc", 8, 32}}});
+  const Checkpoint checkpoint =
+      make({.tensors = {nn::parameter("norm.weight", {8}, {NAN, 0, DType::f32}), {"fc", {8, 32}}}});
   EXPECT_TRUE(fails_with([&] { checkpoint.linear("fc", threads_, {7, 32}); }, {"fc.weight", "[8, 32]", "[7, 32]"}));
   EXPECT_TRUE(fails_with([&] { checkpoint.linear("fc", threads_, {.expert = 0}); }, {"not a stack"}));
   EXPECT_TRUE(fails_with([&] { checkpoint.linear("other", threads_); }, {"other.weight is missing"}));
@@ -57,7 +60,7 @@ TEST_F(Checkpoints, RefuseWhatTheModelDoesNotExpect) {
 }
 
 TEST_F(Checkpoints, CutComfyPaddingToTheModelsSizeButNeverCutWeights) {
-  const Checkpoint padded = make({.dialect = Dialect::comfy, .layers = {{"fc", 40, 32}}});
+  const Checkpoint padded = make({.dialect = Dialect::comfy, .tensors = {{"fc", {40, 32}}}});
   std::vector<NamedTensor> unmarked;
   for (const char* name : {"fc.weight", "fc.weight_scale", "fc.weight_scale_2"})
     unmarked.push_back({name, padded.tensor(name)});
@@ -73,7 +76,8 @@ TEST_F(Checkpoints, CutComfyPaddingToTheModelsSizeButNeverCutWeights) {
 
 TEST_F(Checkpoints, KnowALayersMemoryWithoutReadingIt) {
   for (const Format format : {Format::nvfp4, Format::mxfp4, Format::dense}) {
-    const Checkpoint checkpoint = make({.tensors = {{"fc.bias", {70}}}, .layers = {{"fc", 70, 96}}}, format);
+    const Checkpoint checkpoint =
+        make({.tensors = {{.name = "fc", .shape = {70, 96}, .bias = nn::Bias::required}}}, format);
     const LinearWeights weights = checkpoint.linear("fc", threads_);
     EXPECT_EQ(checkpoint.info("fc").resident_bytes, weights.matrix.bytes() + weights.bias.bytes()) << name_of(format);
   }
@@ -81,7 +85,7 @@ TEST_F(Checkpoints, KnowALayersMemoryWithoutReadingIt) {
 
 TEST_F(Checkpoints, LeaveNoFilePagesResidentOnceALayerIsRepackedOrCopied) {
   for (const Format format : {Format::nvfp4, Format::dense}) {
-    const Checkpoint checkpoint = make({.dialect = Dialect::comfy, .layers = {{"fc", 2048, 4096}}}, format);
+    const Checkpoint checkpoint = make({.dialect = Dialect::comfy, .tensors = {{"fc", {2048, 4096}}}}, format);
     if (resident_bytes_of(checkpoint.path()) < 0) GTEST_SKIP() << "needs /proc/self/smaps";
     const QuantMatrix matrix = checkpoint.linear("fc", threads_).matrix;
     EXPECT_LE(resident_bytes_of(checkpoint.path()), matrix.codes.bytes() / 20) << name_of(format);
@@ -89,7 +93,8 @@ TEST_F(Checkpoints, LeaveNoFilePagesResidentOnceALayerIsRepackedOrCopied) {
 }
 
 TEST_F(Checkpoints, AreWrittenInShardsThatKeepEachLayerTogether) {
-  const Checkpoint source = make({.config = Json::Object{}, .layers = {{"a", 40, 64}, {"b", 40, 64}, {"c", 8, 64}}});
+  const Checkpoint source =
+      make({.config = Json::Object{}, .tensors = {{"a", {40, 64}}, {"b", {40, 64}}, {"c", {8, 64}}}});
   jobs::convert(source, folder_ / "sharded", {.shard_bytes = 100});
   const Checkpoint sharded(folder_ / "sharded");
   EXPECT_EQ(SafetensorsFile(folder_ / "sharded/model-00002-of-00003.safetensors").entries().size(), 3U);

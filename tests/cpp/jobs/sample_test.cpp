@@ -8,9 +8,10 @@
 #include "core/error.h"
 #include "halfbyte/h3_model.h"
 #include "jobs/h3/sample/sample.h"
-#include "jobs/synth/h3.h"
+#include "jobs/synth/synth.h"
 #include "kernels/recipes.h"
 #include "kernels/reference/reference.h"
+#include "models/h3/family.h"
 #include "nn/fusion.h"
 #include "support/support.h"
 
@@ -383,13 +384,17 @@ TEST(H3Api, RunsAPresetAndItsAudit) {
 }
 
 TEST(SynthH3, HasTheRealFilesInventory) {
-  const SynthInventory inventory = describe_h3({});
-  EXPECT_EQ(inventory.tensors.size() + 4 * inventory.layers.size(), 1132U);
+  int64_t tensors = 0;
   int64_t bytes = 0;
-  for (const SynthTensor& tensor : inventory.tensors)
-    bytes += element_count(tensor.shape) * element_bytes(tensor.dtype);
-  // Codes, block scales, the global scale and ComfyUI's marker.
-  for (const SynthLayer& layer : inventory.layers) bytes += layer.rows * layer.cols * 9 / 16 + 4 + 19;
+  for (const nn::TensorSpec& spec : describe_h3(models::h3::Config{}).tensors) {
+    const int64_t biases = spec.bias == nn::Bias::required ? 1 : 0;
+    const int64_t weights = element_count(spec.shape) + biases * spec.shape[0];
+    // A projection has codes, block scales, the global scale and ComfyUI's marker.
+    const bool is_quantised = spec.role == nn::TensorRole::projection;
+    tensors += is_quantised ? 4 : 1 + biases;
+    bytes += is_quantised ? weights * 9 / 16 + 4 + 19 : weights * element_bytes(spec.init.dtype);
+  }
+  EXPECT_EQ(tensors, 1132);
   constexpr int64_t kHeaderBytes = 116'008;
   EXPECT_EQ(bytes + kHeaderBytes, 12'528'636'800);
 }

@@ -9,7 +9,8 @@
 #include "core/arena.h"
 #include "core/error.h"
 #include "halfbyte/train.h"
-#include "jobs/synth/h3.h"
+#include "jobs/synth/synth.h"
+#include "models/h3/family.h"
 #include "support/support.h"
 
 namespace halfbyte::jobs {

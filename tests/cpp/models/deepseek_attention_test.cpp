@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "io/safetensors.h"
 #include "models/deepseek_v4/attention.h"
+#include "models/deepseek_v4/family.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
 
@@ -82,8 +83,10 @@ class DeepSeekAttention : public BackendTest {
     BackendTest::SetUp();
     if (IsSkipped()) return;
     write_layer(folder_ / "model.safetensors");
-    const v4::Reader reader(ctx(), io::Checkpoint(folder_ / "model.safetensors"), loaded_);
-    layer_ = std::make_unique<v4::Attention>(reader.under("layers.0.attn."), tiny_config(), kLayer);
+    v4::Config config = tiny_config();
+    config.layers = {kLayer};
+    const nn::Loader loader(ctx(), io::Checkpoint(folder_ / "model.safetensors"), v4::tensors_of(config));
+    layer_ = std::make_unique<v4::Attention>(loader.under("layers.0.attn."), tiny_config(), kLayer);
   }
 
   const v4::Attention& layer() const { return *layer_; }
@@ -109,7 +112,6 @@ class DeepSeekAttention : public BackendTest {
   static constexpr v4::LayerConfig kLayer{.ratio = v4::kCsaRatio};
 
   ScratchFolder folder_;
-  v4::Loaded loaded_;
   std::unique_ptr<v4::Attention> layer_;
 };
 

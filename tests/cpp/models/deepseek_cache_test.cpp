@@ -1,6 +1,6 @@
 // The whole models' caches against the sizes that follow from DeepSeek's row formats.
-#include "jobs/synth/deepseek.h"
 #include "models/deepseek_v4/attention_cache.h"
+#include "models/deepseek_v4/family.h"
 #include "support/support.h"
 
 namespace halfbyte::models::deepseek_v4 {
@@ -17,7 +17,7 @@ double cache_bytes(const Config& config, int64_t tokens, bool fp8) {
   return static_cast<double>(total);
 }
 
-void expect_growth(const jobs::SynthInventory& model, bool fp8, double token_bytes, double most_fixed_bytes) {
+void expect_growth(const models::SynthModel& model, bool fp8, double token_bytes, double most_fixed_bytes) {
   const Config config = Config::read(model.config);
   const double few = cache_bytes(config, 6'500, fp8);
   const double many = cache_bytes(config, 65'000, fp8);
@@ -27,8 +27,8 @@ void expect_growth(const jobs::SynthInventory& model, bool fp8, double token_byt
 }
 
 TEST(DeepSeekCache, GrowsByTheCompressedRowsAndTheIndexersKeys) {
-  const jobs::SynthInventory pro = jobs::describe_deepseek_v4_pro(61, {.experts = 1});
-  const jobs::SynthInventory flash = jobs::describe_deepseek_v4_flash(43, {.experts = 1});
+  const models::SynthModel flash = presets().at(0).describe({43, 1});
+  const models::SynthModel pro = presets().at(1).describe({61, 1});
   expect_growth(pro, false, 9848, 27e6);
   expect_growth(pro, true, 5511, 27e6);
   expect_growth(flash, false, 6880, 18e6);

@@ -4,8 +4,9 @@
 #include <cmath>
 
 #include "core/arena.h"
-#include "jobs/synth/h3_vae.h"
+#include "jobs/synth/synth.h"
 #include "models/h3_vae/audio_vae.h"
+#include "models/h3_vae/presets.h"
 #include "models/h3_vae/tiles.h"
 #include "models/h3_vae/video_vae.h"
 #include "support/scratch_folder.h"
@@ -16,13 +17,14 @@ namespace {
 
 using namespace models::h3_vae;
 
-io::Checkpoint synthesize(const jobs::SynthInventory& inventory) {
+io::Checkpoint synthesize(const models::SynthModel& inventory) {
   const ScratchFolder folder;
   return io::Checkpoint(jobs::synth(inventory, folder / "vae.safetensors", {.threads = 1}).path);
 }
 
 /// Tiles are 3 latents wide, so that small pictures have several.
-VideoVae video_vae(const jobs::SynthInventory& inventory = jobs::describe_video_vae(jobs::tiny_video_vae())) {
+VideoVae video_vae(
+    const models::SynthModel& inventory = models::h3_vae::describe_video_vae(models::h3_vae::tiny_video_vae())) {
   VideoVae vae(synthesize(inventory));
   vae.set_tiling(48, 16);
   return vae;
@@ -55,14 +57,15 @@ TEST(VideoVae, TilesAndLengthsAreTheReleasedModels) {
 }
 
 TEST(VideoVae, TheReleasedSizesHaveThePublishedWeights) {
-  const auto count = [](const jobs::SynthInventory& inventory) {
+  const auto count = [](const models::SynthModel& inventory) {
     int64_t weights = 0;
-    for (const jobs::SynthTensor& tensor : inventory.tensors) weights += element_count(tensor.shape);
+    for (const nn::TensorSpec& tensor : inventory.tensors) weights += element_count(tensor.shape);
     return std::pair(std::ssize(inventory.tensors), weights);
   };
   // ComfyUI's files have 562 and 917 tensors. diffusers' 10,415,475,936 bytes lack the mask token and the statistics.
-  EXPECT_EQ(count(jobs::describe_video_vae({})), std::pair(int64_t{562}, int64_t{10'415'475'936} / 4 + 2048 + 48));
-  EXPECT_EQ(count(jobs::describe_audio_vae({})).first, 917);
+  EXPECT_EQ(count(models::h3_vae::describe_video_vae({})),
+            std::pair(int64_t{562}, int64_t{10'415'475'936} / 4 + 2048 + 48));
+  EXPECT_EQ(count(models::h3_vae::describe_audio_vae({})).first, 917);
 }
 
 TEST(VideoVae, AKeyframeIsSampledWithAClampedVarianceAndRoundedToF16) {
@@ -146,7 +149,7 @@ TEST_P(Vaes, TheVideoEncoderIsCloseInBf16) {
 }
 
 TEST_P(Vaes, TheAudioVaeAgreesAndIgnoresTheContextsDtype) {
-  const AudioVae vae(synthesize(jobs::describe_audio_vae(jobs::tiny_audio_vae())));
+  const AudioVae vae(synthesize(models::h3_vae::describe_audio_vae(models::h3_vae::tiny_audio_vae())));
   Options chosen = options();
   chosen.dtype = DType::bf16;
   Context own(chosen);
@@ -159,8 +162,8 @@ TEST_P(Vaes, TheAudioVaeAgreesAndIgnoresTheContextsDtype) {
 }
 
 TEST_P(Vaes, PixelsThatAreNotFiniteAreAnErrorAndNotBlack) {
-  jobs::SynthInventory inventory = jobs::describe_video_vae(jobs::tiny_video_vae());
-  std::ranges::find(inventory.tensors, "decoder.transformer_blocks.1.ff.w2.weight", &jobs::SynthTensor::name)->mean =
+  models::SynthModel inventory = models::h3_vae::describe_video_vae(models::h3_vae::tiny_video_vae());
+  std::ranges::find(inventory.tensors, "decoder.transformer_blocks.1.ff.w2.weight", &nn::TensorSpec::name)->init.mean =
       NAN;
   VideoDecoder decoder(ctx(), video_vae(inventory));
   EXPECT_TRUE(fails_with(

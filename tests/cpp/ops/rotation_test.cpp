@@ -204,7 +204,7 @@ TEST_P(RotationLayer, ABranchReadsTheInputUnrotated) {
   const RowSource x = RowSource::plain(random_normal({5, 128}).to(device()));
   const Tensor base = merged(ctx(), x).to(Device::cpu());
   const nn::LowRank update{random_normal({8, 128}), random_normal({72, 8})};
-  nn::Lora branch = nn::join_branch({update}, 72, DType::f32);
+  nn::Lora branch = nn::join_loras({update}, 72, DType::f32);
   for (Tensor* tensor : nn::tensors_of(branch)) *tensor = tensor->to(device());
   merged.set_lora(branch);
   const auto times = [&](const Tensor& rows, const Tensor& weights) {

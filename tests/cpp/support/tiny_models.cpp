@@ -1,32 +1,19 @@
 #include "support/tiny_models.h"
 
-#include "jobs/synth/h3.h"
+#include "jobs/synth/synth.h"
+#include "models/h3/family.h"
+#include "models/qwen/family.h"
 
 namespace halfbyte::test {
 
-jobs::SynthInventory tiny_qwen3() {
-  jobs::SynthInventory model{.config = Json::parse(R"({"model_type": "qwen3", "vocab_size": 150, "hidden_size": 192,
+models::SynthModel tiny_qwen3() {
+  models::SynthModel model{.config = Json::parse(R"({"model_type": "qwen3", "vocab_size": 150, "hidden_size": 192,
       "intermediate_size": 320, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
       "tie_word_embeddings": true, "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1})",
-                                                   "test")};
-  model.tensors = {{"model.embed_tokens.weight", {kTinyVocabulary, 192}, DType::bf16, 0, 0.1F},
-                   {"model.norm.weight", {192}, DType::bf16, 1, 0.1F}};
-  for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
-    for (const jobs::SynthLayer& norm : {jobs::SynthLayer{"input_layernorm", 192},
-                                         {"post_attention_layernorm", 192},
-                                         {"self_attn.q_norm", 128},
-                                         {"self_attn.k_norm", 128}}) {
-      model.tensors.push_back({layer + norm.name + ".weight", {norm.rows}, DType::bf16, 1, 0.1F});
-    }
-    for (const jobs::SynthLayer& part : {jobs::SynthLayer{"self_attn.q_proj", 512, 192},
-                                         {"self_attn.k_proj", 256, 192},
-                                         {"self_attn.v_proj", 256, 192},
-                                         {"self_attn.o_proj", 192, 512},
-                                         {"mlp.gate_proj", 320, 192},
-                                         {"mlp.up_proj", 320, 192},
-                                         {"mlp.down_proj", 192, 320}}) {
-      model.layers.push_back({layer + part.name, part.rows, part.cols});
-    }
+                                                 "test")};
+  model.tensors = models::qwen::tensors_of(models::qwen::Config::read(model.config), "model.");
+  for (nn::TensorSpec& spec : model.tensors) {
+    if (spec.role != nn::TensorRole::projection) spec.init.deviation = 0.1F;
   }
   return model;
 }
@@ -35,8 +22,8 @@ TinyModels::TinyModels() {
   constexpr models::h3::Config kDenoiser{
       .hidden = 256, .blocks = 4, .refiner_blocks = 1, .heads = 2, .ffn = 256, .text_width = 64};
   jobs::synth(tiny_qwen3(), language);
-  jobs::synth(jobs::describe_h3(kDenoiser), denoiser);
-  jobs::synth(jobs::describe_h3_lora(kDenoiser, 8), lora);
+  jobs::synth(models::h3::describe_h3(kDenoiser), denoiser);
+  jobs::synth(models::h3::describe_h3_lora(kDenoiser, 8), lora);
 }
 
 const TinyModels& tiny_models() {

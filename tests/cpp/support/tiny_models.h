@@ -13,7 +13,7 @@ namespace halfbyte::test {
 constexpr int64_t kTinyVocabulary = 150;
 
 /// A Qwen3 with real head sizes, whose second layer has a window.
-jobs::SynthInventory tiny_qwen3();
+models::SynthModel tiny_qwen3();
 
 struct TinyModels {
   TinyModels();

@@ -35,8 +35,8 @@ class Faulty final : public kernels::Reference {
 
 TEST(RotationCheck, NamesTheComparisonThatEachFaultBreaks) {
   const test::ScratchFolder folder;
-  const SynthInventory inventory{.config = Json::Object{},
-                                 .layers = {{"layers.0.gate_proj", 64, 128}, {"layers.0.up_proj", 32, 128}}};
+  const models::SynthModel inventory{.config = Json::Object{},
+                                     .tensors = {{"layers.0.gate_proj", {64, 128}}, {"layers.0.up_proj", {32, 128}}}};
   synth(inventory, folder / "model", {.format = Format::mxfp4, .rotated = true});
   const auto diverging = [&](Fault fault) {
     const Faulty kernels(fault);

@@ -1,15 +1,17 @@
 // `check` on kernels with a planted fault. The Python tests run it on the honest ones.
 #include "verify/check.h"
 
-#include "jobs/synth/h3.h"
+#include "jobs/synth/synth.h"
 #include "kernels/reference/reference.h"
+#include "models/h3/family.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
 
 namespace halfbyte::jobs {
 namespace {
 
-constexpr h3::Config kModel{.hidden = 128, .blocks = 2, .refiner_blocks = 1, .heads = 1, .ffn = 256, .text_width = 64};
+constexpr models::h3::Config kModel{
+    .hidden = 128, .blocks = 2, .refiner_blocks = 1, .heads = 1, .ffn = 256, .text_width = 64};
 constexpr int64_t kRows = 40;
 constexpr int64_t kLastTile = 32;
 

@@ -4,12 +4,12 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "jobs/measure.h"
 #include "models/h3/sparsity.h"
 #include "nn/linear.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/prepare.h"
+#include "runtime/measure.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -128,7 +128,7 @@ Audit::Audit(const std::vector<models::h3::Segment>& segments, bool guards_layer
 void Audit::timed(Context& ctx, const std::function<void()>& work) {
   if (!audits_) return work();
   ctx.synchronize();
-  const Stopwatch watch;
+  const runtime::Stopwatch watch;
   work();
   ctx.synchronize();
   report_.seconds += watch.seconds();

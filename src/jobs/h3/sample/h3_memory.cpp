@@ -75,7 +75,7 @@ class WorkBound {
                          (part.rotation_rounds > 0 ? static_cast<int>(parts.size()) : 0);
       largest = std::max(largest, copies * wide(rows, cols) + quantised);
     }
-    return largest + nn::branch_scratch_bytes(pairs, rows, options_.dtype);
+    return largest + nn::lora_scratch_bytes(pairs, rows, options_.dtype);
   }
 
   int64_t gemm_scratch(const std::string& layer, int64_t rows) const {

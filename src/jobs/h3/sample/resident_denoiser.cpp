@@ -4,11 +4,12 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "jobs/families.h"
 #include "kernels/backend.h"
+#include "models/family.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
+#include "runtime/options.h"
 #include "selftest/self_check.h"
 
 namespace halfbyte::jobs {
@@ -16,8 +17,8 @@ namespace {
 
 Options options_for(const io::Checkpoint& checkpoint, const Choices& choices) {
   h3::require_h3(checkpoint);
-  require_applicable(choices, checkpoint);
-  return resolve(choices, family_of(checkpoint).defaults);
+  runtime::require_applicable(choices, checkpoint);
+  return resolve(choices, models::family_of(checkpoint).defaults);
 }
 
 bool Fusions::*switch_of(std::string_view name) {

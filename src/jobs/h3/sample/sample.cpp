@@ -8,7 +8,7 @@
 #include "core/out_of_memory.h"
 #include "core/random.h"
 #include "io/format_version.h"
-#include "jobs/measure.h"
+#include "runtime/measure.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -271,7 +271,7 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
   for (const runtime::Sigmas& sigmas : run.sigmas) video_sigmas.push_back(static_cast<float>(sigmas.video));
   probe(ctx, "sigmas", Tensor::from(video_sigmas));
 
-  Stopwatch watch;
+  runtime::Stopwatch watch;
   h3::Denoiser denoiser = make_denoiser(resident, job, plan, poll);
   std::optional<runtime::StepCache> cache;
   if (sampling.step_cache) {

@@ -9,9 +9,9 @@
 #include "jobs/h3/train/block_trainer.h"
 #include "jobs/h3/train/outputs.h"
 #include "jobs/h3/train/settings.h"
-#include "jobs/measure.h"
 #include "jobs/versions.h"
 #include "nn/loss.h"
+#include "runtime/measure.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -101,7 +101,7 @@ struct Step {
 };
 
 Step take_step(BlockTrainer& trainer) {
-  const Stopwatch stopwatch;
+  const runtime::Stopwatch stopwatch;
   const Tensor values = trainer.lora().values().clone();
   const BlockTrainer::Result result = trainer.differentiate();
   const double norm = trainer.update();

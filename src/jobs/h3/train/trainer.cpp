@@ -10,8 +10,8 @@
 #include "core/out_of_memory.h"
 #include "jobs/h3/train/outputs.h"
 #include "jobs/h3/train/state.h"
-#include "jobs/measure.h"
 #include "nn/loss.h"
+#include "runtime/measure.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -235,7 +235,7 @@ void Trainer::add_up(const Tensor& values) const {
 
 Json Trainer::step(const h3::Poll& poll) try {
   enum Measure : uint8_t { kVideo, kAudio, kInputNorm, kMeasures };
-  const Stopwatch stopwatch;
+  const runtime::Stopwatch stopwatch;
   const int64_t first = steps_done() * batch();
   const auto clips_at_once = static_cast<double>(batch());
   const Tensor measures = Tensor::zeros({batch(), kMeasures}, DType::f32);

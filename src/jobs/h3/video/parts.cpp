@@ -9,13 +9,14 @@
 
 #include "core/choice.h"
 #include "io/tensor_files.h"
-#include "jobs/families.h"
+#include "models/family.h"
 #include "models/h3/pipeline_index.h"
 #include "models/h3/reader.h"
 #include "models/h3/schedule.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/video_vae.h"
 #include "models/qwen_vl/encoder.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -162,7 +163,7 @@ class Search {
   void add(const fs::path& path) {
     Candidate found{path.string()};
     try {
-      const io::Checkpoint checkpoint = open_checkpoint(found.path, choices_, io::Shards::some);
+      const io::Checkpoint checkpoint = runtime::open_checkpoint(found.path, choices_, io::Shards::some);
       found.part = recognise(checkpoint);
       if (!found.part) return;
       examine(checkpoint, /*is_whole=*/true, found);
@@ -305,8 +306,8 @@ bool is_pipeline_folder(const std::string& path) {
 
 io::Checkpoint open_part(Part part, const std::string& path, const Choices& choices) {
   const bool is_nested = part == Part::video_vae && is_folder(fs::path(path) / "source");
-  io::Checkpoint checkpoint = open_checkpoint(is_nested ? (fs::path(path) / "source").string() : path, choices,
-                                              part == Part::text_encoder ? io::Shards::some : io::Shards::all);
+  io::Checkpoint checkpoint = runtime::open_checkpoint(is_nested ? (fs::path(path) / "source").string() : path, choices,
+                                                       part == Part::text_encoder ? io::Shards::some : io::Shards::all);
   const std::optional<Part> found = recognise(checkpoint);
   require(found == part, path, " is not an H3 ", words_of(part), found ? cat(": it is the ", words_of(*found)) : "");
   return checkpoint;

@@ -1,0 +1,32 @@
+// DeepSeek-V4: compressed sparse attention and a mixture of experts in every layer, joined by hyper-connections.
+//
+// Stages, in order: "input_ids", "embedded", "streams" [rows, streams, hidden]; under "layers.N.": "attn_in", those of
+// `Attention`, "moe_in", those of `Moe`, "out" [rows, streams, hidden]; then "head_in" and "logits".
+#pragma once
+
+#include "models/deepseek_v4/config.h"
+#include "models/family.h"
+#include "nn/moe.h"
+
+namespace halfbyte::models::deepseek_v4 {
+
+/// Names are DeepSeek's own.
+nn::TensorTable tensors_of(const Config& config);
+nn::TensorTable tensors_in(const io::Checkpoint& checkpoint);
+/// What transformers calls the tensor or layer that DeepSeek calls `name`.
+std::string transformers_name(std::string_view name);
+
+/// Routed experts stream if they fit neither `max_memory_bytes` nor the device, and always in a part of the model.
+std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part);
+/// The cache that they stream through, or null. Throws, with a size that would do, if no expert has room.
+std::shared_ptr<nn::ExpertCache> make_expert_cache(const nn::Loader& loader, const Config& config,
+                                                   const ModelPart& part);
+/// `loader` stands under "layers.N.ffn.".
+nn::Moe load_moe(const nn::Loader& loader, const Config& config, const LayerConfig& layer,
+                 const std::shared_ptr<nn::ExpertCache>& cache);
+
+std::vector<Preset> presets();
+/// In NVFP4 and bf16 it has transformers' names. MXFP4 gives DeepSeek's own dialect, with FP8 outside the experts.
+SynthModel describe_deepseek_v4(const Json& config, const PresetOptions& options = {});
+
+}  // namespace halfbyte::models::deepseek_v4

@@ -1,0 +1,151 @@
+#include "nn/direct_upload.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/transfer.h"
+#include "io/layer_reader.h"
+#include "io/mapped_file.h"
+#include "ops/repack.h"
+
+namespace halfbyte::nn {
+namespace {
+
+constexpr int64_t kScanBytes = int64_t{1} << 18;
+
+/// True if the layer is a matrix of the given size and no more, apart from scales.
+bool is_plain_matrix(const io::StoredLayer& layer, int64_t rows, int64_t cols) {
+  const auto is_scale_or_marker = [&](const std::string& name) {
+    return name == layer.codes || name == layer.block_scales || name == layer.global_scales ||
+           name == layer.input_scale || name == layer.pre_quant_scale || std::ranges::count(layer.others, name) > 0;
+  };
+  const bool has_whole_tiles = rows % kTileRows == 0 && cols % kTileCols == 0;
+  return layer.stored_rows == rows && layer.stored_cols == cols && layer.info.rows == rows && layer.info.cols == cols &&
+         layer.info.experts == 0 && layer.info.rotation_rounds == 0 && !layer.transposed &&
+         (has_whole_tiles || !is_fp4(layer.info.format)) && std::ranges::all_of(layer.tensors(), is_scale_or_marker);
+}
+
+bool can_share_a_gemm(const Context& ctx, const io::StoredLayer& a, const io::StoredLayer& b) {
+  const bool reads_input_scales = ctx.options().precision == Precision::w4a4;
+  return a.info.format == b.info.format && a.code_dtype == b.code_dtype && a.block_cols == b.block_cols &&
+         a.info.rotation_group == b.info.rotation_group && a.info.full_precision == b.info.full_precision &&
+         !a.info.has_pre_quant_scale && !b.info.has_pre_quant_scale && !reads_input_scales;
+}
+
+Tensor stored_bytes(const io::Checkpoint& checkpoint, const std::string& name) {
+  Tensor bytes = checkpoint.files().bytes(name, 0, checkpoint.entry(name).bytes);
+  io::prefetch(bytes);
+  return bytes;
+}
+
+bool has_nan(const Tensor& scales, Format format, ThreadPool& threads) {
+  std::atomic<bool> found = false;
+  threads.run(ceil_div(scales.size(), kScanBytes), [&](int64_t task, int /*worker*/) {
+    const int64_t begin = task * kScanBytes;
+    const DType dtype = format == Format::nvfp4 ? DType::e4m3 : DType::e8m0;
+    if (io::first_not_finite(scales.row(begin), dtype, std::min(kScanBytes, scales.size() - begin)) >= 0) found = true;
+  });
+  return found;
+}
+
+QuantMatrix empty_fp4(Context& ctx, const io::StoredLayer& like, int64_t rows, Storage storage) {
+  const auto empty = [&](const Shape& shape, DType dtype) { return allocate_weight(ctx, shape, dtype, storage); };
+  const int64_t cols = like.stored_cols;
+  return {.format = like.info.format,
+          .rows = rows,
+          .cols = cols,
+          .block_cols = like.block_cols,
+          .rotation_group = like.info.rotation_group,
+          .codes = empty({rows / kTileRows, cols / kCodesPerWord, kTileRows}, DType::i32),
+          .block_scales = empty({rows / kTileRows, cols / like.block_cols, kTileRows}, DType::u8),
+          .global_scales = empty({rows}, DType::f32),
+          .e4m3_units = empty({rows}, DType::f32)};
+}
+
+std::optional<LinearWeights> read_fp4(Context& ctx, const io::Checkpoint& checkpoint,
+                                      const std::vector<StoredPart>& parts, int64_t rows, Storage storage) {
+  LinearWeights joined{empty_fp4(ctx, checkpoint.stored(parts[0].name), rows, storage)};
+  int64_t begin = 0;
+  for (const StoredPart& part : parts) {
+    const io::StoredLayer& layer = checkpoint.stored(part.name);
+    const io::LayerReader reader(checkpoint.files(), layer, 0, ctx.threads());
+    const Tensor codes = stored_bytes(checkpoint, layer.codes);
+    const Tensor scales = stored_bytes(checkpoint, layer.block_scales);
+    if (std::ranges::count(reader.part_scales(), 0.0F) > 0 || has_nan(scales, layer.info.format, ctx.threads()))
+      return std::nullopt;
+
+    const QuantMatrix target = joined.matrix.slice_rows(begin, begin + part.rows);
+    const ops::StoredFp4 stored{ctx.empty(codes.shape(), DType::u8), ctx.empty(scales.shape(), DType::u8),
+                                layer.high_nibble_first, layer.swizzled};
+    upload(ctx, codes, stored.codes);
+    upload(ctx, scales, stored.scales);
+    ops::repack(ctx, stored, target);
+    upload(ctx, reader.row_scales(0, part.rows), target.global_scales);  // last, as `repack` asks
+    joined.pre_quant_scale = reader.pre_quant_scale();
+    joined.input_scale = reader.input_scale();
+    joined.full_precision = layer.info.full_precision;
+    checkpoint.require_unchanged(part.name);
+    begin += part.rows;
+  }
+  return joined;
+}
+
+std::vector<LinearWeights> read_to_host(Context& ctx, const io::Checkpoint& checkpoint,
+                                        const std::vector<StoredPart>& parts, int64_t cols, bool borrowed = false) {
+  std::vector<LinearWeights> layers;
+  layers.reserve(parts.size());
+  for (const StoredPart& part : parts)
+    layers.push_back(
+        checkpoint.linear(part.name, ctx.threads(), {.rows = part.rows, .cols = cols, .borrowed = borrowed}));
+  return layers;
+}
+
+/// Formats whose tensors are all row-major, and which the host therefore holds as views of the file.
+LinearWeights join_row_major(Context& ctx, std::vector<LinearWeights> layers, int64_t rows, Storage storage) {
+  LinearWeights joined = layers[0];
+  joined.matrix.rows = rows;
+  const std::vector<Tensor*> targets = joined.matrix.tensors();
+  for (size_t index = 0; index < targets.size(); ++index) {
+    Shape shape = targets[index]->shape();
+    shape[0] = rows;
+    *targets[index] = allocate_weight(ctx, shape, targets[index]->dtype(), storage);
+    int64_t begin = 0;
+    for (LinearWeights& layer : layers) {
+      upload(ctx, *layer.matrix.tensors().at(index), targets[index]->slice_rows(begin, begin + layer.matrix.rows));
+      begin += layer.matrix.rows;
+    }
+  }
+  return joined;
+}
+
+}  // namespace
+
+Tensor allocate_weight(Context& ctx, const Shape& shape, DType dtype, Storage storage) {
+  return storage == Storage::arena ? ctx.empty(shape, dtype) : Tensor::empty(shape, dtype, ctx.device());
+}
+
+std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& checkpoint,
+                                            const std::vector<StoredPart>& parts, int64_t cols, Storage storage) {
+  const io::StoredLayer& first = checkpoint.stored(parts.at(0).name);
+  int64_t rows = 0;
+  for (const StoredPart& part : parts) {
+    const io::StoredLayer& layer = checkpoint.stored(part.name);
+    if (!is_plain_matrix(layer, part.rows, cols) || (rows > 0 && !can_share_a_gemm(ctx, first, layer)))
+      return std::nullopt;
+    rows += part.rows;
+  }
+  if (is_fp4(first.info.format)) return read_fp4(ctx, checkpoint, parts, rows, storage);
+  std::vector<LinearWeights> layers = read_to_host(ctx, checkpoint, parts, cols, true);
+  const auto joins = [&](const LinearWeights& layer) { return can_join(layers[0].matrix, layer.matrix); };
+  if (!std::ranges::all_of(layers, joins)) return std::nullopt;
+  LinearWeights joined = join_row_major(ctx, std::move(layers), rows, storage);
+  for (const StoredPart& part : parts) checkpoint.require_unchanged(part.name);
+  return joined;
+}
+
+QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const StoredPart& part, int64_t cols) {
+  const auto direct = ctx.device().is_gpu() ? read_to_device(ctx, checkpoint, {part}, cols) : std::nullopt;
+  return direct ? direct->matrix : read_to_host(ctx, checkpoint, {part}, cols)[0].matrix;
+}
+
+}  // namespace halfbyte::nn

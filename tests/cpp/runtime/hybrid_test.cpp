@@ -1,0 +1,120 @@
+// Jobs on a model whose cache cannot be cut back.
+#include "halfbyte/language_model.h"
+#include "jobs/language/generate.h"
+#include "jobs/synth/synth.h"
+#include "models/qwen/family.h"
+#include "support/scratch_folder.h"
+#include "support/support.h"
+
+namespace halfbyte::runtime {
+namespace {
+
+constexpr models::qwen::Qwen35Sizes kTiny{128, 128, 2, 1, 1, 2, 150};
+
+std::vector<int32_t> prompt_of(int64_t length, uint64_t seed = 0) {
+  const Tensor ids = test::random_indices(length, kTiny.vocabulary, seed);
+  return {ids.data<int32_t>(), ids.data<int32_t>() + length};
+}
+
+class Hybrid : public test::BackendTest {
+ protected:
+  std::string model() {
+    if (path_.empty()) path_ = jobs::synth(describe_qwen3_5(kTiny, 5), folder_ / "model").path;
+    return path_;
+  }
+
+  ResidentModel load(const char* dtype = "f32") {
+    return {io::Checkpoint(model()),
+            {.device = name_of(device()),
+             .dtype = dtype,
+             .precision = "w4a16",
+             .kernels = std::string(name_of(options().kernels))}};
+  }
+
+ private:
+  test::ScratchFolder folder_;
+  std::string path_;
+};
+
+TEST_P(Hybrid, RewindingReturnsToTheMarkOrToTheStart) {
+  ResidentModel resident = load("bf16");
+  Decoder decoder(resident);
+  const auto step = [&](int32_t id) {
+    const std::span<const float> logits = decoder.step(id);
+    return std::vector(logits.begin(), logits.end());
+  };
+  decoder.prefill(prompt_of(20));
+  decoder.mark();
+  const std::vector<float> after_mark = step(7);
+  decoder.prefill(prompt_of(250, 1));  // the cache grows
+  EXPECT_EQ(decoder.rewind(271), 271);
+  for (const int64_t length : {25, 20}) {
+    EXPECT_EQ(decoder.rewind(length), 20);
+    EXPECT_EQ(step(7), after_mark);
+  }
+  EXPECT_EQ(decoder.rewind(19), 0);
+  decoder.prefill(prompt_of(30, 2));
+  EXPECT_EQ(decoder.rewind(25), 0) << "the mark was of other tokens";
+}
+
+TEST_P(Hybrid, AChatReusesWhatItCanAndAnswersAsAFreshRunDoes) {
+  ResidentModel resident = load();
+  const jobs::GenerateSettings settings{.max_tokens = 4};
+  jobs::Generator chat(resident, /*is_chat=*/true);
+  std::vector<int32_t> prompt = prompt_of(40);
+  std::vector<int32_t> answer;
+  const auto reused = [&] {
+    const jobs::Generation turn = chat.generate(prompt, settings);
+    answer = turn.ids;
+    EXPECT_EQ(answer, jobs::Generator(resident).generate(prompt, settings).ids);
+    return turn.reused_tokens;
+  };
+  EXPECT_EQ(reused(), 0);
+  prompt.insert(prompt.end(), answer.begin(), answer.end());
+  EXPECT_EQ(reused(), 43) << "an extension";
+  prompt[35] = (prompt[35] + 1) % kTiny.vocabulary;
+  EXPECT_EQ(reused(), 24) << "a change after the mark";
+  prompt[3] = (prompt[3] + 1) % kTiny.vocabulary;
+  EXPECT_EQ(reused(), 0) << "a change before it";
+}
+
+TEST_P(Hybrid, EachPromptOfABatchGivesWhatItGivesAlone) {
+  LanguageModel public_model(model(), {.device = name_of(device()),
+                                       .dtype = "f32",
+                                       .precision = "w4a16",
+                                       .kernels = std::string(name_of(options().kernels))});
+  const std::vector<std::vector<int32_t>> prompts{prompt_of(9, 1), prompt_of(1, 2), prompt_of(30, 3), prompt_of(2, 4),
+                                                  prompt_of(5, 5)};
+  const std::vector<int64_t> lengths{12, 3, 1, 7, 5};
+  for (const Sampling& sampling : {Sampling{}, Sampling{.temperature = 0.3, .seed = 4}}) {
+    std::vector<int64_t> left = lengths;
+    const auto answers = public_model.generate_batch(
+        prompts,
+        {.sampling = sampling, .batch = 3, .on_token = [&](int64_t index, int32_t) { return --left[index] > 0; }});
+    ASSERT_EQ(answers.size(), prompts.size());
+    for (size_t i = 0; i < prompts.size(); ++i)
+      EXPECT_EQ(answers[i], public_model.generate(prompts[i], {sampling, lengths[i]})) << i;
+  }
+  EXPECT_TRUE(public_model.generate_batch({}).empty());
+  EXPECT_TRUE(test::fails_with(
+      [&] {
+        public_model.generate_batch(std::vector<std::vector<int32_t>>{{1}, {150}});
+      },
+      {"prompt 2 of 2", "vocabulary"}));
+}
+
+TEST_P(Hybrid, TheFastPathStaysNearTheReference) {
+  const std::vector<int32_t> ids = prompt_of(75);
+  ResidentModel plain(io::Checkpoint(model()), {.precision = "w4a16", .kernels = "reference"});
+  static const Tensor kExpected = all_logits(plain, ids, 75);
+  // Each of five layers rounds some fifteen times, by 0.002 in bf16, and later layers amplify that a few times.
+  for (const auto& [dtype, bound] : {std::pair{"f32", 2e-5}, {"bf16", 0.06}}) {
+    ResidentModel resident = load(dtype);
+    EXPECT_LE(test::relative_error(all_logits(resident, ids, 70), kExpected), bound) << dtype;
+  }
+}
+
+HB_TEST_ON_EVERY_BACKEND(Hybrid);
+
+}  // namespace
+}  // namespace halfbyte::runtime
