@@ -43,17 +43,36 @@ def test_a_name_that_is_taken_is_left_alone(monkeypatch):
     assert quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG["paroquant_mxfp4"] == "theirs"
 
 
-def test_an_fp8_cache_gets_its_scales_and_a_rotation_at_run_time_is_refused():
+@pytest.mark.parametrize(("form", "owner"), [("modelopt", "{}_proj."), ("compressed-tensors", "")])
+@pytest.mark.parametrize(("cache", "expected"), [("fp8", [0.25, 0.5]), ("auto", [1, 1])])
+def test_an_fp8_cache_gets_the_checkpoints_scales(tmp_path, form, owner, cache, expected):
     import torch
+    from safetensors.torch import load_file, save_file
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
 
+    import halfbyte.vllm
+
+    folder = tiny_rotated.write(tmp_path, form)
+    tensors = load_file(folder / "model.safetensors")
+    for index in range(tiny.USUAL["num_hidden_layers"]):
+        for part, scale in {"k": 0.25, "v": 0.5}.items():
+            tensors[f"model.layers.{index}.self_attn.{owner.format(part)}{part}_scale"] = torch.tensor(scale)
+    save_file(tensors, folder / "model.safetensors")
+    halfbyte.vllm.register()
+    arguments = EngineArgs(str(folder), quantization=METHODS[form], dtype="bfloat16", kv_cache_dtype=cache)
+    arguments.enforce_eager = True
+    with set_current_vllm_config(config := arguments.create_engine_config()):
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/group", 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
+        attention = get_model(vllm_config=config).model.layers[0].self_attn.attn
+    assert [attention._k_scale.item(), attention._v_scale.item()] == expected
+
+
+def test_a_rotation_at_run_time_is_refused():
     from halfbyte.vllm._config import Nvfp4Config
 
-    config, attention = Nvfp4Config.from_config({"quantization": {"quant_algo": "NVFP4"}}), torch.nn.Module()
-    attention.kv_cache_dtype = "auto"
-    assert config.get_quant_method(attention, "attn") is None
-    attention.kv_cache_dtype = "fp8"
-    config.get_quant_method(attention, "attn").create_weights(attention)
-    assert {"k_scale", "v_scale"} <= dict(attention.named_parameters()).keys()
     online = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
     with pytest.raises(halfbyte.Error, match="run time"):
         Nvfp4Config.from_config({"quant_method": "compressed-tensors", "transform_config": online})
