@@ -47,8 +47,8 @@ std::vector<Tensor*> BlockLayers::tensors() {
 
 std::vector<Tensor*> BlockParams::tensors() {
   std::vector<Tensor*> all{&norm1, &norm2, &q_norm, &k_norm};
-  for (nn::Lora* branch : {&qkv, &out_proj, &fc1, &fc2, &gate}) {
-    for (Tensor* tensor : nn::tensors_of(*branch)) all.push_back(tensor);
+  for (nn::Lora* lora : {&qkv, &out_proj, &fc1, &fc2, &gate}) {
+    for (Tensor* tensor : nn::tensors_of(*lora)) all.push_back(tensor);
   }
   return all;
 }
@@ -123,9 +123,9 @@ Tensor Block::forward_keeping(Context& ctx, const KeptStages& kept, const BlockI
 
 Block::Projected Block::project(Context& ctx, const Tensor& x, const BlockInputs& inputs) const {
   const Heads raw = bands_of(layers_.qkv(ctx, norm1(x, inputs)));
-  const Heads turned{ctx.upload(raw.q), ctx.upload(raw.k), raw.v, raw.head_dim};
-  ops::transform_heads(ctx, turned, head_transform(inputs));
-  return {raw, turned};
+  const Heads transformed{ctx.upload(raw.q), ctx.upload(raw.k), raw.v, raw.head_dim};
+  ops::transform_heads(ctx, transformed, head_transform(inputs));
+  return {raw, transformed};
 }
 
 Tensor Block::mlp_backward(Context& ctx, const Tensor& post_attention, const BlockInputs& inputs, const Tensor& dy,
@@ -143,7 +143,7 @@ Tensor Block::mlp_backward(Context& ctx, const Tensor& post_attention, const Blo
 Tensor Block::attend_backward(Context& ctx, const Projected& heads, const AttentionOutput& attended,
                               const BlockInputs& inputs, const Tensor& d_mixed) const {
   Tensor d_qkv = ctx.empty({d_mixed.rows(), 3 * config_.inner()}, d_mixed.dtype());
-  ops::attention_backward(ctx, heads.turned, attended, d_mixed, bands_of(d_qkv));
+  ops::attention_backward(ctx, heads.transformed, attended, d_mixed, bands_of(d_qkv));
   ops::transform_heads_backward(ctx, heads.raw, head_transform(inputs), bands_of(d_qkv));
   return d_qkv;
 }
@@ -153,7 +153,7 @@ Tensor Block::backward(Context& ctx, const KeptStages& kept, const BlockInputs& 
   // The heads are large, so they come before the MLP's turn only if attention's output must be made from them.
   const bool was_kept = static_cast<bool>(kept.attended.out);
   Projected heads = was_kept ? Projected{} : project(ctx, kept.x, inputs);
-  const AttentionOutput attended = was_kept ? kept.attended : ops::attention_with_log_sums(ctx, heads.turned);
+  const AttentionOutput attended = was_kept ? kept.attended : ops::attention_with_log_sums(ctx, heads.transformed);
   const RowSource mixed = RowSource::plain(attended.out);
   const Residual residual = residual_of(kept.x, inputs, 0);
 

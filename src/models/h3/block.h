@@ -54,7 +54,7 @@ struct KeptStages {
 
 AttentionOutput room_for_attention(Context& ctx, const Config& config, int64_t rows);
 
-/// Where the gradients of a block's branches are summed, in the order in which its layers run.
+/// Where the gradients of a block's LoRAs are summed, in the order in which its layers run.
 using BlockGradients = std::array<nn::LoraGradient, 4>;
 
 /// One transformer block. It shares its weights, so it is cheap to make.
@@ -78,7 +78,7 @@ class Block {
   /// q, k and v before the norm and RoPE, and after.
   struct Projected {
     Heads raw;
-    Heads turned;
+    Heads transformed;
   };
 
   RowSource norm1(const Tensor& x, const BlockInputs& inputs) const;

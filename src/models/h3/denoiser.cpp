@@ -117,7 +117,7 @@ Conditioning pack(const Prompt& prompt, const LatentSize& target) {
   return packed;
 }
 
-// All that stays for the run is taken from the arena before anything that does not, so that the rest is one piece.
+// Tensors that stay for the run are allocated first, so that the rest of the arena is one free piece.
 Denoiser::Denoiser(Model& model, Conditioning conditioning, DenoiserOptions options)
     : model_(model),
       ctx_(model.context()),
@@ -126,8 +126,8 @@ Denoiser::Denoiser(Model& model, Conditioning conditioning, DenoiserOptions opti
       conditions_(std::move(conditioning.conditions)),
       rotation_(upload_rotation(model, packing_.positions())),
       text_(ctx_.empty({packing_.segment(Role::text).end, model.config().hidden}, ctx_.dtype())),
-      video_(read_ends(/*is_video=*/true)),
-      audio_(read_ends(/*is_video=*/false)),
+      video_(read_projections(/*is_video=*/true)),
+      audio_(read_projections(/*is_video=*/false)),
       final_gain_(model.gain("final_layer.norm")),
       sparsity_(sparsity_of(packing_, options_.sparse)) {
   require(model.has_gates() == (sparsity_.method == SparseMethod::vsa), "VSA and FastH3's gates go only together");
@@ -147,10 +147,10 @@ Denoiser::Denoiser(Model& model, Conditioning conditioning, DenoiserOptions opti
   ctx_.copy(is_raw ? refine_texts(model, {text}, options_.poll)[0] : text_on_device(ctx_, text), text_);
 }
 
-Denoiser::Ends Denoiser::read_ends(bool is_video) const {
-  Ends ends{model_.layer(is_video ? "video_patch_proj" : "audio_patch_proj"), {}};
-  if (model_.bank_heads() == 0) ends.out = model_.layer(output_layer(is_video));
-  return ends;
+Denoiser::Projections Denoiser::read_projections(bool is_video) const {
+  Projections layers{model_.layer(is_video ? "video_patch_proj" : "audio_patch_proj"), {}};
+  if (model_.bank_heads() == 0) layers.out = model_.layer(output_layer(is_video));
+  return layers;
 }
 
 nn::Linear Denoiser::output_head(bool is_video, const DiffusionCall& call) const {

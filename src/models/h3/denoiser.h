@@ -81,18 +81,18 @@ class Denoiser final : public DiffusionModel {
 
   /// `velocity` on the host, keeping each block's input, and attention's results too if `keeps_attention`.
   Pass forward_keeping(const LatentRows& noisy, const Sigmas& sigmas, bool keeps_attention);
-  /// The gradients of the noisy latents, given those of the velocity; all on the host. Those of each block's branches
+  /// The gradients of the noisy latents, given those of the velocity; all on the host. Those of each block's LoRAs
   /// are added to its entry of `gradients`.
   LatentRows backward(const Pass& pass, const LatentRows& d_velocity, const std::vector<BlockGradients>& gradients);
 
  private:
-  /// The layers at one stream's two ends.
-  struct Ends {
+  /// One stream's patch projection and output head.
+  struct Projections {
     nn::Linear in;
     std::optional<nn::Linear> out;  ///< absent if it is a bank, which each call blends
   };
 
-  Ends read_ends(bool is_video) const;
+  Projections read_projections(bool is_video) const;
   nn::Linear output_head(bool is_video, const DiffusionCall& call) const;
   void embed(const LatentRows& noisy, const Tensor& hidden) const;
   LatentRows embed_backward(const Tensor& d_hidden) const;
@@ -112,8 +112,8 @@ class Denoiser final : public DiffusionModel {
   std::vector<Tensor> conditions_;
   Tensor rotation_;
   Tensor text_;
-  Ends video_;
-  Ends audio_;
+  Projections video_;
+  Projections audio_;
   Tensor final_gain_;
   BlockSparsity sparsity_;
   PairCounts pairs_;

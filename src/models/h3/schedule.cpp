@@ -128,18 +128,24 @@ std::vector<DeclaredSampling> declared_by_checkpoint(const io::Checkpoint& check
 }
 
 void keep_declared_sampling(const io::Checkpoint& source, io::Metadata& header) {
-  io::Metadata kept;
+  DeclaredSampling first;
   for (const DeclaredSampling& one : declared_by_checkpoint(source)) {
-    if (!one.levels.empty())
-      kept.emplace("base_schedule", Json(Json::Array(one.levels.begin(), one.levels.end())).dump());
-    if (one.steps) kept.emplace("sampler_steps", cat(*one.steps));
-    for (const auto& [key, value] : {std::pair{"video_shift", one.shift_video},
-                                     {"audio_shift", one.shift_audio},
-                                     {"vsa_sparsity", one.vsa_sparsity}}) {
-      if (value) kept.emplace(key, Json(*value).dump());
+    if (first.levels.empty()) first.levels = one.levels;
+    if (!first.steps) first.steps = one.steps;
+    for (const auto member :
+         {&DeclaredSampling::shift_video, &DeclaredSampling::shift_audio, &DeclaredSampling::vsa_sparsity}) {
+      if (!(first.*member)) first.*member = one.*member;
     }
   }
-  header.merge(kept);
+  const auto keep = [&](const char* key, const Json& value) { header.emplace(key, value.dump()); };
+  if (!first.levels.empty()) keep("base_schedule", Json::Array(first.levels.begin(), first.levels.end()));
+  if (first.steps) keep("sampler_steps", *first.steps);
+  if (first.vsa_sparsity) keep("vsa_sparsity", *first.vsa_sparsity);
+  // The base model's own shifts stay open to the folder that the copy is put in.
+  if (first.shift_video && (first.steps || first.shift_video != Shifts{}.video))
+    keep("video_shift", *first.shift_video);
+  if (first.shift_audio && (first.steps || first.shift_audio != Shifts{}.audio))
+    keep("audio_shift", *first.shift_audio);
 }
 
 }  // namespace halfbyte::models::h3

@@ -38,7 +38,7 @@ MemoryPlan plan_memory(Device device, const nn::WeightStore& store, const Memory
 
 /// CUDA's own share of a GPU; 0 on the CPU.
 int64_t runtime_bytes(Device device);
-/// What a run that now holds `held_bytes` may have of its device in all, `runtime_bytes` included.
+/// The device's free memory, plus the `held_bytes` and the part of `runtime_bytes` that this run has taken already.
 int64_t available_bytes(Device device, int64_t held_bytes);
 /// The shortest `--max-memory` that is at least `bytes`.
 std::string as_limit(int64_t bytes);

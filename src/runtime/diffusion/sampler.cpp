@@ -25,7 +25,7 @@ Sampler parse_sampler(std::string_view text) {
   return parse_choice("sampler", text, {Sampler::euler, Sampler::res_multistep});
 }
 
-Schedule usual_schedule(Sampler sampler) { return sampler == Sampler::euler ? Schedule::linspace : Schedule::simple; }
+Schedule default_schedule(Sampler sampler) { return sampler == Sampler::euler ? Schedule::linspace : Schedule::simple; }
 
 Trajectory::Trajectory(Sampler sampler, std::vector<Sigmas> sigmas, const Shifts& shifts, const LatentRows& noise)
     : sampler_(sampler),

@@ -13,8 +13,8 @@ enum class Sampler : uint8_t { euler, res_multistep };
 
 std::string_view name_of(Sampler sampler);
 Sampler parse_sampler(std::string_view text);
-/// The schedule that the sampler's usual runtime pairs it with.
-Schedule usual_schedule(Sampler sampler);
+/// diffusers pairs Euler with `linspace`, and ComfyUI `res_multistep` with `simple`.
+Schedule default_schedule(Sampler sampler);
 
 /// Takes both streams from noise to clean, given the velocity (clean - noise) at each step. All is on the host.
 ///

@@ -178,10 +178,10 @@ Audit::Trial Audit::try_attention(Context& ctx, const Heads& heads, AttentionOpt
 }
 
 Tensor Audit::dense_rows(Context& ctx, const Heads& heads, const HeadTransform& transform) const {
-  Heads turned = copy_of(ctx, heads, heads.q.dtype());
-  ops::transform_heads(ctx, turned, transform);
-  turned.q = sample(ctx, turned.q);
-  return ops::attention(ctx, turned);
+  Heads transformed = copy_of(ctx, heads, heads.q.dtype());
+  ops::transform_heads(ctx, transformed, transform);
+  transformed.q = sample(ctx, transformed.q);
+  return ops::attention(ctx, transformed);
 }
 
 Tensor Audit::sparse_rows(Context& ctx, const Heads& heads, AttentionOptions options, const Tensor& blocks,

@@ -26,7 +26,7 @@ DenoiserCall::DenoiserCall(ResidentDenoiser& resident, const SampleRequest& requ
   const Sampling sampling = resolve_sampling(resident, request, positions.rows());
   shifts_ = sampling.shifts;
 
-  // What lasts is taken before the work space, which other calls and runs can then share in one piece.
+  // The denoiser's tensors are allocated before the workspace, so that other calls and runs can share that whole.
   MemoryPlan plan = plan_run(resident, conditioning.packing, prompt.text, sampling);
   const int64_t work_bytes = std::exchange(plan.work_bytes, 0);
   apply_plan(resident.model(), plan);

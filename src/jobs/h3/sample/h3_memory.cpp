@@ -24,22 +24,24 @@ constexpr int64_t kSlackBytes = int64_t{4} << 20;
 /// A model call has the target video's and audio's timesteps, and one for each kind of condition.
 constexpr int64_t kMostTimesteps = 4;
 
-/// Bounds the arena. Within half a block it counts on no freed piece being used again, unless it must fit.
+/// An upper bound on the arena: what stays for the whole run, plus the largest phase. A freed tensor may leave a hole
+/// too small for the next, so within attention or the MLP all tensors are added up as if none were freed.
 class WorkBound {
  public:
   WorkBound(const Model& model, const Workload& workload)
       : model_(model), config_(model.config()), options_(model.context().options()), workload_(workload) {}
 
   int64_t bytes() const {
-    int64_t passing = tables_of_step() + std::max(making_tables(), hidden(workload_.rows) + ends());
+    int64_t transient = tables_of_step() + std::max(adaln_scratch(), hidden(workload_.rows) + projections());
     for (int64_t index = 0; index < config_.blocks; ++index) {
-      passing =
-          std::max(passing, tables_of_step() + hidden(workload_.rows) + block(block_prefix(index), workload_.rows));
+      transient =
+          std::max(transient, tables_of_step() + hidden(workload_.rows) + block(block_prefix(index), workload_.rows));
     }
-    if (workload_.training) passing = kept(*workload_.training) + std::max(passing, backward(*workload_.training));
-    if (options_.device.is_gpu()) passing = std::max(passing, loading());
-    if (workload_.refines_text) passing = std::max(passing, refining());
-    return lasting() + passing + kSlackBytes;
+    if (workload_.training)
+      transient = saved_activations(*workload_.training) + std::max(transient, backward(*workload_.training));
+    if (options_.device.is_gpu()) transient = std::max(transient, loading());
+    if (workload_.refines_text) transient = std::max(transient, refining());
+    return persistent() + transient + kSlackBytes;
   }
 
   /// What a run keeps on the host beside the arena: the AdaLN tables, the LoRAs as they were loaded, and six copies
@@ -60,7 +62,7 @@ class WorkBound {
     return nn::recipe_for(options_, part.format, part.full_precision, part.rotation_rounds > 0);
   }
 
-  /// What preparing the layer's input takes. `is_fused` is absent when the rows exist already.
+  /// The bytes of the layer's prepared input. `is_fused` is the producer's fusion, or absent for a plain input.
   int64_t input(const std::string& layer, int64_t rows, std::optional<bool> is_fused) const {
     const std::vector<io::LayerInfo> parts = model_.infos(layer);
     const std::vector<nn::LowRank> pairs = model_.updates(layer).pairs;
@@ -100,14 +102,16 @@ class WorkBound {
     const int64_t guard = is_exact ? 0 : 3 * wide(rows, std::min(config_.heads, kGuardedHeads) * config_.head_dim);
     if (!options_.device.is_gpu()) return guard + 3 * config_.inner() * 4 * padded;
     if (workload_.sparse_blocks == 0) return is_exact ? 0 : guard + 3 * config_.inner() * padded;
-    return guard + ops::block_sparse_scratch_bytes(config_.heads, config_.head_dim, workload_.sparse_blocks,
-                                                   workload_.attention);
+    // The guard may move a block to the exact mode, which needs the most.
+    return ops::block_sparse_scratch_bytes(config_.heads, config_.head_dim, workload_.sparse_blocks,
+                                           AttentionMode::exact) +
+           guard;
   }
 
   int64_t block(const std::string& prefix, int64_t rows) const {
     const auto name = [&](int layer) { return cat(prefix, kBlockLayers.at(layer)); };
     const auto scratch = [&](int layer) { return gemm_scratch(name(layer), rows); };
-    // A residual that is not fused needs the product's result first; that fits where the half's input was, or not.
+    // An unfused residual needs a buffer for the GEMM's result. It reuses that of the first input if that is as large.
     const auto with_result = [&](int64_t first_input) {
       return first_input + (first_input >= hidden(rows) ? 0 : hidden(rows));
     };
@@ -123,14 +127,14 @@ class WorkBound {
     return std::max(attention, mlp);
   }
 
-  /// A block passes through the arena, beside one layer in its file's order.
+  /// A block is loaded into the arena, beside the largest of its layers before repacking.
   int64_t loading() const {
     int64_t largest = 0;
     for (const int64_t bytes : model_.block_bytes()) largest = std::max(largest, bytes);
     return largest * 7 / 4;
   }
 
-  int64_t kept(const Workload::Training& training) const {
+  int64_t saved_activations(const Workload::Training& training) const {
     const int64_t attention = wide(workload_.rows, config_.inner()) + 4 * workload_.rows * config_.heads;
     return config_.blocks * (hidden(workload_.rows) + (training.keeps_attention ? attention : 0));
   }
@@ -145,7 +149,7 @@ class WorkBound {
     const int64_t mlp = (training.keeps_attention ? 0 : heads) + wide(rows, 4 * config_.ffn);
     const int64_t weight = wide(widest, config_.hidden);
     const int64_t scratch = options_.device.is_gpu() ? kBackwardScratchBytes : 12 * (rows + kHadamardGroup) * widest;
-    return tables_of_step() + 6 * hidden(rows) + std::max({attention, mlp, ends()}) + weight + scratch;
+    return tables_of_step() + 6 * hidden(rows) + std::max({attention, mlp, projections()}) + weight + scratch;
   }
 
   int64_t refining() const {
@@ -160,7 +164,7 @@ class WorkBound {
     return largest;
   }
 
-  int64_t making_tables() const {
+  int64_t adaln_scratch() const {
     int64_t largest = 0;
     for (const auto& [name, module] : model_.reader().modules()) {
       if (!module.runs_in_f32()) continue;
@@ -175,14 +179,14 @@ class WorkBound {
   }
 
   /// The patch projections and the heads: all latent rows, and a chunk of hidden rows twice over, in f32.
-  int64_t ends() const {
+  int64_t projections() const {
     const int64_t chunk = std::min(workload_.rows, kChunkRows);
     return 4 * (workload_.rows * config_.video_row_width() + 2 * chunk * config_.hidden) +
            gemm_scratch("final_layer.video_out", chunk);
   }
 
   /// For each row RoPE's table, three indices and, at most, a condition's latents.
-  int64_t lasting() const {
+  int64_t persistent() const {
     int64_t bytes = workload_.rows * 4 * (6 * config_.rope_frequencies + 3 + config_.video_row_width()) +
                     hidden(workload_.text_rows) + 4 * workload_.sparse_blocks * kSparseBlock;
     if (workload_.has_step_cache) bytes += runtime::StepCache::kCopies * hidden(workload_.rows);

@@ -98,7 +98,7 @@ void resolve_levels(const h3::Model& model, const SampleRequest& request, const 
   if (steps && !request.steps)
     out.notes.push_back(cat("the number of steps is that of ", declared.with(&Declared::steps).source));
   const int64_t heads = model.bank_heads();
-  out.schedule = request.schedule.value_or(usual_schedule(out.sampler));
+  out.schedule = request.schedule.value_or(default_schedule(out.sampler));
   out.levels = make_levels(*out.schedule, steps.value_or(heads > 0 ? ceil_div(heads, kHeadsPerStep) : kDefaultSteps));
 }
 
@@ -159,7 +159,8 @@ Sampling resolve_sampling(ResidentDenoiser& resident, const SampleRequest& reque
   // These were distilled for Euler's steps between their own levels.
   const bool has_own_levels =
       !declared.with(&Declared::levels).levels.empty() || model.has_gates() || model.bank_heads() > 0;
-  const bool is_distilled = has_own_levels || declared.with(&Declared::steps).steps;
+  const bool is_distilled = model.has_gates() || model.bank_heads() > 0 ||
+                            declared.with(&Declared::steps).steps.value_or(kFewestStepsToCache) < kFewestStepsToCache;
   Sampling out{.sampler = request.sampler.value_or(has_own_levels ? Sampler::euler : Sampler::res_multistep),
                .attention = request.fast ? resident.fastest_attention() : resident.ctx().options().attention};
   resolve_levels(model, request, declared, out);

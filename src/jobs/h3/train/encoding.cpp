@@ -26,12 +26,6 @@ ClipEncoder::ClipEncoder(const PipelineFiles& files, ResidentDenoiser& denoiser)
       audio_(open_part(Part::audio_vae, files[Part::audio_vae])),
       encoder_(ctx_, video_) {
   audio_.check_encoder();
-  const h3::Config& config = denoiser.model().config();
-  const auto require_channels = [&](Part part, int64_t given, int64_t needed) {
-    require(given == needed, files[part], " has latents of ", given, " channels, but the denoiser takes ", needed);
-  };
-  require_channels(Part::video_vae, video_.config().latent_channels, config.video_channels);
-  require_channels(Part::audio_vae, audio_.config().latent_channels, config.audio_channels);
 }
 
 void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::string& path,

@@ -14,7 +14,7 @@ namespace halfbyte::jobs {
 
 class ClipEncoder {
  public:
-  /// Checks both VAEs from their headers, and that they give the latents of `denoiser`.
+  /// Checks both encoders from their headers. `files` are from `find_parts`.
   ClipEncoder(const PipelineFiles& files, ResidentDenoiser& denoiser);
 
   int64_t sample_rate() const { return audio_.config().sample_rate; }

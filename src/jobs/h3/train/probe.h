@@ -1,4 +1,4 @@
-// The bounded check that a card and a checkpoint can train: two steps of a small LoRA on one block.
+// The bounded check that a GPU and a checkpoint can train: two steps of a small LoRA on one block.
 #pragma once
 
 #include <optional>

@@ -21,12 +21,6 @@ void require_room(std::string_view phase, int64_t bytes, Device device, int64_t 
   fail(need, "but the limit is ", format_bytes(max_bytes), ". It fits with --max-memory ", runtime::as_limit(total));
 }
 
-void require_same(std::string_view what, int64_t found, const io::Checkpoint& part, int64_t needed,
-                  const io::Checkpoint& denoiser) {
-  require(found == needed, part.path(), " has ", found, " ", what, ", but ", denoiser.path(), " needs ", needed,
-          ": they are not parts of one model");
-}
-
 }  // namespace
 
 Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const Choices& choices,
@@ -34,17 +28,7 @@ Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const
     : denoiser_(denoiser),
       prompts_(open_part(Part::text_encoder, files[Part::text_encoder], choices), denoiser.ctx().options(), cache),
       decoder_(files, denoiser.ctx().options()),
-      device_bytes_(runtime::available_bytes(denoiser.ctx().device(), bytes_held(denoiser.model()))) {
-  const h3::Config& config = denoiser.model().config();
-  const io::Checkpoint& own = denoiser.model().reader().checkpoint();
-  const h3_vae::VideoVae& video = decoder_.video_vae();
-  const h3_vae::AudioVae& audio = decoder_.audio_vae();
-  const h3::LatentSize unit = h3::latent_size(32, 32, 22);
-  require_same("channels", text_config().text.hidden, prompts_.model().checkpoint(), config.text_width, own);
-  require_same("latent channels", video.config().latent_channels, video.checkpoint(), config.video_channels, own);
-  require_same("frames to 7 latents", video.config().frames_of(unit.frames), video.checkpoint(), 22, own);
-  require_same("latent channels", audio.config().latent_channels, audio.checkpoint(), config.audio_channels, own);
-}
+      device_bytes_(runtime::available_bytes(denoiser.ctx().device(), bytes_held(denoiser.model()))) {}
 
 int64_t Pipeline::room() const { return room_within(denoiser_.ctx().device(), device_bytes_, denoiser_.max_memory()); }
 

@@ -22,7 +22,7 @@ struct Clip {
 /// the device until another needs the room.
 class Pipeline {
  public:
-  /// Checks every part from its headers, and that they belong together. `cache` is a folder for `PromptEncoder`.
+  /// `files` are from `find_parts`, which checks that they fit each other. `cache` is a folder for `PromptEncoder`.
   Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const Choices& choices, const std::string& cache);
 
   ClipDecoder& decoder() { return decoder_; }
