@@ -115,6 +115,23 @@ def test_vsa_follows_its_formula_wherever_the_gates_come_from(command, tmp_path,
     assert distance(ours, case.their_velocity(theirs)) <= F32_BOUND
 
 
+@pytest.mark.parametrize("converts", [False, True])
+def test_trim_s_adaln_reads_the_time_through_its_basis(command, tmp_path, theirs, converts):
+    basis, tensors = torch.randn(16, theirs.config.time_embed_dim) / 4, theirs.state_dict()
+    for name, weight in theirs.named_parameters():
+        if name.endswith(("adaln_proj.linear.weight", "norm_out.linear.weight")):
+            tensors[name] = torch.randn(len(weight), 16) / 8
+            weight.copy_(tensors[name] @ basis)
+    model = tiny_h3.save(tensors | {"adaln_basis.weight": basis}, tmp_path / "trim" / "model.safetensors")
+    assert command("check", model, "--layers=1").status == 0
+    if converts:
+        notes = command("convert", model, "-o", tmp_path / "one.safetensors", "--to=nvfp4", "--json").json()["notes"]
+        assert any("ComfyUI cannot load" in note for note in notes)
+        assert (halfbyte.load(tmp_path / "one.safetensors").tensor("adaln_basis.weight") == basis.numpy()).all()
+    else:
+        assert distance(Case().our_velocity(command, tmp_path, model), Case().their_velocity(theirs)) <= F32_BOUND
+
+
 def test_sol_follows_its_formula_after_the_dense_blocks(command, tmp_path, monkeypatch, theirs, device):
     case = Case([("first", (1, 14, 16), 0)], size=(7, 14, 16))
     recipe = {"tau": 0.7, "dense_steps": 0, "dense_blocks": 1, "min_rows": 0}

@@ -74,6 +74,7 @@ TimeFeatures time_features(const Model& model, const std::vector<float>& timeste
   for (const char* name : {"time_embedder.proj_in", "time_embedder.proj_out"}) {
     x = ops::silu(ctx, model.layer(name)(ctx, RowSource::plain(x)));
   }
+  if (model.config().basis_inputs > 0) x = model.layer(kTimeBasis)(ctx, RowSource::plain(x));
   ctx.copy(x, features);
   return {timesteps, features};
 }

@@ -13,7 +13,7 @@ struct TimeFeatures {
   Tensor features;  ///< f32 [timesteps, time_width], on the device
 };
 
-/// silu(time_embedder(t)), or for a pruned model the row of its table at t.
+/// silu(time_embedder(t)), through `kTimeBasis` if there is one; or for a pruned model the row of its table at t.
 TimeFeatures time_features(const Model& model, const std::vector<float>& timesteps);
 
 /// A `BlockInputs::adaln` for block `index`: [`kTags` * timesteps, 6 * hidden] in the context's dtype.

@@ -31,7 +31,8 @@ struct Config {
   float qk_norm_eps = 1e-5F;
   float final_norm_eps = 1e-5F;
   double rope_base = 10000;
-  bool has_gates = false;  ///< FastH3's, for the coarse branch of VSA
+  bool has_gates = false;    ///< FastH3's, for the coarse branch of VSA
+  int64_t basis_inputs = 0;  ///< the time embedder's outputs, if `kTimeBasis` projects them to `time_width`
 
   /// In a pruned model a table over time stands for the time embedder, and AdaLN's input is a few coordinates.
   bool is_pruned() const { return time_table_rows > 0; }

@@ -357,8 +357,9 @@ BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positi
   const Tensor embedding = ctx.upload(time_embedding);
   // A block that was cut from a pruned file has lost the table, and shows its origin only by AdaLN's width.
   const Config& config = model.config();
-  const bool is_table_row = config.is_pruned() || (config.time_hidden == 0 && config.time_width == Config{}.time_width);
-  const TimeFeatures time{unknown_times, is_table_row ? embedding : ops::silu(ctx, embedding)};
+  const bool is_activated = config.is_pruned() || config.basis_inputs > 0 ||
+                            (config.time_hidden == 0 && config.time_width == Config{}.time_width);
+  const TimeFeatures time{unknown_times, is_activated ? embedding : ops::silu(ctx, embedding)};
   return inputs_at(model, index, time, positions, adaln_rows);
 }
 

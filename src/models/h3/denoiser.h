@@ -122,7 +122,8 @@ class Denoiser final : public DiffusionModel {
 /// What one block needs beside its hidden rows, as another runtime would record it.
 ///   positions: host [rows, 3]   adaln_rows: for each row, `kTags` * its index in `timesteps` + its tag
 BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const RowTimes& times);
-/// Likewise from a time embedding [timesteps, time_width]: the embedder's output, or rows of a pruned model's table.
+/// Likewise from a time embedding [timesteps, time_width]: the embedder's output, that of `kTimeBasis`, or rows of a
+/// pruned model's table.
 BlockInputs block_inputs(const Model& model, int64_t index, const Tensor& positions, const Tensor& time_embedding,
                          const std::vector<int32_t>& adaln_rows);
 /// Throws as `block_inputs` would.

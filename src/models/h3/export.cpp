@@ -78,6 +78,7 @@ void take_original_names(const io::Checkpoint& source, ArrangedPlan& plan) {
   plan.arrangement->rename(std::move(names));
   add_rope_frequencies(source, reader.layout(), plan);
   drop_config(source, plan);
+  if (reader.config().basis_inputs > 0) plan.notes.push_back(cat("ComfyUI cannot load a model with ", kTimeBasis));
   declare_banded(plan.output.metadata, false);
   plan.notes.emplace_back("diffusers' names became ComfyUI's, with q, k and v joined and the halves of fc1 exchanged");
 }

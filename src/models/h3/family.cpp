@@ -41,6 +41,8 @@ Json framework_config(const io::Checkpoint& checkpoint) {
   const Config& config = reader.config();
   require(!config.has_gates, checkpoint.path(), " is a FastH3 model, whose gates (", kGate,
           ") diffusers does not have. Run it with halfbyte.load");
+  require(config.basis_inputs == 0, checkpoint.path(), " has ", kTimeBasis,
+          ", which diffusers does not. Run it with halfbyte.load");
   Json::Array frequencies;
   for (const double frequency : reader.rope_frequencies()) frequencies.emplace_back(frequency);
   // A pruned model has no time embedder, but diffusers builds one.

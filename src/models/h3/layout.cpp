@@ -98,6 +98,10 @@ void read_time_sizes(const io::Checkpoint& checkpoint, const Sizes& sizes, Confi
   config.sinusoid_width *= 2;
   sizes.rows(first, config.time_hidden);
   sizes.rows(sizes.name("time_embedder.proj_out", "time_embedder.linear_2"), config.time_width);
+  if (const std::string basis = sizes.name(kTimeBasis, kTimeBasis); checkpoint.has_layer(basis)) {
+    sizes.cols(basis, config.basis_inputs);
+    sizes.rows(basis, config.time_width);
+  }
 }
 
 void read_constants(const Json& json, Config& config) {

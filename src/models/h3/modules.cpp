@@ -57,8 +57,11 @@ std::vector<Module> modules_of(const Config& config) {
   };
   if (!config.is_pruned()) {
     const int64_t middle = config.time_hidden;
+    const int64_t outputs = config.basis_inputs > 0 ? config.basis_inputs : config.time_width;
     modules.push_back({"time_embedder.proj_in", {"time_embedder.linear_1"}, precise, middle, config.sinusoid_width});
-    modules.push_back({"time_embedder.proj_out", {"time_embedder.linear_2"}, precise, config.time_width, middle});
+    modules.push_back({"time_embedder.proj_out", {"time_embedder.linear_2"}, precise, outputs, middle});
+    if (const std::string name(kTimeBasis); config.basis_inputs > 0)
+      modules.push_back({name, {name}, basis, config.time_width, outputs});
   }
   for (int64_t index = 0; index < config.refiner_blocks; ++index) {
     add_block(modules, config, refiner_prefix(index), cat("token_refiner.refiner_blocks.", index, "."), false);

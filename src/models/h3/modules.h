@@ -22,9 +22,10 @@ struct Module {
     qkv,         ///< diffusers has three layers for it
     fc1,         ///< diffusers has its halves the other way round
     projection,  ///< the other layers of a block
-    text_in,     ///< this and the kinds below have a bias
-    adaln,       ///< this and the kind below run in f32
+    text_in,     ///< this and the next two have a bias
+    adaln,       ///< this and the kinds below run in f32
     precise,
+    basis,  ///< has no bias
   };
 
   std::string name;
@@ -33,11 +34,13 @@ struct Module {
   int64_t rows;
   int64_t cols = 0;
 
-  bool has_bias() const { return kind >= Kind::text_in; }
+  bool has_bias() const { return kind >= Kind::text_in && kind != Kind::basis; }
   bool runs_in_f32() const { return kind >= Kind::adaln; }
 };
 
 constexpr std::string_view kTimeTable = "adaln_t_table";
+/// In FastVideo's rank-reduced models, such as FastH3 Trim, this layer stands between the time embedder and AdaLN.
+constexpr std::string_view kTimeBasis = "adaln_basis";
 constexpr std::string_view kRopeFrequencies = "rope.inv_freq";
 /// Under a block's prefix, in the order in which they run.
 constexpr std::array<std::string_view, 4> kBlockLayers{"attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"};
