@@ -229,7 +229,8 @@ class H3Model:
         (frames, height, width). The options are `sample`'s, and decide the shifts and the attention.
         """
         refuse_unknown(options, ScheduleOptions)
-        request = _request({"text": text, "text_tags": text_tags, **options})
+        given: Any = {"text": text, "text_tags": text_tags, **options}
+        request = _request(given)
         rows = [_array(condition) for condition in conditions]
         with self._lock:
             native = _core.H3Call(self._native, request, _array(position_ids), segments, latent_shape, rows)
