@@ -225,7 +225,6 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
 MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text,
                     const Sampling& sampling, int64_t leaving_bytes) {
   const h3::Model& model = resident.model();
-  model.reader().require_whole();
   const BlockSparsity sparsity = h3::sparsity_of(packing, sampling.sparse);
   return plan_memory(model,
                      {.rows = packing.rows(),

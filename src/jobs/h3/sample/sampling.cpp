@@ -152,6 +152,7 @@ std::vector<std::string> preset_names() {
 
 Sampling resolve_sampling(ResidentDenoiser& resident, const SampleRequest& request, int64_t rows) {
   const h3::Model& model = resident.model();
+  model.reader().require_whole();
   const Declarations declared(model, request);
   const std::string unsupported = declared.with(&Declared::unsupported_scheduler).unsupported_scheduler;
   require(request.sampler || unsupported.empty(), unsupported,
