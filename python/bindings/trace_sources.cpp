@@ -7,7 +7,7 @@
 #include "bindings.h"
 #include "core/error.h"
 #include "io/safetensors_types.h"
-#include "io/trace_source.h"
+#include "verify/stage_order.h"
 
 namespace halfbyte::python {
 namespace {
@@ -29,10 +29,10 @@ StagePlace in_memory(const std::string& name, const std::string& where, const Te
 
 Json describe_stages(const TraceSource& source) {
   Json::Array stages;
-  for (const io::TraceStage& stage : source.stages()) {
-    stages.emplace_back(Json::Object{{"name", stage.name},
-                                     {"dtype", name_of(stage.dtype)},
-                                     {"shape", Json::Array(stage.shape.begin(), stage.shape.end())}});
+  for (const io::TraceStage* stage : verify::execution_order(source, verify::table_for(source))) {
+    stages.emplace_back(Json::Object{{"name", stage->name},
+                                     {"dtype", name_of(stage->dtype)},
+                                     {"shape", Json::Array(stage->shape.begin(), stage->shape.end())}});
   }
   return stages;
 }

@@ -1,14 +1,13 @@
 #include "halfbyte/check.h"
 
-#include "models/family.h"
 #include "runtime/options.h"
 #include "verify/check.h"
 
 namespace halfbyte {
 
 CheckResult check(const std::string& model, const LoadOptions& options) {
-  const Json report = jobs::check(runtime::open_checkpoint(model, options, io::Shards::some), options);
-  return {report["first_divergence"].string_or(""), report.dump()};
+  const verify::Report report = verify::check(runtime::open_checkpoint(model, options, io::Shards::some), options);
+  return {report.first_divergence ? report.first_divergence->stage : "", report.to_json().dump()};
 }
 
 }  // namespace halfbyte

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/json.h"
 #include "io/format_version.h"
 #include "io/tensor_files.h"
 
@@ -13,7 +12,8 @@ namespace {
 
 constexpr int64_t kTraceVersion = 1;
 
-void sort_stages(std::vector<TraceStage>& stages, const std::string& path, const Metadata& metadata) {
+/// Puts first the stages that the metadata's order lists, and returns their number.
+int64_t sort_stages(std::vector<TraceStage>& stages, const std::string& path, const Metadata& metadata) {
   std::map<std::string, size_t> listed;
   if (const auto order = metadata.find("order"); order != metadata.end()) {
     const Json names = Json::parse(order->second, path + ": the metadata's order");
@@ -23,9 +23,8 @@ void sort_stages(std::vector<TraceStage>& stages, const std::string& path, const
     const auto found = listed.find(stage.name);
     return found == listed.end() ? listed.size() : found->second;
   };
-  std::ranges::sort(stages, [&](const TraceStage& first, const TraceStage& second) {
-    return place(first) != place(second) ? place(first) < place(second) : runs_before(first.name, second.name);
-  });
+  std::ranges::sort(stages, {}, [&](const TraceStage& stage) { return std::pair(place(stage), stage.name); });
+  return std::ranges::count_if(stages, [&](const TraceStage& stage) { return listed.contains(stage.name); });
 }
 
 }  // namespace
@@ -44,12 +43,17 @@ int64_t TraceStage::rows() const {
 TraceSource::TraceSource(std::string path, Metadata metadata, std::vector<TraceStage> stages)
     : path_(std::move(path)), metadata_(std::move(metadata)), stages_(std::move(stages)) {
   require_known_version(path_, metadata_, kTraceVersion);
-  sort_stages(stages_, path_, metadata_);
+  ordered_stages_ = sort_stages(stages_, path_, metadata_);
   for (const TraceStage& stage : stages_) {
     const auto [earlier, is_new] = index_.try_emplace(stage.name, index_.size());
     require(is_new, path_, " holds the stage ", stage.name, " twice: ", stages_[earlier->second].where, " and ",
             stage.where);
   }
+}
+
+Json TraceSource::run() const {
+  const auto found = metadata_.find("run");
+  return found == metadata_.end() ? Json() : Json::parse(found->second, path_ + ": the metadata's run");
 }
 
 const TraceStage* TraceSource::find(std::string_view name) const {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/json.h"
 #include "core/tensor.h"
 #include "io/safetensors.h"
 
@@ -35,8 +36,11 @@ class TraceSource {
   const std::string& path() const { return path_; }
   /// "order" is a JSON list of names. "run" is a JSON object, with the run's "dtype" and "precision" if known.
   const Metadata& metadata() const { return metadata_; }
-  /// In execution order: the metadata's "order", then the rest as `runs_before` sorts them.
+  /// That "run", or null.
+  Json run() const;
+  /// The first `ordered_stages` are in the metadata's "order". The rest are sorted by name.
   const std::vector<TraceStage>& stages() const { return stages_; }
+  int64_t ordered_stages() const { return ordered_stages_; }
   /// Null if there is no such stage.
   const TraceStage* find(std::string_view name) const;
   bool has(std::string_view name) const { return find(name) != nullptr; }
@@ -60,12 +64,9 @@ class TraceSource {
   std::string path_;
   Metadata metadata_;
   std::vector<TraceStage> stages_;
+  int64_t ordered_stages_ = 0;
   std::map<std::string, size_t, std::less<>> index_;
 };
-
-/// The order in which the models reach their stages, told from names alone: inputs, then "blocks.N.*" or "layers.N.*"
-/// by number and by place in the block, then outputs. Other names sort as text, with their numbers as numbers.
-bool runs_before(std::string_view first, std::string_view second);
 
 std::shared_ptr<TraceSource> open_safetensors_trace(const std::string& path);
 

@@ -14,6 +14,7 @@
 #include "io/arrangement.h"
 #include "models/defaults.h"
 #include "models/language_model.h"
+#include "models/layer_runner.h"
 #include "nn/loader.h"
 
 namespace halfbyte::models {
@@ -67,8 +68,12 @@ struct Family {
   std::vector<Preset> presets{};
   /// Builds a language model from a loader of that table.
   std::unique_ptr<LanguageModel> (*load)(const nn::Loader&, const ModelPart&) = nullptr;
+  StageTable stages{};
 
   // The rest is optional.
+
+  /// For `check` and `diff`: a runner that adds a graph, top-k rules or limits to what `DecoderRunner` does.
+  std::unique_ptr<LayerRunner> (*open_layers)(const LayerRequest&) = nullptr;
 
   /// For the PyTorch bridge, if the files may differ from transformers' or diffusers' model in more than a prefix:
   /// the tensors under the framework's names and in its order of rows. An empty shape is left to the framework.

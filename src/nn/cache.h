@@ -9,6 +9,9 @@
 
 namespace halfbyte::nn {
 
+/// Capacities are multiples of this many tokens.
+constexpr int64_t kCacheGranule = 256;
+
 /// What a model remembers of several sequences between steps. Rows find their place in it through `TokenPositions`, so
 /// it keeps no lengths. The rows of a step are one run of one sequence, or one row each of different sequences. A row
 /// at position 0 starts its sequence afresh.

@@ -4,16 +4,17 @@
 #include <optional>
 #include <string>
 
+#include "core/progress.h"
 #include "io/checkpoint.h"
 #include "io/trace_source.h"
-#include "jobs/run.h"
+#include "verify/report.h"
 
-namespace halfbyte::jobs {
+namespace halfbyte::verify {
 
 /// Compares the stages that both traces hold, some rows at a time. The dtype, precision, recipe and attention of
-/// `choices` describe a run whose trace does not. With `exact`, any unequal bit is a divergence.
-Json diff_traces(const io::TraceSource& actual, const io::TraceSource& expected, const Choices& choices = {},
-                 bool exact = false, const Progress& progress = {});
+/// `asked` describe a run whose trace does not. With `exact`, any unequal bit is a divergence.
+Report diff_traces(const io::TraceSource& actual, const io::TraceSource& expected, const LoadOptions& asked = {},
+                   bool exact = false, const Progress& progress = {});
 
 struct CaptureOptions {
   bool reference_input = false;  ///< the MLP is fed the captured "norm2"
@@ -23,9 +24,9 @@ struct CaptureOptions {
   std::optional<std::string> rounding{};  ///< "comfy" or "diffusers"
 };
 
-/// Recomputes each block of which `captures` holds stages, and compares. The dtype, precision, recipe and attention
-/// of `choices` describe the captured run; the rest say where the reference runs.
-Json diff_captures(const io::TraceSource& captures, const io::Checkpoint& checkpoint, const Choices& choices = {},
-                   const CaptureOptions& options = {}, const Progress& progress = {});
+/// Recomputes each layer of which `captures` holds stages, and compares. The dtype, precision, recipe and attention
+/// of `asked` describe the captured run; the rest say where the reference runs.
+Report diff_captures(const io::TraceSource& captures, const io::Checkpoint& checkpoint, const LoadOptions& asked = {},
+                     const CaptureOptions& options = {}, const Progress& progress = {});
 
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::verify

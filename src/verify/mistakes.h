@@ -1,4 +1,4 @@
-// The mistakes that runtimes are known to make, and how to make each on purpose.
+// The mistakes that runtimes are known to make, how to make each on purpose, and how to recognise some without weights.
 #pragma once
 
 #include <span>
@@ -6,8 +6,9 @@
 #include <string_view>
 
 #include "formats/quant_matrix.h"
+#include "verify/error_stats.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 
 enum class Mistake : uint8_t {
   none,
@@ -73,4 +74,13 @@ struct Round {
   float operator()(float value) const;
 };
 
-}  // namespace halfbyte::jobs::compare
+/// True if the error that a supposed mistake leaves is within the floor, and well under the error that it is to
+/// explain.
+bool explains(const ErrorStats& left, double error);
+
+/// The cause that a stage's values show by themselves. The matrices are host f32 with the same rows.
+/// `fc1` is the actual run's stage before an "activated", or absent.
+Cause find_pattern(std::string_view stage, const Tensor& actual, const Tensor& expected, const Tensor& fc1,
+                   const NoiseFloor& floor);
+
+}  // namespace halfbyte::verify

@@ -5,14 +5,15 @@
 
 #include "core/json.h"
 #include "core/scalar.h"
+#include "runtime/options.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 namespace {
 
 /// Rounding to `bits` of significand errs evenly over one step, and values spread evenly over a binade's logarithm.
 double one_rounding(int bits) { return 0.425 * std::ldexp(1.0, -bits); }
 
-/// An eager runtime rounds up to four times in a step: modulation does, and so does a product on decoded weights.
+/// An eager runtime rounds up to four times in a step: modulation does, and so does a GEMM on decoded weights.
 constexpr double kRoundingsInStep = 4;
 /// In f32 the order of a sum counts for more than its last rounding. The widest layers have this many terms.
 constexpr double kTermsInSum = 16384;
@@ -79,9 +80,7 @@ DType rounded_type(const io::TraceSource& source, const io::TraceStage& stage) {
 
 Numbers declared_numbers(const io::TraceSource& source) {
   Numbers numbers;
-  const auto found = source.metadata().find("run");
-  if (found == source.metadata().end()) return numbers;
-  const Json run = Json::parse(found->second, source.path() + ": the metadata's run");
+  const Json run = source.run();
   for (const DType dtype : {DType::bf16, DType::f16}) {
     if (run["dtype"].string_or("") == name_of(dtype)) numbers.dtype = dtype;
   }
@@ -95,16 +94,16 @@ Numbers declared_numbers(const io::TraceSource& source) {
   return numbers;
 }
 
-Numbers chosen_numbers(const Choices& choices, Numbers numbers) {
-  Choices on_host = choices;
+Numbers chosen_numbers(const LoadOptions& asked, Numbers numbers) {
+  LoadOptions on_host = asked;
   on_host.device = "cpu";
-  const Options options = resolve(on_host);
-  if (!choices.dtype.empty()) numbers.dtype = options.dtype;
-  if (!choices.precision.empty() || !choices.recipe.empty()) numbers.precision = options.precision;
-  if (!choices.recipe.empty()) numbers.recipe = options.eight_bit_recipe;
-  if (!choices.attention.empty()) numbers.attention = options.attention;
-  numbers.fp8_cache |= choices.fp8_cache;
+  const Options options = runtime::resolve(on_host);
+  if (!asked.dtype.empty()) numbers.dtype = options.dtype;
+  if (!asked.precision.empty() || !asked.recipe.empty()) numbers.precision = options.precision;
+  if (!asked.recipe.empty()) numbers.recipe = options.eight_bit_recipe;
+  if (!asked.attention.empty()) numbers.attention = options.attention;
+  numbers.fp8_cache |= asked.fp8_cache;
   return numbers;
 }
 
-}  // namespace halfbyte::jobs::compare
+}  // namespace halfbyte::verify

@@ -1,14 +1,14 @@
-// How far an honest run lies from the exact one. Every figure is an RMS error relative to the values' own RMS.
+// How far a correct run lies from the exact one. Every figure is an RMS error relative to the values' own RMS.
 #pragma once
 
 #include <optional>
 #include <string>
 
 #include "core/options.h"
+#include "halfbyte/load_options.h"
 #include "io/trace_source.h"
-#include "jobs/run.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 
 /// The arithmetic of the run that is judged.
 struct Numbers {
@@ -20,6 +20,9 @@ struct Numbers {
 
   bool operator==(const Numbers&) const = default;
 };
+
+/// Hopper's FP8 tensor cores keep about 14 bits of a sum between promotions to f32.
+constexpr double kFp8SumNoise = 0x1p-11;
 
 /// Of one step of a model that computes in `dtype`. 0 for integers.
 double step_noise(DType dtype);
@@ -39,6 +42,6 @@ DType rounded_type(const io::TraceSource& source, const io::TraceStage& stage);
 /// What a trace's metadata says about its run.
 Numbers declared_numbers(const io::TraceSource& source);
 /// `numbers`, but for what the user said.
-Numbers chosen_numbers(const Choices& choices, Numbers numbers);
+Numbers chosen_numbers(const LoadOptions& asked, Numbers numbers);
 
-}  // namespace halfbyte::jobs::compare
+}  // namespace halfbyte::verify

@@ -1,142 +1,332 @@
+// Without a graph the references are two more runs of the model itself, in f32, whose probe feeds them the captured
+// stages. Both take the captured top-k choices, so that the tensors' error is measured apart from those.
 #include "verify/replay.h"
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <cmath>
+#include <utility>
 
 #include "core/error.h"
-#include "verify/lane.h"
-#include "verify/patterns.h"
+#include "verify/stage_order.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 namespace {
 
-using Names = std::set<std::string>;
+using models::LayerInput, models::LayerRunner, models::Stage, models::Stages, models::StageTable;
+using enum Stage::Kind;
 
-class Replayer {
+using Choices = std::map<std::string_view, std::vector<Chosen>>;
+
+/// A layer's stages and then the head's, if it runs.
+std::vector<Stage> stages_of(const StageTable& table, const LayerInput& input) {
+  std::vector<Stage> stages = table.layer;
+  if (input.has_head) stages.insert(stages.end(), table.outputs.begin(), table.outputs.end());
+  return stages;
+}
+
+std::string full_name(const StageTable& table, const LayerInput& input, std::string_view stage) {
+  return cat(find_stage(table.layer, stage) != nullptr ? table.prefix(input.layer) : "", stage);
+}
+
+std::vector<std::string> names_of(const std::vector<Stage>& stages) {
+  std::vector<std::string> names(stages.size());
+  std::ranges::transform(stages, names.begin(), &Stage::name);
+  return names;
+}
+
+/// Records some of a run's stages, gives the layer its input, and replaces other stages and choices by given ones.
+class Feeder final : public nn::Observer {
  public:
-  Replayer(Context& ctx, const Graph& graph, const io::TraceSource& captures, const Replay& replay)
-      : ctx_(ctx), bench_(graph, captures, replay.prefix), graph_(graph), replay_(replay) {
-    for (const Step& step : graph.steps) {
-      const io::TraceStage* stage = bench_.stage(step.name);
-      // A stage stored in 8 bits is not what the run went on with.
-      if (stage != nullptr && !is_eight_bit_float(stage->dtype)) captured_.insert(step.name);
-    }
+  Feeder(const LayerRunner& runner, const StageTable& table, const LayerInput& input, std::vector<std::string> recorded,
+         Stages given = {}, Choices choices = {})
+      : runner_(runner),
+        table_(table),
+        recorded_(std::move(recorded)),
+        recorder_(recorded_),
+        given_(std::move(given)),
+        choices_(std::move(choices)) {
+    if (input.hidden) given_.emplace(table.inputs.back().name, input.hidden);
   }
 
-  void run(Report& report) {
-    Names fed = replay_.feeding == Feeding::all ? captured_ : Names{};
-    if (replay_.feeding == Feeding::norm2) fed.insert("norm2");
-    Context& figures = replay_.figures != nullptr ? *replay_.figures : ctx_;
-    std::array lanes{
-        Lane(figures, bench_, {replay_.reference, fed}, false), Lane(figures, bench_, {replay_.run, fed}, true),
-        Lane(ctx_, bench_, {replay_.run, captured_}, false), Lane(ctx_, bench_, {replay_.run, captured_}, true)};
-    const Step* end = graph_.steps.data() + graph_.steps.size();
-    while (end != graph_.steps.data() && bench_.stage(end[-1].name) == nullptr) --end;
-    for (const Step* step = graph_.steps.data(); step != end; ++step) {
-      std::array<Tensor, 4> values;
-      for (size_t i = 0; i < lanes.size(); ++i) {
-        replay_.poll();
-        values.at(i) = lanes.at(i).output(*step);
+  bool wants(const std::string& name) const override {
+    return recorder_.wants(short_name(name)) || given_.contains(short_name(name));
+  }
+
+  Tensor observe(Context& ctx, const std::string& name, const Tensor& value) override {
+    const std::string stage = short_name(name);
+    if (recorder_.wants(stage)) recorder_.observe(ctx, stage, value);
+    const int64_t first = std::exchange(rows_seen_[stage], rows_seen_[stage] + value.rows());
+    if (choices_.contains(stage)) return choose(ctx, stage, first, value);
+    const auto found = given_.find(stage);
+    if (found == given_.end() || value.size() == 0) return value;
+    const Tensor all = found->second.reshape({found->second.size()});
+    const int64_t begin = first * value.cols();
+    // A misshapen capture is refused once this run has shown the right shape.
+    if (begin + value.size() > all.size()) return value;
+    return ctx.upload(all.slice_rows(begin, begin + value.size()).to(value.dtype()).reshape(value.shape()));
+  }
+
+  Stages stages() const {
+    Stages all;
+    for (const std::string& name : recorded_) {
+      const Tensor stage = recorder_.result(name);
+      if (stage && stage.size() > 0) all.emplace(name, stage.reshape({stage.rows(), stage.cols()}));
+    }
+    return all;
+  }
+
+ private:
+  std::string short_name(const std::string& name) const {
+    return name.starts_with(table_.stem) ? std::string(models::role_of(name)) : name;
+  }
+
+  /// A row keeps its own choice where the given one is none that the model could make.
+  Tensor choose(Context& ctx, std::string_view stage, int64_t first, const Tensor& value) const {
+    const std::vector<Chosen>& given = choices_.at(stage);
+    const Tensor lists = ctx.download(value);
+    for (int64_t row = 0; row < lists.rows() && first + row < std::ssize(given); ++row) {
+      const Chosen& chosen = given[first + row];
+      auto* own = lists.row<int32_t>(row);
+      const int64_t count = std::count_if(own, own + lists.cols(), [](int32_t index) { return index >= 0; });
+      if (count == 0 || std::ssize(chosen) != count || chosen.back() >= runner_.candidates(stage, first + row))
+        continue;
+      if (!std::is_permutation(chosen.begin(), chosen.end(), own)) std::ranges::copy(chosen, own);
+    }
+    return ctx.upload(lists);
+  }
+
+  const LayerRunner& runner_;
+  const StageTable& table_;
+  std::vector<std::string> recorded_;
+  nn::Recorder recorder_;
+  Stages given_;
+  Choices choices_;
+  std::map<std::string, int64_t> rows_seen_;
+};
+
+/// The noise floor of each stage in turn, estimated from the table's counts of operations.
+class Floors {
+ public:
+  explicit Floors(const Numbers& numbers) : numbers_(numbers) {}
+
+  /// From the captured stages before it. A GEMM moves codes unless it is the first after a captured input.
+  NoiseFloor own(const Stage& stage) const {
+    constexpr double kTail = 3;
+    const double unseen = kSoftmaxGain * std::sqrt(uncaptured_);
+    const double codes = stage.own.gemms > 1 || (stage.own.gemms > 0 && unseen > 0) ? moved_codes(unseen) : 0;
+    return {.relative = std::sqrt(variance(stage) + unseen * unseen + codes * codes), .tail = kTail};
+  }
+  /// From the layer's input.
+  NoiseFloor total() const { return {std::sqrt(total_)}; }
+
+  void pass(const Stage& stage) {
+    total_ += variance(stage) + stage.own.gemms * std::pow(quantizing_noise(numbers_), 2);
+  }
+  void pass_uncaptured(const Stage& stage) {
+    uncaptured_ += variance(stage) + stage.own.gemms * std::pow(moved_codes(std::sqrt(uncaptured_)), 2);
+  }
+
+ private:
+  /// A softmax makes relative errors of its operands into absolute ones of logits, which may be larger than 1.
+  static constexpr double kSoftmaxGain = 2;
+
+  double variance(const Stage& stage) const {
+    const bool is_fp8 = numbers_.recipe == Recipe::e4m3_token && numbers_.precision == Precision::w4a8;
+    const double cache = stage.kind == cached && numbers_.fp8_cache ? step_noise(DType::e4m3) : 0;
+    const double attention = std::hypot(score_noise(numbers_.attention), mixing_noise(numbers_.attention));
+    return stage.own.steps * std::pow(step_noise(numbers_.dtype), 2) +
+           stage.own.gemms * std::pow(is_fp8 ? kFp8SumNoise : 0, 2) + stage.own.attentions * attention * attention +
+           cache * cache;
+  }
+
+  /// An input that is off by e moves e / s of its codes by a whole step s, which leaves the error sqrt(e s). A step is
+  /// sqrt(12) of quantising's RMS error. In f32 a move is too rare for one run to show, so bf16's rate stands in.
+  double moved_codes(double input_error) const {
+    constexpr double kMovedScales = 1.5;  // a block scale that moves takes all its codes along
+    const double noise = quantizing_noise(numbers_);
+    const double error = std::hypot(input_error, step_noise(DType::bf16));
+    return std::min(kMovedScales * std::sqrt(error * noise * std::sqrt(12.0)), std::sqrt(2.0) * noise);
+  }
+
+  Numbers numbers_;
+  double total_ = 0;
+  double uncaptured_ = 0;
+};
+
+class ProbeReplay {
+ public:
+  ProbeReplay(LayerRunner& runner, const LayerInput& input, const Replay& replay)
+      : runner_(runner), input_(input), replay_(replay), stages_(stages_of(replay.stages, input)) {
+    require(replay.run.rounding == Rounding::none && replay.feeding != Feeding::norm2,
+            "--rounding and --reference-input do not apply to this family; --isolate feeds every stage its captured ",
+            "inputs");
+    require(replay.run.numbers.precision != Precision::w4a8 || replay.run.numbers.recipe,
+            "say with --recipe which w4a8 the captured run took");
+    read_captures();
+    figures_ = run(replay.figures_ctx, replay.reference.numbers, replay.feeding == Feeding::all);
+    verdict_ = run(replay.verdict_ctx, replay.run.numbers, true);
+  }
+
+  void judge(Report& report) const {
+    const models::Trial trial = replay_.applies_limits ? runner_.trial(input_, captured_, figures_) : models::Trial{};
+    if (!trial.details.is_null()) report.trials.push_back(trial.details);
+    Floors floors(replay_.run.numbers);
+    double score_noise = 0;
+    for (const Stage& stage : stages_) {
+      if (choices_.contains(stage.name)) judge_choices(stage, score_noise, report);
+      score_noise = floors.own(stage).relative;
+      if (stage.kind == indices || stage.kind == mask || !figures_.contains(stage.name)) continue;
+      floors.pass(stage);
+      if (captured_.contains(stage.name)) {
+        judge_stage(stage, floors, trial, report);
+      } else if (stage.is_operand()) {
+        floors.pass_uncaptured(stage);
       }
-      bench_.forget_results();
-      if (bench_.stage(step->name) != nullptr) judge(*step, values, report);
-      Names needed;
-      for (const Step* later = step + 1; later != end; ++later)
-        needed.insert(later->inputs.begin(), later->inputs.end());
-      for (Lane& lane : lanes) lane.keep(needed);
-      bench_.keep_captured(needed);
-      bench_.forget_results();
     }
   }
 
  private:
-  Tally tally(const Step& step, const Tensor& expected, const Tensor& honest) {
-    const DType stored = bench_.stage(step.name)->dtype;
-    return Tally::of(bench_.captured(step.name), expected, honest, is_eight_bit_float(stored) ? step_noise(stored) : 0);
-  }
+  std::string name_of(std::string_view stage) const { return full_name(replay_.stages, input_, stage); }
 
-  /// The stage against one plan, from its captured inputs.
-  Tally try_plan(const Step& step, const LanePlan& plan) {
-    replay_.poll();
-    return tally(step, Lane(ctx_, bench_, plan, false).output(step), Lane(ctx_, bench_, plan, true).output(step));
-  }
-
-  void judge(const Step& step, const std::array<Tensor, 4>& values, Report& report) {
-    const std::string name = replay_.shown_prefix + step.name;
-    const Tensor actual = bench_.captured(step.name);
-    const Tally shown = replay_.exact ? Tally::of(actual, values[0], Floor{}) : tally(step, values[0], values[1]);
-    Tally own = tally(step, values[2], values[3]);
-    if (own.diverges() && replay_.run.numbers.precision == Precision::w4a4 &&
-        replay_.run.numbers.dtype == DType::bf16) {
-      // Runtimes differ in whether the activations' global scale is bf16, and either is right.
-      Arithmetic other = replay_.run;
-      other.rounds_global_scale = !other.rounds_global_scale;
-      if (Tally second = try_plan(step, {other, captured_}); second.relative() < own.relative()) own = second;
-    }
-    const bool diverges = replay_.exact
-                              ? std::memcmp(actual.data(), values[0].data(), static_cast<size_t>(actual.bytes())) != 0
-                              : own.diverges();
-    report.add(name, actual.shape(), shown, replay_.exact ? nullptr : &own, diverges, replay_.modalities);
-    if (report.wants_cause()) report.set_cause(own.diverges() ? find_cause(step, own, values[2]) : Cause{});
-  }
-
-  /// The steps between the captured stages and this one, itself included.
-  void add_suspects(const Step& step, std::vector<const Step*>& suspects) const {
-    if (std::ranges::find(suspects, &step) != suspects.end()) return;
-    suspects.push_back(&step);
-    for (const std::string& name : step.inputs) {
-      const Step* earlier = graph_.find(name);
-      if (earlier != nullptr && !captured_.contains(name)) add_suspects(*earlier, suspects);
-    }
-  }
-
-  /// A runtime may make a mistake wherever it can, or in one place.
-  std::vector<Names> places_of(Mistake mistake, const std::vector<const Step*>& suspects) const {
-    std::vector<Names> places(1);
-    for (const Step* suspect : suspects) {
-      if (!can_happen(mistake, graph_, *suspect, replay_.run.numbers)) continue;
-      places[0].insert(suspect->name);
-      places.push_back({suspect->name});
-    }
-    if (places.size() <= 2) places.pop_back();
-    return places;
-  }
-
-  Cause find_cause(const Step& step, const Tally& own, const Tensor& expected) {
-    std::vector<const Step*> suspects;
-    add_suspects(step, suspects);
-    // What comes before a mistake is computed once.
-    try_plan(step, {replay_.run, captured_});
-    const size_t shared = bench_.results();
-    Cause best;
-    double least = own.relative();
-    for (const KnownMistake& known : known_mistakes()) {
-      for (const Names& places : places_of(known.mistake, suspects)) {
-        const Tally left = try_plan(step, {replay_.run, captured_, known.mistake, places});
-        bench_.forget_results(shared);
-        if (!explains(left, own.relative()) || left.relative() >= least) continue;
-        least = left.relative();
-        best = known.cause();
-        if (places.size() == 1 && !places.contains(step.name)) best.phrase += cat(" (at ", *places.begin(), ")");
+  /// A top-k's choices come from its indices, or else from their view.
+  void read_captures() {
+    std::string_view top_k;
+    for (const Stage& stage : stages_) {
+      if (stage.kind == indices) top_k = stage.name;
+      const io::TraceStage* found = replay_.captures.find(name_of(stage.name));
+      if (found != nullptr && element_count(found->shape) > 0) {
+        const Tensor& values = captured_[std::string(stage.name)] =
+            replay_.captures.rows(found->name, 0, found->rows());
+        if ((stage.kind == indices || stage.is_top_k_view()) && values.size() % input_.rows() == 0)
+          choices_.emplace(top_k, read_choices(stage, values.reshape({input_.rows(), values.size() / input_.rows()})));
       }
+      require(!stage.is_top_k_view() || choices_.contains(top_k) || !input_.ids.empty() ||
+                  !runner_.is_hashed(top_k, input_.layer),
+              replay_.captures.path(), " has no input_ids, which choose the experts of layer ", input_.layer,
+              "; capture them, or ", name_of(stage.name));
     }
-    if (least < own.relative()) return best;
-    return find_pattern(step.name, bench_.captured(step.name), expected, {}, own.floor());
   }
 
-  Context& ctx_;
-  Bench bench_;
-  const Graph& graph_;
+  /// Also gives the captures the shapes that the model's stages have.
+  Stages run(const Context& like, const Numbers& numbers, bool is_fed) {
+    replay_.poll();
+    Options options = like.options();
+    options.precision = numbers.precision;
+    options.eight_bit_recipe = numbers.recipe.value_or(options.eight_bit_recipe);
+    Context ctx(options);
+    Stages given = is_fed ? captured_ : Stages{};
+    std::erase_if(given, [&](const auto& entry) { return !find_stage(stages_, entry.first)->is_operand(); });
+    Feeder feeder(runner_, replay_.stages, input_, names_of(stages_), given, choices_);
+    runner_.run(ctx, input_, std::array{nn::Probe(feeder)});
+    Stages stages = feeder.stages();
+    for (auto& [name, values] : captured_) {
+      const Shape shape = stages.contains(name) ? stages.at(name).shape() : Shape{0, values.cols()};
+      require(values.size() == element_count(shape), name_of(name), " has the shape ", values.shape(),
+              ", but the model gives it ", shape);
+      values = values.reshape(shape);
+    }
+    return stages;
+  }
+
+  void judge_stage(const Stage& stage, const Floors& floors, const models::Trial& trial, Report& report) const {
+    replay_.poll();
+    const std::string name(stage.name);
+    const Tensor& actual = captured_.at(name);
+    const auto measure = [&](const Tensor& expected, const NoiseFloor& floor) {
+      ErrorStats stats(expected.rows(), expected.cols(), floor);
+      stats.add(actual, expected, stage.kind == scores ? with_score_noise(expected, floor.relative) : Tensor());
+      return stats;
+    };
+    const ErrorStats own = measure(verdict_.at(name), floors.own(stage));
+    const ErrorStats shown =
+        measure(figures_.at(name), replay_.feeding == Feeding::all ? floors.own(stage) : floors.total());
+    std::string failure = trial.failures.contains(name) ? trial.failures.at(name) : "";
+    if (replay_.applies_limits && shown.statistics().actual_non_finite > 0)
+      failure = "it has values that are not finite";
+    const bool has_other_bits = replay_.exact && !has_same_bits(actual, figures_.at(name));
+    report.add(name_of(name), actual.shape(), shown, &own, own.diverges() || has_other_bits || !failure.empty(), [&] {
+      if (!failure.empty()) return Cause{"limit", failure};
+      return own.diverges() ? find_pattern(name, actual, verdict_.at(name), {}, own.floor()) : Cause{};
+    });
+  }
+
+  /// A row that takes all its candidates has made no choice, and counts only if it differs.
+  Agreement agreement(const Stage& stage, const Stages& reference) const {
+    const std::vector<Chosen>& actual = choices_.at(stage.name);
+    const std::vector<Chosen> expected = read_choices(stage, reference.at(std::string(stage.name)));
+    Agreement counts;
+    for (int64_t row = 0; row < std::ssize(expected); ++row) {
+      if (std::ssize(expected[row]) < runner_.candidates(stage.name, row) || actual[row] != expected[row])
+        counts.add(actual[row], expected[row]);
+    }
+    return counts;
+  }
+
+  void judge_choices(const Stage& stage, double score_noise, Report& report) const {
+    const bool is_hashed = runner_.is_hashed(stage.name, input_.layer);
+    if (is_hashed && input_.ids.empty()) return;
+    const Agreement own = agreement(stage, verdict_);
+    report.choices.push_back({name_of(stage.name), agreement(stage, figures_), own});
+    if (!own.is_beyond(is_hashed ? 0 : score_noise)) return;
+    const Tensor& lists = verdict_.at(std::string(stage.name));
+    const auto padded = [&](const std::vector<Chosen>& rows) {
+      Tensor matrix = Tensor::from(std::vector<float>(lists.size(), -1), lists.shape());
+      for (int64_t row = 0; row < lists.rows(); ++row)
+        std::copy_n(rows[row].begin(), std::min(std::ssize(rows[row]), lists.cols()), matrix.row<float>(row));
+      return matrix;
+    };
+    const auto stats =
+        ErrorStats::of(padded(choices_.at(stage.name)), padded(read_choices(stage, lists)), NoiseFloor{});
+    report.add(name_of(stage.name), lists.shape(), stats, nullptr, true, [&] { return own.cause(); });
+  }
+
+  LayerRunner& runner_;
+  const LayerInput& input_;
   const Replay& replay_;
-  Names captured_;
+  std::vector<Stage> stages_;
+  Stages captured_;
+  Choices choices_;
+  Stages figures_;  ///< of the run that the figures are measured from
+  Stages verdict_;  ///< of the run that the verdict rests on
 };
 
 }  // namespace
 
-void replay_block(Context& ctx, const Graph& graph, const io::TraceSource& captures, const Replay& replay,
-                  Report& report) {
-  Replayer(ctx, graph, captures, replay).run(report);
+std::unique_ptr<LayerRunner> open_runner(const models::Family& family, const models::LayerRequest& request) {
+  require(!family.stages.inputs.empty() && !family.stages.layer.empty(), "the family ", family.name,
+          " has no table of stages, which check and diff need");
+  return family.open_layers != nullptr ? family.open_layers(request) : std::make_unique<models::DecoderRunner>(request);
 }
 
-}  // namespace halfbyte::jobs::compare
+std::vector<io::NamedTensor> record_layer(Context& ctx, LayerRunner& runner, const StageTable& table,
+                                          const LayerInput& input, Tensor& fused_out, std::vector<Recipe>& recipes) {
+  std::vector<std::string> names = names_of(stages_of(table, input));
+  std::ranges::copy(names_of(table.inputs), std::back_inserter(names));
+  Feeder watched(runner, table, input, names);
+  Feeder fused(runner, table, input, {"out"});
+  std::ranges::copy(runner.run(ctx, input, std::array{nn::Probe(watched), nn::Probe(fused)}),
+                    std::back_inserter(recipes));
+  fused_out = fused.stages().at("out");
+  std::vector<io::NamedTensor> stages;
+  for (const auto& [name, values] : watched.stages()) stages.push_back({full_name(table, input, name), values});
+  return stages;
+}
+
+std::set<std::string> replay_layer(LayerRunner& runner, const LayerInput& input, const Replay& replay, Report& report) {
+  const std::string prefix = replay.stages.prefix(input.layer);
+  std::set<std::string> names;
+  if (const std::optional<Graph> graph = runner.graph(input)) {
+    require(replay.feeding != Feeding::norm2 || replay.captures.has(prefix + "norm2"), "--reference-input needs ",
+            prefix, "norm2, which ", replay.captures.path(), " lacks");
+    replay_graph(*graph, input.layer, replay, report);
+    for (const Step& step : graph->steps) names.insert(prefix + step.name);
+  } else {
+    ProbeReplay(runner, input, replay).judge(report);
+    for (const Stage& stage : stages_of(replay.stages, input))
+      names.insert(full_name(replay.stages, input, stage.name));
+  }
+  return names;
+}
+
+}  // namespace halfbyte::verify

@@ -1,31 +1,49 @@
-// Judges a block's captured stages against its graph.
+// Judges the captured stages of one layer, for `check` and `diff --model` alike.
+//
+// A report's figures come from a reference that is fed as the user says. Its verdict is always on a stage's own error:
+// against a reference with the captured run's recipes, fed the stage's captured inputs.
 #pragma once
 
+#include <functional>
+#include <memory>
+#include <set>
 #include <string>
 
-#include "core/progress.h"
-#include "verify/graph.h"
+#include "models/family.h"
+#include "verify/graph_steps.h"
 #include "verify/report.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 
-/// Which captured stages feed the reference that a report's figures are measured from.
+/// Which captured stages feed the reference that the figures are measured from.
 enum class Feeding : uint8_t { none, norm2, all };
 
 struct Replay {
+  const models::StageTable& stages;
+  const io::TraceSource& captures;
+  Context& verdict_ctx;  ///< in f32 and w4a16, as is the next
+  Context& figures_ctx;
   Arithmetic run{};        ///< of the captured run
   Arithmetic reference{};  ///< that the figures are measured from
   Feeding feeding = Feeding::none;
-  bool exact = false;
-  std::string prefix{};        ///< of the block's stages in the captures
-  std::string shown_prefix{};  ///< and in the report
-  Modalities modalities{};
-  Context* figures = nullptr;  ///< where the figures are computed, if not where the verdict is
+  bool exact = false;           ///< any unequal bit is a divergence
+  bool hides_prefix = false;    ///< the report names the stages without their layer
+  bool applies_limits = false;  ///< those of the family's `Trial`
   std::function<void()> poll = [] {};
 };
 
-/// Whatever the feeding, the verdict on a stage is on its own error: against the run's arithmetic on captured inputs.
-void replay_block(Context& ctx, const Graph& graph, const io::TraceSource& captures, const Replay& replay,
-                  Report& report);
+/// The family's own, or else a `DecoderRunner`.
+std::unique_ptr<models::LayerRunner> open_runner(const models::Family& family, const models::LayerRequest& request);
 
-}  // namespace halfbyte::jobs::compare
+/// Runs the layer twice on `ctx`. Returns all its stages under their full names, and in `fused_out` the output of a run
+/// whose other stages were not watched.
+std::vector<io::NamedTensor> record_layer(Context& ctx, models::LayerRunner& runner, const models::StageTable& table,
+                                          const models::LayerInput& input, Tensor& fused_out,
+                                          std::vector<Recipe>& recipes);
+
+/// By the runner's graph if it has one, and else by running the layer in f32. Returns the names that it can judge.
+std::set<std::string> replay_layer(models::LayerRunner& runner, const models::LayerInput& input, const Replay& replay,
+                                   Report& report);
+void replay_graph(const Graph& graph, int64_t layer, const Replay& replay, Report& report);
+
+}  // namespace halfbyte::verify

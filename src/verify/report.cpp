@@ -1,75 +1,77 @@
 #include "verify/report.h"
 
-#include <array>
-#include <utility>
+#include <cstring>
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
+namespace {
 
-Report::Report(std::string actual, std::string expected) : actual_(std::move(actual)), expected_(std::move(expected)) {}
-
-void Report::add(const std::string& name, const Shape& shape, const Tally& shown, const Tally* judged, bool diverges,
-                 const Modalities& modalities) {
-  Json stage = Json::Object{{"name", name}, {"shape", Json::Array(shape.begin(), shape.end())}};
-  const Json statistics = shown.statistics();
-  for (const auto& [key, value] : statistics.object()) stage.set(key, value);
-  if (judged != nullptr) {
-    const Json own = judged->statistics();
-    stage.set("own", Json::Object{{"relative", own["relative"]}, {"noise_floor", own["noise_floor"]}});
+Json stage_json(const StageReport& stage) {
+  const Statistics& found = stage.statistics;
+  Json json = Json::Object{{"name", stage.name},
+                           {"shape", Json::Array(stage.shape.begin(), stage.shape.end())},
+                           {"max_abs", found.max_abs},
+                           {"mean_abs", found.mean_abs},
+                           {"relative", finite_or_null(found.relative)},
+                           {"cosine", found.cosine},
+                           {"largest", found.largest},
+                           {"noise_floor", finite_or_null(found.noise_floor)},
+                           {"non_finite", Json::Object{{"actual", found.actual_non_finite},
+                                                       {"expected", found.expected_non_finite},
+                                                       {"unmatched", found.unmatched_non_finite}}}};
+  if (stage.own) {
+    json.set("own", Json::Object{{"relative", finite_or_null(stage.own->relative)},
+                                 {"noise_floor", finite_or_null(stage.own->noise_floor)}});
   }
-  const Tally& tally = judged != nullptr ? *judged : shown;
-  stage.set("diverges", diverges);
-  stage.set("where", diverges ? tally.where(modalities) : Json());
-  stages_.push_back(std::move(stage));
-  if (!diverges || !first_divergence_.is_null()) return;
-  first_divergence_ = name;
-  heat_map_ = tally.heat_map();
+  json.set("diverges", stage.diverges);
+  json.set("where", stage.where);
+  return json;
 }
 
-void Report::add_fused(const std::string& name, const Tensor& fused, const Tensor& unfused, DType dtype,
-                       const Modalities& modalities) {
-  const Tally tally = Tally::of(fused, unfused, Floor{step_noise(dtype)});
-  add(name, fused.shape(), tally, nullptr, tally.diverges(), modalities);
-  if (wants_cause()) set_cause({"fusion", "a fused kernel differs from its unfused parts"});
+Json top_k_json(const TopKReport& top_k) {
+  Json json = Json::Object{{"name", top_k.name},
+                           {"agreement", top_k.agreement.share()},
+                           {"choices", top_k.agreement.choices},
+                           {"differing_rows", top_k.agreement.differing_rows}};
+  if (top_k.own) json.set("own_agreement", top_k.own->share());
+  return json;
 }
 
-void Report::set_cause(const Cause& cause) {
-  cause_ = cause.phrase;
-  cause_kind_ = cause.kind;
+}  // namespace
+
+void Report::add(const std::string& name, const Shape& shape, const ErrorStats& shown, const ErrorStats* own,
+                 bool diverges, const std::function<Cause()>& find_cause) {
+  const ErrorStats& judged = own != nullptr ? *own : shown;
+  stages.push_back({name, shape, shown.statistics(), own != nullptr ? std::optional(own->statistics()) : std::nullopt,
+                    diverges, diverges ? judged.where(modalities) : Json()});
+  if (diverges && !first_divergence) first_divergence = {name, find_cause(), judged.heat_map()};
 }
 
-Json Report::json(const Numbers& assumed) const {
-  return Json::Object{
-      {"actual", actual_},
-      {"expected", expected_},
-      {"first_divergence", first_divergence_},
-      {"cause", cause_},
-      {"cause_kind", cause_kind_},
-      {"heat_map", heat_map_},
+Json Report::to_json() const {
+  Json::Array all_stages;
+  for (const StageReport& stage : stages) all_stages.push_back(stage_json(stage));
+  Json::Array all_choices;
+  for (const TopKReport& top_k : choices) all_choices.push_back(top_k_json(top_k));
+  const std::optional<Divergence>& first = first_divergence;
+  Json json = Json::Object{
+      {"actual", actual},
+      {"expected", expected},
+      {"first_divergence", first ? first->stage : Json()},
+      {"cause", first ? first->cause.phrase : Json()},
+      {"cause_kind", first ? first->cause.kind : Json()},
+      {"heat_map", first ? first->heat_map : Json()},
       {"assumed", Json::Object{{"dtype", name_of(assumed.dtype)}, {"precision", name_of(assumed.precision)}}},
-      {"skipped", skipped_},
-      {"choices", choices_},
-      {"stages", stages_}};
+      {"skipped", Json::Array(skipped.begin(), skipped.end())},
+      {"choices", all_choices},
+      {"stages", all_stages}};
+  if (block) json.set("block", *block);
+  if (!trials.empty()) json.set("trials", trials);
+  if (!layers.empty()) json.set("layers", Json::Array(layers.begin(), layers.end()));
+  if (!run.is_null()) json.set("run", run);
+  return json;
 }
 
-Modalities modalities_of(const io::TraceSource& source) {
-  constexpr std::array<std::string_view, 3> kByTag{"video", "text", "audio"};
-  constexpr float kMostRows = 1 << 24;
-  const auto is_index = [](float value) { return value >= 0 && value <= kMostRows; };
-  const auto read = [&](const char* name) { return source.rows(name, 0, source.stage(name).rows()).floats(); };
-  Modalities modalities;
-  if (source.has("adaln_rows")) {
-    for (const float row : read("adaln_rows")) {
-      if (!is_index(row)) return {};
-      modalities.push_back(kByTag.at(static_cast<size_t>(row) % kByTag.size()));
-    }
-  } else if (source.has("segments") && source.stage("segments").cols() == 3) {
-    const std::vector<float> table = read("segments");
-    for (size_t i = 0; i < table.size(); i += 3) {
-      if (!is_index(table[i + 1]) || !is_index(table[i + 2])) return {};
-      modalities.resize(static_cast<size_t>(table[i + 1]), kByTag.at(static_cast<size_t>(table[i + 2]) % 3));
-    }
-  }
-  return modalities;
+bool has_same_bits(const Tensor& first, const Tensor& second) {
+  return std::memcmp(first.data(), second.data(), static_cast<size_t>(first.bytes())) == 0;
 }
 
-}  // namespace halfbyte::jobs::compare
+}  // namespace halfbyte::verify

@@ -1,47 +1,59 @@
+// What `diff` and `check` return. docs/guides/verifying.md lists its keys.
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "verify/mistakes.h"
 #include "verify/noise.h"
-#include "verify/tally.h"
+#include "verify/top_k.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 
-/// What `diff` and `check` return, a stage at a time. docs/verifying.md lists its keys.
-class Report {
- public:
-  Report(std::string actual, std::string expected);
-
-  /// `judged` is the tally that the verdict came from, if that is not the one `shown`.
-  void add(const std::string& name, const Shape& shape, const Tally& shown, const Tally* judged, bool diverges,
-           const Modalities& modalities);
-  /// The same stage of a run with fusions and of one without. Fusions change no bit, so the floor is that of one step.
-  void add_fused(const std::string& name, const Tensor& fused, const Tensor& unfused, DType dtype,
-                 const Modalities& modalities);
-  /// How far the top-k choices of one stage agree.
-  void add_choices(Json agreement) { choices_.push_back(std::move(agreement)); }
-  void skip(const std::string& name) { skipped_.emplace_back(name); }
-  /// True from the first stage that diverges until `set_cause`.
-  bool wants_cause() const { return !first_divergence_.is_null() && cause_.is_null(); }
-  void set_cause(const Cause& cause);
-  bool is_empty() const { return stages_.empty(); }
-
-  Json json(const Numbers& assumed) const;
-
- private:
-  std::string actual_;
-  std::string expected_;
-  Json::Array stages_;
-  Json::Array choices_;
-  Json::Array skipped_;
-  Json first_divergence_;
-  Json heat_map_;
-  Json cause_;
-  Json cause_kind_;
+struct StageReport {
+  std::string name;
+  Shape shape;
+  Statistics statistics;
+  std::optional<Statistics> own;  ///< from its captured inputs
+  bool diverges;
+  Json where;
 };
 
-/// The rows' modalities, from an H3 trace's "segments" or "adaln_rows"; empty without either.
-Modalities modalities_of(const io::TraceSource& source);
+struct TopKReport {
+  std::string name;
+  Agreement agreement;
+  std::optional<Agreement> own{};  ///< from equal inputs
+};
 
-}  // namespace halfbyte::jobs::compare
+struct Divergence {
+  std::string stage;
+  Cause cause;
+  Json heat_map;
+};
+
+struct Report {
+  std::string actual;
+  std::string expected;
+  Numbers assumed;
+  models::Modalities modalities{};  ///< of the rows of the stages that are added next
+
+  std::vector<StageReport> stages{};
+  std::optional<Divergence> first_divergence{};
+  std::vector<TopKReport> choices{};
+  std::vector<std::string> skipped{};
+  std::optional<int64_t> block{};  ///< the only one, whose stages have no prefix
+  std::vector<int64_t> layers{};
+  Json::Array trials{};
+  Json run{};
+
+  /// `own` is what the verdict came from, if not from what is `shown`. `find_cause` runs for the first divergence.
+  void add(const std::string& name, const Shape& shape, const ErrorStats& shown, const ErrorStats* own, bool diverges,
+           const std::function<Cause()>& find_cause);
+  Json to_json() const;
+};
+
+/// Of two contiguous host tensors of one size.
+bool has_same_bits(const Tensor& first, const Tensor& second);
+
+}  // namespace halfbyte::verify

@@ -178,12 +178,25 @@ def test_integers_too_large_for_f32_must_be_equal(command: Any, tmp_path: Path) 
     [
         ["sigmas", "step.0.video", "step.0.audio", "step.1.video", "video", "audio"],
         ["weight", "y", "act_global_scale", "act_block_scales", "act_values", "y_w4a4"],
+        ["embedded", *(f"layers.0.{role}" for role in ("norm1", "qkvz", "delta", "gated", "attention_out", "fc2"))],
+        ["hidden", *(f"blocks.2.{role}" for role in ("qkv", "gate_compress", "mixed", "attention", "fc2", "out"))],
+        ["streams", *(f"layers.9.{role}" for role in ("q", "kv", "wo_b", "router", "out")), "layers.10.q", "logits"],
     ],
 )
 def test_a_trace_without_metadata_is_compared_in_execution_order(command: Any, tmp_path: Path, order: Any) -> None:
     for name in order:
         np.save(tmp_path / f"{name}.npy", np.ones(3))
     assert [stage["name"] for stage in command("diff", tmp_path, tmp_path, "--json").json()["stages"]] == order
+
+
+def test_a_fault_in_a_delta_net_is_not_blamed_on_the_stages_after_it(command: Any, tmp_path: Path) -> None:
+    values = np.random.default_rng(0).standard_normal((8, 64), np.float32)
+    for side, factor in (("ours", 1), ("theirs", 2)):
+        (tmp_path / side).mkdir()
+        for role in ("norm1", "delta", "gated", "fc2"):
+            np.save(tmp_path / side / f"layer0_{role}.npy", values if role == "norm1" else factor * values)
+    outcome = command("diff", tmp_path / "theirs", tmp_path / "ours", "--json")
+    assert json.loads(outcome.stdout)["first_divergence"] == "layers.0.delta"
 
 
 def test_a_few_fp4_scales_may_move_one_step_in_bf16_only(diff: Any) -> None:

@@ -1,14 +1,13 @@
 #include "jobs/trace/trace.h"
 
-#include <array>
 #include <filesystem>
 #include <set>
 
 #include "core/error.h"
 #include "io/staging.h"
 #include "io/trace_source.h"
-#include "jobs/h3/video/parts.h"
 #include "models/family.h"
+#include "runtime/language/decoder.h"
 #include "runtime/options.h"
 
 namespace halfbyte::jobs {
@@ -16,24 +15,41 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct CaseFamily {
-  std::string_view name;
-  Trace (*run)(const TraceCase&, const Progress&);
-};
+/// `asked` is the prompt's length, or a list of its chunks' lengths.
+std::vector<int64_t> chunk_ends(const Json& asked, int64_t tokens) {
+  std::vector<int64_t> ends{0};
+  for (const Json& chunk : asked.is_array() ? asked.array() : Json::Array{asked}) {
+    const int64_t length = chunk.integer_or(tokens);
+    require(length >= 0 && length <= tokens - ends.back(), asked.where(), " is ", asked.dump(), ", but input_ids has ",
+            tokens, " tokens");
+    ends.push_back(ends.back() + length);
+  }
+  return ends;
+}
 
-constexpr std::array kCaseFamilies{
-    CaseFamily{"linear", trace_linear},
-    CaseFamily{"lm", trace_language},
-    CaseFamily{"h3", trace_h3},
-    CaseFamily{"h3-video-vae", trace_h3_video_vae},
-    CaseFamily{"h3-audio-vae", trace_h3_audio_vae},
-    CaseFamily{"h3-text", trace_h3_text},
-    CaseFamily{"h3-pipeline", trace_h3_pipeline},
-};
+/// The first options.prefill of input_ids run as a prompt, and the rest as decoded tokens.
+Trace trace_language(const TraceCase& job, const Progress& progress) {
+  const std::vector<int32_t> ids =
+      runtime::token_ids(job.input("input_ids"), job.path("inputs.safetensors") + ": input_ids");
+  const std::vector<int64_t> cuts = chunk_ends(job.options()["prefill"], std::ssize(ids));
+  runtime::ResidentModel resident(job.open_model(), job.choices);
 
-const CaseFamily& case_family(const Json& name) {
+  std::vector<std::string> inner = job.order;
+  std::erase(inner, "logits");
+  nn::Recorder recorder(inner);
+  Trace trace;
+  trace.stages["logits"] = runtime::all_logits(resident, ids, cuts.back(),
+                                               inner.empty() ? nn::Probe() : nn::Probe(recorder), progress, cuts);
+  for (const std::string& stage : inner) trace.stages[stage] = recorder.result(stage);
+  trace.run = resident.describe_run();
+  return trace;
+}
+
+CaseFamily case_family(const Json& name) {
+  std::vector<CaseFamily> families = h3_case_families();
+  families.insert(families.begin(), {{"linear", trace_linear}, {"lm", trace_language}});
   std::string known;
-  for (const CaseFamily& family : kCaseFamilies) {
+  for (const CaseFamily& family : families) {
     if (family.name == name.string()) return family;
     known += cat(known.empty() ? "" : ", ", family.name);
   }
@@ -57,30 +73,11 @@ TraceCase read_case(const std::string& folder, Choices choices) {
   return job;
 }
 
-// Replacing an earlier trace is usual; replacing what the case reads would lose it.
-std::vector<std::string> inputs_of(const TraceCase& job) {
-  const std::string model = job.path(job.description["model"].string_or("case.json"));
-  std::vector<std::string> inputs{job.path("case.json"), job.path("inputs.safetensors"), model};
-  const Json& loras = job.options()["loras"];
-  for (const Json& lora : loras.is_array() ? loras.array() : Json::Array()) {
-    for (const Json* name : {&lora["file"], &lora["time_grid"], &job.options()["time_grid"]}) {
-      if (name->is_string()) inputs.push_back(job.path(name->string()));
-    }
-  }
-  if (is_pipeline_folder(model)) {
-    const PipelineFiles parts = find_parts(model, {}, {kParts.begin(), kParts.end()}, job.choices);
-    inputs.insert(inputs.end(), parts.paths.begin(), parts.paths.end());
-  }
-  return inputs;
-}
-
 }  // namespace
 
 std::string TraceCase::path(const std::string& relative) const { return (fs::path(folder) / relative).string(); }
 
-io::Checkpoint TraceCase::open_model() const {
-  return runtime::open_checkpoint(path(description.at("model").string()), choices);
-}
+io::Checkpoint TraceCase::open_model() const { return runtime::open_checkpoint(model(), choices); }
 
 io::SafetensorsFile TraceCase::open_inputs() const { return io::SafetensorsFile(path("inputs.safetensors")); }
 
@@ -94,8 +91,11 @@ Json trace(const std::string& folder, const std::string& output, const Choices& 
            const FolderTokenize& tokenize) {
   TraceCase job = read_case(folder, choices);
   job.tokenize = tokenize;
-  const CaseFamily& family = case_family(job.description.at("family"));
-  std::vector<std::string> inputs = inputs_of(job);
+  const CaseFamily family = case_family(job.description.at("family"));
+  // Replacing an earlier trace is usual; replacing what the case reads would lose it.
+  std::vector<std::string> inputs =
+      family.other_inputs != nullptr ? family.other_inputs(job) : std::vector<std::string>();
+  inputs.insert(inputs.end(), {job.path("case.json"), job.path("inputs.safetensors"), job.model()});
   if (fs::is_regular_file(folder)) inputs.push_back(folder);
   io::require_writable(output, inputs);
   Trace result = family.run(job, progress);

@@ -25,6 +25,7 @@ struct TraceCase {
   const Json& options() const { return description["options"]; }
   /// The path of a file that the case names.
   std::string path(const std::string& relative) const;
+  std::string model() const { return path(description.at("model").string()); }
   io::Checkpoint open_model() const;
   io::SafetensorsFile open_inputs() const;
   /// As stored, on the host. Throws if the case lacks it.
@@ -36,14 +37,17 @@ struct Trace {
   Json run{};                              ///< from `describe_run`
 };
 
-/// The families, which the table in trace.cpp lists. Each has finished its work on the device when it returns.
+/// A value of a case's "family". Every language model is "lm".
+struct CaseFamily {
+  std::string_view name;
+  Trace (*run)(const TraceCase&, const Progress&);  ///< has finished its work on the device when it returns
+  /// The files that it reads beside the case's own and the model.
+  std::vector<std::string> (*other_inputs)(const TraceCase&) = nullptr;
+};
+
 Trace trace_linear(const TraceCase& job, const Progress& progress);
-Trace trace_language(const TraceCase& job, const Progress& progress);
-Trace trace_h3(const TraceCase& job, const Progress& progress);
-Trace trace_h3_video_vae(const TraceCase& job, const Progress& progress);
-Trace trace_h3_audio_vae(const TraceCase& job, const Progress& progress);
-Trace trace_h3_text(const TraceCase& job, const Progress& progress);
-Trace trace_h3_pipeline(const TraceCase& job, const Progress& progress);
+/// The denoiser's and those of the other parts of its pipeline.
+std::vector<CaseFamily> h3_case_families();
 
 /// Runs the case in `folder` and writes its stages to `output` as f32. Reports `output`, `stages` and `run`.
 Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress = {},

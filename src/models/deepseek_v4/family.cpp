@@ -180,6 +180,8 @@ Family family() {
           .tensors = tensors_in,
           .presets = presets(),
           .load = load,
+          .stages = stages(),
+          .open_layers = open_layers,
           .framework_tensors = framework_tensors};
 }
 

@@ -1,7 +1,4 @@
 // DeepSeek-V4: compressed sparse attention and a mixture of experts in every layer, joined by hyper-connections.
-//
-// Stages, in order: "input_ids", "embedded", "streams" [rows, streams, hidden]; under "layers.N.": "attn_in", those of
-// `Attention`, "moe_in", those of `Moe`, "out" [rows, streams, hidden]; then "head_in" and "logits".
 #pragma once
 
 #include "models/deepseek_v4/config.h"
@@ -24,6 +21,9 @@ std::shared_ptr<nn::ExpertCache> make_expert_cache(const nn::Loader& loader, con
 /// `loader` stands under "layers.N.ffn.".
 nn::Moe load_moe(const nn::Loader& loader, const Config& config, const LayerConfig& layer,
                  const std::shared_ptr<nn::ExpertCache>& cache);
+
+StageTable stages();
+std::unique_ptr<LayerRunner> open_layers(const LayerRequest& request);
 
 std::vector<Preset> presets();
 /// In NVFP4 and bf16 it has transformers' names. MXFP4 gives DeepSeek's own dialect, with FP8 outside the experts.

@@ -78,6 +78,8 @@ Family family() {
           .options = {"lora", "max_memory", "attention", "qkv_order", "sparse"},
           .tensors = [](const io::Checkpoint& checkpoint) { return tensors_of(find_sizes(checkpoint)); },
           .presets = presets(),
+          .stages = stages(),
+          .open_layers = open_layers,
           .framework_tensors = framework_tensors,
           .framework_config = framework_config,
           .arrange = arrange};

@@ -11,6 +11,9 @@ namespace halfbyte::models::h3 {
 bool arrange(const io::Checkpoint& source, std::optional<io::Dialect> dialect, std::optional<io::QkvOrder> qkv_order,
              io::ArrangedPlan& plan);
 
+StageTable stages();
+std::unique_ptr<LayerRunner> open_layers(const LayerRequest& request);
+
 std::vector<Preset> presets();
 
 /// A few megabytes, with the real head size, latent channels and layout.

@@ -215,6 +215,23 @@ float timestep_of(Role role, const Sigmas& sigmas) {
   }
 }
 
+std::vector<int32_t> adaln_rows_of(const Tensor& segments, int64_t rows) {
+  require(segments.rank() == 2 && segments.cols() == 3, "segments is ", segments.shape(),
+          ", not rows of (start, stop, AdaLN row)");
+  std::vector<int32_t> adaln_rows;
+  for (int64_t run = 0; run < segments.rows(); ++run) {
+    const auto* segment = segments.row<float>(run);
+    const auto covered = static_cast<float>(adaln_rows.size());
+    require(segment[0] == covered && segment[1] >= covered && segment[1] <= static_cast<float>(rows) &&
+                std::abs(segment[2]) < 1e9F,
+            "segment ", run, " is (", segment[0], ", ", segment[1], ", ", segment[2], "), but it must start at ",
+            covered, " and stop within the ", rows, " rows of position_ids");
+    adaln_rows.resize(static_cast<size_t>(segment[1]), static_cast<int32_t>(segment[2]));
+  }
+  require(std::ssize(adaln_rows) == rows, "segments cover ", adaln_rows.size(), " of ", rows, " rows");
+  return adaln_rows;
+}
+
 Tensor rope_rotation(const Tensor& positions, const std::vector<float>& frequencies, ThreadPool& threads) {
   const std::vector<float> values = positions.floats();
   Tensor rotation = Tensor::empty({positions.rows(), 3 * std::ssize(frequencies), 2}, DType::f32);

@@ -83,6 +83,9 @@ int64_t packed_rows(int64_t text_rows, const std::vector<Condition>& conditions,
 /// t of the rows of `role`.
 float timestep_of(Role role, const Sigmas& sigmas);
 
+/// `RowTimes::adaln_rows` from host f32 rows of (start, stop, AdaLN row), which must cover `rows` in order.
+std::vector<int32_t> adaln_rows_of(const Tensor& segments, int64_t rows);
+
 /// A host `HeadTransform::rotation` for `positions` [rows, 3]: each axis in turn at every one of `frequencies`.
 Tensor rope_rotation(const Tensor& positions, const std::vector<float>& frequencies, ThreadPool& threads);
 

@@ -96,7 +96,9 @@ Family family() {
           .options = {"lora"},
           .tensors = tensors_in,
           .presets = presets(),
-          .load = load};
+          .load = load,
+          .stages = stages(),
+          .open_layers = open_layers};
 }
 
 }  // namespace halfbyte::models::qwen

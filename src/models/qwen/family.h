@@ -1,9 +1,5 @@
 // Llama, Qwen3 and Qwen3.5: pre-norm decoders with grouped-query attention, RoPE and a SwiGLU MLP. Qwen3.5 gates its
 // attention, and has a gated delta net in its place in most layers.
-//
-// Stages, in order: "embedded"; under "layers.N.": "norm1", the mixer's, "attention_out", "norm2", "fc1", "activated",
-// "fc2", "out"; then "norm" and "logits". Attention has "qkv", "q", "k" (both after RoPE) and "attention"; in Qwen3.5
-// "qkv" is [q | gate | k | v], and "gated" follows. A delta net has "qkvz", "delta" and "gated".
 #pragma once
 
 #include "models/family.h"
@@ -16,6 +12,9 @@ nn::TensorTable tensors_of(const Config& config, const std::string& root);
 nn::TensorTable tensors_in(const io::Checkpoint& checkpoint);
 
 std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part);
+
+StageTable stages();
+std::unique_ptr<LayerRunner> open_layers(const LayerRequest& request);
 
 std::vector<Preset> presets();
 

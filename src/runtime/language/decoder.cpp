@@ -16,7 +16,6 @@ namespace {
 // after Ctrl-C.
 constexpr int64_t kCpuChunkRows = 256;
 constexpr int64_t kGpuChunkRows = 4096;
-constexpr int64_t kCacheGranule = 256;
 
 /// The rows of a step's input, an i32 matrix with a column for each token.
 enum InputRow : uint8_t { kIds, kSequences, kPositions, kInputRows };
@@ -59,7 +58,7 @@ int64_t Decoder::chunk_rows() const { return ctx_.device().is_gpu() ? kGpuChunkR
 void Decoder::reserve(int64_t positions) {
   if (positions <= cache_->capacity()) return;
   for (auto& [rows, step] : recorded_steps_) step = nullptr;
-  cache_->grow(ctx_, round_up(positions, kCacheGranule));
+  cache_->grow(ctx_, round_up(positions, nn::kCacheGranule));
 }
 
 void Decoder::release() {

@@ -1,12 +1,12 @@
-// `check --modules` on kernels with a planted fault. The Python tests run it on the honest ones.
-#include "verify/modules.h"
+// `check --modules` on kernels with a planted fault. The Python tests run it on the correct ones.
+#include "verify/check_modules.h"
 
 #include "jobs/synth/synth.h"
 #include "kernels/reference/reference.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
 
-namespace halfbyte::jobs {
+namespace halfbyte::verify {
 namespace {
 
 enum class Fault { none, dropped_rotation, first_copy_for_all, fused_scale, wrong_gate, residual };
@@ -17,7 +17,7 @@ class Faulty final : public kernels::Reference {
 
   LinearPlan plan_linear(Context& /*ctx*/, const Prepared& /*x*/, const QuantMatrix& /*w*/,
                          const Epilogue& /*epilogue*/) const override {
-    return {.joins_partitions = fault_ == Fault::first_copy_for_all};  // the reference's product knows no partitions
+    return {.joins_partitions = fault_ == Fault::first_copy_for_all};  // the reference's GEMM knows no partitions
   }
 
   void prepare(Context& ctx, const RowSource& source, const InputForm& form, const Prepared& out) const override {
@@ -37,17 +37,17 @@ TEST(RotationCheck, NamesTheComparisonThatEachFaultBreaks) {
   const test::ScratchFolder folder;
   const models::SynthModel inventory{.config = Json::Object{},
                                      .tensors = {{"layers.0.gate_proj", {64, 128}}, {"layers.0.up_proj", {32, 128}}}};
-  synth(inventory, folder / "model", {.format = Format::mxfp4, .rotated = true});
+  jobs::synth(inventory, folder / "model", {.format = Format::mxfp4, .rotated = true});
   const auto diverging = [&](Fault fault) {
     const Faulty kernels(fault);
-    const Json report = check_modules(io::Checkpoint(folder / "model"), {.device = "cpu", .threads = 1},
-                                      {.modules = {"gate_up_proj"}, .rows = {3}, .kernels = &kernels});
+    const ModuleReport report = check_modules(io::Checkpoint(folder / "model"), {.device = "cpu", .threads = 1},
+                                              {.modules = {"gate_up_proj"}, .rows = {3}, .kernels = &kernels});
     std::string names;
-    for (const Json& stage : report["stages"].array()) {
+    for (const Json& stage : report.stages) {
       const std::string& name = stage["name"].string();
       if (stage["diverges"].boolean()) names += name.substr(name.find(']') + 1);
     }
-    EXPECT_EQ(report["first_divergence"].is_null(), names.empty());
+    EXPECT_EQ(report.first_divergence.empty(), names.empty());
     return names;
   };
   EXPECT_EQ(diverging(Fault::none), "");
@@ -59,4 +59,4 @@ TEST(RotationCheck, NamesTheComparisonThatEachFaultBreaks) {
 }
 
 }  // namespace
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::verify

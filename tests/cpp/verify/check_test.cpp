@@ -1,4 +1,4 @@
-// `check` on kernels with a planted fault. The Python tests run it on the honest ones.
+// `check` on kernels with a planted fault. The Python tests run it on the correct ones.
 #include "verify/check.h"
 
 #include "jobs/synth/synth.h"
@@ -6,8 +6,9 @@
 #include "models/h3/family.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
+#include "support/tiny_models.h"
 
-namespace halfbyte::jobs {
+namespace halfbyte::verify {
 namespace {
 
 constexpr models::h3::Config kModel{
@@ -28,12 +29,12 @@ class Faulty final : public kernels::Reference {
  public:
   explicit Faulty(Fault fault) : fault_(fault) {}
 
-  void linear(Context& ctx, const Gemm& product) const override {
-    Reference::linear(ctx, product);
-    const Tensor& out = product.out;
+  void linear(Context& ctx, const Gemm& gemm) const override {
+    Reference::linear(ctx, gemm);
+    const Tensor& out = gemm.out;
     if (out.rows() != kRows) return;
     if (fault_ == Fault::last_tile && out.cols() == 2 * kModel.ffn) enlarge(out.slice_rows(kLastTile, kRows));
-    if (fault_ == Fault::one_scale_block && product.x.cols == kModel.ffn) enlarge(out.slice_cols(32, 48));
+    if (fault_ == Fault::one_scale_block && gemm.x.cols == kModel.ffn) enlarge(out.slice_cols(32, 48));
   }
 
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override {
@@ -53,9 +54,9 @@ class Faulty final : public kernels::Reference {
 
 class Check : public ::testing::TestWithParam<const char*> {
  protected:
-  Check() { synth(describe_h3(kModel), folder_ / "model.safetensors"); }
+  Check() { jobs::synth(describe_h3(kModel), folder_ / "model.safetensors"); }
 
-  Json run(Fault fault) const {
+  Report run(Fault fault) const {
     const Faulty kernels(fault);
     return check(io::Checkpoint(folder_ / "model.safetensors"),
                  {.device = "cpu", .dtype = GetParam(), .recipe = "int8-hadamard"},
@@ -66,44 +67,72 @@ class Check : public ::testing::TestWithParam<const char*> {
   test::ScratchFolder folder_;
 };
 
+Divergence first_of(const Report& report) { return report.first_divergence.value_or(Divergence{}); }
+
 /// Empty unless exactly one stage diverges.
-std::string ranges_of_only_divergence(const Json& report, const char* axis) {
+std::string ranges_of_only_divergence(const Report& report, const char* axis) {
   std::vector<std::string> found;
-  for (const Json& stage : report["stages"].array()) {
-    if (stage["diverges"].boolean()) found.push_back(stage["where"][axis]["ranges"].dump());
+  for (const StageReport& stage : report.stages) {
+    if (stage.diverges) found.push_back(stage.where[axis]["ranges"].dump());
   }
   return found.size() == 1 ? found[0] : "";
 }
 
 std::string one_range(int64_t begin, int64_t end) { return Json(Json::Array{Json(Json::Array{begin, end})}).dump(); }
 
-TEST_P(Check, PassesKernelsWithoutAFault) { EXPECT_TRUE(run(Fault::none)["first_divergence"].is_null()); }
+TEST_P(Check, PassesKernelsWithoutAFault) { EXPECT_FALSE(run(Fault::none).first_divergence); }
 
 TEST_P(Check, LocatesAFaultInTheLastTileOfRows) {
-  const Json report = run(Fault::last_tile);
-  EXPECT_EQ(report["first_divergence"].string_or(""), "blocks.1.fc1");
+  const Report report = run(Fault::last_tile);
+  EXPECT_EQ(first_of(report).stage, "blocks.1.fc1");
   EXPECT_EQ(ranges_of_only_divergence(report, "rows"), one_range(kLastTile, kRows));
 }
 
 TEST_P(Check, LocatesAFaultInOneScaleBlock) {
-  const Json report = run(Fault::one_scale_block);
-  EXPECT_EQ(report["first_divergence"].string_or(""), "blocks.1.fc2");
+  const Report report = run(Fault::one_scale_block);
+  EXPECT_EQ(first_of(report).stage, "blocks.1.fc2");
   EXPECT_EQ(ranges_of_only_divergence(report, "scale_blocks"), one_range(2, 3));
 }
 
 TEST_P(Check, NamesAConstantFactorInAttention) {
-  const Json report = run(Fault::attention_factor);
-  EXPECT_EQ(report["first_divergence"].string_or(""), "blocks.1.mixed");
-  EXPECT_EQ(report["cause_kind"].string_or(""), "constant_factor");
+  const Report report = run(Fault::attention_factor);
+  EXPECT_EQ(first_of(report).stage, "blocks.1.mixed");
+  EXPECT_EQ(first_of(report).cause.kind, "constant_factor");
 }
 
 TEST_P(Check, BlamesAFusionThatDiffersFromItsParts) {
-  const Json report = run(Fault::fused_swiglu);
-  EXPECT_EQ(report["first_divergence"].string_or(""), "blocks.1.fused");
-  EXPECT_EQ(report["cause_kind"].string_or(""), "fusion");
+  const Report report = run(Fault::fused_swiglu);
+  EXPECT_EQ(first_of(report).stage, "blocks.1.fused");
+  EXPECT_EQ(first_of(report).cause.kind, "fusion");
+}
+
+/// The reference, but the prompt's cached attention is 3% too large.
+class FaultyDecoder final : public kernels::Reference {
+ public:
+  void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
+                        int64_t window, const Tensor& out) const override {
+    Reference::cached_attention(ctx, q, places, cache, window, out);
+    enlarge(out);
+  }
+};
+
+TEST_P(Check, NeedsOnlyTheTableOfStagesFromALanguageFamily) {
+  const io::Checkpoint checkpoint(test::tiny_models().language);
+  models::Family family = models::family_of(checkpoint);
+  family.open_layers = nullptr;
+  const LoadOptions asked{.device = "cpu", .dtype = GetParam(), .recipe = "int8-block"};
+  const Report correct = check(checkpoint, asked, {.rows = kRows, .family = &family});
+  EXPECT_EQ(first_of(correct).stage, "");
+  EXPECT_EQ(correct.layers, (std::vector<int64_t>{0, 1}));
+
+  const FaultyDecoder kernels;
+  const Report faulty =
+      check(checkpoint, asked, {.first_layer = 1, .rows = kRows, .kernels = &kernels, .family = &family});
+  EXPECT_EQ(first_of(faulty).stage, "layers.1.attention");
+  EXPECT_EQ(first_of(faulty).cause.kind, "constant_factor");
 }
 
 INSTANTIATE_TEST_SUITE_P(Dtypes, Check, ::testing::Values("f32", "bf16"));
 
 }  // namespace
-}  // namespace halfbyte::jobs
+}  // namespace halfbyte::verify

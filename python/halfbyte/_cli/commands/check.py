@@ -57,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     html.add_flag(parser)
     flags.add_sparse(parser)
+    about = "run H3's blocks with this LoRA, its FastH3 gates and its PDD heads; may be repeated"
+    parser.add_argument("--lora", action="append", default=[], type=flags.lora, metavar="FILE[:STRENGTH]", help=about)
     check_tokens.add_flags(parser.add_argument_group("tokens, for DeepSeek-V4"))
     flags.add_options(parser, "video", "language")
 
@@ -68,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
             raise _core.Error("--html draws whole layers, so it does not go with --modules")
         if args.sparse:
             raise _core.Error("--modules tests no attention, so it does not go with --sparse")
+        if args.lora:
+            raise _core.Error("--modules tests stored layers, so it does not go with --lora")
         if check_tokens.has_tokens(args):
             raise _core.Error("--modules takes random rows, not tokens")
         return module_check.run(args)
@@ -80,7 +84,15 @@ def run(args: argparse.Namespace) -> int:
     token_ids = check_tokens.read(args, model)
     with console.progress("checking") as progress:
         report = _core.check(
-            str(model), flags.load_options(args), first, last, rows, token_ids, args.sparse or "auto", progress
+            str(model),
+            flags.load_options(args),
+            first,
+            last,
+            rows,
+            token_ids,
+            args.sparse or "auto",
+            args.lora,
+            progress,
         )
     check_tokens.spell_top_tokens(report, model)
     console.note_run(report["run"])

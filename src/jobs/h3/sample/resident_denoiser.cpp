@@ -31,24 +31,6 @@ bool Fusions::*switch_of(std::string_view name) {
 
 }  // namespace
 
-h3::RowTimes row_times(const Tensor& timesteps, const Tensor& segments, int64_t rows) {
-  const Tensor table = host_floats(segments, "segments");
-  require(table.rank() == 2 && table.cols() == 3, "segments is ", table.shape(),
-          ", not rows of (start, stop, AdaLN row)");
-  h3::RowTimes times{host_floats(timesteps, "timesteps").floats(), {}};
-  for (int64_t run = 0; run < table.rows(); ++run) {
-    const auto* segment = table.row<float>(run);
-    const auto covered = static_cast<float>(times.adaln_rows.size());
-    require(segment[0] == covered && segment[1] >= covered && segment[1] <= static_cast<float>(rows) &&
-                std::abs(segment[2]) < 1e9F,
-            "segment ", run, " is (", segment[0], ", ", segment[1], ", ", segment[2], "), but it must start at ",
-            covered, " and stop within the ", rows, " rows of position_ids");
-    times.adaln_rows.resize(static_cast<size_t>(segment[1]), static_cast<int32_t>(segment[2]));
-  }
-  require(std::ssize(times.adaln_rows) == rows, "segments cover ", times.adaln_rows.size(), " of ", rows, " rows");
-  return times;
-}
-
 Tensor host_floats(const Tensor& tensor, std::string_view what) {
   require(static_cast<bool>(tensor), what, " is missing");
   const DType dtype = tensor.dtype();
@@ -214,7 +196,8 @@ BlockCall::BlockCall(ResidentDenoiser& resident, int64_t index, const Tensor& po
   require(!resident.model().has_gates(), "a FastH3 model's blocks cannot run alone, because VSA needs the clip's grid");
   resident.select_device();
   const Tensor positions = host_floats(position_ids, "position_ids");
-  const h3::RowTimes times = row_times(timesteps, segments, positions.rows());
+  const h3::RowTimes times{host_floats(timesteps, "timesteps").floats(),
+                           h3::adaln_rows_of(host_floats(segments, "segments"), positions.rows())};
   resident.model().block(index);
   inputs_ = h3::block_inputs(resident.model(), index, positions, times);
   if (sol_tau) {

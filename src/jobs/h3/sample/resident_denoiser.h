@@ -100,9 +100,6 @@ class BlockCall {
   h3::BlockInputs inputs_;
 };
 
-/// What `rows` rows take from AdaLN, given `BlockCall`'s `timesteps` and `segments`.
-h3::RowTimes row_times(const Tensor& timesteps, const Tensor& segments, int64_t rows);
-
 /// A contiguous f32 copy on the host of a tensor of numbers. `what` names it in errors.
 Tensor host_floats(const Tensor& tensor, std::string_view what);
 

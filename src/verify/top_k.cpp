@@ -1,4 +1,4 @@
-#include "verify/choices.h"
+#include "verify/top_k.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,20 +6,16 @@
 
 #include "core/error.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 
-bool lists_choices(std::string_view role) { return role == "index_choices" || role == "expert_choices"; }
-
-bool marks_choices(std::string_view role) { return role == "index_mask" || role == "router"; }
-
-std::vector<Chosen> read_choices(std::string_view role, const Tensor& stage) {
+std::vector<Chosen> read_choices(const models::Stage& stage, const Tensor& values) {
   constexpr float kLargestIndex = 1 << 24;
-  const bool is_list = lists_choices(role);
-  std::vector<Chosen> rows(static_cast<size_t>(stage.rows()));
-  for (int64_t row = 0; row < stage.rows(); ++row) {
+  const bool is_list = stage.kind == models::Stage::Kind::indices;
+  std::vector<Chosen> rows(static_cast<size_t>(values.rows()));
+  for (int64_t row = 0; row < values.rows(); ++row) {
     Chosen& chosen = rows[row];
-    for (int64_t col = 0; col < stage.cols(); ++col) {
-      const float value = stage.row<float>(row)[col];
+    for (int64_t col = 0; col < values.cols(); ++col) {
+      const float value = values.row<float>(row)[col];
       if (is_list && value >= 0) chosen.push_back(static_cast<int32_t>(std::min(value, kLargestIndex)));
       if (!is_list && value != 0) chosen.push_back(static_cast<int32_t>(col));
     }
@@ -37,8 +33,8 @@ void Agreement::add(const Chosen& actual, const Chosen& expected) {
   differing_rows += actual == expected ? 0 : 1;
 }
 
-// Among normal scores, an error of e deviations changes about e of the choices, or fewer. A router's scores differ by
-// less than their size, which the factor allows for. In a short run the count is a rare event's.
+// Among normal scores, a relative error e changes at most about e of the choices. A router's scores spread by less than
+// their size, hence the factor. The count of changes is Poisson, so four of its deviations are allowed too.
 bool Agreement::is_beyond(double score_noise) const {
   constexpr double kFactor = 3;
   const double usual = kFactor * score_noise * static_cast<double>(choices);
@@ -47,10 +43,6 @@ bool Agreement::is_beyond(double score_noise) const {
 
 Cause Agreement::cause() const {
   return {"choices", cat(choices - shared, " of ", choices, " top-k choices differ, more than rounding explains")};
-}
-
-Json Agreement::json(const std::string& name) const {
-  return Json::Object{{"name", name}, {"agreement", share()}, {"choices", choices}, {"differing_rows", differing_rows}};
 }
 
 Tensor with_score_noise(const Tensor& scores, double relative) {
@@ -68,4 +60,4 @@ Tensor with_score_noise(const Tensor& scores, double relative) {
   return Tensor::from(values, scores.shape());
 }
 
-}  // namespace halfbyte::jobs::compare
+}  // namespace halfbyte::verify

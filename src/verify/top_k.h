@@ -1,25 +1,18 @@
 // Top-k choices, of experts or of compressed rows. Any rounding changes a few, so they are counted and not measured.
 #pragma once
 
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "core/json.h"
 #include "core/tensor.h"
 #include "verify/mistakes.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 
 /// What one row chose, rising and without repeats.
 using Chosen = std::vector<int32_t>;
 
-/// By a stage's last name: a list of indices padded with -1, or a dense view that is 0 where nothing is chosen.
-bool lists_choices(std::string_view role);
-bool marks_choices(std::string_view role);
-
-/// `stage` is a host f32 matrix, here and below.
-std::vector<Chosen> read_choices(std::string_view role, const Tensor& stage);
+/// Of a host f32 matrix that is a top-k's `indices` or a view of them.
+std::vector<Chosen> read_choices(const models::Stage& stage, const Tensor& values);
 
 struct Agreement {
   int64_t choices = 0;
@@ -31,12 +24,10 @@ struct Agreement {
   /// True if more differ than scores with this relative error explain.
   bool is_beyond(double score_noise) const;
   Cause cause() const;
-  /// `name`, `agreement`, `choices` and `differing_rows`.
-  Json json(const std::string& name) const;
 };
 
-/// An honest run's indexer scores. Their error does not shrink with a score that happens to lie near zero, and early
-/// rows have too few to show their usual size.
+/// `scores` + `relative` * their RMS. The error of a score does not shrink when it happens to lie near zero, and early
+/// rows have too few scores to show their usual size, so the RMS is that of all rows.
 Tensor with_score_noise(const Tensor& scores, double relative);
 
-}  // namespace halfbyte::jobs::compare
+}  // namespace halfbyte::verify

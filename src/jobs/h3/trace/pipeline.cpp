@@ -1,9 +1,8 @@
 // Cases of the families "h3-text", the text encoder on given ids and pictures, and "h3-pipeline", a prompt and given
 // noise to latents, frames and samples.
-#include "core/error.h"
 #include "jobs/h3/video/pipeline.h"
-#include "jobs/trace/h3.h"
-#include "jobs/trace/trace.h"
+#include "core/error.h"
+#include "jobs/h3/trace/cases.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -48,11 +47,8 @@ void add_decoded(Pipeline& pipeline, const h3::Latents& latents, const Progress&
   trace.stages["frames"] = join_rows(chunks);
 }
 
-}  // namespace
-
 Trace trace_h3_text(const TraceCase& job, const Progress& progress) {
-  const qwen_vl::Encoder encoder(
-      open_part(Part::text_encoder, job.path(job.description.at("model").string()), job.choices));
+  const qwen_vl::Encoder encoder(open_part(Part::text_encoder, job.model(), job.choices));
   qwen_vl::Presentation presentation;
   for (const float id : host_floats(job.input("input_ids"), "input_ids").floats())
     presentation.ids.push_back(id >= 0 && id < 0x1p24F ? static_cast<int32_t>(id) : -1);
@@ -70,7 +66,7 @@ Trace trace_h3_text(const TraceCase& job, const Progress& progress) {
 
 Trace trace_h3_pipeline(const TraceCase& job, const Progress& progress) {
   const Json& options = job.description.at("options");
-  const std::string model = job.path(job.description.at("model").string());
+  const std::string model = job.model();
   const PipelineFiles files = find_parts(model, {}, {kParts.begin(), kParts.end()}, job.choices);
   require(!files[Part::tokenizer].empty(), model, " has no tokenizer");
   require(static_cast<bool>(job.tokenize), "a case with a prompt needs a tokenizer, which `halfbyte trace` has");
@@ -100,6 +96,31 @@ Trace trace_h3_pipeline(const TraceCase& job, const Progress& progress) {
   if (!keyframes.empty()) trace.stages["keyframe_latents"] = join_rows(keyframes);
   if (options["decode"].boolean_or(true)) add_decoded(pipeline, latents, progress, trace);
   return trace;
+}
+
+std::vector<std::string> other_inputs(const TraceCase& job) {
+  std::vector<std::string> inputs;
+  const Json& loras = job.options()["loras"];
+  for (const Json& lora : loras.is_array() ? loras.array() : Json::Array()) {
+    for (const Json* name : {&lora["file"], &lora["time_grid"], &job.options()["time_grid"]}) {
+      if (name->is_string()) inputs.push_back(job.path(name->string()));
+    }
+  }
+  if (is_pipeline_folder(job.model())) {
+    const PipelineFiles parts = find_parts(job.model(), {}, {kParts.begin(), kParts.end()}, job.choices);
+    inputs.insert(inputs.end(), parts.paths.begin(), parts.paths.end());
+  }
+  return inputs;
+}
+
+}  // namespace
+
+std::vector<CaseFamily> h3_case_families() {
+  return {{"h3", trace_h3, other_inputs},
+          {"h3-video-vae", trace_h3_video_vae, other_inputs},
+          {"h3-audio-vae", trace_h3_audio_vae, other_inputs},
+          {"h3-text", trace_h3_text, other_inputs},
+          {"h3-pipeline", trace_h3_pipeline, other_inputs}};
 }
 
 }  // namespace halfbyte::jobs

@@ -1,6 +1,6 @@
 // Cases of the families "h3-video-vae" and "h3-audio-vae". options.op is "decode" or "encode".
 #include "core/error.h"
-#include "jobs/trace/trace.h"
+#include "jobs/h3/trace/cases.h"
 #include "models/h3_vae/audio_layers.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/video_vae.h"
@@ -47,7 +47,7 @@ void encode_videos(Context& ctx, const TraceCase& job, const vae::VideoVae& mode
 
 Trace trace_h3_video_vae(const TraceCase& job, const Progress& progress) {
   const auto run = decodes(job) ? decode_video : encode_videos;
-  vae::VideoVae model = vae::VideoVae::open(job.path(job.description.at("model").string()));
+  vae::VideoVae model = vae::VideoVae::open(job.model());
   model.set_tiling(job.options()["tile_size"].integer_or(model.config().tile_size),
                    job.options()["tile_overlap"].integer_or(model.config().tile_overlap));
   Context ctx(resolve(job.choices));

@@ -1,4 +1,4 @@
-#include "verify/graph.h"
+#include "verify/graph_steps.h"
 
 #include <algorithm>
 #include <cmath>
@@ -8,15 +8,15 @@
 #include "kernels/recipes.h"
 #include "kernels/reference/rows.h"
 #include "kernels/rotations.h"
+#include "models/layer_runner.h"
 #include "nn/cache.h"
 #include "ops/attention.h"
 #include "ops/delta_net.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
-#include "verify/tally.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 namespace {
 
 using enum Mistake;
@@ -70,7 +70,8 @@ class Computation {
   Tensor band(const Tensor& qkv) const {
     const int64_t begin =
         step_.index == 0 ? 0 : graph_.query_heads + graph_.gate_heads + (step_.index - 1) * graph_.key_heads;
-    Tensor out = qkv.slice_cols(begin * graph_.head_dim, begin * graph_.head_dim + graph_.cols(step_)).clone();
+    const int64_t heads = step_.index == 0 ? graph_.query_heads : graph_.key_heads;
+    Tensor out = qkv.slice_cols(begin * graph_.head_dim, (begin + heads) * graph_.head_dim).clone();
     if (step_.index == 2) return out;
     ctx_.threads().run(out.rows(), [&](int64_t row, int /*worker*/) {
       for (int64_t col = 0; col < out.cols(); col += graph_.head_dim) transform_head(out.row<float>(row) + col, row);
@@ -81,11 +82,11 @@ class Computation {
   Tensor attention(const std::vector<Tensor>& qkv) const {
     const Heads heads{on_device(qkv[0]), on_device(qkv[1]), on_device(qkv[2]), graph_.head_dim};
     AttentionOptions options{.sparsity = graph_.sparsity};
-    if (qkv.size() > 3) options.sparsity.gate = qkv[3];
+    options.sparsity.gate = qkv[3];
     if (!graph_.is_causal) return rounded(ctx_.download(ops::attention(ctx_, heads, options)));
     const TokenPositions places = one_run();
     nn::AttentionCache cache({1, 1, graph_.key_heads, graph_.head_dim});
-    cache.grow(ctx_, round_up(heads.q.rows(), kCacheGranule));
+    cache.grow(ctx_, round_up(heads.q.rows(), nn::kCacheGranule));
     ops::append_to_cache(ctx_, heads, places, cache.layer(0));
     return rounded(ctx_.download(ops::cached_attention(ctx_, heads.q, places, cache.layer(0), graph_.window)));
   }
@@ -115,16 +116,18 @@ class Computation {
   }
 
   Tensor linear(const Tensor& x, float nudge) const {
-    Tensor y = Tensor::empty({x.rows(), graph_.cols(step_)}, DType::f32);
-    std::vector<int64_t> edges = graph_.calls;
-    edges.insert(edges.begin(), 0);
-    edges.push_back(x.rows());
+    int64_t outputs = 0;
+    for (const LinearWeights& part : step_.parts) outputs += part.matrix.rows;
+    Tensor y = Tensor::empty({x.rows(), outputs}, DType::f32);
     int64_t first = 0;
     for (const LinearWeights& part : misread(mistake_, step_.parts, ctx_.threads())) {
       const Tensor columns = y.slice_cols(first, first + part.matrix.rows);
       const QuantMatrix matrix = decoded(part).to(ctx_.device());
-      for (size_t i = 0; i + 1 < edges.size(); ++i)
-        multiply(part, matrix, x.slice_rows(edges[i], edges[i + 1]), columns.slice_rows(edges[i], edges[i + 1]), nudge);
+      for (int64_t begin = 0; const int64_t end : graph_.call_ends) {
+        const int64_t last = end == graph_.rows() ? x.rows() : end;  // AdaLN's input has a row for each timestep
+        multiply(part, matrix, x.slice_rows(begin, last), columns.slice_rows(begin, last), nudge);
+        begin = last;
+      }
       first += part.matrix.rows;
     }
     y = rounded(y);
@@ -136,17 +139,9 @@ class Computation {
   Tensor swiglu(const Tensor& x) const { return activate(mistake_, x, round_.dtype); }
 
  private:
-  static constexpr int64_t kCacheGranule = 256;
-
   Tensor on_device(const Tensor& x) const { return x.to(ctx_.device()); }
 
-  /// The rows as one sequence from position 0.
-  TokenPositions one_run() const {
-    std::vector<int32_t> positions(graph_.rows());
-    const Tensor sequences = on_device(Tensor::from(positions));
-    std::iota(positions.begin(), positions.end(), 0);
-    return {sequences, on_device(Tensor::from(positions)), /*one_run=*/true};
-  }
+  TokenPositions one_run() const { return models::consecutive_positions(0, graph_.rows(), ctx_.device()); }
 
   Tensor rounded(const Tensor& x) const { return x.to(round_.dtype).to(DType::f32); }
 
@@ -232,8 +227,8 @@ class Computation {
       const int64_t end = std::min(begin + kLinearRows, x.rows());
       Tensor rows = ctx_.upload(x.slice_rows(begin, end));
       if (matrix.rotation_group != 0) rows = ops::rotate_groups(ctx_, rows, matrix.rotation_group);
-      const Tensor product = ops::linear(ctx_, prepared(rows, form), matrix, epilogue);
-      copy(ctx_.download(product), y.slice_rows(begin, end));
+      const Tensor result = ops::linear(ctx_, prepared(rows, form), matrix, epilogue);
+      copy(ctx_.download(result), y.slice_rows(begin, end));
     }
   }
 
@@ -246,30 +241,6 @@ class Computation {
 };
 
 }  // namespace
-
-int64_t Graph::cols(const Step& step) const {
-  switch (step.kind) {
-    case Step::Kind::linear:
-      return std::accumulate(step.parts.begin(), step.parts.end(), int64_t{0},
-                             [](int64_t sum, const LinearWeights& part) { return sum + part.matrix.rows; });
-    case Step::Kind::band:
-    case Step::Kind::attention:
-      return (step.index == 0 ? query_heads : key_heads) * head_dim;
-    case Step::Kind::swiglu:
-      return cols(*find(step.inputs[0])) / 2;
-    case Step::Kind::delta:
-      return delta.sizes.value_channels();
-    case Step::Kind::gate:
-      return cols(*find(step.inputs[0]));
-    default:
-      return given.at(kBlockInput).cols();
-  }
-}
-
-const Step* Graph::find(std::string_view name) const {
-  const auto found = std::ranges::find(steps, name, &Step::name);
-  return found == steps.end() ? nullptr : &*found;
-}
 
 std::string_view name_of(Rounding rounding) {
   return rounding == Rounding::comfy ? "comfy" : rounding == Rounding::diffusers ? "diffusers" : "none";
@@ -300,12 +271,13 @@ bool can_happen(Mistake mistake, const Graph& graph, const Step& step, const Num
          });
 }
 
-Tensor compute(Context& ctx, const Graph& graph, const Step& step, const std::vector<Tensor>& inputs,
+Tensor compute(Context& ctx, const Graph& graph, const Step& step, std::vector<Tensor> inputs,
                const Arithmetic& arithmetic, Mistake mistake, float nudge) {
   const Computation how(ctx, graph, step, arithmetic, mistake);
+  inputs.resize(4);  // those that a step may lack are absent
   switch (step.kind) {
     case Step::Kind::norm:
-      return how.norm(inputs[0], inputs.size() > 1 ? inputs[1] : Tensor());
+      return how.norm(inputs[0], inputs[1]);
     case Step::Kind::linear:
       return how.linear(inputs[0], nudge);
     case Step::Kind::band:
@@ -317,10 +289,10 @@ Tensor compute(Context& ctx, const Graph& graph, const Step& step, const std::ve
     case Step::Kind::gate:
       return how.gate(inputs[0], inputs[1]);
     case Step::Kind::residual:
-      return how.residual(inputs[0], inputs[1], inputs.size() > 2 ? inputs[2] : Tensor());
+      return how.residual(inputs[0], inputs[1], inputs[2]);
     default:
       return how.swiglu(inputs[0]);
   }
 }
 
-}  // namespace halfbyte::jobs::compare
+}  // namespace halfbyte::verify

@@ -6,50 +6,60 @@
 
 #include "core/json.h"
 #include "core/tensor.h"
+#include "models/stages.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 
-/// The error that is honest. A row's share is spread half evenly and half in proportion to its elements' squares.
-struct Floor {
+/// The error that rounding explains. An element x of a row with mean square m and floor f has the variance
+/// f^2 (x^2 + m) / 2.
+struct NoiseFloor {
   double relative = 0;
-  std::vector<float> by_row{};  ///< where more; empty, or as `Tally::error_by_row` gives it
-  /// Of the floor, `even` is spread so. The rest may gather in one place or column, to `tail` times its share.
+  std::vector<float> by_row{};  ///< raises the floor of single rows; empty, or as `ErrorStats::error_by_row` gives it
+  /// The part `even` of the floor follows that formula. The rest may be `tail` times larger in one column or place.
   double even = 0;
   double tail = 1;
-  /// A floor that is a guess needs a wide margin. Within that, a row or scale block off by one factor still counts.
-  bool is_guess = false;
+  /// An estimated floor is generous, so a row or scale block that is off by one factor diverges sooner than noise does.
+  bool is_estimate = false;
 
-  /// By how much that raises the variance of such a place, in a row whose floor is `row_floor`.
-  double gathering(double row_floor) const;
+  /// The factor that `tail` puts on the variance of one place, in a row whose floor is `row_floor`.
+  double tail_variance(double row_floor) const;
 };
 
-/// For each row, what it holds, such as "video"; empty if that is not known.
-using Modalities = std::vector<std::string_view>;
+/// Over the values that are finite on both sides.
+struct Statistics {
+  double max_abs = 0;
+  double mean_abs = 0;
+  double relative = 0;  ///< |actual - expected| / |expected| in L2
+  double cosine = 1;
+  double largest = 0;  ///< of the actual sizes
+  double noise_floor = 0;
+  int64_t actual_non_finite = 0;
+  int64_t expected_non_finite = 0;
+  int64_t unmatched_non_finite = 0;
+};
 
 /// Takes a stage some rows at a time, in memory that does not grow with their number beyond a million.
-class Tally {
+class ErrorStats {
  public:
-  Tally(int64_t rows, int64_t cols, Floor floor);
-  /// Of whole host f32 matrices. `honest` is an honest run's result, if there is one, and sets the floor.
-  static Tally of(const Tensor& actual, const Tensor& expected, const Tensor& honest, double least_floor = 0);
-  static Tally of(const Tensor& actual, const Tensor& expected, Floor floor);
+  ErrorStats(int64_t rows, int64_t cols, NoiseFloor floor);
+  /// Of whole host f32 matrices. `noisy` is `expected` with the error that rounding explains, and sets the floor.
+  static ErrorStats of(const Tensor& actual, const Tensor& expected, const Tensor& noisy, double least_floor = 0);
+  static ErrorStats of(const Tensor& actual, const Tensor& expected, NoiseFloor floor);
 
-  /// The next rows, as host f32 matrices. Where `honest` errs by more than the floor, the floor follows it.
-  void add(const Tensor& actual, const Tensor& expected, const Tensor& honest = {});
+  /// The next rows, as host f32 matrices. Where `noisy` errs by more than the floor, the floor follows it.
+  void add(const Tensor& actual, const Tensor& expected, const Tensor& noisy = {});
 
   double relative() const;
   double noise_floor() const;
-  const Floor& floor() const { return floor_; }
+  const NoiseFloor& floor() const { return floor_; }
   /// Relative, for each row, or each group of rows beyond a million.
   std::vector<float> error_by_row() const;
   int64_t worst_row() const { return worst_row_; }
-  bool has_unmatched_non_finite() const { return unmatched_ > 0; }
   /// True if the whole, or any row, column or scale block, errs by more than its floor explains.
   bool diverges() const;
 
-  /// `max_abs`, `mean_abs`, `relative`, `cosine`, `largest` (of the actual sizes), `noise_floor` and `non_finite`.
-  Json statistics() const;
-  Json where(const Modalities& modalities) const;
+  Statistics statistics() const;
+  Json where(const models::Modalities& modalities) const;
   Json heat_map() const;
 
  private:
@@ -69,7 +79,7 @@ class Tally {
     bool is_rescaled(int64_t count) const;
   };
 
-  void add_row(const float* actual, const float* expected, const float* honest, double mean_square);
+  void add_row(const float* actual, const float* expected, const float* noisy, double mean_square);
   void add_non_finite(float actual, float expected, int64_t col);
   std::vector<int64_t> bad_rows() const;
   std::vector<int64_t> bad_columns() const;
@@ -77,7 +87,7 @@ class Tally {
 
   int64_t rows_;
   int64_t cols_;
-  Floor floor_;
+  NoiseFloor floor_;
   int64_t rows_in_group_;
   int64_t rows_per_cell_;
   int64_t blocks_per_cell_;
@@ -93,16 +103,15 @@ class Tally {
   double actual_squares_ = 0;
   double products_ = 0;
   double sum_abs_ = 0;
-  double max_abs_ = 0;
-  double largest_ = 0;
+  Statistics found_;  ///< the extremes and the counts
   int64_t worst_row_ = 0;
   int64_t worst_col_ = 0;
-  int64_t actual_non_finite_ = 0;
-  int64_t expected_non_finite_ = 0;
-  int64_t unmatched_ = 0;
 };
 
 /// The mean square of a row's finite values.
 double mean_square(const float* values, int64_t count);
 
-}  // namespace halfbyte::jobs::compare
+/// Null for NaN and infinity.
+Json finite_or_null(double value);
+
+}  // namespace halfbyte::verify

@@ -4,9 +4,8 @@
 
 #include "core/error.h"
 #include "jobs/h3/sample/sample.h"
+#include "jobs/h3/trace/cases.h"
 #include "jobs/h3/train/block_trainer.h"
-#include "jobs/trace/h3.h"
-#include "jobs/trace/trace.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -152,6 +151,7 @@ Trace trace_h3(const TraceCase& job, const Progress& progress) {
   nn::Recorder recorder(job.order);
   const nn::Probe probe(recorder);
   Trace trace;
+  SparseMethod sparse = SparseMethod::none;
   if (kind.string() == "train_block") {
     trace.stages = train_block(job, resident.model(), progress);
   } else if (kind.string() == "capture") {
@@ -161,13 +161,16 @@ Trace trace_h3(const TraceCase& job, const Progress& progress) {
   } else if (const SampleJob run = read_job(job, resident); kind.string() == "forward") {
     const h3::Latents velocity =
         forward(resident, run, job.options(), probe, [&] { progress ? progress(0, 1) : void(); });
+    sparse = run.sampling.sparse.method;
     trace.stages = {{"velocity.video", velocity.video}, {"velocity.audio", velocity.audio}};
   } else {
     const h3::Latents latents = sample(resident, run, plan_job(resident, run), progress, probe).latents;
+    sparse = run.sampling.sparse.method;
     trace.stages = {{"video", latents.video}, {"audio", latents.audio}};
   }
   for (const std::string& stage : job.order) trace.stages.try_emplace(stage, recorder.result(stage));
   trace.run = resident.describe_run();
+  trace.run.set("sparse", h3::sparse_name(sparse));
   return trace;
 }
 

@@ -1,4 +1,4 @@
-#include "verify/tally.h"
+#include "verify/error_stats.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,17 +9,17 @@
 #include "core/error.h"
 #include "core/scalar.h"
 
-namespace halfbyte::jobs::compare {
+namespace halfbyte::verify {
 namespace {
 
 constexpr int64_t kBlock = 16;
-constexpr int64_t kMostRowGroups = 1 << 20;
+constexpr int64_t kMaxRowGroups = 1 << 20;
 constexpr int64_t kHeatRows = 32;
 constexpr int64_t kHeatCols = 64;
-constexpr size_t kMostRanges = 16;
-/// A narrower row says too little about the size of its neighbours in a sum.
+constexpr size_t kMaxRanges = 16;
+/// The mean square of a narrower row is too uncertain, so that of all rows is its lower bound.
 constexpr int64_t kWideRow = 32;
-/// Honest runtimes differ in how often they round, by up to six times as often as the floor supposes.
+/// Correct runtimes differ in how often they round, by up to six times as often as the floor supposes.
 constexpr double kMargin = 2.5;
 
 /// The RMS of n normal errors passes 1 + sqrt(2 ln m / n) of its mean in fewer than one of m groups.
@@ -30,8 +30,6 @@ double squared_limit(int64_t count, int64_t groups) {
 }
 
 double ratio_of_roots(double top, double bottom) { return top == 0 ? 0 : std::sqrt(top / bottom); }
-
-Json finite_or_null(double value) { return std::isfinite(value) ? Json(value) : Json(); }
 
 struct Ranges {
   int64_t count = 0;
@@ -49,25 +47,27 @@ struct Ranges {
 
   Json json() const {
     Json::Array ranges;
-    for (size_t i = 0; i < std::min(runs.size(), kMostRanges); ++i)
+    for (size_t i = 0; i < std::min(runs.size(), kMaxRanges); ++i)
       ranges.emplace_back(Json::Array{runs[i].first, runs[i].second});
     return Json::Object{{"count", count}, {"ranges", ranges}};
   }
 
   /// Empty unless they are few enough to tell something.
   std::string phrase(std::string_view noun, int64_t total) const {
-    constexpr size_t kMostNamed = 4;
+    constexpr size_t kMaxNamed = 4;
     if (count == 0 || 4 * count > 3 * total) return "";
     std::string text = cat(noun, count == 1 ? " " : "s ");
-    for (size_t i = 0; i < std::min(runs.size(), kMostNamed); ++i) {
+    for (size_t i = 0; i < std::min(runs.size(), kMaxNamed); ++i) {
       const auto [begin, end] = runs[i];
       text += cat(i == 0 ? "" : ", ", begin, end - begin > 1 ? cat("-", end - 1) : "");
     }
-    return runs.size() > kMostNamed ? cat(text, " and more (", count, " of ", total, ")") : text;
+    return runs.size() > kMaxNamed ? cat(text, " and more (", count, " of ", total, ")") : text;
   }
 };
 
 }  // namespace
+
+Json finite_or_null(double value) { return std::isfinite(value) ? Json(value) : Json(); }
 
 double mean_square(const float* values, int64_t count) {
   double sum = 0;
@@ -75,11 +75,11 @@ double mean_square(const float* values, int64_t count) {
   return sum / static_cast<double>(std::max<int64_t>(count, 1));
 }
 
-double Floor::gathering(double row_floor) const {
+double NoiseFloor::tail_variance(double row_floor) const {
   return row_floor > even ? 1 + (tail * tail - 1) * (1 - std::pow(even / row_floor, 2)) : 1;
 }
 
-void Tally::Sums::operator+=(const Sums& other) {
+void ErrorStats::Sums::operator+=(const Sums& other) {
   error += other.error;
   expected += other.expected;
   noise += other.noise;
@@ -88,7 +88,7 @@ void Tally::Sums::operator+=(const Sums& other) {
 }
 
 // An outlier alone can make an error look like a factor, so the signs of the other elements must agree as well.
-bool Tally::Sums::is_rescaled(int64_t count) const {
+bool ErrorStats::Sums::is_rescaled(int64_t count) const {
   constexpr int64_t kEnough = 64;
   constexpr double kAgreement = 0.75;
   constexpr double kExplained = 0.85;
@@ -97,13 +97,15 @@ bool Tally::Sums::is_rescaled(int64_t count) const {
          std::copysign(1.0, along) * static_cast<double>(growth) >= kAgreement * static_cast<double>(count);
 }
 
-bool Tally::Sums::is_beyond(int64_t count, int64_t groups) const { return is_beyond(squared_limit(count, groups)); }
+bool ErrorStats::Sums::is_beyond(int64_t count, int64_t groups) const {
+  return is_beyond(squared_limit(count, groups));
+}
 
-Tally::Tally(int64_t rows, int64_t cols, Floor floor)
+ErrorStats::ErrorStats(int64_t rows, int64_t cols, NoiseFloor floor)
     : rows_(rows),
       cols_(cols),
       floor_(std::move(floor)),
-      rows_in_group_(std::max<int64_t>(ceil_div(rows, kMostRowGroups), 1)),
+      rows_in_group_(std::max<int64_t>(ceil_div(rows, kMaxRowGroups), 1)),
       rows_per_cell_(std::max<int64_t>(ceil_div(rows, kHeatRows), 1)),
       blocks_per_cell_(std::max<int64_t>(ceil_div(cols, kBlock * kHeatCols), 1)),
       place_limit_(squared_limit(std::min(kBlock, cols), rows * ceil_div(cols, kBlock))),
@@ -115,36 +117,36 @@ Tally::Tally(int64_t rows, int64_t cols, Floor floor)
   if (floor_.by_row.size() != by_row_.size()) floor_.by_row.clear();
 }
 
-Tally Tally::of(const Tensor& actual, const Tensor& expected, Floor floor) {
-  Tally tally(expected.rows(), expected.cols(), std::move(floor));
-  tally.add(actual, expected);
-  return tally;
+ErrorStats ErrorStats::of(const Tensor& actual, const Tensor& expected, NoiseFloor floor) {
+  ErrorStats stats(expected.rows(), expected.cols(), std::move(floor));
+  stats.add(actual, expected);
+  return stats;
 }
 
-Tally Tally::of(const Tensor& actual, const Tensor& expected, const Tensor& honest, double least_floor) {
-  const Tally noise = of(honest, expected, Floor{});
-  Tally tally(expected.rows(), expected.cols(), {std::max(noise.relative(), least_floor), noise.error_by_row()});
-  tally.add(actual, expected, honest);
-  return tally;
+ErrorStats ErrorStats::of(const Tensor& actual, const Tensor& expected, const Tensor& noisy, double least_floor) {
+  const ErrorStats noise = of(noisy, expected, NoiseFloor{});
+  ErrorStats stats(expected.rows(), expected.cols(), {std::max(noise.relative(), least_floor), noise.error_by_row()});
+  stats.add(actual, expected, noisy);
+  return stats;
 }
 
-void Tally::add(const Tensor& actual, const Tensor& expected, const Tensor& honest) {
+void ErrorStats::add(const Tensor& actual, const Tensor& expected, const Tensor& noisy) {
   HB_ASSERT(actual.shape() == expected.shape() && expected.cols() == cols_ && next_row_ + expected.rows() <= rows_);
   double least = 0;
   for (int64_t row = 0; cols_ < kWideRow && row < expected.rows(); ++row)
     least += mean_square(expected.row<float>(row), cols_) / static_cast<double>(expected.rows());
   for (int64_t row = 0; row < expected.rows(); ++row, ++next_row_) {
     const auto* wanted = expected.row<float>(row);
-    add_row(actual.row<float>(row), wanted, honest ? honest.row<float>(row) : wanted,
+    add_row(actual.row<float>(row), wanted, noisy ? noisy.row<float>(row) : wanted,
             std::max(least, mean_square(wanted, cols_)));
   }
 }
 
-void Tally::add_row(const float* actual, const float* expected, const float* honest, double mean_square) {
+void ErrorStats::add_row(const float* actual, const float* expected, const float* noisy, double mean_square) {
   const int64_t group = next_row_ / rows_in_group_;
   const double relative = std::max<double>(floor_.relative, floor_.by_row.empty() ? 0 : floor_.by_row[group]);
   const double half_variance = relative * relative / 2;
-  const double place_limit = floor_.gathering(relative) * place_limit_;
+  const double place_limit = floor_.tail_variance(relative) * place_limit_;
   for (int64_t block = 0; block * kBlock < cols_; ++block) {
     Sums place;
     for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) {
@@ -155,7 +157,7 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
         add_non_finite(actual[col], expected[col], col);
         continue;
       }
-      const double seen = std::isfinite(honest[col]) ? honest[col] - wanted : 0;
+      const double seen = std::isfinite(noisy[col]) ? noisy[col] - wanted : 0;
       const double along = (got - wanted) * wanted;
       const Sums element{error * error, wanted * wanted,
                          std::max(half_variance * (wanted * wanted + mean_square), seen * seen), along,
@@ -165,10 +167,10 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
       actual_squares_ += got * got;
       products_ += got * wanted;
       sum_abs_ += error;
-      largest_ = std::max(largest_, std::abs(got));
-      if (error <= max_abs_) continue;
-      max_abs_ = error;
-      if (unmatched_ == 0) std::tie(worst_row_, worst_col_) = std::pair(next_row_, col);
+      found_.largest = std::max(found_.largest, std::abs(got));
+      if (error <= found_.max_abs) continue;
+      found_.max_abs = error;
+      if (found_.unmatched_non_finite == 0) std::tie(worst_row_, worst_col_) = std::pair(next_row_, col);
     }
     total_ += place;
     by_row_[group] += place;
@@ -177,19 +179,19 @@ void Tally::add_row(const float* actual, const float* expected, const float* hon
   }
 }
 
-void Tally::add_non_finite(float actual, float expected, int64_t col) {
-  actual_non_finite_ += std::isfinite(actual) ? 0 : 1;
-  expected_non_finite_ += std::isfinite(expected) ? 0 : 1;
+void ErrorStats::add_non_finite(float actual, float expected, int64_t col) {
+  found_.actual_non_finite += std::isfinite(actual) ? 0 : 1;
+  found_.expected_non_finite += std::isfinite(expected) ? 0 : 1;
   if (actual == expected || (std::isnan(actual) && std::isnan(expected))) return;
-  if (unmatched_++ == 0) std::tie(worst_row_, worst_col_) = std::pair(next_row_, col);
+  if (found_.unmatched_non_finite++ == 0) std::tie(worst_row_, worst_col_) = std::pair(next_row_, col);
   row_has_bad_place_[next_row_ / rows_in_group_] = block_has_bad_place_[col / kBlock] = true;
 }
 
-double Tally::relative() const { return ratio_of_roots(total_.error, total_.expected); }
+double ErrorStats::relative() const { return ratio_of_roots(total_.error, total_.expected); }
 
-double Tally::noise_floor() const { return ratio_of_roots(total_.noise, total_.expected); }
+double ErrorStats::noise_floor() const { return ratio_of_roots(total_.noise, total_.expected); }
 
-std::vector<float> Tally::error_by_row() const {
+std::vector<float> ErrorStats::error_by_row() const {
   std::vector<float> errors;
   errors.reserve(by_row_.size());
   for (const Sums& row : by_row_)
@@ -197,19 +199,19 @@ std::vector<float> Tally::error_by_row() const {
   return errors;
 }
 
-std::vector<int64_t> Tally::bad_rows() const {
+std::vector<int64_t> ErrorStats::bad_rows() const {
   const double limit = squared_limit(cols_ * rows_in_group_, std::ssize(by_row_));
   std::vector<int64_t> found;
   for (int64_t row = 0; row < std::ssize(by_row_); ++row) {
-    const bool is_rescaled = floor_.is_guess && by_row_[row].is_rescaled(cols_ * rows_in_group_);
+    const bool is_rescaled = floor_.is_estimate && by_row_[row].is_rescaled(cols_ * rows_in_group_);
     if (row_has_bad_place_[row] || by_row_[row].is_beyond(limit) || is_rescaled) found.push_back(row);
   }
   return found;
 }
 
 // A weight's rounding is the same in every row, so a column's errors count as few draws however many rows there are.
-std::vector<int64_t> Tally::bad_columns() const {
-  const double limit = std::sqrt(floor_.gathering(floor_.relative)) * squared_limit(std::min(rows_, kBlock), cols_);
+std::vector<int64_t> ErrorStats::bad_columns() const {
+  const double limit = std::sqrt(floor_.tail_variance(floor_.relative)) * squared_limit(std::min(rows_, kBlock), cols_);
   std::vector<int64_t> found;
   for (int64_t col = 0; col < cols_; ++col) {
     if (by_column_[col].is_beyond(limit)) found.push_back(col);
@@ -217,13 +219,13 @@ std::vector<int64_t> Tally::bad_columns() const {
   return found;
 }
 
-std::vector<int64_t> Tally::bad_blocks() const {
+std::vector<int64_t> ErrorStats::bad_blocks() const {
   const int64_t blocks = std::ssize(block_has_bad_place_);
   std::vector<int64_t> found;
   for (int64_t block = 0; block < blocks; ++block) {
     Sums sums;
     for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) sums += by_column_[col];
-    const bool is_rescaled = floor_.is_guess && cols_ >= kBlock && sums.is_rescaled(rows_ * kBlock);
+    const bool is_rescaled = floor_.is_estimate && cols_ >= kBlock && sums.is_rescaled(rows_ * kBlock);
     if (block_has_bad_place_[block] || is_rescaled ||
         sums.is_beyond(std::min(rows_, kBlock) * std::min(cols_, kBlock), blocks))
       found.push_back(block);
@@ -231,25 +233,21 @@ std::vector<int64_t> Tally::bad_blocks() const {
   return found;
 }
 
-bool Tally::diverges() const {
+bool ErrorStats::diverges() const {
   return total_.is_beyond(rows_ * cols_, 1) || !bad_rows().empty() || !bad_columns().empty() || !bad_blocks().empty();
 }
 
-Json Tally::statistics() const {
+Statistics ErrorStats::statistics() const {
   const double lengths = std::sqrt(actual_squares_) * std::sqrt(total_.expected);
-  const double cosine = lengths > 0 ? std::clamp(products_ / lengths, -1.0, 1.0) : total_.error == 0 ? 1 : 0;
-  const Json non_finite =
-      Json::Object{{"actual", actual_non_finite_}, {"expected", expected_non_finite_}, {"unmatched", unmatched_}};
-  return Json::Object{{"max_abs", max_abs_},
-                      {"mean_abs", sum_abs_ / static_cast<double>(std::max<int64_t>(rows_ * cols_, 1))},
-                      {"relative", finite_or_null(relative())},
-                      {"cosine", cosine},
-                      {"largest", largest_},
-                      {"noise_floor", finite_or_null(noise_floor())},
-                      {"non_finite", non_finite}};
+  Statistics all = found_;
+  all.mean_abs = sum_abs_ / static_cast<double>(std::max<int64_t>(rows_ * cols_, 1));
+  all.relative = relative();
+  all.cosine = lengths > 0 ? std::clamp(products_ / lengths, -1.0, 1.0) : total_.error == 0 ? 1 : 0;
+  all.noise_floor = noise_floor();
+  return all;
 }
 
-Json Tally::where(const Modalities& modalities) const {
+Json ErrorStats::where(const models::Modalities& modalities) const {
   const int64_t block_count = std::ssize(block_has_bad_place_);
   const Ranges rows(bad_rows(), rows_in_group_, rows_);
   const Ranges columns(bad_columns(), 1, cols_);
@@ -271,7 +269,7 @@ Json Tally::where(const Modalities& modalities) const {
                       {"worst", Json::Object{{"row", worst_row_}, {"column", worst_col_}}}};
 }
 
-Json Tally::heat_map() const {
+Json ErrorStats::heat_map() const {
   Json::Array values;
   for (int64_t row = 0; row < ceil_div(rows_, rows_per_cell_); ++row) {
     Json::Array line;
@@ -285,4 +283,4 @@ Json Tally::heat_map() const {
       {"rows_per_cell", rows_per_cell_}, {"columns_per_cell", kBlock * blocks_per_cell_}, {"values", values}};
 }
 
-}  // namespace halfbyte::jobs::compare
+}  // namespace halfbyte::verify
