@@ -103,6 +103,11 @@ def test_each_frame_is_what_the_screen_shows_in_its_middle(tmp_path, rate):
     assert levels(path) == [4 * (-(-(2 * k + 1) * rate // 48) - 1) for k in range(24)]
 
 
+@pytest.mark.parametrize(("rate", "count", "expected"), [(25, 40, 39), (30, 48, 39), (24, 38, 38), (240, 1, 1)])
+def test_a_frame_counts_if_it_starts_before_the_clip_ends(tmp_path, rate, count, expected):
+    assert len(levels(write(tmp_path / "a.mkv", [NOISE] * count, rate=rate))) == expected
+
+
 def test_a_variable_rate_holds_each_frame_until_the_next(tmp_path):
     path = write(tmp_path / "a.mkv", [grey(i) for i in range(4)], times=[5, 6, 10, 12])
     assert levels(path) == [0, 1, 1, 1, 1, 2, 2, 3]

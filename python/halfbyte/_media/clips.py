@@ -30,6 +30,7 @@ _MOST_REORDERED = 16  # frames, in H.264 and HEVC
 _MICROSECONDS = 1_000_000
 # Containers round times to milliseconds. This puts a frame that starts halfway between two of ours always on the later.
 _TIE_SECONDS = 0.0006
+_EARLY_SECONDS = _TIE_SECONDS + 0.002  # a clip that ends within this of a frame's start does not get that frame
 # Less than a lost packet of AAC or Opus, and more than the jitter of timestamps, whose correction would click.
 _LEAST_GAP_SECONDS = 0.015
 # By the signs of a display matrix's a, b, c, d, which takes (x, y) to (a x + c y, b x + d y).
@@ -190,7 +191,7 @@ def _from_zero(timed: Iterable[tuple[Frame, float, float]]) -> Iterator[Frame]:
     start = None
     for frame, time, length in timed:
         start = time if start is None else start
-        length = max(length, 1 / FRAMES_PER_SECOND - (time - start))  # the shortest clip still gives a frame
+        length = max(length - _EARLY_SECONDS, _TIE_SECONDS)  # only the last one counts
         frame.time_base, frame.duration = Fraction(1, _MICROSECONDS), round(length * _MICROSECONDS)
         frame.pts = round((time - start + _TIE_SECONDS) * _MICROSECONDS)
         yield frame
@@ -204,7 +205,7 @@ def _at_our_rate(timed: Iterable[Frame]) -> Iterator[Frame]:
             frame.time_base = Fraction(1, 2 * _MICROSECONDS)
             yield frame
 
-    return filters.apply(on_one_clock(), [f"fps={FRAMES_PER_SECOND}"])
+    return filters.apply(on_one_clock(), [f"fps={FRAMES_PER_SECOND}:eof_action=pass"])
 
 
 def _animation_frames(path: Path) -> Iterator[Image.Image]:
