@@ -114,7 +114,7 @@ std::unique_ptr<LanguageModel> load_language_model(Context& ctx, const io::Check
   const nn::Loader loader(ctx, checkpoint, std::move(table), options);
   std::unique_ptr<LanguageModel> model = load(loader, whole);
   loader.require_no_others(is_unused_by_text);
-  if (options.loras != nullptr) options.loras->require_all_taken(checkpoint.path());
+  if (options.loras != nullptr) options.loras->require_all_taken(checkpoint, ctx.threads());
   if (options.progress) options.progress(tensors, tensors);
   return model;
 }

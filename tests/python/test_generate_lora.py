@@ -39,7 +39,7 @@ def test_two_loras_add_their_updates_at_their_strengths(tmp_path, device, form):
     assert tiny.relative_error(dense.logits(IDS), expected) >= 0.5
 
 
-def adapted_by_peft(folder, config, adapter):
+def adapted_by_peft(folder, config, adapter, **saving):
     """Saves an adapter with random factors, and returns the logits of PEFT's model as it loads that again."""
     torch, transformers, peft = (pytest.importorskip(name) for name in ("torch", "transformers", "peft"))
 
@@ -51,7 +51,7 @@ def adapted_by_peft(folder, config, adapter):
     for name, weight in model.named_parameters():
         if "lora_" in name or "lokr_" in name:
             weight.normal_(0, 0.2)
-    model.save_pretrained(adapter)
+    model.save_pretrained(adapter, **saving)
     with torch.no_grad():
         return peft.PeftModel.from_pretrained(base(), adapter)(torch.tensor([IDS])).logits[0].numpy()
 
@@ -83,6 +83,36 @@ def test_pefts_variants_are_refused_by_name(tmp_path, settings):
     adapted_by_peft(folder, peft.LoraConfig(r=4, target_modules=["q_proj"], **settings), tmp_path / "lora")
     with pytest.raises(halfbyte.Error, match=next(iter(settings))):
         halfbyte.load(folder, device="cpu", lora=tmp_path / "lora")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("target", ["lm_head", "q_proj"])
+def test_pefts_copy_of_the_head_is_passed_over_unless_it_differs(command, tmp_path, target, is_tied):
+    peft, folder = pytest.importorskip("peft"), tiny.write_model(tmp_path / "model", tie_word_embeddings=is_tied)
+    lora, config = tmp_path / "lora", peft.LoraConfig(r=4, target_modules=[target])
+    expected = adapted_by_peft(folder, config, lora, save_embedding_layers=True)
+    assert (
+        tiny.relative_error(halfbyte.load(folder, device="cpu", dtype="f32", lora=lora).logits(IDS), expected) <= 2e-5
+    )
+    if target == "lm_head":
+        command("convert", folder, "-o", tmp_path / "fp4", "--to", "mxfp4", "--quantize-head")
+        assert command("generate", tmp_path / "fp4", "--lora", lora, "--prompt", "a", "--max-tokens", 1).status == 0
+    tensors = tiny.load_file(lora / "adapter_model.safetensors")
+    next(weight for key, weight in tensors.items() if "lora_" not in key)[7] *= 1.02
+    tiny.save_file(tensors, lora / "adapter_model.safetensors")
+    with pytest.raises(halfbyte.Error, match=r"weight differs from .* Merge"):
+        halfbyte.load(folder, device="cpu", lora=lora)
+
+
+def test_lycoris_names_find_their_layer(tmp_path):
+    folder, layer = tiny.write_model(tmp_path / "model"), "model.layers.1.mlp.up_proj"
+    w1, w2 = (np.random.default_rng(0).normal(0, 0.3, size).astype(np.float32) for size in [(4, 4), (40, 24)])
+    name = "lycoris_model_layers_1_mlp_up_proj"
+    tiny.save_file({f"{name}.lokr_w1": w1, f"{name}.lokr_w2": w2}, tmp_path / "lokr.safetensors")
+    actual = halfbyte.load(folder, device="cpu", dtype="f32", lora=tmp_path / "lokr.safetensors").logits(IDS)
+    tiny.edit_weights(folder, {f"{layer}.weight": tiny.read_weights(folder)[f"{layer}.weight"] + np.kron(w1, w2)})
+    assert tiny.relative_error(actual, halfbyte.load(folder, device="cpu", dtype="f32").logits(IDS)) <= 2e-5
 
 
 def test_mlx_lms_factors_are_transposed_and_a_vision_towers_are_passed_over(tmp_path):
