@@ -4,9 +4,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "jobs/language/bench.h"
+#include "jobs/language/evaluate.h"
 #include "jobs/language/generate.h"
-#include "jobs/language/perplexity.h"
 #include "jobs/single_layer.h"
 
 namespace halfbyte::python {

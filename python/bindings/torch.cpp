@@ -6,11 +6,10 @@
 #include <map>
 
 #include "bindings.h"
-#include "core/arena.h"
 #include "core/choice.h"
+#include "interop/external_context.h"
 #include "interop/flat_linear.h"
 #include "interop/framework_weights.h"
-#include "kernels/borrowed_stream.h"
 #include "ops/attention.h"
 #include "ops/indexed_attention.h"
 #include "selftest/self_check.h"
@@ -18,26 +17,23 @@
 namespace halfbyte::python {
 namespace {
 
-using nn::FlatLinear;
+using interop::FlatLinear;
 
-/// A context on one of the framework's streams. One thread uses it at a time.
-class Guest {
+/// An external context whose memory belongs to Python objects.
+class PythonContext {
  public:
   /// `allocate(bytes)` gives an object that owns so many, and their address.
-  Guest(const std::string& device, uintptr_t stream, int threads, const nb::callable& allocate)
-      : stream_(device == "cpu" ? gpu::Stream() : kernels::borrow_stream(stream)),
-        ctx_(selftest::self_check({.device = parse_device(device), .threads = threads}, stream_), stream_) {
-    ctx_.arena().borrow_from([this, allocate](int64_t bytes) {
-      const nb::gil_scoped_acquire gil;
-      const auto [owner, address] = nb::cast<std::pair<nb::object, uintptr_t>>(allocate(bytes));
-      auto* memory = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-      owners_[memory] = owner;
-      return std::shared_ptr<void>(memory, [this](void* piece) {
-        const nb::gil_scoped_acquire again;
-        owners_.erase(piece);
-      });
-    });
-  }
+  PythonContext(const std::string& device, uintptr_t stream, int threads, const nb::callable& allocate)
+      : external_(device, stream, threads, [this, allocate](int64_t bytes) {
+          const nb::gil_scoped_acquire gil;
+          const auto [owner, address] = nb::cast<std::pair<nb::object, uintptr_t>>(allocate(bytes));
+          auto* memory = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+          owners_[memory] = owner;
+          return std::shared_ptr<void>(memory, [this](void* piece) {
+            const nb::gil_scoped_acquire again;
+            owners_.erase(piece);
+          });
+        }) {}
 
   /// For each tensor that `work` returns: None if it is absent, and otherwise what owns it (None for an operand), its
   /// type and its shape.
@@ -46,8 +42,7 @@ class Guest {
     std::vector<Tensor> results;
     {
       const nb::gil_scoped_release released;
-      const kernels::BorrowedCall call(ctx_);
-      results = work(ctx_);
+      results = external_.run(work);
     }
     nb::list described;
     for (const Tensor& result : results) {
@@ -61,8 +56,7 @@ class Guest {
 
  private:
   std::map<void*, nb::object> owners_;
-  gpu::Stream stream_;
-  Context ctx_;
+  interop::ExternalContext external_;
 };
 
 using Tensors = std::vector<Tensor>;
@@ -85,28 +79,28 @@ RowList paged_rows(const Tensor& pages, const Tensor& indices, const Tensor& spa
   return {{pages, kFormat, pages.cols() / kFormat.row_bytes()}, spans, indices, indices.cols()};
 }
 
-void define_guest(nb::module_& module) {
+void define_operations(nb::module_& module) {
   const auto any = nb::arg().none();
-  nb::class_<Guest>(module, "Guest")
+  nb::class_<PythonContext>(module, "ExternalContext")
       .def(nb::init<const std::string&, uintptr_t, int, const nb::callable&>())
       .def(
           "linear",
-          [](Guest& self, const FlatLinear& flat, const Tensor& bytes, const Tensor& x, const Tensor& bias) {
+          [](PythonContext& self, const FlatLinear& flat, const Tensor& bytes, const Tensor& x, const Tensor& bias) {
             return self.run([&](Context& ctx) { return Tensors{flat.view(bytes, bias)(ctx, RowSource::plain(x))}; });
           },
           any, any, any, any)
       .def("backward",
-           [](Guest& self, const FlatLinear& flat, const Tensor& bytes, const Tensor& dy) {
+           [](PythonContext& self, const FlatLinear& flat, const Tensor& bytes, const Tensor& dy) {
              return self.run([&](Context& ctx) { return Tensors{flat.backward(ctx, bytes, dy)}; });
            })
       .def("embed",
-           [](Guest& self, const FlatLinear& flat, const Tensor& bytes, const Tensor& ids) {
+           [](PythonContext& self, const FlatLinear& flat, const Tensor& bytes, const Tensor& ids) {
              return self.run([&](Context& ctx) { return Tensors{flat.embed(ctx, bytes, ids)}; });
            })
       .def(
           "prepare",
-          [](Guest& self, const FlatLinear& flat, const Tensor& bytes, const std::string& producer, const Tensor& x,
-             const Tensor& other, const Tensor& gain, float eps) {
+          [](PythonContext& self, const FlatLinear& flat, const Tensor& bytes, const std::string& producer,
+             const Tensor& x, const Tensor& other, const Tensor& gain, float eps) {
             return self.run([&](Context& ctx) {
               const RowSource source = source_of(ctx, producer, x, other, gain, eps);
               const Prepared rows = flat.prepare(ctx, bytes, source);
@@ -116,8 +110,8 @@ void define_guest(nb::module_& module) {
           any, any, any, any, any, any, any)
       .def(
           "multiply",
-          [](Guest& self, const FlatLinear& flat, const Tensor& bytes, const std::string& dtype, const Tensor& values,
-             const Tensor& block_scales, const Tensor& row_scales, const Tensor& bias) {
+          [](PythonContext& self, const FlatLinear& flat, const Tensor& bytes, const std::string& dtype,
+             const Tensor& values, const Tensor& block_scales, const Tensor& row_scales, const Tensor& bias) {
             const Prepared x{.dtype = parse_activation_dtype(dtype),
                              .values = values,
                              .block_scales = block_scales,
@@ -127,8 +121,8 @@ void define_guest(nb::module_& module) {
           any, any, any, any, any, any, any)
       .def(
           "attention",
-          [](Guest& self, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim, const std::string& mode,
-             bool is_sol, int64_t prefix_rows, float tau, const Tensor& block_mask) {
+          [](PythonContext& self, const Tensor& q, const Tensor& k, const Tensor& v, int64_t head_dim,
+             const std::string& mode, bool is_sol, int64_t prefix_rows, float tau, const Tensor& block_mask) {
             const BlockSparsity sparsity{.method = is_sol       ? SparseMethod::sol
                                                    : block_mask ? SparseMethod::blocks
                                                                 : SparseMethod::none,
@@ -146,7 +140,7 @@ void define_guest(nb::module_& module) {
           any, any, any, any, any, any, any, any, any)
       .def(
           "sparse_attention",
-          [](Guest& self, const Tensor& q, const Tensor& sinks, const Tensor& pages, const Tensor& indices,
+          [](PythonContext& self, const Tensor& q, const Tensor& sinks, const Tensor& pages, const Tensor& indices,
              const Tensor& spans, const Tensor& more_pages, const Tensor& more_indices, const Tensor& more_spans) {
             const IndexedAttention attention{
                 .q = q,
@@ -225,7 +219,7 @@ void define_weights(nb::module_& module) {
 
 const Bindings kTorch([](nb::module_& module) {
   define_weights(module);
-  define_guest(module);
+  define_operations(module);
 });
 
 }  // namespace

@@ -13,7 +13,7 @@
 #include "ops/linear.h"
 #include "ops/prepare.h"
 
-namespace halfbyte::nn {
+namespace halfbyte::interop {
 namespace {
 
 constexpr int kVersion = 1;
@@ -34,7 +34,7 @@ DType parse_dtype(const Json& name) {
   return parse_choice("type", name.string(), {f32, bf16, f16, i8, u8, i32, e4m3, e5m2, e8m0});
 }
 
-Json describe_product(const QuantMatrix& matrix, const InputForm& form) {
+Json describe_gemm(const QuantMatrix& matrix, const InputForm& form) {
   const Partitions& partitions = form.rotations.partitions;
   return Json::Object{{"format", name_of(matrix.format)},
                       {"shape", list_of({matrix.rows, matrix.cols})},
@@ -45,7 +45,7 @@ Json describe_product(const QuantMatrix& matrix, const InputForm& form) {
                       {"ends", list_of(Shape(partitions.ends.begin(), partitions.ends.begin() + partitions.count))}};
 }
 
-void read_product(const Json& json, QuantMatrix& matrix, InputForm& form) {
+void read_gemm(const Json& json, QuantMatrix& matrix, InputForm& form) {
   matrix.format = parse_choice("format", json.at("format").string(),
                                {Format::nvfp4, Format::mxfp4, Format::fp8, Format::mxfp8, Format::int8, Format::dense});
   const Shape shape = shape_of(json.at("shape"));
@@ -116,11 +116,11 @@ std::vector<std::pair<std::string_view, Tensor*>> FlatLinear::slots_of(Part& par
           {"inverse_turns", &part.inverse.turns}};
 }
 
-Tensor FlatLinear::flatten(const Linear& layer) {
-  Json::Array products;
+Tensor FlatLinear::flatten(const nn::Linear& layer) {
+  Json::Array gemms;
   std::vector<std::pair<int64_t, Tensor>> placed;
   int64_t end = 0;
-  for (const Linear::Group& group : layer.groups_) {
+  for (const nn::Linear::Group& group : layer.groups_) {
     Part part{group, {}};
     if (Rotations& rotations = part.group.form.rotations) {
       if (!rotations.shuffles) rotations.shuffles = kernels::plan_shuffles(rotations);
@@ -133,10 +133,10 @@ Tensor FlatLinear::flatten(const Linear& layer) {
       placed.emplace_back(end, *tensor);
       end = round_up(end + tensor->bytes(), kAlignment);
     }
-    products.push_back(describe_product(group.matrix, group.form));
-    products.back().set("tensors", tensors);
+    gemms.push_back(describe_gemm(group.matrix, group.form));
+    gemms.back().set("tensors", tensors);
   }
-  const std::string text = Json(Json::Object{{"version", kVersion}, {"bytes", end}, {"products", products}}).dump();
+  const std::string text = Json(Json::Object{{"version", kVersion}, {"bytes", end}, {"products", gemms}}).dump();
   const uint64_t length = text.size();
   Tensor bytes = Tensor::zeros({end + std::ssize(text) + int64_t{sizeof length}}, DType::u8);
   for (const auto& [offset, tensor] : placed)
@@ -150,12 +150,12 @@ FlatLinear::FlatLinear(const std::string& layout) {
   const Json json = Json::parse(layout, "a packed layer's layout");
   io::require_known_version("a packed layer", json.at("version").integer(), kVersion);
   bytes_ = json.at("bytes").integer();
-  for (const Json& product : json.at("products").array()) {
+  for (const Json& gemm : json.at("products").array()) {
     Part& part = parts_.emplace_back();
-    read_product(product, part.group.matrix, part.group.form);
+    read_gemm(gemm, part.group.matrix, part.group.form);
     const auto slots = slots_of(part);
     for (size_t slot = 0; slot < slots.size(); ++slot) {
-      const Json& entry = product.at("tensors")[slots[slot].first];
+      const Json& entry = gemm.at("tensors")[slots[slot].first];
       if (entry.is_null()) continue;
       const Json::Array& fields = entry.array();
       require(fields.size() == 3, entry.where(), " is damaged");
@@ -166,7 +166,7 @@ FlatLinear::FlatLinear(const std::string& layout) {
               entry.where(), " lies outside the layer's ", bytes_, " bytes");
     }
   }
-  require(!parts_.empty(), "a packed layer's layout has no products");
+  require(!parts_.empty(), "a packed layer's layout has no GEMMs");
   shell_ = layer_of(parts_);
 }
 
@@ -181,8 +181,8 @@ Json FlatLinear::describe() const {
                       {"recipes", Json::Array(recipes.begin(), recipes.end())}};
 }
 
-Linear FlatLinear::layer_of(const std::vector<Part>& parts) {
-  Linear layer;
+nn::Linear FlatLinear::layer_of(const std::vector<Part>& parts) {
+  nn::Linear layer;
   for (const Part& part : parts) {
     layer.groups_.push_back(part.group);
     layer.outputs_ += part.group.matrix.rows;
@@ -203,12 +203,12 @@ std::vector<FlatLinear::Part> FlatLinear::parts_in(const Tensor& bytes) const {
   return parts;
 }
 
-Linear FlatLinear::view(const Tensor& bytes, const Tensor& bias) const {
-  Linear layer = layer_of(parts_in(bytes));
+nn::Linear FlatLinear::view(const Tensor& bytes, const Tensor& bias) const {
+  nn::Linear layer = layer_of(parts_in(bytes));
   if (!bias) return layer;
   require(bias.shape() == Shape{outputs()}, "the bias is ", bias.shape(), ", but there are ", outputs(), " outputs");
   int64_t begin = 0;
-  for (Linear::Group& group : layer.groups_) {
+  for (nn::Linear::Group& group : layer.groups_) {
     group.bias = bias.slice_rows(begin, begin + group.matrix.rows);
     begin += group.matrix.rows;
   }
@@ -217,7 +217,7 @@ Linear FlatLinear::view(const Tensor& bytes, const Tensor& bias) const {
 
 Prepared FlatLinear::prepare(Context& ctx, const Tensor& bytes, const RowSource& x) const {
   require(x.cols() == inputs(), "the rows have ", x.cols(), " columns, but the layer has ", inputs(), " inputs");
-  const Linear layer = view(bytes);
+  const nn::Linear layer = view(bytes);
   return layer.is_one_gemm() ? layer.begin_gemm(ctx, x).x : ops::prepare(ctx, x);
 }
 
@@ -231,9 +231,9 @@ Prepared FlatLinear::prepared_shape(Context& host, DType dtype) const {
 }
 
 Tensor FlatLinear::multiply(Context& ctx, const Tensor& bytes, const Tensor& bias, Prepared x) const {
-  const Linear layer = view(bytes, bias);
+  const nn::Linear layer = view(bytes, bias);
   if (!layer.is_one_gemm()) return layer(ctx, RowSource::plain(x.values));
-  const Linear::Group& group = layer.groups_[0];
+  const nn::Linear::Group& group = layer.groups_[0];
   x.recipe = group.form.recipe;
   x.partitions = group.form.rotations.partitions;
   x.rows = x.values.rows() / x.partitions.count;
@@ -269,7 +269,7 @@ Tensor FlatLinear::backward(Context& ctx, const Tensor& bytes, const Tensor& dy)
 
 Tensor FlatLinear::embed(Context& ctx, const Tensor& bytes, const Tensor& ids) const {
   const std::vector<Part> parts = parts_in(bytes);
-  const Linear::Group& group = parts[0].group;
+  const nn::Linear::Group& group = parts[0].group;
   require(parts.size() == 1 && !group.form.rotations && !group.form.channel_scales,
           "an embedding can have no rotation and no pre_quant_scale, which only a linear layer can take");
   return ops::embed(ctx, ids, group.matrix);
@@ -287,4 +287,4 @@ Tensor FlatLinear::dense(Context& host, const Tensor& bytes) const {
   return join_rows(rows);
 }
 
-}  // namespace halfbyte::nn
+}  // namespace halfbyte::interop

@@ -7,7 +7,7 @@
 #include "core/json.h"
 #include "nn/linear.h"
 
-namespace halfbyte::nn {
+namespace halfbyte::interop {
 
 /// What a layer's bytes mean. It holds no weights, so every call names them.
 ///
@@ -16,7 +16,7 @@ namespace halfbyte::nn {
 class FlatLinear {
  public:
   /// Host u8 [bytes] for `layer`, which is on the host.
-  static Tensor flatten(const Linear& layer);
+  static Tensor flatten(const nn::Linear& layer);
 
   /// Throws for a layout of another version, or one whose tensors leave its bytes.
   explicit FlatLinear(const std::string& layout);
@@ -27,14 +27,14 @@ class FlatLinear {
   Json describe() const;
 
   /// The layer, sharing `bytes`.  bias: f32 [outputs], or absent
-  Linear view(const Tensor& bytes, const Tensor& bias = {}) const;
+  nn::Linear view(const Tensor& bytes, const Tensor& bias = {}) const;
   /// The input for `multiply`. It stays unquantised if the parts run as several GEMMs.
   Prepared prepare(Context& ctx, const Tensor& bytes, const RowSource& x) const;
   /// Rows of `dtype` that `prepare` gave on this device, of which only the three tensors need be set, times the layer.
   Tensor multiply(Context& ctx, const Tensor& bytes, const Tensor& bias, Prepared x) const;
   /// What `prepare` gives for no rows, on the host: the types and widths of its tensors, and its partitions.
   Prepared prepared_shape(Context& host, DType dtype) const;
-  /// See `Linear::backward`; this also takes layers with rotations.
+  /// See `nn::Linear::backward`; this also takes layers with rotations.
   Tensor backward(Context& ctx, const Tensor& bytes, const Tensor& dy) const;
   /// The rows `ids` of the weight, in the context's dtype. The caller keeps them inside it.
   Tensor embed(Context& ctx, const Tensor& bytes, const Tensor& ids) const;
@@ -44,7 +44,7 @@ class FlatLinear {
  private:
   /// One GEMM, and its rotations with their rounds reversed and turned back.
   struct Part {
-    Linear::Group group;
+    nn::Linear::Group group;
     Rotations inverse;
   };
   struct Place {
@@ -56,13 +56,13 @@ class FlatLinear {
   };
 
   static std::vector<std::pair<std::string_view, Tensor*>> slots_of(Part& part);
-  static Linear layer_of(const std::vector<Part>& parts);
+  static nn::Linear layer_of(const std::vector<Part>& parts);
   std::vector<Part> parts_in(const Tensor& bytes) const;
 
   std::vector<Part> parts_;  ///< without tensors
-  Linear shell_;             ///< likewise
+  nn::Linear shell_;         ///< likewise
   std::vector<Place> places_;
   int64_t bytes_ = 0;
 };
 
-}  // namespace halfbyte::nn
+}  // namespace halfbyte::interop

@@ -142,7 +142,7 @@ PackedLayer FrameworkWeights::packed(const std::vector<std::string>& names, cons
     has_bias |= static_cast<bool>(part.bias);
     biases.push_back(part.bias ? part.bias : Tensor::zeros({part.matrix.rows}, DType::f32));
   }
-  return {nn::FlatLinear::flatten(nn::Linear(ctx_, parts)), has_bias ? join_rows(biases) : Tensor()};
+  return {FlatLinear::flatten(nn::Linear(ctx_, parts)), has_bias ? join_rows(biases) : Tensor()};
 }
 
 Tensor FrameworkWeights::tensor(const std::string& name, const Shape& expected) {
@@ -165,7 +165,7 @@ Tensor pack_projections(Format format, const std::vector<LoadedProjection>& proj
   parts.reserve(projections.size());
   for (const LoadedProjection& projection : projections)
     parts.push_back(checked_layer(format, projection, ctx.threads()));
-  return nn::FlatLinear::flatten(nn::Linear(ctx, parts));
+  return FlatLinear::flatten(nn::Linear(ctx, parts));
 }
 
 }  // namespace halfbyte::interop

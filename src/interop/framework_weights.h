@@ -11,7 +11,7 @@
 
 namespace halfbyte::interop {
 
-/// A layer on the host, in the form that `nn::FlatLinear` runs.
+/// A layer on the host, in the form that `FlatLinear` runs.
 struct PackedLayer {
   Tensor bytes;
   Tensor bias;  ///< f32, or absent
@@ -62,7 +62,7 @@ struct LoadedProjection {
   PairRotation rotation{};
 };
 
-/// The bytes of `nn::FlatLinear` for projections that read one input. Refuses what `Checkpoint::linear` would.
+/// The bytes of `FlatLinear` for projections that read one input. Refuses what `Checkpoint::linear` would.
 Tensor pack_projections(Format format, const std::vector<LoadedProjection>& projections, const LoadOptions& asked);
 
 }  // namespace halfbyte::interop

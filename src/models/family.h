@@ -46,10 +46,6 @@ struct Preset {
   int64_t experts = 0;
 };
 
-/// docs/guides/precision.md has the measurements behind these.
-constexpr Defaults kLanguageDefaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8_block},
-                                     .gpu = {DType::bf16, Precision::w4a16, Recipe::e4m3_token}};
-
 struct Family {
   enum class Kind : uint8_t { language, video };
 

@@ -1,6 +1,8 @@
 #include "models/merged_modules.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 
 #include "core/error.h"
 #include "io/tensor_files.h"
@@ -9,18 +11,32 @@
 namespace halfbyte::models {
 namespace {
 
+struct MergedModule {
+  std::string_view name;
+  std::array<std::string_view, 3> parts;  ///< the stored layers' last names in output order; unused ones are empty
+  bool splits_inputs = false;             ///< among tensor-parallel ranks; otherwise the outputs are split
+};
+
 constexpr auto kModules = std::to_array<MergedModule>({
-    {"qkv_proj", {"q_proj", "k_proj", "v_proj"}, "qkv"},
-    {"o_proj", {"o_proj"}, "attention_out", true},
-    {"in_proj_qkvz", {"in_proj_qkv", "in_proj_z"}, "qkvz"},
-    {"out_proj", {"out_proj"}, "attention_out", true},
-    {"gate_up_proj", {"gate_proj", "up_proj"}, "fc1"},
-    {"down_proj", {"down_proj"}, "fc2", true},
+    {"qkv_proj", {"q_proj", "k_proj", "v_proj"}},
+    {"o_proj", {"o_proj"}, true},
+    {"in_proj_qkvz", {"in_proj_qkv", "in_proj_z"}},
+    {"out_proj", {"out_proj"}, true},
+    {"gate_up_proj", {"gate_proj", "up_proj"}},
+    {"down_proj", {"down_proj"}, true},
 });
 
 std::string_view last_name(std::string_view layer) { return layer.substr(layer.rfind('.') + 1); }
 /// With its dot.
 std::string_view parent_of(std::string_view layer) { return layer.substr(0, layer.rfind('.') + 1); }
+
+/// The module that a stored layer is a part of, or null.
+const MergedModule* merged_module_of(std::string_view layer) {
+  const auto* found = std::ranges::find_if(kModules, [name = last_name(layer)](const MergedModule& module) {
+    return !name.empty() && std::ranges::count(module.parts, name) > 0;
+  });
+  return found == kModules.end() ? nullptr : found;
+}
 
 /// "model.layers.3.down_proj" for "model.layers.3.mlp.down_proj".
 std::string without_parent(std::string_view layer) {
@@ -97,13 +113,6 @@ LinearWeights share_outputs(const Json& config, std::string_view name, const Lin
 }
 
 }  // namespace
-
-const MergedModule* merged_module_of(std::string_view layer) {
-  const auto* found = std::ranges::find_if(kModules, [name = last_name(layer)](const MergedModule& module) {
-    return !name.empty() && std::ranges::count(module.parts, name) > 0;
-  });
-  return found == kModules.end() ? nullptr : found;
-}
 
 bool ModuleLayers::splits_inputs() const {
   const MergedModule* module = merged_module_of(layers.at(0));

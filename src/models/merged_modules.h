@@ -1,27 +1,14 @@
 // The projections of a decoder layer as serving runtimes merge, name and shard them.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "formats/linear_weights.h"
 #include "io/checkpoint.h"
 
 namespace halfbyte::models {
-
-struct MergedModule {
-  std::string_view name;
-  std::array<std::string_view, 3> parts;  ///< the stored layers' last names in output order; unused ones are empty
-  std::string_view stage;                 ///< under which a model's probe sees it
-  bool splits_inputs = false;             ///< among tensor-parallel ranks; otherwise the outputs are split
-};
-
-/// The module that a stored layer is a part of, or null.
-const MergedModule* merged_module_of(std::string_view layer);
 
 /// Stored layers that read one input and run as one.
 struct ModuleLayers {

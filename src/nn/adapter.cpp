@@ -94,25 +94,25 @@ int64_t joint_rank(const std::vector<LowRank>& updates) {
 }
 
 Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype) {
-  Lora branch;
+  Lora lora;
   if (const int64_t rank = joint_rank(updates); rank > 0) {
-    branch.down = QuantMatrix::dense(Tensor::zeros({rank, updates[0].inputs()}, dtype));
-    branch.up = Tensor::zeros({outputs, rank}, dtype);
+    lora.down = QuantMatrix::dense(Tensor::zeros({rank, updates[0].inputs()}, dtype));
+    lora.up = Tensor::zeros({outputs, rank}, dtype);
   }
   int64_t begin = 0;
   for (const LowRank& update : updates) {
     if (update.outer) {
-      branch.kroneckers.push_back(kronecker_of(update, dtype));
+      lora.kroneckers.push_back(kronecker_of(update, dtype));
       continue;
     }
     const int64_t end = begin + update.down.rows();
-    const Tensor rows = branch.up.slice_rows(update.first_row, update.first_row + update.up.rows());
-    copy(update.down.to(dtype), branch.down.codes.slice_rows(begin, end));
+    const Tensor rows = lora.up.slice_rows(update.first_row, update.first_row + update.up.rows());
+    copy(update.down.to(dtype), lora.down.codes.slice_rows(begin, end));
     copy(update.up.to(dtype), rows.slice_cols(begin, end));
-    std::fill_n(branch.down.global_scales.data<float>() + begin, end - begin, update.scale);
+    std::fill_n(lora.down.global_scales.data<float>() + begin, end - begin, update.scale);
     begin = end;
   }
-  return branch;
+  return lora;
 }
 
 int64_t lora_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment) {
@@ -136,10 +136,10 @@ int64_t lora_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, 
   return tokens * joint_rank(updates) * element_bytes(dtype) + largest;
 }
 
-std::vector<Tensor*> tensors_of(Lora& branch) {
-  std::vector<Tensor*> tensors = branch.down.tensors();
-  if (branch.up) tensors.push_back(&branch.up);
-  for (Kronecker& term : branch.kroneckers) {
+std::vector<Tensor*> tensors_of(Lora& lora) {
+  std::vector<Tensor*> tensors = lora.down.tensors();
+  if (lora.up) tensors.push_back(&lora.up);
+  for (Kronecker& term : lora.kroneckers) {
     for (Tensor* tensor : term.outer.tensors()) tensors.push_back(tensor);
     for (QuantMatrix& factor : term.inner) {
       for (Tensor* tensor : factor.tensors()) tensors.push_back(tensor);

@@ -40,15 +40,15 @@ void merge(const LowRank& update, const Tensor& weight);
 /// The rank of `join_loras(updates)`: the sum of the LoRAs' ranks, padded for the tensor cores.
 int64_t joint_rank(const std::vector<LowRank>& updates);
 
-/// One host branch for the sum of `updates`, for activations of `dtype`. Scales stay in f32. Empty if they are.
+/// One host LoRA for the sum of `updates`, for activations of `dtype`. Scales stay in f32. Empty if they are.
 Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype);
 
-/// A bound on the memory of that branch, if each tensor may waste `alignment` bytes.
+/// A bound on the memory of that LoRA, if each tensor may waste `alignment` bytes.
 int64_t lora_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment);
 /// A bound on the arena's memory that it takes while it runs.
 int64_t lora_scratch_bytes(const std::vector<LowRank>& updates, int64_t tokens, DType dtype);
 
-/// The tensors of `branch`, for moving it.
-std::vector<Tensor*> tensors_of(Lora& branch);
+/// The tensors of `lora`, for moving it.
+std::vector<Tensor*> tensors_of(Lora& lora);
 
 }  // namespace halfbyte::nn

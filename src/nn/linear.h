@@ -7,6 +7,10 @@
 #include "kernels/operands.h"
 #include "nn/kronecker.h"
 
+namespace halfbyte::interop {
+class FlatLinear;
+}  // namespace halfbyte::interop
+
 namespace halfbyte::nn {
 
 /// How a layer with weights in `format` rounds its input at the options' precision. `has_rotation` is ParoQuant's.
@@ -77,7 +81,7 @@ class Linear {
   Prepared prepare(Context& ctx, const RowSource& x) const;
 
  private:
-  friend class FlatLinear;
+  friend class interop::FlatLinear;
 
   struct Group {
     QuantMatrix matrix;

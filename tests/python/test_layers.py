@@ -45,6 +45,23 @@ def test_a_backend_includes_only_its_own_folder_and_its_parents():
     assert strays == []
 
 
+def test_a_familys_headers_stay_in_its_folder_and_its_jobs():
+    families = {path.name for path in (ROOT / "src/models").iterdir() if path.is_dir()}
+    # H3's pipeline is made of further models, and its text encoder of Qwen's layers.
+    built_on = {"h3": {"h3_vae", "qwen_vl"}, "qwen_vl": {"qwen"}}
+    # The public API has H3's own jobs, and `trace` runs a case of any job.
+    dispatchers = {"api/h3_model.cpp", "api/train.cpp", "jobs/trace/trace.cpp"}
+    strays = []
+    for path in sources("src"):
+        name = path.relative_to(ROOT / "src")
+        own = {name.parts[1]} & families if name.parts[0] in ("models", "jobs") else set()
+        allowed = own.union(*(built_on.get(family, ()) for family in own))
+        for layer, folder in re.findall(r'#include "(models|jobs)/(\w+)/', path.read_text()):
+            if folder in families - allowed and not (layer == "jobs" and name.as_posix() in dispatchers):
+                strays.append(f"{name} includes {layer}/{folder}/")
+    assert strays == []
+
+
 def test_public_headers_and_examples_need_no_private_header():
     private = [path.name for path in sources("include") + sources("examples") if set(includes(path)) - {"halfbyte"}]
     assert private == []

@@ -72,9 +72,9 @@ def test_an_int8_file_with_rotations_encodes_as_its_dequantised_weights_do(sourc
     ("name", "replacement", "words"),
     [
         ("model.layers.2.mlp.up_proj.weight", None, "is missing"),
-        ("visual.merger.norm.bias", np.zeros(3), "144 values"),
+        ("visual.merger.norm.bias", np.zeros(3), "needs [144]"),
         ("model.layers.1.self_attn.k_proj.weight", np.zeros((64, 64)), "needs [128, 64]"),
-        ("model.layers.0.mlp.up_proj.bias", np.zeros(128), "no tensor of"),
+        ("model.layers.0.mlp.up_proj.bias", np.zeros(128), "is present"),
     ],
 )
 def test_a_tensor_that_is_missing_misshapen_or_unknown_is_named(source, encode, name, replacement, words):

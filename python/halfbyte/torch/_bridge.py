@@ -18,34 +18,34 @@ DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "i8": torch.int8} | dict
 _NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
 # By device, and by stream or number of threads.
-_guests: dict[tuple[torch.device, int], tuple[_core.Guest, threading.Lock]] = {}
+_contexts: dict[tuple[torch.device, int], tuple[_core.ExternalContext, threading.Lock]] = {}
 # A forked child has none of the pools' threads, so it can neither use nor join them.
 _orphans: list[object] = []
 
 
 def _abandon() -> None:
-    _orphans.append(_guests.copy())
-    _guests.clear()
+    _orphans.append(_contexts.copy())
+    _contexts.clear()
 
 
 os.register_at_fork(after_in_child=_abandon)
-atexit.register(_guests.clear)
+atexit.register(_contexts.clear)
 
 
 def call(method: str, *arguments: Any) -> list[Any]:
-    """The tensors that a method of `_core.Guest` gives: None for an absent one, and `...` for an operand."""
+    """The tensors that a method of `_core.ExternalContext` gives: None for an absent one, and `...` for an operand."""
     device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return call(method, *arguments)
-    guest, lock = _guest_for(device)
+    context, lock = _context_for(device)
     shared = [share(argument) if isinstance(argument, torch.Tensor) else argument for argument in arguments]
     with lock:
-        return [result and _adopt(*result) for result in getattr(guest, method)(*shared)]
+        return [result and _adopt(*result) for result in getattr(context, method)(*shared)]
 
 
 def is_gpu(device: torch.device) -> bool:
-    """PyTorch for ROCm calls its cards "cuda" too. It brings its own HIP runtime, whose streams ours cannot use."""
+    """PyTorch for ROCm calls its GPUs "cuda" too. It brings its own HIP runtime, whose streams ours cannot use."""
     if device.type != "cuda":
         return False
     if torch.version.hip:
@@ -56,21 +56,21 @@ def is_gpu(device: torch.device) -> bool:
     return True
 
 
-def _guest_for(device: torch.device) -> tuple[_core.Guest, threading.Lock]:
+def _context_for(device: torch.device) -> tuple[_core.ExternalContext, threading.Lock]:
     if device.type not in ("cpu", "cuda"):
         raise Error(f"halfbyte runs on cpu and cuda, not on {device}")
     on_gpu = is_gpu(device)
     key = (device, torch.cuda.current_stream(device).cuda_stream if on_gpu else torch.get_num_threads())
-    if key in _guests:
-        return _guests[key]
+    if key in _contexts:
+        return _contexts[key]
 
     def allocate(size: int) -> tuple[torch.Tensor, int]:
         piece = torch.empty(size, dtype=torch.uint8, device=device)
         return piece, piece.data_ptr()
 
     stream, threads = (key[1], 1) if on_gpu else (0, key[1])
-    guest = _core.Guest(str(device) if on_gpu else "cpu", stream, threads, allocate)
-    return _guests.setdefault(key, (guest, threading.Lock()))
+    context = _core.ExternalContext(str(device) if on_gpu else "cpu", stream, threads, allocate)
+    return _contexts.setdefault(key, (context, threading.Lock()))
 
 
 def _adopt(piece: torch.Tensor | None, dtype: str, shape: list[int]) -> Any:
@@ -108,7 +108,7 @@ def floats(vector: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def autocast(x: torch.Tensor) -> torch.Tensor:
-    """x as autocast would hand it to a matrix product."""
+    """x as autocast would hand it to a GEMM."""
     kind = x.device.type
     is_on = kind != "meta" and torch.is_autocast_enabled(kind)
     return x.to(torch.get_autocast_dtype(kind)) if is_on else x

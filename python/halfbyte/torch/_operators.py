@@ -1,4 +1,4 @@
-"""The operators of packed layers. `weight` is a layer's bytes and `layout` says what they mean (interop/flat_linear.h)."""
+"""The operators of packed layers: `weight` is the bytes, and `layout` what they mean (interop/flat_linear.h)."""
 
 import atexit
 import math

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "jobs/versions.h"
 #include "kernels/backend.h"
 #include "runtime/measure.h"
 #include "selftest/self_check.h"
@@ -60,7 +59,7 @@ Json describe_machine(const Context& ctx) {
 }
 
 Json versions_with_libraries(const Context& ctx) {
-  Json found = versions(ctx);
+  Json found = runtime::versions(ctx);
   if (!ctx.device().is_gpu()) return found;
   for (const kernels::Library& library : kernels::gpu_libraries()) {
     if (!library.version.empty()) found.set(library.name, library.version);

@@ -1,4 +1,4 @@
-#include "jobs/language/bench.h"
+#include "jobs/language/evaluate.h"
 
 #include <algorithm>
 
@@ -62,7 +62,7 @@ Json bench(runtime::ResidentModel& resident, const BenchSettings& settings, cons
       decoder.rewind(0, sequence);
       decoder.add_prompt(random_prompt(settings.prompt_tokens, resident.model().vocabulary(), sequence), sequence,
                          report);
-      tokens[sequence] = {sequence, decoder.likeliest(0)};
+      tokens[sequence] = {sequence, decoder.argmax(0)};
     }
     const double prefill_seconds = prefill.seconds();
 
@@ -70,7 +70,7 @@ Json bench(runtime::ResidentModel& resident, const BenchSettings& settings, cons
     const runtime::Stopwatch decode;
     for (int64_t step = 0; step < steps; ++step) {
       decoder.advance(tokens);
-      for (runtime::Decoder::Token& token : tokens) token.id = decoder.likeliest(token.sequence);
+      for (runtime::Decoder::Token& token : tokens) token.id = decoder.argmax(token.sequence);
       report();
     }
     if (pass == 0) continue;

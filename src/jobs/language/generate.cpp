@@ -63,7 +63,7 @@ class Continuation {
     const runtime::Stopwatch prefill;
     if (before_mark > 0) {
       add(0, before_mark);
-      decoder.mark(sequence);
+      decoder.snapshot(sequence);
     }
     add(before_mark, std::ssize(rest));
     result_.prefill_seconds = prefill.seconds();
@@ -86,7 +86,7 @@ class Continuation {
     const runtime::History history{text_, result_.prompt_tokens, std::ssize(result_.ids) + 1 == max_tokens_,
                                    settings_.stop_ids};
     if (!runtime::rules_apply(settings_.rules, history))
-      return sampler_.takes_likeliest() ? decoder.likeliest(row) : sampler_.pick(decoder.next_logits(row), position);
+      return sampler_.is_greedy() ? decoder.argmax(row) : sampler_.pick(decoder.next_logits(row), position);
     return sampler_.pick(decoder.next_logits(row), position,
                          [&](std::span<float> logits) { runtime::apply_rules(settings_.rules, history, logits); });
   }
@@ -155,7 +155,7 @@ Generation Generator::generate(std::span<const int32_t> prompt, const GenerateSe
   const std::vector<int32_t>& cached = decoder_.tokens();
   decoder_.rewind(std::mismatch(prompt.begin(), prompt.end() - 1, cached.begin(), cached.end()).first - prompt.begin());
   decoder_.reserve(continuation.usual_length());
-  continuation.start(decoder_, 0, is_chat_ && decoder_.needs_marks(), prefill_progress);
+  continuation.start(decoder_, 0, is_chat_ && decoder_.needs_snapshots(), prefill_progress);
   while (!continuation.has_ended()) advance(decoder_, {&continuation});
   return continuation.result();
 } catch (const OutOfMemory& shortage) {

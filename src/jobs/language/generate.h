@@ -30,7 +30,7 @@ using OnToken = std::function<bool(int32_t id)>;
 class Generator {
  public:
   /// A chat's next prompt may part from the cache near the end of this one. With `is_chat`, a cache that cannot be cut
-  /// back keeps a mark there.
+  /// back keeps a snapshot there.
   explicit Generator(runtime::ResidentModel& resident, bool is_chat = false)
       : resident_(resident), decoder_(resident), is_chat_(is_chat) {}
 

@@ -1,4 +1,4 @@
-#include "jobs/language/perplexity.h"
+#include "jobs/language/evaluate.h"
 
 #include <algorithm>
 #include <cmath>
@@ -25,7 +25,7 @@ class Distribution {
   }
 
   double surprise(int32_t id) const { return log_normaliser() - logits_[id]; }
-  int64_t likeliest() const { return std::find(logits_.begin(), logits_.end(), largest_) - logits_.begin(); }
+  int64_t argmax() const { return std::find(logits_.begin(), logits_.end(), largest_) - logits_.begin(); }
 
   /// KL(this || other).
   double divergence(const Distribution& other) const {
@@ -94,7 +94,7 @@ class Scorer {
       const Distribution theirs(reference_logits, row);
       scores[row].reference_surprise = theirs.surprise(targets[row]);
       scores[row].divergence = theirs.divergence(ours);
-      scores[row].agreements = theirs.likeliest() == ours.likeliest() ? 1 : 0;
+      scores[row].agreements = theirs.argmax() == ours.argmax() ? 1 : 0;
     });
     for (const Score& score : scores) {
       sum_.surprise += score.surprise;

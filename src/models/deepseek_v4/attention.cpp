@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "core/error.h"
-#include "models/deepseek_v4/attention_views.h"
 #include "nn/fusion.h"
 #include "nn/rope.h"
 #include "ops/indexed_attention.h"

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
-#include "kernels/row_pages.h"
+#include "kernels/indexed_attention.h"
 #include "models/deepseek_v4/config.h"
 #include "nn/cache.h"
+#include "nn/probe.h"
 
 namespace halfbyte::models::deepseek_v4 {
 
@@ -46,5 +48,20 @@ class AttentionCache final : public nn::Cache {
   Compressed compressed_;
   Compressed index_keys_;
 };
+
+// Stages that exist only inside the cache or a kernel, rebuilt on the host for a probe that wants them.
+
+/// Shows the step's window rows as "kv", and stores their replacement if there is one.
+void watch_window(Context& ctx, const nn::Probe& probe, const CacheUpdate& update, const VisibleRows& visible);
+
+/// Likewise for the rows of `compressor` that the step has closed.
+void watch_closed_rows(Context& ctx, const nn::Probe& probe, std::string_view stage, const TokenPositions& places,
+                       const Compressor& compressor);
+
+/// Shows "index_scores".
+void watch_scores(Context& ctx, const nn::Probe& probe, const IndexQuery& query);
+
+/// Shows `choices` as "index_mask".
+void watch_mask(Context& ctx, const nn::Probe& probe, const Tensor& choices, const Tensor& spans);
 
 }  // namespace halfbyte::models::deepseek_v4

@@ -1,4 +1,4 @@
-#include "models/deepseek_v4/attention_views.h"
+#include "models/deepseek_v4/attention_cache.h"
 
 #include <algorithm>
 #include <vector>

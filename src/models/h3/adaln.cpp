@@ -43,13 +43,13 @@ Tensor sinusoid(const std::vector<float>& timesteps, int64_t width) {
 
 /// y += B A grid(t).
 void add_grid_pair(Context& ctx, const GridPair& update, const std::vector<float>& timesteps, const Tensor& y) {
-  nn::Lora branch = nn::join_loras({update.pair}, y.cols(), DType::f32);
-  QuantMatrix up = QuantMatrix::dense(branch.up);
-  for (QuantMatrix* matrix : {&branch.down, &up}) {
+  nn::Lora lora = nn::join_loras({update.pair}, y.cols(), DType::f32);
+  QuantMatrix up = QuantMatrix::dense(lora.up);
+  for (QuantMatrix* matrix : {&lora.down, &up}) {
     for (Tensor* tensor : matrix->tensors()) *tensor = ctx.upload(*tensor);
   }
   const Tensor features = ctx.upload(interpolate(update.grid, timesteps));
-  const Tensor narrow = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(features)), branch.down);
+  const Tensor narrow = ops::linear(ctx, ops::prepare(ctx, RowSource::plain(features)), lora.down);
   ops::linear(ctx, ops::prepare(ctx, RowSource::plain(narrow)), up, {.residual = {y}}, y);
 }
 

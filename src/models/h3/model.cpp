@@ -108,7 +108,7 @@ void Model::set_adapters(std::vector<ActiveAdapter> adapters) {
   ctx_.synchronize();
   const ActiveAdapter before = gates_adapter();
   adapters_ = std::move(adapters);
-  drop_branches();
+  drop_loras();
   // An adapter's gates are as large as a block's own layers, so they are stored and streamed with them.
   if (gates_adapter() != before) make_store();
 }
@@ -139,7 +139,7 @@ int64_t Model::param_bytes() const {
 
 Tensor Model::read_gain(std::string_view name) const { return with_offsets(reader_.gain(name), updates(name).offsets); }
 
-nn::Lora Model::read_branch(std::string_view name) const {
+nn::Lora Model::read_lora(std::string_view name) const {
   const Module module = this->module(name);
   return nn::join_loras(updates(name).pairs, module.rows, dtype_of(module));
 }
@@ -160,16 +160,16 @@ BlockLayers Model::read_layers(const std::string& prefix) const {
 }
 
 BlockParams Model::read_params(const std::string& prefix) const {
-  const auto branch = [&](int layer) { return read_branch(cat(prefix, kBlockLayers.at(layer))); };
+  const auto lora = [&](int layer) { return read_lora(cat(prefix, kBlockLayers.at(layer))); };
   return {.norm1 = read_gain(prefix + "norm1"),
           .norm2 = read_gain(prefix + "norm2"),
           .q_norm = read_gain(prefix + "attn.q_norm"),
           .k_norm = read_gain(prefix + "attn.k_norm"),
-          .qkv = branch(0),
-          .out_proj = branch(1),
-          .fc1 = branch(2),
-          .fc2 = branch(3),
-          .gate = has_gate(prefix) ? read_branch(cat(prefix, kGate)) : nn::Lora{}};
+          .qkv = lora(0),
+          .out_proj = lora(1),
+          .fc1 = lora(2),
+          .fc2 = lora(3),
+          .gate = has_gate(prefix) ? read_lora(cat(prefix, kGate)) : nn::Lora{}};
 }
 
 std::unique_ptr<nn::Weights> Model::load_block(int64_t index) {
@@ -213,12 +213,12 @@ Block Model::block(int64_t index, int64_t next) {
   return {config(), dynamic_cast<const BlockLayers&>(store_->borrow(index, next)), rest};
 }
 
-void Model::set_lora(int64_t index, size_t layer, const nn::Lora& branch) {
+void Model::set_lora(int64_t index, size_t layer, const nn::Lora& lora) {
   BlockParams& rest = params(index);
-  *std::array{&rest.qkv, &rest.out_proj, &rest.fc1, &rest.fc2}.at(layer) = branch;
+  *std::array{&rest.qkv, &rest.out_proj, &rest.fc1, &rest.fc2}.at(layer) = lora;
 }
 
-void Model::drop_branches() {
+void Model::drop_loras() {
   std::fill(params_.begin(), params_.end(), std::nullopt);
   param_bytes_held_ = 0;
 }
@@ -236,10 +236,10 @@ nn::Linear Model::layer(std::string_view name, const std::vector<double>& shares
   std::vector<LinearWeights> parts = read_weights(name, shares);
   parts[0].bias = with_offsets(parts[0].bias, updates(name).offsets);
   nn::Linear linear(ctx_, parts);
-  nn::Lora branch = read_branch(name);
+  nn::Lora lora = read_lora(name);
   upload_all(ctx_, linear.tensors());
-  upload_all(ctx_, nn::tensors_of(branch));
-  linear.set_lora(branch);
+  upload_all(ctx_, nn::tensors_of(lora));
+  linear.set_lora(lora);
   return linear;
 }
 

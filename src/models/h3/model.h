@@ -44,7 +44,7 @@ class Model {
   /// The reader's, but also of the gates that an adapter brings.
   Module module(std::string_view name) const;
   std::vector<io::LayerInfo> infos(std::string_view name) const;
-  /// A bound on the device memory of all blocks' norms and adapter branches; and what they hold now.
+  /// A bound on the device memory of all blocks' norms and LoRAs; and what they hold now.
   int64_t param_bytes() const;
   int64_t param_bytes_held() const { return param_bytes_held_; }
 
@@ -55,10 +55,10 @@ class Model {
   /// Good for work queued before the next call. `next` is the block that will be asked for then, if that is known.
   Block block(int64_t index, int64_t next = -1);
 
-  /// Runs one of `kBlockLayers` with `branch`, which is on the device and may change, in place of the adapters' own.
-  void set_lora(int64_t index, size_t layer, const nn::Lora& branch);
+  /// Runs one of `kBlockLayers` with `lora`, which is on the device and may change, in place of the adapters' own.
+  void set_lora(int64_t index, size_t layer, const nn::Lora& lora);
   /// Undoes `set_lora`.
-  void drop_branches();
+  void drop_loras();
 
   /// These are in the arena.
   Block refiner_block(int64_t index) const;
@@ -77,7 +77,7 @@ class Model {
   std::vector<LinearWeights> read_weights(std::string_view name, const std::vector<double>& shares = {}) const;
   int64_t lora_bytes(std::string_view name) const;
   Tensor read_gain(std::string_view name) const;
-  nn::Lora read_branch(std::string_view name) const;
+  nn::Lora read_lora(std::string_view name) const;
   BlockLayers read_layers(const std::string& prefix) const;
   BlockParams read_params(const std::string& prefix) const;
   std::unique_ptr<nn::Weights> load_block(int64_t index);

@@ -61,7 +61,7 @@ TrainedLora::TrainedLora(Model& model, std::vector<LoraTarget> targets, int64_t 
   make_layers();
 }
 
-TrainedLora::~TrainedLora() { model_.drop_branches(); }
+TrainedLora::~TrainedLora() { model_.drop_loras(); }
 
 void TrainedLora::make_layers() {
   std::map<std::pair<int64_t, size_t>, std::vector<size_t>> by_layer;
@@ -70,19 +70,19 @@ void TrainedLora::make_layers() {
   for (const auto& [place, members] : by_layer) {
     Layer& layer = layers_.emplace_back(Layer{members});
     const int64_t outputs = model_.reader().module(targets_[members[0]].module()).rows;
-    layer.branch = nn::join_loras(factors_of(layer, values_), outputs, model_.context().dtype());
-    layer.sums = {Tensor::zeros(layer.branch.down.codes.shape(), DType::f32),
-                  Tensor::zeros(layer.branch.up.shape(), DType::f32)};
+    layer.lora = nn::join_loras(factors_of(layer, values_), outputs, model_.context().dtype());
+    layer.sums = {Tensor::zeros(layer.lora.down.codes.shape(), DType::f32),
+                  Tensor::zeros(layer.lora.up.shape(), DType::f32)};
   }
   std::vector<Tensor*> tensors;
   for (Layer& layer : layers_) {
-    for (Tensor* tensor : nn::tensors_of(layer.branch)) tensors.push_back(tensor);
+    for (Tensor* tensor : nn::tensors_of(layer.lora)) tensors.push_back(tensor);
     tensors.insert(tensors.end(), {&layer.sums.down, &layer.sums.up});
   }
   nn::move_together(tensors, model_.context().device());
   for (const Layer& layer : layers_) {
     const LoraTarget& target = targets_[layer.targets[0]];
-    model_.set_lora(target.block, target.layer, layer.branch);
+    model_.set_lora(target.block, target.layer, layer.lora);
     sums_.at(target.block).at(target.layer) = layer.sums;
   }
 }
@@ -126,10 +126,9 @@ void TrainedLora::for_each_factor(const Layer& layer, const Tensor& all, const T
 void TrainedLora::send_values() {
   Context& ctx = model_.context();
   for (const Layer& layer : layers_) {
-    for_each_factor(layer, values_, layer.branch.down.codes, layer.branch.up,
-                    [&](const Tensor& host, const Tensor& place) {
-                      ctx.copy(ops::cast(ctx, ctx.upload(host), place.dtype()), place);
-                    });
+    for_each_factor(layer, values_, layer.lora.down.codes, layer.lora.up, [&](const Tensor& host, const Tensor& place) {
+      ctx.copy(ops::cast(ctx, ctx.upload(host), place.dtype()), place);
+    });
   }
   ctx.synchronize();
 }
@@ -149,8 +148,8 @@ void TrainedLora::save_for_comfyui(const std::string& path, const io::Metadata& 
   std::vector<io::NamedTensor> tensors;
   for (const Layer& layer : layers_) {
     const int64_t pairs = std::ssize(layer.targets);
-    const Tensor down = Tensor::zeros({pairs * rank_, layer.branch.down.cols}, DType::f32);
-    const Tensor up = Tensor::zeros({layer.branch.up.rows(), pairs * rank_}, DType::f32);
+    const Tensor down = Tensor::zeros({pairs * rank_, layer.lora.down.cols}, DType::f32);
+    const Tensor up = Tensor::zeros({layer.lora.up.rows(), pairs * rank_}, DType::f32);
     for_each_factor(layer, values_, down, up, [](const Tensor& host, const Tensor& place) { copy(host, place); });
     const std::string name = "diffusion_model." + targets_[layer.targets[0]].module();
     const auto alpha = static_cast<float>(alpha_ * static_cast<double>(pairs));

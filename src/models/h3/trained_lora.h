@@ -54,10 +54,10 @@ class TrainedLora {
   void save_for_diffusers(const std::string& path, io::Metadata metadata) const;
 
  private:
-  /// The targets of one layer, which run as one branch.
+  /// The targets of one layer, which run as one LoRA.
   struct Layer {
     std::vector<size_t> targets;
-    nn::Lora branch{};
+    nn::Lora lora{};
     nn::LoraGradient sums{};
   };
 

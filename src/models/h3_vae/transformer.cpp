@@ -89,7 +89,7 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
     layers = {{join_dense(ctx, layers, parts, dtype), join_rows(biases)}};
   }
   nn::Linear joined(ctx, layers);
-  // This copy also waits for the rounding, which a product would not: it reads its weights early.
+  // This copy also waits for the rounding, which a GEMM would not: it reads its weights early.
   joined.move_to(ctx.device());
   return joined;
 }
@@ -157,7 +157,7 @@ int64_t Transformer::row_bytes(const VideoConfig& config, DType dtype) {
   return 4 * (config.width() + config.latent_channels + config.head_dim) + std::max(block, 8 * config.width());
 }
 
-// The widest weight in f32, as it arrives or as a product expands it; and a product's sums and workspace.
+// The widest weight in f32, as it arrives or as a GEMM expands it; and a GEMM's sums and workspace.
 int64_t Transformer::scratch_bytes(const VideoConfig& config) {
   constexpr int64_t kProductBytes = int64_t{160} << 20;
   return 4 * config.width() * std::max({2 * config.ffn, 3 * config.width(), config.patch_values()}) + kProductBytes;

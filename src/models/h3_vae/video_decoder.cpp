@@ -15,7 +15,7 @@
 namespace halfbyte::models::h3_vae {
 namespace {
 
-// With this many rows the products fill an H100 evenly; more would only take memory.
+// With this many tokens the GEMMs fill an H100 evenly; more would only take memory.
 constexpr int64_t kMostBatchRows = 32768;
 
 /// The sizes of one video's work.

@@ -65,7 +65,7 @@ struct VideoDecodeOptions {
   nn::Probe probe{};
 };
 
-/// Its products run in the context's dtype, and its residual stream in f32. Weights reach the device as the first
+/// Its GEMMs run in the context's dtype, and its residual stream in f32. Weights reach the device as the first
 /// chunk needs them, and leave with the decoder.
 class VideoDecoder {
  public:

@@ -32,11 +32,7 @@ class Mixer {
 
 // Each `loader` below stands under "layers.N.".
 
-/// Causal grouped-query attention over the last `window` positions, or over all for 0.
-std::unique_ptr<Mixer> load_attention(const nn::Loader& loader, const Config& config, int64_t window);
-/// Qwen3.5's gated delta net.
-std::unique_ptr<Mixer> load_delta_net(const nn::Loader& loader, const Config& config);
-/// The part of it that `ops::delta_net` takes, on the host.
+/// The weights that `ops::delta_net` takes, on the host.
 DeltaNetWeights read_delta_rule(const nn::Loader& loader, const Config& config);
 
 /// One decoder layer: a mixer and a SwiGLU MLP, each behind a norm and added to the residual stream.

@@ -1,10 +1,9 @@
-#include "models/qwen/rope.h"
-
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
 #include "core/error.h"
+#include "models/qwen/config.h"
 #include "models/settings.h"
 #include "nn/rope.h"
 

@@ -35,7 +35,7 @@ models::TokenRows rows_of(const Tensor& input, bool one_run, int64_t wanted) {
 
 }  // namespace
 
-Decoder::Twins::Twins(const Shape& shape, DType dtype, Device device)
+Decoder::MirroredTensor::MirroredTensor(const Shape& shape, DType dtype, Device device)
     : device(Tensor::empty(shape, dtype, device)), host(this->device) {
   if (!device.is_gpu()) return;
   // Page-locked, so that copies between the two need no staging.
@@ -51,7 +51,7 @@ Decoder::Decoder(ResidentModel& resident, nn::Probe probe, int64_t sequences)
       sequences_(static_cast<size_t>(sequences)),
       step_input_({kInputRows, sequences}, DType::i32, ctx_.device()),
       next_logits_({sequences, resident.model().vocabulary()}, DType::f32, ctx_.device()),
-      likeliest_({sequences}, DType::i32, ctx_.device()) {}
+      argmax_({sequences}, DType::i32, ctx_.device()) {}
 
 int64_t Decoder::chunk_rows() const { return ctx_.device().is_gpu() ? kGpuChunkRows : kCpuChunkRows; }
 
@@ -74,25 +74,25 @@ void Decoder::make_room(int64_t positions) {
 int64_t Decoder::rewind(int64_t length, int64_t sequence) {
   HB_ASSERT(length >= 0 && length <= this->length(sequence));
   Sequence& own = sequences_.at(sequence);
-  if (length < own.marked_length) own.marked_length = 0;
+  if (length < own.snapshot_length) own.snapshot_length = 0;
   if (length < this->length(sequence) && !cache_->can_rewind()) {
-    length = own.marked_length;
+    length = own.snapshot_length;
     const std::vector<Tensor> state = length > 0 ? cache_->running_state(sequence) : std::vector<Tensor>();
-    for (size_t i = 0; i < state.size(); ++i) ctx_.copy(own.marked_state.at(i), state[i]);
+    for (size_t i = 0; i < state.size(); ++i) ctx_.copy(own.snapshot_state.at(i), state[i]);
   }
   own.tokens.resize(static_cast<size_t>(length));
   return length;
 }
 
-bool Decoder::needs_marks() const { return !cache_->can_rewind() && !cache_->running_state(0).empty(); }
+bool Decoder::needs_snapshots() const { return !cache_->can_rewind() && !cache_->running_state(0).empty(); }
 
-void Decoder::mark(int64_t sequence) {
-  if (!needs_marks()) return;
+void Decoder::snapshot(int64_t sequence) {
+  if (!needs_snapshots()) return;
   Sequence& own = sequences_.at(sequence);
-  own.marked_length = 0;
-  own.marked_state.clear();
-  for (const Tensor& part : cache_->running_state(sequence)) own.marked_state.push_back(ctx_.upload(part));
-  own.marked_length = length(sequence);
+  own.snapshot_length = 0;
+  own.snapshot_state.clear();
+  for (const Tensor& part : cache_->running_state(sequence)) own.snapshot_state.push_back(ctx_.upload(part));
+  own.snapshot_length = length(sequence);
 }
 
 // Some layers' running state would be ahead of the tokens.
@@ -177,11 +177,11 @@ void Decoder::run_step(int64_t rows) {
 void Decoder::predict(const Tensor& hidden) {
   const Tensor logits = next_logits_.device.slice_rows(0, hidden.rows());
   resident_.model().logits(ctx_, hidden, logits, probe_);
-  ops::argmax(ctx_, logits, likeliest_.device.slice_rows(0, hidden.rows()));
+  ops::argmax(ctx_, logits, argmax_.device.slice_rows(0, hidden.rows()));
 }
 
 void Decoder::await_predictions(int64_t rows) {
-  if (ctx_.device().is_gpu()) ctx_.copy(likeliest_.device, likeliest_.host);
+  if (ctx_.device().is_gpu()) ctx_.copy(argmax_.device, argmax_.host);
   ctx_.synchronize();
   predictions_ = rows;
   has_host_logits_ = !ctx_.device().is_gpu();
@@ -196,9 +196,9 @@ std::span<const float> Decoder::next_logits(int64_t row) {
   return {next_logits_.host.row<float>(row), static_cast<size_t>(next_logits_.host.cols())};
 }
 
-int32_t Decoder::likeliest(int64_t row) {
+int32_t Decoder::argmax(int64_t row) {
   HB_ASSERT(row < predictions_);
-  const int32_t id = likeliest_.host.data<int32_t>()[row];
+  const int32_t id = argmax_.host.data<int32_t>()[row];
   require_finite_logits(id >= 0);
   return id;
 }

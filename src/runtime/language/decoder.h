@@ -35,13 +35,13 @@ class Decoder {
   void reserve(int64_t positions);
   /// Forgets every sequence, and frees the cache and the recorded steps.
   void release();
-  /// Keeps at most the first `length` tokens, and returns how many. A cache that cannot be cut back goes to the mark,
-  /// if that lies no later, and otherwise to 0.
+  /// Keeps at most the first `length` tokens, and returns how many. A cache that cannot be cut back goes to the
+  /// snapshot, if that lies no later, and otherwise to 0.
   int64_t rewind(int64_t length, int64_t sequence = 0);
-  /// True if the cache cannot be cut back, but can return to a mark.
-  bool needs_marks() const;
-  /// Makes the sequence's present end its mark, at the cost of a copy of its running state.
-  void mark(int64_t sequence = 0);
+  /// True if the cache cannot be cut back, but can return to a snapshot.
+  bool needs_snapshots() const;
+  /// Makes the sequence's present end its snapshot, at the cost of a copy of its running state.
+  void snapshot(int64_t sequence = 0);
 
   /// Adds `ids` as one batch, and returns the model's output for the last `wanted` of them.
   Tensor feed(std::span<const int32_t> ids, int64_t wanted, int64_t sequence = 0);
@@ -53,9 +53,9 @@ class Decoder {
   /// Adds one token each to different sequences. The prediction after token i becomes row i. On a GPU this is one
   /// graph launch, unless a probe is on or the model streams its weights.
   void advance(std::span<const Token> tokens);
-  /// A row's prediction, whole or as its likeliest token. Only the first moves logits to the host.
+  /// A row's prediction, whole or as its most likely token. Only the first moves logits to the host.
   std::span<const float> next_logits(int64_t row);
-  int32_t likeliest(int64_t row);
+  int32_t argmax(int64_t row);
 
   /// `add_prompt` and `advance` for sequence 0, with the logits that follow.
   std::span<const float> prefill(std::span<const int32_t> ids, const Progress& progress = {});
@@ -64,12 +64,12 @@ class Decoder {
  private:
   struct Sequence {
     std::vector<int32_t> tokens;
-    int64_t marked_length = 0;
-    std::vector<Tensor> marked_state;
+    int64_t snapshot_length = 0;
+    std::vector<Tensor> snapshot_state;
   };
-  /// A tensor that recorded steps read or write, and its twin on the host. On the CPU the two are one.
-  struct Twins {
-    Twins(const Shape& shape, DType dtype, Device device);
+  /// A tensor that recorded steps read or write, and its copy on the host. On the CPU the two are one.
+  struct MirroredTensor {
+    MirroredTensor(const Shape& shape, DType dtype, Device device);
 
     Tensor device;
     Tensor host;
@@ -87,9 +87,9 @@ class Decoder {
   std::unique_ptr<nn::Cache> cache_;
   std::vector<Sequence> sequences_;
 
-  Twins step_input_;
-  Twins next_logits_;
-  Twins likeliest_;
+  MirroredTensor step_input_;
+  MirroredTensor next_logits_;
+  MirroredTensor argmax_;
   int64_t predictions_ = 0;
   bool has_host_logits_ = false;
   /// By the number of rows. An empty one has run once, unrecorded.

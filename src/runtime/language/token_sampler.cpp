@@ -58,7 +58,7 @@ int32_t TokenSampler::pick(std::span<const float> logits, int64_t position,
   double total = weigh(largest);
   if (sampling_.top_h > 0) total = keep_top_h(total);
   if (sampling_.top_p < 1) total = keep_top_p(total);
-  if (sampling_.min_p > 0) total = keep_from(sampling_.min_p);  // the likeliest weighs 1
+  if (sampling_.min_p > 0) total = keep_from(sampling_.min_p);  // the most likely weighs 1
   if (sampling_.typical_p < 1) total = keep_typical(total);
   if (sampling_.epsilon_cutoff > 0) total = keep_from(sampling_.epsilon_cutoff * total);
   if (const double eta = sampling_.eta_cutoff; eta > 0)
@@ -103,7 +103,7 @@ double TokenSampler::entropy(double total) const {
   return sum;
 }
 
-/// The likeliest always stays.
+/// The most likely always stays.
 double TokenSampler::keep_from(double least_weight) {
   least_weight = std::min<double>(least_weight, std::min_element(candidates_.begin(), candidates_.end())->weight);
   std::erase_if(candidates_, [&](const Candidate& candidate) { return candidate.weight < least_weight; });
@@ -112,7 +112,7 @@ double TokenSampler::keep_from(double least_weight) {
   return total;
 }
 
-// Top-k follows, and both keep the likeliest.
+// Top-k follows, and both keep the most likely.
 double TokenSampler::keep_top_h(double total) {
   std::sort(candidates_.begin(), candidates_.end());
   const double allowed = sampling_.top_h * entropy(total);

@@ -21,7 +21,7 @@ struct SamplerSettings {
   int64_t top_k = 0;
   double top_p = 1;
   uint64_t seed = 0;
-  double top_h = 0;           ///< keeps the likeliest, up to this share of the entropy of the first 100; 0 for none
+  double top_h = 0;           ///< keeps the most likely, up to this share of the entropy of the first 100; 0 for none
   double min_p = 0;           ///< drops p < min_p max(p)
   double typical_p = 1;       ///< keeps this mass of those whose -log p is nearest the entropy H
   double epsilon_cutoff = 0;  ///< drops p < epsilon
@@ -34,7 +34,7 @@ class TokenSampler {
   explicit TokenSampler(const SamplerSettings& sampling);
 
   /// True if `pick` would give the largest of the logits as they are.
-  bool takes_likeliest() const { return sampling_.temperature == 0; }
+  bool is_greedy() const { return sampling_.temperature == 0; }
   /// The token for `position`. The random draw depends on the seed and the position alone. Ties go to the lower id.
   /// `edit` changes a copy of the logits first, and bans a token with minus infinity.
   int32_t pick(std::span<const float> logits, int64_t position, const std::function<void(std::span<float>)>& edit = {});

@@ -193,7 +193,7 @@ TEST_F(HopperAsUnrun, AFaultyFp4ProductLeavesThePortableKernels) {
   }
 }
 
-TEST_F(HopperAsUnrun, WithNoKernelsLeftAJobGoesToTheCpuAndAGuestIsRefused) {
+TEST_F(HopperAsUnrun, WithNoKernelsLeftAJobGoesToTheCpuAndAnExternalContextIsRefused) {
   SelfCheck check(ada(), call_the_library);
   EXPECT_FALSE(settle(check, on_gpu(KernelSet::portable)).options.device.is_gpu());
   EXPECT_TRUE(fails_with([&] { check.settle(on_gpu(KernelSet::portable), kernels::borrow_stream(0)); },

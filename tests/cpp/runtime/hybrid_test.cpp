@@ -44,7 +44,7 @@ TEST_P(Hybrid, RewindingReturnsToTheMarkOrToTheStart) {
     return std::vector(logits.begin(), logits.end());
   };
   decoder.prefill(prompt_of(20));
-  decoder.mark();
+  decoder.snapshot();
   const std::vector<float> after_mark = step(7);
   decoder.prefill(prompt_of(250, 1));  // the cache grows
   EXPECT_EQ(decoder.rewind(271), 271);

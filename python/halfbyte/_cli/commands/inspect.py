@@ -45,7 +45,8 @@ def _describe(layer: Mapping[str, Any]) -> tuple[str, ...]:
 def _print(report: Mapping[str, Any]) -> None:
     _print_layers(report["layers"])
     size = _core.format_bytes
-    lines = [("dialect", report["dialect"]), *(("evidence", line) for line in report["evidence"])]
+    lines = [("family", report["family"])] if report["family"] else []
+    lines += [("dialect", report["dialect"]), *(("evidence", line) for line in report["evidence"])]
     for name, totals in report["formats"].items():
         lines.append((name, f"{totals['layers']} layer(s), {totals['weights']:,} weights, {size(totals['bytes'])}"))
     lines.append(("on disk", f"{size(report['bytes'])}: {report['tensors']} tensor(s) in {report['files']} file(s)"))

@@ -9,7 +9,6 @@
 #include "jobs/h3/train/block_trainer.h"
 #include "jobs/h3/train/outputs.h"
 #include "jobs/h3/train/settings.h"
-#include "jobs/versions.h"
 #include "nn/loss.h"
 #include "runtime/measure.h"
 
@@ -187,7 +186,7 @@ Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, co
                              {"device", name_of(resident.ctx().device())},
                              {"run", resident.describe_run()},
                              {"reference", reference},
-                             {"versions", versions(resident.ctx())},
+                             {"versions", runtime::versions(resident.ctx())},
                              {"model", resident.describe()},
                              {"key_mapping", inventory.key_mapping},
                              {"proves", kProves},
