@@ -292,8 +292,9 @@ def test_a_call_takes_the_caller_s_positions_timesteps_and_condition_rows(tmp_pa
     ]:
         with pytest.raises(halfbyte.Error, match=words):
             model.velocity(**layout | change)
-    with pytest.raises(halfbyte.Error, match="1 - sigma"):
-        velocity(rows["video"], rows["audio"], 0.8, timesteps=by_row * math.nan)
+    for wrong in (by_row * math.nan, by_row[1:], by_row[:0]):
+        with pytest.raises(halfbyte.Error, match="timesteps"):
+            velocity(rows["video"], rows["audio"], 0.8, timesteps=wrong)
     gains = {"blocks.0.norm1.diff": torch.ones(tiny_h3.HIDDEN)}
     model.load_lora(tiny_h3.save(gains, tmp_path / "gains.safetensors"))
     with pytest.raises(halfbyte.Error, match="LoRAs have changed"):

@@ -1,5 +1,8 @@
 #include "jobs/h3/sample/denoiser_call.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/arena.h"
 #include "core/error.h"
 
@@ -61,6 +64,7 @@ std::pair<Tensor, Tensor> DenoiserCall::operator()(const Tensor& video, const Te
   Context& ctx = resident_.ctx();
   const std::vector<float> row_timesteps =
       timesteps ? host_floats(timesteps, "timesteps").floats() : std::vector<float>();
+  require(timesteps.rank() == 0 || !row_timesteps.empty(), "timesteps is empty, but needs a value for each token");
   const models::DiffusionCall call{runtime::sigmas_at(sigma, shifts_),
                                    runtime::sigmas_at(next_sigma.value_or(0), shifts_),
                                    shifts_,
