@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from halfbyte_testing import Ops
 
 HEADS, HEAD_DIM = 56, 128
+OUTLIERS = [19, 34, 67, 82]
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 ERROR_BOUNDS = {"cudnn": 0.005, "flash": 0.005, "exact": 0.005, "int8": 0.03, "int8-fp8": 0.05}
 
@@ -38,6 +39,13 @@ def sampled_error(qkv: torch.Tensor, result: torch.Tensor) -> float:
     return relative_error(split_heads(result)[::11, rows], exact)
 
 
+def with_outliers(qkv: torch.Tensor) -> torch.Tensor:
+    """The same logits, from four channels of k that are 25 times larger, as reported of H3's last block."""
+    factors = torch.ones(3, HEADS, HEAD_DIM, device=qkv.device)
+    factors[0, :, OUTLIERS], factors[1, :, OUTLIERS] = 1 / 25, 25
+    return (qkv * factors.flatten()).to(qkv.dtype)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[37810, 15499, 4096])
@@ -49,21 +57,22 @@ def main() -> None:
     ops = {kernels: Ops("cuda", kernels) for kernels in args.kernels}
     contenders = [("torch", peer) for peer in PEERS] + [(kernels, mode) for kernels in ops for mode in args.modes]
     speed = f"{'ms':>8}{'cudnn':>7}{'flash':>7}{'TFLOP/s':>9}"
-    print(f"{'rows':>6} {'kernels':9}{'mode':9}{speed}  error at logit deviation 1 / 4")
+    print(f"{'rows':>6} {'kernels':9}{'mode':9}{speed}  error at logit deviation 1 / 4 / 4 with outliers")
     for rows in args.rows:
         mild = normal(rows, 3 * HEADS * HEAD_DIM)
         sharp = mild.clone()
         sharp[:, : HEADS * HEAD_DIM] *= 4
+        inputs = (mild, sharp, with_outliers(sharp))
         times = {}
         for kernels, mode in contenders:
-            runs = [attention(ops.get(kernels), qkv, mode) for qkv in (mild, sharp)]
-            errors = [sampled_error(qkv, run()) for qkv, run in zip((mild, sharp), runs, strict=True)]
+            runs = [attention(ops.get(kernels), qkv, mode) for qkv in inputs]
+            errors = [sampled_error(qkv, run()) for qkv, run in zip(inputs, runs, strict=True)]
             for error in errors:
                 require(error, ERROR_BOUNDS[mode], f"{kernels} {mode} attention")
             ms = times[mode] = sustained_ms(runs[0], args.seconds)
             ratios = "".join(f"{times[peer] / ms:7.2f}" if peer in times else " " * 7 for peer in PEERS)
             speed = f"{ms:8.2f}{ratios}{4 * rows**2 * HEADS * HEAD_DIM / ms / 1e9:9.0f}"
-            print(f"{rows:6} {kernels:9}{mode:9}{speed}  {100 * errors[0]:.2f}% / {100 * errors[1]:.2f}%", flush=True)
+            print(f"{rows:6} {kernels:9}{mode:9}{speed} ", " / ".join(f"{e:.2%}" for e in errors), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 // The kernels against their reference. tests/python/test_torch_block_sparse.py checks the reference against the formulas.
 #include <cmath>
 
+#include "core/arena.h"
 #include "core/error.h"
 #include "core/scalar.h"
 #include "kernels/backend.h"
@@ -177,6 +178,30 @@ TEST_P(BlockSparseAttention, ANanInOneQueryReachesThatRowAlone) {
     const auto is_nan = [](float value) { return std::isnan(value); };
     EXPECT_EQ(std::count_if(out.begin() + 37L * 128, out.begin() + 38L * 128, is_nan), 128) << name_of(mode);
     EXPECT_EQ(std::ranges::count_if(out, is_nan), 128) << name_of(mode);
+  }
+}
+
+// Each persistent thread block takes many tasks, in an order that varies, and reuses its shared memory at once.
+TEST_P(BlockSparseAttention, ResultsRepeatWhenTheGpuIsFull) {
+  const Heads heads = in_bf16(split_heads(random_normal({4096, 3L * 48 * 128}), 48, 48), device());
+  for (const AttentionMode mode : modes()) {
+    const AttentionOptions options{.mode = mode, .sparsity = {.method = SparseMethod::sol, .prefix_blocks = 2}};
+    const Tensor first = ops::attention(ctx(), heads, options);
+    for (int run = 0; run < 3; ++run) EXPECT_TRUE(same_bits(first, ops::attention(ctx(), heads, options)));
+  }
+}
+
+TEST_P(BlockSparseAttention, StaysWithinItsBoundOnScratch) {
+  const Heads heads = in_bf16(split_heads(random_normal({4200, 3L * 8 * 128}), 8, 8), device());
+  const Tensor gate = random_normal(heads.q.shape(), DType::bf16).to(device()), out = gate.clone();
+  for (const AttentionMode mode : modes()) {
+    for (const BlockSparsity& sparsity : {BlockSparsity{.method = SparseMethod::sol},
+                                          BlockSparsity{.method = SparseMethod::vsa, .top_k = 9, .gate = gate}}) {
+      const std::unique_ptr<Context> fresh = make_context(options());
+      ops::attention(*fresh, heads, {.mode = mode, .sparsity = sparsity}, out);
+      fresh->synchronize();
+      EXPECT_LE(fresh->arena().peak_used_bytes(), ops::block_sparse_scratch_bytes(8, 128, 66, mode)) << name_of(mode);
+    }
   }
 }
 
