@@ -197,10 +197,10 @@ TEST_P(BlockSparseAttention, StaysWithinItsBoundOnScratch) {
   for (const AttentionMode mode : modes()) {
     for (const BlockSparsity& sparsity : {BlockSparsity{.method = SparseMethod::sol},
                                           BlockSparsity{.method = SparseMethod::vsa, .top_k = 9, .gate = gate}}) {
-      const std::unique_ptr<Context> fresh = make_context(options());
-      ops::attention(*fresh, heads, {.mode = mode, .sparsity = sparsity}, out);
-      fresh->synchronize();
-      EXPECT_LE(fresh->arena().peak_used_bytes(), ops::block_sparse_scratch_bytes(8, 128, 66, mode)) << name_of(mode);
+      Context fresh(options());
+      ops::attention(fresh, heads, {.mode = mode, .sparsity = sparsity}, out);
+      fresh.synchronize();
+      EXPECT_LE(fresh.arena().peak_used_bytes(), ops::block_sparse_scratch_bytes(8, 128, 66, mode)) << name_of(mode);
     }
   }
 }

@@ -418,7 +418,7 @@ void Sm90::block_sparse_attention(Context& ctx, const Heads& heads, const Attent
                  : Format::kInt8Scores ? "sm90.block_sparse_attention_int8"
                                        : "sm90.block_sparse_attention_exact");
     launch(ctx, attend_in_steps<Format>,
-           {.blocks_x = std::min<int64_t>(schedule.tasks, ctx.card().multiprocessors),
+           {.blocks_x = std::min<int64_t>(schedule.tasks, ctx.gpu().multiprocessors),
             .threads = kMathsThreads + kWarpgroupSize,
             .shared_bytes = sizeof(SharedStorage<Format>)},
            {view, BlockRecords<Format>(operands), schedule});
