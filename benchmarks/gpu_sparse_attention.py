@@ -111,9 +111,7 @@ def main() -> None:
     args = parser.parse_args()
     print_card()
     torch.manual_seed(0)
-    print(
-        f"{'tokens':>6} {'method':9}{'kernels':9}{'mode':9}{'density':>8}{'ms':>8}{'kitchen':>8}{'cuDNN':>7}{'error':>8}"
-    )
+    print("tokens method   kernels  mode      density      ms kitchen  cuDNN   error")
     for clip in map(CLIPS.get, args.thousands):
         qkv = structured_heads(clip)
         dense = sustained_ms(partial(cudnn, qkv), args.seconds)

@@ -119,15 +119,36 @@ __device__ float sol_threshold(const RouteArgs& args, int head, int block) {
   return reduce_lanes<Sum>(centre) + args.tau * sqrtf(reduce_lanes<Sum>(variance) + kSolVarianceFloor);
 }
 
-/// Folds `term` over the logits from block `first` on.
-template <class Combine, class Term>
-__device__ __forceinline__ float fold_logits(const RouteArgs& args, const float* logits, int first, Term term) {
-  float result = Combine::kIdentity;
-#pragma unroll 8
-  for (int j = first + threadIdx.x % kWarpSize; j < args.key_blocks; j += kWarpSize)
-    result = Combine{}(result, term(logits[j]));
-  return reduce_lanes<Combine>(result);
-}
+/// A warp's logits from block `first` on, the earliest of them in registers. Places outside hold minus infinity.
+class Logits {
+ public:
+  __device__ __forceinline__ Logits(const float* row, int first, int end)
+      : own_(row + first + threadIdx.x % kWarpSize), count_(end - first - threadIdx.x % kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = i * kWarpSize < count_ ? own_[i * kWarpSize] : -INFINITY;
+  }
+
+  template <class Combine, class Term>
+  __device__ __forceinline__ float fold(Term term) const {
+    float result = Combine::kIdentity;
+#pragma unroll
+    for (const float logit : held_) result = Combine{}(result, term(logit));
+#pragma unroll 4
+    for (int j = kHeld * kWarpSize; j < count_; j += kWarpSize) result = Combine{}(result, term(own_[j]));
+    return reduce_lanes<Combine>(result);
+  }
+
+  __device__ __forceinline__ float largest() const {
+    return fold<Max>([](float x) { return x; });
+  }
+
+ private:
+  static constexpr int kHeld = 24;
+
+  const float* own_;
+  int count_;
+  float held_[kHeld];
+};
 
 /// The `top_k` logits are those above `bound`, and the first `ties` that equal it.
 struct Cut {
@@ -136,13 +157,13 @@ struct Cut {
 };
 
 /// By bisection: at least `top_k` logits are not below `low`, and fewer are not below `high`.
-__device__ Cut cut_top_k(const RouteArgs& args, const float* logits) {
-  float low = -fold_logits<Max>(args, logits, args.prefix, [](float x) { return -x; });
-  float high = nextafterf(fold_logits<Max>(args, logits, args.prefix, [](float x) { return x; }), INFINITY);
+__device__ Cut cut_top_k(const RouteArgs& args, const float* row) {
+  const Logits logits(row, args.prefix, args.key_blocks);
+  float low = -logits.fold<Max>([](float x) { return x == -INFINITY ? x : -x; });
+  float high = nextafterf(logits.largest(), INFINITY);
   int above = 0;
   for (float middle = low / 2 + high / 2; low < middle && middle < high; middle = low / 2 + high / 2) {
-    const auto count = static_cast<int>(
-        fold_logits<Sum>(args, logits, args.prefix, [middle](float x) { return x >= middle ? 1.0F : 0.0F; }));
+    const auto count = static_cast<int>(logits.fold<Sum>([middle](float x) { return x >= middle ? 1.0F : 0.0F; }));
     if (count == args.top_k) return {middle, count};
     if (count > args.top_k) {
       low = middle;
@@ -153,12 +174,13 @@ __device__ Cut cut_top_k(const RouteArgs& args, const float* logits) {
   return {low, args.top_k - above};
 }
 
-__device__ void softmax_in_place(const RouteArgs& args, float* logits) {
-  const float largest = fold_logits<Max>(args, logits, 0, [](float x) { return x; });
-  const float inverse = 1 / fold_logits<Sum>(args, logits, 0, [largest](float x) { return __expf(x - largest); });
+__device__ void softmax_in_place(const RouteArgs& args, float* row) {
+  const Logits logits(row, 0, args.key_blocks);
+  const float largest = logits.largest();
+  const float inverse = 1 / logits.fold<Sum>([largest](float x) { return __expf(x - largest); });
 #pragma unroll 8
   for (int j = threadIdx.x % kWarpSize; j < args.logits.stride; j += kWarpSize)
-    logits[j] = j < args.key_blocks ? __expf(logits[j] - largest) * inverse : 0;
+    row[j] = j < args.key_blocks ? __expf(row[j] - largest) * inverse : 0;
 }
 
 __global__ void __launch_bounds__(kThreads) choose_blocks(const __grid_constant__ RouteArgs args) {
@@ -173,7 +195,7 @@ __global__ void __launch_bounds__(kThreads) choose_blocks(const __grid_constant_
   if (args.mask == nullptr && is_sol) cut.bound = sol_threshold(args, head, block);
   if (args.mask == nullptr && !is_sol && args.top_k > 0) cut = cut_top_k(args, logits);
   int pairs = 0;
-#pragma unroll 2
+#pragma unroll 4
   for (int word = 0; word < args.words; ++word) {
     const int j = word * kWarpSize + lane;
     const bool exists = j < args.key_blocks;
