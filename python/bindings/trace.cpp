@@ -1,4 +1,4 @@
-#include "jobs/trace/trace.h"
+#include "jobs/trace.h"
 
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/vector.h>

@@ -7,7 +7,7 @@
 #include "bindings.h"
 #include "core/error.h"
 #include "io/safetensors_types.h"
-#include "verify/stage_order.h"
+#include "verify/diff.h"
 
 namespace halfbyte::python {
 namespace {

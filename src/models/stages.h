@@ -2,6 +2,7 @@
 // `check` and `diff` take from it the order of a trace that records none, and the error that rounding explains.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -47,7 +48,7 @@ struct StageTable {
   std::vector<Stage> layer{};    ///< of any of its layers; the last is "out", the next layer's input
   std::vector<Stage> outputs{};  ///< the first is the head's input
   std::string_view stem = "layers.";
-  /// The stages that "out" adds, as they are, to the layer's input. Empty if it is no plain sum.
+  /// The stages whose errors add up in "out" as they are. Here "out" itself stands for that of the layer before.
   std::vector<std::string_view> residual_terms{};
   /// For a model whose rows are not all tokens.
   Modalities (*modalities)(const io::TraceSource&) = nullptr;
@@ -55,6 +56,12 @@ struct StageTable {
   /// Such as "layers.3.".
   std::string prefix(int64_t index) const { return std::string(stem) + std::to_string(index) + "."; }
 };
+
+/// Null if it is not among `stages`.
+inline const Stage* find_stage(const std::vector<Stage>& stages, std::string_view name) {
+  const auto found = std::ranges::find(stages, name, &Stage::name);
+  return found == stages.end() ? nullptr : &*found;
+}
 
 /// The last part of a stage's full name, such as "fc1".
 inline std::string_view role_of(std::string_view stage) { return stage.substr(stage.rfind('.') + 1); }

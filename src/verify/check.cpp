@@ -54,8 +54,9 @@ Report check(const io::Checkpoint& checkpoint, const LoadOptions& asked, const C
   std::vector<Recipe> recipes;
   for (int64_t done = 0; const int64_t layer : report.layers) {
     const models::LayerInput input = runner->random_input(layer, options.rows, how.dtype);
-    Tensor fused;
-    const auto stages = io::trace_in_memory("the fast path", record_layer(fast, *runner, table, input, fused, recipes));
+    const auto [recorded, fused, used] = record_layer(fast, *runner, table, input);
+    recipes.insert(recipes.end(), used.begin(), used.end());
+    const auto stages = io::trace_in_memory("the fast path", recorded);
     if (table.modalities != nullptr) report.modalities = table.modalities(*stages);
     Replay replay{table, *stages, exact, figures, {report.assumed}};
     replay.applies_limits = true;

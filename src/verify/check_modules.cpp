@@ -220,7 +220,7 @@ class ModuleCheck {
     report.set("reference", judge(report_, name + "reference", from_reference, kReferenceBound,
                                   "the output is not that of the float32 reference"));
     report.set("loop", judge(report_, name + "loop", from_loop, kLoopBound,
-                             "the merged product differs from a loop over its partitions"));
+                             "the merged GEMM differs from a loop over its partitions"));
     Json producers;
     for (const Producer& producer : kProducers)
       producers.set(producer.name, check_producer(name + producer.name, producer, rows));

@@ -29,4 +29,11 @@ struct CaptureOptions {
 Report diff_captures(const io::TraceSource& captures, const io::Checkpoint& checkpoint, const LoadOptions& asked = {},
                      const CaptureOptions& options = {}, const Progress& progress = {});
 
+/// The table that knows most of the trace's names, with the other families' inputs and outputs added.
+models::StageTable table_for(const io::TraceSource& trace);
+
+/// First the stages whose order the trace records. Then the inputs, the layers by number with their stages in the
+/// table's order, and the outputs. Other names sort as text, with numbers by value.
+std::vector<const io::TraceStage*> execution_order(const io::TraceSource& trace, const models::StageTable& table);
+
 }  // namespace halfbyte::verify

@@ -5,7 +5,6 @@
 #include "runtime/options.h"
 #include "verify/diff.h"
 #include "verify/replay.h"
-#include "verify/stage_order.h"
 
 namespace halfbyte::verify {
 namespace {

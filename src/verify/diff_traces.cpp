@@ -1,6 +1,7 @@
 // Compares two traces. Without the model, a stage's noise floor is the error measured at the stages before it, plus
 // what the operations since then can add.
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <deque>
 #include <tuple>
@@ -8,7 +9,6 @@
 
 #include "core/error.h"
 #include "verify/diff.h"
-#include "verify/stage_order.h"
 
 namespace halfbyte::verify {
 namespace {
@@ -24,6 +24,14 @@ constexpr double kTail = 5;
 
 /// The layers supposed before an output of which the trace shows no layer.
 constexpr double kUsualLayers = 32;
+
+/// N of "blocks.N.fc1", or 0.
+int64_t layer_of(std::string_view name) {
+  int64_t layer = 0;
+  const std::string_view number = role_of(name.substr(0, name.rfind('.')));
+  std::from_chars(number.data(), number.data() + number.size(), layer);
+  return layer;
+}
 
 /// Tells from the table how much work lies between one stage and the next.
 class Walk {
@@ -100,9 +108,9 @@ class StagePair {
     const bool is_swiglu = role_of(wanted_.name) == "activated";
     std::vector<std::string> terms;
     if (is_swiglu) terms = {sibling("fc1")};
-    if (role_of(wanted_.name) == "out" && wanted_.name.starts_with(table.stem) && !table.residual_terms.empty()) {
-      terms = {table.prefix(layer_of(wanted_.name) - 1) + "out"};
-      for (const std::string_view term : table.residual_terms) terms.push_back(sibling(term));
+    if (role_of(wanted_.name) == "out" && wanted_.name.starts_with(table.stem)) {
+      for (const std::string_view term : table.residual_terms)
+        terms.push_back(cat(table.prefix(layer_of(wanted_.name) - (term == "out" ? 1 : 0)), term));
     }
     Tensor sum;
     for (const std::string& term : terms) {
@@ -193,7 +201,7 @@ NoiseFloor floor_after(const std::deque<NoiseFloor>& inherited, Work work, const
   if (step_noise(stage_type) == 0) return {};
   const double attention = std::hypot(score_noise(numbers.attention), mixing_noise(numbers.attention));
   const double step = step_noise(coarser(numbers.dtype, stage_type));
-  // Over several layers that the trace does not show, some rows gather much more error than others.
+  // Over several layers that the trace does not show, the error of some rows grows much faster than that of others.
   const double unseen = work.attentions > 1 ? 2 : 1;
   const double own = unseen * std::sqrt(work.steps * step * step + work.gemms * std::pow(quantizing_noise(numbers), 2) +
                                         work.attentions * attention * attention);

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "verify/stage_order.h"
 
 namespace halfbyte::verify {
 namespace {
@@ -16,7 +15,7 @@ namespace {
 using models::LayerInput, models::LayerRunner, models::Stage, models::Stages, models::StageTable;
 using enum Stage::Kind;
 
-using Choices = std::map<std::string_view, std::vector<Chosen>>;
+using ChoicesByStage = std::map<std::string_view, std::vector<Chosen>>;
 
 /// A layer's stages and then the head's, if it runs.
 std::vector<Stage> stages_of(const StageTable& table, const LayerInput& input) {
@@ -39,7 +38,7 @@ std::vector<std::string> names_of(const std::vector<Stage>& stages) {
 class Feeder final : public nn::Observer {
  public:
   Feeder(const LayerRunner& runner, const StageTable& table, const LayerInput& input, std::vector<std::string> recorded,
-         Stages given = {}, Choices choices = {})
+         Stages given = {}, ChoicesByStage choices = {})
       : runner_(runner),
         table_(table),
         recorded_(std::move(recorded)),
@@ -101,7 +100,7 @@ class Feeder final : public nn::Observer {
   std::vector<std::string> recorded_;
   nn::Recorder recorder_;
   Stages given_;
-  Choices choices_;
+  ChoicesByStage choices_;
   std::map<std::string, int64_t> rows_seen_;
 };
 
@@ -286,7 +285,7 @@ class ProbeReplay {
   const Replay& replay_;
   std::vector<Stage> stages_;
   Stages captured_;
-  Choices choices_;
+  ChoicesByStage choices_;
   Stages figures_;  ///< of the run that the figures are measured from
   Stages verdict_;  ///< of the run that the verdict rests on
 };
@@ -299,18 +298,15 @@ std::unique_ptr<LayerRunner> open_runner(const models::Family& family, const mod
   return family.open_layers != nullptr ? family.open_layers(request) : std::make_unique<models::DecoderRunner>(request);
 }
 
-std::vector<io::NamedTensor> record_layer(Context& ctx, LayerRunner& runner, const StageTable& table,
-                                          const LayerInput& input, Tensor& fused_out, std::vector<Recipe>& recipes) {
+RecordedLayer record_layer(Context& ctx, LayerRunner& runner, const StageTable& table, const LayerInput& input) {
   std::vector<std::string> names = names_of(stages_of(table, input));
   std::ranges::copy(names_of(table.inputs), std::back_inserter(names));
   Feeder watched(runner, table, input, names);
   Feeder fused(runner, table, input, {"out"});
-  std::ranges::copy(runner.run(ctx, input, std::array{nn::Probe(watched), nn::Probe(fused)}),
-                    std::back_inserter(recipes));
-  fused_out = fused.stages().at("out");
-  std::vector<io::NamedTensor> stages;
-  for (const auto& [name, values] : watched.stages()) stages.push_back({full_name(table, input, name), values});
-  return stages;
+  const std::vector<Recipe> recipes = runner.run(ctx, input, std::array{nn::Probe(watched), nn::Probe(fused)});
+  RecordedLayer layer{{}, fused.stages().at("out"), recipes};
+  for (const auto& [name, values] : watched.stages()) layer.stages.push_back({full_name(table, input, name), values});
+  return layer;
 }
 
 std::set<std::string> replay_layer(LayerRunner& runner, const LayerInput& input, const Replay& replay, Report& report) {

@@ -35,11 +35,14 @@ struct Replay {
 /// The family's own, or else a `DecoderRunner`.
 std::unique_ptr<models::LayerRunner> open_runner(const models::Family& family, const models::LayerRequest& request);
 
-/// Runs the layer twice on `ctx`. Returns all its stages under their full names, and in `fused_out` the output of a run
-/// whose other stages were not watched.
-std::vector<io::NamedTensor> record_layer(Context& ctx, models::LayerRunner& runner, const models::StageTable& table,
-                                          const models::LayerInput& input, Tensor& fused_out,
-                                          std::vector<Recipe>& recipes);
+struct RecordedLayer {
+  std::vector<io::NamedTensor> stages;  ///< under their full names
+  Tensor fused_out;                     ///< of a second run, in which no other stage was watched
+  std::vector<Recipe> recipes;
+};
+
+RecordedLayer record_layer(Context& ctx, models::LayerRunner& runner, const models::StageTable& table,
+                           const models::LayerInput& input);
 
 /// By the runner's graph if it has one, and else by running the layer in f32. Returns the names that it can judge.
 std::set<std::string> replay_layer(models::LayerRunner& runner, const models::LayerInput& input, const Replay& replay,

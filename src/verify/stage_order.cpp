@@ -1,10 +1,9 @@
-#include "verify/stage_order.h"
-
+// What the families' tables of stages tell about a trace whose model is not known.
 #include <algorithm>
-#include <charconv>
 #include <tuple>
 
 #include "models/family.h"
+#include "verify/diff.h"
 
 namespace halfbyte::verify {
 namespace {
@@ -56,18 +55,6 @@ void add_missing(std::vector<Stage>& stages, const std::vector<Stage>& more) {
 }
 
 }  // namespace
-
-const Stage* find_stage(const std::vector<Stage>& stages, std::string_view name) {
-  const int64_t place = place_in(stages, name);
-  return place < std::ssize(stages) ? &stages[place] : nullptr;
-}
-
-int64_t layer_of(std::string_view name) {
-  int64_t layer = 0;
-  const std::string_view number = role_of(name.substr(0, name.rfind('.')));
-  std::from_chars(number.data(), number.data() + number.size(), layer);
-  return layer;
-}
 
 StageTable table_for(const io::TraceSource& trace) {
   const auto matches = [&](const models::Family& family) {

@@ -11,7 +11,7 @@
 #include "jobs/h3/sample/resident_denoiser.h"
 #include "jobs/inspect.h"
 #include "jobs/single_layer.h"
-#include "jobs/trace/trace.h"
+#include "jobs/trace.h"
 #include "runtime/language/decoder.h"
 
 namespace halfbyte::fuzz {
@@ -138,7 +138,7 @@ std::span<const Target> targets() {
       {"index", index_seeds, read_index, {"io/tensor_files"}},
       {"dialects", dialect_seeds, read_dialects, {"io/", "jobs/convert", "models/naming"}},
       {"adapters", adapter_seeds, read_adapters, {"io/lora", "models/h3/adapter", "models/h3/modules"}},
-      {"case", case_seeds, read_case, {"jobs/trace", "jobs/h3/video/parts", "models/"}},
+      {"case", case_seeds, read_case, {"jobs/trace", "jobs/h3/trace", "jobs/h3/video/parts", "models/"}},
   };
   return kTargets;
 }

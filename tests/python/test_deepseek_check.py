@@ -60,7 +60,7 @@ def test_the_fast_path_raises_no_alarm(command, model, device, mode):
     assert outcome.status == 0, outcome.stderr + outcome.stdout
     report = outcome.json()
     error = next((error for word, error in PROJECTION_ERRORS.items() if word in mode), 1e-6)
-    # Errors add in squares over four products, or over a dozen roundings to bf16, and the softmax enlarges some.
+    # Errors add in squares over four GEMMs, or over a dozen roundings to bf16, and the softmax enlarges some.
     path_error = np.linalg.norm([2.5 * error, 0.006 * ("bf16" in mode), 0.04 * ("fp8" in mode)])
     for trial in report["trials"]:
         assert trial["wo_b_cosine"] >= 1 - error**2 / 2
@@ -134,7 +134,7 @@ def test_tokens_fetch_the_ends_but_no_draft_block(tmp_path):
 @pytest.mark.parametrize(
     "mode", ["--dtype bf16", "--dtype bf16 --fp8-cache", "--recipe e4m3-token", "--precision w4a4"]
 )
-def test_diff_takes_an_honest_runs_other_choices_for_no_mistake(command, model, trace, device, mode):
+def test_diff_takes_a_correct_runs_other_choices_for_no_mistake(command, model, trace, device, mode):
     rounded = trace("rounded", "--device", device, *mode.split())
     for against in ([trace("exact")], ["--model", model]):
         outcome = command("diff", rounded, *against, "--json")

@@ -1,4 +1,4 @@
-"""Seeded faults and honest runs from a second runtime. `pytest -s` prints the counts."""
+"""Seeded faults and correct runs from a second runtime. `pytest -s` prints the counts."""
 
 import itertools
 from collections import Counter
@@ -95,12 +95,12 @@ def test_planted_faults_are_located_and_named(models: list[Model], tmp_path: Pat
         stages = CAPTURED if is_sparse else None
         stage = run.stage if run.stage in (stages or run.model.stages) else "norm2"
         report = against_model(run, tmp_path / "captures.safetensors", stages)
-        honest = Run(run.model, run.seed, run.dtype, run.precision).stages[stage].astype(np.float64)
+        correct = Run(run.model, run.seed, run.dtype, run.precision).stages[stage].astype(np.float64)
         is_located = str(report["first_divergence"]).removeprefix(run.model.prefix) == stage
         is_named = is_located and report["cause_kind"] == CAUSES[run.kind]
         group = "unknown" if CAUSES[run.kind] == "unknown" else "known"
         count.update({"faults": 1, "located": is_located, group: 1, f"{group} named": is_named})
-        count["small"] += int(np.linalg.norm(run.stages[stage] - honest) < 0.05 * np.linalg.norm(honest))
+        count["small"] += int(np.linalg.norm(run.stages[stage] - correct) < 0.05 * np.linalg.norm(correct))
         count["misnamed"] += is_located and report["cause_kind"] not in (CAUSES[run.kind], "unknown")
         found = against_trace(run, tmp_path, stages)["first_divergence"]
         mode = f"without the model in {run.dtype} {run.precision}"
@@ -115,7 +115,7 @@ def test_planted_faults_are_located_and_named(models: list[Model], tmp_path: Pat
     assert count["misnamed"] == 0, missed
 
 
-def test_honest_runs_raise_no_alarm(models: list[Model], tmp_path: Path) -> None:
+def test_correct_runs_raise_no_alarm(models: list[Model], tmp_path: Path) -> None:
     alarms = []
     for seed, (model, mode, stages, _) in enumerate(itertools.product(models, MODES[:5], [None, CAPTURED], range(8))):
         run = Run(model, 1000 + seed, *mode)

@@ -141,7 +141,8 @@ StageTable stages() {
                     {"router", {1}, {9, 3, 1}, weights},
                     {"moe_out", {3, 2}, {11, 5, 1}},
                     {"out", {1}, {12, 5, 1}}},
-          .outputs = {{"head_in"}, {"logits", {1, 1}}}};
+          .outputs = {{"head_in"}, {"logits", {1, 1}}},
+          .residual_terms = {"out"}};
 }
 
 std::unique_ptr<LayerRunner> open_layers(const LayerRequest& request) { return std::make_unique<Runner>(request); }

@@ -91,7 +91,7 @@ StageTable stages() {
                     {"fc2", {1, 1}, {11, 5, 1}},
                     {"out", {2}, {12, 5, 1}}},
           .outputs = {{"norm"}, {"logits", {1, 1}}},
-          .residual_terms = {"attention_out", "fc2"}};
+          .residual_terms = {"out", "attention_out", "fc2"}};
 }
 
 std::unique_ptr<LayerRunner> open_layers(const LayerRequest& request) { return std::make_unique<Runner>(request); }

@@ -9,6 +9,7 @@
 
 #include "io/checkpoint.h"
 #include "jobs/run.h"
+#include "nn/probe.h"
 
 namespace halfbyte::jobs {
 
@@ -33,6 +34,7 @@ struct TraceCase {
 };
 
 struct Trace {
+  nn::Recorder recorder;                   ///< of `order`; it gives what `stages` lacks
   std::map<std::string, Tensor> stages{};  ///< of any type, on any device; those outside `order` are not written
   Json run{};                              ///< from `describe_run`
 };
@@ -40,12 +42,11 @@ struct Trace {
 /// A value of a case's "family". Every language model is "lm".
 struct CaseFamily {
   std::string_view name;
-  Trace (*run)(const TraceCase&, const Progress&);  ///< has finished its work on the device when it returns
+  void (*run)(const TraceCase&, const Progress&, Trace&);  ///< has finished its work on the device when it returns
   /// The files that it reads beside the case's own and the model.
   std::vector<std::string> (*other_inputs)(const TraceCase&) = nullptr;
 };
 
-Trace trace_linear(const TraceCase& job, const Progress& progress);
 /// The denoiser's and those of the other parts of its pipeline.
 std::vector<CaseFamily> h3_case_families();
 
