@@ -280,10 +280,10 @@ bool may_lie_under_layer(std::string_view tensor) {
 
 bool is_calibration_record(std::string_view tensor) {
   const bool is_for_attention =
-      strip_suffix(
-          tensor, {".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale", ".k_zero_point", ".v_zero_point",
-                   ".q_zero_point", ".k_proj.k_bias", ".v_proj.v_bias", ".prob_output_scale", ".prob_output_zero_point",
-                   ".k_cache.scale", ".v_cache.scale", "_bmm_quantizer._bias_value"})
+      strip_suffix(tensor, {".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale", ".k_zero_point",
+                            ".v_zero_point", ".q_zero_point", ".k_proj.k_bias", ".v_proj.v_bias", ".prob_output_scale",
+                            ".prob_output_zero_point", ".k_cache.scale", ".v_cache.scale", ".k_global_scale",
+                            ".v_global_scale", ".q_global_scale", "_bmm_quantizer._bias_value"})
           .has_value();
   return is_for_attention || strip_suffix(tensor, {"_proj.output_scale", "_proj.output_zero_point", ".input_zero_point",
                                                    "_quantizer._amax", "_quantizer._global_amax", ".weight_shape"});

@@ -68,7 +68,7 @@ def test_model_safetensors_comes_before_an_index_as_in_transformers(tmp_path):
 def test_what_calibration_leaves_changes_nothing(tmp_path):
     folder = tiny.write_model(tmp_path / "model")
     leftovers = ["q_proj.output_scale", "prob_output_scale", "k_scale", "v_zero_point", "k_proj.k_bias"]
-    leftovers += ["o_proj.input_quantizer._amax", "rotary_emb.cos_cached"]
+    leftovers += ["o_proj.input_quantizer._amax", "rotary_emb.cos_cached", "k_global_scale"]
     logits_by_case = []
     for names in ([], leftovers):
         tiny.write_model(folder)
