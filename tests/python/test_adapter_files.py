@@ -91,9 +91,12 @@ def test_every_spelling_of_the_factors_opens(model, write, down, up):
         "diffusion_model._orig_mod.blocks.0.mlp.fc2",
         "module.base_model.model.blocks.0._checkpoint_wrapped_module.mlp.fc2",
         "lora_unet_blocks_0__orig_mod_mlp_fc2",
+        "transformer.base_model.model.transformer_blocks.0.ff.net.2",
+        "diffusion_model.diffusion_model.blocks.0.mlp_fc2",
+        "diffusion_model.transformer.blocks.0.ff.net.2",
     ],
 )
-def test_pytorchs_wrappers_are_no_part_of_a_name(model, write, name):
+def test_wrappers_and_misplaced_dots_do_not_hide_a_name(model, write, name):
     tensors, update = pair(model, FC2, name=name)
     model.load_lora(write(tensors))
     assert error_of(model, FC2, update) <= F32_BOUND

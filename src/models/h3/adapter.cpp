@@ -23,6 +23,11 @@ bool is_output(const Module& module) { return std::ranges::find(kOutputLayers, m
 /// ComfyUI keeps the biases of a bank as a module of their own.
 bool is_widened_bias(const io::LoraModule& entry) { return !entry.reshape.empty() && entry.name.ends_with(".bias"); }
 
+std::string underscored(std::string name) {
+  std::ranges::replace(name, '.', '_');
+  return name;
+}
+
 /// The module that a name in a LoRA file means.
 struct Target {
   const Module* module;
@@ -33,7 +38,8 @@ struct Target {
 };
 
 /// Every name of every module that the model has, and of the gates that an adapter may add. kohya joins the words with
-/// underscores, which the names also contain, so its names are looked up and not parsed.
+/// underscores, which the names also contain, and converters put dots back in the wrong places. So names are
+/// looked up with underscores alone.
 class Targets {
  public:
   explicit Targets(const Reader& model) {
@@ -52,29 +58,27 @@ class Targets {
   bool lacks_gates() const { return !absent_gates_.empty(); }
 
   const Target* find(const io::LoraModule& entry) const {
-    std::string_view name = entry.name;
-    for (const std::string_view prefix :
-         {"base_model.model.", "model.", "pipe.dit.", "dit.", "pdd.", "diffusion_model.", "transformer.",
-          "transformer_ref.", "lora_unet_", "lora_transformer_", "lycoris_"}) {
-      if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
-    }
-    if (is_widened_bias(entry)) name = name.substr(0, name.rfind('.'));
-    const auto found = by_name_.find(name);
-    return found == by_name_.end() ? nullptr : &found->second;
+    return find(underscored(is_widened_bias(entry) ? entry.name.substr(0, entry.name.rfind('.')) : entry.name));
   }
 
  private:
+  /// Tools put their prefixes in any order, and some twice.
+  const Target* find(std::string_view name) const {
+    if (const auto found = by_name_.find(name); found != by_name_.end()) return &found->second;
+    for (const std::string_view prefix : {"base_model_", "model_", "pipe_", "dit_", "pdd_", "diffusion_model_",
+                                          "transformer_ref_", "transformer_", "lora_", "unet_", "lycoris_"}) {
+      if (name.starts_with(prefix)) return find(name.substr(prefix.size()));
+    }
+    return nullptr;
+  }
+
   void add(const Module& module) {
     add(module.name, {&module, false});
     for (int64_t part = 0; part < std::ssize(module.diffusers_names); ++part)
       add(module.diffusers_names[part], {&module, true, part});
   }
 
-  void add(std::string name, const Target& target) {
-    by_name_.emplace(name, target);
-    std::replace(name.begin(), name.end(), '.', '_');
-    by_name_.emplace(name, target);
-  }
+  void add(const std::string& name, const Target& target) { by_name_.emplace(underscored(name), target); }
 
   std::map<std::string, Target, std::less<>> by_name_;
   std::deque<Module> absent_gates_;
