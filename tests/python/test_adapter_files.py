@@ -217,7 +217,7 @@ def gate_of(model):
         ({"base_schedule": "1,,0"}, None, "base_schedule.*not a list"),
         ({"flow_shift": "0"}, None, "flow_shift.*positive"),
         ({"pdd_num_steps": "32"}, None, "no bank of output heads"),
-        ({"vsa_tile_size": "128"}, None, "tiles of 64"),
+        ({"vsa_tile_size": "128"}, None, "64 tokens"),
         *[
             (None, {"peft_type": "LORA", key: value}, f"adapter_config.json has {key}")
             for key, value in [
