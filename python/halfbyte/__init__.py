@@ -6,12 +6,23 @@ import types as _types
 from halfbyte import _core
 from halfbyte._calls import Layer
 from halfbyte._core import Error
-from halfbyte._h3 import H3Model
+from halfbyte._h3 import Block, H3Model, Velocity
 from halfbyte._language import Chat, LanguageModel
 from halfbyte._load import load
 from halfbyte._video.pipeline import H3Pipeline
 
-__all__ = ["Chat", "Error", "H3Model", "H3Pipeline", "LanguageModel", "Layer", "__version__", "load"]
+__all__ = [
+    "Block",
+    "Chat",
+    "Error",
+    "H3Model",
+    "H3Pipeline",
+    "LanguageModel",
+    "Layer",
+    "Velocity",
+    "__version__",
+    "load",
+]
 __version__ = _core.version()
 
 Error.__module__ = __name__  # tracebacks and pickles then name nothing private

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -105,8 +105,7 @@ class H3Model:
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
-        with self._lock:
-            run = self._native.describe_run()
+        run = self.describe_run()
         return f"<halfbyte.H3Model {self.info['path']} on {run['device']}, {run['dtype']}, {run['precision']}>"
 
     @property
@@ -114,18 +113,30 @@ class H3Model:
         """The sizes, and the QKV row order with its evidence."""
         return dict(self._native.describe())
 
+    def describe_run(self) -> Report:
+        """The device, dtype, precision, attention mode and kernels, as under "run" in a report."""
+        with self._lock:
+            return dict(self._native.describe_run())
+
     def sample(
-        self, *, output: FilePath | None = None, progress: Progress | None = None, **options: Unpack[SampleOptions]
+        self,
+        *,
+        output: FilePath | None = None,
+        progress: Progress | None = None,
+        on_plan: Callable[[Report], object] | None = None,
+        on_block: Progress | None = None,
+        **options: Unpack[SampleOptions],
     ) -> Report:
         """Returns what `halfbyte sample --json` prints, with the latents under "video" and "audio".
 
         The options are that command's flags. `text` is a file or an array [tokens, width]. Each of `conditions` is a
         kind ("first", "last", "image", "audio" or "video") with a file of latents, or with arrays under "video" and
-        "audio". `progress(done, total)` is called after each step.
+        "audio". Before any work, `on_plan` gets the run's "settings", "notes" and "memory". `progress(done, total)` is
+        called after each step, and `on_block`, with the same counts, after each block. Any of them may raise to stop.
         """
         with self._lock:
-            job = self._job(options, output)
-            return _finish(self._native.sample(job, _once_a_step(progress)), output)
+            job = self._job(options, output, on_plan)
+            return _finish(self._native.sample(job, _once_a_step(progress, on_block)), output)
 
     def compare_fusion(
         self,
@@ -134,12 +145,15 @@ class H3Model:
         warmup_steps: int = 1,
         output: FilePath | None = None,
         progress: Progress | None = None,
+        on_plan: Callable[[Report], object] | None = None,
+        on_block: Progress | None = None,
         **options: Unpack[SampleOptions],
     ) -> Report:
         """Samples with the fusion `name` off and on. "equal" in the result says whether the latents are bit-equal."""
         with self._lock:
-            job = self._job(options, output)
-            return _finish(self._native.compare_fusion(job, name, warmup_steps, _once_a_step(progress)), output)
+            job = self._job(options, output, on_plan, name)
+            result = self._native.compare_fusion(job, name, warmup_steps, _once_a_step(progress, on_block))
+            return _finish(result, output)
 
     def plan(self, **options: Unpack[SampleOptions]) -> Report:
         """The memory that `sample` would use, without loading anything. Raises if it cannot fit."""
@@ -260,11 +274,20 @@ class H3Model:
             name += "+"
         return name
 
-    def _job(self, options: SampleOptions, output: FilePath | None) -> _core.SampleJob:
+    def _job(
+        self,
+        options: SampleOptions,
+        output: FilePath | None,
+        on_plan: Callable[[Report], object] | None = None,
+        fusion: str | None = None,
+    ) -> _core.SampleJob:
         if output is not None:
             given = [options.get("text"), *(latents for _, latents in options.get("conditions") or ())]
             _core.require_writable(os.fspath(output), self._native.files() + paths_among(given))
-        return self._native.make_job(_request(options))
+        job = self._native.make_job(_request(options))
+        if on_plan:
+            on_plan({"settings": job.settings, "notes": job.notes, "memory": self._native.plan(job, fusion)})
+        return job
 
 
 def paths_among(values: Iterable[object]) -> list[str]:
@@ -303,17 +326,19 @@ def _request(options: SampleOptions) -> _core.SampleRequest:
     return request
 
 
-def _once_a_step(progress: Progress | None) -> Progress:
+def _once_a_step(progress: Progress | None, on_block: Progress | None = None) -> Progress:
     """The native job calls back after every block, with the steps done."""
     reported = 0
 
-    def on_block(done: int, total: int) -> None:
+    def callback(done: int, total: int) -> None:
         nonlocal reported
+        if on_block:
+            on_block(done, total)
         if progress and done > reported:
             reported = done
             progress(done, total)
 
-    return on_block
+    return callback
 
 
 def _finish(result: _core.SampleResult, output: FilePath | None) -> Report:

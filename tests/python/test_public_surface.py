@@ -19,6 +19,7 @@ from tiny_language import write_case, write_model
 ROOT = Path(__file__).parents[2]
 # Only `load` and the methods of its results make these.
 NO_CONSTRUCTOR = {"Capture", "Chat", "Error", "H3Model", "H3Pipeline", "LanguageModel", "Layer", "Prepared"}
+NO_CONSTRUCTOR |= {"Block", "Velocity"}
 NAMED_BY_MODEL_OR_MACHINE = {"formats", "key_mapping", "machine"}
 CLIP = ("--width", 32, "--height", 32, "--frames", 5, "--steps", 1)
 

@@ -202,6 +202,17 @@ def test_ctrl_c_stops_within_a_step_and_leaves_nothing(files, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_the_plan_comes_before_any_block_and_a_callback_can_stop_the_run(files):
+    model, events = halfbyte.load(files[0]), []
+    report = model.sample(**CLIP, on_plan=events.append, on_block=lambda *counts: events.append(counts))
+    assert events[0]["memory"] == model.plan(**CLIP)
+    assert events[0]["settings"]["steps"] == report["steps"]
+    assert len(events[1:]) >= report["steps"] * model.info["blocks"]
+    assert [done == total for done, total in events[1:]].index(True) == len(events) - 2
+    with pytest.raises(ZeroDivisionError):
+        model.sample(**CLIP, on_block=lambda done, total: 1 / 0)
+
+
 def test_loras_are_switched_by_name(files):
     model = halfbyte.load(files[0])
     base = model.sample(**CLIP)["video"]

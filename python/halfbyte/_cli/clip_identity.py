@@ -19,7 +19,7 @@ class Identifier:
     def __init__(self, pipeline: H3Pipeline, args: argparse.Namespace) -> None:
         self._pipeline, self._args = pipeline, args
         self._parts: dict[tuple[str, bool], str] = {}
-        run = pipeline.denoiser._native.describe_run()
+        run = pipeline.denoiser.describe_run()
         self._shared = {
             "run": [run["dtype"], run["precision"], run["attention"], args.recipe, args.layout],
             "qkv_order": pipeline.denoiser.info["qkv_order"],

@@ -1,25 +1,18 @@
-"""What the `sample` and `video` commands share: flags, LoRAs, remarks and stopping."""
+"""What the `sample` and `video` commands share: flags, LoRAs and remarks."""
 
 import argparse
-import os
-import signal
 import statistics
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from halfbyte import _core
-from halfbyte._calls import Progress, Report
+from halfbyte._calls import Report
 from halfbyte._cli import flags
 from halfbyte._cli.console import figure, note
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
-
-_SECONDS_TO_STOP = 1.0
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -239,40 +232,3 @@ class StepPrinter:
         note(f"step {done}/{total}: {seconds:.2f} s, {rest}")
         self._done = done
         self._since += seconds
-
-
-def run_interruptibly(work: Callable[[Progress], Result], progress: Progress) -> Result:
-    """Runs `work` on a thread, so that Ctrl-C need not wait for the end of a block, which takes a CPU minutes."""
-    stopping = threading.Event()
-    outcome: Future[Result] = Future()
-
-    def on_block(done: int, total: int) -> None:
-        if stopping.is_set():
-            raise KeyboardInterrupt
-        progress(done, total)
-
-    def run_work() -> None:
-        try:
-            outcome.set_result(work(on_block))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    worker = threading.Thread(target=run_work, daemon=True)
-    try:
-        worker.start()
-        while not _is_done_within(outcome, 0.1):
-            pass
-    except (KeyboardInterrupt, SystemExit) as stop:  # the second is SIGTERM, under `unwinding_on_sigterm`
-        stopping.set()
-        if not _is_done_within(outcome, _SECONDS_TO_STOP):
-            # Nothing is being written, and the interpreter cannot shut down under a running kernel.
-            note("\nhalfbyte: interrupted")
-            os._exit(int(stop.code or 0) if isinstance(stop, SystemExit) else 128 + signal.SIGINT)
-        raise
-    finally:
-        worker.join()
-    return outcome.result()
-
-
-def _is_done_within(outcome: Future[Any], seconds: float) -> bool:
-    return bool(wait([outcome], seconds).done)

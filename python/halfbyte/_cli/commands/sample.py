@@ -6,10 +6,12 @@ Writes the tensors `video` and `audio`, with the settings as metadata. The text 
 import argparse
 import json
 import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from halfbyte import _core
-from halfbyte._calls import Progress, Report
+from halfbyte._calls import Report
 from halfbyte._cli import console, flags, sampling, signals
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model, SampleOptions, paths_among
@@ -77,10 +79,7 @@ def run(args: argparse.Namespace) -> int:
     _write_report(args, report)
     console.note_run(report["run"])
     sampling.note_accuracy(report)
-    if args.json:
-        console.print_json(report)
-    else:
-        _print_result(report)
+    console.print_report(report, args.json, _print_result)
     return 0 if report.get("equal", True) and sampling.is_in_bounds(report) else 1
 
 
@@ -113,21 +112,21 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
     sampling.set_up(model, args)
     for name in args.no_fusion:
         model.set_fusion(name, False)
-    options = {name: getattr(args, name, None) for name in SampleOptions.__annotations__}
-    job = model._job(SampleOptions(**{**options, "conditions": args.condition}), None)  # type: ignore[typeddict-item]
-    run = model._native.describe_run()
-    known.update(job.settings, device=run.get("card", run["device"]))
-    sampling.note_plan(job.settings, job.notes, run, model._native.plan(job, fusion))
+    run = model.describe_run()
+    known["device"] = run.get("card", run["device"])
 
-    def work(progress: Progress) -> _core.SampleResult:
-        if fusion:
-            return model._native.compare_fusion(job, fusion, args.warmup_steps, progress)
-        return model._native.sample(job, progress)
+    def on_plan(plan: Report) -> None:
+        known.update(plan["settings"])
+        sampling.note_plan(plan["settings"], plan["notes"], run, plan["memory"])
 
-    result = sampling.run_interruptibly(work, sampling.StepPrinter())
-    if args.output:
-        result.save(args.output)
-    return {**result.report, "output": args.output}
+    options: Any = {name: getattr(args, name, None) for name in SampleOptions.__annotations__}
+    options |= {"conditions": args.condition, "output": args.output or None, "on_plan": on_plan}
+    job = partial(model.compare_fusion, fusion, warmup_steps=args.warmup_steps) if fusion else model.sample
+    report = signals.run_interruptibly(
+        lambda on_block: job(on_block=on_block, **options), sampling.StepPrinter(), saves=True
+    )
+    del report["video"], report["audio"]
+    return {**report, "output": args.output}
 
 
 def _write_report(args: argparse.Namespace, report: Report) -> None:

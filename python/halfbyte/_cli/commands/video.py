@@ -105,7 +105,7 @@ def _decode(args: argparse.Namespace, skipped: list[str]) -> list[Report]:
 
 
 def _make_clips(args: argparse.Namespace, work: Sequence[tuple[Entry, Path]], skipped: list[str]) -> list[Report]:
-    given = {name: getattr(args, name) for name in VideoOptions.__annotations__}
+    given = flags.given(args, *VideoOptions.__annotations__)
     with_pictures = any((given | entry.options)[key] for entry, _ in work for key in ("first_frame", "last_frame"))
     if not all(entry.prompt.strip() for entry, _ in work):
         note("warning: a prompt is empty")
@@ -176,7 +176,7 @@ def _make_group(args: argparse.Namespace, pipeline: H3Pipeline, clips: list[Clip
     decodes_at_once = all(plan["holds_both"] for plan in plans)
     _note_plan(pipeline, plans[0])
     with console.progress("encoding") as progress:
-        if fault := sampling.run_interruptibly(lambda report: pipeline._encode(clips, report), progress):
+        if fault := signals.run_interruptibly(lambda report: pipeline._encode(clips, report), progress):
             note(fault)
     reports = []
     for clip, plan in zip(clips, plans, strict=True):
@@ -190,7 +190,7 @@ def _note_plan(pipeline: H3Pipeline, plan: Report) -> None:
     sampling.note_plan(
         plan["settings"] | {"text": "encoded"},
         plan["notes"],
-        pipeline.denoiser._native.describe_run(),
+        pipeline.denoiser.describe_run(),
         plan["sampling"],
     )
     phases = {"the text encoder": "text_bytes", "keyframes": "keyframe_bytes", "decoding": "decoding_bytes"}
@@ -205,7 +205,7 @@ def _sample(pipeline: H3Pipeline, clip: Clip, frames: int) -> None:
     note(f"{clip.output}: {frames} frames, {frames / FRAMES_PER_SECOND:.2f} s{cached}")
     if frames not in _TRAINED_FRAMES:
         note(f"warning: H3 was trained on {_TRAINED_FRAMES[0]} to {_TRAINED_FRAMES[-1]} frames")
-    sampling.run_interruptibly(lambda progress: pipeline._sample(clip, progress), sampling.StepPrinter())
+    signals.run_interruptibly(lambda progress: pipeline._sample(clip, progress), sampling.StepPrinter())
     _avoid_other_clips(clip)
     pipeline._save(clip)
     sampling.note_accuracy(clip.report)

@@ -30,7 +30,7 @@ def inherit_flags(args: argparse.Namespace, saved: Report | None) -> None:
 def describe(args: argparse.Namespace, model: H3Model, contents: dict[str, str]) -> Report:
     """`flags` are as they were given, and `used` is what they came to."""
     given = {name: getattr(args, name) for name in _FLAGS}
-    run = model._native.describe_run()
+    run = model.describe_run()
     used = {name: run[name] for name in ("dtype", "precision", "attention")} | {"qkv_order": model.info["qkv_order"]}
     # The default dtype depends on the device, which may change.
     return {"flags": given | {"dtype": run["dtype"]}, "used": given | used, "contents": contents}
