@@ -11,8 +11,9 @@
 #include <vector>
 
 #include "core/json.h"
+#include "core/progress.h"
 #include "core/tensor.h"
-#include "jobs/run.h"
+#include "runtime/options.h"
 
 namespace nb = nanobind;
 

@@ -10,34 +10,35 @@
 #include "jobs/convert/convert.h"
 #include "jobs/inspect.h"
 #include "jobs/synth/synth.h"
+#include "models/family.h"
 
 namespace halfbyte::python {
 namespace {
 
 using Name = const std::optional<std::string>&;
 
-io::Checkpoint open(const std::string& path, Name layout) {
-  return io::Checkpoint(path, io::parse_layout(layout.value_or("auto")));
+bool is_language_model(const std::string& path, const LoadOptions& asked) {
+  return models::family_of(runtime::open_checkpoint(path, asked)).kind == models::Family::Kind::language;
 }
 
-Json inspect(const std::string& path, Name layout, bool verify, int threads, const Progress& progress) {
-  return jobs::inspect(path, {io::parse_layout(layout.value_or("auto")), verify, threads}, progress);
+Json inspect(const std::string& path, const LoadOptions& asked, bool verify, const Progress& progress) {
+  const io::Layout layout = runtime::parse_given(asked.layout, io::parse_layout).value_or(io::Layout::automatic);
+  return jobs::inspect(path, {layout, verify, asked.threads}, progress);
 }
 
-Json convert(const std::string& path, const std::string& output, Name layout, Name to, Name dialect, bool quantize_head,
-             bool quantize_embedding, Name rotations, const std::vector<int32_t>& calibration,
-             std::optional<int32_t> opening_id, Name device, std::optional<int64_t> steps, Name qkv_order, int threads,
-             const Progress& progress) {
+Json convert(const std::string& path, const std::string& output, const LoadOptions& asked, Name to, Name dialect,
+             bool quantize_head, bool quantize_embedding, Name rotations, const std::vector<int32_t>& calibration,
+             std::optional<int32_t> opening_id, std::optional<int64_t> steps, const Progress& progress) {
   jobs::ConvertOptions options{.quantize_head = quantize_head,
                                .quantize_embedding = quantize_embedding,
-                               .threads = threads,
+                               .threads = asked.threads,
                                .rotations = rotations.value_or(""),
-                               .calibration = {calibration, opening_id, device},
-                               .steps = steps,
-                               .qkv_order = qkv_order};
+                               .calibration = {calibration, opening_id, asked.device},
+                               .steps = steps};
+  if (!asked.qkv_order.empty()) options.qkv_order = asked.qkv_order;
   if (to) options.set_target(jobs::parse_target(*to));
   if (dialect) options.dialect = io::parse_dialect(*dialect);
-  return jobs::convert(open(path, layout), output, options, progress);
+  return jobs::convert(runtime::open_checkpoint(path, asked), output, options, progress);
 }
 
 Json synth(const std::string& preset, const std::string& output, int64_t layers, int64_t experts, const std::string& to,
@@ -56,26 +57,21 @@ bool check_quantization_config(const std::string& text) {
   return declared.swapped_nibbles;
 }
 
-Json synth_presets() {
-  Json::Array names;
-  for (const std::string_view name : jobs::synth_presets()) names.emplace_back(name);
-  return names;
-}
-
 const Bindings kCheckpoints([](nb::module_& module) {
   using namespace nb::literals;
-  module.def("inspect", &inspect, "path"_a, nb::kw_only(), "layout"_a.none(), "verify"_a, "threads"_a,
-             "progress"_a.none(), ReleaseGil());
-  module.def("convert", &convert, "path"_a, "output"_a, nb::kw_only(), "layout"_a.none(), "to"_a.none(),
-             "dialect"_a.none(), "quantize_head"_a, "quantize_embedding"_a, "rotations"_a.none(), "calibration"_a,
-             "opening_id"_a.none(), "device"_a.none(), "steps"_a.none(), "qkv_order"_a = nb::none(), "threads"_a,
-             "progress"_a.none(), ReleaseGil());
+  module.def("is_language_model", &is_language_model, ReleaseGil());
+  module.def("inspect", &inspect, "path"_a, "options"_a, "verify"_a, "progress"_a.none(), ReleaseGil());
+  module.def("convert", &convert, "path"_a, "output"_a, "options"_a, nb::kw_only(), "to"_a = nb::none(),
+             "dialect"_a = nb::none(), "quantize_head"_a = false, "quantize_embedding"_a = false,
+             "rotations"_a = nb::none(), "calibration"_a = std::vector<int32_t>(), "opening_id"_a = nb::none(),
+             "steps"_a = nb::none(), "progress"_a = nb::none(), ReleaseGil());
   module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "experts"_a, "to"_a, "seed"_a,
              "threads"_a, "progress"_a.none(), ReleaseGil());
+  module.attr("TARGETS") = names_of(jobs::kTargets);
   module.attr("DIALECTS") = names_of(io::kWritableDialects);
   module.def("is_rotation_tensor", [](const std::string& name) { return io::layer_rotated_by(name).has_value(); });
   module.def("check_quantization_config", &check_quantization_config);
-  module.def("synth_presets", &synth_presets);
+  module.def("synth_presets", &jobs::synth_presets);
 });
 
 }  // namespace

@@ -7,8 +7,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "core/choice.h"
 #include "jobs/h3/sample/denoiser_call.h"
 #include "models/family.h"
+#include "nn/fusion.h"
 
 namespace halfbyte::python {
 namespace {
@@ -68,6 +70,10 @@ void define_request(nb::module_& module) {
       .def_ro("settings", &SampleJob::settings)
       .def_prop_ro("notes", [](const SampleJob& self) { return self.sampling.notes; });
   module.def("preset_names", &jobs::preset_names);
+  module.attr("SAMPLERS") = names_of(runtime::kSamplers);
+  module.attr("SCHEDULES") = names_of(runtime::kSchedules);
+  module.attr("SPARSE_METHODS") = h3::sparse_names();
+  module.attr("FUSIONS") = std::vector{nn::kModulateFusion, nn::kSwigluFusion, nn::kLoraProducerFusion};
   module.attr("USUAL_STEPS") = jobs::kDefaultSteps;
   module.attr("USUAL_STEP_CACHE") = runtime::StepCacheSettings{}.threshold;
   nb::class_<SampleResult>(module, "SampleResult")
@@ -118,8 +124,8 @@ void define_model(nb::module_& module) {
   model
       .def(
           "__init__",
-          [](ResidentDenoiser* self, const std::string& path, const jobs::Choices& choices) {
-            new (self) ResidentDenoiser(runtime::open_checkpoint(path, choices), choices);
+          [](ResidentDenoiser* self, const std::string& path, const LoadOptions& asked) {
+            new (self) ResidentDenoiser(runtime::open_checkpoint(path, asked), asked);
           },
           ReleaseGil())
       .def("describe", &ResidentDenoiser::describe)

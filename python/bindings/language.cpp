@@ -62,9 +62,9 @@ void define_generator(nb::module_& module) {
              std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed,
              std::optional<double> repetition_penalty, const std::string& generation_config,
              std::optional<int64_t> max_tokens) {
-            const Sampling choices{temperature,      top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty,
-                                   generation_config};
-            new (self) jobs::GenerateSettings(jobs::generate_settings(model, choices, max_tokens));
+            const Sampling asked{temperature,      top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty,
+                                 generation_config};
+            new (self) jobs::GenerateSettings(jobs::generate_settings(model, asked, max_tokens));
           },
           nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),
           nb::arg("seed"), nb::arg("repetition_penalty").none(), nb::arg("generation_config"),
@@ -84,11 +84,11 @@ void define_model(nb::module_& module) {
   nb::class_<ResidentModel>(module, "LanguageModel")
       .def(
           "__init__",
-          [](ResidentModel* self, const std::string& path, const jobs::Choices& choices, const Progress& report,
+          [](ResidentModel* self, const std::string& path, const LoadOptions& asked, const Progress& report,
              const runtime::LoraChoices& loras) {
-            new (self) ResidentModel(runtime::open_checkpoint(path, choices), choices, report, loras);
+            new (self) ResidentModel(runtime::open_checkpoint(path, asked), asked, report, loras);
           },
-          nb::arg("path"), nb::arg("choices"), progress, nb::arg("loras") = runtime::LoraChoices(), ReleaseGil())
+          nb::arg("path"), nb::arg("options"), progress, nb::arg("loras") = runtime::LoraChoices(), ReleaseGil())
       .def("describe_run", &ResidentModel::describe_run)
       .def("layers", [](const ResidentModel& self) { return self.checkpoint().layers(); })
       .def(

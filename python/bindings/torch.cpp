@@ -210,9 +210,8 @@ void define_weights(nb::module_& module) {
           any, any, any, any, any, any, any, any);
   module.def(
       "pack_projections",
-      [](const std::string& format, const std::vector<interop::LoadedProjection>& parts, const LoadOptions& choices) {
-        return interop::pack_projections(parse_choice("format", format, {Format::nvfp4, Format::mxfp4}), parts,
-                                         choices);
+      [](const std::string& format, const std::vector<interop::LoadedProjection>& parts, const LoadOptions& asked) {
+        return interop::pack_projections(parse_choice("format", format, {Format::nvfp4, Format::mxfp4}), parts, asked);
       },
       ReleaseGil());
 }

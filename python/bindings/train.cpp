@@ -96,12 +96,13 @@ const Bindings kTrain([](nb::module_& module) {
   module.def("begin_train_run", &begin_run);
   module.def(
       "probe_training",
-      [](const std::string& model, const Choices& choices, const std::string& output, std::optional<int64_t> block,
+      [](const std::string& model, const LoadOptions& asked, const std::string& output, std::optional<int64_t> block,
          uint64_t seed, const Progress& progress) {
-        return probe_training(runtime::open_checkpoint(model, choices, io::Shards::some), choices,
-                              {output, block, seed}, progress);
+        return probe_training(runtime::open_checkpoint(model, asked, io::Shards::some), asked, {output, block, seed},
+                              progress)
+            .json;
       },
-      "model"_a, "choices"_a, "output"_a, "block"_a.none(), "seed"_a, "progress"_a.none(), ReleaseGil());
+      "model"_a, "options"_a, "output"_a, "block"_a.none(), "seed"_a, "progress"_a.none(), ReleaseGil());
 });
 
 }  // namespace

@@ -1,13 +1,20 @@
+// check, diff, trace and doctor.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "core/choice.h"
+#include "jobs/doctor/doctor.h"
+#include "jobs/trace.h"
 #include "models/h3/sparsity.h"
 #include "runtime/options.h"
 #include "verify/check.h"
 #include "verify/check_modules.h"
 #include "verify/diff.h"
+#include "verify/graph_steps.h"
 
 namespace halfbyte::python {
 namespace {
@@ -56,6 +63,10 @@ const Bindings kVerify([](nb::module_& module) {
              "token_ids"_a, "sparse"_a, "loras"_a, "progress"_a.none(), ReleaseGil());
   module.def("check_modules", &check_modules, "model"_a, "options"_a, nb::kw_only(), "modules"_a, "layers"_a,
              "rows"_a.none(), "tp"_a, "rank"_a, "progress"_a.none(), ReleaseGil());
+  module.attr("ROUNDINGS") = names_of(verify::kRoundings);
+  module.def("trace", &jobs::trace, "case"_a, "output"_a, "options"_a, "progress"_a.none(), "tokenize"_a, ReleaseGil());
+  module.def("doctor", nb::overload_cast<const LoadOptions&, const Progress&>(&jobs::examine), "options"_a,
+             "progress"_a.none(), ReleaseGil());
 });
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "io/staging.h"
+#include "core/choice.h"
 #include "jobs/h3/video/fingerprint.h"
 #include "jobs/h3/video/pipeline.h"
 #include "models/family.h"
@@ -21,12 +21,12 @@ using namespace nb::literals;
 using Paths = std::map<std::string, std::string>;
 using Sink = std::function<void(Tensor)>;
 
-Json find(const std::string& model, const Paths& named, const std::vector<std::string>& needed, const Choices& choices,
-          bool with_pictures) {
+Json find(const std::string& model, const Paths& named, const std::vector<std::string>& needed,
+          const LoadOptions& asked, bool with_pictures) {
   std::vector<Part> parts;
   parts.reserve(needed.size());
   for (const std::string& part : needed) parts.push_back(parse_part(part));
-  const PipelineFiles files = find_parts(model, files_of(named), parts, choices, with_pictures);
+  const PipelineFiles files = find_parts(model, files_of(named), parts, asked, with_pictures);
   Json paths = Json::Object{};
   for (const Part part : parts) {
     if (!files[part].empty()) paths.set(name_of(part), files[part]);
@@ -44,9 +44,10 @@ h3_vae::FrameSink frame_sink(const Sink& sink) {
 
 /// Decoding without a denoiser.
 struct LoneDecoder {
-  LoneDecoder(const Paths& paths, const Choices& how) : choices(how), decoder(files_of(paths), resolve(how)) {}
+  LoneDecoder(const Paths& paths, const LoadOptions& how)
+      : asked(how), decoder(files_of(paths), runtime::resolve(how)) {}
 
-  Choices choices;
+  LoadOptions asked;
   ClipDecoder decoder;
 };
 
@@ -66,12 +67,12 @@ Json describe_clip(ClipDecoder& decoder, const h3::Latents& latents, const std::
 
 void define_decoder(nb::module_& module) {
   nb::class_<LoneDecoder>(module, "ClipDecoder")
-      .def(nb::init<const Paths&, const Choices&>(), ReleaseGil())
+      .def(nb::init<const Paths&, const LoadOptions&>(), ReleaseGil())
       .def_prop_ro("sample_rate", [](LoneDecoder& self) { return self.decoder.audio_vae().config().sample_rate; })
       .def("check",
            [](LoneDecoder& self, const h3::Latents& latents, const std::string& what) {
              Json size = describe_clip(self.decoder, latents, what);
-             decoding_limit(self.decoder, h3::size_of(latents), self.choices);
+             decoding_limit(self.decoder, h3::size_of(latents), self.asked);
              return size;
            })
       .def(
@@ -83,7 +84,7 @@ void define_decoder(nb::module_& module) {
       .def(
           "frames",
           [](LoneDecoder& self, const h3::Latents& latents, const Sink& sink, const Progress& progress) {
-            const int64_t limit = decoding_limit(self.decoder, h3::size_of(latents), self.choices);
+            const int64_t limit = decoding_limit(self.decoder, h3::size_of(latents), self.asked);
             self.decoder.frames(latents, frame_sink(sink), {.max_bytes = limit, .progress = progress});
           },
           "latents"_a, "sink"_a, "progress"_a.none(), ReleaseGil());
@@ -97,8 +98,8 @@ void define_pipeline(nb::module_& module) {
   nb::class_<Pipeline>(module, "Pipeline")
       .def(
           "__init__",
-          [](Pipeline* self, ResidentDenoiser& denoiser, const Paths& paths, const Choices& choices,
-             const std::string& cache) { new (self) Pipeline(denoiser, files_of(paths), choices, cache); },
+          [](Pipeline* self, ResidentDenoiser& denoiser, const Paths& paths, const LoadOptions& asked,
+             const std::string& cache) { new (self) Pipeline(denoiser, files_of(paths), asked, cache); },
           nb::keep_alive<1, 2>(), ReleaseGil())
       .def_prop_ro("sample_rate", [](Pipeline& self) { return self.decoder().audio_vae().config().sample_rate; })
       .def("prepare", &Pipeline::prepare, "request"_a, "prompt"_a, "first_frame"_a.none(), "last_frame"_a.none(),
@@ -136,10 +137,10 @@ void define_parts(nb::module_& module) {
   module.def(
       "fingerprint",
       [](const std::string& part, const std::string& path, const std::string& cache, bool with_pictures,
-         const std::optional<Choices>& choices) {
-        return fingerprint(parse_part(part), path, cache, with_pictures, choices.value_or(Choices{}));
+         const std::optional<LoadOptions>& asked) {
+        return fingerprint(parse_part(part), path, cache, with_pictures, asked.value_or(LoadOptions{}));
       },
-      "part"_a, "path"_a, "cache"_a, "with_pictures"_a = true, "choices"_a = nb::none(), ReleaseGil());
+      "part"_a, "path"_a, "cache"_a, "with_pictures"_a = true, "options"_a = nb::none(), ReleaseGil());
   module.def("fingerprint_file", &fingerprint_file, "path"_a, "cache"_a, ReleaseGil());
   module.def(
       "choose_canvas",
@@ -153,31 +154,15 @@ void define_parts(nb::module_& module) {
       "width"_a.none(), "height"_a.none(), "like"_a, "rule"_a = nb::none());
 }
 
-void define_files(nb::module_& module) {
-  module.def("warm_up", &warm_up, ReleaseGil());
-  module.def("available_cores", &available_cores);
-  module.attr("FRAMES_PER_SECOND") = kFramesPerSecond;
-
-  using StagedFile = std::optional<io::Staging>;
-  struct Staged {
-    StagedFile file;
-  };
-  nb::class_<Staged>(module, "StagedFile")
-      .def("__init__",
-           [](Staged* self, const std::string& path) {
-             new (self) Staged{StagedFile(std::in_place, path, io::Staging::Kind::file)};
-           })
-      .def_prop_ro("path", [](Staged& self) { return self.file.value().path(); })
-      .def("publish", [](Staged& self) { self.file.value().publish(); })
-      .def("discard", [](Staged& self) { self.file.reset(); });
-}
-
 const Bindings kVideo([](nb::module_& module) {
   define_latents(module);
   define_decoder(module);
   define_pipeline(module);
   define_parts(module);
-  define_files(module);
+  module.def("warm_up", &warm_up, ReleaseGil());
+  module.def("available_cores", &available_cores);
+  module.attr("FRAMES_PER_SECOND") = kFramesPerSecond;
+  module.attr("PARTS") = names_of(kParts);
 });
 
 }  // namespace

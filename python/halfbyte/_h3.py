@@ -100,8 +100,8 @@ class H3Model:
     Its blocks reach the device when a call first needs them, and stay there.
     """
 
-    def __init__(self, path: Path, choices: _core.LoadOptions) -> None:
-        self._native = _core.H3Model(str(path), choices)
+    def __init__(self, path: Path, asked: _core.LoadOptions) -> None:
+        self._native = _core.H3Model(str(path), asked)
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:

@@ -50,13 +50,13 @@ class LanguageModel:
     def __init__(
         self,
         path: Path,
-        choices: _core.LoadOptions,
+        asked: _core.LoadOptions,
         progress: Progress | None = None,
         loras: Sequence[tuple[str, float]] = (),
     ) -> None:
         self._path = path
         self._tokenizer_files = read_tokenizer_files(self._folder)
-        self._native = _core.LanguageModel(str(path), choices, progress, loras)
+        self._native = _core.LanguageModel(str(path), asked, progress, loras)
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:

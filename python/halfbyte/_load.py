@@ -40,17 +40,16 @@ def load(
     its "denoiser", "text_encoder", "video_vae", "audio_vae" or "tokenizer". Its `cache` is a folder, or False for none.
     """
     given = locals() | {"max_memory": None if max_memory is None else str(max_memory)}
-    choices = _core.LoadOptions(**{name: given[name] for name in _core.option_table()})
+    asked = _core.LoadOptions(**{name: given[name] for name in _core.option_table()})
     path = None if parts is not None else _hub.resolve(model, revision)
-    kind = None if path is None or _parts.is_pipeline(model, path) else _core.model_kind(str(path), choices)
     strengths = {} if lora is None else lora if isinstance(lora, Mapping) else {lora: 1.0}
-    if path is not None and kind == "language":
-        return LanguageModel(path, choices, progress, [(os.fspath(file), value) for file, value in strengths.items()])
-    if path is None or kind is None:
-        pipeline = H3Pipeline(_parts.find(model, revision, parts or {}, choices), choices, cache)
+    if path is None or _parts.is_pipeline(model, path):
+        pipeline = H3Pipeline(_parts.find(model, revision, parts or {}, asked), asked, cache)
         _stack_loras(pipeline.denoiser, strengths)
         return pipeline
-    denoiser = H3Model(path, choices)
+    if _core.is_language_model(str(path), asked):
+        return LanguageModel(path, asked, progress, [(os.fspath(file), value) for file, value in strengths.items()])
+    denoiser = H3Model(path, asked)
     _stack_loras(denoiser, strengths)
     return denoiser
 

@@ -1,7 +1,7 @@
 #include "jobs/single_layer.h"
 
 #include "core/error.h"
-#include "jobs/run.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 
@@ -38,7 +38,7 @@ Prepared SingleLayer::prepare(const Tensor& x, size_t index) {
   return prepared;
 }
 
-Json SingleLayer::describe_run() { return jobs::describe_run(ctx_, layer_.recipes()); }
+Json SingleLayer::describe_run() { return runtime::describe_run(ctx_, layer_.recipes()); }
 
 RowSource SingleLayer::rows_of(const Tensor& x) {
   const DType type = x.dtype();

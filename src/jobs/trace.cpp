@@ -71,7 +71,7 @@ void trace_linear(const TraceCase& job, const Progress& /*progress*/, Trace& tra
   require(expert.integer_or(0) >= 0, expert.where(), " must not be negative");
   const io::LayerRequest request{.cols = x.shape().back(), .expert = expert.integer_or(io::kAny)};
   const io::Checkpoint checkpoint = job.open_model();
-  Options options = resolve(job.choices);
+  Options options = runtime::resolve(job.asked);
 
   SingleLayer layer(checkpoint, names, options, request);
   const auto wants = [&](const char* stage) { return std::ranges::count(job.order, stage) > 0; };
@@ -89,7 +89,7 @@ void trace_linear(const TraceCase& job, const Progress& /*progress*/, Trace& tra
   // The case asks for a second GEMM, in a precision of its own.
   options.precision = parse_precision(settings["precision"].string());
   const bool wants_e4m3 = wants("act_scale") || wants("act_codes");
-  if (wants_e4m3 && job.choices.recipe.empty()) options.eight_bit_recipe = Recipe::e4m3_token;
+  if (wants_e4m3 && job.asked.recipe.empty()) options.eight_bit_recipe = Recipe::e4m3_token;
   SingleLayer rounding(checkpoint, names, options, request);
   trace.stages[cat("y_", name_of(options.precision))] = rounding(x);
   add_fp4_activations(trace, rounding.prepare(x));
@@ -117,7 +117,7 @@ void trace_language(const TraceCase& job, const Progress& progress, Trace& trace
   const std::vector<int32_t> ids =
       runtime::token_ids(job.input("input_ids"), job.path("inputs.safetensors") + ": input_ids");
   const std::vector<int64_t> cuts = chunk_ends(job.options()["prefill"], std::ssize(ids));
-  runtime::ResidentModel resident(job.open_model(), job.choices);
+  runtime::ResidentModel resident(job.open_model(), job.asked);
 
   std::vector<std::string> inner = job.order;
   std::erase(inner, "logits");
@@ -138,15 +138,15 @@ CaseFamily case_family(const Json& name) {
   fail(name.where(), " is '", name.string(), "': expected one of ", known);
 }
 
-TraceCase read_case(const std::string& folder, Choices choices) {
+TraceCase read_case(const std::string& folder, LoadOptions asked) {
   std::error_code ignored;
   const fs::path file = fs::is_regular_file(folder, ignored) ? fs::path(folder) : fs::path(folder) / "case.json";
   require(fs::exists(file, ignored), file.string(), " does not exist: a case is a folder with a case.json");
-  if (choices.device.empty()) choices.device = "cpu";
-  if (choices.dtype.empty()) choices.dtype = "f32";
-  if (choices.precision.empty() && choices.recipe.empty()) choices.precision = "w4a16";
+  if (asked.device.empty()) asked.device = "cpu";
+  if (asked.dtype.empty()) asked.dtype = "f32";
+  if (asked.precision.empty() && asked.recipe.empty()) asked.precision = "w4a16";
 
-  TraceCase job{file.parent_path().string(), Json::read_file(file.string()), {}, choices};
+  TraceCase job{file.parent_path().string(), Json::read_file(file.string()), {}, asked};
   std::set<std::string_view> named;
   for (const Json& stage : job.description.at("order").array()) {
     if (named.insert(stage.string()).second) job.order.push_back(stage.string());
@@ -159,7 +159,7 @@ TraceCase read_case(const std::string& folder, Choices choices) {
 
 std::string TraceCase::path(const std::string& relative) const { return (fs::path(folder) / relative).string(); }
 
-io::Checkpoint TraceCase::open_model() const { return runtime::open_checkpoint(model(), choices); }
+io::Checkpoint TraceCase::open_model() const { return runtime::open_checkpoint(model(), asked); }
 
 io::SafetensorsFile TraceCase::open_inputs() const { return io::SafetensorsFile(path("inputs.safetensors")); }
 
@@ -169,9 +169,9 @@ Tensor TraceCase::input(std::string_view name) const {
   return inputs.tensor(name);
 }
 
-Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress,
+Json trace(const std::string& folder, const std::string& output, const LoadOptions& asked, const Progress& progress,
            const FolderTokenize& tokenize) {
-  TraceCase job = read_case(folder, choices);
+  TraceCase job = read_case(folder, asked);
   job.tokenize = tokenize;
   const CaseFamily family = case_family(job.description.at("family"));
   // Replacing an earlier trace is usual; replacing what the case reads would lose it.

@@ -7,9 +7,10 @@
 #include <string_view>
 #include <vector>
 
+#include "core/progress.h"
 #include "io/checkpoint.h"
-#include "jobs/run.h"
 #include "nn/probe.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 
@@ -20,7 +21,7 @@ struct TraceCase {
   std::string folder;
   Json description;
   std::vector<std::string> order;  ///< the stages to write
-  Choices choices;                 ///< the user's, over cpu, f32 and w4a16
+  LoadOptions asked;               ///< the user's, over cpu, f32 and w4a16
   FolderTokenize tokenize{};
 
   const Json& options() const { return description["options"]; }
@@ -51,7 +52,7 @@ struct CaseFamily {
 std::vector<CaseFamily> h3_case_families();
 
 /// Runs the case in `folder` and writes its stages to `output` as f32. Reports `output`, `stages` and `run`.
-Json trace(const std::string& folder, const std::string& output, const Choices& choices, const Progress& progress = {},
-           const FolderTokenize& tokenize = {});
+Json trace(const std::string& folder, const std::string& output, const LoadOptions& asked,
+           const Progress& progress = {}, const FolderTokenize& tokenize = {});
 
 }  // namespace halfbyte::jobs

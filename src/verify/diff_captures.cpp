@@ -29,7 +29,7 @@ Arithmetic captured_arithmetic(const io::TraceSource& captures, std::string_view
       run.numbers.dtype = coarser(run.numbers.dtype, rounded_type(captures, stage));
   }
   if (options.rounding) {
-    run.rounding = parse_choice("rounding", *options.rounding, {Rounding::comfy, Rounding::diffusers});
+    run.rounding = parse_choice("rounding", *options.rounding, kRoundings);
     require(asked.dtype.empty() || asked.dtype == "bf16", "--rounding repeats a bf16 run, so --dtype cannot be f32");
     run.numbers.dtype = DType::bf16;
   }

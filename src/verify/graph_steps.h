@@ -14,6 +14,7 @@ using models::Graph, models::Step;
 
 /// Whose bf16 roundings to repeat.
 enum class Rounding : uint8_t { none, comfy, diffusers };
+inline constexpr auto kRoundings = {Rounding::comfy, Rounding::diffusers};  ///< those that a user may name
 
 std::string_view name_of(Rounding rounding);
 

@@ -15,9 +15,9 @@ namespace v4 = models::deepseek_v4;
 /// Copies of a layer, each with its own cache, so that one's weights push another's out of the card's L2.
 class AttentionCopies {
  public:
-  AttentionCopies(const std::string& path, const jobs::Choices& choices, bool fp8_cache, int64_t copies,
-                  int64_t sequences, int64_t capacity)
-      : ctx_(options_of(choices, fp8_cache)) {
+  AttentionCopies(const std::string& path, const LoadOptions& asked, bool fp8_cache, int64_t copies, int64_t sequences,
+                  int64_t capacity)
+      : ctx_(options_of(asked, fp8_cache)) {
     const io::Checkpoint checkpoint(path);
     const v4::Config config = v4::Config::read(checkpoint.config());
     const nn::Loader loader(ctx_, checkpoint, v4::tensors_in(checkpoint));
@@ -44,8 +44,8 @@ class AttentionCopies {
   int64_t cache_bytes() const { return caches_.at(0).bytes(); }
 
  private:
-  static Options options_of(const jobs::Choices& choices, bool fp8_cache) {
-    Options options = jobs::resolve(choices);
+  static Options options_of(const LoadOptions& asked, bool fp8_cache) {
+    Options options = runtime::resolve(asked);
     options.fp8_cache = fp8_cache;
     return options;
   }
@@ -57,8 +57,8 @@ class AttentionCopies {
 
 const Bindings kDeepseekAttention([](nb::module_& module) {
   nb::class_<AttentionCopies>(module, "DeepseekAttention")
-      .def(nb::init<const std::string&, const jobs::Choices&, bool, int64_t, int64_t, int64_t>(), nb::arg("path"),
-           nb::arg("choices"), nb::arg("fp8_cache"), nb::arg("copies"), nb::arg("sequences"), nb::arg("capacity"))
+      .def(nb::init<const std::string&, const LoadOptions&, bool, int64_t, int64_t, int64_t>(), nb::arg("path"),
+           nb::arg("options"), nb::arg("fp8_cache"), nb::arg("copies"), nb::arg("sequences"), nb::arg("capacity"))
       .def("forward", &AttentionCopies::forward, "The caller keeps the places inside the cache.")
       .def("record", &AttentionCopies::record, "One graph that decodes each row of positions with each copy in turn.")
       .def("cache_bytes", &AttentionCopies::cache_bytes);

@@ -18,7 +18,7 @@ namespace vae = models::h3_vae;
 /// A context, and the video decoder that it keeps loaded.
 class Vaes {
  public:
-  explicit Vaes(const jobs::Choices& choices) : ctx_(jobs::resolve(choices)) {}
+  explicit Vaes(const LoadOptions& asked) : ctx_(runtime::resolve(asked)) {}
 
   void open_decoder(const std::string& path) { decoder_.emplace(ctx_, vae::VideoVae::open(path)); }
 
@@ -36,7 +36,7 @@ class Vaes {
   Tensor encode_audio(const std::string& path, const Tensor& waveform) {
     return vae::AudioVae(io::Checkpoint(path)).encode(ctx_, waveform);
   }
-  Json describe_run() { return jobs::describe_run(ctx_, {Recipe::wide}); }
+  Json describe_run() { return runtime::describe_run(ctx_, {Recipe::wide}); }
 
  private:
   Context ctx_;
@@ -52,7 +52,7 @@ void synth_vaes(const std::string& video_path, const std::string& audio_path, bo
 
 const Bindings kVaes([](nb::module_& module) {
   nb::class_<Vaes>(module, "Vaes")
-      .def(nb::init<const jobs::Choices&>())
+      .def(nb::init<const LoadOptions&>())
       .def("open_decoder", &Vaes::open_decoder)
       .def("decode_video", &Vaes::decode_video, nb::arg("latents"), nb::arg("sink"), nb::arg("as_floats") = false)
       .def("encode_video", &Vaes::encode_video, nb::arg("path"), nb::arg("frames"), nb::arg("dtype") = "f32")

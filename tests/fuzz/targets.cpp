@@ -25,7 +25,7 @@ Choice pick(std::string_view input, std::initializer_list<Choice> choices) {
   return choices.begin()[input.size() % choices.size()];
 }
 
-jobs::Choices choices_for(std::string_view input) {
+LoadOptions choices_for(std::string_view input) {
   return {.device = "cpu", .precision = pick(input, {"w4a16", "w4a8", "w4a4"}), .threads = 1};
 }
 
@@ -57,9 +57,9 @@ void read_index(std::string_view input, const std::string& scratch) {
   }
 }
 
-void run_layer(const io::Checkpoint& checkpoint, const std::string& name, const jobs::Choices& choices) {
+void run_layer(const io::Checkpoint& checkpoint, const std::string& name, const LoadOptions& choices) {
   const io::LayerRequest last{.expert = checkpoint.info(name).experts - 1};
-  jobs::SingleLayer layer(checkpoint, {name}, jobs::resolve(choices), last);
+  jobs::SingleLayer layer(checkpoint, {name}, runtime::resolve(choices), last);
   layer.weight();
   layer(Tensor::from(std::vector<float>(layer.inputs(), 1), {1, layer.inputs()}));
 }
@@ -110,7 +110,7 @@ void read_case(std::string_view input, const std::string& scratch) {
     require(input.find(way_out) == std::string_view::npos, "the case may leave its folder");
   const std::string folder = scratch + "/inner/case";
   write_sketch(input, folder);
-  jobs::Choices choices = choices_for(input);
+  LoadOptions choices = choices_for(input);
   if (input.find("\"lm\"") == std::string_view::npos) choices.max_memory = "400M";
   int reports = 0;
   const auto stop_long_job = [&](int64_t /*done*/, int64_t /*total*/) { require(++reports < 200, "a long job"); };

@@ -268,10 +268,8 @@ def test_a_failure_or_an_interrupt_leaves_nothing_behind(command, tmp_path):
         if 2 * done > total:
             raise KeyboardInterrupt
 
-    defaults = dict.fromkeys(["layout", "to", "dialect"]) | {"quantize_head": False, "quantize_embedding": False}
-    defaults |= {"rotations": None, "calibration": [], "opening_id": None, "device": None, "steps": None}
     with pytest.raises(KeyboardInterrupt):
-        _core.convert(str(model), str(output), **defaults, threads=0, progress=interrupt)
+        _core.convert(str(model), str(output), _core.LoadOptions(), progress=interrupt)
     edit_weights(model, {"model.layers.1.mlp.up_proj.weight": np.full((160, 96), np.nan, np.float32)})
     assert command("convert", model, "-o", output).refused("model.layers.1.mlp.up_proj.weight", "NaN")
     assert list(tmp_path.iterdir()) == [model]

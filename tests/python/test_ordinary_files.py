@@ -194,9 +194,7 @@ def test_the_pipeline_gives_no_other_clip_from_a_changed_part(command, tmp_path,
 def convert_meanwhile(source, output, event):
     """Calls `event` once, when the conversion is under way."""
     events = [event]
-    unset = dict.fromkeys(["layout", "to", "dialect", "rotations", "opening_id", "device", "steps"])
-    flags = {"quantize_head": False, "quantize_embedding": False, "calibration": [], "threads": 1}
-    _core.convert(str(source), str(output), **unset, **flags, progress=lambda *_: events and events.pop()())
+    _core.convert(str(source), str(output), _core.LoadOptions(threads=1), progress=lambda *_: events and events.pop()())
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -43,9 +43,9 @@ class Identifier:
 
     def _part(self, part: str, with_pictures: bool) -> str:
         if (part, with_pictures) not in self._parts:
-            path, choices = self._pipeline.parts[part], flags.load_options(self._args)
+            path, asked = self._pipeline.parts[part], flags.load_options(self._args)
             self._parts[part, with_pictures] = _core.fingerprint(
-                part, path, self._pipeline._cache, with_pictures, choices
+                part, path, self._pipeline._cache, with_pictures, asked
             )
         return self._parts[part, with_pictures]
 

@@ -83,7 +83,7 @@ def load_options(args: argparse.Namespace) -> _core.LoadOptions:
 
 def add_sparse(group: argparse._ActionsContainer) -> None:
     about = "block-sparse attention; auto, the default, is vsa for FastH3 and otherwise none"
-    group.add_argument("--sparse", choices=["auto", "none", "sol", "vsa"], help=about)
+    group.add_argument("--sparse", choices=_core.SPARSE_METHODS, help=about)
 
 
 def lora(text: str) -> tuple[str, float]:

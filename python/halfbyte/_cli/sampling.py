@@ -70,8 +70,8 @@ def _add_schedule(group: argparse._ArgumentGroup) -> None:
     about = f"model calls; default: {_core.USUAL_STEPS}"
     group.add_argument("--steps", type=flags.integer(1), metavar="N", help=about)
     about = "default: res_multistep, or euler for a model with noise levels of its own"
-    group.add_argument("--sampler", choices=["res_multistep", "euler"], help=about)
-    group.add_argument("--schedule", choices=["simple", "linspace"], help="default: simple, or linspace for euler")
+    group.add_argument("--sampler", choices=_core.SAMPLERS, help=about)
+    group.add_argument("--schedule", choices=_core.SCHEDULES, help="default: simple, or linspace for euler")
     about = "each step's noise level before the shift, from 1 down"
     group.add_argument("--sigmas", type=_levels, metavar="B,B,...", help=about)
     group.add_argument("--shift-video", type=float, metavar="X", help="default: 12")

@@ -12,7 +12,7 @@ from halfbyte._core import Error
 from halfbyte._video import hub_parts
 from halfbyte._video.hub_parts import TOKENIZER_FILES
 
-PARTS = ("denoiser", "text_encoder", "video_vae", "audio_vae", "tokenizer")
+PARTS: Sequence[str] = _core.PARTS
 DECODERS = ("video_vae", "audio_vae")
 # H3's vocabulary is this model's, which is neither gated nor under H3's licence.
 USUAL_TOKENIZER = "Qwen/Qwen3-VL-32B-Instruct"
@@ -39,7 +39,7 @@ def find(
     model: FilePath,
     revision: str | None,
     named: Mapping[str, FilePath],
-    choices: _core.LoadOptions,
+    asked: _core.LoadOptions,
     needed: Sequence[str] = PARTS,
     *,
     with_pictures: bool = True,
@@ -49,7 +49,7 @@ def find(
     paths = {part: str(_resolve_part(part, path)) for part, path in named.items() if part in needed}
 
     def search(root: Path) -> dict[str, Any]:
-        return dict(_core.find_parts(str(root), paths, list(needed), choices, with_pictures))
+        return dict(_core.find_parts(str(root), paths, list(needed), asked, with_pictures))
 
     name = _hub.hub_name(model)
     if name is None or name[0].endswith(".safetensors"):

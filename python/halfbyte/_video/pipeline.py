@@ -43,11 +43,11 @@ class H3Pipeline:
 
     denoiser: H3Model
 
-    def __init__(self, found: Found, choices: _core.LoadOptions, cache: FilePath | bool) -> None:
+    def __init__(self, found: Found, asked: _core.LoadOptions, cache: FilePath | bool) -> None:
         self._found, self._cache = found, cache_folder(cache)
         self._tokenizer = PromptTokenizer(Path(found.paths["tokenizer"]))
-        self.denoiser = H3Model(Path(found.paths["denoiser"]), choices)
-        self._native = _core.Pipeline(self.denoiser._native, found.paths, choices, self._cache)
+        self.denoiser = H3Model(Path(found.paths["denoiser"]), asked)
+        self._native = _core.Pipeline(self.denoiser._native, found.paths, asked, self._cache)
 
     def __repr__(self) -> str:
         return f"<halfbyte.H3Pipeline around {self.denoiser!r}>"

@@ -13,10 +13,10 @@ from halfbyte.torch import _bridge, _operators
 
 
 def open_weights(
-    model: str | os.PathLike[str], revision: str | None, device: torch.device, **choices: Any
+    model: str | os.PathLike[str], revision: str | None, device: torch.device, **asked: Any
 ) -> _core.FrameworkWeights:
     how = _core.LoadOptions(
-        device="cuda" if _bridge.is_gpu(device) else "cpu", threads=torch.get_num_threads(), **choices
+        device="cuda" if _bridge.is_gpu(device) else "cpu", threads=torch.get_num_threads(), **asked
     )
     return _core.FrameworkWeights(str(_hub.resolve(model, revision)), how)
 

@@ -34,8 +34,8 @@ def load(
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise Error(f"dtype is {dtype!r}, but must be torch.float32, torch.bfloat16 or torch.float16")
-    choices = {"precision": precision, "recipe": recipe, "layout": layout, "qkv_order": qkv_order}
-    weights = open_weights(model, revision, device, attention=attention, **choices)
+    asked = {"precision": precision, "recipe": recipe, "layout": layout, "qkv_order": qkv_order}
+    weights = open_weights(model, revision, device, attention=attention, **asked)
     h3_config = weights.model_config()
     if attention is not None and h3_config is None:
         raise Error(f"{model} is no H3 denoiser, which alone has a choice of attention")

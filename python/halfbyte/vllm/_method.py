@@ -110,8 +110,8 @@ class PackedLinearMethod(LinearMethodBase):
             host = {name: matrix.cpu() for name, matrix in matrices.items()}
             spans = pairwise(accumulate(self._sizes, initial=0))
             parts = [self._loaded(host, slice(*span), part) for span, part in zip(spans, self._arrived, strict=True)]
-            choices = _core.LoadOptions(device="cpu", recipe=self._recipe, threads=torch.get_num_threads())
-            packed = _core.pack_projections(self._format, parts, choices)
+            asked = _core.LoadOptions(device="cpu", recipe=self._recipe, threads=torch.get_num_threads())
+            packed = _core.pack_projections(self._format, parts, asked)
             layer.weight = torch.nn.Parameter(own(packed, device), requires_grad=False)
             self._layout = _operators.layout_of(layer.weight)
         for name in {*_MATRICES[self._format], *_OTHERS[self._format]} - {"weight"}:

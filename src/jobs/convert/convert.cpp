@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "core/choice.h"
 #include "formats/quantize.h"
 #include "formats/rotate_pairs.h"
 #include "io/layer_reader.h"
@@ -325,14 +326,11 @@ class Converter {
 
 }  // namespace
 
-Target parse_target(std::string_view text) {
-  for (const Format format : {Format::nvfp4, Format::mxfp4}) {
-    if (text == name_of(format)) return {format};
-  }
-  if (text == "paro-mxfp4") return {Format::mxfp4, true};
-  require(text == "bf16", "unknown format '", text, "': expected one of nvfp4, mxfp4, paro-mxfp4, bf16");
-  return {Format::dense};
+std::string_view name_of(Target target) {
+  return target.rotated ? "paro-mxfp4" : target.format == Format::dense ? "bf16" : name_of(target.format);
 }
+
+Target parse_target(std::string_view text) { return parse_choice("format", text, kTargets); }
 
 Json convert(const io::Checkpoint& source, const std::string& output, const ConvertOptions& options,
              const Progress& progress) {

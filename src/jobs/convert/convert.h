@@ -17,7 +17,10 @@ struct Target {
   bool rotated = false;
 };
 
-/// "nvfp4", "mxfp4", "paro-mxfp4" or "bf16".
+inline constexpr auto kTargets = {Target{Format::nvfp4}, Target{Format::mxfp4}, Target{Format::mxfp4, true},
+                                  Target{Format::dense}};
+
+std::string_view name_of(Target target);
 Target parse_target(std::string_view text);
 
 struct ConvertOptions {

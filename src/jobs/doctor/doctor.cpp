@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/choice.h"
 #include "kernels/backend.h"
 #include "runtime/measure.h"
 #include "selftest/self_check.h"
@@ -19,29 +20,45 @@ std::string without_folders(std::string message) {
   return message;
 }
 
-void measure(const Trial& trial, const Side& side, Json& entry) {
-  const Step step = trial.setup(side);
-  const double error = error_of(trial, step, side);
-  // The first run has loaded the kernels and grown the arena.
-  const runtime::Stopwatch watch;
-  step(side.ctx);
-  side.ctx.synchronize();
-  entry.set("seconds", watch.seconds());
-  entry.set("error", std::isfinite(error) ? Json(error) : Json());
-  entry.set("ok", error <= trial.bound);
-}
+struct TrialResult {
+  std::string name;
+  double bound;
+  double error = NAN;
+  double seconds = 0;
+  std::optional<std::string> message{};  ///< of what the trial threw
+  std::vector<std::string> used{};
 
-Json run_trial(const Trial& trial, const Side& side) {
-  Json entry = Json::Object{{"name", trial.name}, {"ok", false}, {"bound", trial.bound}};
-  try {
-    measure(trial, side, entry);
-  } catch (const std::exception& error) {
-    entry.set("message", without_folders(error.what()));
+  bool is_ok() const { return !message && error <= bound; }
+
+  Json to_json() const {
+    Json json = Json::Object{{"name", name}, {"ok", is_ok()}, {"bound", bound}};
+    if (message) {
+      json.set("message", *message);
+    } else {
+      json.set("seconds", seconds);
+      json.set("error", std::isfinite(error) ? Json(error) : Json());
+    }
+    json.set("used", Json::Array(used.begin(), used.end()));
+    return json;
   }
-  const std::vector<std::string> used = side.ctx.uses();
-  entry.set("used", Json::Array(used.begin(), used.end()));
+};
+
+TrialResult run_trial(const Trial& trial, const Side& side) {
+  TrialResult result{trial.name, trial.bound};
+  try {
+    const Step step = trial.setup(side);
+    result.error = error_of(trial, step, side);
+    // The first run has loaded the kernels and grown the arena.
+    const runtime::Stopwatch watch;
+    step(side.ctx);
+    side.ctx.synchronize();
+    result.seconds = watch.seconds();
+  } catch (const std::exception& error) {
+    result.message = without_folders(error.what());
+  }
+  result.used = side.ctx.uses();
   side.ctx.forget_uses();
-  return entry;
+  return result;
 }
 
 Json describe_machine(const Context& ctx) {
@@ -67,12 +84,11 @@ Json versions_with_libraries(const Context& ctx) {
   return found;
 }
 
-std::vector<Recipe> recipes_for(const Choices& choices, const Options& options) {
-  if (!choices.recipe.empty()) return {options.eight_bit_recipe};
+std::vector<Recipe> recipes_for(const LoadOptions& asked, const Options& options) {
+  if (!asked.recipe.empty()) return {options.eight_bit_recipe};
   std::vector<Recipe> recipes;
-  if (choices.precision.empty() || options.precision == Precision::w4a8)
-    recipes = {Recipe::int8_block, Recipe::int8_hadamard, Recipe::e4m3_token};
-  if (choices.precision.empty() || options.precision == Precision::w4a4)
+  if (asked.precision.empty() || options.precision == Precision::w4a8) recipes = kEightBitRecipes;
+  if (asked.precision.empty() || options.precision == Precision::w4a4)
     recipes.insert(recipes.end(), {Recipe::nvfp4, Recipe::mxfp4});
   return recipes;
 }
@@ -95,21 +111,22 @@ Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& p
   Json::Array entries;
   bool ok = true;
   for (const Trial& trial : plan.trials) {
-    entries.push_back(run_trial(trial, {ctx, reference}));
-    ok = ok && entries.back()["ok"].boolean();
+    const TrialResult result = run_trial(trial, {ctx, reference});
+    entries.push_back(result.to_json());
+    ok = ok && result.is_ok();
     if (progress) progress(std::ssize(entries), std::ssize(plan.trials));
   }
   // Each entry lists the kernels that it used, and the recipes stand for the precisions.
-  Json run = describe_run(ctx, plan.recipes);
+  Json run = runtime::describe_run(ctx, plan.recipes);
   run.erase("used");
   run.erase("precision");
   return Json::Object{{"ok", ok},          {"seconds", watch.seconds()}, {"run", run},
                       {"versions", found}, {"machine", machine},         {"kernels", entries}};
 }
 
-Json examine(const Choices& choices, const Progress& progress) {
-  Context ctx(resolve_as_asked(choices));
-  return examine(ctx, recipes_for(choices, ctx.options()), progress);
+Json examine(const LoadOptions& asked, const Progress& progress) {
+  Context ctx(runtime::resolve_as_asked(asked));
+  return examine(ctx, recipes_for(asked, ctx.options()), progress);
 }
 
 }  // namespace halfbyte::jobs

@@ -1,7 +1,8 @@
 // The machine, and each kernel that it would use against its reference.
 #pragma once
 
-#include "jobs/run.h"
+#include "core/progress.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 
@@ -11,8 +12,8 @@ namespace halfbyte::jobs {
 /// and `used`, and then `error` (null unless finite) and `seconds`, or the `message` of what it threw.
 Json examine(Context& ctx, const std::vector<Recipe>& recipes, const Progress& progress = {});
 
-/// `examine` with every recipe, unless the choices name a precision or a recipe. It runs the kernels that were
+/// `examine` with every recipe, unless the options name a precision or a recipe. It runs the kernels that were
 /// asked for, even those that the self-check would keep from other jobs.
-Json examine(const Choices& choices, const Progress& progress = {});
+Json examine(const LoadOptions& asked, const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

@@ -155,7 +155,7 @@ void trace_h3(const TraceCase& job, const Progress& progress, Trace& trace) {
   const Json& kind = job.description.at("options").at("kind");
   require(std::set<std::string>{"forward", "sample", "capture", "train_block"}.contains(kind.string()), kind.where(),
           " is '", kind.string(), "': expected one of forward, sample, capture, train_block");
-  ResidentDenoiser resident(job.open_model(), job.choices);
+  ResidentDenoiser resident(job.open_model(), job.asked);
   load_loras(job, resident);
   const nn::Probe probe(trace.recorder);
   SparseMethod sparse = SparseMethod::none;
@@ -216,20 +216,20 @@ void trace_h3_video_vae(const TraceCase& job, const Progress& progress, Trace& t
   h3_vae::VideoVae model = h3_vae::VideoVae::open(job.model());
   model.set_tiling(job.options()["tile_size"].integer_or(model.config().tile_size),
                    job.options()["tile_overlap"].integer_or(model.config().tile_overlap));
-  Context ctx(resolve(job.choices));
+  Context ctx(runtime::resolve(job.asked));
   run(ctx, job, model, progress, trace);
-  trace.run = describe_run(ctx, {Recipe::wide});
+  trace.run = runtime::describe_run(ctx, {Recipe::wide});
 }
 
 void trace_h3_audio_vae(const TraceCase& job, const Progress& progress, Trace& trace) {
   const bool is_decoding = decodes(job);
   const h3_vae::AudioVae model(job.open_model());
-  Context ctx(resolve(job.choices));
+  Context ctx(runtime::resolve(job.asked));
   const nn::Probe probe(trace.recorder);
   const Tensor result = is_decoding ? model.decode(ctx, job.input("latents"), progress, probe)
                                     : model.encode(ctx, job.input("waveform"), progress, probe);
   trace.stages[is_decoding ? "waveform" : "latents"] = result;
-  trace.run = describe_run(ctx, {Recipe::wide});
+  trace.run = runtime::describe_run(ctx, {Recipe::wide});
   for (const std::string& stage : job.order) {
     const Tensor rows = trace.recorder.result(stage);
     if (!rows) continue;
@@ -276,26 +276,26 @@ void add_decoded(Pipeline& pipeline, const h3::Latents& latents, const Progress&
 }
 
 void trace_h3_text(const TraceCase& job, const Progress& progress, Trace& trace) {
-  const qwen_vl::Encoder encoder(open_part(Part::text_encoder, job.model(), job.choices));
+  const qwen_vl::Encoder encoder(open_part(Part::text_encoder, job.model(), job.asked));
   qwen_vl::Presentation presentation;
   for (const float id : host_floats(job.input("input_ids"), "input_ids").floats())
     presentation.ids.push_back(id >= 0 && id < 0x1p24F ? static_cast<int32_t>(id) : -1);
   while (const Tensor picture = optional_input(job, cat("image.", presentation.pictures.size())))
     presentation.pictures.push_back(picture);
 
-  Context ctx(resolve(job.choices));
+  Context ctx(runtime::resolve(job.asked));
   trace.stages["prompt_embeds"] = encoder.encode(ctx, {&presentation, 1}, progress, nn::Probe(trace.recorder))[0];
-  trace.run = describe_run(ctx, {});
+  trace.run = runtime::describe_run(ctx, {});
 }
 
 void trace_h3_pipeline(const TraceCase& job, const Progress& progress, Trace& trace) {
   const Json& options = job.description.at("options");
   const std::string model = job.model();
-  const PipelineFiles files = find_parts(model, {}, {kParts.begin(), kParts.end()}, job.choices);
+  const PipelineFiles files = find_parts(model, {}, {kParts.begin(), kParts.end()}, job.asked);
   require(!files[Part::tokenizer].empty(), model, " has no tokenizer");
   require(static_cast<bool>(job.tokenize), "a case with a prompt needs a tokenizer, which `halfbyte trace` has");
-  ResidentDenoiser denoiser(open_part(Part::denoiser, files[Part::denoiser], job.choices), job.choices);
-  Pipeline pipeline(denoiser, files, job.choices, "");
+  ResidentDenoiser denoiser(open_part(Part::denoiser, files[Part::denoiser], job.asked), job.asked);
+  Pipeline pipeline(denoiser, files, job.asked, "");
   h3_vae::VideoVae& vae = pipeline.decoder().video_vae();
   vae.set_tiling(options["tile_size"].integer_or(vae.config().tile_size),
                  options["tile_overlap"].integer_or(vae.config().tile_overlap));
@@ -329,7 +329,7 @@ std::vector<std::string> other_inputs(const TraceCase& job) {
     }
   }
   if (is_pipeline_folder(job.model())) {
-    const PipelineFiles parts = find_parts(job.model(), {}, {kParts.begin(), kParts.end()}, job.choices);
+    const PipelineFiles parts = find_parts(job.model(), {}, {kParts.begin(), kParts.end()}, job.asked);
     inputs.insert(inputs.end(), parts.paths.begin(), parts.paths.end());
   }
   return inputs;

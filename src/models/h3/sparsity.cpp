@@ -10,6 +10,8 @@
 namespace halfbyte::models::h3 {
 namespace {
 
+constexpr auto kMethods = {SparseMethod::none, SparseMethod::sol, SparseMethod::vsa};
+
 constexpr int64_t kCubeSide = 4;
 static_assert(kCubeSide * kCubeSide * kCubeSide == kSparseBlock);
 
@@ -64,8 +66,14 @@ std::string_view sparse_name(SparseMethod method) {
   return method == SparseMethod::sol ? "sol" : method == SparseMethod::vsa ? "vsa" : "none";
 }
 
+std::vector<std::string_view> sparse_names() {
+  std::vector<std::string_view> names{"auto"};
+  for (const SparseMethod method : kMethods) names.push_back(sparse_name(method));
+  return names;
+}
+
 std::optional<SparseMethod> parse_sparse(std::string_view text) {
-  for (const SparseMethod method : {SparseMethod::none, SparseMethod::sol, SparseMethod::vsa}) {
+  for (const SparseMethod method : kMethods) {
     if (text == sparse_name(method)) return method;
   }
   require(text == "auto", "unknown sparse attention '", text, "': expected one of auto, none, sol, vsa");

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "kernels/block_sparse.h"
 #include "models/h3/packing.h"
@@ -11,7 +12,9 @@ namespace halfbyte::models::h3 {
 
 /// "none", "sol" or "vsa".
 std::string_view sparse_name(SparseMethod method);
-/// Those, or "auto", which gives nothing.
+/// "auto", and those.
+std::vector<std::string_view> sparse_names();
+/// "auto" gives nothing.
 std::optional<SparseMethod> parse_sparse(std::string_view text);
 /// `asked`, or else what the model at `path` was trained with. Throws unless VSA and gates come together.
 SparseMethod sparse_method(std::optional<SparseMethod> asked, bool has_gates, std::string_view path);

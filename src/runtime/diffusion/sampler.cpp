@@ -21,9 +21,7 @@ Tensor download_finite(Context& ctx, const Tensor& velocity, std::string_view st
 
 std::string_view name_of(Sampler sampler) { return sampler == Sampler::euler ? "euler" : "res_multistep"; }
 
-Sampler parse_sampler(std::string_view text) {
-  return parse_choice("sampler", text, {Sampler::euler, Sampler::res_multistep});
-}
+Sampler parse_sampler(std::string_view text) { return parse_choice("sampler", text, kSamplers); }
 
 Schedule default_schedule(Sampler sampler) { return sampler == Sampler::euler ? Schedule::linspace : Schedule::simple; }
 

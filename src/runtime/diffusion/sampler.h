@@ -10,6 +10,7 @@ namespace halfbyte::runtime {
 using models::LatentRows;
 
 enum class Sampler : uint8_t { euler, res_multistep };
+inline constexpr auto kSamplers = {Sampler::euler, Sampler::res_multistep};
 
 std::string_view name_of(Sampler sampler);
 Sampler parse_sampler(std::string_view text);

@@ -13,9 +13,7 @@ constexpr int64_t kLevels = 1000;
 
 std::string_view name_of(Schedule schedule) { return schedule == Schedule::linspace ? "linspace" : "simple"; }
 
-Schedule parse_schedule(std::string_view text) {
-  return parse_choice("schedule", text, {Schedule::linspace, Schedule::simple});
-}
+Schedule parse_schedule(std::string_view text) { return parse_choice("schedule", text, kSchedules); }
 
 std::vector<double> make_levels(Schedule schedule, int64_t steps) {
   require(steps >= 1 && steps <= kLevels, "the number of steps must be from 1 to ", kLevels, ", not ", steps);

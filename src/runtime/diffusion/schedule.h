@@ -14,6 +14,7 @@ using models::Sigmas;
 
 /// `linspace` is diffusers' spacing; `simple` is ComfyUI's, which picks from 1000 levels.
 enum class Schedule : uint8_t { linspace, simple };
+inline constexpr auto kSchedules = {Schedule::linspace, Schedule::simple};
 
 std::string_view name_of(Schedule schedule);
 Schedule parse_schedule(std::string_view text);

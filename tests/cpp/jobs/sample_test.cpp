@@ -70,7 +70,7 @@ Json compare(ResidentDenoiser& resident, std::string_view fusion) {
 
 class Sample : public test::BackendTest {
  protected:
-  static Choices choices(const char* dtype, const char* precision) {
+  static LoadOptions choices(const char* dtype, const char* precision) {
     return {.device = name_of(device()),
             .dtype = dtype,
             .precision = precision,

@@ -42,7 +42,7 @@ Example example(int64_t frames, int64_t side) {
 }
 
 struct Session {
-  explicit Session(const Choices& choices, std::vector<Example> examples = {example(2, 4)})
+  explicit Session(const LoadOptions& choices, std::vector<Example> examples = {example(2, 4)})
       : resident(io::Checkpoint(model_path()), for_training(choices)),
         trainer(resident, complete_settings(Json::Object{{"rank", 4}, {"learning_rate", 1e-2}}), std::move(examples),
                 random_normal({1, kSmall.text_width})) {}
@@ -60,15 +60,15 @@ struct Session {
 
 class Training : public test::BackendTest {
  protected:
-  static Choices choices(const char* dtype = nullptr) {
-    Choices chosen{.device = name_of(device()), .kernels = std::string(name_of(GetParam().kernels))};
+  static LoadOptions choices(const char* dtype = nullptr) {
+    LoadOptions chosen{.device = name_of(device()), .kernels = std::string(name_of(GetParam().kernels))};
     if (dtype != nullptr) chosen.dtype = dtype;
     return chosen;
   }
 };
 
 TEST_P(Training, MatchesTheReferenceKernels) {
-  const auto gradients = [](const Choices& how) {
+  const auto gradients = [](const LoadOptions& how) {
     Session session(how);
     h3::TrainedLora& lora = session.trainer.lora();
     copy(Random(1).normal_tensor(lora.values().shape(), 0.05F), lora.values());
@@ -83,7 +83,7 @@ TEST_P(Training, MatchesTheReferenceKernels) {
 }
 
 TEST_P(Training, StreamingAndThreadsChangeNoBit) {
-  Choices how = choices();
+  LoadOptions how = choices();
   how.threads = 1;
   Session resident(how);
   how.threads = 3;

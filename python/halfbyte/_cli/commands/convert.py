@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--to",
-        choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"],
+        choices=_core.TARGETS,
         help="default: nvfp4 for a dense model; a quantised one keeps its formats",
     )
     parser.add_argument(
@@ -102,10 +102,9 @@ def _convert(args: argparse.Namespace, text: str, rotations: Path | None) -> Any
     path = flags.model_path(args)
     ids, opening_id = _calibration(args, text, path)
     settings = flags.given(args, "to", "dialect", "quantize_head", "quantize_embedding", "steps")
-    settings |= flags.given(args, "layout", "device", "qkv_order", "threads")
     settings |= {"rotations": rotations and str(rotations), "calibration": ids, "opening_id": opening_id}
     with console.progress("converting") as progress:
-        return _core.convert(str(path), args.output, **settings, progress=progress)
+        return _core.convert(str(path), args.output, flags.load_options(args), **settings, progress=progress)
 
 
 def _in_block_order(layer: Mapping[str, Any]) -> list[str]:

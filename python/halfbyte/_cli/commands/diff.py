@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--revision", help="the branch, tag or commit of a Hub model")
     group.add_argument("--reference-input", action="store_true", help="feed the MLP the captured norm2")
     group.add_argument("--isolate", action="store_true", help="feed every stage its captured inputs")
-    group.add_argument("--rounding", choices=["comfy", "diffusers"], help="repeat that runtime's bf16 roundings")
+    group.add_argument("--rounding", choices=_core.ROUNDINGS, help="repeat that runtime's bf16 roundings")
     group.add_argument("--allow-missing", action="store_true", help="take a capture folder that lacks some files")
     flags.add_options(parser, "checkpoint", "video", "language")
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = str(flags.model_path(args))
     with console.progress("verifying") as progress:
-        report = _core.inspect(path, layout=args.layout, verify=args.verify, threads=args.threads, progress=progress)
+        report = _core.inspect(path, flags.load_options(args), args.verify, progress)
     console.print_report(report, args.json, _print)
     return 0
 

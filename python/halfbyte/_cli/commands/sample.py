@@ -16,7 +16,6 @@ from halfbyte._cli import console, flags, sampling, signals
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model, SampleOptions, paths_among
 
-_FUSIONS = ["modulate_fusion", "swiglu_fusion", "lora_producer_fusion"]
 _COMPARISON_KEYS = (
     *("device", "resolution", "frames", "steps", "feature", "seed"),
     *("baseline_seconds", "candidate_seconds", "improvement_percent"),
@@ -39,9 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling.add_loras(parser)
     group = parser.add_argument_group("fusions (all are on by default, and none changes a bit)")
     group.add_argument(
-        "--no-fusion", action="append", default=[], choices=_FUSIONS, metavar="NAME", help="turn off one of those below"
+        "--no-fusion",
+        action="append",
+        default=[],
+        choices=_core.FUSIONS,
+        metavar="NAME",
+        help="turn off one of those below",
     )
-    group.add_argument("--compare-fusion", choices=_FUSIONS, help="sample with it off and on; exit 1 if they differ")
+    group.add_argument(
+        "--compare-fusion", choices=_core.FUSIONS, help="sample with it off and on; exit 1 if they differ"
+    )
     group.add_argument(
         "--warmup-steps",
         type=flags.integer(0),

@@ -16,9 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help=about)
     parser.add_argument("--layers", type=flags.integer(1), default=0, metavar="N", help="keep only the first N layers")
     parser.add_argument("--experts", type=flags.integer(1), default=0, metavar="N", help="keep only N routed experts")
-    parser.add_argument(
-        "--to", choices=["nvfp4", "mxfp4", "paro-mxfp4", "bf16"], default="nvfp4", help="default: nvfp4"
-    )
+    parser.add_argument("--to", choices=_core.TARGETS, default="nvfp4", help="default: nvfp4")
     parser.add_argument(
         "--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="of the weights; default: 0"
     )

@@ -26,7 +26,7 @@ class Encoder:
         self,
         found: Found,
         model: _core.H3Model,
-        choices: _core.LoadOptions,
+        asked: _core.LoadOptions,
         settings: Report,
         cache: Path,
         ranks: Ranks,
@@ -36,7 +36,7 @@ class Encoder:
         rate = _core.ClipEncoder(found.paths, model).sample_rate
         self._limits = media.Limits(settings["width"] * settings["height"], settings["frames"], rate)
         self._parts = {
-            part: _core.fingerprint(part, path, str(cache), with_pictures=False, choices=choices)
+            part: _core.fingerprint(part, path, str(cache), with_pictures=False, options=asked)
             for part, path in found.paths.items()
             if part != "tokenizer"
         }

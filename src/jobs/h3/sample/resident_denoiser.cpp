@@ -15,10 +15,10 @@
 namespace halfbyte::jobs {
 namespace {
 
-Options options_for(const io::Checkpoint& checkpoint, const Choices& choices) {
+Options options_for(const io::Checkpoint& checkpoint, const LoadOptions& asked) {
   h3::require_h3(checkpoint);
-  runtime::require_applicable(choices, checkpoint);
-  return resolve(choices, models::family_of(checkpoint).defaults);
+  runtime::require_applicable(asked, checkpoint);
+  return runtime::resolve(asked, models::family_of(checkpoint).defaults);
 }
 
 bool Fusions::*switch_of(std::string_view name) {
@@ -39,12 +39,12 @@ Tensor host_floats(const Tensor& tensor, std::string_view what) {
   return tensor.to(Device::cpu()).to(DType::f32).clone();
 }
 
-ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices, gpu::Stream stream)
-    : ctx_(options_for(checkpoint, choices), std::move(stream)),
+ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const LoadOptions& asked, gpu::Stream stream)
+    : ctx_(options_for(checkpoint, asked), std::move(stream)),
       meter_(ctx_),
-      model_(ctx_, checkpoint, parse_given(choices.qkv_order, io::parse_qkv_order)) {
-  may_change_recipes_ = choices.recipe.empty();
-  is_attention_named_ = !choices.attention.empty();
+      model_(ctx_, checkpoint, runtime::parse_given(asked.qkv_order, io::parse_qkv_order)) {
+  may_change_recipes_ = asked.recipe.empty();
+  is_attention_named_ = !asked.attention.empty();
   max_memory_ = ctx_.options().max_memory_bytes;
 }
 
@@ -67,7 +67,7 @@ Json ResidentDenoiser::describe() const {
 }
 
 Json ResidentDenoiser::describe_run() {
-  Json run = jobs::describe_run(ctx_, model_.recipes());
+  Json run = runtime::describe_run(ctx_, model_.recipes());
   run.set("attention", name_of(ctx_.options().attention));
   return run;
 }

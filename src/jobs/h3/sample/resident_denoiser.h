@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "jobs/h3/sample/h3_memory.h"
-#include "jobs/run.h"
 #include "models/h3/denoiser.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 
@@ -22,14 +22,14 @@ using LoraStrengths = std::vector<std::pair<std::string, double>>;
 class ResidentDenoiser {
  public:
   /// Work goes on `stream` if one is given.
-  ResidentDenoiser(const io::Checkpoint& checkpoint, const Choices& choices, gpu::Stream stream = {});
+  ResidentDenoiser(const io::Checkpoint& checkpoint, const LoadOptions& asked, gpu::Stream stream = {});
 
   Context& ctx() { return ctx_; }
   h3::Model& model() { return model_; }
   const runtime::MemoryMeter& meter() const { return meter_; }
   /// The layout, the sizes, and the QKV order with its evidence.
   Json describe() const;
-  /// See `jobs::describe_run`; it also has the `attention` mode.
+  /// See `runtime::describe_run`; it also has the `attention` mode.
   Json describe_run();
 
   /// False if the user named the recipe.

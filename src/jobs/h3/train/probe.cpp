@@ -117,14 +117,14 @@ double distance(const Tensor& actual, const Tensor& expected) {
 }
 
 /// Adds to each step its gradients' relative distances from those in f32 on the CPU, and describes that run.
-Json compare_with_reference(const io::Checkpoint& checkpoint, const Choices& choices, const BlockProblem& problem,
+Json compare_with_reference(const io::Checkpoint& checkpoint, const LoadOptions& asked, const BlockProblem& problem,
                             int64_t weights, std::vector<Step>& steps, const Progress& progress) {
   ResidentDenoiser reference(checkpoint, {.device = "cpu",
                                           .dtype = "f32",
                                           .precision = "w4a16",
                                           .kernels = weights <= kMostPlainWeights ? "reference" : "portable",
-                                          .threads = choices.threads,
-                                          .qkv_order = choices.qkv_order});
+                                          .threads = asked.threads,
+                                          .qkv_order = asked.qkv_order});
   BlockTrainer trainer(reference.model(), problem);
   int64_t done = kSteps;
   for (Step& step : steps) {
@@ -153,11 +153,11 @@ std::string find_failure(const std::vector<Step>& steps) {
 
 }  // namespace
 
-Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, const ProbeRequest& request,
-                    const Progress& progress) {
+ProbeReport probe_training(const io::Checkpoint& checkpoint, const LoadOptions& asked, const ProbeRequest& request,
+                           const Progress& progress) {
   const TrainOutputs outputs(request.output);
   if (!request.output.empty()) outputs.require_fresh();
-  ResidentDenoiser resident(checkpoint, for_training(choices));
+  ResidentDenoiser resident(checkpoint, for_training(asked));
   h3::Model& model = resident.model();
   const BlockProblem problem =
       make_problem(model.config(), request.block.value_or(first_block(model.reader())), request.seed);
@@ -169,7 +169,7 @@ Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, co
   }
   const int64_t peak_bytes = resident.meter().bytes_in_use({}, bytes_held(model));
   const Inventory inventory = inventory_of(model.reader(), problem.block);
-  const Json reference = compare_with_reference(checkpoint, choices, problem, inventory.parameters, steps, progress);
+  const Json reference = compare_with_reference(checkpoint, asked, problem, inventory.parameters, steps, progress);
   const std::string failure = find_failure(steps);
   Json::Array step_reports;
   for (const Step& step : steps) step_reports.push_back(step.to_json());
@@ -191,11 +191,11 @@ Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, co
                              {"key_mapping", inventory.key_mapping},
                              {"proves", kProves},
                              {"does_not_prove", kDoesNotProve}};
-  if (request.output.empty()) return report;
+  if (request.output.empty()) return {failure.empty(), report};
   outputs.require_fresh();  // a run may have saved there meanwhile
   if (failure.empty()) report.set("files", outputs.write_lora(trainer.lora(), {{kProbeMark, "true"}}));
   io::write_text_file(outputs.report(), report.dump(2) + "\n");
-  return report;
+  return {failure.empty(), report};
 }
 
 }  // namespace halfbyte::jobs

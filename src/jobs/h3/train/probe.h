@@ -4,8 +4,9 @@
 #include <optional>
 #include <string>
 
+#include "core/progress.h"
 #include "io/checkpoint.h"
-#include "jobs/run.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 
@@ -15,9 +16,13 @@ struct ProbeRequest {
   uint64_t seed = 0;
 };
 
-/// Returns the report, in which `passed` is false and `failure` says why if a gradient was zero, not finite or far
-/// from the reference. The adapter is written only if it passed.
-Json probe_training(const io::Checkpoint& checkpoint, const Choices& choices, const ProbeRequest& request,
-                    const Progress& progress = {});
+struct ProbeReport {
+  bool passed = false;  ///< every gradient was finite, not zero and near the reference; otherwise "failure" says why
+  Json json{};
+};
+
+/// The adapter is written only if the probe passed.
+ProbeReport probe_training(const io::Checkpoint& checkpoint, const LoadOptions& asked, const ProbeRequest& request,
+                           const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

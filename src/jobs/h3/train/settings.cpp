@@ -53,9 +53,9 @@ std::string flag_of(const Setting& setting) {
 
 }  // namespace
 
-Choices for_training(Choices choices) {
-  if (choices.precision.empty() && choices.recipe.empty()) choices.precision = "w4a16";
-  return choices;
+LoadOptions for_training(LoadOptions asked) {
+  if (asked.precision.empty() && asked.recipe.empty()) asked.precision = "w4a16";
+  return asked;
 }
 
 Json complete_settings(const Json& given, const Json& saved) {

@@ -1,14 +1,14 @@
 #pragma once
 
 #include "core/json.h"
-#include "jobs/run.h"
 #include "models/h3/schedule.h"
 #include "nn/adamw.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 
-/// `choices`, with activations left unquantised unless the user asked otherwise.
-Choices for_training(Choices choices);
+/// `asked`, with activations left unquantised unless it names a precision or a recipe.
+LoadOptions for_training(LoadOptions asked);
 
 /// Checks `given`, an object of the `train` command's flags under their own names, and fills in the rest: from `saved`
 /// when a run is resumed, and otherwise with the defaults. Throws if `given` contradicts `saved` in anything that

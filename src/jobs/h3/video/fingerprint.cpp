@@ -93,8 +93,8 @@ std::string fingerprint(Part part, const io::Checkpoint& checkpoint, const std::
 }
 
 std::string fingerprint(Part part, const std::string& path, const std::string& cache, bool with_pictures,
-                        const Choices& choices) {
-  if (part != Part::tokenizer) return fingerprint(part, open_part(part, path, choices), cache, with_pictures);
+                        const LoadOptions& asked) {
+  if (part != Part::tokenizer) return fingerprint(part, open_part(part, path, asked), cache, with_pictures);
   const fs::path whole = fs::is_directory(path) ? fs::path(path) / "tokenizer.json" : fs::path(path);
   if (io::path_exists(whole) && whole.filename() != "vocab.json") return fingerprint_file(whole, cache);
   return hash_of(fingerprint_file(whole.parent_path() / "vocab.json", cache) +

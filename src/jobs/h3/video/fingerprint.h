@@ -18,6 +18,6 @@ std::string fingerprint(Part part, const io::Checkpoint& checkpoint, const std::
                         bool with_pictures = true);
 /// The same from a path, which may also be a tokenizer's.
 std::string fingerprint(Part part, const std::string& path, const std::string& cache, bool with_pictures = true,
-                        const Choices& choices = {});
+                        const LoadOptions& asked = {});
 
 }  // namespace halfbyte::jobs

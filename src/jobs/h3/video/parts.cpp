@@ -130,7 +130,7 @@ bool is_named_for_references(const fs::path& path) {
 
 class Search {
  public:
-  explicit Search(const Choices& choices) : choices_(choices) {}
+  explicit Search(const LoadOptions& asked) : asked_(asked) {}
 
   void scan(const fs::path& folder, int depth = 0) {
     std::error_code ignored;
@@ -163,7 +163,7 @@ class Search {
   void add(const fs::path& path) {
     Candidate found{path.string()};
     try {
-      const io::Checkpoint checkpoint = runtime::open_checkpoint(found.path, choices_, io::Shards::some);
+      const io::Checkpoint checkpoint = runtime::open_checkpoint(found.path, asked_, io::Shards::some);
       found.part = recognise(checkpoint);
       if (!found.part) return;
       examine(checkpoint, /*is_whole=*/true, found);
@@ -186,7 +186,7 @@ class Search {
          flag_of(part), has_gguf_ ? ". GGUF files are not supported" : "", faults);
   }
 
-  const Choices& choices_;
+  const LoadOptions& asked_;
   std::set<fs::path> seen_;
   std::vector<Candidate> candidates_;
   bool has_gguf_ = false;
@@ -270,10 +270,7 @@ std::string_view name_of(Part part) {
   return std::array{"denoiser", "text_encoder", "video_vae", "audio_vae", "tokenizer"}.at(static_cast<size_t>(part));
 }
 
-Part parse_part(std::string_view text) {
-  return parse_choice("part", text,
-                      {Part::denoiser, Part::text_encoder, Part::video_vae, Part::audio_vae, Part::tokenizer});
-}
+Part parse_part(std::string_view text) { return parse_choice("part", text, kParts); }
 
 Canvas choose_canvas(std::optional<int64_t> width, std::optional<int64_t> height, Canvas like, const CanvasRule& rule) {
   constexpr double kWidestRatio = 4;
@@ -304,9 +301,9 @@ bool is_pipeline_folder(const std::string& path) {
          (has_any(folder, kComfyFolders) && !io::path_exists(folder / "config.json"));
 }
 
-io::Checkpoint open_part(Part part, const std::string& path, const Choices& choices) {
+io::Checkpoint open_part(Part part, const std::string& path, const LoadOptions& asked) {
   const bool is_nested = part == Part::video_vae && is_folder(fs::path(path) / "source");
-  io::Checkpoint checkpoint = runtime::open_checkpoint(is_nested ? (fs::path(path) / "source").string() : path, choices,
+  io::Checkpoint checkpoint = runtime::open_checkpoint(is_nested ? (fs::path(path) / "source").string() : path, asked,
                                                        part == Part::text_encoder ? io::Shards::some : io::Shards::all);
   const std::optional<Part> found = recognise(checkpoint);
   require(found == part, path, " is not an H3 ", words_of(part), found ? cat(": it is the ", words_of(*found)) : "");
@@ -314,7 +311,7 @@ io::Checkpoint open_part(Part part, const std::string& path, const Choices& choi
 }
 
 PipelineFiles find_parts(const std::string& model, PipelineFiles named, const std::vector<Part>& needed,
-                         const Choices& choices, bool with_pictures) {
+                         const LoadOptions& asked, bool with_pictures) {
   require(io::path_exists(model), model, ": no such file or folder");
   const bool is_one_model = io::path_exists(fs::path(model) / "config.json") && has_entry_ending(model, ".safetensors");
   const bool is_denoiser = !is_folder(model) || (is_one_model && !is_pipeline_folder(model));
@@ -332,13 +329,13 @@ PipelineFiles find_parts(const std::string& model, PipelineFiles named, const st
     if (named[part].empty()) named[part] = indexed_path(index, part);
     if (!named[part].empty()) {
       offers[part] = {{.path = named[part], .part = part}};
-      examine(open_part(part, named[part], choices), /*is_whole=*/false, offers[part][0]);
+      examine(open_part(part, named[part], asked), /*is_whole=*/false, offers[part][0]);
       continue;
     }
     if (!search) {
       // ComfyUI's other folders may hold thousands of files, and a lone file's folder may be anyone's home.
       const bool is_shallow = !index.exists() && (is_denoiser || is_folder(root / "text_encoders"));
-      search.emplace(choices);
+      search.emplace(asked);
       for (const char* folder : kComfyFolders) search->scan(root / folder);
       search->scan(root, is_shallow ? kDeepestFolder : 0);
     }

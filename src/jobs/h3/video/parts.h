@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "io/checkpoint.h"
-#include "jobs/run.h"
+#include "runtime/options.h"
 
 namespace halfbyte::jobs {
 
 enum class Part : uint8_t { denoiser, text_encoder, video_vae, audio_vae, tokenizer };
-constexpr std::array kParts{Part::denoiser, Part::text_encoder, Part::video_vae, Part::audio_vae, Part::tokenizer};
+inline constexpr auto kParts = {Part::denoiser, Part::text_encoder, Part::video_vae, Part::audio_vae, Part::tokenizer};
 
 /// "denoiser", "text_encoder" and so on.
 std::string_view name_of(Part part);
@@ -60,9 +60,9 @@ bool is_pipeline_folder(const std::string& path);
 /// Throws if a named part is something else or does not fit, or a needed one is not found. The tokenizer alone may stay
 /// unknown.
 PipelineFiles find_parts(const std::string& model, PipelineFiles named, const std::vector<Part>& needed,
-                         const Choices& choices = {}, bool with_pictures = true);
+                         const LoadOptions& asked = {}, bool with_pictures = true);
 
 /// Shards that are absent are allowed where the part may not need them.
-io::Checkpoint open_part(Part part, const std::string& path, const Choices& choices = {});
+io::Checkpoint open_part(Part part, const std::string& path, const LoadOptions& asked = {});
 
 }  // namespace halfbyte::jobs

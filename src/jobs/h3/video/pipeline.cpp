@@ -23,10 +23,10 @@ void require_room(std::string_view phase, int64_t bytes, Device device, int64_t 
 
 }  // namespace
 
-Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const Choices& choices,
+Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const LoadOptions& asked,
                    const std::string& cache)
     : denoiser_(denoiser),
-      prompts_(open_part(Part::text_encoder, files[Part::text_encoder], choices), denoiser.ctx().options(), cache),
+      prompts_(open_part(Part::text_encoder, files[Part::text_encoder], asked), denoiser.ctx().options(), cache),
       decoder_(files, denoiser.ctx().options()),
       device_bytes_(runtime::available_bytes(denoiser.ctx().device(), bytes_held(denoiser.model()))) {}
 
@@ -165,9 +165,9 @@ void Pipeline::frames(const h3::Latents& latents, const h3_vae::FrameSink& sink,
   decoder_.frames(latents, sink, how);
 }
 
-void warm_up(const Choices& choices) {
+void warm_up(const LoadOptions& asked) {
   constexpr int64_t kSide = 256;
-  const Options options = resolve(choices);
+  const Options options = runtime::resolve(asked);
   const Device device = options.device;
   if (!device.is_gpu()) return;
   Context ctx({.device = device, .dtype = DType::bf16, .kernels = options.kernels, .threads = 1});
@@ -175,10 +175,10 @@ void warm_up(const Choices& choices) {
   ctx.download(nn::Linear(ctx, {{QuantMatrix::dense(square)}})(ctx, RowSource::plain(square)));
 }
 
-int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const Choices& choices) {
+int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const LoadOptions& asked) {
   const Device device = decoder.options().device;
   const int64_t device_bytes = runtime::available_bytes(device, decoder.bytes_held());
-  const int64_t max_bytes = parse_given(choices.max_memory, parse_bytes).value_or(0);
+  const int64_t max_bytes = runtime::parse_given(asked.max_memory, parse_bytes).value_or(0);
   require_room("decoding", decoder.least_bytes(size), device, device_bytes, max_bytes);
   return room_within(device, device_bytes, max_bytes);
 }

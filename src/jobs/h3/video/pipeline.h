@@ -23,7 +23,7 @@ struct Clip {
 class Pipeline {
  public:
   /// `files` are from `find_parts`, which checks that they fit each other. `cache` is a folder for `PromptEncoder`.
-  Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const Choices& choices, const std::string& cache);
+  Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const LoadOptions& asked, const std::string& cache);
 
   ClipDecoder& decoder() { return decoder_; }
   const qwen_vl::Config& text_config() const { return prompts_.model().config(); }
@@ -64,9 +64,9 @@ class Pipeline {
 };
 
 /// Starts CUDA and loads its libraries, which takes about a second. Another thread can do so while headers are read.
-void warm_up(const Choices& choices);
+void warm_up(const LoadOptions& asked);
 
-/// What decoding alone may take of the device under `choices`. Throws if a clip of `size` needs more.
-int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const Choices& choices);
+/// What decoding alone may take of the device under `asked`. Throws if a clip of `size` needs more.
+int64_t decoding_limit(const ClipDecoder& decoder, const h3::LatentSize& size, const LoadOptions& asked);
 
 }  // namespace halfbyte::jobs

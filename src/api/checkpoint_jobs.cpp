@@ -1,0 +1,36 @@
+// The public calls that take a checkpoint's path and keep no model.
+#include "halfbyte/check.h"
+#include "halfbyte/convert.h"
+#include "halfbyte/train.h"
+#include "jobs/convert/convert.h"
+#include "jobs/h3/train/probe.h"
+#include "runtime/options.h"
+#include "verify/check.h"
+
+namespace halfbyte {
+
+ConvertResult convert(const std::string& model, const std::string& output, const ConvertOptions& options) {
+  jobs::ConvertOptions settings{.quantize_head = options.quantize_head,
+                                .quantize_embedding = options.quantize_embedding,
+                                .threads = options.threads,
+                                .rotations = options.rotations,
+                                .calibration = {options.calibration}};
+  if (!options.to.empty()) settings.set_target(jobs::parse_target(options.to));
+  if (!options.qkv_order.empty()) settings.qkv_order = options.qkv_order;
+  if (!options.dialect.empty()) settings.dialect = io::parse_dialect(options.dialect);
+  return {jobs::convert(runtime::open_checkpoint(model, {.layout = options.layout}), output, settings).dump()};
+}
+
+CheckResult check(const std::string& model, const LoadOptions& options) {
+  const verify::Report report = verify::check(runtime::open_checkpoint(model, options, io::Shards::some), options);
+  return {report.first_divergence ? report.first_divergence->stage : "", report.to_json().dump()};
+}
+
+TrainingProbeResult probe_training(const std::string& model, const LoadOptions& options,
+                                   const TrainingProbeOptions& probe) {
+  const jobs::ProbeReport report = jobs::probe_training(runtime::open_checkpoint(model, options, io::Shards::some),
+                                                        options, {probe.output, probe.block, probe.seed});
+  return {report.passed, report.json.dump()};
+}
+
+}  // namespace halfbyte
