@@ -38,6 +38,8 @@ def test_check_runs_an_adapter_s_gates_and_banks(command, folder, device, mode):
     assert report["run"]["sparse"] == "vsa"
     names = {stage["name"] for stage in report["stages"]}
     assert {"blocks.1.gate_compress", "blocks.1.mixed", "velocity.video", "velocity.audio", "blocks.1.fused"} <= names
+    # Whatever the precision, the verdict allows only a few steps in bf16, of 3.3e-3 each.
+    assert max(stage.get("own", stage)["noise_floor"] for stage in report["stages"]) < 0.007
 
 
 @pytest.fixture

@@ -49,8 +49,8 @@ def test_a_familys_headers_stay_in_its_folder_and_its_jobs():
     families = {path.name for path in (ROOT / "src/models").iterdir() if path.is_dir()}
     # H3's pipeline is made of further models, and its text encoder of Qwen's layers.
     built_on = {"h3": {"h3_vae", "qwen_vl"}, "qwen_vl": {"qwen"}}
-    # The public API has H3's own jobs, and `trace` runs a case of any job.
-    dispatchers = {"api/h3_model.cpp", "api/train.cpp", "jobs/trace/trace.cpp"}
+    # The public API has H3's own jobs.
+    dispatchers = {"api/h3_model.cpp", "api/train.cpp"}
     strays = []
     for path in sources("src"):
         name = path.relative_to(ROOT / "src")
