@@ -1,9 +1,7 @@
-// The public calls that take a checkpoint's path and keep no model.
+// The public calls that take a checkpoint of any family, and keep no model.
 #include "halfbyte/check.h"
 #include "halfbyte/convert.h"
-#include "halfbyte/train.h"
 #include "jobs/convert/convert.h"
-#include "jobs/h3/train/probe.h"
 #include "runtime/options.h"
 #include "verify/check.h"
 
@@ -24,13 +22,6 @@ ConvertResult convert(const std::string& model, const std::string& output, const
 CheckResult check(const std::string& model, const LoadOptions& options) {
   const verify::Report report = verify::check(runtime::open_checkpoint(model, options, io::Shards::some), options);
   return {report.first_divergence ? report.first_divergence->stage : "", report.to_json().dump()};
-}
-
-TrainingProbeResult probe_training(const std::string& model, const LoadOptions& options,
-                                   const TrainingProbeOptions& probe) {
-  const jobs::ProbeReport report = jobs::probe_training(runtime::open_checkpoint(model, options, io::Shards::some),
-                                                        options, {probe.output, probe.block, probe.seed});
-  return {report.passed, report.json.dump()};
 }
 
 }  // namespace halfbyte

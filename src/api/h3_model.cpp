@@ -3,8 +3,10 @@
 #include <filesystem>
 #include <mutex>
 
+#include "halfbyte/train.h"
 #include "io/staging.h"
 #include "jobs/h3/sample/sample.h"
+#include "jobs/h3/train/probe.h"
 #include "models/family.h"
 #include "runtime/options.h"
 
@@ -81,6 +83,13 @@ H3Latents H3Model::sample(const H3SampleOptions& options) {
   if (!options.output.empty()) jobs::save_latents(options.output, result);
   const auto& [video, audio] = result.latents;
   return {video.floats(), video.shape(), audio.floats(), audio.shape(), result.report.to_json().dump()};
+}
+
+TrainingProbeResult probe_training(const std::string& model, const LoadOptions& options,
+                                   const TrainingProbeOptions& probe) {
+  const jobs::ProbeReport report = jobs::probe_training(runtime::open_checkpoint(model, options, io::Shards::some),
+                                                        options, {probe.output, probe.block, probe.seed});
+  return {report.passed, report.json.dump()};
 }
 
 }  // namespace halfbyte
