@@ -6,11 +6,11 @@
 
 namespace halfbyte {
 
-/// How the next token is chosen: the logits are divided by `temperature`, cut to the `top_k` likeliest tokens, cut
-/// again to the fewest whose share of what is left reaches `top_p`, and one of those is drawn.
+/// How the next token is chosen: the logits are divided by `temperature`, cut to the `top_k` most probable tokens,
+/// cut again to the fewest whose share of what is left reaches `top_p`, and one of those is drawn.
 /// What is left open follows the model's generation_config.json, whose other rules apply as in transformers.
 struct Sampling {
-  std::optional<double> temperature{};  ///< 0 takes the likeliest token
+  std::optional<double> temperature{};  ///< 0 is greedy decoding
   std::optional<int64_t> top_k{};       ///< 0 keeps all
   std::optional<double> top_p{};
   uint64_t seed = 0;

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,6 +13,10 @@ Report = dict[str, Any]
 FilePath = str | os.PathLike[str]
 Progress = Callable[[int, int], None]  # (done, total)
 Array = Any  # NumPy's, or that of any library with DLPack
+
+
+def folder_of(model: Path) -> Path:
+    return model if model.is_dir() else model.parent
 
 
 def refuse_unknown(options: Mapping[str, object], known: type) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from halfbyte import _core
-from halfbyte._calls import Layer, Progress, Report, refuse_unknown
+from halfbyte._calls import Layer, Progress, Report, folder_of, refuse_unknown
 from halfbyte._core import Error
 from halfbyte._text import Message, StopStrings, TextStream, Tokenizer, limit_prompt, read_tokenizer_files
 
@@ -54,7 +54,7 @@ class LanguageModel:
         progress: Progress | None = None,
         loras: Sequence[tuple[str, float]] = (),
     ) -> None:
-        self._path = path
+        self._path, self._folder = path, folder_of(path)
         self._tokenizer_files = read_tokenizer_files(self._folder)
         self._native = _core.LanguageModel(str(path), asked, progress, loras)
         self._lock = threading.RLock()
@@ -171,10 +171,6 @@ class LanguageModel:
         """A copy of one linear layer, or of several that read the same input, running as this model does."""
         native = _core.SingleLayer(self._native, names)
         return Layer(native, native.weight, threading.Lock())
-
-    @property
-    def _folder(self) -> Path:
-        return self._path if self._path.is_dir() else self._path.parent
 
     @property
     def _has_tokenizer(self) -> bool:

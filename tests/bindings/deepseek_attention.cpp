@@ -12,7 +12,7 @@ namespace {
 
 namespace v4 = models::deepseek_v4;
 
-/// Copies of a layer, each with its own cache, so that one's weights push another's out of the card's L2.
+/// Copies of a layer, each with its own cache, so that one's weights push another's out of the GPU's L2.
 class AttentionCopies {
  public:
   AttentionCopies(const std::string& path, const LoadOptions& asked, bool fp8_cache, int64_t copies, int64_t sequences,

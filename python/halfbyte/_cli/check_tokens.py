@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _hub
+from halfbyte._calls import folder_of
 from halfbyte._cli import flags
 from halfbyte._core import Error
 from halfbyte._text import Tokenizer
@@ -20,13 +21,8 @@ def _ids(text: str) -> list[int]:
 
 def add_flags(group: argparse._ArgumentGroup) -> None:
     source = group.add_mutually_exclusive_group()
-    source.add_argument(
-        "--token-ids",
-        type=_ids,
-        nargs="+",
-        metavar="A,B",
-        help="the tokens to run; default: as many random ones as --rows",
-    )
+    about = "the tokens to run; default: as many random ones as --rows"
+    source.add_argument("--token-ids", type=_ids, nargs="+", metavar="A,B", help=about)
     source.add_argument("--prompt", type=flags.text, metavar="TEXT", help="tokenised as it is, with no chat template")
 
 
@@ -45,7 +41,7 @@ def read(args: argparse.Namespace, model: Path) -> list[int]:
         raise Error("--rows asks for random tokens, so it does not go with --token-ids or --prompt")
     if args.prompt is None:
         return [token for ids in args.token_ids or [] for token in ids]
-    if not (ids := Tokenizer(_folder(model)).encode(args.prompt)):
+    if not (ids := Tokenizer(folder_of(model)).encode(args.prompt)):
         raise Error("the prompt has no tokens")
     return ids
 
@@ -53,11 +49,7 @@ def read(args: argparse.Namespace, model: Path) -> list[int]:
 def spell_top_tokens(report: dict[str, Any], model: Path) -> None:
     """Gives each top token its "text", if the model has a tokenizer."""
     lists = [trial.get(key, []) for trial in report.get("trials", []) for key in ("top_tokens", "reference_top_tokens")]
-    if any(lists) and (_folder(model) / "tokenizer.json").exists():
-        tokenizer = Tokenizer(_folder(model))
+    if any(lists) and (folder_of(model) / "tokenizer.json").exists():
+        tokenizer = Tokenizer(folder_of(model))
         for token in (token for tokens in lists for token in tokens):
             token["text"] = tokenizer.decode([token["id"]])
-
-
-def _folder(model: Path) -> Path:
-    return model if model.is_dir() else model.parent

@@ -13,6 +13,7 @@ from halfbyte._language import LanguageModel
 from halfbyte._text import decode_text
 from halfbyte._video import parts
 
+Container = argparse._ActionsContainer  # a parser, or a group of its flags
 OPTIONS = _core.option_table()
 
 
@@ -41,7 +42,29 @@ def text(word: str) -> str:
     return decoded.rstrip("\n") if word.endswith("\r") else decoded
 
 
-def add_option(parser: argparse._ActionsContainer, name: str, **changes: Any) -> None:
+def add_integer(
+    parser: Container,
+    flag: str,
+    metavar: str,
+    about: str,
+    default: int | None = None,
+    *,
+    least: int = 1,
+    most: int = 2**31 - 1,
+) -> None:
+    about += "" if default is None else f"; default: {default}"
+    parser.add_argument(flag, type=integer(least, most), default=default, metavar=metavar, help=about)
+
+
+def add_seed(parser: Container, about: str) -> None:
+    add_integer(parser, "--seed", "S", about, 0, least=0, most=2**63 - 1)
+
+
+def add_repeated(parser: Container, flag: str, metavar: str, about: str, **how: Any) -> None:
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=about, **how)
+
+
+def add_option(parser: Container, name: str, **changes: Any) -> None:
     """The flag of one row of the table in src/runtime/options.cpp."""
     row = OPTIONS[name]
     how = {"choices": row["names"] or None, "metavar": row["metavar"] or None}
@@ -81,7 +104,7 @@ def load_options(args: argparse.Namespace) -> _core.LoadOptions:
     return _core.LoadOptions(**{name: getattr(args, name, None) for name in OPTIONS})
 
 
-def add_sparse(group: argparse._ActionsContainer) -> None:
+def add_sparse(group: Container) -> None:
     about = "block-sparse attention; auto, the default, is vsa for FastH3 and otherwise none"
     group.add_argument("--sparse", choices=_core.SPARSE_METHODS, help=about)
 

@@ -68,7 +68,7 @@ def _levels(text: str) -> list[float]:
 
 def _add_schedule(group: argparse._ArgumentGroup) -> None:
     about = f"model calls; default: {_core.USUAL_STEPS}"
-    group.add_argument("--steps", type=flags.integer(1), metavar="N", help=about)
+    flags.add_integer(group, "--steps", "N", about)
     about = "default: res_multistep, or euler for a model with noise levels of its own"
     group.add_argument("--sampler", choices=_core.SAMPLERS, help=about)
     group.add_argument("--schedule", choices=_core.SCHEDULES, help="default: simple, or linspace for euler")
@@ -95,32 +95,14 @@ def _add_speed_ups(group: argparse._ArgumentGroup) -> None:
 def add_loras(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("LoRAs (a setting applies to the --lora before it, or to all if it comes first)")
     parser.set_defaults(loras=[_Lora()])
-    group.add_argument(
-        "--lora",
-        action=_AddLora,
-        type=flags.lora,
-        metavar="FILE[:STRENGTH]",
-        help="a LoRA file or a PEFT folder; may be repeated",
-    )
-    group.add_argument(
-        "--lora-alpha",
-        action=_SetLastLora,
-        type=float,
-        metavar="A",
-        help="the alpha that it was trained with; default: the file's",
-    )
-    group.add_argument(
-        "--lora-qkv-order",
-        action=_SetLastLora,
-        choices=flags.OPTIONS["qkv_order"]["names"],
-        help="the order of the rows in its factor B for qkv_proj",
-    )
-    group.add_argument(
-        "--time-grid",
-        action=_SetLastLora,
-        metavar="FILE",
-        help="the full model's silu_t_emb_grid, to use its AdaLN LoRA on a pruned model",
-    )
+    about = "a LoRA file or a PEFT folder; may be repeated"
+    group.add_argument("--lora", action=_AddLora, type=flags.lora, metavar="FILE[:STRENGTH]", help=about)
+    about = "the alpha that it was trained with; default: the file's"
+    group.add_argument("--lora-alpha", action=_SetLastLora, type=float, metavar="A", help=about)
+    about = "the order of the rows in its factor B for qkv_proj"
+    group.add_argument("--lora-qkv-order", action=_SetLastLora, choices=flags.OPTIONS["qkv_order"]["names"], help=about)
+    about = "the full model's silu_t_emb_grid, to use its AdaLN LoRA on a pruned model"
+    group.add_argument("--time-grid", action=_SetLastLora, metavar="FILE", help=about)
 
 
 def check_loras(args: argparse.Namespace) -> None:

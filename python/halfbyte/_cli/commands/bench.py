@@ -11,11 +11,10 @@ from halfbyte._core import format_bytes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    count = flags.integer(1)
-    parser.add_argument("--prompt-tokens", type=count, default=512, metavar="P", help="to prefill; default: 512")
-    parser.add_argument("--new-tokens", type=count, default=128, metavar="N", help="to decode; default: 128")
-    parser.add_argument("--repeats", type=count, default=3, metavar="R", help="passes, for a median; default: 3")
-    parser.add_argument("--batch", type=count, default=1, metavar="B", help="sequences decoded together; default: 1")
+    flags.add_integer(parser, "--prompt-tokens", "P", "to prefill", 512)
+    flags.add_integer(parser, "--new-tokens", "N", "to decode", 128)
+    flags.add_integer(parser, "--repeats", "R", "passes, for a median", 3)
+    flags.add_integer(parser, "--batch", "B", "sequences decoded together", 1)
     flags.add_options(parser, "language", "memory")
 
 

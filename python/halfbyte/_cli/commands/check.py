@@ -39,26 +39,17 @@ def _names(text: str) -> list[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("--layers", type=_layer_range, metavar="A[-B]", help="default: all that MODEL holds")
-    parser.add_argument(
-        "--rows",
-        type=_row_counts,
-        metavar="N[,N...]",
-        help="rows of random input; default: 160, 352 for Sol, or with --modules 1,5,8,40,64,200,600,2048",
-    )
+    about = "rows of random input; default: 160, 352 for Sol, or with --modules 1,5,8,40,64,200,600,2048"
+    parser.add_argument("--rows", type=_row_counts, metavar="N[,N...]", help=about)
     group = parser.add_argument_group("single layers")
-    group.add_argument(
-        "--modules", type=_names, metavar="A,B", help="stored or merged names; those that read one input are merged"
-    )
-    group.add_argument(
-        "--tp", type=flags.integer(1, 1024), metavar="N", help="take a share among N tensor-parallel ranks"
-    )
-    group.add_argument(
-        "--rank", type=flags.integer(0, 1023), metavar="R", help="the rank whose share to take; default: 0"
-    )
+    about = "stored or merged names; those that read one input are merged"
+    group.add_argument("--modules", type=_names, metavar="A,B", help=about)
+    flags.add_integer(group, "--tp", "N", "take a share among N tensor-parallel ranks", most=1024)
+    flags.add_integer(group, "--rank", "R", "the rank whose share to take; default: 0", least=0, most=1023)
     html.add_flag(parser)
     flags.add_sparse(parser)
     about = "run H3's blocks with this LoRA, its FastH3 gates and its PDD heads; may be repeated"
-    parser.add_argument("--lora", action="append", default=[], type=flags.lora, metavar="FILE[:STRENGTH]", help=about)
+    flags.add_repeated(parser, "--lora", "FILE[:STRENGTH]", about, type=flags.lora)
     check_tokens.add_flags(parser.add_argument_group("tokens, for DeepSeek-V4"))
     flags.add_options(parser, "video", "language")
 

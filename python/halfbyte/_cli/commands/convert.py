@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._calls import folder_of
 from halfbyte._cli import console, flags, signals
 from halfbyte._hub_tensors import some_tensors
 from halfbyte._text import Tokenizer, filled_lines, read_text
@@ -20,25 +21,15 @@ _USUAL_CALIBRATION_TOKENS = 16384
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument(
-        "-o", "--output", required=True, metavar="DIR", help="a new folder; for comfy or bf16, also a .safetensors file"
-    )
-    parser.add_argument(
-        "--to",
-        choices=_core.TARGETS,
-        help="default: nvfp4 for a dense model; a quantised one keeps its formats",
-    )
-    parser.add_argument(
-        "--dialect",
-        choices=_core.DIALECTS,
-        help="default: the model's own; else compressed-tensors, or comfy for a model without a config",
-    )
+    about = "a new folder; for comfy or bf16, also a .safetensors file"
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help=about)
+    about = "default: nvfp4 for a dense model; a quantised one keeps its formats"
+    parser.add_argument("--to", choices=_core.TARGETS, help=about)
+    about = "default: the model's own; else compressed-tensors, or comfy for a model without a config"
+    parser.add_argument("--dialect", choices=_core.DIALECTS, help=about)
     parser.add_argument("--quantize-head", action="store_true", help="also lm_head; a tied one gets its own matrix")
-    parser.add_argument(
-        "--quantize-embedding",
-        action="store_true",
-        help="also the token embedding, and a head tied to it; other runtimes may not read that",
-    )
+    about = "also the token embedding, and a head tied to it; other runtimes may not read that"
+    parser.add_argument("--quantize-embedding", action="store_true", help=about)
     flags.add_option(parser, "device", type=_device, help="for --calibration; it quantises on the CPU")
     flags.add_option(parser, "threads")
     flags.add_option(parser, "qkv_order")
@@ -46,15 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = group.add_mutually_exclusive_group()
     source.add_argument("--rotations", metavar="MODEL", help="borrow those of a ParoQuant checkpoint, INT4 ones too")
     source.add_argument("--calibration", type=Path, metavar="FILE", help="learn them on this UTF-8 text")
-    group.add_argument(
-        "--max-tokens",
-        type=flags.integer(1),
-        metavar="N",
-        help=f"use at most N tokens of that text; default: {_USUAL_CALIBRATION_TOKENS}",
-    )
-    group.add_argument(
-        "--steps", type=flags.integer(1), metavar="N", help="learning steps for each layer; default: 200"
-    )
+    about = f"use at most N tokens of that text; default: {_USUAL_CALIBRATION_TOKENS}"
+    flags.add_integer(group, "--max-tokens", "N", about)
+    flags.add_integer(group, "--steps", "N", "learning steps for each layer; default: 200")
 
 
 def _device(text: str) -> str:
@@ -75,7 +60,7 @@ def _calibration(args: argparse.Namespace, text: str, model: Path) -> tuple[list
     """The token ids, and the one that opens a window."""
     if not args.calibration:
         return [], None
-    tokenizer = Tokenizer(model if model.is_dir() else model.parent)
+    tokenizer = Tokenizer(folder_of(model))
     ids = tokenizer.encode(text, most=args.max_tokens or _USUAL_CALIBRATION_TOKENS)
     if not ids:
         raise _core.Error(f"{args.calibration} holds no token of this model")

@@ -35,57 +35,26 @@ _KINDS: dict[str, type] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "--prompt", type=flags.text, action="append", metavar="TEXT", help="the user's message; repeat it for a batch"
-    )
+    about = "the user's message; repeat it for a batch"
+    source.add_argument("--prompt", type=flags.text, action="append", metavar="TEXT", help=about)
     source.add_argument("--prompts", type=Path, metavar="FILE", help="a batch of prompts: text, .jsonl or .json")
-    parser.add_argument(
-        "--batch",
-        type=flags.integer(1),
-        default=16,
-        metavar="B",
-        help="the most prompts that decode together; default: %(default)s",
-    )
+    flags.add_integer(parser, "--batch", "B", "the most prompts that decode together", 16)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", type=flags.text, metavar="TEXT", help="the system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    parser.add_argument(
-        "--template-variable",
-        type=_assignment,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="for the chat template, such as enable_thinking=false",
-    )
-    parser.add_argument(
-        "--max-tokens", type=flags.integer(0), metavar="N", help="default: the model's limit, if it has one"
-    )
-    parser.add_argument(
-        "--lora",
-        type=flags.lora,
-        action="append",
-        default=[],
-        metavar="FILE[:STRENGTH]",
-        help="a LoRA file, or a folder that PEFT saved; may be repeated",
-    )
+    about = "for the chat template, such as enable_thinking=false"
+    flags.add_repeated(parser, "--template-variable", "NAME=VALUE", about, type=_assignment)
+    flags.add_integer(parser, "--max-tokens", "N", "default: the model's limit, if it has one", least=0)
+    about = "a LoRA file, or a folder that PEFT saved; may be repeated"
+    flags.add_repeated(parser, "--lora", "FILE[:STRENGTH]", about, type=flags.lora)
     group = parser.add_argument_group("sampling (defaults come from the model's generation_config.json)")
     group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy decoding")
-    group.add_argument(
-        "--top-k", type=flags.integer(0), metavar="K", help="draw from the K most probable tokens; 0 for all"
-    )
+    flags.add_integer(group, "--top-k", "K", "draw from the K most probable tokens; 0 for all", least=0)
     group.add_argument("--top-p", type=float, metavar="P", help="nucleus sampling: the fewest that reach P")
     group.add_argument("--repetition-penalty", type=float, metavar="X", help="on tokens seen so far; 1 for none")
-    group.add_argument(
-        "--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="of the draws; default: 0"
-    )
-    group.add_argument(
-        "--generation-config",
-        type=_assignment,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="replaces any key of that file, such as min_p=0.05; null gives the default",
-    )
+    flags.add_seed(group, "of the draws")
+    about = "replaces any key of that file, such as min_p=0.05; null gives the default"
+    flags.add_repeated(group, "--generation-config", "NAME=VALUE", about, type=_assignment)
     flags.add_options(parser, "language", "memory")
 
 

@@ -10,11 +10,10 @@ from halfbyte._text import read_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    count = flags.integer(1)
     parser.add_argument("--text", required=True, type=Path, metavar="FILE", help="a UTF-8 text")
     parser.add_argument("--reference", metavar="MODEL", help="usually the unquantised model; it runs in w4a16")
-    parser.add_argument("--context", type=count, metavar="N", help="tokens in a window; default: 2048")
-    parser.add_argument("--max-tokens", type=count, metavar="N", help="score only the first N tokens")
+    flags.add_integer(parser, "--context", "N", "tokens in a window; default: 2048")
+    flags.add_integer(parser, "--max-tokens", "N", "score only the first N tokens")
     flags.add_options(parser, "language", "memory")
 
 

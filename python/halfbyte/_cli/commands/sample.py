@@ -37,35 +37,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_text(sampling.add_clip(parser))
     sampling.add_loras(parser)
     group = parser.add_argument_group("fusions (all are on by default, and none changes a bit)")
-    group.add_argument(
-        "--no-fusion",
-        action="append",
-        default=[],
-        choices=_core.FUSIONS,
-        metavar="NAME",
-        help="turn off one of those below",
-    )
-    group.add_argument(
-        "--compare-fusion", choices=_core.FUSIONS, help="sample with it off and on; exit 1 if they differ"
-    )
-    group.add_argument(
-        "--warmup-steps",
-        type=flags.integer(0),
-        default=1,
-        metavar="N",
-        help="untimed steps before each side of --compare-fusion; default: 1",
-    )
+    flags.add_repeated(group, "--no-fusion", "NAME", "turn off one of those below", choices=_core.FUSIONS)
+    about = "sample with it off and on; exit 1 if they differ"
+    group.add_argument("--compare-fusion", choices=_core.FUSIONS, help=about)
+    flags.add_integer(group, "--warmup-steps", "N", "untimed steps before each side of --compare-fusion", 1, least=0)
     parser.add_argument("--report", metavar="FILE", help="write the JSON report here, even if the run fails")
     flags.add_options(parser, "video", "memory")
 
 
 def _add_text(group: argparse._ArgumentGroup) -> None:
     text = group.add_mutually_exclusive_group()
-    text.add_argument(
-        "--text", metavar="FILE", help="safetensors with `text` [tokens, width] and optionally `text_tags`"
-    )
+    about = "safetensors with `text` [tokens, width] and optionally `text_tags`"
+    text.add_argument("--text", metavar="FILE", help=about)
     about = f"random text; default: {_core.SampleRequest().text_tokens}"
-    text.add_argument("--text-tokens", type=flags.integer(1), metavar="L", help=about)
+    flags.add_integer(text, "--text-tokens", "L", about)
     about = "latents `video` and `audio` as a first or last frame, or as an image, audio or video reference"
     group.add_argument("--condition", action="append", type=_condition, metavar="KIND:FILE", help=about)
 

@@ -17,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=flags.integer(1), default=0, metavar="N", help="keep only the first N layers")
     parser.add_argument("--experts", type=flags.integer(1), default=0, metavar="N", help="keep only N routed experts")
     parser.add_argument("--to", choices=_core.TARGETS, default="nvfp4", help="default: nvfp4")
-    parser.add_argument(
-        "--seed", type=flags.integer(0, 2**63 - 1), default=0, metavar="S", help="of the weights; default: 0"
-    )
+    flags.add_seed(parser, "of the weights")
     flags.add_option(parser, "threads")
 
 

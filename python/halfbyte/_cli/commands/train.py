@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument("--data", metavar="DIR", help="clips and stills, each with its caption in a .txt beside it")
     job.add_argument("--probe", action="store_true", help="two steps on one block; exit 1 if its gradients are wrong")
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for the LoRA and the log")
-    parser.add_argument("--block", type=flags.integer(0), metavar="N", help="for --probe; default: MODEL's first")
+    flags.add_integer(parser, "--block", "N", "for --probe; default: MODEL's first", least=0)
     parser.add_argument("--resume", action="store_true", help="go on from the output's checkpoint, if it has one")
     parser.add_argument("--validation-data", metavar="DIR", help="held-out clips; default: some of the training clips")
     parser.add_argument("--cache", metavar="DIR", help="of latents and captions; default: ~/.cache/halfbyte")
