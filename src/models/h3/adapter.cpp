@@ -49,7 +49,7 @@ class Targets {
     const Config& config = model.config();
     for (int64_t index = 0; index < config.blocks; ++index) {
       const std::string name = cat(block_prefix(index), kGate);
-      if (by_name_.contains(name)) continue;
+      if (by_name_.contains(underscored(name))) continue;
       add(absent_gates_.emplace_back(
           Module{name, {"transformer_" + name}, Module::Kind::projection, config.inner(), config.hidden}));
     }
