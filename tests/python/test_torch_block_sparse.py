@@ -1,5 +1,8 @@
 """Block-sparse attention through `halfbyte.torch.attention`, against its formulas in float64."""
 
+import math
+import sys
+
 import pytest
 
 import halfbyte
@@ -28,7 +31,8 @@ def sol(q, k, v, tau, prefix_rows):
     means = [torch.stack([block.mean(0) for block in x.split(64)]) for x in (q, k, v)]
     spread = means[1] - means[1].mean(0)
     index = torch.arange(len(spread))
-    listed = means[0] @ spread.T > tau * (means[0].square() @ spread.square().mean(0)).sqrt()[:, None]
+    floor = 1e-6 * 128 * math.log(2) ** 2  # NVIDIA adds 1e-6 to the variance of scaled base-2 logits
+    listed = means[0] @ spread.T > tau * (means[0].square() @ spread.square().mean(0) + floor).sqrt()[:, None]
     listed |= ((index[:, None] - index).abs() <= 1) | (torch.minimum(index[:, None], index) * 64 < prefix_rows)
     assert 0 < listed.double().mean() < 0.8
     exact = by_token(listed, len(q))
@@ -56,6 +60,13 @@ def test_a_mask_of_blocks_is_masked_attention_and_an_empty_list_gives_zeros(devi
     assert not out[1, 128:192, 0].any()
 
 
+def test_a_prefix_past_the_end_is_dense_and_a_batch_may_be_empty():
+    qkv = heads(300)
+    dense = torch.nn.functional.scaled_dot_product_attention(*qkv.double().transpose(1, 2)).transpose(0, 1)
+    assert error(hb.attention(*qkv, sparse="sol", prefix_rows=sys.maxsize), dense) <= BOUNDS[torch.float32]
+    assert hb.attention(*qkv[:, None][:, :0], sparse="sol").shape == (0, 300, 2, 128)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -64,6 +75,8 @@ def test_a_mask_of_blocks_is_masked_attention_and_an_empty_list_gives_zeros(devi
         ({"sparse": "sol", "prefix_rows": -1}, "must not be negative"),
         ({"sparse": "sol", "tau": float("nan")}, "must be finite"),
         ({"blocks": torch.ones(2, 2, 2)}, "torch.bool"),
+        ({"blocks": [[[True]]]}, "a tensor"),
+        ({"blocks": torch.ones(0, 2, 2, dtype=torch.bool)}, "empty"),
         ({"blocks": torch.ones(2, 2, 3, dtype=torch.bool)}, r"must be \[2, 2, 2\]"),
         ({"blocks": torch.ones(2, 2, 2, dtype=torch.bool), "sparse": "sol"}, "either"),
     ],

@@ -26,9 +26,11 @@ def _attention(
         return q.new_empty(q.shape)
     if k.numel() == 0:
         raise Error("attention: there are queries but no keys")
+    if blocks is not None and blocks.numel() == 0:
+        raise Error(f"attention: blocks is {list(blocks.shape)}, which is empty")
     heads = (_bridge.rows(x, x.shape[1] * x.shape[2]) for x in (q, k, v))
     mask = None if blocks is None else blocks.to(q.device).contiguous().view(torch.uint8)
-    sparsity = (sol_tau is not None, prefix_rows, sol_tau or 0.0, mask)
+    sparsity = (sol_tau is not None, min(prefix_rows, len(q)), sol_tau or 0.0, mask)
     return _bridge.call("attention", *heads, q.shape[2], mode, *sparsity)[0].resize_(q.shape).to(q.dtype)
 
 
@@ -64,8 +66,8 @@ def attention(
         raise Error(f"attention: prefix_rows is {prefix_rows}, but must not be negative")
     if blocks is not None and is_sol:
         raise Error('attention: give either blocks or sparse="sol", which chooses its own')
-    if blocks is not None and blocks.dtype != torch.bool:
-        raise Error(f"attention: blocks is {blocks.dtype}, but must be torch.bool")
+    if blocks is not None and (kind := blocks.dtype if isinstance(blocks, Tensor) else type(blocks)) != torch.bool:
+        raise Error(f"attention: blocks is {kind}, but must be a tensor of torch.bool")
     q, k, v = _bridge.autocast(q), _bridge.autocast(k), _bridge.autocast(v)
     options = (mode, float(tau) if is_sol else None, prefix_rows)
     if q.ndim != 4:
@@ -75,6 +77,8 @@ def attention(
         raise Error(
             f"attention: the batch sizes of q, k, v and blocks differ: {len(q)}, {len(k)}, {len(v)}, {len(masks)}"
         )
+    if not masks:
+        return q.new_empty(q.shape)
     results = [_attention(q[i], k[i], v[i], *options, mask) for i, mask in enumerate(masks)]
     return results[0][None] if len(results) == 1 else torch.stack(results)
 
