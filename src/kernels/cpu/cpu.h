@@ -25,6 +25,8 @@ class Cpu final : public Reference {
   void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                         int64_t window, const Tensor& out) const override;
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
+  void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
+                              const Tensor& out) const override;
   void score_keys(Context& ctx, const IndexQuery& query, int64_t too_few, const Tensor& scores) const override;
   void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
   void delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const override;

@@ -151,6 +151,11 @@ struct CpuGemmArgs {
 /// Attention takes keys in chunks that begin at multiples of this, whichever queries it is given.
 constexpr int64_t kKeyChunk = 128;
 
+struct KeyRun {
+  Range keys;
+  const float* biases;  ///< added to their scores; or null
+};
+
 /// Some rows of some query heads that read one key head.
 struct AttentionArgs {
   Rows q;    ///< at the first row and head
@@ -164,6 +169,8 @@ struct AttentionArgs {
   int64_t key_count;
   int64_t window;
   const float* sinks;  ///< for each head, the score of one more key whose value is zero; or null
+  const KeyRun* runs;  ///< the only keys to attend, of `key_count`; or null
+  int64_t run_count;
 };
 
 /// Scratch floats for `queries` rows times heads: each one's query, sums, scores and state, then two chunks.

@@ -13,16 +13,6 @@
 namespace halfbyte::kernels::reference {
 namespace {
 
-/// The rows of block `index`, of `rows` in all.
-std::vector<int64_t> rows_of(const BlockSparsity& sparsity, int64_t index, int64_t rows) {
-  std::vector<int64_t> found;
-  for (int64_t slot = index * kSparseBlock; slot < (index + 1) * kSparseBlock; ++slot) {
-    const int64_t row = sparsity.row_map ? sparsity.row_map.data<int32_t>()[slot] : slot;
-    if (row >= 0 && row < rows) found.push_back(row);
-  }
-  return found;
-}
-
 /// One head of q, k or v in f32, cut into blocks.
 struct Blocks {
   std::vector<Tensor> blocks;
@@ -33,7 +23,7 @@ struct Blocks {
       : means(Tensor::empty({sparsity.blocks(x.rows()), x.cols()}, DType::f32)) {
     for (int64_t j = 0; j < means.rows(); ++j) {
       std::vector<Tensor> rows;
-      for (const int64_t row : rows_of(sparsity, j, x.rows())) rows.push_back(x.slice_rows(row, row + 1));
+      for (const int64_t row : block_rows(sparsity, j, x.rows())) rows.push_back(x.slice_rows(row, row + 1));
       blocks.push_back(join_rows(rows).clone());
       scales.emplace_back(rows.size());
       for (int64_t d = 0; d < x.cols(); ++d) {
@@ -146,7 +136,7 @@ class Head {
 
   /// Writes query block `i`, and returns the number of blocks that it lists.
   int64_t attend_block(int64_t i, const Tensor& out) const {
-    const std::vector<uint8_t> listed = list(i);
+    const std::vector<uint8_t> listed = list_blocks(sparsity_, head_, i, q_.means, k_.means);
     std::vector<Key> keys, coarse_keys;
     for (int64_t j = 0; j < std::ssize(listed); ++j) {
       for (int64_t t = 0; listed[j] != 0 && t < k_.blocks[j].rows(); ++t)
@@ -157,7 +147,7 @@ class Head {
       if (sparsity_.gate) coarse_keys.push_back({k_.means.row<float>(j), v_.means.row<float>(j)});
     }
     const std::vector<float> coarse = attend(q_.means.row<float>(i), coarse_keys, head_dim_);
-    const std::vector<int64_t> rows = rows_of(sparsity_, i, out.rows());
+    const std::vector<int64_t> rows = block_rows(sparsity_, i, out.rows());
     for (int64_t t = 0; t < std::ssize(rows); ++t) {
       std::vector<float> row = attend(q_.blocks[i].row<float>(t), keys, head_dim_,
                                       rounds_weights_ ? std::optional(q_.scales[i][t]) : std::nullopt);
@@ -185,16 +175,6 @@ class Head {
     }
   }
 
-  std::vector<uint8_t> list(int64_t i) const {
-    const int64_t blocks = k_.means.rows();
-    const auto in = [&](const Tensor& mask) { return mask.row<uint8_t>(head_) + i * blocks; };
-    std::vector<uint8_t> listed =
-        sparsity_.block_mask ? std::vector<uint8_t>(in(sparsity_.block_mask), in(sparsity_.block_mask) + blocks)
-                             : route(sparsity_, i, q_.means.row<float>(i), k_.means);
-    if (sparsity_.chosen_blocks) std::copy(listed.begin(), listed.end(), in(sparsity_.chosen_blocks));
-    return listed;
-  }
-
   const BlockSparsity& sparsity_;
   int64_t head_, key_head_, head_dim_;
   bool rounds_weights_;
@@ -204,6 +184,26 @@ class Head {
 };
 
 }  // namespace
+
+std::vector<int64_t> block_rows(const BlockSparsity& sparsity, int64_t index, int64_t rows) {
+  std::vector<int64_t> found;
+  for (int64_t slot = index * kSparseBlock; slot < (index + 1) * kSparseBlock; ++slot) {
+    const int64_t row = sparsity.row_map ? sparsity.row_map.data<int32_t>()[slot] : slot;
+    if (row >= 0 && row < rows) found.push_back(row);
+  }
+  return found;
+}
+
+std::vector<uint8_t> list_blocks(const BlockSparsity& sparsity, int64_t head, int64_t i, const Tensor& q_means,
+                                 const Tensor& k_means) {
+  const int64_t blocks = k_means.rows();
+  const auto in = [&](const Tensor& mask) { return mask.row<uint8_t>(head) + i * blocks; };
+  std::vector<uint8_t> listed = sparsity.block_mask
+                                    ? std::vector<uint8_t>(in(sparsity.block_mask), in(sparsity.block_mask) + blocks)
+                                    : route(sparsity, i, q_means.row<float>(i), k_means);
+  if (sparsity.chosen_blocks) std::copy(listed.begin(), listed.end(), in(sparsity.chosen_blocks));
+  return listed;
+}
 
 void block_sparse_attention(Context& ctx, const Heads& heads, const BlockSparsity& sparsity, AttentionMode mode,
                             const Tensor& out) {

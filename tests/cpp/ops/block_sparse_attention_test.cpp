@@ -1,4 +1,5 @@
-// The kernels against their reference. tests/python/test_torch_block_sparse.py checks the reference against the formulas.
+// The kernels against their reference. tests/python/test_torch_block_sparse.py checks the reference against the
+// formulas.
 #include <cmath>
 
 #include "core/arena.h"
@@ -215,12 +216,7 @@ TEST_P(BlockSparseAttention, TakesHeadsOfAnySize) {
   }
 }
 
-// The CPU's sets run the reference itself.
-INSTANTIATE_TEST_SUITE_P(On, BlockSparseAttention,
-                         ::testing::Values(Backend{"gpu_best", Device::gpu(), KernelSet::best},
-                                           Backend{"gpu_portable", Device::gpu(), KernelSet::portable},
-                                           Backend{"gpu_generic", Device::gpu(), KernelSet::generic}),
-                         [](const auto& instance) { return std::string(instance.param.name); });
+HB_TEST_ON_EVERY_BACKEND(BlockSparseAttention);
 
 // As in H3's last block, where four channels hold 93% of K's energy.
 TEST(ReferenceBlockSparseAttention, FourLargeChannelsOfKeysCostLittleAccuracy) {

@@ -26,13 +26,9 @@ class Attention {
 
   void run() {
     load_queries();
-    const int64_t end = visible_keys(args_.rows - 1).end;
-    for (int64_t begin = visible_keys(0).begin / kKeyChunk * kKeyChunk; begin < end; begin += kKeyChunk) {
-      const Range keys{begin, least(end, begin + kKeyChunk)};
-      compute_scores(keys);
-      for (int64_t query = 0; query < count_; ++query) weigh_scores(query, keys);
-      add_values(keys);
-    }
+    if (args_.runs == nullptr)
+      add_keys({{visible_keys(0).begin / kKeyChunk * kKeyChunk, visible_keys(args_.rows - 1).end}, nullptr});
+    for (int64_t index = 0; index < args_.run_count; ++index) add_keys(args_.runs[index]);
     store_results();
   }
 
@@ -42,6 +38,19 @@ class Attention {
     float largest_score;
   };
   static_assert(sizeof(State) <= sizeof(float) * 2 * kTileRows, "attention_scratch_floats counts this much");
+
+  void add_keys(const KeyRun& run) const {
+    for (int64_t begin = run.keys.begin; begin < run.keys.end; begin += kKeyChunk) {
+      const Range keys{begin, least(run.keys.end, begin + kKeyChunk)};
+      compute_scores(keys);
+      for (int64_t query = 0; query < count_; ++query) {
+        for (int64_t j = 0; run.biases != nullptr && j < keys.size(); ++j)
+          scores_[query * kKeyChunk + j] += run.biases[begin - run.keys.begin + j];
+        weigh_scores(query, keys);
+      }
+      add_values(keys);
+    }
+  }
 
   Range visible_keys(int64_t row) const {
     if (args_.positions == nullptr) return {0, args_.key_count};
@@ -134,7 +143,8 @@ class Attention {
     const Range visible = visible_keys(query / args_.heads);
     const int64_t count = round_up(keys.size(), kLanes);
     for (int64_t j = 0; j < least(count, visible.begin - keys.begin); ++j) scores[j] = -__builtin_inff();
-    for (int64_t j = greatest(0, visible.end - keys.begin); j < count; ++j) scores[j] = -__builtin_inff();
+    for (int64_t j = greatest(0, least(visible.end, keys.end) - keys.begin); j < count; ++j)
+      scores[j] = -__builtin_inff();
 
     State& state = states_[query];
     Floats best = splat(state.largest_score);
