@@ -22,6 +22,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*"
 _BESIDE_A_FILE = ["*config.json", "metadata.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
 _BESIDE_A_FOLDER = [
     "fastvideo_inference.json",
+    "model_index.json",
+    "modular_model_index.json",
     "scheduler/*.json",
     "audio_scheduler/*.json",
     "processor/*processor_config.json",
@@ -118,7 +120,10 @@ def _fetch(repository: str, inside: str, revision: str | None, layers: Layers) -
         with _client() as hub:
             file = Path(hub.hf_hub_download(repository, inside, revision=revision))
         commit = file.parents[inside.count("/")].name
-        download(repository, inside.rpartition("/")[0], _BESIDE_A_FILE, commit)
+        folder = inside.rpartition("/")[0]
+        download(repository, folder, _BESIDE_A_FILE, commit)
+        for part in (inside, folder):  # a pipeline's folder may be the file's own, or the one above
+            fetch_neighbours(repository, part, commit)
         return file
     snapshot = download(repository, inside, _SMALL_FILES, revision)
     fetch_neighbours(repository, inside, snapshot.name)

@@ -100,3 +100,16 @@ def test_a_single_file_comes_with_the_configs_beside_it(hub, tmp_path):
     hub.files = {f"part/{path.name}": path.read_bytes() for path in write_model(tmp_path / "model").iterdir()}
     outcome = hub.run("generate", "owner/name/part/model.safetensors", "--prompt", "a", "--max-tokens", 1)
     assert outcome.returncode == 0, outcome.stderr
+
+
+@pytest.mark.parametrize("inside", ["transformer", "transformer/model.safetensors"])
+def test_a_denoiser_follows_the_schedule_of_the_pipeline_around_it(hub, command, tmp_path, inside):
+    assert command("synth", "h3-tiny", "-o", tmp_path / "h3.safetensors", "--layers=1").status == 0
+    hub.files = {
+        "transformer/model.safetensors": (tmp_path / "h3.safetensors").read_bytes(),
+        "model_index.json": b'{"_minimax_h3": {"base_schedule": [1, 0.3, 0]}}',
+        "scheduler/scheduler_config.json": b'{"shift": 6}',
+    }
+    size = ["--width=32", "--height=32", "--frames=5"]
+    report = json.loads(hub.run("sample", f"owner/name/{inside}", "-o", "x.safetensors", *size, "--json").stdout)
+    assert (report.get("sigmas"), report["shift_video"]) == ([1, 0.3], 6)
