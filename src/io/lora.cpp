@@ -117,6 +117,8 @@ std::optional<Key> parse_key(const TensorEntry& entry) {
         return Key{without(without(stem, adapter), suffix.text), suffix.member, adapter};
     }
   }
+  // FastH3's gates also come in a file of their own, under a checkpoint's names.
+  if (key.ends_with(".to_gate_compress.weight")) return Key{stem, &Draft::set_weight};
   if (key.ends_with(".weight") && entry.shape.size() == 3) return Key{stem, &Draft::weights};
   if (key.ends_with(".bias") && entry.shape.size() == 2) return Key{without(key, ".bias"), &Draft::biases};
   return {};

@@ -110,6 +110,18 @@ bool may_supplement(const std::string& path) {
   fail(folder, " has no .safetensors file", pickled ? "; PyTorch's pickled checkpoints are not supported" : "");
 }
 
+/// FastVideo's own export moves the linear layers to this file, which its index leaves out.
+void refuse_fastvideo_export(const std::string& folder) {
+  const std::string path = fs::path(folder) / "nvfp4_weights.safetensors";
+  if (!path_exists(path)) return;
+  const SafetensorsFile file(path);
+  require(std::ranges::none_of(file.entries(),
+                               [](const TensorEntry& one) { return one.name.ends_with("::_nvfp4_weight"); }),
+          path,
+          " is in FastVideo's packed format, which is not supported. Use the model's NVFP4 release for ComfyUI or "
+          "in ModelOpt's format");
+}
+
 /// The block of a tensor, such as "model.layers.3", or else its layer.
 std::string_view owner_of(std::string_view name) {
   for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
@@ -145,6 +157,7 @@ void TensorFiles::add_shard(const std::string& path) {
 }
 
 void TensorFiles::open_folder() {
+  refuse_fastvideo_export(folder_);
   const std::vector<std::string> paths = list_folder(folder_, ".safetensors");
   if (const std::vector<std::string> indexes = list_folder(folder_, kIndexSuffix); !indexes.empty()) {
     const std::string index = choose_index(folder_, indexes);

@@ -90,7 +90,7 @@ def sol(q, k, v, prefix_rows, tau):
     return torch.cat([listed, skipped], -1).softmax(-1) @ torch.cat([v, values], 1)
 
 
-@pytest.mark.parametrize("source", ["original", "diffusers", "adapter"])
+@pytest.mark.parametrize("source", ["original", "diffusers", ".set_weight", ".weight"])
 def test_vsa_follows_its_formula_wherever_the_gates_come_from(command, tmp_path, monkeypatch, theirs, device, source):
     case = Case([("first", (1, 10, 12), 0), ("last", (1, 10, 12), 0)], size=(5, 10, 12))
     gates = torch.randn(tiny_h3.BLOCKS, INNER, tiny_h3.HIDDEN) / 8
@@ -100,8 +100,8 @@ def test_vsa_follows_its_formula_wherever_the_gates_come_from(command, tmp_path,
         tensors = tiny_h3.original_tensors(theirs) | {tiny_h3.original_name(key): gate for key, gate in named.items()}
     else:
         tensors = theirs.state_dict() | (named if source == "diffusers" else {})
-    if source == "adapter":
-        whole = {key.replace(".weight", ".set_weight"): gate for key, gate in named.items()}
+    if source.startswith("."):
+        whole = {key.replace(".weight", source): gate for key, gate in named.items()}
         strength = 0.5
         options["loras"] = [{"file": str(tiny_h3.save(whole, tmp_path / "gates.safetensors")), "strength": strength}]
     model = tiny_h3.save(tensors, tmp_path / "model.safetensors")
@@ -328,6 +328,27 @@ def test_an_adapter_s_schedule_is_followed_while_it_is_active(tmp_path, base):
     assert model.sample(**SMALL, schedule="linspace", steps=2)["schedule"] == "linspace"
 
 
+@pytest.mark.parametrize(
+    ("release", "gated", "expected"),
+    [
+        ("FastVideo/FastVideo-FastH3-Dense-4-step-v1", False, ([0.999, 0.749, 0.5, 0.25], 12, None)),
+        ("FastVideo/FastVideo-FastH3-4-step-v1.1", True, ([0.999, 0.749, 0.5, 0.25], 12, 0.9)),
+        (
+            "FastVideo/FastVideo-FastH3-8-Step-V2",
+            True,
+            ([0.999, 0.874, 0.749, 0.624, 0.5, 0.375, 0.25, 0.125], 10, 0.8),
+        ),
+        ("someone/FastVideo-FastH3-4-step-v1-style", False, (None, 12, None)),
+    ],
+)
+def test_a_lora_that_names_its_fasth3_release_runs_on_that_schedule(tmp_path, base, release, gated, expected):
+    gates = {f"blocks.{index}.attn.to_gate_compress.set_weight": torch.zeros(384, 256) for index in range(3 * gated)}
+    tensors = {"transformer_blocks.0.norm1.diff": torch.zeros(256)} | gates
+    lora = tiny_h3.save(tensors, tmp_path / "lora.safetensors", {"finetuned_model": release})
+    report = halfbyte.load(base, device="cpu", lora=lora).sample(**SMALL)
+    assert (report.get("sigmas"), report["shift_video"], report.get("vsa_sparsity")) == expected
+
+
 def test_sigmas_that_are_evenly_spaced_give_the_bits_of_linspace(base):
     model = halfbyte.load(base, device="cpu")
     given, named = (
@@ -353,6 +374,32 @@ def test_a_preset_runs_sparse_and_streams_its_gates(command, tmp_path, device):
     assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("rotated", [(), ("qkv_proj",), ("to_gate_compress",), ("qkv_proj", "to_gate_compress")])
+@pytest.mark.parametrize("adapted", ["qkv_proj", "to_gate_compress"])
+def test_the_gate_and_qkv_may_differ_in_format_and_loras(tmp_path, fast, device, rotated, adapted):
+    def load(tensors, name, **options):
+        path = tiny_h3.save(tensors, tmp_path / f"{name}.safetensors")
+        return halfbyte.load(path, device=device, dtype="f32", precision="w4a16", **options)
+
+    def replaced(tensors, layer, **parts):
+        kept = {key: value for key, value in tensors.items() if not key.startswith(layer)}
+        return kept | {f"{layer}.{part}": value for part, value in parts.items()}
+
+    stored = pytest.importorskip("safetensors.torch").load_file(fast)
+    marker = torch.tensor(list(b'{"format": "int8_tensorwise", "convrot": true}'), dtype=torch.uint8)
+    for layer in (f"blocks.0.attn.{name}" for name in rotated):
+        codes = torch.randint(-127, 128, (len(stored[f"{layer}.weight"]), 256), dtype=torch.int8)
+        stored = replaced(stored, layer, weight=codes, weight_scale=torch.tensor(1e-3), comfy_quant=marker.clone())
+    up, down = torch.randn(len(stored[f"blocks.0.attn.{adapted}.weight"]), 2) / 8, torch.randn(2, 256) / 8
+    factors = {f"blocks.0.attn.{adapted}.lora_{name}.weight": value for name, value in (("A", down), ("B", up))}
+    model, merged = load(stored, "stored", lora=tiny_h3.save(factors, tmp_path / "lora.safetensors")), stored
+    for name in ("qkv_proj", "to_gate_compress"):
+        weight = torch.from_numpy(model.tensor(f"blocks.0.attn.{name}.weight"))
+        merged = replaced(merged, f"blocks.0.attn.{name}", weight=weight + (name == adapted and up @ down))
+    ours, expected = (one.sample(**SMALL, sigmas=[1], vsa_sparsity=0) for one in (model, load(merged, "merged")))
+    assert distance(ours["video"], expected["video"]) <= F32_BOUND
+
+
 def test_gates_come_and_go_with_their_adapter(tmp_path, base):
     gates = {f"blocks.{index}.attn.to_gate_compress.set_weight": torch.randn(384, 256) / 16 for index in range(3)}
     model = halfbyte.load(base, device="cpu")
@@ -372,8 +419,10 @@ def test_fast_takes_what_suits_the_model_and_says_so(command, tmp_path, base, fa
     assert "--fast: exact attention, dense, the step cache" in command("sample", base, *flags).stderr
     assert "sparse with vsa, no step cache" in command("sample", fast, *flags, "--preset=fasth3-4step").stderr
     model = halfbyte.load(base, device="cpu")
-    assert "sparse" not in model._job({"fast": True}, None).settings  # the CPU's dense kernel is the faster
-    assert model._job({"fast": True, "sol_tau": 2}, None).settings["sparse"] == "sol"
+    assert model._job({"fast": True}, None).settings["sparse"] == "sol"
+    plain = halfbyte.load(base, kernels="reference")
+    assert "sparse" not in plain._job({"fast": True}, None).settings
+    assert plain._job({"fast": True, "sol_tau": 2}, None).settings["sparse"] == "sol"
     assert "sparse" not in model._job({"sparse": "sol", "frames": 22}, None).settings  # under 12,288 rows
 
 
@@ -443,6 +492,15 @@ def test_a_folder_of_another_variant_is_refused_by_name(command, tmp_path, fast,
     (tmp_path / "model.safetensors").symlink_to(fast)
     flags = ["-o", tmp_path / "x.safetensors", "--preset=fasth3-v2"]
     assert command("sample", tmp_path / "model.safetensors", *flags).refused(word)
+
+
+def test_fastvideo_s_packed_export_is_refused_by_name(command, tmp_path, theirs):
+    folder, tensors = tmp_path / "transformer", theirs.state_dict()
+    packed = {"transformer_blocks.0.ff.fc_out::_nvfp4_weight": torch.zeros(128, 64, dtype=torch.uint8)}
+    del tensors["transformer_blocks.0.ff.net.2.weight"]
+    tiny_h3.save(tensors, folder / "diffusion_pytorch_model.safetensors")
+    tiny_h3.save(packed, folder / "nvfp4_weights.safetensors")
+    assert command("sample", folder, "-o", tmp_path / "x.safetensors").refused("FastVideo's packed format", "ComfyUI")
 
 
 def test_a_gated_model_cannot_be_trained(command, tmp_path, fast):

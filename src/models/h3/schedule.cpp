@@ -61,6 +61,29 @@ std::optional<double> read_sparsity(const io::LoraSettings& settings) {
   return sparsity->number();
 }
 
+/// FastVideo's LoRAs record no settings, but they name the model that they were extracted from.
+DeclaredSampling read_release(const io::LoraSettings& settings) {
+  const auto release = settings.find_given({"finetuned_model"});
+  const std::string name = release ? release->text() : "";
+  const auto has = [&](std::string_view part) { return name.find(part) != std::string::npos; };
+  const bool is_v2 = has("-8-step-v2");
+  if (!name.starts_with("fastvideo/fastvideo-fasth3-") || !(is_v2 || (has("-4-step-") && has("-v1")))) return {};
+  DeclaredSampling preset = sampling_presets()[is_v2 ? 0 : 1];
+  if (has("-dense")) preset.vsa_sparsity.reset();
+  return preset;
+}
+
+/// `first`, with its gaps filled from `second`.
+DeclaredSampling merged(DeclaredSampling first, const DeclaredSampling& second) {
+  if (first.levels.empty()) first.levels = second.levels;
+  if (!first.steps) first.steps = second.steps;
+  for (const auto member :
+       {&DeclaredSampling::shift_video, &DeclaredSampling::shift_audio, &DeclaredSampling::vsa_sparsity}) {
+    if (!(first.*member)) first.*member = second.*member;
+  }
+  return first;
+}
+
 DeclaredSampling read_fastvideo(const std::string& path) {
   const io::LoraSettings settings(path, "it", Json::read_file(path));
   if (const auto guidance = settings.find_given({"guidance_scale"}); guidance && guidance->number() != 1)
@@ -76,6 +99,11 @@ DeclaredSampling read_fastvideo(const std::string& path) {
 
 }  // namespace
 
+std::vector<DeclaredSampling> sampling_presets() {
+  return {{"fasth3-v2", {0.999, 0.874, 0.749, 0.624, 0.5, 0.375, 0.25, 0.125}, 8, 10, 3, 0.8},
+          {"fasth3-4step", {0.999, 0.749, 0.5, 0.25}, 4, 12, 3, 0.9}};
+}
+
 DeclaredSampling declared_sampling(const io::LoraSettings& settings, int64_t heads) {
   DeclaredSampling declared{
       .source = settings.path(),
@@ -88,7 +116,7 @@ DeclaredSampling declared_sampling(const io::LoraSettings& settings, int64_t hea
   // Some files give a range, such as "4-8", which leaves the choice to the user.
   const auto steps = settings.find_given({"sampler_steps", "transformer_forwards"});
   if (!declared.steps && steps && steps->as_number()) declared.steps = steps->count();
-  return declared;
+  return merged(declared, read_release(settings));
 }
 
 bool declares_sampling(const std::string& folder) {
@@ -129,14 +157,7 @@ std::vector<DeclaredSampling> declared_by_checkpoint(const io::Checkpoint& check
 
 void keep_declared_sampling(const io::Checkpoint& source, io::Metadata& header) {
   DeclaredSampling first;
-  for (const DeclaredSampling& one : declared_by_checkpoint(source)) {
-    if (first.levels.empty()) first.levels = one.levels;
-    if (!first.steps) first.steps = one.steps;
-    for (const auto member :
-         {&DeclaredSampling::shift_video, &DeclaredSampling::shift_audio, &DeclaredSampling::vsa_sparsity}) {
-      if (!(first.*member)) first.*member = one.*member;
-    }
-  }
+  for (const DeclaredSampling& one : declared_by_checkpoint(source)) first = merged(first, one);
   const auto keep = [&](const char* key, const Json& value) { header.emplace(key, value.dump()); };
   if (!first.levels.empty()) keep("base_schedule", Json::Array(first.levels.begin(), first.levels.end()));
   if (first.steps) keep("sampler_steps", *first.steps);

@@ -28,6 +28,9 @@ struct DeclaredSampling {
   std::string unsupported_scheduler{};  ///< a message, if it names one that none of our samplers is
 };
 
+/// FastH3's releases. Each one's `source` is its name for `--preset`.
+std::vector<DeclaredSampling> sampling_presets();
+
 /// `heads` is the size of an adapter's PDD banks, or 0. Throws, naming it, for a setting that cannot be followed.
 DeclaredSampling declared_sampling(const io::LoraSettings& settings, int64_t heads = 0);
 

@@ -98,8 +98,8 @@ AttentionMode ResidentDenoiser::fastest_attention() {
 
 // The sparse kernels for tensor cores take the same heads as the 8-bit ones.
 bool ResidentDenoiser::has_tuned_sparse_attention() {
-  return ctx_.device().is_gpu() &&
-         kernels::backend(ctx_).offers(ctx_, AttentionMode::int8, ctx_.dtype(), model_.config().head_dim);
+  if (!ctx_.device().is_gpu()) return ctx_.options().kernels != KernelSet::reference;
+  return kernels::backend(ctx_).offers(ctx_, AttentionMode::int8, ctx_.dtype(), model_.config().head_dim);
 }
 
 bool ResidentDenoiser::fusion(std::string_view name) const { return ctx_.options().fusions.*switch_of(name); }

@@ -17,11 +17,6 @@ constexpr int64_t kHeadsPerStep = 4;
 /// With fewer steps, neighbours differ too much for the step cache to hit.
 constexpr int64_t kFewestStepsToCache = 20;
 
-std::vector<Declared> presets() {
-  return {{"fasth3-v2", {0.999, 0.874, 0.749, 0.624, 0.5, 0.375, 0.25, 0.125}, 8, 10, 3, 0.8},
-          {"fasth3-4step", {0.999, 0.749, 0.5, 0.25}, 4, 12, 3, 0.9}};
-}
-
 std::string preset_list() {
   std::string list;
   for (const std::string& name : preset_names()) list += cat(list.empty() ? "" : " or ", name);
@@ -29,7 +24,7 @@ std::string preset_list() {
 }
 
 Declared find_preset(const std::string& name) {
-  for (Declared& preset : presets()) {
+  for (Declared& preset : h3::sampling_presets()) {
     if (preset.source != name) continue;
     preset.source.insert(0, "--preset ");
     return preset;
@@ -132,7 +127,8 @@ void resolve_sparse(ResidentDenoiser& resident, const SampleRequest& request, co
   }
   h3::check_recipe(out.sparse);
   if (out.sparse.method != none && !is_tuned)
-    out.notes.emplace_back("sparse attention runs in plain loops here: it is fast only in bf16 on an NVIDIA GPU");
+    out.notes.emplace_back(
+        "sparse attention runs in plain loops here: it is tuned for CPUs, and for bf16 on NVIDIA GPUs");
 }
 
 std::string fast_note(const Sampling& sampling) {
@@ -146,7 +142,7 @@ std::string fast_note(const Sampling& sampling) {
 
 std::vector<std::string> preset_names() {
   std::vector<std::string> names;
-  for (const Declared& preset : presets()) names.push_back(preset.source);
+  for (const Declared& preset : h3::sampling_presets()) names.push_back(preset.source);
   return names;
 }
 
