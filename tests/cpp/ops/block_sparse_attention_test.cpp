@@ -184,6 +184,7 @@ TEST_P(BlockSparseAttention, ANanInOneQueryReachesThatRowAlone) {
 
 // Each persistent thread block takes many tasks, in an order that varies, and reuses its shared memory at once.
 TEST_P(BlockSparseAttention, ResultsRepeatWhenTheGpuIsFull) {
+  if (!device().is_gpu()) GTEST_SKIP() << "the size is chosen to fill a GPU";
   const Heads heads = in_bf16(split_heads(random_normal({4096, 3L * 48 * 128}), 48, 48), device());
   for (const AttentionMode mode : modes()) {
     const AttentionOptions options{.mode = mode, .sparsity = {.method = SparseMethod::sol, .prefix_blocks = 2}};
