@@ -1,4 +1,4 @@
-// What a file may ask for. Each limit is far above any real model's; docs/limits.md has them all.
+// What a file may ask for. Each limit is far above any real model's; docs/reference/limits.md has them all.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The factor of an adapter's update. docs/adapters.md gives the rules and whose they are.
+// The factor of an adapter's update. docs/reference/adapters.md gives the rules.
 #pragma once
 
 #include "io/lora.h"

@@ -13,7 +13,7 @@ struct InspectOptions {
 };
 
 /// The dialect and its evidence, each layer's format, and the memory that the weights need. The checkpoint need not be
-/// a whole model, and unless it is verified it may lack shards. docs/checkpoints.md lists the report's keys.
+/// a whole model, and unless it is verified it may lack shards. docs/reference/reports.md lists the report's keys.
 Json inspect(const std::string& path, const InspectOptions& options = {}, const Progress& progress = {});
 
 }  // namespace halfbyte::jobs

@@ -15,7 +15,7 @@ struct Defaults {
   Numbers gpu{DType::bf16, Precision::w4a16, Recipe::e4m3_token};
 };
 
-/// docs/guides/precision.md has the measurements behind these.
+/// docs/reference/precision.md has the measurements behind these.
 constexpr Defaults kLanguageDefaults{.cpu = {DType::f32, Precision::w4a8, Recipe::int8_block},
                                      .gpu = {DType::bf16, Precision::w4a16, Recipe::e4m3_token}};
 

@@ -41,7 +41,7 @@ struct ModuleReport {
 ///   - every output against an f32 GEMM of the reference's codes,
 ///   - the merged GEMM against a loop over its partitions,
 ///   - each fused producer against the plain path on its own rows, and those rows against the reference's.
-/// docs/paroquant.md has the bounds and the report's keys.
+/// docs/guides/paroquant.md has the bounds, and docs/reference/reports.md the report's keys.
 ModuleReport check_modules(const io::Checkpoint& checkpoint, const LoadOptions& asked,
                            const ModuleCheckOptions& options, const Progress& progress = {});
 

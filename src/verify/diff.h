@@ -1,4 +1,4 @@
-// Where one run parts from another by more than rounding explains. docs/verifying.md has the method and the report.
+// Where one run parts from another by more than rounding explains. docs/guides/verifying.md has the method.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// What `diff` and `check` return. docs/guides/verifying.md lists its keys.
+// What `diff` and `check` return. docs/reference/reports.md lists its keys.
 #pragma once
 
 #include <functional>

@@ -49,8 +49,8 @@ struct ConvertOptions {
 };
 
 /// Writes `source` anew, a band of rows at a time, to a folder that appears whole or not at all. An `output` that ends
-/// in ".safetensors" is a single file, which ComfyUI's dialect and bf16 allow. docs/checkpoints.md has the report's
-/// keys.
+/// in ".safetensors" is a single file, which ComfyUI's dialect and bf16 allow. docs/reference/reports.md has the
+/// report's keys.
 Json convert(const io::Checkpoint& source, const std::string& output, const ConvertOptions& options = {},
              const Progress& progress = {});
 
