@@ -25,7 +25,7 @@ using Name = std::optional<std::string>;
 
 Json load_lora(ResidentDenoiser& self, const std::string& name, const std::string& path, double strength,
                std::optional<double> alpha, const Name& qkv_order, const Name& time_grid) {
-  const auto order = qkv_order ? std::optional(h3::parse_qkv_order(*qkv_order)) : std::nullopt;
+  const auto order = qkv_order ? std::optional(io::parse_qkv_order(*qkv_order)) : std::nullopt;
   return self.load_lora(name, path, strength, {alpha, order, time_grid.value_or("")});
 }
 

@@ -19,7 +19,7 @@ namespace {
 using namespace jobs;
 using namespace nb::literals;
 
-h3::Poll polling(const Progress& progress) {
+models::Poll polling(const Progress& progress) {
   return [&progress] { progress(0, 0); };
 }
 

@@ -58,7 +58,7 @@ H3Model::~H3Model() = default;
 std::string H3Model::load_lora(const std::string& path, const LoraOptions& options) {
   const std::lock_guard lock(state_->turn);
   h3::AdapterOptions binding{.alpha = options.alpha, .time_grid = options.time_grid};
-  if (!options.qkv_order.empty()) binding.qkv_order = h3::parse_qkv_order(options.qkv_order);
+  if (!options.qkv_order.empty()) binding.qkv_order = io::parse_qkv_order(options.qkv_order);
   const std::string name = options.name.empty() ? std::filesystem::path(path).stem().string() : options.name;
   return state_->resident.load_lora(name, path, options.strength, binding).dump();
 }

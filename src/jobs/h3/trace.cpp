@@ -32,7 +32,7 @@ void load_loras(const TraceCase& job, ResidentDenoiser& resident) {
   for (const Json& lora : list_or_none(job.options()["loras"])) {
     h3::AdapterOptions options;
     if (!lora["alpha"].is_null()) options.alpha = lora["alpha"].number();
-    if (!lora["qkv_order"].is_null()) options.qkv_order = h3::parse_qkv_order(lora["qkv_order"].string());
+    if (!lora["qkv_order"].is_null()) options.qkv_order = io::parse_qkv_order(lora["qkv_order"].string());
     const std::string grid = lora["time_grid"].string_or(job.options()["time_grid"].string_or(""));
     if (!grid.empty()) options.time_grid = job.path(grid);
     resident.load_lora(cat(resident.loras().size()), job.path(lora.at("file").string()), lora["strength"].number_or(1),
@@ -92,13 +92,13 @@ SampleJob read_job(const TraceCase& job, ResidentDenoiser& resident) {
 
 /// A bank of heads is blended for a step from `sigma` to `next_sigma`.
 h3::Latents forward(ResidentDenoiser& resident, const SampleJob& job, const Json& options, const nn::Probe& probe,
-                    const h3::Poll& poll) {
+                    const models::Poll& poll) {
   const runtime::Shifts& shifts = job.sampling.shifts;
   const Json& next = resident.model().bank_heads() > 0 ? options.at("next_sigma") : options["next_sigma"];
   const models::DiffusionCall call{runtime::sigmas_at(options.at("sigma").number(), shifts),
                                    runtime::sigmas_at(next.number_or(0), shifts), shifts};
   h3::Denoiser denoiser = make_denoiser(resident, job, plan_job(resident, job), poll);
-  const h3::LatentRows velocity = denoiser.velocity(h3::to_rows(job.noise), call, probe);
+  const models::LatentRows velocity = denoiser.velocity(h3::to_rows(job.noise), call, probe);
   return h3::from_rows({resident.ctx().download(velocity.video), resident.ctx().download(velocity.audio)},
                        h3::size_of(job.noise));
 }

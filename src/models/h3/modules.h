@@ -12,7 +12,6 @@
 
 namespace halfbyte::models::h3 {
 
-using io::parse_qkv_order;
 using io::QkvOrder;
 using nn::RowRun;
 

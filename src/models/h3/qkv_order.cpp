@@ -98,7 +98,7 @@ QkvVerdict order_in_weights(const io::Checkpoint& checkpoint) {
 QkvVerdict declared_order(const io::Checkpoint& checkpoint) {
   if (const auto stated = checkpoint.metadata().find(kHeaderKey); stated != checkpoint.metadata().end()) {
     if (stated->second == kAssumedBanded) return {QkvOrder::banded, "convert assumed it of this file's source", true};
-    return {parse_qkv_order(stated->second), "the file's header says so"};
+    return {io::parse_qkv_order(stated->second), "the file's header says so"};
   }
   if (any_ends_with(checkpoint.names(), kTimeTable)) return {QkvOrder::banded, "adaln_t_table marks a ComfyUI file"};
   const bool is_comfy = checkpoint.dialect() == io::Dialect::comfy;

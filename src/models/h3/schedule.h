@@ -15,8 +15,6 @@ class LoraSettings;
 
 namespace halfbyte::models::h3 {
 
-using models::LatentRows, models::Poll, models::shifted, models::Shifts, models::Sigmas;
-
 /// The settings that one file declares. The others are absent.
 struct DeclaredSampling {
   std::string source{};

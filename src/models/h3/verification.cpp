@@ -59,7 +59,7 @@ class Runner final : public LayerRunner {
   explicit Runner(const LayerRequest& request)
       : LayerRunner(request),
         order_(request.options.qkv_order.empty() ? std::nullopt
-                                                 : std::optional(parse_qkv_order(request.options.qkv_order))),
+                                                 : std::optional(io::parse_qkv_order(request.options.qkv_order))),
         model_(request.ctx, request.checkpoint, order_),
         reader_(model_.reader()),
         config_(model_.config()) {

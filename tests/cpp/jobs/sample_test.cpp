@@ -255,9 +255,9 @@ TEST_P(Sample, ACallTakesAnotherRuntimesPackingAndTimestepsByRow) {
   Context& ctx = resident.ctx();
   const SampleJob job = make_job(resident, short_clip());
   const h3::LatentSize size = h3::size_of(job.noise);
-  const h3::LatentRows noise = h3::to_rows(job.noise);
-  const std::array<h3::Sigmas, 2> sigmas{{{0.83, 0.41}, {0.5, 0.2}}};
-  const auto video_of = [&](const h3::LatentRows& rows) {
+  const models::LatentRows noise = h3::to_rows(job.noise);
+  const std::array<models::Sigmas, 2> sigmas{{{0.83, 0.41}, {0.5, 0.2}}};
+  const auto video_of = [&](const models::LatentRows& rows) {
     EXPECT_EQ(rows.video.device(), device());
     return ctx.download(rows.video);
   };
@@ -269,7 +269,7 @@ TEST_P(Sample, ACallTakesAnotherRuntimesPackingAndTimestepsByRow) {
   const h3::Packing& packing = own.packing();
   h3::Denoiser given(resident.model(), {{packing.segments(), job.prompt.text_tags, packing.positions(), size},
                                         ctx.upload(job.prompt.text)});
-  const h3::LatentRows noisy{ctx.upload(noise.video), ctx.upload(noise.audio)};
+  const models::LatentRows noisy{ctx.upload(noise.video), ctx.upload(noise.audio)};
   EXPECT_LE(relative_error(video_of(given.velocity(noisy, {sigmas[0]}, {})), expected), 1e-5);
 
   // The last row alone gets a timestep of its own.

@@ -71,9 +71,9 @@ std::pair<Tensor, Tensor> DenoiserCall::operator()(const Tensor& video, const Te
                                    step,
                                    nullptr,
                                    row_timesteps};
-  const h3::LatentRows noisy{resident_.to_device(video, DType::f32, "video"),
-                             resident_.to_device(audio, DType::f32, "audio")};
-  const h3::LatentRows velocity = denoiser_->velocity(noisy, call, nn::Probe(*guard_));
+  const models::LatentRows noisy{resident_.to_device(video, DType::f32, "video"),
+                                 resident_.to_device(audio, DType::f32, "audio")};
+  const models::LatentRows velocity = denoiser_->velocity(noisy, call, nn::Probe(*guard_));
   if (video.device().is_gpu()) return {velocity.video, velocity.audio};
   return {ctx.download(velocity.video), ctx.download(velocity.audio)};
 }

@@ -228,7 +228,7 @@ MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max
                               max_bytes);
 }
 
-void apply_plan(Model& model, const MemoryPlan& plan, const Poll& poll) {
+void apply_plan(Model& model, const MemoryPlan& plan, const models::Poll& poll) {
   runtime::apply_plan(model.context(), plan, [&] { model.place(plan.resident_blocks, poll); });
 }
 

@@ -33,6 +33,6 @@ MemoryPlan plan_memory(const h3::Model& model, const Workload& workload, int64_t
 /// The device memory of the model's blocks, its adapters and its arena.
 int64_t bytes_held(const h3::Model& model);
 
-void apply_plan(h3::Model& model, const MemoryPlan& plan, const h3::Poll& poll = {});
+void apply_plan(h3::Model& model, const MemoryPlan& plan, const models::Poll& poll = {});
 
 }  // namespace halfbyte::jobs

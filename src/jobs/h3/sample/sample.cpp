@@ -77,7 +77,7 @@ void add_comparison(const FusionComparison& comparison, double seconds, Json& js
 
 double share(int64_t part, int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
 
-void probe_step(Context& ctx, const nn::Probe& probe, const h3::LatentRows& rows, const h3::LatentSize& size) {
+void probe_step(Context& ctx, const nn::Probe& probe, const models::LatentRows& rows, const h3::LatentSize& size) {
   if (!probe.wants("video") && !probe.wants("audio")) return;
   const h3::Latents latents = h3::from_rows(rows, size);
   probe(ctx, "video", latents.video);
@@ -249,7 +249,7 @@ MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request
 }
 
 h3::Denoiser make_denoiser(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan,
-                           const h3::Poll& poll) {
+                           const models::Poll& poll) {
   apply_plan(resident.model(), plan, poll);
   return {resident.model(),
           h3::pack(job.prompt, h3::size_of(job.noise)),
@@ -262,7 +262,7 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
   const Sampling& sampling = job.sampling;
   const h3::LatentSize size = h3::size_of(job.noise);
   SampleReport report{.settings = job.settings, .sparse = sampling.sparse.method, .plan = plan};
-  const h3::Poll poll = [&] {
+  const models::Poll poll = [&] {
     if (progress) progress(std::ssize(report.step_seconds), sampling.steps());
   };
   runtime::SamplerRun run{sampling.sampler, sampling.shifts, runtime::make_sigmas(sampling.levels, sampling.shifts)};
@@ -280,12 +280,12 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
   }
   denoiser.prepare(std::span(run.sigmas).first(sampling.steps()));
   Audit audit(denoiser.packing().segments(), resident.may_change_recipes(), job.audit);
-  const h3::LatentRows noise = h3::to_rows(job.noise);
+  const models::LatentRows noise = h3::to_rows(job.noise);
   report.setup_seconds = std::exchange(watch, {}).seconds();
   ctx.forget_uses();
 
   h3::PairCounts all;
-  run.after_step = [&](int64_t step, const h3::LatentRows& rows) {
+  run.after_step = [&](int64_t step, const models::LatentRows& rows) {
     const h3::PairCounts pairs = denoiser.take_pair_counts();
     all.listed += pairs.listed;
     all.in_sparse += pairs.in_sparse;
@@ -295,7 +295,7 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
     poll();
     watch = {};
   };
-  const h3::LatentRows clean = denoise(ctx, denoiser, run, noise, probe.is_on() ? probe : nn::Probe(audit));
+  const models::LatentRows clean = denoise(ctx, denoiser, run, noise, probe.is_on() ? probe : nn::Probe(audit));
 
   report.model = resident.describe();
   report.loras = resident.receipts();

@@ -95,7 +95,7 @@ MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request
 
 /// Loads what `plan` says, and gives the job's model calls.
 h3::Denoiser make_denoiser(ResidentDenoiser& resident, const SampleJob& job, const MemoryPlan& plan,
-                           const h3::Poll& poll);
+                           const models::Poll& poll);
 
 /// Loads what `plan` says and samples. `progress` gets the steps done, after every block and whenever else the run
 /// can stop. Beside the denoiser's stages, the probe can read "sigmas", "step.N.video" and "step.N.audio".

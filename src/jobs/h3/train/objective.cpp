@@ -18,8 +18,8 @@ Tensor blend(double a_share, const Tensor& a, double b_share, const Tensor& b) {
 
 }  // namespace
 
-NoisedClip add_noise(const h3::Latents& clean, const h3::Sigmas& sigmas, const Random& random) {
-  const h3::LatentRows rows = h3::to_rows(clean);
+NoisedClip add_noise(const h3::Latents& clean, const models::Sigmas& sigmas, const Random& random) {
+  const models::LatentRows rows = h3::to_rows(clean);
   const Tensor video = random.fork("video").normal_tensor(rows.video.shape());
   const Tensor audio = random.fork("audio").normal_tensor(rows.audio.shape());
   return {{blend(1 - sigmas.video, rows.video, sigmas.video, video),
@@ -27,12 +27,14 @@ NoisedClip add_noise(const h3::Latents& clean, const h3::Sigmas& sigmas, const R
           {blend(1, rows.video, -1, video), blend(1, rows.audio, -1, audio)}};
 }
 
-h3::LatentRows guided_target(const h3::LatentRows& velocity, const h3::LatentRows& unprompted, double scale) {
+models::LatentRows guided_target(const models::LatentRows& velocity, const models::LatentRows& unprompted,
+                                 double scale) {
   return {blend(scale, velocity.video, 1 - scale, unprompted.video),
           blend(scale, velocity.audio, 1 - scale, unprompted.audio)};
 }
 
-FlowLoss flow_loss(const h3::LatentRows& prediction, const h3::LatentRows& target, double audio_weight, double share) {
+FlowLoss flow_loss(const models::LatentRows& prediction, const models::LatentRows& target, double audio_weight,
+                   double share) {
   const nn::Loss video = nn::mean_squared_error(prediction.video, target.video, share);
   const nn::Loss audio = nn::mean_squared_error(prediction.audio, target.audio, share * audio_weight);
   return {video.value, audio.value * audio_weight, {video.gradient, audio.gradient}};

@@ -11,22 +11,24 @@ namespace h3 = models::h3;
 
 /// A clip at one level of noise: x = (1 - sigma) clean + sigma noise, in each stream.
 struct NoisedClip {
-  h3::LatentRows noisy;
-  h3::LatentRows velocity;  ///< clean - noise
+  models::LatentRows noisy;
+  models::LatentRows velocity;  ///< clean - noise
 };
 
-NoisedClip add_noise(const h3::Latents& clean, const h3::Sigmas& sigmas, const Random& random);
+NoisedClip add_noise(const h3::Latents& clean, const models::Sigmas& sigmas, const Random& random);
 
 /// u + scale (velocity - u), for the model's own prediction u under a blank prompt.
-h3::LatentRows guided_target(const h3::LatentRows& velocity, const h3::LatentRows& unprompted, double scale);
+models::LatentRows guided_target(const models::LatentRows& velocity, const models::LatentRows& unprompted,
+                                 double scale);
 
 struct FlowLoss {
   double video;
   double audio;  ///< times its weight
-  h3::LatentRows gradient;
+  models::LatentRows gradient;
 };
 
 /// Each stream's mean squared error. The gradient is that of `share` times their sum.
-FlowLoss flow_loss(const h3::LatentRows& prediction, const h3::LatentRows& target, double audio_weight, double share);
+FlowLoss flow_loss(const models::LatentRows& prediction, const models::LatentRows& target, double audio_weight,
+                   double share);
 
 }  // namespace halfbyte::jobs

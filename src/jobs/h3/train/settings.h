@@ -26,7 +26,7 @@ struct TrainSettings {
   double guidance;
   double guidance_from;
   double audio_weight;
-  models::h3::Shifts shifts;
+  models::Shifts shifts;
   nn::AdamWSettings optimizer;
 };
 

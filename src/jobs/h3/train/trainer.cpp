@@ -33,7 +33,7 @@ std::string digest_of(std::string_view bytes) { return cat(Random(0).fork(bytes)
 h3::Latents in_f32(const h3::Latents& latents) { return {latents.video.to(DType::f32), latents.audio.to(DType::f32)}; }
 
 /// Checks every example.
-DataSurvey survey_of(const std::vector<Example>& examples, const h3::Model& model, const h3::Poll& poll) {
+DataSurvey survey_of(const std::vector<Example>& examples, const h3::Model& model, const models::Poll& poll) {
   model.reader().require_whole();
   DataSurvey survey;
   std::string shapes;
@@ -68,7 +68,7 @@ std::vector<size_t> indices_of(const std::vector<Example>& examples, bool held_o
 
 /// Keeps attention's results where that pays and fits, and loads the model.
 MemoryPlan place_model(ResidentDenoiser& resident, const DataSurvey& data, int64_t rank, bool& keeps_attention,
-                       const h3::Poll& poll) {
+                       const models::Poll& poll) {
   Workload workload{.rows = data.most_rows,
                     .text_rows = data.most_text_rows + std::min(data.all_text_rows, kRefinedRows),
                     .refines_text = true,
@@ -95,7 +95,7 @@ h3::Prompt refined_prompt(const Tensor& text) {
 }  // namespace
 
 Trainer::Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<Example> examples,
-                 const Tensor& blank_text, Ranks ranks, const h3::Poll& poll) try
+                 const Tensor& blank_text, Ranks ranks, const models::Poll& poll) try
     : resident_(resident),
       model_(resident.model()),
       complete_settings_(settings),
@@ -116,7 +116,7 @@ Trainer::Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<E
 }
 
 // The LoRA does not reach the token refiner, so its results hold for the whole run.
-void Trainer::refine(std::span<const Draw> draws, const h3::Poll& poll) {
+void Trainer::refine(std::span<const Draw> draws, const models::Poll& poll) {
   std::set<size_t> needed;
   for (const Draw& draw : draws) needed.insert(draw.example);
   for (auto kept = refined_.begin(); kept != refined_.end() && refined_bytes_ > kMostRefinedBytes;) {
@@ -176,34 +176,34 @@ Draw Trainer::draw(int64_t number) {
 }
 
 NoisedClip Trainer::noised(const Draw& draw) const {
-  return add_noise(in_f32(examples_[draw.example].load().latents), h3::shifted(draw.level, settings_.shifts),
+  return add_noise(in_f32(examples_[draw.example].load().latents), models::shifted(draw.level, settings_.shifts),
                    draw.noise);
 }
 
-h3::AdalnCache Trainer::tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const {
+h3::AdalnCache Trainer::tables_for(const std::vector<Draw>& draws, const models::Poll& poll) const {
   std::set<float> timesteps;
   for (const Draw& draw : draws) {
     for (const h3::Role role : {h3::Role::video, h3::Role::audio})
-      timesteps.insert(h3::timestep_of(role, h3::shifted(draw.level, settings_.shifts)));
+      timesteps.insert(h3::timestep_of(role, models::shifted(draw.level, settings_.shifts)));
   }
   return {model_, {timesteps.begin(), timesteps.end()}, poll};
 }
 
 Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnCache& tables, std::optional<double> share,
-                              const h3::Poll& poll) {
+                              const models::Poll& poll) {
   const Encoded example = examples_[draw.example].load();
   const auto denoiser_for = [&](const Tensor& text) {
     return h3::Denoiser(model_, h3::pack(refined_prompt(text), h3::size_of(example.latents)),
                         {.poll = poll, .adaln = tables});
   };
-  const h3::Sigmas sigmas = h3::shifted(draw.level, settings_.shifts);
+  const models::Sigmas sigmas = models::shifted(draw.level, settings_.shifts);
   const NoisedClip clip = noised(draw);
   const auto velocity_for = [&](const Tensor& text) {
-    const h3::LatentRows rows = denoiser_for(text).velocity(clip.noisy, {sigmas}, {});
-    return h3::LatentRows{model_.context().download(rows.video), model_.context().download(rows.audio)};
+    const models::LatentRows rows = denoiser_for(text).velocity(clip.noisy, {sigmas}, {});
+    return models::LatentRows{model_.context().download(rows.video), model_.context().download(rows.audio)};
   };
   const bool is_guided = settings_.guidance != 1 && draw.level >= settings_.guidance_from;
-  const h3::LatentRows target =
+  const models::LatentRows target =
       is_guided ? guided_target(clip.velocity, velocity_for(blank_text_), settings_.guidance) : clip.velocity;
   const double audio_weight = example.has_sound ? settings_.audio_weight : 0;
   if (!share) return {flow_loss(velocity_for(refined_.at(draw.example)), target, audio_weight, 0)};
@@ -213,7 +213,7 @@ Trainer::Outcome Trainer::run(const Draw& draw, const h3::AdalnCache& tables, st
   return {loss, denoiser.backward(pass, loss.gradient, lora_.sums())};
 }
 
-Trainer::Outcome Trainer::differentiate(int64_t number, double share, const h3::Poll& poll) {
+Trainer::Outcome Trainer::differentiate(int64_t number, double share, const models::Poll& poll) {
   // Windows start at fixed numbers, so that a draw's tables have the same bits wherever the run began.
   const int64_t window = number / kWindowDraws;
   const Draw wanted = draw(number);
@@ -233,7 +233,7 @@ void Trainer::add_up(const Tensor& values) const {
   if (ranks_.count > 1) ranks_.add_up(values);
 }
 
-Json Trainer::step(const h3::Poll& poll) try {
+Json Trainer::step(const models::Poll& poll) try {
   enum Measure : uint8_t { kVideo, kAudio, kInputNorm, kMeasures };
   const runtime::Stopwatch stopwatch;
   const int64_t first = steps_done() * batch();
@@ -276,7 +276,7 @@ Json Trainer::step(const h3::Poll& poll) try {
   shortage.advise(model_.context().arena(), kMemoryAdvice);
 }
 
-double Trainer::validate(const h3::Poll& poll) try {
+double Trainer::validate(const models::Poll& poll) try {
   const bool has_held_out = trained_.size() < examples_.size();
   const int64_t count = std::max(kFewestValidationDraws, has_held_out ? std::ssize(validated_) : 0);
   std::vector<Draw> draws;

@@ -57,7 +57,7 @@ class Trainer {
  public:
   /// `settings` are complete, and `blank_text` is the encoded blank prompt. It loads the model.
   Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<Example> examples, const Tensor& blank_text,
-          Ranks ranks = {}, const h3::Poll& poll = {});
+          Ranks ranks = {}, const models::Poll& poll = {});
 
   /// The memory `plan`, `keeps_attention`, `trained_parameters`, `batch`, `peak_bytes` so far, and the `run`.
   Json describe() const;
@@ -69,9 +69,9 @@ class Trainer {
 
   /// One step of the optimiser. Reports its `step`, `loss`, `video_loss`, `audio_loss`, `adapter_grad_norm` before
   /// clipping, `input_grad_norm`, `learning_rate`, `seconds` and `clips`. Throws if a gradient is not finite.
-  Json step(const h3::Poll& poll = {});
+  Json step(const models::Poll& poll = {});
   /// The mean loss over fixed draws of the held-out examples, or without any, of the others.
-  double validate(const h3::Poll& poll = {});
+  double validate(const models::Poll& poll = {});
 
   /// Writes the state and then the exports to `folder`, and returns the exports' paths. `inputs` is the caller's record
   /// of the files and flags that the run is made from.
@@ -85,20 +85,20 @@ class Trainer {
 
   struct Outcome {
     FlowLoss loss;
-    h3::LatentRows d_noisy{};
+    models::LatentRows d_noisy{};
   };
   /// Adds to the LoRA's sums the gradient of `share` times the loss of draw `number`.
-  Outcome differentiate(int64_t number, double share, const h3::Poll& poll = {});
+  Outcome differentiate(int64_t number, double share, const models::Poll& poll = {});
 
  private:
   int64_t batch() const { return settings_.accumulate * ranks_.count; }
   Json origin() const;
   /// Puts the captions of `draws` in `refined_`.
-  void refine(std::span<const Draw> draws, const h3::Poll& poll);
+  void refine(std::span<const Draw> draws, const models::Poll& poll);
   void initialise_lora();
-  h3::AdalnCache tables_for(const std::vector<Draw>& draws, const h3::Poll& poll) const;
+  h3::AdalnCache tables_for(const std::vector<Draw>& draws, const models::Poll& poll) const;
   /// Without a `share` there is no backward pass.
-  Outcome run(const Draw& draw, const h3::AdalnCache& tables, std::optional<double> share, const h3::Poll& poll);
+  Outcome run(const Draw& draw, const h3::AdalnCache& tables, std::optional<double> share, const models::Poll& poll);
   void add_up(const Tensor& values) const;
 
   ResidentDenoiser& resident_;

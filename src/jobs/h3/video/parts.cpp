@@ -89,7 +89,7 @@ void examine(const io::Checkpoint& checkpoint, bool is_whole, Candidate& found) 
   constexpr const char* kFrames = "frames to 7 latents";
   found.bytes = checkpoint.files().file_bytes();
   if (found.part == Part::denoiser) {
-    const h3::Reader reader(checkpoint, h3::QkvOrder::banded);  // the order of the QKV rows changes no shape
+    const h3::Reader reader(checkpoint, io::QkvOrder::banded);  // the order of the QKV rows changes no shape
     if (is_whole) reader.require_whole();
     const h3::Config& config = reader.config();
     found.sizes = {
