@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(halfbyte VERSION 0.1.0 LANGUAGES CXX)
 
-set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON for every card, AUTO for this machine's, or OFF")
+set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON for every GPU, AUTO for this machine's, or OFF")
 option(HALFBYTE_TESTS "Build the C++ tests and examples" OFF)
 option(HALFBYTE_PYTHON "Build the Python extension (needs the nanobind package)" OFF)
 option(HALFBYTE_WERROR "Treat compiler warnings as errors" OFF)

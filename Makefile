@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 DIST ?= dist
-# AUTO compiles the GPU kernels for this machine's cards, if it has any; ON for every card; OFF for none. $(BUILD) starts
+# AUTO compiles the GPU kernels for this machine's GPUs, if it has any; ON for every GPU; OFF for none. $(BUILD) starts
 # with AUTO, and remembers another choice.
 CUDA =
 # With "dev reference", the tests also compare with transformers, diffusers and others: a download of several GB.

@@ -22,7 +22,7 @@ HIDDEN = 5376
 TEXT_ROWS = 100
 AUDIO_ROWS = 156
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-# Of what the block adds to its input. Two 8-bit products in a row give about 1.2%, and bf16 about as much again.
+# Of what the block adds to its input. Two 8-bit GEMMs in a row give about 1.2%, and bf16 about as much again.
 UPDATE_BOUND = 0.03
 # A peer this much slower on a few rows cannot be the faster one, and would take minutes on all of them.
 HOPELESS_RATIO = 2.0

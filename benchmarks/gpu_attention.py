@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 from checks import relative_error, require
-from gpu_common import normal, print_card, sustained_ms
+from gpu_common import normal, print_gpu, sustained_ms
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from halfbyte_testing import Ops
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--kernels", nargs="+", default=["best", "portable"])
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     ops = {kernels: Ops("cuda", kernels) for kernels in args.kernels}
     contenders = [("torch", peer) for peer in PEERS] + [(kernels, mode) for kernels in ops for mode in args.modes]
     speed = f"{'ms':>8}{'cudnn':>7}{'flash':>7}{'TFLOP/s':>9}"

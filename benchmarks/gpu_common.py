@@ -64,7 +64,7 @@ def seconds_per_call(work: Callable[[], object], calls: int = 1) -> float:
 
 
 def sustained_ms(work: Callable[[], object], seconds: float) -> float:
-    """The mean over the second half of `seconds` of calls, by when the card has settled at its power limit."""
+    """The mean over the second half of `seconds` of calls, by when the GPU has settled at its power limit."""
     work()
     calls = max(2, round(seconds / 2 / seconds_per_call(work, 1)))
     seconds_per_call(work, calls)
@@ -81,5 +81,5 @@ def replay_us(replay: Callable[[], object]) -> float:
     return 1e6 * statistics.median(seconds_per_call(replay, calls) for _ in range(9))
 
 
-def print_card() -> None:
+def print_gpu() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")

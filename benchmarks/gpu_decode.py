@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from checks import relative_error, require
-from gpu_common import Fp4Weight, normal, print_card, replay_us
+from gpu_common import Fp4Weight, normal, print_gpu, replay_us
 
 from halfbyte_testing import Ops
 
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--humming", action="store_true", help="needs the humming-kernels package")
     parser.add_argument("--kernels", default="best")
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     ops = Ops("cuda", args.kernels)
     for format in args.formats:
         print(f"{format + ', microseconds':24}" + "".join(f"{f'{n}x{k}':>12}" for n, k in SHAPES) + "     sum  ratio")

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from checks import relative_error, require
 from deepseek_layer import PRO, RATIOS, Peer, write_layer
-from gpu_common import normal, print_card, replay_us, sustained_ms
+from gpu_common import normal, print_gpu, replay_us, sustained_ms
 from torch.profiler import ProfilerActivity, profile
 
 from halfbyte import _core
@@ -147,7 +147,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="print each kernel's time")
     parser.add_argument("--seconds", type=float, default=1, help="for each prefill")
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     x = normal(max(CONTEXTS) + STEPS, PRO["hidden_size"])

@@ -18,7 +18,7 @@ import comfy_kitchen
 import h3_torch
 import torch
 from checks import relative_error, require
-from gpu_common import Fp4Weight, normal, print_card, sustained_ms
+from gpu_common import Fp4Weight, normal, print_gpu, sustained_ms
 from h3_heads import BLOCK, attend_block, blocks_in_order, choose_blocks
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
     parser.add_argument("--no-compiled", action="store_true", help="leave out the rival that takes long to compile")
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     models = {mode: halfbyte.load(args.model, device="cuda", precision=mode[0], attention=mode[1]) for mode in MODES}
     weights = models[MODES[0]]
     print(f"{'rows':>6} {'block':18}{'ms':>8}{'ratio':>7}{'error':>8}")

@@ -15,7 +15,7 @@ from typing import Any
 import h3_torch
 import torch
 from checks import relative_error, require
-from gpu_common import normal, print_card, sustained_ms
+from gpu_common import normal, print_gpu, sustained_ms
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--kernels", default="best", choices=["best", "portable"])
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     contest = Contest(args.model, args.rank, args.kernels)
     check_against_float32(contest)
     for rows in args.rows:

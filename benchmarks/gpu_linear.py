@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 from checks import relative_error, require
-from gpu_common import Fp4Weight, normal, print_card, sustained_ms
+from gpu_common import Fp4Weight, normal, print_gpu, sustained_ms
 
 from halfbyte_testing import Ops
 
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="of each measurement")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     ops = Ops("cuda", args.kernels)
     deepest = Layer(ops, SHAPES["fc2"], args.rows, mean=1)
     errors = {recipe: deepest.accumulation_error(recipe) for recipe in args.recipes}

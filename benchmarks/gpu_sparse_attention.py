@@ -14,7 +14,7 @@ from itertools import product
 import comfy_kitchen
 import torch
 from checks import relative_error, require
-from gpu_common import normal, print_card, sustained_ms
+from gpu_common import normal, print_gpu, sustained_ms
 from h3_heads import BLOCK, CLIPS, HEAD_DIM, HEADS, Clip, attend_block, blocks_in_order, choose_blocks, structured_heads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--kernels", nargs="+", default=["best", "portable"])
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     torch.manual_seed(0)
     print("tokens method   kernels  mode      density      ms kitchen  cuDNN   error")
     for clip in map(CLIPS.get, args.thousands):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from checks import relative_error, require
-from gpu_common import Fp4Weight, normal, print_card, replay_us, sustained_ms
+from gpu_common import Fp4Weight, normal, print_gpu, replay_us, sustained_ms
 from safetensors.torch import save_file
 
 import halfbyte.torch
@@ -32,7 +32,7 @@ def layer_of(weight: Fp4Weight, recipe: str) -> halfbyte.torch.Linear:
 
 
 def compare(name: str, ours: partial, native: partial, seconds: float) -> None:
-    """In many short turns, since the card's clock swings as it meets its power limit."""
+    """In many short turns, since the GPU's clock swings as it meets its power limit."""
     turns = [native, ours, ours, native] * 4
     times = [(work, sustained_ms(work, 2 * seconds / len(turns))) for work in turns]
     ours_ms, native_ms = (statistics.mean(ms for work, ms in times if work is side) for side in (ours, native))
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[2048, 16384])
     parser.add_argument("--seconds", type=float, default=0.3, help="for each figure")
     args = parser.parse_args()
-    print_card()
+    print_gpu()
     ops = Ops("cuda")
     outputs, inputs = 21504, 5376  # H3's qkv
     weight = Fp4Weight.quantize(normal(outputs, inputs))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from checks import relative_error, require
-from gpu_common import print_card, seconds_per_call
+from gpu_common import print_gpu, seconds_per_call
 from safetensors.torch import load_file
 from vae_torch import TorchDecoder
 
@@ -36,7 +36,7 @@ def time_first_calls(ours: Vaes, video: str, audio: str, latents: torch.Tensor, 
     """Each with the loading of its weights, from the page cache."""
     free = torch.cuda.mem_get_info()[0]
     first = seconds_per_call(lambda: (ours.open_decoder(video), ours.decode_video(latents, lambda *_: None)))
-    print(f"video, load and decode: {first:.2f} s, {(free - torch.cuda.mem_get_info()[0]) / 1e9:.1f} GB on the card")
+    print(f"video, load and decode: {first:.2f} s, {(free - torch.cuda.mem_get_info()[0]) / 1e9:.1f} GB on the GPU")
     sound = torch.randn(2, 32, round(frames * 40 / 24))
     print(f"audio, load and decode: {seconds_per_call(lambda: ours.decode_audio(audio, sound)):.2f} s")
     waveform = 0.1 * torch.randn(2, 800 * sound.shape[2])
@@ -75,7 +75,7 @@ def main() -> None:
     if not Path(video).exists():
         args.folder.mkdir(parents=True, exist_ok=True)
         synth_vaes(video, audio)
-    print_card()
+    print_gpu()
     torch.manual_seed(0)
     latents = torch.randn(24, args.frames // 17 * 5 + 2, args.height // 16, args.width // 16)
     ours = Vaes(_core.LoadOptions(device="cuda", kernels=args.kernels))

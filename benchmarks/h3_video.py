@@ -3,7 +3,7 @@
     halfbyte synth h3-pipeline -o models && python benchmarks/h3_video.py models [FLAGS OF VIDEO]
 
 Each run is a new process, with no cached prompt. It writes a Y4M and a WAV, which are checked, so the H.264 and AAC
-encoders are left out; `--encoders` in place of the model times those alone. Card memory needs the package nvidia-ml-py.
+encoders are left out; `--encoders` in place of the model times those alone. GPU memory needs the package nvidia-ml-py.
 """
 
 import argparse
@@ -20,17 +20,17 @@ from common import HALFBYTE
 PROMPT = "integrated_multimodal_description: [Shot 1] A lighthouse keeper climbs the stairs in a storm. " * 5
 
 
-def card_meter() -> Callable[[], int]:
-    """Gives the bytes that have been taken of card 0 since now, CUDA's own included."""
+def gpu_meter() -> Callable[[], int]:
+    """Gives the bytes that have been taken of GPU 0 since now, CUDA's own included."""
     try:
         import pynvml
 
         pynvml.nvmlInit()
     except Exception:
         return lambda: 0
-    card = pynvml.nvmlDeviceGetHandleByIndex(0)
-    before = pynvml.nvmlDeviceGetMemoryInfo(card).used
-    return lambda: pynvml.nvmlDeviceGetMemoryInfo(card).used - before
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+    before = pynvml.nvmlDeviceGetMemoryInfo(gpu).used
+    return lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu).used - before
 
 
 def host_bytes(pid: int) -> int:
@@ -53,12 +53,12 @@ def check(report: dict) -> None:
 
 def measure(model: str, flags: list[str], folder: str) -> None:
     words = ["video", model, "--prompt", PROMPT, "--steps", "1", "--no-cache", "-o", f"{folder}/clip.y4m", "--json"]
-    on_card = card_meter()
-    card = host = 0
+    on_gpu = gpu_meter()
+    gpu = host = 0
     start = time.monotonic()
     with subprocess.Popen([*HALFBYTE, *words, *flags], stdout=subprocess.PIPE) as process:
         while process.poll() is None:
-            card, host = max(card, on_card()), max(host, host_bytes(process.pid))
+            gpu, host = max(gpu, on_gpu()), max(host, host_bytes(process.pid))
             time.sleep(0.01)
         wall = time.monotonic() - start
         assert process.returncode == 0
@@ -72,7 +72,7 @@ def measure(model: str, flags: list[str], folder: str) -> None:
     print("{width}x{height}x{frames}, {text_tokens} rows of text".format(**report), *flags)
     for name, spent in {**seconds, "all but denoising": outside, "a step": report["seconds"] / report["steps"]}.items():
         print(f"  {name:30} {spent:6.2f} s")
-    print(f"  peak on the card {card / 1e9:.1f} GB; on the host, without mapped files, {host / 1e9:.1f} GB")
+    print(f"  peak on the GPU {gpu / 1e9:.1f} GB; on the host, without mapped files, {host / 1e9:.1f} GB")
 
 
 def time_encoders(folder: str) -> None:

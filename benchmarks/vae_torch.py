@@ -1,6 +1,6 @@
 """H3's video decoder in eager PyTorch, on a file's original keys. A test holds it to diffusers.
 
-It has diffusers' mix of precisions: products in `dtype`, and the norms and the residual stream in float32.
+It has diffusers' mix of precisions: GEMMs in `dtype`, and the norms and the residual stream in float32.
 """
 
 import math

@@ -1,6 +1,6 @@
 # With HALFBYTE_HIP, finds ROCm and defines halfbyte_compile_hip. CMake's own HIP language is not used: it needs all
 # of ROCm in one folder, and would take over the linking of every program that uses the library.
-option(HALFBYTE_HIP "Build the generic GPU kernels for AMD cards, in place of CUDA's" OFF)
+option(HALFBYTE_HIP "Build the generic GPU kernels for AMD GPUs, in place of CUDA's" OFF)
 if(NOT HALFBYTE_HIP)
   return()
 endif()
@@ -8,7 +8,7 @@ if(HALFBYTE_CUDA AND NOT HALFBYTE_CUDA MATCHES "AUTO|auto")
   message(FATAL_ERROR "halfbyte: a build has CUDA or HIP, not both; turn HALFBYTE_CUDA or HALFBYTE_HIP off")
 endif()
 
-set(HALFBYTE_HIP_ARCHITECTURES "gfx1201;gfx942" CACHE STRING "AMD cards to compile for, as rocminfo names them")
+set(HALFBYTE_HIP_ARCHITECTURES "gfx1201;gfx942" CACHE STRING "AMD GPUs to compile for, as rocminfo names them")
 set(HALFBYTE_HIP_FLAGS "" CACHE STRING "More options for the HIP compiler")
 set(rocm ${ROCM_PATH} $ENV{ROCM_PATH} /opt/rocm)
 find_program(HALFBYTE_HIP_COMPILER NAMES amdclang++ hipcc HINTS ${rocm} PATH_SUFFIXES bin)

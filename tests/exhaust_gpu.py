@@ -1,8 +1,8 @@
-"""Fills an NVIDIA card, and checks that halfbyte explains each failure, goes on, and keeps nothing.
+"""Fills an NVIDIA GPU, and checks that halfbyte explains each failure, goes on, and keeps nothing.
 
     python tests/exhaust_gpu.py
 
-It takes all of the card's memory, so it needs the card to itself and is no part of the test suite. Unlike the tests
+It takes all of the GPU's memory, so it needs the GPU to itself and is no part of the test suite. Unlike the tests
 that fail our own allocations, it reaches those of the driver and of cuBLASLt.
 """
 
@@ -30,14 +30,14 @@ CLIP = {"width": 256, "height": 256, "frames": 22, "steps": 1, "text_tokens": 20
 Job = Callable[[Any], bytes]
 
 
-class Card:
+class Gpu:
     def __init__(self) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
         context = ctypes.c_void_p()
         self._driver.cuInit(0)
         self._driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
         self._driver.cuCtxSetCurrent(context)
-        # Most of the card is taken once, since that takes long.
+        # Most of the GPU is taken once, since that takes long.
         self._take(self.free_bytes() - 6000 * MEGABYTE)
 
     def free_bytes(self) -> int:
@@ -71,12 +71,12 @@ def clip(model: Any) -> bytes:
     return bytes(model.sample(**CLIP)["video"].tobytes())
 
 
-def squeeze(card: Card, work: Callable[[], Any], step: int) -> Any:
+def squeeze(gpu: Gpu, work: Callable[[], Any], step: int) -> Any:
     """Gives `work` more and more room until it succeeds. Every failure must be a shortage, with advice."""
     failures: Counter[str] = Counter()
     for room in range(0, 5000 * MEGABYTE, step):
         try:
-            with card.leaving(room):
+            with gpu.leaving(room):
                 result = work()
         except halfbyte.Error as error:
             if not re.match(r"out of GPU memory|.* rows need ", str(error)):
@@ -90,28 +90,28 @@ def squeeze(card: Card, work: Callable[[], Any], step: int) -> Any:
     raise AssertionError(f"it never fitted: {failures}")
 
 
-def check_recovery(card: Card, load: Callable[[], Any], job: Job, step: int) -> None:
-    """Runs before anything else has, so that kernels and cuBLASLt are first loaded on a full card."""
-    model = squeeze(card, load, 8 * step) if job is answer else load()
-    after_failures = squeeze(card, lambda: job(model), step)
+def check_recovery(gpu: Gpu, load: Callable[[], Any], job: Job, step: int) -> None:
+    """Runs before anything else has, so that kernels and cuBLASLt are first loaded on a full GPU."""
+    model = squeeze(gpu, load, 8 * step) if job is answer else load()
+    after_failures = squeeze(gpu, lambda: job(model), step)
     assert after_failures == job(model) == job(load()), "the results differ"
 
 
-def check_leaks(card: Card, call: Callable[[], object], calls: int) -> None:
+def check_leaks(gpu: Gpu, call: Callable[[], object], calls: int) -> None:
     def used() -> tuple[int, int, int]:
         gc.collect()
         descriptors, threads = (len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task"))
-        return -card.free_bytes(), descriptors, threads
+        return -gpu.free_bytes(), descriptors, threads
 
     call()
     before = used()
     for _ in range(calls):
         call()
-    assert used() == before, f"{calls} calls took the card's bytes, descriptors and threads from {before} to {used()}"
+    assert used() == before, f"{calls} calls took the GPU's bytes, descriptors and threads from {before} to {used()}"
 
 
 def check_threads(load: Callable[[], Any]) -> None:
-    """More models than streams, whose products at these numbers of rows wait across blocks."""
+    """More models than streams, whose GEMMs at these numbers of rows wait across blocks."""
 
     def run(_: int) -> bytes:
         model = load()
@@ -123,9 +123,9 @@ def check_threads(load: Callable[[], Any]) -> None:
         assert set(pool.map(run, range(14))) == {run(0)}, "threads got different answers"
 
 
-def check_command(card: Card, model: Path) -> None:
+def check_command(gpu: Gpu, model: Path) -> None:
     """With no room even for CUDA itself."""
-    with card.leaving(50 * MEGABYTE):
+    with gpu.leaving(50 * MEGABYTE):
         words = [sys.executable, "-m", "halfbyte", "bench", str(model), "--device", "cuda"]
         run = subprocess.run(words, capture_output=True, text=True, check=False)
     print(f"  {run.stderr.strip()}")
@@ -134,7 +134,7 @@ def check_command(card: Card, model: Path) -> None:
 
 
 def main() -> int:
-    card, failed = Card(), False
+    gpu, failed = Gpu(), False
     with tempfile.TemporaryDirectory() as folder:
         for preset in ("llama-500m", "h3-tiny"):
             _cli.main(["synth", preset, "--layers", "2", "-o", str(Path(folder, preset))])
@@ -146,13 +146,13 @@ def main() -> int:
 
         def check_repeated(load: Callable[[], Any], job: Callable[[Any], object]) -> None:
             model = load()
-            check_leaks(card, lambda: job(model), 1000)
-            check_leaks(card, lambda: job(load()), 10)
+            check_leaks(gpu, lambda: job(model), 1000)
+            check_leaks(gpu, lambda: job(load()), 10)
 
         checks = {
-            "a language model recovers": lambda: check_recovery(card, language, answer, 2 * PAGE),
-            "a denoiser recovers": lambda: check_recovery(card, denoiser, clip, 4 * PAGE),
-            "the command explains": lambda: check_command(card, Path(folder, "llama-500m")),
+            "a language model recovers": lambda: check_recovery(gpu, language, answer, 2 * PAGE),
+            "a denoiser recovers": lambda: check_recovery(gpu, denoiser, clip, 4 * PAGE),
+            "the command explains": lambda: check_command(gpu, Path(folder, "llama-500m")),
             "generating keeps nothing": lambda: check_repeated(
                 language, lambda model: model.generate([1], max_tokens=4)
             ),

@@ -113,7 +113,7 @@ def main() -> int:
     parser.add_argument("program", type=lambda path: Path(path).resolve(), help="halfbyte_tests, built with CUDA")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--tests", default=":".join(SMALL_TESTS), help="a GoogleTest filter, such as '*/gpu_*'")
-    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that share the card")
+    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that share the GPU")
     parser.add_argument("--timeout", type=int, default=3600, help="seconds for each process")
     parser.add_argument("--logs", type=Path, help="a folder; default: a new temporary one")
     flags = parser.parse_args()

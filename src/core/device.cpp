@@ -55,8 +55,8 @@ int index_in(std::string_view text) {
 void require_built(std::string_view text, gpu::Platform wanted) {
   if (gpu::platform() == wanted) return;
   const char* remedy = wanted == gpu::Platform::hip
-                           ? "HIP kernels; for an AMD card, install it again with CMAKE_ARGS=-DHALFBYTE_HIP=ON"
-                           : "CUDA kernels; for an NVIDIA card, install it again with nvcc on PATH and "
+                           ? "HIP kernels; for an AMD GPU, install it again with CMAKE_ARGS=-DHALFBYTE_HIP=ON"
+                           : "CUDA kernels; for an NVIDIA GPU, install it again with nvcc on PATH and "
                              "CMAKE_ARGS=-DHALFBYTE_CUDA=ON";
   fail("cannot use ", text, ": this build of halfbyte has no ", remedy,
        gpu::platform() == gpu::Platform::none ? "" : cat(". This one is for --device ", gpu_kind()));

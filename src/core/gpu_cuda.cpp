@@ -31,7 +31,7 @@ std::string why_unsupported(const Properties& gpu) {
   const std::string found = cat(gpu.name, " is ", gpu.architecture);
   if (gpu.capability < 80) return cat(found, ", and sm_80 is the oldest supported");
   return cat(found, ", and this build of halfbyte is for sm_", HALFBYTE_OLDEST_GPU,
-             " or later; build it again on this machine, or for every card with HALFBYTE_CUDA=ON");
+             " or later; build it again on this machine, or for every GPU with HALFBYTE_CUDA=ON");
 }
 
 Versions versions() {

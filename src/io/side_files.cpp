@@ -53,7 +53,7 @@ Json read_config_for_copy(const std::string& path) {
 std::string dump_config(const Json& config) { return replace_all(config.dump(2), kLargestDouble, kInfinity) + "\n"; }
 
 std::vector<std::string> side_files(const TensorFiles& files) {
-  // A lone file often lies among strangers, as in a folder of downloads.
+  // A lone file often lies among unrelated ones, as in a folder of downloads.
   if (files.is_single_file() && !path_exists(files.folder() + "/config.json")) return {};
   std::vector<std::string> names;
   for (const fs::path inside : {"", "additional_chat_templates"}) {

@@ -21,8 +21,8 @@ bool is_zero(const uint8_t* bytes, int64_t count) {
   return bytes[0] == 0 && std::memcmp(bytes, kZeros.data(), static_cast<size_t>(count)) == 0;
 }
 
-// Counts tensors with one kind of oddity, to make one note of them.
-struct Tally {
+// The tensors that have one kind of anomaly: their number and the first one's name, for a single note.
+struct Anomalies {
   int64_t count = 0;
   std::string first;
 
@@ -132,8 +132,8 @@ class Verifier {
   const Progress& progress_;
   int64_t done_ = 0;
   int64_t total_ = 0;
-  Tally zeroed_;
-  Tally unset_;
+  Anomalies zeroed_;
+  Anomalies unset_;
 };
 
 }  // namespace

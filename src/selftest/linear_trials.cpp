@@ -48,8 +48,8 @@ class Matrices {
   std::map<std::tuple<Format, int64_t, int64_t>, QuantMatrix> drawn_;
 };
 
-Trial product(const std::shared_ptr<Matrices>& matrices, Format format, Recipe recipe, DType dtype, Size size,
-              double bound) {
+Trial gemm_trial(const std::shared_ptr<Matrices>& matrices, Format format, Recipe recipe, DType dtype, Size size,
+                 double bound) {
   const auto setup = [=](const Side& side, int64_t copies) -> Step {
     const Prepared x = input(side, {size.rows, copies, size.outputs, size.inputs}, dtype, recipe);
     const QuantMatrix w = side.put(matrices->get(format, size));
@@ -98,22 +98,22 @@ Step partitioned(const Side& side, Recipe recipe, const Size& size) {
   };
 }
 
-void add_products(Plan& plan, const std::shared_ptr<Matrices>& matrices, const Size& size) {
+void add_gemms(Plan& plan, const std::shared_ptr<Matrices>& matrices, const Size& size) {
   const DType dtype = plan.ctx.dtype();
   for (const Format format : {Format::nvfp4, Format::mxfp4}) {
     for (const Recipe recipe : plan.recipes)
-      plan.add(product(matrices, format, recipe, dtype, size, bound_of(plan, format, recipe)));
+      plan.add(gemm_trial(matrices, format, recipe, dtype, size, bound_of(plan, format, recipe)));
   }
   for (const Format format : {Format::fp8, Format::mxfp8, Format::int8, Format::dense})
-    plan.add(product(matrices, format, Recipe::wide, dtype, size, bound_of(plan, format, Recipe::wide)));
+    plan.add(gemm_trial(matrices, format, Recipe::wide, dtype, size, bound_of(plan, format, Recipe::wide)));
   // Some layers stay in f32 whatever the dtype.
-  if (dtype != DType::f32) plan.add(product(matrices, Format::dense, Recipe::wide, DType::f32, size, 1e-5));
+  if (dtype != DType::f32) plan.add(gemm_trial(matrices, Format::dense, Recipe::wide, DType::f32, size, 1e-5));
 }
 
 void add_epilogues(Plan& plan, Recipe recipe) {
   const double bound = bound_of(plan, Format::nvfp4, recipe);
   for (const int64_t rows : {5, 133}) {
-    plan.add({cat("linear with bias and branch, ", name_of(recipe), ", ", rows, " rows"), bound,
+    plan.add({cat("linear with bias and LoRA, ", name_of(recipe), ", ", rows, " rows"), bound,
               [=](const Side& side) { return with_lora(side, recipe, rows); }});
   }
   for (const Size size : {Size{3, 1, 128, 96}, plan.is_large ? Size{300, 1, 656, 160} : Size{133, 1, 80, 64}}) {
@@ -143,7 +143,7 @@ Step repacking(const Side& side, Format format, bool as_comfy) {
 void add_linear_trials(Plan& plan) {
   const auto matrices = std::make_shared<Matrices>();
   for (const Size& size : plan.is_large ? std::span<const Size>(kLargeSizes) : std::span<const Size>(kSmallSizes))
-    add_products(plan, matrices, size);
+    add_gemms(plan, matrices, size);
   for (const Recipe recipe : plan.recipes) {
     if (recipe != Recipe::mxfp4) add_epilogues(plan, recipe);
   }

@@ -38,7 +38,7 @@ std::function<void()> record_linears(Context& ctx, const std::vector<QuantMatrix
   });
 }
 
-/// What Blackwell's FP4 product would be handed: the codes and scales of w, those of x, and alpha.
+/// What Blackwell's FP4 GEMM would be handed: the codes and scales of w, those of x, and alpha.
 std::vector<Tensor> block_scaled_operands(Context& ctx, const Tensor& x, float input_scale, const QuantMatrix& w) {
   const Prepared rows = ops::prepare(ctx, RowSource::plain(x), {.recipe = Recipe::nvfp4, .global_scale = input_scale});
   const kernels::BlockScaled weights = kernels::arrange_block_scaled(ctx, w);

@@ -27,8 +27,8 @@ set_source_files_properties(kernels/wavefront_test.cpp PROPERTIES SKIP_PRECOMPIL
 target_compile_options(halfbyte_tests PRIVATE -O0)
 halfbyte_precompile(halfbyte_tests gtest/gtest.h)
 add_test(NAME halfbyte_tests COMMAND halfbyte_tests --gtest_brief=1)
-add_test(NAME each_card_gets_code_that_it_runs
-         COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_cards.cmake")
+add_test(NAME each_gpu_gets_code_that_it_runs
+         COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_architectures.cmake")
 
 foreach(set avx2 avx512)
   if(TARGET halfbyte_${set})

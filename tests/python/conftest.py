@@ -21,7 +21,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and _core.gpu_count() == 0:
         pytest.skip(f"needs a GPU: {_core.why_no_gpu()}")
     if item.get_closest_marker("gpu") and _core.gpu_kind() == "hip" and item.path.match("test_torch_*"):
-        pytest.skip("halfbyte.torch does not run on AMD cards")
+        pytest.skip("halfbyte.torch does not run on AMD GPUs")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

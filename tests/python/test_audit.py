@@ -80,7 +80,7 @@ def test_eight_bit_attention_is_audited(sample, command, model, tmp_path, mode, 
         "needs an NVIDIA GPU"
         in command("sample", model, "-o", tmp_path / "x.safetensors", *CLIP, "--attention", mode).stderr
     ):
-        pytest.skip("this card lacks the mode")
+        pytest.skip("this GPU lacks the mode")
     stages = sample(model, "--audit", "--attention", mode)[1]["audit"]["stages"]
     errors = [stage["errors"]["video"] for stage in stages if stage["name"].endswith(".mixed")]
     assert len(errors) == 3

@@ -1,4 +1,4 @@
-"""The operands of Blackwell's FP4 product, byte for byte against those that comfy-kitchen hands to cuBLASLt."""
+"""The operands of Blackwell's FP4 GEMM, byte for byte against those that comfy-kitchen hands to cuBLASLt."""
 
 from types import SimpleNamespace
 

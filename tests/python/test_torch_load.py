@@ -57,9 +57,9 @@ def test_logits_are_the_native_engines(transformers, tmp_path, device, form, fla
     assert tiny.relative_error(logits_of(model), native_logits(folder)) <= 2e-5  # the order of f32 sums
 
 
-def test_a_card_of_pytorch_for_rocm_is_refused(nvfp4, monkeypatch):
+def test_a_gpu_of_pytorch_for_rocm_is_refused(nvfp4, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    with pytest.raises(halfbyte.Error, match="does not run on AMD cards"):
+    with pytest.raises(halfbyte.Error, match="does not run on AMD GPUs"):
         hb.load(nvfp4, device="cuda")
 
 

@@ -16,7 +16,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]|\r(?!
 
 
 def plain(text: str) -> str:
-    """Spells out what a terminal would obey. Names and answers come from strangers' files."""
+    """Spells out what a terminal would obey. Names and answers come from untrusted files."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -50,7 +50,7 @@ def is_gpu(device: torch.device) -> bool:
         return False
     if torch.version.hip:
         raise Error(
-            "halfbyte.torch does not run on AMD cards: keep the model on the CPU, or use the halfbyte command or "
+            "halfbyte.torch does not run on AMD GPUs: keep the model on the CPU, or use the halfbyte command or "
             "halfbyte.load with the device hip"
         )
     return True

@@ -104,9 +104,9 @@ class _Filler:
             self._precise |= set(getattr(model, "_keep_in_fp32_modules", None) or ())
 
     def fill(self) -> None:
-        twins = self._unstored_twins()
+        sources = self._unstored_tied_layers()
         for name, module in list(self._model.named_modules()):
-            if name in twins:
+            if name in sources:
                 continue
             if (adapted := self._adapted(name, module)) is not None:
                 self._model.set_submodule(name, adapted)
@@ -115,7 +115,7 @@ class _Filler:
                 self._model.set_submodule(name, self._packed(name, module))
             else:
                 self._fill_own_tensors(name, module)
-        for name, source in twins.items():
+        for name, source in sources.items():
             self._tie(name, self._model.get_submodule(source))
 
     def _adapted(self, name: str, module: torch.nn.Module) -> torch.nn.Module | None:
@@ -132,23 +132,23 @@ class _Filler:
             raise Error(f"{self._name}: {' or '.join(names)} has a bias, but the model gives it none")
         return Linear(own(packed, self._device))
 
-    def _unstored_twins(self) -> dict[str, str]:
+    def _unstored_tied_layers(self) -> dict[str, str]:
         """Of two tied layers, the one that the checkpoint leaves out, with the other."""
-        twins = {}
+        sources = {}
         for pair in getattr(self._model, "all_tied_weights_keys", {}).items():
             head, table = (key.removesuffix(".weight") for key in pair)
             if self._weights.has_layer(head) != self._weights.has_layer(table):
-                twins.update({table: head} if self._weights.has_layer(head) else {head: table})
-        return twins
+                sources.update({table: head} if self._weights.has_layer(head) else {head: table})
+        return sources
 
     def _tie(self, name: str, source: torch.nn.Module) -> None:
         module = self._model.get_submodule(name)
         if isinstance(source, Linear | Embedding):
             is_table = isinstance(module, torch.nn.Embedding)
-            twin = Embedding(source.weight, self._dtype) if is_table else Linear(source.weight)
-            self._model.set_submodule(name, twin)
+            tied = Embedding(source.weight, self._dtype) if is_table else Linear(source.weight)
+            self._model.set_submodule(name, tied)
             if getattr(module, "bias", None) is not None:
-                twin.bias = self._parameter(f"{name}.bias", module.bias)
+                tied.bias = self._parameter(f"{name}.bias", module.bias)
         else:
             module.weight = source.weight
             self._fill_own_tensors(name, module)

@@ -124,7 +124,7 @@ def prepare(
 prepare.register_fake(_empty_prepared)
 
 
-def _empty_product(
+def _empty_prepared_output(
     values: Tensor,
     block_scales: Tensor,
     row_scales: Tensor,
@@ -149,7 +149,7 @@ def linear_prepared(
 ) -> Tensor:
     """[rows, outputs] for what `prepare` gave on this device, from rows of `dtype`."""
     if values.numel() == 0:
-        return _empty_product(values, block_scales, row_scales, dtype, weight, layout, bias)
+        return _empty_prepared_output(values, block_scales, row_scales, dtype, weight, layout, bias)
     name = _bridge.dtype_name(values.new_empty(0, dtype=dtype))
     parts = []
     for tensor, part in zip((values, block_scales, row_scales), _prepared_shape(layout, name)[1], strict=True):
@@ -160,7 +160,7 @@ def linear_prepared(
     return _bridge.call("multiply", parsed(layout), weight, name, *parts, _bridge.floats(bias))[0].to(dtype)
 
 
-linear_prepared.register_fake(_empty_product)
+linear_prepared.register_fake(_empty_prepared_output)
 
 
 def _empty_embedded(ids: Tensor, weight: Tensor, layout: str) -> Tensor:

@@ -1,4 +1,4 @@
-// Sparse attention and the indexer on the CPU: each gathers one query's rows, and hands them to a dense routine.
+// Indexed attention and the indexer on the CPU: each gathers one query's rows, and hands them to a dense routine.
 #include "kernels/reference/indexed_attention.h"
 
 #include "kernels/cpu/cpu.h"

@@ -63,7 +63,7 @@ class Checker {
     }
   }
 
-  void refuse_strangers(std::string_view prefix) const {
+  void refuse_unknown_tensors(std::string_view prefix) const {
     for (const std::string& name : checkpoint_.files().names_under(prefix)) {
       if (known_.contains(name)) continue;
       checkpoint_.files().refuse(name, " is no tensor of H3's ", part_, ". Running without it would not be this model");
@@ -110,7 +110,7 @@ void add_audio_head(Builder& list, const AudioConfig& config) {
 void Inventory::check(const io::Checkpoint& checkpoint) const {
   Checker checker(checkpoint, part);
   for (const Parameter& parameter : parameters) checker.check(parameter);
-  for (const std::string_view prefix : prefixes) checker.refuse_strangers(prefix);
+  for (const std::string_view prefix : prefixes) checker.refuse_unknown_tensors(prefix);
 }
 
 std::string VideoNames::block(int64_t index) { return cat("decoder.transformer_blocks.", index, "."); }

@@ -159,8 +159,8 @@ int64_t Transformer::row_bytes(const VideoConfig& config, DType dtype) {
 
 // The widest weight in f32, as it arrives or as a GEMM expands it; and a GEMM's sums and workspace.
 int64_t Transformer::scratch_bytes(const VideoConfig& config) {
-  constexpr int64_t kProductBytes = int64_t{160} << 20;
-  return 4 * config.width() * std::max({2 * config.ffn, 3 * config.width(), config.patch_values()}) + kProductBytes;
+  constexpr int64_t kGemmBytes = int64_t{160} << 20;
+  return 4 * config.width() * std::max({2 * config.ffn, 3 * config.width(), config.patch_values()}) + kGemmBytes;
 }
 
 Tensor Transformer::vector(const std::string& name) const {

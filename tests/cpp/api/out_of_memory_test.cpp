@@ -1,5 +1,5 @@
 // Each allocation of a job is made to fail in turn. The linker sends the library's allocations through this file.
-// tests/exhaust_gpu.py fills a real card, which reaches those of the driver and of cuBLASLt too.
+// tests/exhaust_gpu.py fills a real GPU, which reaches those of the driver and of cuBLASLt too.
 #ifdef HALFBYTE_WRAPS_ALLOCATIONS
 #include "core/out_of_memory.h"
 

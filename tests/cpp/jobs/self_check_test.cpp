@@ -147,7 +147,7 @@ TEST(SelfCheck, AWrongModeOfAttentionBecomesExactAndLeavesTheRest) {
   EXPECT_TRUE(wrong.says(1, {"int8-fp8 attention failed on RTX 4090", "Using exact attention"}));
 }
 
-/// The real trials on the real card, which poses as one that has never been run.
+/// The real trials on the real GPU, which poses as one that has never been run.
 class HopperAsUnrun : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -158,7 +158,7 @@ class HopperAsUnrun : public ::testing::Test {
   static Options on_gpu(KernelSet kernels, AttentionMode attention = AttentionMode::exact) {
     return {.device = Device::gpu(), .dtype = DType::bf16, .kernels = kernels, .attention = attention};
   }
-  /// The real call, which this card cannot serve.
+  /// The real call, which this GPU cannot serve.
   static void call_the_library(Context& ctx) { kernels::substitute(ctx, kernels::gpu_backend(kernels::Tier::sm100)); }
   static SelfCheck::Plant in_best(const SelfCheck::Plant& plant) {
     return [plant](Context& ctx) {

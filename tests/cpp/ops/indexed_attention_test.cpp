@@ -92,7 +92,7 @@ TEST_P(SparseOp, AttentionFollowsItsFormula) {
   std::vector<AttentionCase> cases{{{RowEncoding::f32, 40, 6}, DType::f32, 5, 9, 23},
                                    {{RowEncoding::fp8_blocks, 90, 16}, DType::f32, 3, 4, 9},
                                    {real, DType::bf16, 6, 3, 150}};
-  // Split rows; ragged heads; more tasks than the card has blocks.
+  // Split rows; ragged heads; more tasks than the GPU has blocks.
   for (const RowFormat& format : {real, packed}) {
     if (!device().is_gpu() || GetParam().kernels == KernelSet::generic) break;
     cases.insert(cases.end(), {{format, DType::bf16, 128, 1, 1024},

@@ -210,7 +210,7 @@ TEST_P(LinearOp, PartitionedProductsMatchInEitherOrder) {
   }
 }
 
-// On Hopper the blocks that share a tile wait for each other, also while other launches hold most of the card.
+// On Hopper the blocks that share a tile wait for each other, also while other launches hold most of the GPU.
 TEST_P(LinearOp, ProductsOnSeveralStreamsFinishWithTheSameBits) {
   if (!device().is_gpu()) GTEST_SKIP() << "only a GPU has streams";
   constexpr int kStreams = 4;

@@ -1,4 +1,4 @@
-// cuBLASLt's block-scaled FP4 product as its manual defines it, for cards that lack it.
+// cuBLASLt's block-scaled FP4 GEMM as its manual defines it, for GPUs that lack it.
 #pragma once
 
 #include "kernels/backend.h"

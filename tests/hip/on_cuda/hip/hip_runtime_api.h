@@ -1,4 +1,4 @@
-// Stands in for HIP's runtime with CUDA's, so that the HIP build runs on an NVIDIA card. That card poses as a gfx942
+// Stands in for HIP's runtime with CUDA's, so that the HIP build runs on an NVIDIA GPU. That GPU poses as a gfx942
 // under ROCm 6.3, and keeps to its limits.
 #pragma once
 

@@ -1,4 +1,4 @@
-// One block of an AMD card on the host: a thread for each lane, and every wavefront in step at its permutes.
+// One block of an AMD GPU on the host: a thread for each lane, and every wavefront in step at its permutes.
 #pragma once
 
 #include <algorithm>

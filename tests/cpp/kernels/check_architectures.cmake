@@ -1,14 +1,14 @@
 # Holds the choice of GPU code against NVIDIA's rule: machine code runs on its own and on later minor versions.
 cmake_minimum_required(VERSION 3.25)
-include("${CMAKE_CURRENT_LIST_DIR}/../../../cmake/CudaCards.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/../../../cmake/CudaArchitectures.cmake")
 
 # `expected` lists pairs of PTX and code.
-function(expect cards expected)
-  halfbyte_machine_codes(codes ${cards})
+function(expect gpus expected)
+  halfbyte_machine_codes(codes ${gpus})
   halfbyte_code_options(options ${codes})
   list(TRANSFORM options REPLACE "--generate-code=arch=compute_([0-9]+),code=" "\\1:")
   if(NOT options STREQUAL expected)
-    message(SEND_ERROR "the cards '${cards}' get ${options}, not ${expected}")
+    message(SEND_ERROR "the GPUs '${gpus}' get ${options}, not ${expected}")
   endif()
 endfunction()
 
