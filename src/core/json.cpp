@@ -33,21 +33,17 @@ void limit_values(std::string_view text, const std::string& origin) {
   require(values <= kMostValues, origin, " holds more JSON values than the limit of ", kMostValues);
 }
 
-// Python writes these three words for numbers that JSON lacks.
+// Python writes these words for numbers that JSON lacks.
 std::string without_python_numbers(std::string_view text) {
   std::string plain;
   plain.reserve(text.size());
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
-    if (!in_string && (text[i] == 'I' || text[i] == '-' || text[i] == 'N')) {
-      constexpr std::array<std::string_view, 3> kWords{"Infinity", "-Infinity", "NaN"};
-      const auto* word =
-          std::find_if(kWords.begin(), kWords.end(), [&](auto w) { return text.substr(i).starts_with(w); });
-      if (word != kWords.end()) {
-        plain += "null";
-        i += word->size() - 1;
-        continue;
-      }
+    const std::string_view word = text[i] == 'I' ? "Infinity" : "NaN";
+    if (!in_string && text.substr(i).starts_with(word)) {
+      plain += text[i] == 'I' ? "1.7976931348623157e+308" : "null";
+      i += word.size() - 1;
+      continue;
     }
     plain += text[i];
     if (text[i] == '"') in_string = !in_string;

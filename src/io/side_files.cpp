@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <limits>
 
 #include "io/mapped_file.h"
 
@@ -33,24 +34,14 @@ constexpr std::array kPatterns{"tokenizer*",
                                "*processing_*.py",
                                "additional_chat_templates/*"};
 
-// The largest double stands in for the word. It is valid inside a string and outside, and is written as it was read.
-constexpr std::string_view kInfinity = "Infinity";
-constexpr std::string_view kLargestDouble = "1.7976931348623157e+308";
-
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  for (size_t at = 0; (at = text.find(from)) != std::string_view::npos; text.remove_prefix(at + from.size()))
-    result.append(text.substr(0, at)).append(to);
-  return result.append(text);
-}
-
 }  // namespace
 
-Json read_config_for_copy(const std::string& path) {
-  return Json::parse(replace_all(MappedFile(path).contents(), kInfinity, kLargestDouble), path);
+std::string dump_config(const Json& config) {
+  const std::string largest = Json(std::numeric_limits<double>::max()).dump();
+  std::string text = config.dump(2) + "\n";
+  for (size_t at = 0; (at = text.find(largest, at)) != std::string::npos;) text.replace(at, largest.size(), "Infinity");
+  return text;
 }
-
-std::string dump_config(const Json& config) { return replace_all(config.dump(2), kLargestDouble, kInfinity) + "\n"; }
 
 std::vector<std::string> side_files(const TensorFiles& files) {
   // A lone file often lies among unrelated ones, as in a folder of downloads.

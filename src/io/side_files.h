@@ -12,8 +12,7 @@ namespace halfbyte::io {
 /// processor settings, the licence and the model's own code. Not the configs that describe the weights.
 std::vector<std::string> side_files(const TensorFiles& files);
 
-/// Reads a config so that `dump_config` can write it again with Python's `Infinity`, which JSON lacks.
-Json read_config_for_copy(const std::string& path);
+/// Writes the largest double as Python's `Infinity`, from which `Json::parse` made it.
 std::string dump_config(const Json& config);
 
 /// "model", or "diffusion_pytorch_model" for weights that diffusers looks for under that name.

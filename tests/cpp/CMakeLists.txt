@@ -11,8 +11,10 @@ add_executable(halfbyte_tests ${sources})
 target_include_directories(halfbyte_tests PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(halfbyte_tests PRIVATE halfbyte GTest::gtest)
 if(HALFBYTE_WITH_CUDA)
-  set_source_files_properties(support/kernel_watch.cpp kernels/tour_test.cpp PROPERTIES COMPILE_DEFINITIONS HALFBYTE_WRAPS_CUDA)
-  target_link_options(halfbyte_tests PRIVATE LINKER:--wrap=__cudaRegisterFunction,--wrap=cudaLaunchKernelExC)
+  set_source_files_properties(support/kernel_watch.cpp kernels/tour_test.cpp core/pageable_memory_test.cpp
+                              PROPERTIES COMPILE_DEFINITIONS HALFBYTE_WRAPS_CUDA)
+  target_link_options(halfbyte_tests PRIVATE LINKER:--wrap=__cudaRegisterFunction,--wrap=cudaLaunchKernelExC
+                      LINKER:--wrap=cudaMallocHost,--wrap=cudaHostRegister)
 endif()
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   # halfbyte::allocate, gpu::allocate_pinned and Arena::take

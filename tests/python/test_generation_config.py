@@ -38,6 +38,7 @@ def theirs(folder, torch, transformers):
 # Each is made from `a`, the answer without rules, so that it has something to change.
 RULES = {
     "sequence_bias": lambda a: {"sequence_bias": [[[a[0]], -50.0], [[a[0]], -0.01], [[a[1], 7], 50.0]]},
+    "infinite_bias": lambda a: {"sequence_bias": [[[7], float("inf")], [[a[0]], -float("inf")]]},
     "bad_words": lambda a: {"bad_words_ids": [a[2:4], [a[-1]]], "eos_token_id": a[-1]},
     "prompt_penalty": lambda a: {"encoder_repetition_penalty": 5.0, "repetition_penalty": 1.1},
     "ngrams": lambda a: {"no_repeat_ngram_size": 2, "sequence_bias": [[[7], 50.0]]},

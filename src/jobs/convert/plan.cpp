@@ -114,7 +114,7 @@ class Planner {
             "the comfy dialect has no MXFP4. Use --to nvfp4, which keeps MXFP4's values, or another --dialect");
     require(format_ != Format::dense || (!options_.quantize_head && !options_.quantize_embedding),
             "--to bf16 quantises nothing, so it cannot quantise the head or the embedding");
-    if (!source_.config().is_null()) out.config = io::read_config_for_copy(source_.folder() + "/config.json");
+    if (!source_.config().is_null()) out.config = Json::read_file(source_.folder() + "/config.json");
     out.shard_bytes = options_.shard_bytes;
     out.metadata = source_.metadata();
     for (const char* key : {"_quantization_metadata", "quantization_config"}) out.metadata.erase(key);

@@ -87,10 +87,9 @@ double read_share(const Json& value, double usual) {
 std::vector<runtime::SequenceBias> read_biases(Settings& config, const std::vector<int32_t>& stop_ids) {
   std::vector<runtime::SequenceBias> biases;
   for (const Json& entry : list_of(config["sequence_bias"])) {
-    const Json& bias = pair_of(entry)[1];  // Python's -Infinity is read as null
-    const runtime::SequenceBias sequence{
-        read_sequence(pair_of(entry)[0]),
-        bias.is_null() ? kBanned : static_cast<float>(std::clamp(bias.number(), -1e30, 1e30))};
+    const double bias = pair_of(entry)[1].number();
+    const runtime::SequenceBias sequence{read_sequence(pair_of(entry)[0]),
+                                         bias < -1e30 ? kBanned : static_cast<float>(std::min(bias, 1e30))};
     std::erase_if(biases, [&](const runtime::SequenceBias& earlier) { return earlier.ids == sequence.ids; });
     biases.push_back(sequence);
   }

@@ -90,7 +90,7 @@ TEST(Random, NormalDrawsHaveTheMomentsOfAGaussian) {
 TEST(Json, TakesWhatPythonWritesAndLeavesStringsAlone) {
   const Json json =
       Json::parse("\xEF\xBB\xBF{\"a\": [0.0, Infinity], \"b\": \"\\\" NaN\", \"c\": 4096.0}", "config.json");
-  EXPECT_TRUE(json["a"].array()[1].is_null());
+  EXPECT_GT(json["a"].array()[1].number(), 1e308);
   EXPECT_EQ(json["b"].string(), "\" NaN");
   EXPECT_EQ(json["c"].integer(), 4096);
   EXPECT_EQ(json["d"]["e"].integer_or(3), 3);
