@@ -34,8 +34,8 @@ class Json {
   Json& operator=(Json&& other) noexcept;
   ~Json();
 
-  /// `origin` names the text in errors. Takes a byte-order mark, and Python's `Infinity` and `NaN` (as null).
-  /// Refuses a repeated key and nesting deeper than 64.
+  /// `origin` names the text in errors. Takes a byte-order mark, and Python's `Infinity` (as the largest double) and
+  /// `NaN` (as null). Refuses a repeated key and nesting deeper than 64.
   static Json parse(std::string_view text, const std::string& origin);
   static Json read_file(const std::string& path);
   /// On one line, or with `indent` spaces a level.

@@ -20,7 +20,7 @@ std::optional<LoraSetting> find_baked(const LoraSettings& settings) {
     const std::string text = prose.text();
     for (size_t begin = 0; begin < text.size();) {
       const size_t end = std::min(text.find(';', begin), text.size());
-      const std::string clause = " " + text.substr(begin, end - begin);
+      const std::string clause = cat(" ", text.substr(begin, end - begin));
       if (has_any(clause, {" baked", " folded", " pre-scaled"}) && has_any(clause, {"alpha", "scale"}) &&
           !has_any(clause, {" not ", " no ", " never "}))
         return prose;
