@@ -97,46 +97,51 @@ __device__ __forceinline__ void score(SharedStorage<Format>& shared, BlockScores
   memcpy(scores, raw, sizeof raw);
 }
 
-/// sums += weights values^T for eight columns. In E4M3 the sums leave the tensor core's short accumulator at once.
-template <int kSteps>
-__device__ __forceinline__ void add_eight(float (&sums)[4], const uint32_t (&weights)[kSteps][4],
-                                          const uint32_t (&values)[kSteps / 2][4]) {
-  if constexpr (kSteps == 2) {
-    float part[4] = {};
+/// In E4M3, where the sums leave the tensor core's short accumulator after each block.
+template <class Format>
+__device__ __forceinline__ void add_values(typename Format::KeyRecord& key, BlockSoftmax<Format> (&slabs)[kSlabs],
+                                           const uint32_t (&weights)[kSlabs][2][4]) {
+  const int lane = threadIdx.x % kWarpSize;
+  constexpr int kEights = kQuantizedHeadDim / 8;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      mma_e4m3(part, weights[step], values[0][2 * step], values[0][2 * step + 1]);
+  for (int eight = 0; eight <= kEights; ++eight) {
+    uint32_t values[4];
+    load_matrices(values, eight < kEights ? key.v.at(eight * 8 + lane % 8, lane / 8) : &key.weights[lane / 8]);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += part[i];
-  } else {
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      float part[4] = {};
+      mma_e4m3(part, weights[slab][0], values[0], values[1]);
+      mma_e4m3(part, weights[slab][1], values[2], values[3]);
+      auto& sums = eight < kEights ? slabs[slab].sums.eight(eight) : slabs[slab].totals.eight(0);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      mma_bf16(sums, weights[step], values[step / 2][step % 2 * 2], values[step / 2][step % 2 * 2 + 1]);
+      for (int i = 0; i < 4; ++i) sums[i] += part[i];
+    }
   }
 }
 
+/// In bf16, sixteen keys at a time, so that neighbouring MMAs do not wait for each other.
 template <class Format>
 __device__ __forceinline__ void add_values(typename Format::KeyRecord& key, BlockSoftmax<Format> (&slabs)[kSlabs],
-                                           const typename BlockSoftmax<Format>::Weights (&weights)[kSlabs]) {
-  constexpr int kLoads = BlockSoftmax<Format>::kSteps / 2;
-  const int lane = threadIdx.x % kWarpSize;
-  uint32_t values[kLoads][4];
+                                           const uint32_t (&weights)[kSlabs][4][4]) {
+  uint32_t values[4];
 #pragma unroll
-  for (int eight = 0; eight < kQuantizedHeadDim / 8; ++eight) {
-    if constexpr (Format::kFp8Values) {
-      load_matrices(values[0], key.v.at(eight * 8 + lane % 8, lane / 8));
-    } else {
+  for (int step = 0; step < 4; ++step) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i)
-        load_matrices_transposed(values[i], key.v[eight / 8].at(32 * i + lane, eight % 8));
+    for (int run = 0; run < kQuantizedHeadDim / 16; ++run) {
+      key.v[run / 4].load_b_transposed(values, 16 * step, run % 4 * 16);
+#pragma unroll
+      for (int i = 0; i < 2 * kSlabs; ++i)
+        mma_bf16(slabs[i / 2].sums.eight(2 * run + i % 2), weights[i / 2][step], values[i % 2 * 2],
+                 values[i % 2 * 2 + 1]);
     }
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) add_eight(slabs[slab].sums.eight(eight), weights[slab], values);
   }
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i) load_matrices(values[i], &key.weights[4 * i + lane / 8]);
+  for (int step = 0; step < 4; ++step) {
+    if (step % 2 == 0) load_matrices(values, &key.weights[2 * step + threadIdx.x % kWarpSize / 8]);
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) add_eight(slabs[slab].totals.eight(0), weights[slab], values);
+    for (int slab = 0; slab < kSlabs; ++slab)
+      mma_bf16(slabs[slab].totals.eight(0), weights[slab][step], values[step % 2 * 2], values[step % 2 * 2 + 1]);
+  }
 }
 
 template <class Format>
