@@ -1,4 +1,4 @@
-// What the host and device kernels of sparse attention share.
+// What the host and device kernels of indexed attention share.
 #pragma once
 
 #include "kernels/indexed_attention.h"

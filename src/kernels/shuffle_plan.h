@@ -27,7 +27,7 @@ struct ShufflePlan {
   uint8_t channels[kShuffleLanes][2][4];               ///< that the lane starts with, and ends with
 };
 
-/// u8 [partitions * groups, sizeof(Route)] on the host.
+/// u8 [partitions * groups, sizeof(ShufflePlan)] on the host.
 Tensor plan_shuffles(const Rotations& rotations);
 
 }  // namespace halfbyte::kernels

@@ -91,7 +91,7 @@ Loader::Specs Loader::group(std::string_view name) const {
 const TensorSpec& Loader::reach(const TensorSpec& spec) const {
   state_->reached = std::max<int64_t>(state_->reached, &spec - state_->table.data());
   if (state_->options.progress) state_->options.progress(state_->reached, std::ssize(state_->table));
-  return spec;
+  return spec;  // NOLINT(bugprone-return-const-ref-from-parameter): it lies in the table
 }
 
 Tensor Loader::read_floats(std::string_view name) const {

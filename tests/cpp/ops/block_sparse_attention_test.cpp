@@ -1,5 +1,6 @@
 // The kernels against their reference. tests/python/test_torch_block_sparse.py checks the reference against the
 // formulas.
+#include <algorithm>
 #include <cmath>
 
 #include "core/arena.h"

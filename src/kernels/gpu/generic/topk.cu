@@ -105,7 +105,7 @@ __device__ Threshold find_bin(Counts& counts, int wanted) {
 }
 
 /// Of four entries, those above the threshold; and in the high half, those at it.
-__device__ __forceinline__ int tally(uint4 four, uint32_t threshold) {
+__device__ __forceinline__ int count_against(uint4 four, uint32_t threshold) {
   int both = 0;
 #pragma unroll
   for (const uint32_t rank : {four.x, four.y, four.z, four.w})
@@ -117,7 +117,7 @@ __device__ void list_chosen(const Ranks& ranks, Threshold threshold, int32_t* ch
   int above = 0, ties = 0;
 #pragma unroll 1
   for (int turn = 0; turn < ranks.turns; ++turn) {
-    const int both = tally(ranks[turn], threshold.rank);
+    const int both = count_against(ranks[turn], threshold.rank);
     above += both & 0xFFFF;
     ties += both >> 16;
   }
@@ -127,7 +127,7 @@ __device__ void list_chosen(const Ranks& ranks, Threshold threshold, int32_t* ch
 #pragma unroll 1
   for (int turn = 0; turn < ranks.turns; ++turn) {
     const uint4 four = ranks[turn];
-    const int own = tally(four, threshold.rank), through = scan_warp(own);
+    const int own = count_against(four, threshold.rank), through = scan_warp(own);
     int tie = ties + ((through - own) >> 16);
     int place = above + ((through - own) & 0xFFFF) + min(tie, threshold.ties), entry = ranks.first(turn);
 #pragma unroll

@@ -89,7 +89,7 @@ class Session {
               is_integer ? static_cast<const void*>(&integer_one) : &float_one, b.data(), type_of(b),
               narrow(b.row_stride()), a.data(), type_of(a), narrow(a.row_stride()), &zero, sums.data(), type_of(sums),
               narrow(sums.row_stride()), is_integer ? kComputeI32 : kComputeF32, kDefaultAlgorithm);
-    if (status != kNotSupported) check(status, "a product");
+    if (status != kNotSupported) check(status, "a GEMM");
     return status == kSuccess;
   }
 
@@ -117,7 +117,7 @@ bool try_multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& 
     if (!state.session) state.session = std::make_unique<Session>(ctx.stream());
     if (!state.session->multiply(a, b, sums)) return false;
   } catch (const Error& error) {
-    fall_back(ctx, "hipBLAS", error.what(), "halfbyte's own product");
+    fall_back(ctx, "hipBLAS", error.what(), "halfbyte's own GEMM");
     state.has_failed = true;
     return false;
   }

@@ -22,7 +22,7 @@ bool try_multiply(Context& ctx, const BlockScaled& x, const BlockScaled& w, cons
   } catch (const OutOfMemory&) {
     throw;
   } catch (const Error& error) {
-    fall_back(ctx, "the FP4 product", error.what(), "a dense product of the same values");
+    fall_back(ctx, "the FP4 GEMM", error.what(), "a dense GEMM of the same values");
     return false;
   }
 }

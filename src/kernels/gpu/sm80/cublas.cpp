@@ -29,7 +29,7 @@ void* library() {
 
 void require_installed() {
   require(is_installed(), library_name(),
-          " was not found, and large products on this GPU need it: install halfbyte[cuda], put the CUDA "
+          " was not found, and large GEMMs on this GPU need it: install halfbyte[cuda], put the CUDA "
           "toolkit's libraries on LD_LIBRARY_PATH, or run slowly with --kernels generic");
 }
 
@@ -118,7 +118,7 @@ class Session {
                                     &a_layout, call.beta, call.out.data(), &out_layout, call.out.data(), &out_layout,
                                     &plan->choice.algo, workspace.data(), plan->choice.workspaceSize,
                                     gpu::native(ctx.stream())),
-          "a product");
+          "a GEMM");
     return true;
   }
 
@@ -149,7 +149,7 @@ class Session {
   void set(Plan& plan, cublasLtMatmulDescAttributes_t attribute, Value value) const {
     check(functions_.cublasLtMatmulDescSetAttribute(&plan.operation, attribute, static_cast<const void*>(&value),
                                                     sizeof(Value)),
-          "describing a product");
+          "describing a GEMM");
   }
 
   void point_at_block_scales(Plan& plan, const Call& call) const {
@@ -163,7 +163,7 @@ class Session {
     check(functions_.cublasLtMatmulDescInit_internal(&plan.operation, sizeof plan.operation,
                                                      is_integer ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
                                                      is_integer ? CUDA_R_32I : CUDA_R_32F),
-          "describing a product");
+          "describing a GEMM");
     set<int32_t>(plan, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     set<int32_t>(plan, CUBLASLT_MATMUL_DESC_POINTER_MODE, call.pointer_mode);
     if (call.a_block_scales != nullptr) {
@@ -236,7 +236,7 @@ bool try_multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& 
   } catch (const OutOfMemory&) {
     throw;
   } catch (const Error& error) {
-    fall_back(ctx, "a dense product", error.what(), "the generic product");
+    fall_back(ctx, "a dense GEMM", error.what(), "the generic GEMM");
     return false;
   }
   ctx.note_use("cublaslt.gemm");

@@ -235,7 +235,7 @@ __device__ __forceinline__ void store(const AttentionArgs& args, const Values& w
 template <class Values>
 __global__ void __launch_bounds__(kThreads, 2) attend_quantized(const __grid_constant__ AttentionArgs args) {
   static_assert(2 * (sizeof(SharedStorage<Values>) + 1024) <= 100 * 1024,
-                "two blocks, and the kilobyte that each costs, must fit a consumer card's multiprocessor");
+                "two blocks, and the kilobyte that each costs, must fit a consumer GPU's multiprocessor");
   auto& shared = shared_storage<SharedStorage<Values>>();
   await_earlier_kernels();
   const int first_of_head = blockIdx.y * args.padded_queries;

@@ -46,10 +46,10 @@ void Sm80::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w
 void Sm80::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const {
   if (cublas::try_multiply(ctx, a, b, sums)) return;
   if (sums.size() * a.cols() >= kNoticeableGemm) {
-    fall_back(ctx, "a dense product",
+    fall_back(ctx, "a dense GEMM",
               cat("cuBLASLt has no ", name_of(a.dtype()), " kernel for ", a.rows(), " rows, ", b.rows(),
                   " outputs and ", a.cols(), " inputs; another --precision may be much faster"),
-              "the generic product");
+              "the generic GEMM");
   }
   Generic::multiply(ctx, a, b, sums);
 }

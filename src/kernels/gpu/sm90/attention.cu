@@ -257,7 +257,7 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
     claim_registers<160>();
     Attender<Tile>(args, shared, group).run();
   }
-  // A block must outlive its twin's last arrival at its barriers.
+  // A block must outlive its peer's last arrival at its barriers.
   sync_cluster();
 }
 

@@ -380,8 +380,10 @@ __global__ void __launch_bounds__(kMathsThreads + kWarpgroupSize, 1)
     attend_in_steps(const __grid_constant__ AttentionArgs<Format> args) {
   static_assert(sizeof(SharedStorage<Format>) <= kMostSharedBytes);
   auto& shared = shared_storage<SharedStorage<Format>>();
-  if (threadIdx.x < kSteps)
-    shared.filled[threadIdx.x].init(kTaskBlocks), shared.drained[threadIdx.x].init(kMathsThreads / kWarpSize);
+  if (threadIdx.x == 0) {
+    for (Barrier& barrier : shared.filled) barrier.init(kTaskBlocks);
+    for (Barrier& barrier : shared.drained) barrier.init(kMathsThreads / kWarpSize);
+  }
   if (threadIdx.x < 8) shared.bytes_of_255[threadIdx.x] = make_uint4(~0U, ~0U, ~0U, ~0U);
   publish_to_tma();
   __syncthreads();

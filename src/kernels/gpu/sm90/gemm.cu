@@ -357,7 +357,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_tiles(const __grid_constant_
     claim_registers<232>();
     multiply_tiles<kOperand>(args, shared, group);
   }
-  // A block must outlive its twin's last arrival at its barriers.
+  // A block must outlive its peer's last arrival at its barriers.
   sync_cluster();
 }
 

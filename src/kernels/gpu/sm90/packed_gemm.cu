@@ -221,7 +221,7 @@ __global__ void __maxnreg__(T::kRegisters) multiply_packed_tiles(const __grid_co
       claim_registers<(T::kRegisters + (T::kRegisters - kHelperRegisters) / T::kGroups) / 8 * 8>();
     run_tasks(args, shared, warp);
   }
-  // A block must outlive its twin's last arrival at its barriers.
+  // A block must outlive its peer's last arrival at its barriers.
   if constexpr (T::kCluster > 1) sync_cluster();
 }
 

@@ -85,7 +85,7 @@ void Sm90::linear(Context& ctx, const Gemm& gemm) const {
   } else if (plan.kernel == GemmKernel::packed_mma) {
     sm80::packed_gemm(ctx, {x, w, epilogue, out});
   } else {
-    Generic::linear(ctx, {x, w, epilogue, out});
+    Generic::linear(ctx, {x, w, epilogue, out});  // NOLINT(bugprone-parent-virtual-call): Sm80 would plan again
   }
 }
 
