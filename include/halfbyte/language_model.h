@@ -18,6 +18,8 @@ struct GenerateOptions {
   int64_t max_tokens = INT64_MAX;  ///< if left so, the limit in the model's generation_config.json
   /// Gets each new token but the one that ends the text. Returning false stops the generation.
   std::function<bool(int32_t id)> on_token{};
+  /// A JSON object whose keys replace that file's, such as {"min_p": 0.05, "num_beams": null}; or empty.
+  std::string generation_config{};
 };
 
 struct BatchOptions {
@@ -26,6 +28,7 @@ struct BatchOptions {
   int64_t batch = 16;
   /// As in `GenerateOptions`, with the index of the prompt. Returning false stops that one alone.
   std::function<bool(int64_t prompt, int32_t id)> on_token{};
+  std::string generation_config{};
 };
 
 /// A language model on its device, working on token ids. Threads may share it; their calls take turns. Bad input throws

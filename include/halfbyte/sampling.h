@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 
 namespace halfbyte {
 
@@ -17,8 +16,6 @@ struct Sampling {
   /// Before all else, the logit of each token in the prompt or the answer so far is divided by this, or multiplied if
   /// it is negative.
   std::optional<double> repetition_penalty{};
-  /// A JSON object whose keys replace that file's, such as {"min_p": 0.05, "num_beams": null}; or empty.
-  std::string generation_config{};
 };
 
 }  // namespace halfbyte

@@ -62,9 +62,8 @@ void define_generator(nb::module_& module) {
              std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed,
              std::optional<double> repetition_penalty, const std::string& generation_config,
              std::optional<int64_t> max_tokens) {
-            const Sampling asked{temperature,      top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty,
-                                 generation_config};
-            new (self) jobs::GenerateSettings(jobs::generate_settings(model, asked, max_tokens));
+            const Sampling asked{temperature, top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty};
+            new (self) jobs::GenerateSettings(jobs::generate_settings(model, asked, max_tokens, generation_config));
           },
           nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),
           nb::arg("seed"), nb::arg("repetition_penalty").none(), nb::arg("generation_config"),

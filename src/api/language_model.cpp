@@ -11,12 +11,14 @@ struct LanguageModel::State {
   State(const std::string& path, const LoadOptions& options)
       : resident(runtime::open_checkpoint(path, options), options) {}
 
-  jobs::GenerateSettings settings(const Sampling& sampling, int64_t max_tokens) const {
+  template <class Asked>
+  jobs::GenerateSettings settings(const Asked& asked) const {
+    const auto max_tokens = asked.max_tokens == INT64_MAX ? std::nullopt : std::optional(asked.max_tokens);
     jobs::GenerateSettings complete =
-        jobs::generate_settings(resident, sampling, max_tokens == INT64_MAX ? std::nullopt : std::optional(max_tokens));
+        jobs::generate_settings(resident, asked.sampling, max_tokens, asked.generation_config);
     require(complete.stop_strings.empty(), "stop_strings in the generation config of ", resident.checkpoint().path(),
             " need a tokenizer, which the library lacks. Watch for them in on_token, and set "
-            "sampling.generation_config to {\"stop_strings\": null}");
+            "generation_config to {\"stop_strings\": null}");
     return complete;
   }
 
@@ -40,14 +42,14 @@ std::string LanguageModel::describe_run() const {
 
 std::vector<int32_t> LanguageModel::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
   const std::lock_guard lock(state_->turn);
-  const jobs::GenerateSettings settings = state_->settings(options.sampling, options.max_tokens);
+  const jobs::GenerateSettings settings = state_->settings(options);
   return jobs::Generator(state_->resident).generate(prompt, settings, options.on_token).ids;
 }
 
 std::vector<std::vector<int32_t>> LanguageModel::generate_batch(std::span<const std::vector<int32_t>> prompts,
                                                                 const BatchOptions& options) {
   const std::lock_guard lock(state_->turn);
-  const jobs::GenerateSettings settings = state_->settings(options.sampling, options.max_tokens);
+  const jobs::GenerateSettings settings = state_->settings(options);
   std::vector<jobs::Request> requests;
   for (int64_t index = 0; index < std::ssize(prompts); ++index) {
     requests.push_back({prompts[index], settings,

@@ -167,9 +167,9 @@ void refuse_other_searches(Settings& config, const runtime::SamplerSettings& sam
 }  // namespace
 
 GenerateSettings generate_settings(const runtime::ResidentModel& model, const Sampling& choices,
-                                   std::optional<int64_t> max_tokens) {
+                                   std::optional<int64_t> max_tokens, const std::string& overrides) {
   const io::Checkpoint& checkpoint = model.checkpoint();
-  Settings config(model, choices.generation_config);
+  Settings config(model, overrides);
   GenerateSettings settings{.sampling = read_sampling(config, choices)};
   refuse_other_searches(config, settings.sampling);
   for (const Json* ids : {&checkpoint.config()["text_config"]["eos_token_id"], &checkpoint.config()["eos_token_id"],

@@ -104,7 +104,7 @@ TEST_P(Decoding, SequencesShareACacheAndAStepWithoutMixing) {
 TEST_P(Decoding, ThePublicModelFollowsAGenerationConfig) {
   LanguageModel model(folder_, {.device = name_of(device())});
   const auto generate = [&](const char* config) {
-    return model.generate(random_ids(5), {.sampling = {.generation_config = config}});
+    return model.generate(random_ids(5), {.generation_config = config});
   };
   EXPECT_EQ(generate(R"({"max_new_tokens": 3, "sequence_bias": [[[7], 1000]], "forced_eos_token_id": 9})"),
             (std::vector<int32_t>{7, 7, 9}));
