@@ -99,6 +99,7 @@ void read_adapters(std::string_view input, const std::string& scratch) {
   jobs::ResidentDenoiser model(io::Checkpoint(scratch + "/h3"), choices_for(input));
   const std::string grid = lora + "/grid.safetensors";
   model.load_lora("fuzz", lora, 1, {.time_grid = io::path_exists(grid) ? grid : ""}).dump();
+  if (model.model().has_gates()) return;  // such a block cannot run alone
   const jobs::BlockCall block(model, 0, Tensor::zeros({1, 3}, DType::f32), Tensor::zeros({1}, DType::f32),
                               Tensor::from(std::vector<float>{0, 1, 0}, {1, 3}));
   block(Tensor::zeros({1, model.model().config().hidden}, DType::f32));
@@ -112,6 +113,8 @@ void read_case(std::string_view input, const std::string& scratch) {
   write_sketch(input, folder);
   LoadOptions choices = choices_for(input);
   if (input.find("\"lm\"") == std::string_view::npos) choices.max_memory = "400M";
+  // A sketch's values repeat, which can look like either order.
+  if (input.find("\"h3-pipeline\"") != std::string_view::npos) choices.qkv_order = "banded";
   int reports = 0;
   const auto stop_long_job = [&](int64_t /*done*/, int64_t /*total*/) { require(++reports < 200, "a long job"); };
   const auto tokenize = [](const std::string& /*folder*/, const std::string& text) {
