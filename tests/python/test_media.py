@@ -31,7 +31,8 @@ def write(path, frames, codec="ffv1", form="bgra", *, rate=24, times=None, sound
             else frame
             for frame in frames
         ]
-        video.width, video.height, video.pix_fmt = frames[0].width, frames[0].height, form
+        picture = video.codec_context
+        picture.width, picture.height, picture.pix_fmt = frames[0].width, frames[0].height, form
         audio = container.add_stream("pcm_s16le", rate=RATE, layout=layout) if sound else None
         if tag:
             tag(video)
@@ -48,6 +49,15 @@ def write(path, frames, codec="ffv1", form="bgra", *, rate=24, times=None, sound
 
 def shown(path):
     return np.stack(list(clips.frames(path)))
+
+
+def test_tags_need_not_be_utf8(tmp_path):
+    path = write(
+        tmp_path / "a.mov", [NOISE], "png", "rgb24", tag=lambda video: video.metadata.update(handler_name="cafe")
+    )
+    assert b"cafe" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    np.testing.assert_array_equal(shown(path), [NOISE])
 
 
 def levels(path):

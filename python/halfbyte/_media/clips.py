@@ -26,6 +26,8 @@ _CONTAINERS = (
     "wav,w64,aiff,caf,flac,mp3,aac,ac3,eac3"
 )
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # libav's own drop WebM's alpha
+# PyAV 18, the last for Python 3.11, otherwise refuses a file whose tags are not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _MOST_REORDERED = 16  # frames, in H.264 and HEVC
 _MICROSECONDS = 1_000_000
 # Containers round times to milliseconds. This puts a frame that starts halfway between two of ours always on the later.
@@ -59,7 +61,7 @@ def frames(path: Path) -> Generator[Image.Image, None, None]:
         if stream is None:
             raise Error(f"{path} has no video track")
         stretch = stream.sample_aspect_ratio or Fraction(1)
-        pictures.require_size(path, round(stream.width * stretch), stream.height)
+        pictures.require_size(path, round(stream.codec_context.width * stretch), stream.codec_context.height)
         timed = _from_zero(_in_time(container, stream))
         progressive = filters.apply_by_kind(timed, lambda frame: ["bwdif"] if frame.interlaced_frame else [])
         matrix = None
@@ -106,7 +108,7 @@ def _opened(path: Path) -> Iterator[Any]:
     """A name may hold a colon, which must not make it a URL."""
     options = {"protocol_whitelist": "file", "format_whitelist": _CONTAINERS}
     try:
-        with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as container:
+        with av.open(f"file:{path}", container_options=options, **_ANY_TAGS) as container:
             yield container
     except (av.FFmpegError, ValueError) as error:
         raise Error(f"{path} cannot be read as a picture or a clip: {getattr(error, 'strerror', error)}") from None

@@ -6,6 +6,7 @@ from itertools import chain, groupby
 from typing import Any
 
 import av
+import av.filter
 
 Frame = Any  # av's VideoFrame or AudioFrame
 
