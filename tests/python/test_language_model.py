@@ -160,7 +160,7 @@ def test_stored_frequencies_and_cache_scales_are_passed_over(tmp_path):
         ({"rope_theta": 0}, ["rope_theta"]),
         ({"rope_theta": float("nan")}, ["rope_theta", "finite"]),
         ({"rope_parameters": {"rope_theta": None}}, ["rope_parameters.rope_theta", "null"]),
-        ({"rms_norm_eps": float("inf")}, ["rms_norm_eps", "finite"]),
+        ({"rms_norm_eps": float("inf")}, ["rms_norm_eps", "must be 0 to 1"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
         ({"hidden_size": "96"}, ["hidden_size", "integer"]),
         ({"num_attention_heads": 0}, ["num_attention_heads"]),
