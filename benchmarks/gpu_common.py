@@ -50,6 +50,22 @@ class Fp4Weight:
         return ops.pack(self.format, self.codes.cpu(), self.block_scales.cpu(), self.global_scale)
 
 
+class Fp8Weight:
+    """E4M3 with a scale for each row, and the methods of `Fp4Weight`."""
+
+    format = "fp8"
+
+    def __init__(self, weights: torch.Tensor) -> None:
+        self.scales = weights.float().abs().amax(1) / 448
+        self.codes = (weights / self.scales[:, None]).to(torch.float8_e4m3fn)
+
+    def dense(self) -> torch.Tensor:
+        return self.codes.float() * self.scales[:, None]
+
+    def packed(self, ops: Ops) -> Matrix:
+        return ops.pack_fp8(self.codes.view(torch.uint8).cpu(), self.scales.cpu())
+
+
 def normal(*shape: int, mean: float = 0) -> torch.Tensor:
     return (torch.randn(shape, device="cuda") + mean).bfloat16()
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from checks import relative_error, require
-from gpu_common import Fp4Weight, normal, print_gpu, replay_us
+from gpu_common import Fp4Weight, Fp8Weight, normal, print_gpu, replay_us
 
 from halfbyte_testing import Ops
 
@@ -39,7 +39,9 @@ def record_torch(layers: list[Callable[..., torch.Tensor]], keyword: str, x: tor
     return graph.replay
 
 
-def contenders(ops: Ops, weight: Fp4Weight, args: argparse.Namespace) -> Iterator[tuple[str, Recorder, int, float]]:
+def contenders(
+    ops: Ops, weight: Fp4Weight | Fp8Weight, args: argparse.Namespace
+) -> Iterator[tuple[str, Recorder, int, float]]:
     """Each one's name, its maker of graphs, the layers in a graph, and its bound on the error."""
     dense = weight.dense().bfloat16()
     layers: list[Callable[..., torch.Tensor]]
@@ -50,7 +52,7 @@ def contenders(ops: Ops, weight: Fp4Weight, args: argparse.Namespace) -> Iterato
     for recipe in args.recipes:
         record = functools.partial(ops.record_linears, ours, recipe)
         yield recipe, record, len(ours), WIDE_BOUND if recipe == "wide" else E4M3_BOUND
-    if args.humming:
+    if args.humming and isinstance(weight, Fp4Weight):
         from humming_peer import humming_layers
 
         # Its 8-bit path needs blocks of 32.
@@ -63,7 +65,8 @@ def measure(ops: Ops, format: str, args: argparse.Namespace) -> dict[int, dict[s
     """Microseconds by rows, contender and shape."""
     times: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for outputs, inputs in SHAPES:
-        weight = Fp4Weight.quantize(normal(outputs, inputs), format)
+        values = normal(outputs, inputs)
+        weight = Fp8Weight(values) if format == "fp8" else Fp4Weight.quantize(values, format)
         dense, entrants = weight.dense(), list(contenders(ops, weight, args))
         for rows in args.rows:
             x = normal(rows, inputs)
@@ -78,7 +81,7 @@ def measure(ops: Ops, format: str, args: argparse.Namespace) -> dict[int, dict[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 64, 256, 2048])
-    parser.add_argument("--formats", nargs="+", default=["nvfp4", "mxfp4"])
+    parser.add_argument("--formats", nargs="+", default=["nvfp4", "mxfp4", "fp8"])
     parser.add_argument("--recipes", nargs="+", default=["wide", "e4m3-token"])
     parser.add_argument("--humming", action="store_true", help="needs the humming-kernels package")
     parser.add_argument("--kernels", default="best")

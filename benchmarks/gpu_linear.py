@@ -1,10 +1,15 @@
-"""The four linear layers of an H3 block from NVFP4, expansion and quantiser included, beside cuBLAS in bf16."""
+"""The four linear layers of an H3 block from NVFP4, expansion and quantiser included.
+
+The peers are cuBLAS in bf16 and comfy-kitchen on INT8 ConvRot weights.
+"""
 
 import argparse
 from collections.abc import Callable
 
+import comfy_kitchen
 import torch
 from checks import relative_error, require
+from comfy_kitchen.tensor import TensorWiseINT8Layout
 from gpu_common import Fp4Weight, normal, print_gpu, sustained_ms
 
 from halfbyte_testing import Ops
@@ -19,12 +24,16 @@ class Layer:
         self.host = weight.packed(ops)
         self.packed = self.host.to("cuda")
         self.dense = weight.dense().bfloat16()
+        self.codes, settings = TensorWiseINT8Layout.quantize(self.dense, is_weight=True, per_channel=True, convrot=True)
+        self.scales = settings.scale
         self.x = normal(rows, shape[1], mean=mean)
         self.out = torch.empty(rows, shape[0], dtype=torch.bfloat16, device="cuda")
 
     def run(self, recipe: str) -> None:
         if recipe == "cublas":
             torch.mm(self.x, self.dense.T, out=self.out)
+        elif recipe == "comfy-kitchen":
+            comfy_kitchen.int8_linear(self.x, self.codes, self.scales, convrot=True)
         else:
             self.ops.linear(self.x, self.packed, recipe, self.out)
 
@@ -60,7 +69,7 @@ def main() -> None:
         require(error, 5e-3, f"{recipe} on operands with a mean")
 
     layers = [Layer(ops, shape, args.rows) for shape in SHAPES.values()]
-    times = dict.fromkeys(["cublas", *args.recipes], 0.0)
+    times = dict.fromkeys(["cublas", "comfy-kitchen", *args.recipes], 0.0)
     for _ in range(args.rounds):
         for recipe in times:
             times[recipe] += sustained_ms(run_all(layers, recipe), args.seconds) / args.rounds

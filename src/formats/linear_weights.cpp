@@ -19,6 +19,7 @@ QuantMatrix slice_cols(const QuantMatrix& matrix, int64_t begin, int64_t end, Th
   const auto part = [&](const Tensor& whole, int64_t cols_per_element) {
     return whole ? whole.slice_cols(begin / cols_per_element, ceil_div(end, cols_per_element)).clone() : Tensor();
   };
+  if (is_packed_int(matrix.format)) return slice_cols(matrix.as_int8(threads), begin, end, threads);
   QuantMatrix slice;
   if (is_fp4(matrix.format)) {
     const Fp4Rows rows = matrix.unpack(threads);

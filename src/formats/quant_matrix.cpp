@@ -54,7 +54,7 @@ Tensor gather(const std::vector<RowRange>& ranges, Tensor QuantMatrix::*member) 
 }  // namespace
 
 std::string_view name_of(Format format) {
-  return std::array{"nvfp4", "mxfp4", "fp8", "mxfp8", "int8", "dense"}.at(static_cast<size_t>(format));
+  return std::array{"nvfp4", "mxfp4", "fp8", "mxfp8", "int8", "int6", "int4", "dense"}.at(static_cast<size_t>(format));
 }
 
 QuantMatrix QuantMatrix::dense(const Tensor& weights) {
@@ -69,6 +69,27 @@ QuantMatrix QuantMatrix::eight_bit(Format format, const Tensor& codes, const Ten
   HB_ASSERT(block_cols == 0 || (block_scales.is_contiguous() && block_scales.rows() == codes.rows() &&
                                 block_scales.cols() == ceil_div(codes.cols(), block_cols)));
   return {format, codes.rows(), codes.cols(), block_cols, 0, codes, block_scales, global_scales, {}};
+}
+
+QuantMatrix QuantMatrix::packed_int(Format format, const Tensor& codes, const Tensor& global_scales,
+                                    const Tensor& block_scales, const Tensor& codebooks) {
+  const int64_t cols = codes.cols() * 4 / packed_row_bytes(format, 4);
+  HB_ASSERT(is_packed_int(format) && codes.dtype() == DType::u8 && codes.is_contiguous() && cols % 16 == 0);
+  HB_ASSERT(format == Format::int6 || codebooks.size() == codes.rows() * kCodebookLevels);
+  const int64_t block_cols = block_scales ? cols / block_scales.cols() : 0;
+  return {format, codes.rows(), cols, block_cols, 0, codes, block_scales, global_scales, {}, codebooks};
+}
+
+QuantMatrix QuantMatrix::as_int8(ThreadPool& threads) const {
+  HB_ASSERT(is_packed_int(format) && !device().is_gpu());
+  QuantMatrix wide = eight_bit(Format::int8, Tensor::empty({rows, cols}, DType::i8), global_scales);
+  wide.rotation_group = rotation_group;
+  const MatrixView source = view();
+  threads.run(rows, [&](int64_t row, int /*worker*/) {
+    auto* values = wide.codes.row<int8_t>(row);
+    for (int64_t col = 0; col < cols; ++col) values[col] = static_cast<int8_t>(source.code(row, col));
+  });
+  return wide;
 }
 
 QuantMatrix QuantMatrix::pack(const Fp4Rows& source, ThreadPool& threads) {
@@ -123,15 +144,17 @@ MatrixView QuantMatrix::view() const {
           codes.data(),
           block_scales.data(),
           global_scales.data<float>(),
-          e4m3_units.data<float>()};
+          e4m3_units.data<float>(),
+          codebooks.data<float>(),
+          block_scales.dtype()};
 }
 
 int64_t QuantMatrix::bytes() const {
-  return codes.bytes() + block_scales.bytes() + global_scales.bytes() + e4m3_units.bytes();
+  return codes.bytes() + block_scales.bytes() + global_scales.bytes() + e4m3_units.bytes() + codebooks.bytes();
 }
 
 std::vector<Tensor*> QuantMatrix::tensors() {
-  std::vector<Tensor*> present{&codes, &block_scales, &global_scales, &e4m3_units};
+  std::vector<Tensor*> present{&codes, &block_scales, &global_scales, &e4m3_units, &codebooks};
   std::erase_if(present, [](const Tensor* tensor) { return !*tensor; });
   return present;
 }
@@ -151,6 +174,7 @@ QuantMatrix QuantMatrix::slice_rows(int64_t begin, int64_t end) const {
   slice.block_scales = block_scales.slice_rows(begin / unit, ceil_div(end, unit));
   slice.global_scales = global_scales.slice_rows(begin, end);
   slice.e4m3_units = e4m3_units.slice_rows(begin, end);
+  slice.codebooks = codebooks.slice_rows(begin, end);
   return slice;
 }
 
@@ -200,6 +224,7 @@ QuantMatrix gather_rows(const std::vector<RowRange>& ranges, ThreadPool& threads
   if (!is_fp4(first.format)) {
     gathered.codes = gather(ranges, &QuantMatrix::codes);
     gathered.block_scales = gather(ranges, &QuantMatrix::block_scales);
+    gathered.codebooks = gather(ranges, &QuantMatrix::codebooks);
     return gathered;
   }
   const MatrixView layout = first.view();

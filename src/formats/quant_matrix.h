@@ -32,16 +32,24 @@ struct QuantMatrix {
   int64_t cols = 0;
   int64_t block_cols = 0;      ///< 0 without block scales
   int64_t rotation_group = 0;  ///< ConvRot: the true rows are `rotate_groups` of the stored ones
-  Tensor codes;                ///< FP4: i32 tiles. Else [rows, cols] of e4m3, e5m2, i8, bf16, f16 or f32
-  Tensor block_scales;         ///< FP4: u8 tiles. MXFP8: bytes [rows, cols / 32]. FP8: f32 [rows, blocks], or absent
-  Tensor global_scales;        ///< f32 [rows]
-  Tensor e4m3_units;           ///< FP4: f32 [rows], a power of two that brings the row's largest weight just under 448
+  /// FP4: i32 tiles. Packed integers: u8 [rows, bytes]. Else [rows, cols] of e4m3, e5m2, i8, bf16, f16 or f32
+  Tensor codes{};
+  /// FP4: u8 tiles. Else [rows, blocks], or absent: bytes for MXFP8, f32 for FP8, and e4m3 or f32 for packed integers
+  Tensor block_scales{};
+  Tensor global_scales{};  ///< f32 [rows]
+  Tensor e4m3_units{};     ///< FP4: f32 [rows], a power of two that brings the row's largest weight just under 448
+  Tensor codebooks{};      ///< int4: f32 [rows, 16]
 
   /// Shares `weights`, a contiguous matrix of bf16, f16 or f32.
   static QuantMatrix dense(const Tensor& weights);
   /// FP8, MXFP8 or INT8, sharing the tensors; `block_scales` is absent when `block_cols` is 0.
   static QuantMatrix eight_bit(Format format, const Tensor& codes, const Tensor& global_scales,
                                const Tensor& block_scales = {}, int64_t block_cols = 0);
+  /// int4 or int6, likewise.
+  static QuantMatrix packed_int(Format format, const Tensor& codes, const Tensor& global_scales,
+                                const Tensor& block_scales, const Tensor& codebooks);
+  /// Packed integers on the host as INT8, with the same values.
+  QuantMatrix as_int8(ThreadPool& threads) const;
   /// Copies host rows into tiles. `unpack` gives the same bytes back.
   static QuantMatrix pack(const Fp4Rows& source, ThreadPool& threads);
   Fp4Rows unpack(ThreadPool& threads) const;

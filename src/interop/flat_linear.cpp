@@ -47,7 +47,8 @@ Json describe_gemm(const QuantMatrix& matrix, const InputForm& form) {
 
 void read_gemm(const Json& json, QuantMatrix& matrix, InputForm& form) {
   matrix.format = parse_choice("format", json.at("format").string(),
-                               {Format::nvfp4, Format::mxfp4, Format::fp8, Format::mxfp8, Format::int8, Format::dense});
+                               {Format::nvfp4, Format::mxfp4, Format::fp8, Format::mxfp8, Format::int8, Format::int6,
+                                Format::int4, Format::dense});
   const Shape shape = shape_of(json.at("shape"));
   const Shape ends = shape_of(json.at("ends"));
   require(shape.size() == 2 && !ends.empty() && ends.size() <= Partitions::kMost, json.where(), " is damaged");
@@ -106,6 +107,7 @@ std::vector<std::pair<std::string_view, Tensor*>> FlatLinear::slots_of(Part& par
           {"block_scales", &matrix.block_scales},
           {"global_scales", &matrix.global_scales},
           {"e4m3_units", &matrix.e4m3_units},
+          {"codebooks", &matrix.codebooks},
           {"pre_quant_scale", &part.group.form.channel_scales},
           {"channel_scales", &rotations.channel_scales},
           {"pairs", &rotations.pairs},

@@ -17,7 +17,8 @@ struct Marker {
   std::string format;
   bool full_precision = false;
   int64_t rotation_group = 0;
-  Shape true_shape{};  ///< if the weight is padded and its writer kept the size
+  int64_t group_cols = 0;  ///< of packed integers with a scale for each group
+  Shape true_shape{};      ///< if the weight is padded and its writer kept the size
 };
 
 /// What a checkpoint says about itself. Tensors decide each layer's format; this settles only what they cannot.

@@ -100,7 +100,7 @@ Tensor LayerReader::byte_rows(const std::string& name, int64_t row_bytes, int64_
 
 Tensor LayerReader::codes(int64_t begin, int64_t end) const {
   Tensor bytes = byte_rows(layer_.codes, layer_.row_bytes(), begin, end);
-  if (is_fp4(layer_.info.format)) return bytes;
+  if (is_fp4(layer_.info.format) || is_packed_int(layer_.info.format)) return bytes;
   const DType dtype = layer_.code_dtype;
   if (codes_ == Codes::borrowed && files_.entry(layer_.codes).offset % element_bytes(dtype) != 0) bytes = bytes.clone();
   Tensor values = bytes.reinterpret(dtype, {end - begin, layer_.stored_cols});
@@ -156,6 +156,29 @@ Tensor LayerReader::grid_scales(int64_t begin, int64_t end) const {
   return scales;
 }
 
+Tensor LayerReader::group_scales(int64_t begin, int64_t end) const {
+  if (layer_.block_cols == 0) return {};
+  const DType dtype = files_.entry(layer_.block_scales).dtype == DType::f32 ? DType::f32 : DType::e4m3;
+  const int64_t blocks = layer_.blocks_per_row();
+  Tensor bytes = byte_rows(layer_.block_scales, blocks * element_bytes(dtype), begin, end);
+  if (dtype == DType::f32) bytes = bytes.clone();  // the file need not align them
+  Tensor scales = bytes.reinterpret(dtype, {end - begin, blocks});
+  if (const int64_t bad = find_not_finite(scales, dtype, threads_); bad >= 0)
+    files_.refuse(layer_.block_scales, " is NaN or infinite at row ", begin + bad / blocks, ", group ", bad % blocks);
+  return scales;
+}
+
+Tensor LayerReader::codebooks(int64_t rows) const {
+  if (layer_.info.format != Format::int4) return {};
+  std::vector<float> levels(kCodebookLevels);
+  for (int code = 0; code < kCodebookLevels; ++code)
+    levels[code] = static_cast<float>((layer_.twos_complement ? code ^ 8 : code) - 8);
+  if (!layer_.codebook.empty()) levels = finite_floats(files_, layer_.codebook).floats();
+  Tensor all = Tensor::empty({rows, kCodebookLevels}, DType::f32);
+  for (int64_t row = 0; row < rows; ++row) std::ranges::copy(levels, all.row<float>(row));
+  return all;
+}
+
 Tensor LayerReader::row_scales(int64_t begin, int64_t end) const {
   std::vector<float> scales;
   for (size_t part = 0; part < part_scales_.size(); ++part) {
@@ -177,16 +200,22 @@ void LayerReader::check_zero_scales(const QuantMatrix& matrix) const {
   }
 }
 
-QuantMatrix LayerReader::rows(int64_t begin, int64_t end) const {
-  HB_ASSERT(0 <= begin && begin < end && end <= layer_.stored_rows);
+QuantMatrix LayerReader::quantised_rows(int64_t begin, int64_t end) const {
   const Format format = layer_.info.format;
-  if (format == Format::dense) return QuantMatrix::dense(codes(begin, end));
+  if (is_packed_int(format)) {
+    return QuantMatrix::packed_int(format, codes(begin, end), row_scales(begin, end), group_scales(begin, end),
+                                   codebooks(end - begin));
+  }
   Tensor scales;
   if (layer_.block_cols != 0) scales = layer_.is_microscaled() ? byte_scales(begin, end) : grid_scales(begin, end);
-  QuantMatrix matrix =
-      is_fp4(format)
-          ? QuantMatrix::pack({format, codes(begin, end), scales, row_scales(begin, end)}, threads_)
-          : QuantMatrix::eight_bit(format, codes(begin, end), row_scales(begin, end), scales, layer_.block_cols);
+  if (is_fp4(format)) return QuantMatrix::pack({format, codes(begin, end), scales, row_scales(begin, end)}, threads_);
+  return QuantMatrix::eight_bit(format, codes(begin, end), row_scales(begin, end), scales, layer_.block_cols);
+}
+
+QuantMatrix LayerReader::rows(int64_t begin, int64_t end) const {
+  HB_ASSERT(0 <= begin && begin < end && end <= layer_.stored_rows);
+  if (layer_.info.format == Format::dense) return QuantMatrix::dense(codes(begin, end));
+  QuantMatrix matrix = quantised_rows(begin, end);
   matrix.rotation_group = layer_.info.rotation_group;
   if (layer_.high_nibble_first) {
     threads_.run(matrix.codes.rows(), [&](int64_t tile, int /*worker*/) {

@@ -42,6 +42,9 @@ class LayerReader {
   Tensor codes(int64_t begin, int64_t end) const;
   Tensor byte_scales(int64_t begin, int64_t end) const;
   Tensor grid_scales(int64_t begin, int64_t end) const;
+  Tensor group_scales(int64_t begin, int64_t end) const;
+  Tensor codebooks(int64_t rows) const;
+  QuantMatrix quantised_rows(int64_t begin, int64_t end) const;
   void check_zero_scales(const QuantMatrix& matrix) const;
   void check_padding(const QuantMatrix& matrix, int64_t first_col, int64_t rows, int64_t cols) const;
 

@@ -91,6 +91,31 @@ void measure_eight_bit(const Declarations& declared, StoredLayer& layer, const T
   std::swap(layer.global_scales, layer.block_scales);
 }
 
+void measure_packed_int(const TensorFiles& files, StoredLayer& layer) {
+  const TensorEntry& codes = files.entry(layer.codes);
+  const std::string_view format = name_of(layer.info.format);
+  const int64_t bytes_of_16 = packed_row_bytes(layer.info.format, 16);
+  if ((codes.dtype != DType::i8 && codes.type != "U8") || layer.info.experts > 0 ||
+      layer.stored_cols % bytes_of_16 != 0) {
+    files.refuse(layer.codes, " is ", describe(codes), ", but ", format, " needs one matrix of I8, with ", bytes_of_16,
+                 " bytes for every 16 inputs");
+  }
+  layer.code_dtype = DType::u8;
+  layer.stored_cols = layer.stored_cols / bytes_of_16 * 16;
+  needed(files, layer, layer.global_scales, "a scale for each row");
+  if (layer.block_cols != 0) {
+    const TensorEntry& scales = needed(files, layer, layer.block_scales, "a scale for each group");
+    const bool has_type = scales.type == "U8" || scales.dtype == DType::e4m3 || scales.dtype == DType::f32;
+    if (!has_type || layer.stored_cols % layer.block_cols != 0 || scales.shape != layer.block_scale_shape()) {
+      files.refuse(scales.name, " is ", describe(scales), ", but ", format, " with ", layer.stored_rows, " rows and ",
+                   layer.stored_cols, " inputs in groups of ", layer.block_cols, " needs F8_E4M3 or F32 ",
+                   layer.block_scale_shape());
+    }
+  }
+  if (!layer.codebook.empty() && files.entry(layer.codebook).shape != Shape{kCodebookLevels})
+    files.refuse(layer.codebook, " is ", describe(files.entry(layer.codebook)), ", but int4 has 16 levels");
+}
+
 void check_block_scales(const TensorFiles& files, const StoredLayer& layer) {
   if (block_scales_fit(files, layer, layer.swizzled)) return;
   const TensorEntry& scales = files.entry(layer.block_scales);
@@ -153,7 +178,8 @@ int64_t true_length(const TensorFiles& files, const StoredLayer& layer, const st
 }
 
 void check_types(const TensorFiles& files, const StoredLayer& layer) {
-  for (const std::string& name : {layer.global_scales, layer.input_scale, layer.bias, layer.pre_quant_scale}) {
+  for (const std::string& name :
+       {layer.global_scales, layer.codebook, layer.input_scale, layer.bias, layer.pre_quant_scale}) {
     const TensorEntry* entry = name.empty() ? nullptr : files.find(name);
     if (entry != nullptr && !is_wide_float(*entry) && !is_fp8(*entry) && entry->dtype != DType::e8m0) {
       files.refuse(name, " is ", describe(*entry), ", but a floating-point type is needed");
@@ -161,7 +187,7 @@ void check_types(const TensorFiles& files, const StoredLayer& layer) {
   }
 }
 
-int64_t resident_bytes(const StoredLayer& layer) {
+int64_t resident_bytes(const TensorFiles& files, const StoredLayer& layer) {
   const LayerInfo& info = layer.info;
   int64_t bytes = 4 * info.rows * (info.has_bias ? 2 : 1) + (info.has_pre_quant_scale ? 4 * info.cols : 0);
   if (layer.is_microscaled() && info.cols % layer.block_cols != 0) {
@@ -169,6 +195,9 @@ int64_t resident_bytes(const StoredLayer& layer) {
   } else if (is_fp4(info.format)) {
     const int64_t weights = round_up(info.rows, kTileRows) * round_up(info.cols, kTileCols);
     bytes += weights / 2 + weights / layer.block_cols + 4 * info.rows;
+  } else if (is_packed_int(info.format)) {
+    bytes += info.rows * (layer.row_bytes() + (info.format == Format::int4 ? 4 * kCodebookLevels : 0));
+    if (layer.block_cols != 0) bytes += files.entry(layer.block_scales).bytes;
   } else {
     bytes += info.rows * info.cols * std::min<int64_t>(element_bytes(layer.code_dtype), 4);
     bytes += info.rows * layer.blocks_per_row() * (layer.is_microscaled() ? 1 : 4);
@@ -190,6 +219,8 @@ void measure(const TensorFiles& files, const Declarations& declared, StoredLayer
   layer.info.rows = layer.stored_rows;
   if (layer.info.dialect == Dialect::mlx) {
     mlx::measure(files, layer);
+  } else if (is_packed_int(layer.info.format)) {
+    measure_packed_int(files, layer);
   } else if (is_wide_float(*codes)) {
     for (std::string* scale : {&layer.block_scales, &layer.global_scales}) {
       if (!scale->empty() && files.has(*scale)) {
@@ -231,7 +262,7 @@ void complete(const TensorFiles& files, const Declarations& declared, StoredLaye
   if (info.has_pre_quant_scale) info.cols = true_length(files, layer, layer.pre_quant_scale, layer.stored_cols);
   if (!layer.global_scales.empty()) divide_into_parts(files, declared, layer);
   for (const std::string& name : layer.tensors()) info.stored_bytes += files.entry(name).bytes;
-  info.resident_bytes = resident_bytes(layer);
+  info.resident_bytes = resident_bytes(files, layer);
 }
 
 }  // namespace halfbyte::io

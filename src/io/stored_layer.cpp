@@ -5,7 +5,7 @@
 namespace halfbyte::io {
 
 std::vector<std::string> StoredLayer::tensors() const {
-  std::vector<std::string> names{codes, block_scales, global_scales, input_scale, bias, pre_quant_scale};
+  std::vector<std::string> names{codes, block_scales, global_scales, codebook, input_scale, bias, pre_quant_scale};
   std::erase(names, "");
   names.insert(names.end(), others.begin(), others.end());
   return names;

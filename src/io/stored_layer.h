@@ -17,6 +17,7 @@ struct StoredLayer {
   std::string codes{};
   std::string block_scales{};
   std::string global_scales{};  ///< NVFP4's second level, or an 8-bit layer's scale per tensor, part or row
+  std::string codebook{};       ///< int4's levels. Without one, a code is its level plus 8, or in two's complement
   std::string input_scale{};
   std::string bias{};
   std::string pre_quant_scale{};
@@ -29,6 +30,7 @@ struct StoredLayer {
   int64_t block_rows = 1;
   int64_t block_cols = 0;            ///< 0 without block scales
   std::vector<int64_t> part_rows{};  ///< the rows under each global scale of one matrix
+  bool twos_complement = false;
   bool high_nibble_first = false;
   bool swizzled = false;
   bool reciprocal = false;  ///< the global and input scales divide
@@ -41,7 +43,10 @@ struct StoredLayer {
     return info.format == Format::dense ? name_of(code_dtype) : name_of(info.format);
   }
   int64_t matrices() const { return info.experts > 0 ? info.experts : 1; }
-  int64_t row_bytes() const { return is_fp4(info.format) ? stored_cols / 2 : stored_cols * element_bytes(code_dtype); }
+  int64_t row_bytes() const {
+    if (is_packed_int(info.format)) return packed_row_bytes(info.format, stored_cols);
+    return is_fp4(info.format) ? stored_cols / 2 : stored_cols * element_bytes(code_dtype);
+  }
   int64_t blocks_per_row() const { return block_cols == 0 ? 0 : ceil_div(stored_cols, block_cols); }
   /// True if each row has its own one-byte block scales.
   bool is_microscaled() const { return is_fp4(info.format) || info.format == Format::mxfp8; }

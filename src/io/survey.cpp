@@ -258,6 +258,7 @@ Survey survey(const TensorFiles& files, const Declarations& declared, Layout cho
       files.refuse(name + ".scale", " (or ", name, ".weight_scale_inv, or ", layer.block_scales,
                    ") is missing: ", layer.codes, " is ", describe(files.entry(layer.codes)), " and needs its scales");
     }
+    comfy::name_packed_tensors(files, declared, layer);
     measure(files, declared, layer);
     comfy::apply_marker(files, declared, layer);
     paroquant::attach_rotation(files, layer);

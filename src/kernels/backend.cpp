@@ -5,12 +5,26 @@
 
 #include "core/error.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/recipes.h"
 
 namespace halfbyte {
 
 Prepared Prepared::copy(int index) const {
   const auto slice = [&](const Tensor& all) { return all.slice_rows(index * rows, (index + 1) * rows); };
   return {recipe, dtype, rows, cols, slice(values), slice(block_scales), slice(row_scales), source, {}, interleaved};
+}
+
+bool takes_recipe(const QuantMatrix& w, Recipe recipe) {
+  if (recipe == Recipe::wide || is_fp4(w.format)) return true;
+  // Quantisers take 16 columns at a time.
+  if (w.format == Format::dense || w.cols % 16 != 0) return false;
+  if (w.rotation_group != 0) return shares_rotation(w, recipe);
+  if (recipe == Recipe::int8_hadamard) return w.block_cols % 16 == 0 && !is_packed_int(w.format);
+  return recipe == Recipe::e4m3_token && w.codes.dtype() == DType::e4m3 && w.block_cols == 0;
+}
+
+bool shares_rotation(const QuantMatrix& w, Recipe recipe) {
+  return recipe == Recipe::int8_hadamard && is_integer(w.format) && w.rotation_group == kHadamardGroup;
 }
 
 }  // namespace halfbyte

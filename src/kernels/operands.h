@@ -109,6 +109,12 @@ struct Prepared {
   Prepared copy(int index) const;
 };
 
+/// Whether a GEMM with `w` can take an input in `recipe`. FP4 takes all.
+bool takes_recipe(const QuantMatrix& w, Recipe recipe);
+
+/// True if `recipe` rotates x just as ConvRot has rotated `w`, so that neither needs anything more.
+bool shares_rotation(const QuantMatrix& w, Recipe recipe);
+
 /// y becomes base + gate[table_rows[m]] * y, or base + y without a gate. Absent when `base` is.
 struct Residual {
   Tensor base{};
@@ -129,11 +135,12 @@ struct Epilogue {
 };
 
 enum class GemmKernel : uint8_t {
-  plain,         ///< the CPU's kernels; on a GPU a GEMV, or a dense GEMM on the weight expanded into scratch
-  plain_e4m3,    ///< that dense GEMM, with both operands in E4M3
-  packed_mma,    ///< decodes FP4 weights in registers, for `mma.sync`
-  packed_wgmma,  ///< likewise, for `wgmma`
-  block_scaled,  ///< FP4 tensor cores
+  plain,          ///< the CPU's kernels; on a GPU a GEMV, or a dense GEMM on the weight expanded into scratch
+  plain_e4m3,     ///< that dense GEMM, with both operands in E4M3
+  packed_mma,     ///< decodes FP4 weights in registers, for `mma.sync`
+  packed_wgmma,   ///< likewise, for `wgmma`
+  eight_bit_mma,  ///< decodes INT8 or FP8 weights in registers, for `mma.sync`
+  block_scaled,   ///< FP4 tensor cores
 };
 
 /// How a backend runs one GEMM. A plan needs only sizes and formats, so its operands may lack their tensors.
@@ -147,7 +154,7 @@ struct LinearPlan {
 
 struct Gemm {
   const Prepared& x;
-  const QuantMatrix& w;  ///< as stored: a `rotation_group` is the caller's to apply to x
+  const QuantMatrix& w;  ///< as stored: x has had its `rotation_group` applied
   const Epilogue& epilogue;
   const Tensor& out;  ///< [rows, outputs], in x's dtype or f32. It may be the residual's base.
 };

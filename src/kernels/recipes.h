@@ -10,6 +10,9 @@
 //   e4m3-token     E4M3, one scale per row                             e4m3(w / unit) * unit, see `e4m3_units`
 //   nvfp4          E2M1, an E4M3 scale per 16, one f32 for the tensor  w
 //   mxfp4          E2M1, an E8M0 scale per 32 by the even rule         w
+//
+// A weight that is stored as its recipe wants it is not rounded again: ConvRot's integers under int8-hadamard, and FP8
+// under e4m3-token.
 #pragma once
 
 #include <cmath>

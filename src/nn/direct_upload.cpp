@@ -16,7 +16,7 @@ constexpr int64_t kScanBytes = int64_t{1} << 18;
 /// True if the layer is a matrix of the given size and no more, apart from scales.
 bool is_plain_matrix(const io::StoredLayer& layer, int64_t rows, int64_t cols) {
   const auto is_scale_or_marker = [&](const std::string& name) {
-    return name == layer.codes || name == layer.block_scales || name == layer.global_scales ||
+    return name == layer.codes || name == layer.block_scales || name == layer.global_scales || name == layer.codebook ||
            name == layer.input_scale || name == layer.pre_quant_scale || std::ranges::count(layer.others, name) > 0;
   };
   const bool has_whole_tiles = rows % kTileRows == 0 && cols % kTileCols == 0;

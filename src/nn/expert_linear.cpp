@@ -13,7 +13,7 @@ namespace halfbyte::nn {
 namespace {
 
 InputForm form_of(const Options& options, const ExpertSource& source) {
-  const Recipe recipe = recipe_for(options, source.format, source.full_precision);
+  const Recipe recipe = recipe_for(options, {.format = source.format}, source.full_precision);
   if (recipe == Recipe::int8_hadamard) return {};  // the grouped GEMM lacks it
   return {.recipe = recipe, .global_scale = recipe == Recipe::nvfp4 ? source.input_scale : 0};
 }

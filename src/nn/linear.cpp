@@ -16,7 +16,7 @@ namespace halfbyte::nn {
 namespace {
 
 InputForm form_of(const Options& options, const LinearWeights& layer) {
-  InputForm form{recipe_for(options, layer.matrix.format, layer.full_precision, static_cast<bool>(layer.rotation)),
+  InputForm form{recipe_for(options, layer.matrix, layer.full_precision, static_cast<bool>(layer.rotation)),
                  layer.pre_quant_scale};
   if (form.recipe == Recipe::nvfp4) form.global_scale = layer.input_scale;
   return form;
@@ -59,10 +59,16 @@ Tensor join_biases(const LinearWeights* begin, const LinearWeights* end) {
 
 }  // namespace
 
-Recipe recipe_for(const Options& options, Format format, bool full_precision, bool has_rotation) {
-  if (full_precision || !is_fp4(format) || options.precision == Precision::w4a16) return Recipe::wide;
-  if (options.precision == Precision::w4a8) return has_rotation ? Recipe::e4m3_token : options.eight_bit_recipe;
-  return format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
+Recipe nearest_recipe(const QuantMatrix& w, Recipe wanted) {
+  if (wanted == Recipe::int8_block && shares_rotation(w, Recipe::int8_hadamard)) return Recipe::int8_hadamard;
+  return takes_recipe(w, wanted) ? wanted : Recipe::wide;
+}
+
+Recipe recipe_for(const Options& options, const QuantMatrix& w, bool full_precision, bool has_rotation) {
+  if (full_precision || options.precision == Precision::w4a16) return Recipe::wide;
+  if (options.precision == Precision::w4a4)
+    return nearest_recipe(w, w.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4);
+  return nearest_recipe(w, has_rotation ? Recipe::e4m3_token : options.eight_bit_recipe);
 }
 
 Linear::Linear(Context& ctx, const std::vector<LinearWeights>& parts) {
@@ -106,7 +112,7 @@ int64_t Linear::distinct_rotations() const {
 Linear Linear::with_recipe(Recipe recipe) const {
   Linear changed = *this;
   for (Group& group : changed.groups_) {
-    if (group.form.recipe != Recipe::wide) group.form.recipe = recipe;
+    if (group.form.recipe != Recipe::wide) group.form.recipe = nearest_recipe(group.matrix, recipe);
   }
   return changed;
 }
@@ -197,10 +203,10 @@ InputForm Linear::gemm_form(const Group& group, bool keeps_input) const {
 }
 
 Prepared Linear::prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const {
-  if (const int64_t rotation_group = group.matrix.rotation_group; rotation_group != 0) {
+  if (group.rotates_apart()) {
     // The stored weight is W H and H is its own inverse, so rotating the input undoes it.
     const Tensor scaled = ops::prepare(ctx, x, {Recipe::wide, form.channel_scales}).values;
-    return ops::prepare(ctx, RowSource::plain(ops::rotate_groups(ctx, scaled, rotation_group)), {form.recipe});
+    return ops::prepare(ctx, RowSource::plain(ops::rotate_groups(ctx, scaled, group.matrix.rotation_group)));
   }
   const bool is_two_steps = x.kind != RowSource::Kind::plain && (form.recipe != Recipe::wide || form.rotations);
   if (is_two_steps && !take_fusion(ctx, x.kind, has_lora())) {

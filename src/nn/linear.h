@@ -13,8 +13,11 @@ class FlatLinear;
 
 namespace halfbyte::nn {
 
-/// How a layer with weights in `format` rounds its input at the options' precision. `has_rotation` is ParoQuant's.
-Recipe recipe_for(const Options& options, Format format, bool full_precision = false, bool has_rotation = false);
+/// `wanted` if `w` takes it. Otherwise `wide`, except that ConvRot answers int8-block with its own int8.
+Recipe nearest_recipe(const QuantMatrix& w, Recipe wanted);
+
+/// How a layer rounds its input at the options' precision. `w` may lack its tensors. `has_rotation` is ParoQuant's.
+Recipe recipe_for(const Options& options, const QuantMatrix& w, bool full_precision = false, bool has_rotation = false);
 
 /// A LoRA, y += (x down^T) up^T, on the unquantised input. Its scale is in `down`'s global scales.
 struct Lora {
@@ -50,7 +53,7 @@ class Linear {
   std::vector<Recipe> recipes() const;
   /// How many rotated copies of the input the layer makes. Neighbours with equal rotations share one.
   int64_t distinct_rotations() const;
-  /// The same layer, sharing its weights, with `recipe` for the parts that quantise their input.
+  /// The same layer, sharing its weights, with the `nearest_recipe` for the parts that quantise their input.
   Linear with_recipe(Recipe recipe) const;
   bool has_lora() const { return static_cast<bool>(lora_.up); }
   /// `lora` is on the device that the layer runs on. An empty one removes it.
@@ -87,6 +90,9 @@ class Linear {
     QuantMatrix matrix;
     InputForm form;
     Tensor bias;
+
+    /// ConvRot's rotation of the input is a pass of its own.
+    bool rotates_apart() const { return matrix.rotation_group != 0 && !shares_rotation(matrix, form.recipe); }
   };
   /// The prepared input of one GEMM, and its epilogue so far.
   struct Call {
@@ -94,9 +100,7 @@ class Linear {
     Epilogue epilogue;
   };
 
-  bool is_one_gemm() const {
-    return groups_.size() == 1 && groups_[0].matrix.rotation_group == 0 && lora_.kroneckers.empty();
-  }
+  bool is_one_gemm() const { return groups_.size() == 1 && !groups_[0].rotates_apart() && lora_.kroneckers.empty(); }
   /// The group's form for an input that goes straight to its GEMM.
   InputForm gemm_form(const Group& group, bool keeps_input = false) const;
   Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;

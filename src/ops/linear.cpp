@@ -54,8 +54,8 @@ void check_operands(const Checks& check, const Prepared& x, const QuantMatrix& w
   check.on_device("the weight", w.codes);
   require(x.cols == w.cols, "linear: x has ", x.cols, " columns, but the weight [", w.rows, ", ", w.cols, "] needs ",
           w.cols);
-  require(x.recipe == Recipe::wide || is_fp4(w.format), "linear: ", name_of(w.format),
-          " weights take unquantised inputs, not ", name_of(x.recipe));
+  require(takes_recipe(w, x.recipe), "linear: these ", name_of(w.format), " weights cannot take ", name_of(x.recipe),
+          " inputs");
   check_partitions(x, w);
   HB_ASSERT(!epilogue.swiglu || (!epilogue.residual.base && w.rows % 2 == 0));
   if (epilogue.bias) check.vector("bias", epilogue.bias, DType::f32, w.rows);

@@ -7,7 +7,7 @@ namespace halfbyte::ops {
 
 /// y = x W^T under x's recipe, summed in f32 or exactly, then the epilogue.  x: [rows, in]  w: [out, in]
 ///
-/// W is taken as stored, so for a `rotation_group` the caller rotates x. Only FP4 weights take quantised inputs.
+/// W is taken as stored, so for a `rotation_group` the caller rotates x, unless x's recipe has (`shares_rotation`).
 /// An x with several partitions must end where W does; it runs as one GEMM where the kernels can.
 /// The result goes to `out` if that is given, and otherwise to a new tensor of x's dtype.
 Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue = {}, Tensor out = {});

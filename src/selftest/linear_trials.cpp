@@ -127,6 +127,23 @@ void add_epilogues(Plan& plan, Recipe recipe) {
             [=](const Side& side) { return partitioned(side, recipe, size); }});
 }
 
+/// Integer and FP8 weights under the recipes that they take, on both sides of the limit for few rows.
+void add_eight_bit_gemms(Plan& plan, int64_t rows) {
+  const auto add = [&](std::string_view name, const QuantMatrix& matrix) {
+    for (const Recipe recipe : plan.recipes) {
+      if (!takes_recipe(matrix, recipe)) continue;
+      plan.add({cat("linear ", name, " ", name_of(recipe), ", ", rows, " rows"), bound_of(plan, matrix.format, recipe),
+                [=](const Side& side) -> Step {
+                  const Prepared x = input(side, {rows, 1, matrix.rows, matrix.cols}, side.ctx.dtype(), recipe);
+                  return [x, w = side.put(matrix)](Context& ctx) { return Results{ops::linear(ctx, x, w)}; };
+                }});
+    }
+  };
+  for (const Format format : {Format::int8, Format::int6, Format::int4})
+    add(cat(name_of(format), " ConvRot"), as_convrot(random_matrix(format, 40, 512)));
+  add("fp8 without blocks", without_block_scales(random_matrix(Format::fp8, 40, 160)));
+}
+
 /// Any bytes are valid codes, and a matrix of one swizzled tile of rows has as many scales in either order.
 Step repacking(const Side& side, Format format, bool as_comfy) {
   const auto bytes = [](const Tensor& all) { return all.reinterpret(DType::u8, {all.bytes()}); };
@@ -144,6 +161,7 @@ void add_linear_trials(Plan& plan) {
   const auto matrices = std::make_shared<Matrices>();
   for (const Size& size : plan.is_large ? std::span<const Size>(kLargeSizes) : std::span<const Size>(kSmallSizes))
     add_gemms(plan, matrices, size);
+  for (const int64_t rows : {3, 13, 35, 133}) add_eight_bit_gemms(plan, rows);
   for (const Recipe recipe : plan.recipes) {
     if (recipe != Recipe::mxfp4) add_epilogues(plan, recipe);
   }

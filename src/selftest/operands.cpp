@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/thread_pool.h"
+#include "kernels/recipes.h"
 
 namespace halfbyte::selftest {
 namespace {
@@ -61,9 +62,26 @@ QuantMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t se
       return QuantMatrix::eight_bit(format, random_e4m3({rows, cols}, codes), global(1), mx_scales(), kMxBlock);
     case Format::int8:
       return QuantMatrix::eight_bit(format, random_bytes({rows, cols}, DType::i8, codes, 0, 256), global(0.01));
+    case Format::int6:
+    case Format::int4: {
+      const bool is_int6 = format == Format::int6;
+      return QuantMatrix::packed_int(
+          format, random_bytes({rows, packed_row_bytes(format, cols)}, DType::u8, codes, 0, 256), global(0.01),
+          random_bytes({rows, cols / 16}, DType::e4m3, blocks, is_int6 ? 0x38 : 0x58, 20),
+          is_int6 ? Tensor() : blocks.normal_tensor({rows, kCodebookLevels}));
+    }
     default:
       return QuantMatrix::dense(codes.normal_tensor({rows, cols}).to(DType::bf16));
   }
+}
+
+QuantMatrix as_convrot(QuantMatrix matrix) {
+  matrix.rotation_group = kHadamardGroup;
+  return matrix;
+}
+
+QuantMatrix without_block_scales(const QuantMatrix& fp8) {
+  return QuantMatrix::eight_bit(fp8.format, fp8.codes, fp8.global_scales);
 }
 
 Tensor random_indices(int64_t count, int64_t limit, uint64_t seed) {

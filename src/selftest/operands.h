@@ -9,6 +9,9 @@ namespace halfbyte::selftest {
 Tensor random_normal(const Shape& shape, DType dtype = DType::f32, uint64_t seed = 0, float mean = 0);
 /// Random codes and scales in any format, with weights of about unit size and global scales that differ by row.
 QuantMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed = 0);
+/// The same codes, taken as rotated in groups of 256.
+QuantMatrix as_convrot(QuantMatrix matrix);
+QuantMatrix without_block_scales(const QuantMatrix& fp8);
 /// i32 [count] below `limit`.
 Tensor random_indices(int64_t count, int64_t limit, uint64_t seed = 0);
 HeadTransform random_transform(int64_t rows, int64_t head_dim, int64_t pairs, bool has_norm, Device device);

@@ -152,10 +152,11 @@ class ReferenceRun {
     const Numbers& numbers = arithmetic.numbers;
     const auto uses = [&](Recipe recipe) {
       return std::ranges::any_of(step.parts, [&](const LinearWeights& part) {
-        return can_quantize(part) && recipe_of(part, numbers, mistake) == recipe;
+        return can_quantize(part, numbers) && recipe_of(part, numbers, mistake) == recipe;
       });
     };
-    const bool is_quantized = std::ranges::any_of(step.parts, can_quantize) && !uses(Recipe::wide);
+    const auto may_quantize = [&](const LinearWeights& part) { return can_quantize(part, numbers); };
+    const bool is_quantized = std::ranges::any_of(step.parts, may_quantize) && !uses(Recipe::wide);
     const bool is_fed = plan_.fed.contains(step.inputs[0]);
     // Any difference in an input may move a code. In f32 that is too rare for one sample to show, so take bf16's rate.
     if (is_quantized && !is_fed && numbers.dtype == DType::f32) x = perturb(x, step_noise(DType::bf16), "input");

@@ -10,6 +10,7 @@
 #include "kernels/rotations.h"
 #include "models/layer_runner.h"
 #include "nn/cache.h"
+#include "nn/linear.h"
 #include "ops/attention.h"
 #include "ops/delta_net.h"
 #include "ops/elementwise.h"
@@ -226,7 +227,8 @@ class Computation {
     for (int64_t begin = 0; begin < x.rows(); begin += kLinearRows) {
       const int64_t end = std::min(begin + kLinearRows, x.rows());
       Tensor rows = ctx_.upload(x.slice_rows(begin, end));
-      if (matrix.rotation_group != 0) rows = ops::rotate_groups(ctx_, rows, matrix.rotation_group);
+      if (matrix.rotation_group != 0 && !shares_rotation(matrix, form.recipe))
+        rows = ops::rotate_groups(ctx_, rows, matrix.rotation_group);
       const Tensor result = ops::linear(ctx_, prepared(rows, form), matrix, epilogue);
       copy(ctx_.download(result), y.slice_rows(begin, end));
     }
@@ -246,17 +248,23 @@ std::string_view name_of(Rounding rounding) {
   return rounding == Rounding::comfy ? "comfy" : rounding == Rounding::diffusers ? "diffusers" : "none";
 }
 
-bool can_quantize(const LinearWeights& part) { return !part.full_precision && is_fp4(part.matrix.format); }
+bool can_quantize(const LinearWeights& part, const Numbers& numbers) {
+  return (!part.full_precision && is_fp4(part.matrix.format)) || recipe_of(part, numbers, none) != Recipe::wide;
+}
 
 Recipe recipe_of(const LinearWeights& part, const Numbers& numbers, Mistake mistake) {
-  if (!can_quantize(part) || mistake == wide_input) return Recipe::wide;
-  if (mistake == int8_block_input) return Recipe::int8_block;
-  if (mistake == int8_hadamard_input) return Recipe::int8_hadamard;
-  if (mistake == e4m3_input) return Recipe::e4m3_token;
-  if (mistake == fp4_input || numbers.precision == Precision::w4a4)
-    return part.matrix.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4;
-  if (numbers.precision != Precision::w4a8) return Recipe::wide;
-  return part.rotation ? Recipe::e4m3_token : numbers.recipe.value_or(Recipe::wide);
+  if (part.full_precision || mistake == wide_input) return Recipe::wide;
+  const auto mistaken = [&](Recipe recipe) {
+    return takes_recipe(part.matrix, recipe) ? recipe : recipe_of(part, numbers, none);
+  };
+  if (mistake == int8_block_input) return mistaken(Recipe::int8_block);
+  if (mistake == int8_hadamard_input) return mistaken(Recipe::int8_hadamard);
+  if (mistake == e4m3_input) return mistaken(Recipe::e4m3_token);
+  if (mistake == fp4_input) return mistaken(part.matrix.format == Format::nvfp4 ? Recipe::nvfp4 : Recipe::mxfp4);
+  Options options;
+  options.precision = numbers.precision;
+  options.eight_bit_recipe = numbers.recipe.value_or(Recipe::wide);
+  return nn::recipe_for(options, part.matrix, part.full_precision, static_cast<bool>(part.rotation));
 }
 
 bool can_happen(Mistake mistake, const Graph& graph, const Step& step, const Numbers& numbers) {

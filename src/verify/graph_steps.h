@@ -29,7 +29,7 @@ struct Arithmetic {
 
 /// Wide for a layer whose input is not quantised, and for w4a8 by an unknown recipe.
 Recipe recipe_of(const LinearWeights& part, const Numbers& numbers, Mistake mistake);
-bool can_quantize(const LinearWeights& part);
+bool can_quantize(const LinearWeights& part, const Numbers& numbers);
 bool can_happen(Mistake mistake, const Graph& graph, const Step& step, const Numbers& numbers);
 
 /// The step in f32, but for the quantising and the roundings that `arithmetic` names. `nudge` multiplies the global

@@ -25,6 +25,10 @@ QuantMatrix pack(Context& ctx, const std::string& format, const Tensor& codes, c
                            ctx.threads());
 }
 
+QuantMatrix pack_fp8(Context& /*ctx*/, const Tensor& bytes, const Tensor& row_scales) {
+  return QuantMatrix::eight_bit(Format::fp8, bytes.clone().reinterpret(DType::e4m3, bytes.shape()), row_scales.clone());
+}
+
 void linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const std::string& recipe, const Tensor& out) {
   const InputForm form{.recipe = recipe == name_of(Recipe::wide) ? Recipe::wide : parse_eight_bit_recipe(recipe),
                        .any_order = true};
@@ -81,6 +85,7 @@ const Bindings kOps([](nb::module_& module) {
   nb::class_<Context>(module, "Ops")
       .def("__init__", &open_context, nb::arg("device"), nb::arg("kernels") = "best")
       .def("pack", &pack, "A host matrix from low-first codes and row-major scale bytes.")
+      .def("pack_fp8", &pack_fp8, "A host matrix from E4M3 bytes and a scale for each row.")
       .def("linear", &linear)
       .def("record_linears", &record_linears, "One graph that multiplies x by each weight in turn.")
       .def("block_scaled_operands", &block_scaled_operands)

@@ -193,6 +193,13 @@ std::vector<std::string> dialect_seeds(const std::string& scratch) {
           fc(".weight_scale", "U8", {128, 4})),
       cat(marked(R"({"format":"int8_tensorwise","params":{"convrot":true,"convrot_groupsize":16}})"),
           fc(".weight", "I8", {40, 64}), fc(".weight_scale", "F32", {})),
+      cat(marked(R"({"format":"asym_w4a8_int8","group_size":8,"convrot_groupsize":16})"), fc(".weight", "I8", {40, 32}),
+          fc(".weight_s_rel", "F8_E4M3", {40, 8}), fc(".weight_s_channel", "F32", {40}),
+          fc(".weight_codebook", "F32", {16})),
+      cat(marked(R"({"format":"w6a8_int8","convrot_groupsize":64})"), fc(".weight", "I8", {40, 48}),
+          fc(".weight_s_rel", "F32", {40, 4}), fc(".weight_s_channel", "F32", {40})),
+      cat(marked(R"({"format":"convrot_w4a4","convrot_groupsize":64})"), fc(".weight", "I8", {40, 32}),
+          fc(".weight_scale", "F32", {40})),
       cat(file("model.safetensors"), R"(meta "_quantization_metadata" {"layers":{"fc":{"format":"nvfp4"}}})", "\n", fp4,
           fc(".weight_scale", "F8_E4M3", {128, 4}), fc(".weight_scale_2", "F32", {})),
       cat(file("model.safetensors"), tensor("scaled_fp8", "F8_E4M3", {2}), fp8, fc(".scale_weight", "F32", {}))};

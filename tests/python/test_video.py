@@ -410,7 +410,7 @@ def write_narrow_encoder(models, folder):
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_parts_are_chosen_among_those_that_run_and_fit(video, own_models, hub, is_remote):
     write_narrow_encoder(own_models, own_models / "text_encoders/captioner")
-    marker = np.frombuffer(b'{"format": "w6a8_int8"}', np.uint8)
+    marker = np.frombuffer(b'{"format": "awq_w4a16"}', np.uint8)
     layer = {
         "blocks.0.attn.qkv_proj.weight": np.zeros((512, 192), np.int8),
         "blocks.0.attn.qkv_proj.comfy_quant": marker,
@@ -426,7 +426,7 @@ def test_parts_are_chosen_among_those_that_run_and_fit(video, own_models, hub, i
     hub.files.pop(FILES["text_encoder"]).unlink()
     assert video(model=model).refused("captioner", "channels of text", "not parts of one model")
     hub.files.pop(FILES["denoiser"]).unlink()
-    assert video(model=model).refused("no H3 denoiser", "h3_small.safetensors", "w6a8_int8")
+    assert video(model=model).refused("no H3 denoiser", "h3_small.safetensors", "awq_w4a16")
     assert not fetched(hub)
 
 

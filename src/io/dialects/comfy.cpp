@@ -23,6 +23,12 @@ constexpr std::array<Kind, 5> kKinds{{{"nvfp4", Format::nvfp4, DType::u8},
                                       {"mxfp8", Format::mxfp8, DType::e4m3},
                                       {"int8_tensorwise", Format::int8, DType::i8}}};
 
+constexpr std::string_view kInt4Rows = "convrot_w4a4";
+constexpr std::string_view kInt4Groups = "asym_w4a8_int8";
+constexpr std::string_view kInt6Groups = "w6a8_int8";
+
+bool is_packed(std::string_view kind) { return kind == kInt4Rows || kind == kInt4Groups || kind == kInt6Groups; }
+
 // Empty if ComfyUI has no such format.
 std::string_view kind_of(const StoredLayer& layer) {
   for (const Kind& kind : kKinds) {
@@ -32,19 +38,28 @@ std::string_view kind_of(const StoredLayer& layer) {
 }
 
 Marker parse_marker(const Json& json) {
-  if (json.is_string()) return {json.where(), json.string()};
+  const Json none;
+  const Json& settings = json.is_string() ? none : json;
   const auto setting = [&](std::string_view key) -> const Json& {
-    return json[key].is_null() ? json["params"][key] : json[key];
+    return settings[key].is_null() ? settings["params"][key] : settings[key];
   };
-  Marker marker{json.where(), json.at("format").string(), setting("full_precision_matrix_mult").boolean_or(false)};
-  if (setting("convrot").boolean_or(false)) {
+  Marker marker{json.where(), (json.is_string() ? json : json.at("format")).string(),
+                setting("full_precision_matrix_mult").boolean_or(false)};
+  if (marker.format == kInt4Groups || marker.format == kInt6Groups) {
+    const int64_t cols = marker.group_cols = setting("group_size").integer_or(16);
+    const bool is_fine = marker.format == kInt4Groups && (cols == 4 || cols == 8);
+    require(is_fine || (cols > 0 && cols % 16 == 0), json.where(), ": group_size is ", cols,
+            ", but must be a multiple of 16, or for 4 bits also 4 or 8");
+  }
+  // ComfyUI rotates packed integers whatever `convrot` says.
+  if (is_packed(marker.format) || setting("convrot").boolean_or(false)) {
     marker.rotation_group = setting("convrot_groupsize").integer_or(256);
     const auto group = static_cast<uint64_t>(marker.rotation_group);
     require(marker.rotation_group >= 4 && std::has_single_bit(group) && std::countr_zero(group) % 2 == 0, json.where(),
             ": convrot_groupsize is ", marker.rotation_group, ", but must be a power of 4");
   }
-  if (json["orig_shape"].is_array()) {
-    for (const Json& extent : json["orig_shape"].array()) marker.true_shape.push_back(extent.integer());
+  if (settings["orig_shape"].is_array()) {
+    for (const Json& extent : settings["orig_shape"].array()) marker.true_shape.push_back(extent.integer());
   }
   return marker;
 }
@@ -112,9 +127,33 @@ void read_markers(const TensorFiles& files, Declarations& declared) {
   const auto header = files.metadata().find("_quantization_metadata");
   if (header != files.metadata().end()) read_header_markers(files, header->second, declared);
   for (const auto& [layer, marker] : declared.markers) {
-    require(std::ranges::count(kKinds, marker.format, &Kind::name) > 0, marker.where, ": the format '", marker.format,
-            "' is not supported; expected nvfp4, float8_e4m3fn, float8_e5m2, mxfp8 or int8_tensorwise");
+    require(std::ranges::count(kKinds, marker.format, &Kind::name) > 0 || is_packed(marker.format), marker.where,
+            ": the format '", marker.format,
+            "' is not supported; expected nvfp4, float8_e4m3fn, float8_e5m2, mxfp8, int8_tensorwise, ", kInt6Groups,
+            ", ", kInt4Groups, " or ", kInt4Rows);
   }
+}
+
+void name_packed_tensors(const TensorFiles& files, const Declarations& declared, StoredLayer& layer) {
+  const auto found = declared.markers.find(layer.name);
+  if (found == declared.markers.end() || !is_packed(found->second.format)) {
+    if (files.has(layer.name + ".weight_s_rel")) {
+      files.refuse(layer.name + ".weight_s_rel", " belongs to ComfyUI's ", kInt4Groups, " or ", kInt6Groups,
+                   ", but no marker of the layer names either");
+    }
+    return;
+  }
+  const Marker& marker = found->second;
+  if (files.has(layer.name + ".weight_correction")) {
+    files.refuse(layer.name + ".weight_correction",
+                 " holds zero points, which are not supported; quantise the model symmetrically");
+  }
+  layer.info.format = marker.format == kInt6Groups ? Format::int6 : Format::int4;
+  layer.twos_complement = marker.format == kInt4Rows;
+  layer.block_cols = marker.group_cols;
+  layer.block_scales = marker.format == kInt4Rows ? "" : layer.name + ".weight_s_rel";
+  layer.global_scales = layer.name + (marker.format == kInt4Rows ? ".weight_scale" : ".weight_s_channel");
+  if (marker.format == kInt4Groups) layer.codebook = if_present(files, layer.name + ".weight_codebook");
 }
 
 void apply_marker(const TensorFiles& files, const Declarations& declared, StoredLayer& layer) {
@@ -124,13 +163,14 @@ void apply_marker(const TensorFiles& files, const Declarations& declared, Stored
   const auto found = declared.markers.find(layer.name);
   if (found == declared.markers.end()) return;
   const Marker& marker = found->second;
-  require(kind_of(layer) == marker.format, marker.where, " says ", marker.format,
+  require(is_packed(marker.format) || kind_of(layer) == marker.format, marker.where, " says ", marker.format,
           ", which contradicts the tensors: ", layer.codes, " is ", describe(files.entry(layer.codes)),
           ", and the layer is ", name_of(layer.info.format));
   if (marker.rotation_group != 0) {
-    require(layer.info.format == Format::int8 && layer.stored_cols % marker.rotation_group == 0, marker.where,
-            " asks for convrot in groups of ", marker.rotation_group, ", which needs INT8 rows of whole groups, but ",
-            layer.codes, " is ", describe(files.entry(layer.codes)));
+    require(is_integer(layer.info.format) && layer.stored_cols % marker.rotation_group == 0, marker.where,
+            " asks for convrot in groups of ", marker.rotation_group,
+            ", which needs integer rows of whole groups, but ", layer.codes, " is ",
+            describe(files.entry(layer.codes)));
   }
   layer.info.full_precision = marker.full_precision;
   layer.info.rotation_group = marker.rotation_group;

@@ -61,6 +61,8 @@ Json write_config(const WrittenLayers& layers);
 
 namespace comfy {
 void read_markers(const TensorFiles& files, Declarations& declared);
+/// Packed integers look like other formats, so their marker decides. This sets the format and names the tensors.
+void name_packed_tensors(const TensorFiles& files, const Declarations& declared, StoredLayer& layer);
 /// Checks a layer whose format is known against its marker, if it has one, and takes the marker's settings.
 void apply_marker(const TensorFiles& files, const Declarations& declared, StoredLayer& layer);
 /// The multiple that ComfyUI pads both sizes of a weight to.

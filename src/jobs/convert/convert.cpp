@@ -292,6 +292,8 @@ class Converter {
       put_dense(band.codes, place);
     } else if (is_fp4(band.format)) {
       put({band.unpack(threads_)}, place);
+    } else if (is_packed_int(band.format)) {
+      keep(band.as_int8(threads_), place);
     } else {
       writer_.write_band(place.layer, place.expert, place.begin, band.codes, band.block_scales);
     }

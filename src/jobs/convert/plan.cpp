@@ -191,6 +191,11 @@ class Planner {
                        .block_rows = layer.block_rows,
                        .block_cols = layer.block_cols,
                        .part_rows = layer.part_rows};
+    if (is_packed_int(layer.info.format)) {
+      target.info.format = Format::int8;
+      target.code_dtype = DType::i8;
+      target.block_cols = 0;
+    }
     target.info.has_input_scale = has_input_scales(layer);
     bool one_scale = true;
     for (int64_t expert = 0; expert < layer.matrices(); ++expert) one_scale &= global_scales(layer, expert).size() == 1;
@@ -275,7 +280,10 @@ class Planner {
       remark(cat("layer(s) did not become ", name_of(*wanted), " because their rows are not whole blocks"), name);
       if (own == Format::dense) return std::nullopt;
     }
-    if (auto target = kept(layer, name)) return target;
+    if (auto target = kept(layer, name)) {
+      if (is_packed_int(own)) remark(cat(name_of(own), " layer(s) were unpacked to int8, with the same values"), name);
+      return target;
+    }
     if (is_fp4(own) && layer.info.cols % layer.block_cols == 0) refuse_to_round(layer);
     remark(cat(name_of(own), " layer(s) became bf16 because the ", name_of(plan_.output.dialect),
                " dialect cannot hold them"),

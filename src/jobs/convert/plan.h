@@ -21,7 +21,10 @@ struct LayerStep {
   /// The source's rotation, if any, is folded into the weights, and the target's, if any, is a new one.
   bool changes_basis = false;
 
-  bool keeps_codes() const { return target.format_name() == source->format_name() && keeps_basis(); }
+  bool keeps_codes() const {
+    const bool unpacks = is_packed_int(source->info.format) && target.info.format == Format::int8;
+    return (unpacks || target.format_name() == source->format_name()) && keeps_basis();
+  }
   bool keeps_basis() const { return !folds_pre_quant_scale && !changes_basis; }
   bool gains_rotation() const { return changes_basis && target.info.rotation_rounds > 0; }
 };

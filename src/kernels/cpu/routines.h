@@ -97,8 +97,8 @@ struct HeadArgs {
   int64_t pairs;
 };
 
-/// How a GEMM is summed: FP4 weights by 8-bit integers, FP4 weights by f32, or row-major weights by f32.
-enum class Method : uint8_t { fp4_int8, fp4_wide, dense };
+/// How a GEMM is summed: FP4 weights by 8-bit integers or by f32, or row-major weights by f32 or by 8-bit integers.
+enum class Method : uint8_t { fp4_int8, fp4_wide, dense, dense_int8 };
 
 /// GEMMs take FP4 codes doubled and E4M3 scales divided by 256. This factor puts that right.
 HB_HD constexpr float fp4_unit(int64_t block_cols) { return block_cols == kNvfp4Block ? 128 : 0.5F; }
@@ -146,7 +146,15 @@ struct CpuGemmArgs {
   int64_t rank;  ///< 0 without a LoRA
   const float* bias;
   Rows out;
+
+  // For `Method::dense_int8`, which does not pack x:
+  Rows x_codes;
+  bool is_rotated;  ///< the weight is stored so
+  float* scratch;   ///< `int8_scratch_floats` of this task's own
 };
+
+/// A tile of int8 weights, and a row of f32.
+HB_HD constexpr int64_t int8_scratch_floats(int64_t padded_cols) { return (kTileRows / 4 + 1) * padded_cols; }
 
 /// Attention takes keys in chunks that begin at multiples of this, whichever queries it is given.
 constexpr int64_t kKeyChunk = 128;

@@ -50,6 +50,13 @@ struct EpilogueView {
     return scaled_output(m, n, sum * w_scales[n], lora_sum);
   }
 
+  /// Eight of the residual's gates, for a bf16 result that is aligned.
+  __device__ __forceinline__ uint4 eight_gates(int table_row, int n) const {
+    constexpr uint32_t kOnes = 0x3F803F80;
+    return gate ? *reinterpret_cast<const uint4*>(gate.at<uint16_t>(table_row, n))
+                : make_uint4(kOnes, kOnes, kOnes, kOnes);
+  }
+
   /// Stores `y`, after the residual if there is one.
   __device__ __forceinline__ void store(int64_t m, int64_t n, float y) const {
     out.store(m, n, base ? add_gated(base.load(m, n), gate ? gate.load(table_rows[m], n) : 1, y, out) : y);

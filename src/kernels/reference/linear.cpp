@@ -37,13 +37,13 @@ ScaledRow weight_row(const QuantMatrix& w, int64_t row, Recipe recipe) {
   const int64_t cols = padded_cols(recipe, w.cols);
   ScaledRow result{std::vector<float>(cols), view.global_scales[row]};
   for (int64_t col = 0; col < w.cols; ++col) result.values[col] = view.unscaled(row, col);
-  if (recipe == Recipe::int8_hadamard) {
+  if (recipe == Recipe::int8_hadamard && !shares_rotation(w, recipe)) {
     halfbyte::rotate_groups(result.values.data(), cols, kHadamardGroup);
     const Int8Scale scale(amax_of(result.values.data(), cols));
     for (float& value : result.values) value = static_cast<int8_t>(scale.encode(value));
     result.scale *= scale.scale;
   }
-  if (recipe == Recipe::e4m3_token) {
+  if (recipe == Recipe::e4m3_token && is_fp4(w.format)) {
     for (float& value : result.values) value = decode_e4m3(encode_e4m3(value / view.e4m3_units[row]));
     result.scale *= view.e4m3_units[row];
   }

@@ -162,10 +162,11 @@ void Audit::guard(Context& ctx, const std::string& stage, const nn::Linear& laye
     return errors(ctx, tried(ctx, x).slice_cols(0, outputs), exact.slice_cols(0, outputs));
   };
   const ModalityErrors in_int8 = errors_of(layer);
-  if (worst(in_int8) <= kGuardBound || worst(in_int8) <= worst(errors_of(layer.with_recipe(Recipe::e4m3_token))))
-    return;
-  recipes_[stage] = Recipe::e4m3_token;
-  guarded_.push_back({stage, name_of(Recipe::int8_hadamard), in_int8, name_of(Recipe::e4m3_token)});
+  if (worst(in_int8) <= kGuardBound) return;
+  const nn::Linear safer = layer.with_recipe(Recipe::e4m3_token);
+  if (worst(in_int8) <= worst(errors_of(safer))) return;
+  recipes_[stage] = std::ranges::max(safer.recipes());
+  guarded_.push_back({stage, name_of(Recipe::int8_hadamard), in_int8, name_of(recipes_[stage])});
 }
 
 Audit::Trial Audit::try_attention(Context& ctx, const Heads& heads, AttentionOptions options) const {

@@ -30,18 +30,19 @@ void require_applicable(ResidentDenoiser& resident, std::string_view fusion) {
   const h3::Model& model = resident.model();
   require(resident.ctx().options().precision != Precision::w4a16, fusion,
           " cannot apply in w4a16, which quantises no activations: use --precision w4a8 or w4a4");
-  bool has_fp4 = false;
+  bool quantises = false;
   bool has_adapter = false;
   for (int64_t index = 0; index < model.config().blocks; ++index) {
     for (const std::string_view layer : h3::kBlockLayers) {
       const std::string name = cat(h3::block_prefix(index), layer);
       const io::LayerInfo info = model.reader().infos(name)[0];
-      has_fp4 |= is_fp4(info.format) && !info.full_precision;
+      const QuantMatrix w{.format = info.format, .cols = info.cols, .rotation_group = info.rotation_group};
+      quantises |= nn::recipe_for(resident.ctx().options(), w, info.full_precision) != Recipe::wide;
       has_adapter |= !model.updates(name).pairs.empty();
     }
   }
-  require(has_fp4, fusion, " cannot apply: no block of ", model.reader().checkpoint().path(),
-          " has an FP4 layer that takes quantised activations");
+  require(quantises, fusion, " cannot apply: no block of ", model.reader().checkpoint().path(),
+          " has a layer that takes quantised activations");
   require(has_adapter || fusion != nn::kLoraProducerFusion, fusion,
           " cannot apply without an active adapter on the blocks' layers: give one with --lora");
 }

@@ -58,8 +58,10 @@ class WorkBound {
   int64_t tables_of_timestep() const { return config_.blocks * wide(1, config_.adaln_width()) + 8 * config_.hidden; }
   int64_t wide(int64_t rows, int64_t cols) const { return rows * cols * element_bytes(options_.dtype); }
   int64_t hidden(int64_t rows) const { return wide(rows, config_.hidden); }
+  /// The guard may move a layer that is not FP4 to `wide`, which needs the most.
   Recipe recipe_of(const io::LayerInfo& part) const {
-    return nn::recipe_for(options_, part.format, part.full_precision, part.rotation_rounds > 0);
+    if (!is_fp4(part.format)) return Recipe::wide;
+    return nn::recipe_for(options_, {.format = part.format}, part.full_precision, part.rotation_rounds > 0);
   }
 
   /// The bytes of the layer's prepared input. `is_fused` is the producer's fusion, or absent for a plain input.

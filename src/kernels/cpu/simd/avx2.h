@@ -77,4 +77,11 @@ HB_HD Ints add_products(Ints sums, Ints codes, Ints inputs) {
 HB_HD Ints finish_sums(Ints sums) { return ints(_mm256_madd_epi16(native(sums), _mm256_set1_epi16(1))); }
 HB_HD int32_t make_sum(int low, int high) { return high * 0x10000 + (low & 0xFFFF); }
 
+/// The weights' signs move to the inputs. Two products are then at most 2 * 128 * 127, which does not saturate.
+constexpr int kWeightOffset = 0;
+HB_HD Ints add_int8_products(Ints sums, Ints weights, Ints inputs) {
+  const __m256i signed_inputs = _mm256_sign_epi8(native(inputs), native(weights));
+  return in_register(sums + finish_sums(ints(_mm256_maddubs_epi16(_mm256_abs_epi8(native(weights)), signed_inputs))));
+}
+
 }  // namespace halfbyte::kernels::cpu::avx2

@@ -70,4 +70,9 @@ HB_HD Ints add_products(Ints sums, Ints codes, Ints inputs) {
 HB_HD Ints finish_sums(Ints sums) { return sums; }
 HB_HD int32_t make_sum(int low, int high) { return low + high; }
 
+constexpr int kWeightOffset = 128;
+HB_HD Ints add_int8_products(Ints sums, Ints weights, Ints inputs) {
+  return add_products(sums, weights ^ ints(_mm512_set1_epi8(-128)), inputs);
+}
+
 }  // namespace halfbyte::kernels::cpu::avx512

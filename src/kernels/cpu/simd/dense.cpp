@@ -55,23 +55,6 @@ HB_HD void add_dots(const float* x, const Weights& weights, int64_t count, Add a
   }
 }
 
-// One output's weights in `cols`, times their block scales, then zeros up to a multiple of 32.
-void widen_weights(const MatrixView& w, const Rows& codes, int64_t output, Range cols, float* values) {
-  const int64_t bytes = codes.dtype == DType::f32 ? 4 : codes.dtype == DType::bf16 || codes.dtype == DType::f16 ? 2 : 1;
-  const int64_t count = output < w.rows ? cols.size() : 0;
-  if (count > 0) {
-    const std::byte* source = codes.row(output) + cols.begin * bytes;
-    prefetch(source, kWidenedOutputs * codes.stride_bytes, count * bytes);
-    widen(source, codes.dtype, count, values);
-  }
-  for (int64_t k = count; k < round_up(cols.size(), kTileCols); ++k) values[k] = 0;
-  for (int64_t k = 0; w.block_cols != 0 && k < count;) {
-    const float scale = w.block_scale(output, cols.begin + k);
-    const int64_t end = least(count, round_up(cols.begin + k + 1, w.block_cols) - cols.begin);
-    for (; k < end; ++k) values[k] *= scale;
-  }
-}
-
 // Four runs of `length` outputs from the tile's first. The runs lie `pitch` outputs apart, and their sums `sums_pitch`.
 void add_stored_bf16(const CpuGemmArgs& args, const TileSums& tile, int64_t length, int64_t pitch, int64_t sums_pitch) {
   for_each_row_group<kDirectRows>(tile.rows, [&]<int kRows>(int64_t row) {
@@ -89,6 +72,26 @@ void add_stored_bf16(const CpuGemmArgs& args, const TileSums& tile, int64_t leng
 }
 
 }  // namespace
+
+void widen_weights(const MatrixView& w, const Rows& codes, int64_t output, Range cols, float* values) {
+  const int64_t bytes = codes.dtype == DType::f32 ? 4 : codes.dtype == DType::bf16 || codes.dtype == DType::f16 ? 2 : 1;
+  const int64_t count = output < w.rows ? cols.size() : 0;
+  if (is_packed_int(w.format)) {
+    alignas(kCacheLineBytes) int8_t unpacked[kChunkCols];
+    unpack_weights(w, output, {cols.begin, cols.begin + count}, unpacked);
+    widen(unpacked, DType::i8, count, values);
+  } else if (count > 0) {
+    const std::byte* source = codes.row(output) + cols.begin * bytes;
+    prefetch(source, kWidenedOutputs * codes.stride_bytes, count * bytes);
+    widen(source, codes.dtype, count, values);
+  }
+  for (int64_t k = count; k < round_up(cols.size(), kTileCols); ++k) values[k] = 0;
+  for (int64_t k = 0; w.block_cols != 0 && !is_packed_int(w.format) && k < count;) {
+    const float scale = w.block_scale(output, cols.begin + k);
+    const int64_t end = least(count, round_up(cols.begin + k + 1, w.block_cols) - cols.begin);
+    for (; k < end; ++k) values[k] *= scale;
+  }
+}
 
 void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile) {
   alignas(kCacheLineBytes) float widened[kWidenedOutputs * kChunkCols];

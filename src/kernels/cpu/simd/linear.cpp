@@ -83,6 +83,7 @@ void multiply(const CpuGemmArgs& args, Range rows, Range tiles) {
     if (args.x.method == Method::fp4_int8) add_fp4_int8(args, tile);
     if (args.x.method == Method::fp4_wide) add_fp4_wide(args, tile, scales.values);
     if (args.x.method == Method::dense) add_dense(args.x, args.w, args.codes, tile);
+    if (args.x.method == Method::dense_int8) add_dense_int8(args, tile, scales.values);
     finish_tile(args, tile, scales);
   }
 }

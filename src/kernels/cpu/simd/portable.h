@@ -117,6 +117,16 @@ HB_HD Ints finish_sums(Ints sums) { return (sums >> 16) + (((sums & 0xFFFF) ^ 0x
 /// The sum whose first two bytes of every four gave `low`, and the other two `high`.
 HB_HD int32_t make_sum(int low, int high) { return high * 0x10000 + (low & 0xFFFF); }
 
+/// Adds to each lane the four products of its `weights` plus `kWeightOffset` and its `inputs`, which are never -128.
+constexpr int kWeightOffset = 0;
+HB_HD Ints add_int8_products(Ints sums, Ints weights, Ints inputs) {
+  const auto low = [](Ints bytes) {
+    return reinterpret_cast<Shorts>(reinterpret_cast<UnsignedShorts>(bytes) << 8) >> 8;
+  };
+  const auto high = [](Ints bytes) { return reinterpret_cast<Shorts>(bytes) >> 8; };
+  return sums + finish_sums(reinterpret_cast<Ints>(low(weights) * low(inputs) + high(weights) * high(inputs)));
+}
+
 /// Reorders 16 inputs as `Int8Block` has them, and adds them to `low` and `high` as `make_sum` counts.
 HB_HD void split_inputs(const int8_t* source, int8_t* target, int& low, int& high) {
   for (int k = 0; k < 16; ++k) {

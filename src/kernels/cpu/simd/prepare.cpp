@@ -98,12 +98,6 @@ HB_HD float amax_of(const float* values, int64_t count) {
   return from_bits(largest_lane<IntQuad>(amax));
 }
 
-HB_HD float quantize_int8(const float* values, int64_t count, int8_t* codes) {
-  const Int8Scale scale(amax_of(values, count));
-  for (int64_t k = 0; k < count; k += kLanes) store_u8(encode_int8(load(values + k), splat(scale.inverse)), codes + k);
-  return scale.scale;
-}
-
 float quantize_e4m3(const float* values, int64_t count, uint8_t* codes) {
   const E4m3Scale scale(amax_of(values, count));
   for (int64_t k = 0; k < count; k += kLanes) store_u8(encode_e4m3(load(values + k) * scale.inverse), codes + k);
@@ -171,6 +165,12 @@ void prepare_rotated(const PrepareArgs& args, Range rows, float* scratch) {
 }
 
 }  // namespace
+
+float quantize_int8(const float* values, int64_t count, int8_t* codes) {
+  const Int8Scale scale(amax_of(values, count));
+  for (int64_t k = 0; k < count; k += kLanes) store_u8(encode_int8(load(values + k), splat(scale.inverse)), codes + k);
+  return scale.scale;
+}
 
 void prepare(const PrepareArgs& args, Range rows, float* scratch) {
   if (args.rotations.partitions > 0) {

@@ -18,6 +18,13 @@ void attend(const AttentionArgs& args, float* scratch);
 
 /// `count` elements of f32, bf16, f16, E4M3, E5M2 or i8 as f32, then zeros up to a multiple of `kLanes`.
 void widen(const void* source, DType dtype, int64_t count, float* values);
+/// `MatrixView::unscaled` of one output in `cols`, then zeros up to a multiple of 32. `cols` begins at a multiple
+/// of 16.
+void widen_weights(const MatrixView& w, const Rows& codes, int64_t output, Range cols, float* values);
+/// The INT8 values of packed integers in whole runs of 16 columns.
+void unpack_weights(const MatrixView& w, int64_t output, Range cols, int8_t* values);
+/// Rounds as `Int8Scale` does, and returns the scale. `count` is a multiple of `kLanes`.
+float quantize_int8(const float* values, int64_t count, int8_t* codes);
 /// `count` values rounded to f32 or bf16.
 void narrow(const float* values, int64_t count, DType dtype, void* target);
 /// 1 / sqrt(mean(values^2) + eps), summed in f64. Zeros follow the values up to a multiple of `kLanes`.
@@ -53,6 +60,7 @@ struct TileSums {
 void add_fp4_int8(const CpuGemmArgs& args, const TileSums& tile);
 /// A recipe that rounds the weights again multiplies their new scales into `output_scales`.
 void add_fp4_wide(const CpuGemmArgs& args, const TileSums& tile, float* output_scales);
+void add_dense_int8(const CpuGemmArgs& args, const TileSums& tile, float* output_scales);
 /// `codes` are those of `w`, at any stride.
 void add_dense(const PackedInput& x, const MatrixView& w, const Rows& codes, const TileSums& tile);
 

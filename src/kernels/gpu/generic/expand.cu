@@ -13,7 +13,7 @@ struct ExpandArgs {
   MatrixView w;
   Rows values;
   int64_t cols;   ///< of `values`, which may be padded
-  float* scales;  ///< set for e4m3-token alone
+  float* scales;  ///< set for FP4 under e4m3-token alone
   bool as_bytes;
 };
 
@@ -45,6 +45,17 @@ __global__ void expand_values(const ExpandArgs args) {
     args.values.store(blockIdx.x, col, args.w.unscaled(blockIdx.x, col));
 }
 
+__global__ void __launch_bounds__(kThreads) unpack_chunks(const ExpandArgs args) {
+  await_earlier_kernels();
+  const int64_t row = int64_t{blockIdx.x} * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  if (row >= args.w.rows) return;
+#pragma unroll 2
+  for (int col = threadIdx.x % kWarpSize * kChunk; col < args.cols; col += kWarpSize * kChunk) {
+    *reinterpret_cast<uint4*>(args.values.at<int8_t>(row, col)) =
+        encode_int8_chunk(load_packed_int_chunk(args.w, row, col), Int8Scale(127));
+  }
+}
+
 struct WidenArgs {
   Recipe recipe;
   Rows codes, block_scales, values;
@@ -66,8 +77,8 @@ __global__ void widen_rows(const WidenArgs args) {
   } else {
     const uint4 bytes = *reinterpret_cast<const uint4*>(args.codes.at<uint8_t>(row, col));
     const uint32_t words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
-    const bool is_int8 = args.recipe == Recipe::int8_block;
-    const float scale = is_int8 ? *args.block_scales.at<float>(row, col / kInt8Block) : 1;
+    const bool is_int8 = args.recipe != Recipe::e4m3_token;
+    const float scale = args.block_scales ? *args.block_scales.at<float>(row, col / kInt8Block) : 1;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const auto byte = static_cast<uint8_t>(words[i / 4] >> (i % 4 * 8));
@@ -80,15 +91,17 @@ __global__ void widen_rows(const WidenArgs args) {
 }  // namespace
 
 DenseOperand Generic::expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const {
-  if (w.format == Format::dense && w.codes.dtype() == operand) return {w.codes, w.global_scales};
-  if (recipe == Recipe::int8_hadamard) return generic::expand_rotated(ctx, w);
-  const bool is_e4m3 = recipe == Recipe::e4m3_token;
+  if (recipe == Recipe::int8_hadamard && !shares_rotation(w, recipe)) return generic::expand_rotated(ctx, w);
+  if (w.codes.dtype() == operand) return {w.codes, w.global_scales};
+  const bool is_e4m3 = recipe == Recipe::e4m3_token && is_fp4(w.format);
   const int64_t cols = padded_cols(recipe, w.cols);
   DenseOperand expanded{ctx.empty({w.rows, cols}, operand),
                         is_e4m3 ? ctx.empty({w.rows}, DType::f32) : w.global_scales};
   const ExpandArgs args{w.view(), expanded.values, cols, is_e4m3 ? expanded.scales.data<float>() : nullptr,
                         operand == DType::e4m3};
-  if (has_whole_chunks(args.w)) {
+  if (operand == DType::i8) {
+    launch(ctx, unpack_chunks, {.blocks_x = ceil_div(w.rows, kThreads / kWarpSize), .threads = kThreads}, args);
+  } else if (has_whole_chunks(args.w)) {
     launch(ctx, expand_chunks,
            {.blocks_x = ceil_div(cols, kChunksPerBlock * kChunk),
             .blocks_y = ceil_div(w.rows, kTileRows),

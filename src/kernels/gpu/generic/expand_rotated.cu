@@ -1,4 +1,4 @@
-// FP4 weights to rotated int8, by the activations' own quantiser.
+// Weights to rotated int8, by the activations' own quantiser.
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/generic/quantizers.cuh"
 #include "kernels/gpu/weights.cuh"
@@ -13,7 +13,7 @@ struct WeightRow {
   int64_t row;
 
   __device__ WeightRow(const MatrixView& w, int64_t row) : w(w), row(row) {}
-  __device__ Chunk load(int col) const { return col < w.cols ? load_fp4_chunk(w, row, col) : Chunk{}; }
+  __device__ Chunk load(int col) const { return col < w.cols ? load_weight_chunk(w, row, col) : Chunk{}; }
   __device__ static bool needs_squares() { return false; }
   __device__ static void measure(float /*squares*/) {}
   __device__ static void produce(Chunk& /*chunk*/, int /*col*/) {}

@@ -57,8 +57,8 @@ bool generic::try_gemv(Context& ctx, const Gemm& gemm) {
   if (x.rows > kMostRows || x.recipe != Recipe::wide || epilogue.swiglu || !has_whole_chunks(w.view())) return false;
   ctx.note_use("generic.gemv");
   // Larger GEMMs round such weights to the activations' bf16, and a result must not depend on the batch.
-  const bool exceeds_bf16 = w.format == Format::dense ? w.codes.dtype() != DType::bf16
-                                                      : w.block_scales.dtype() == DType::f32 && w.block_cols > 0;
+  const bool exceeds_bf16 =
+      w.format == Format::dense ? w.codes.dtype() != DType::bf16 : w.format == Format::fp8 && w.block_cols > 0;
   const Tensor rows = aligned(ctx, x.values);
   launch(ctx, gemv, {.blocks_x = ceil_div(w.rows, kThreads / kWarpSize), .threads = kThreads},
          GemvArgs{rows, w.view(), exceeds_bf16 && x.dtype == DType::bf16, {{}, w.global_scales, epilogue, out}});

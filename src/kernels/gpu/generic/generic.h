@@ -108,7 +108,7 @@ class Generic : public Backend {
   /// Expands the weight into bounded scratch as `operand`, widens x likewise, and hands them to `dense_gemm`.
   void linear_expanded(Context& ctx, const Gemm& gemm, DType operand) const;
 
-  /// The weight as `recipe` rounds it, as a dense matrix of `operand`. A dense weight of that type is not copied.
+  /// The weight as `recipe` rounds it, as a dense matrix of `operand`. A weight that is stored so is not copied.
   virtual DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const;
 
   /// out = epilogue(x w^T). This version goes through `multiply` and a buffer of sums.

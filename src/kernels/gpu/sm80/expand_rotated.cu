@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, 3) rotate_weights(const __grid_const
 }  // namespace
 
 DenseOperand Sm80::expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const {
-  if (recipe != Recipe::int8_hadamard) return Generic::expand(ctx, w, recipe, operand);
+  if (recipe != Recipe::int8_hadamard || !is_fp4(w.format)) return Generic::expand(ctx, w, recipe, operand);
   const Tensor codes = ctx.empty({round_up(w.rows, kBlockRows), padded_cols(recipe, w.cols)}, DType::i8);
   DenseOperand expanded{codes.slice_rows(0, w.rows), ctx.empty({w.rows}, DType::f32)};
   launch(ctx, w.format == Format::nvfp4 ? rotate_weights<Format::nvfp4> : rotate_weights<Format::mxfp4>,

@@ -10,9 +10,20 @@ namespace {
 
 // Above this, decoding the weight once for every 32 rows costs more than expanding it. Measured on an H100.
 constexpr int64_t kMostPackedRows = 128;
+constexpr int64_t kMostEightBitRows = 128;
 // Multiply-adds. The library declines some small ragged shapes, where the generic GEMM costs nothing worth a
 // message.
 constexpr int64_t kNoticeableGemm = int64_t{1} << 32;
+
+/// True for weights that need no more than their bytes decoded, as x's recipe has them.
+bool is_read_as_stored(const Prepared& x, const QuantMatrix& w) {
+  const bool has_type = w.codes.dtype() == DType::i8 || w.codes.dtype() == DType::e4m3;
+  return has_type && w.block_cols == 0 && w.cols % 16 == 0 &&
+         (x.recipe != Recipe::int8_hadamard || shares_rotation(w, x.recipe));
+}
+
+/// Data-centre Blackwell has faster int8 instructions than `mma.sync`, which cuBLASLt uses.
+bool prefers_own_int8(const Context& ctx) { return ctx.gpu().capability / 10 != 10 && ctx.gpu().capability / 10 != 11; }
 
 bool is_tuned_for(const DeltaNetCall& call) {
   const DeltaNetSizes& sizes = call.weights.sizes;
@@ -23,21 +34,44 @@ bool is_tuned_for(const DeltaNetCall& call) {
 }  // namespace
 
 LinearPlan Sm80::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
-  if (!is_fp4(w.format) || x.rows > kMostPackedRows || operand_dtype(x) != DType::bf16)
-    return Generic::plan_linear(ctx, x, w, epilogue);
-  return {.kernel = GemmKernel::packed_mma,
-          .fuses_epilogue = !epilogue.swiglu || w.rows / 2 % kTileRows == 0,
-          .scratch_bytes = kGemmScratchBytes};
+  if (is_fp4(w.format) && x.rows <= kMostPackedRows && operand_dtype(x) == DType::bf16) {
+    return {.kernel = GemmKernel::packed_mma,
+            .fuses_epilogue = !epilogue.swiglu || w.rows / 2 % kTileRows == 0,
+            .scratch_bytes = kGemmScratchBytes};
+  }
+  if (is_read_as_stored(x, w) && x.rows <= kMostEightBitRows && x.dtype == DType::bf16)
+    return {
+        .kernel = GemmKernel::eight_bit_mma, .fuses_epilogue = !epilogue.swiglu, .scratch_bytes = kGemmScratchBytes};
+  LinearPlan plan = Generic::plan_linear(ctx, x, w, epilogue);
+  plan.fuses_epilogue = operand_dtype(x) == DType::i8 && x.dtype == DType::bf16 && suits_tiles(epilogue, w.rows) &&
+                        w.rows <= outputs_per_expansion(x, DType::i8);
+  return plan;
+}
+
+bool Sm80::suits_tiles(const Epilogue& epilogue, int64_t outputs) {
+  const int64_t out_cols = epilogue.swiglu ? outputs / 2 : outputs;
+  return out_cols % 8 == 0 && is_aligned(epilogue.lora_input) && is_aligned(epilogue.lora_weight) &&
+         is_aligned(epilogue.residual.base) && is_aligned(epilogue.residual.gate);
+}
+
+bool Sm80::suits_tiles(const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) {
+  return is_aligned(x.values) && is_aligned(w.values) && suits_tiles(epilogue, w.values.rows()) &&
+         out.dtype() == DType::bf16 && is_aligned(out) &&
+         (!epilogue.lora_input || epilogue.lora_input.dtype() == DType::bf16);
 }
 
 void Sm80::linear(Context& ctx, const Gemm& gemm) const {
-  if (plan_linear(ctx, gemm.x, gemm.w, gemm.epilogue).kernel == GemmKernel::packed_mma)
-    return sm80::packed_gemm(ctx, gemm);
+  const GemmKernel kernel = plan_linear(ctx, gemm.x, gemm.w, gemm.epilogue).kernel;
+  if (kernel == GemmKernel::packed_mma) return sm80::packed_gemm(ctx, gemm);
+  if (kernel == GemmKernel::eight_bit_mma) return sm80::eight_bit_gemm(ctx, gemm);
   Generic::linear(ctx, gemm);
 }
 
 void Sm80::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                       const Tensor& out) const {
+  if (x.values.dtype() == DType::i8 && prefers_own_int8(ctx) && suits_tiles(x, w, epilogue, out) &&
+      epilogue.lora_input.cols() % 8 == 0)
+    return sm80::int8_gemm(ctx, x, w, epilogue, out);
   const bool is_gemm_alone = epilogue.is_plain() && !epilogue.bias && !epilogue.lora_input && !x.scales && !w.scales;
   if (is_gemm_alone && cublas::try_multiply(ctx, x.values, w.values, out)) return;
   Generic::dense_gemm(ctx, x, w, epilogue, out);

@@ -13,8 +13,8 @@ struct ChunkRelations {
   Tensor fades;
 };
 
-/// Tensor-core kernels for sm_80 and every later GPU: `mma.sync` for small GEMMs and attention, cuBLASLt for
-/// large GEMMs.
+/// Tensor-core kernels for sm_80 and every later GPU: `mma.sync` for attention, small GEMMs and int8 ones,
+/// and cuBLASLt for the other GEMMs.
 class Sm80 : public Generic {
  public:
   LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w,
@@ -42,6 +42,10 @@ class Sm80 : public Generic {
   /// True for heads that the training kernels take, if they and `others` are aligned.
   static bool suits_training(const Heads& heads, std::initializer_list<Tensor> others);
 
+  /// True if a GEMM that moves 16 bytes at a time and writes bf16 can take these.
+  static bool suits_tiles(const Epilogue& epilogue, int64_t outputs);
+  static bool suits_tiles(const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
+
   DenseOperand expand(Context& ctx, const QuantMatrix& w, Recipe recipe, DType operand) const override;
   void dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                   const Tensor& out) const override;
@@ -57,6 +61,12 @@ namespace sm80 {
 
 /// A GEMM of few bf16 rows with packed FP4 weights. For SwiGLU, gate and value are whole tiles.
 void packed_gemm(Context& ctx, const Gemm& gemm);
+
+/// The same with INT8 or E4M3 weights that have no block scales, and without SwiGLU.
+void eight_bit_gemm(Context& ctx, const Gemm& gemm);
+
+/// For operands that `suits_tiles` accepts.
+void int8_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
 
 void attention_backward(Context& ctx, const AttentionBackward& operands);
 

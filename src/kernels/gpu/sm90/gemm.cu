@@ -6,8 +6,8 @@
 // on the same ring, added to the scaled sums in the same registers.
 #include <algorithm>
 
-#include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/launch.h"
+#include "kernels/gpu/sm80/bf16_epilogue.cuh"
 #include "kernels/gpu/sm90/sm90.h"
 #include "kernels/gpu/sm90/wgmma.cuh"
 
@@ -274,10 +274,7 @@ class Finisher {
 #pragma unroll
     for (int slab = 0; slab < kHalf / kSlabCols; ++slab) {
 #pragma unroll
-      for (int i = slab * 16; i < slab * 16 + 16; ++i) {
-        const uint32_t activated = pack_bf16(silu(low_bf16(pairs[i])), silu(high_bf16(pairs[i])));
-        pairs[i] = multiply_bf16_pairs(activated, pairs[i + kHalf / 4]);
-      }
+      for (int i = slab * 16; i < slab * 16 + 16; ++i) pairs[i] = swiglu_pair(pairs[i], pairs[i + kHalf / 4]);
       send(fill(pairs, slab), slab);
     }
   }
@@ -285,7 +282,6 @@ class Finisher {
   // In shared memory a slab is row-major, so the residual and its gate can be read 16 bytes at a time.
   __device__ __forceinline__ void store_with_residual(const Pairs& pairs) const {
     constexpr int kSlabs = kOutputs / kSlabCols;
-    constexpr uint32_t kOnes = 0x3F803F80;
     const int piece = lane_ % 8;
     uint4 bases[kSlabs][4];
 #pragma unroll
@@ -297,23 +293,14 @@ class Finisher {
     for (int slab = 0; slab < kSlabs; ++slab) {
       uint4 gates[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int entry = shuffle_from(table_row_, i * 4 + lane_ / 8);
-        gates[i] = epilogue_.gate
-                       ? *reinterpret_cast<const uint4*>(epilogue_.gate.at<uint16_t>(entry, out_col(slab, piece)))
-                       : make_uint4(kOnes, kOnes, kOnes, kOnes);
-      }
+      for (int i = 0; i < 4; ++i)
+        gates[i] = epilogue_.eight_gates(shuffle_from(table_row_, i * 4 + lane_ / 8), out_col(slab, piece));
       Box<16>& box = fill(pairs, slab);
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto gated = [](uint32_t base, uint32_t gate, uint32_t y) {
-          return add_bf16_pairs(base, multiply_bf16_pairs(gate, y));
-        };
         uint4& target = *box.at(i * 4 + lane_ / 8, piece);
-        const uint4 y = target, base = bases[slab][i], gate = gates[i];
-        target = make_uint4(gated(base.x, gate.x, y.x), gated(base.y, gate.y, y.y), gated(base.z, gate.z, y.z),
-                            gated(base.w, gate.w, y.w));
+        target = add_gated_eight(bases[slab][i], gates[i], target);
       }
       send(box, slab);
     }

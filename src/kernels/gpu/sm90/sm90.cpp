@@ -17,14 +17,6 @@ bool prefers_own_gemm(const Context& ctx, DType operand, int64_t rows, int64_t o
   return operand != DType::bf16 || fills_gpu || !cublas::is_installed();
 }
 
-bool tma_can_reach(const Epilogue& epilogue, int64_t outputs) {
-  const int64_t out_cols = epilogue.swiglu ? outputs / 2 : outputs;
-  return out_cols % 8 == 0 && is_aligned(epilogue.lora_input) && is_aligned(epilogue.lora_weight) &&
-         is_aligned(epilogue.residual.base) && is_aligned(epilogue.residual.gate);
-}
-
-bool tma_can_write(const Tensor& out) { return out.dtype() == DType::bf16 && is_aligned(out); }
-
 bool has_own_attention(const Heads& heads) {
   return heads.q.dtype() == DType::bf16 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
 }
@@ -38,9 +30,10 @@ bool can_interleave(const Prepared& x) {
 bool takes_packed_gemm(const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
   // On an H100 this wins from 32 to 1,024 bf16 rows. The limits lie around that range, and the one on the layer's size
   // is an estimate: none of them is a measured crossover.
-  const bool gains_in_bf16 = x.recipe == Recipe::wide && x.dtype == DType::bf16 && is_fp4(w.format) && x.rows > 16 &&
-                             x.rows <= 1024 && w.rows * w.cols >= 1 << 22;
-  return (can_interleave(x) || gains_in_bf16) && w.rows % 2 == 0 && !epilogue.lora_input && is_aligned(x.values);
+  const bool gains_in_bf16 =
+      x.recipe == Recipe::wide && x.dtype == DType::bf16 && x.rows > 16 && x.rows <= 1024 && w.rows * w.cols >= 1 << 22;
+  return is_fp4(w.format) && (can_interleave(x) || gains_in_bf16) && w.rows % 2 == 0 && !epilogue.lora_input &&
+         is_aligned(x.values);
 }
 
 }  // namespace
@@ -60,7 +53,7 @@ LinearPlan Sm90::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix&
             .scratch_bytes = kGemmScratchBytes};
   }
   LinearPlan plan = Sm80::plan_linear(ctx, x, w, epilogue);
-  if (plan.kernel == GemmKernel::plain && x.dtype == DType::bf16 && tma_can_reach(epilogue, w.rows)) {
+  if (plan.kernel == GemmKernel::plain && x.dtype == DType::bf16 && suits_tiles(epilogue, w.rows)) {
     // The scratch stays that of bf16 operands, which a result that TMA cannot write falls back to.
     const bool is_e4m3 = x.recipe == Recipe::e4m3_token;
     if (is_e4m3) plan.kernel = GemmKernel::plain_e4m3;
@@ -80,10 +73,12 @@ void Sm90::linear(Context& ctx, const Gemm& gemm) const {
     const Tensor target = sm90::suits_packed_gemm(out) ? out : ctx.empty(out.shape(), out.dtype());
     sm90::packed_gemm(ctx, {x, w, epilogue, target});
     if (target.data() != out.data()) ctx.copy(target, out);
-  } else if (plan.kernel == GemmKernel::plain_e4m3 && tma_can_write(out)) {
+  } else if (plan.kernel == GemmKernel::plain_e4m3 && out.dtype() == DType::bf16 && is_aligned(out)) {
     linear_expanded(ctx, {x, w, epilogue, out}, DType::e4m3);
   } else if (plan.kernel == GemmKernel::packed_mma) {
     sm80::packed_gemm(ctx, {x, w, epilogue, out});
+  } else if (plan.kernel == GemmKernel::eight_bit_mma) {
+    sm80::eight_bit_gemm(ctx, {x, w, epilogue, out});
   } else {
     Generic::linear(ctx, {x, w, epilogue, out});  // NOLINT(bugprone-parent-virtual-call): Sm80 would plan again
   }
@@ -91,9 +86,7 @@ void Sm90::linear(Context& ctx, const Gemm& gemm) const {
 
 void Sm90::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                       const Tensor& out) const {
-  const bool is_possible = is_aligned(x.values) && is_aligned(w.values) && tma_can_reach(epilogue, w.values.rows()) &&
-                           tma_can_write(out) && (!epilogue.lora_input || epilogue.lora_input.dtype() == DType::bf16);
-  if (is_possible && prefers_own_gemm(ctx, x.values.dtype(), out.rows(), w.values.rows()))
+  if (suits_tiles(x, w, epilogue, out) && prefers_own_gemm(ctx, x.values.dtype(), out.rows(), w.values.rows()))
     return sm90::gemm(ctx, x, w, epilogue, out);
   Sm80::dense_gemm(ctx, x, w, epilogue, out);
 }
