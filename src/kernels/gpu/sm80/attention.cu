@@ -33,10 +33,15 @@ struct WarpAttention {
   using Scores = float[kSlabs][kKeys / 8][4];
 
   float sums[kSlabs][kHeadDim / 8][4] = {};
-  float largest[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+  float largest[kSlabs * 2];
   float totals[kSlabs * 2] = {};
   const int lane = threadIdx.x % kWarpSize;
   const int first_query = threadIdx.x / kWarpSize * kSlabs * 16;
+
+  __device__ WarpAttention() {
+#pragma unroll
+    for (float& top : largest) top = -INFINITY;
+  }
 
   __device__ int query_of(int line) const { return first_query + line * 8 + lane / 4; }
 
@@ -66,12 +71,6 @@ struct WarpAttention {
         if (key < begin || key >= end) scores[line / 2][i / 2][line % 2 * 2 + i % 2] = -INFINITY;
       }
     }
-  }
-
-  __device__ void exponentiate(float scale, Scores& scores) {
-#pragma unroll
-    for (int line = 0; line < kSlabs * 2; ++line)
-      sm80::advance_softmax(scores[line / 2], sums[line / 2], line % 2, scale, largest[line], totals[line]);
   }
 
   __device__ void add_values(SharedStorage<kHeadDim>& shared, const Scores& weights) {
@@ -128,14 +127,14 @@ __global__ void __launch_bounds__(kThreads, 2) attend_in_tiles(const __grid_cons
   for (int key = begin; key < end; key += kKeys) {
     await_copies<0>();
     __syncthreads();
-    shared.v.start_copy(values, key, end, 0);
+    shared.v.start_next_copy(values, key, end, 0);
     typename WarpAttention<kHeadDim>::Scores scores = {};
     warp.score(shared, scores);
     if (key < all_see_from || key + kKeys > all_see_until) warp.mask(view, first_row, key, scores);
     await_copies<0>();
     __syncthreads();
-    if (key + kKeys < end) shared.k.start_copy(keys, key + kKeys, end, 0);
-    warp.exponentiate(view.score_scale, scores);
+    if (key + kKeys < end) shared.k.start_next_copy(keys, key + kKeys, end, 0);
+    sm80::advance_softmax(scores, warp.sums, view.score_scale, warp.largest, warp.totals);
     warp.add_values(shared, scores);
   }
   warp.store(view, first_row, head);

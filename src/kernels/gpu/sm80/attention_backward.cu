@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 2) pass_tiles(const __grid_con
   await_earlier_kernels();
   const auto start_copies = [&](Tile(&tiles)[2], const Rows(&sources)[2], int first) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) tiles[i].start_copy(sources[i], first, pass.rows, blockIdx.y * kChannels);
+    for (int i = 0; i < 2; ++i) tiles[i].start_next_copy(sources[i], first, pass.rows, blockIdx.y * kChannels);
   };
   start_copies(shared.own, pass.own, blockIdx.x * kTile);
   start_copies(shared.other[0], pass.other, 0);

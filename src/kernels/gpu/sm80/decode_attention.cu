@@ -56,7 +56,7 @@ template <int kHeadDim>
 struct WarpDecode {
   static constexpr int kChannels = kHeadDim / kWarps;
 
-  float sums[kChannels / 8][4] = {};
+  float sums[1][kChannels / 8][4] = {};
   float largest[2] = {-INFINITY, -INFINITY};
   float totals[2] = {};
   const int lane = threadIdx.x % kWarpSize;
@@ -80,22 +80,22 @@ struct WarpDecode {
   }
 
   __device__ void add_values(SharedStorage<kHeadDim>& shared) {
-    float weights[kKeys / 8][4];
+    float weights[1][kKeys / 8][4];
 #pragma unroll
     for (int eight = 0; eight < kKeys / 8; ++eight) {
       const float4 four = shared.scores[eight][lane];
-      weights[eight][0] = four.x, weights[eight][1] = four.y, weights[eight][2] = four.z, weights[eight][3] = four.w;
+      float* own = weights[0][eight];
+      own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
     }
-#pragma unroll
-    for (int line = 0; line < 2; ++line) advance_softmax(weights, sums, line, 1, largest[line], totals[line]);
+    advance_softmax(weights, sums, 1, largest, totals);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       uint32_t p[4], v[4];
-      pack_a(p, weights, key / 8);
+      pack_a(p, weights[0], key / 8);
 #pragma unroll
       for (int col = 0; col < kChannels; col += 16) {
         shared.v.load_b_transposed(v, key, warp * kChannels + col);
-        mma_bf16_pair(sums, col / 8, p, v);
+        mma_bf16_pair(sums[0], col / 8, p, v);
       }
     }
   }
@@ -111,7 +111,7 @@ struct WarpDecode {
       float* target = args.sums + part * kHeadDim + warp * kChannels + lane % 4 * 2;
 #pragma unroll
       for (int eight = 0; eight < kChannels / 8; ++eight)
-        *reinterpret_cast<float2*>(target + eight * 8) = {sums[eight][line * 2], sums[eight][line * 2 + 1]};
+        *reinterpret_cast<float2*>(target + eight * 8) = {sums[0][eight][line * 2], sums[0][eight][line * 2 + 1]};
     }
   }
 };

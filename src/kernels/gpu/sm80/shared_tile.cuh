@@ -38,6 +38,14 @@ struct SharedTile {
     commit_copies();
   }
 
+  /// `start_copy` for a long run of tiles, of which only the last is ragged.
+  __device__ __forceinline__ void start_next_copy(const Rows& source, int first, int end, int col) {
+    if constexpr (kThreads / kPieces % 8 == 0) {
+      if (first + kRows <= end) return start_whole_copy(source, first, col);
+    }
+    start_copy(source, first, end, col);
+  }
+
   // The 16 x 16 values from `row` and `col` on, as an operand of `mma_bf16`.
   __device__ __forceinline__ void load_a(uint32_t (&a)[4], int row, int col) {
     const int lane = threadIdx.x % kWarpSize;
