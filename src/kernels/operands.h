@@ -82,6 +82,7 @@ struct InputForm {
   bool keep_source = false;  ///< also give the rows as they were before scaling and quantising
   Rotations rotations{};     ///< in place of `channel_scales`. Kernels get them with wide and e4m3-token only.
   bool any_order = false;    ///< only `ops::linear` will read the values, so they may be `interleaved`
+  bool rates_rows = false;   ///< int8-hadamard without `rotations`: also give each row's `coarseness`
 };
 
 /// A linear layer's input: x[m, k] = values[m, k] * block_scales[m, k / block] * row_scales[m].
@@ -104,6 +105,7 @@ struct Prepared {
   Tensor source{};           ///< `dtype` [rows, cols], if the form asked for it
   Partitions partitions{};   ///< `values` and the scales hold one copy after another, of `rows` rows each
   bool interleaved = false;  ///< column k of `values` stands at `interleaved_col(k)`
+  Tensor coarseness{};       ///< f32 [rows], if the form asked for it: see `coarseness_of`
 
   /// The copy that partition `index` reads, as an input of its own.
   Prepared copy(int index) const;

@@ -52,6 +52,12 @@ struct Int8Scale {
   HB_HD uint32_t encode(float value) const { return to_bits(fmaf(value, inverse, 0x1.8p23F)); }
 };
 
+/// An int8-hadamard row's scale over the mean size of its values before the rotation. It is about 0.04 for normal
+/// values, and grows as a few channels use up the range.
+HB_HD float coarseness_of(float scale, float sum_of_sizes, int64_t cols) {
+  return sum_of_sizes > 0 ? scale * static_cast<float>(cols) / sum_of_sizes : 0;
+}
+
 /// code = e4m3(value * inverse).
 struct E4m3Scale {
   float scale;

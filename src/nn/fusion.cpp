@@ -1,5 +1,7 @@
 #include "nn/fusion.h"
 
+#include <exception>
+
 #include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/prepare.h"
@@ -7,12 +9,27 @@
 namespace halfbyte::nn {
 namespace {
 
+/// Abandons a call of `layer`, or of layers that share its pass over the input, before any output is written.
+struct RefusedRows : std::exception {
+  explicit RefusedRows(const Linear* layer) : layer(layer) {}
+  const Linear* layer;
+};
+
 /// Calls `use` with the layer as the probe's observer wants it run.
 template <class Use>
 auto with_observed(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x,
                    const Use& use) {
-  const std::optional<Recipe> recipe = probe.before_layer(ctx, name, layer, x);
-  return recipe ? use(layer.with_recipe(*recipe)) : use(layer);
+  const auto watch = [&](const Tensor& coarseness) {
+    if (!probe.accepts_rows(ctx, name, layer, x, coarseness)) throw RefusedRows(&layer);
+  };
+  while (true) {
+    const std::optional<Recipe> recipe = probe.before_layer(ctx, name, layer, x);
+    try {
+      return recipe ? use(layer.with_recipe(*recipe)) : probe.watches_rows() ? use(layer.watched(watch)) : use(layer);
+    } catch (const RefusedRows& refused) {
+      if (refused.layer != &layer) throw;
+    }
+  }
 }
 
 }  // namespace

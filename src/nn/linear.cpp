@@ -117,6 +117,13 @@ Linear Linear::with_recipe(Recipe recipe) const {
   return changed;
 }
 
+Linear Linear::watched(std::function<void(const Tensor&)> watch) const {
+  Linear changed = *this;
+  changed.watch_ = std::move(watch);
+  for (Group& group : changed.groups_) group.form.rates_rows = true;
+  return changed;
+}
+
 void Linear::set_lora(const Lora& lora) {
   HB_ASSERT(!lora.up || (lora.down.cols == inputs() && lora.up.rows() == outputs_ && lora.up.cols() == lora.down.rows));
   lora_ = lora;
@@ -169,7 +176,10 @@ std::array<Tensor, 2> Linear::beside(Context& ctx, const Linear& other, const Ro
     return {first.y, other(ctx, RowSource::plain(first.input))};
   }
   const Linear& leader = other.has_lora() ? other : *this;
-  const Prepared shared = leader.prepare_for(ctx, leader.groups_[0], x, leader.gemm_form(leader.groups_[0]));
+  InputForm form = leader.gemm_form(leader.groups_[0]);
+  form.rates_rows = watch_ || other.watch_;
+  const Prepared shared = leader.prepare_for(ctx, leader.groups_[0], x, form);
+  (other.has_lora() ? *this : other).show_watch(shared);
   return {ops::linear(ctx, shared, groups_[0].matrix, begin_epilogue(ctx, shared)),
           ops::linear(ctx, shared, other.groups_[0].matrix, other.begin_epilogue(ctx, shared))};
 }
@@ -209,10 +219,14 @@ Prepared Linear::prepare_for(Context& ctx, const Group& group, const RowSource& 
     return ops::prepare(ctx, RowSource::plain(ops::rotate_groups(ctx, scaled, group.matrix.rotation_group)));
   }
   const bool is_two_steps = x.kind != RowSource::Kind::plain && (form.recipe != Recipe::wide || form.rotations);
-  if (is_two_steps && !take_fusion(ctx, x.kind, has_lora())) {
-    return ops::prepare(ctx, RowSource::plain(ops::materialize(ctx, x)), form);
-  }
-  return ops::prepare(ctx, x, form);
+  const bool is_apart = is_two_steps && !take_fusion(ctx, x.kind, has_lora());
+  Prepared prepared = ops::prepare(ctx, is_apart ? RowSource::plain(ops::materialize(ctx, x)) : x, form);
+  show_watch(prepared);
+  return prepared;
+}
+
+void Linear::show_watch(const Prepared& x) const {
+  if (watch_ && x.coarseness) watch_(x.coarseness);
 }
 
 Epilogue Linear::begin_epilogue(Context& ctx, const Prepared& x) const {

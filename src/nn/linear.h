@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <vector>
 
 #include "core/context.h"
@@ -55,6 +56,8 @@ class Linear {
   int64_t distinct_rotations() const;
   /// The same layer, sharing its weights, with the `nearest_recipe` for the parts that quantise their input.
   Linear with_recipe(Recipe recipe) const;
+  /// The same layer, which shows `watch` the `coarseness` of each int8-hadamard input before it writes any output.
+  Linear watched(std::function<void(const Tensor&)> watch) const;
   bool has_lora() const { return static_cast<bool>(lora_.up); }
   /// `lora` is on the device that the layer runs on. An empty one removes it.
   void set_lora(const Lora& lora);
@@ -104,6 +107,7 @@ class Linear {
   /// The group's form for an input that goes straight to its GEMM.
   InputForm gemm_form(const Group& group, bool keeps_input = false) const;
   Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;
+  void show_watch(const Prepared& x) const;
   /// The bias, and the LoRA on the source of x.
   Epilogue begin_epilogue(Context& ctx, const Prepared& x) const;
   Call begin_gemm(Context& ctx, const RowSource& x, bool keeps_input = false) const;
@@ -114,6 +118,7 @@ class Linear {
   std::vector<Group> groups_;
   int64_t outputs_ = 0;
   Lora lora_;
+  std::function<void(const Tensor&)> watch_;
 };
 
 }  // namespace halfbyte::nn

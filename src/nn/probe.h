@@ -32,6 +32,14 @@ class Observer {
                                          const AttentionOptions& options) {
     return options.mode;
   }
+
+  /// If it `watches_rows`, it sees the `coarseness` of a layer's input once that is quantised. After false the layer
+  /// starts again, from `before_layer`.
+  virtual bool watches_rows() const { return false; }
+  virtual bool accepts_rows(Context& /*ctx*/, const std::string& /*stage*/, const Linear& /*layer*/,
+                            const RowSource& /*x*/, const Tensor& /*coarseness*/) {
+    return true;
+  }
 };
 
 /// A model passes each intermediate through a probe under its name. Without an observer that costs one branch.
@@ -55,6 +63,11 @@ class Probe {
   AttentionMode before_attention(Context& ctx, std::string_view stage, const Heads& heads,
                                  const AttentionOptions& options) const {
     return is_on() ? observer_->before_attention(ctx, full_name(stage), heads, options) : options.mode;
+  }
+  bool watches_rows() const { return is_on() && observer_->watches_rows(); }
+  bool accepts_rows(Context& ctx, std::string_view stage, const Linear& layer, const RowSource& x,
+                    const Tensor& coarseness) const {
+    return observer_->accepts_rows(ctx, full_name(stage), layer, x, coarseness);
   }
 
  private:

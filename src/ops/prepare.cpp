@@ -116,6 +116,7 @@ Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
     out.values = source.x;
   } else {
     allocate_results(ctx, out);
+    if (form.rates_rows && form.recipe == Recipe::int8_hadamard) out.coarseness = ctx.empty({out.rows}, DType::f32);
     out.interleaved = form.any_order && kernels::backend(ctx).plan_linear(ctx, out, {}, {}).interleaved;
     if (form.keep_source && !is_plain && !keeps_values) out.source = ctx.empty({out.rows, out.cols}, out.dtype);
     if (out.rows > 0) kernels::backend(ctx).prepare(ctx, source, form, out);

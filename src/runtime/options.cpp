@@ -28,7 +28,7 @@ const std::vector<OptionSpec>& option_table() {
       {"dtype", &LoadOptions::dtype, "compute",
        "the type of activations and caches", names_of(kActivationDTypes)},
       {"precision", &LoadOptions::precision, "compute",
-       "FP4 layers leave their input as it is, or round it to 8 or 4 bits", names_of(kPrecisions)},
+       "quantised layers leave their input as it is, or round it to 8 or 4 bits", names_of(kPrecisions)},
       {"recipe", &LoadOptions::recipe, "compute",
        "how w4a8 rounds; implies --precision w4a8", names_of(kEightBitRecipes)},
       {"kernels", &LoadOptions::kernels, "compute",

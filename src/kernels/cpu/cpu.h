@@ -52,8 +52,13 @@ inline Rows rows_of(const Tensor& tensor, int64_t first_row = 0, int64_t first_c
 }
 
 inline PreparedRows rows_of(const Prepared& x, int64_t first_row = 0) {
-  return {x.recipe, x.cols, rows_of(x.values, first_row), rows_of(x.block_scales, first_row),
-          x.row_scales ? x.row_scales.data<float>() + first_row : nullptr};
+  const auto from_first = [&](const Tensor& all) { return all ? all.data<float>() + first_row : nullptr; };
+  return {x.recipe,
+          x.cols,
+          rows_of(x.values, first_row),
+          rows_of(x.block_scales, first_row),
+          from_first(x.row_scales),
+          from_first(x.coarseness)};
 }
 
 /// Part `index` of `count` items cut into `parts` of nearly equal size.

@@ -39,6 +39,7 @@ struct PreparedRows {
   Rows values;
   Rows block_scales;
   float* row_scales;
+  float* coarseness = nullptr;
 };
 
 /// `RowSource::Kind`.

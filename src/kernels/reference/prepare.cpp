@@ -105,6 +105,15 @@ void quantize_fp4(const float* x, float global_scale, const Prepared& out, int64
   if (is_nvfp4) out.row_scales.data<float>()[row] = global_scale;
 }
 
+void quantize_rotated(std::vector<float>& x, const Prepared& out, int64_t row) {
+  float sizes = 0;
+  for (const float value : x) sizes += std::abs(value);
+  halfbyte::rotate_groups(x.data(), std::ssize(x), kHadamardGroup);
+  const float scale = quantize_int8(x.data(), std::ssize(x), out.values.row<int8_t>(row));
+  out.row_scales.data<float>()[row] = scale;
+  if (out.coarseness) out.coarseness.data<float>()[row] = coarseness_of(scale, sizes, std::ssize(x));
+}
+
 void quantize(std::vector<float> x, float global_scale, const Prepared& out, int64_t row) {
   const int64_t cols = padded_cols(out.recipe, out.cols);
   x.resize(cols);
@@ -119,8 +128,7 @@ void quantize(std::vector<float> x, float global_scale, const Prepared& out, int
       }
       break;
     case Recipe::int8_hadamard:
-      halfbyte::rotate_groups(x.data(), cols, kHadamardGroup);
-      out.row_scales.data<float>()[row] = quantize_int8(x.data(), cols, out.values.row<int8_t>(row));
+      quantize_rotated(x, out, row);
       break;
     case Recipe::e4m3_token:
       out.row_scales.data<float>()[row] = quantize_e4m3(x.data(), cols, out.values.row<uint8_t>(row));

@@ -44,6 +44,26 @@ TEST_P(PrepareOp, QuantisersGiveTheCodesAndScalesOfTheReference) {
   }
 }
 
+TEST_P(PrepareOp, CoarsenessIsTheRowScaleOverTheMeanSize) {
+  for (const int64_t cols : {256, 5376, 33024}) {
+    const Tensor x = random_normal({3, cols});
+    copy(Tensor::zeros({1, cols}, DType::f32), x.slice_rows(2, 3));
+    x.row<float>(1)[cols - 1] = 1000;
+    const RowSource rows = RowSource::norm(x.to(device()), random_normal({cols}, DType::f32, 1, 4).to(device()), 1e-5F);
+    const Prepared rated = ops::prepare(ctx(), rows, {.recipe = Recipe::int8_hadamard, .rates_rows = true});
+    EXPECT_TRUE(same_bits(rated, ops::prepare(ctx(), rows, {Recipe::int8_hadamard})));
+    const std::vector<float> values = ctx().download(ops::materialize(ctx(), rows)).floats();
+    const std::vector<float> scales = ctx().download(rated.row_scales).floats();
+    const std::vector<float> found = ctx().download(rated.coarseness).floats();
+    for (int64_t row = 0; row < 2; ++row) {
+      double mean = 0;
+      for (int64_t k = 0; k < cols; ++k) mean += std::abs(values[row * cols + k]) / static_cast<double>(cols);
+      EXPECT_NEAR(found[row] * mean / scales[row], 1, 1e-4) << cols;
+    }
+    EXPECT_EQ(found[2], 0);
+  }
+}
+
 TEST_P(PrepareOp, AppliesChannelScalesAndAStoredGlobalScale) {
   const Tensor x = random_normal({5, 96}, DType::bf16);
   const Tensor scales = random_normal({96});

@@ -35,6 +35,25 @@ bool is_eight_bit(Recipe recipe) {
   return recipe == Recipe::int8_block || recipe == Recipe::int8_hadamard || recipe == Recipe::e4m3_token;
 }
 
+size_t modality_of(Role role) {
+  if (role == Role::text) return 0;
+  return role == Role::audio || role == Role::audio_condition ? 1 : 2;
+}
+
+/// Sums of squares that give a relative error.
+struct Distance {
+  double squared = 0;
+  double size = 0;
+
+  void add(const float* found, const float* wanted, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      squared += (double{found[i]} - wanted[i]) * (double{found[i]} - wanted[i]);
+      size += double{wanted[i]} * wanted[i];
+    }
+  }
+  double relative() const { return std::sqrt(squared / (size == 0 ? 1 : size)); }
+};
+
 /// Infinite for NaN.
 double worst(const ModalityErrors& errors) {
   double largest = 0;
@@ -111,15 +130,14 @@ Json AuditReport::to_json() const {
 }
 
 Audit::Audit(const std::vector<models::h3::Segment>& segments, bool guards_layers, bool audits)
-    : guards_layers_(guards_layers), audits_(audits) {
+    : segments_(segments), guards_layers_(guards_layers), audits_(audits) {
   for (const auto& [role, begin, end] : segments) {
     if (role != Role::text && role != Role::audio && role != Role::video) continue;
-    const size_t modality = role == Role::text ? 0 : role == Role::audio ? 1 : 2;
     for (int64_t run = 0; run < kRunsPerModality; ++run) {
       // Each run ends its share of the rows, so the last rows of all are among them.
       const int64_t stop = begin + (end - begin) * (run + 1) / kRunsPerModality;
       const int64_t rows = std::min(kRowsPerRun, stop - begin - (end - begin) * run / kRunsPerModality);
-      if (rows > 0) runs_.push_back({stop - rows, rows, modality});
+      if (rows > 0) runs_.push_back({stop - rows, rows, modality_of(role)});
       sampled_rows_ += rows;
     }
   }
@@ -141,10 +159,7 @@ std::optional<Recipe> Audit::before_layer(Context& ctx, const std::string& stage
   const bool is_guarded = guards_layers_ && recipe != recipes.end() && *recipe == Recipe::int8_hadamard;
   if (recipe != recipes.end() && (is_guarded || audits_) && seen_.emplace(stage, false).second) {
     timed(ctx, [&] {
-      RowSource source = x;
-      source.x = sample(ctx, x.x);
-      if (x.modulation.scale) source.modulation.table_rows = sample(ctx, x.modulation.table_rows);
-      const RowSource rows = RowSource::plain(ops::materialize(ctx, source));
+      const RowSource rows = gather(ctx, runs_, x);
       const Tensor exact = layer.with_recipe(Recipe::wide)(ctx, rows);
       if (is_guarded) guard(ctx, stage, layer, rows, exact);
       if (audits_)
@@ -164,9 +179,47 @@ void Audit::guard(Context& ctx, const std::string& stage, const nn::Linear& laye
   const ModalityErrors in_int8 = errors_of(layer);
   if (worst(in_int8) <= kGuardBound) return;
   const nn::Linear safer = layer.with_recipe(Recipe::e4m3_token);
-  if (worst(in_int8) <= worst(errors_of(safer))) return;
-  recipes_[stage] = std::ranges::max(safer.recipes());
-  guarded_.push_back({stage, name_of(Recipe::int8_hadamard), in_int8, name_of(recipes_[stage])});
+  if (worst(in_int8) > worst(errors_of(safer))) move_layer(stage, safer, in_int8);
+}
+
+bool Audit::accepts_rows(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
+                         const Tensor& coarseness) {
+  const Tensor on_host = ctx.download(coarseness);
+  std::vector<Run> suspects;
+  for (const int64_t row : suspects_[stage].take({on_host.data<float>(), static_cast<size_t>(on_host.size())})) {
+    const auto segment = std::ranges::upper_bound(segments_, row, {}, &models::h3::Segment::end);
+    suspects.push_back({row, 1, modality_of(segment == segments_.end() ? Role::video : segment->role)});
+  }
+  if (suspects.empty()) return true;
+
+  const RowSource rows = gather(ctx, suspects, x);
+  const int64_t outputs = std::min(kGuardedOutputs, layer.outputs());
+  const auto result_of = [&](const nn::Linear& tried) {
+    return ctx.download(tried(ctx, rows).slice_cols(0, outputs)).floats();
+  };
+  const nn::Linear wide = layer.with_recipe(Recipe::wide);
+  const std::vector<float> exact = result_of(wide);
+  const auto worst_rows_of = [&](const nn::Linear& tried) {
+    const std::vector<float> found = result_of(tried);
+    ModalityErrors errors{};
+    for (size_t i = 0; i < suspects.size(); ++i) {
+      Distance distance;
+      distance.add(&found[i * outputs], &exact[i * outputs], outputs);
+      errors[suspects[i].modality] = std::max(errors[suspects[i].modality], distance.relative());
+    }
+    return errors;
+  };
+  const ModalityErrors in_int8 = worst_rows_of(layer);
+  if (worst(in_int8) <= kGemmBound) return true;
+  const nn::Linear e4m3 = layer.with_recipe(Recipe::e4m3_token);
+  move_layer(stage, worst(worst_rows_of(e4m3)) <= kGemmBound ? e4m3 : wide, in_int8);
+  return false;
+}
+
+void Audit::move_layer(const std::string& stage, const nn::Linear& safer, const ModalityErrors& in_int8) {
+  const Recipe recipe = recipes_[stage] = std::ranges::max(safer.recipes());
+  guarded_.push_back({stage, name_of(Recipe::int8_hadamard), in_int8, name_of(recipe)});
+  if (expected_.contains(stage)) expected_.at(stage).mode = name_of(recipe);
 }
 
 Audit::Trial Audit::try_attention(Context& ctx, const Heads& heads, AttentionOptions options) const {
@@ -264,36 +317,36 @@ Tensor Audit::observe(Context& ctx, const std::string& stage, const Tensor& valu
   return value;
 }
 
-Tensor Audit::sample(Context& ctx, const Tensor& all) const {
+Tensor Audit::gather(Context& ctx, const std::vector<Run>& runs, const Tensor& all) {
   Shape shape = all.shape();
-  shape[0] = sampled_rows_;
+  shape[0] = 0;
+  for (const Run& run : runs) shape[0] += run.rows;
   Tensor rows = ctx.empty(shape, all.dtype());
   int64_t next = 0;
-  for (const Run& run : runs_) {
+  for (const Run& run : runs) {
     ctx.copy(all.slice_rows(run.begin, run.begin + run.rows), rows.slice_rows(next, next + run.rows));
     next += run.rows;
   }
   return rows;
 }
 
+RowSource Audit::gather(Context& ctx, const std::vector<Run>& runs, const RowSource& all) {
+  RowSource some = all;
+  some.x = gather(ctx, runs, all.x);
+  if (all.modulation.scale) some.modulation.table_rows = gather(ctx, runs, all.modulation.table_rows);
+  return RowSource::plain(ops::materialize(ctx, some));
+}
+
 ModalityErrors Audit::errors(Context& ctx, const Tensor& actual, const Tensor& exact) const {
   const std::vector<float> found = ctx.download(actual).floats();
   const std::vector<float> wanted = ctx.download(exact).floats();
-  ModalityErrors distances{};
-  ModalityErrors sizes{};
-  size_t i = 0;
+  std::array<Distance, 3> distances{};
+  int64_t first = 0;
   for (const Run& run : runs_) {
-    double distance = 0;
-    double size = 0;
-    for (const size_t end = i + run.rows * exact.cols(); i < end; ++i) {
-      distance += (double{found[i]} - wanted[i]) * (double{found[i]} - wanted[i]);
-      size += double{wanted[i]} * wanted[i];
-    }
-    distances[run.modality] += distance;
-    sizes[run.modality] += size;
+    distances[run.modality].add(&found[first], &wanted[first], run.rows * exact.cols());
+    first += run.rows * exact.cols();
   }
-  for (size_t m = 0; m < sizes.size(); ++m) distances[m] = std::sqrt(distances[m] / (sizes[m] == 0 ? 1 : sizes[m]));
-  return distances;
+  return {distances[0].relative(), distances[1].relative(), distances[2].relative()};
 }
 
 }  // namespace halfbyte::jobs

@@ -1,4 +1,4 @@
-// Watches the approximate operations of an H3 run when each first runs, on sampled rows of the run's own data.
+// Watches the approximate operations of an H3 run, on rows of the run's own data.
 #pragma once
 
 #include <array>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/json.h"
+#include "jobs/h3/sample/suspect_rows.h"
 #include "models/h3/packing.h"
 #include "nn/probe.h"
 
@@ -48,9 +49,10 @@ struct AuditReport {
   Json to_json() const;
 };
 
-/// The guard tries each `int8-hadamard` layer before it runs. Massive outlier channels use up int8's range; where they
-/// make a layer worse than E4M3 would, it runs in `e4m3-token` for the whole run. Likewise 8-bit attention that errs
-/// too much falls back from `int8-fp8` to `int8`, and from there to `exact`.
+/// The guard tries each `int8-hadamard` layer on sampled rows before it first runs, and on its `SuspectRows` in every
+/// call. Massive outlier channels use up int8's range; where they make a layer err too much, it runs in `e4m3-token`
+/// or unquantised from then on. Likewise 8-bit attention that errs too much in its first call falls back from
+/// `int8-fp8` to `int8`, and from there to `exact`.
 ///
 /// The audit compares the result of every 8-bit GEMM and attention with the unquantised one, and that of sparse
 /// attention with the same blocks in f32. It changes no bit.
@@ -65,6 +67,9 @@ class Audit final : public nn::Observer {
                                      const RowSource& x) override;
   AttentionMode before_attention(Context& ctx, const std::string& stage, const Heads& heads,
                                  const AttentionOptions& options) override;
+  bool watches_rows() const override { return guards_layers_; }
+  bool accepts_rows(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
+                    const Tensor& coarseness) override;
   bool wants(const std::string& stage) const override { return expected_.contains(stage); }
   Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) override;
 
@@ -89,9 +94,12 @@ class Audit final : public nn::Observer {
 
   /// Calls `work`. An audit adds its time on the device to the report; the guard alone does not wait for that.
   void timed(Context& ctx, const std::function<void()>& work);
-  Tensor sample(Context& ctx, const Tensor& all) const;
+  static Tensor gather(Context& ctx, const std::vector<Run>& runs, const Tensor& all);
+  static RowSource gather(Context& ctx, const std::vector<Run>& runs, const RowSource& all);
+  Tensor sample(Context& ctx, const Tensor& all) const { return gather(ctx, runs_, all); }
   ModalityErrors errors(Context& ctx, const Tensor& actual, const Tensor& exact) const;
   void guard(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x, const Tensor& exact);
+  void move_layer(const std::string& stage, const nn::Linear& safer, const ModalityErrors& in_int8);
 
   /// None of these changes `heads`. The last two give sampled rows without quantising.
   Trial try_attention(Context& ctx, const Heads& heads, AttentionOptions options) const;
@@ -102,11 +110,13 @@ class Audit final : public nn::Observer {
                                 const AttentionOptions& options);
   void expect_attention(Context& ctx, const std::string& stage, const Heads& heads, const AttentionOptions& options);
 
+  std::vector<models::h3::Segment> segments_;
   std::vector<Run> runs_;
   int64_t sampled_rows_ = 0;
   bool guards_layers_;
   bool audits_;
   std::set<std::pair<std::string, bool>> seen_;  ///< each stage, and whether it was sparse
+  std::map<std::string, SuspectRows> suspects_;
   std::map<std::string, Recipe> recipes_;
   std::map<std::string, AttentionMode> modes_;
   std::map<std::string, Expected> expected_;

@@ -73,7 +73,7 @@ class WorkBound {
     for (const io::LayerInfo& part : parts) {
       const Recipe recipe = recipe_of(part);
       const int64_t block_scales = recipe == Recipe::int8_block ? cols / 8 : 0;
-      const int64_t quantised = recipe == Recipe::wide ? 0 : rows * (round_up(cols, kHadamardGroup) + block_scales + 4);
+      const int64_t quantised = recipe == Recipe::wide ? 0 : rows * (round_up(cols, kHadamardGroup) + block_scales + 8);
       const bool writes_wide = is_fused && (!*is_fused || recipe == Recipe::wide || !pairs.empty() || parts.size() > 1);
       const int copies = int{writes_wide} + int{part.has_pre_quant_scale} + int{part.rotation_group != 0} +
                          (part.rotation_rounds > 0 ? static_cast<int>(parts.size()) : 0);

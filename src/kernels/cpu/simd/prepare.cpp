@@ -120,6 +120,16 @@ void quantize_fp4(const float* values, int64_t count, float global_scale, uint8_
   }
 }
 
+void quantize_rotated(float* values, int64_t cols, const PreparedRows& out, int64_t row) {
+  Floats sizes{};
+  if (out.coarseness != nullptr) {
+    for (int64_t k = 0; k < cols; k += kLanes) sizes += as_floats(magnitude_bits(load(values + k)));
+  }
+  rotate(values, cols, kHadamardGroup, 1);
+  out.row_scales[row] = quantize_int8(values, cols, out.values.row<int8_t>(row));
+  if (out.coarseness != nullptr) out.coarseness[row] = coarseness_of(out.row_scales[row], sum_lanes(sizes), cols);
+}
+
 void quantize(float* values, float global_scale, const PreparedRows& out, int64_t row) {
   const int64_t cols = padded_cols(out.recipe, out.cols);
   auto* codes = out.values.row<uint8_t>(row);
@@ -133,8 +143,7 @@ void quantize(float* values, float global_scale, const PreparedRows& out, int64_
         out.block_scales.row<float>(row)[k / kInt8Block] = quantize_int8(values + k, kInt8Block, signed_codes + k);
       break;
     case Recipe::int8_hadamard:
-      rotate(values, cols, kHadamardGroup, 1);
-      out.row_scales[row] = quantize_int8(values, cols, signed_codes);
+      quantize_rotated(values, cols, out, row);
       break;
     case Recipe::e4m3_token:
       out.row_scales[row] = quantize_e4m3(values, cols, codes);

@@ -105,7 +105,7 @@ bool generic::try_gated_rows(Context& ctx, const RowSource& source, const InputF
                  source.eps,  cols,     gain_cols};
   const bool is_wide = out.recipe == Recipe::wide;
   if (form.channel_scales || !(is_wide || (out.recipe == Recipe::e4m3_token && has_whole_chunks(source)))) return false;
-  const SinkArgs sink{out.values, {}, out.row_scales.data<float>(), cols, 0, nullptr, out.interleaved};
+  const SinkArgs sink{out.values, {}, out.row_scales.data<float>(), cols, 0, nullptr, out.interleaved, nullptr};
   if (!is_wide) {
     launch_quantizer<GatedRow, E4m3Sink>(ctx, out.rows, args, sink);
   } else if (has_whole_chunks(source) && is_aligned(out.values)) {

@@ -139,7 +139,8 @@ void quantize(Context& ctx, const ProducerArgs& source, const InputForm& form, c
                 static_cast<int>(padded_cols(out.recipe, out.cols)),
                 form.global_scale,
                 nullptr,
-                out.interleaved};
+                out.interleaved,
+                out.coarseness.data<float>()};
   Tensor tensor_amax;
   if (out.recipe == Recipe::nvfp4 && form.global_scale == 0) {
     tensor_amax = ctx.empty({1}, DType::f32);

@@ -20,6 +20,7 @@ struct SinkArgs {
   float global_scale;  ///< nvfp4: the stored scale, or 0 to use `tensor_amax`
   float* tensor_amax;
   bool interleaved;
+  float* coarseness;  ///< int8-hadamard: null if it is not wanted
 };
 
 __device__ __forceinline__ float inverse_rms(float squares, int count, float eps) {
@@ -41,6 +42,9 @@ __device__ __forceinline__ Chunk add(Chunk a, const Chunk& b) {
 struct SinkDefaults {
   static constexpr bool kNeedsRowAmax = false;
   __device__ static void transform(Chunk& /*chunk*/) {}
+  /// `rate` ends a row, and gets each thread's sum of `size_of` its chunks before their transform.
+  __device__ static float size_of(const SinkArgs& /*args*/, const Chunk& /*chunk*/) { return 0; }
+  __device__ static void rate(const SinkArgs& /*args*/, int64_t /*row*/, float /*sizes*/, float /*amax*/) {}
 };
 
 struct WideSink : SinkDefaults {
@@ -87,6 +91,20 @@ struct Int8HadamardSink {
     *reinterpret_cast<uint4*>(args.values.at<int8_t>(row, col ^ (kHadamardGroup - kChunk))) =
         encode_int8_chunk(chunk, scale);
     if (col == 0) args.row_scales[row] = scale.scale;
+  }
+
+  __device__ static float size_of(const SinkArgs& args, const Chunk& chunk) {
+    if (args.coarseness == nullptr) return 0;
+    float sizes = 0;
+#pragma unroll
+    for (const float value : chunk.values) sizes += fabsf(value);
+    return sizes;
+  }
+
+  __device__ static void rate(const SinkArgs& args, int64_t row, float sizes, float amax) {
+    if (args.coarseness == nullptr) return;
+    sizes = reduce_block<Sum>(sizes);
+    if (threadIdx.x == 0) args.coarseness[row] = coarseness_of(Int8Scale(amax * kNorm).scale, sizes, args.cols);
   }
 };
 
@@ -173,16 +191,18 @@ __global__ void __launch_bounds__(kMostQuantizerThreads)
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) chunks[i] = source.load(col(i));
   if (source.needs_squares()) source.measure(sum_of_squares(chunks[0]) + sum_of_squares(chunks[1]));
-  float amax = 0;
+  float amax = 0, sizes = 0;
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
     source.produce(chunks[i], col(i));
+    sizes += Sink::size_of(args.sink, chunks[i]);
     Sink::transform(chunks[i]);
     amax = device_grow_amax(amax, amax_of(chunks[i]));
   }
   if (Sink::kNeedsRowAmax) amax = reduce_block<Amax>(amax);
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) Sink::store(args.sink, blockIdx.x, col(i), chunks[i], amax);
+  Sink::rate(args.sink, blockIdx.x, sizes, amax);
   source.finish(args.sink);
 }
 
@@ -200,19 +220,21 @@ __global__ void __launch_bounds__(kMostQuantizerThreads)
       squares += sum_of_squares(source.load(col));
     source.measure(squares);
   }
-  float amax = 0;
+  float amax = 0, sizes = 0;
 #pragma unroll 1
   for (int pass = Sink::kNeedsRowAmax ? 0 : 1; pass < 2; ++pass) {
 #pragma unroll 1
     for (int col = threadIdx.x * kChunk; col < end; col += kMostQuantizerThreads * kChunk) {
       Chunk chunk = source.load(col);
       source.produce(chunk, col);
+      if (pass == 0) sizes += Sink::size_of(args.sink, chunk);
       Sink::transform(chunk);
       if (pass == 0) amax = device_grow_amax(amax, amax_of(chunk));
       if (pass == 1) Sink::store(args.sink, blockIdx.x, col, chunk, amax);
     }
     if (pass == 0) amax = reduce_block<Amax>(amax);
   }
+  Sink::rate(args.sink, blockIdx.x, sizes, amax);
   source.finish(args.sink);
 }
 
