@@ -113,7 +113,7 @@ def test_a_layer_that_cannot_be_right_is_refused(command, path, kind, options, c
 def denoiser(tmp_path_factory):
     """Gives a tiny H3 with its blocks in some kind, and the same weights in float32."""
     folder = tmp_path_factory.mktemp("denoisers")
-    assert _cli.main(["synth", "h3-tiny", "-o", str(folder / "base.safetensors"), "--format=bf16"]) == 0
+    assert _cli.main(["synth", "h3-tiny", "-o", str(folder / "base.safetensors"), "--to=bf16"]) == 0
 
     def write(kind, change=lambda tensors: None):
         packed = files.load_file(folder / "base.safetensors")

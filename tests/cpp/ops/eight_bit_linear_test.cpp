@@ -1,8 +1,11 @@
 // GEMMs with INT8, packed integer and FP8 weights.
+#include "core/choice.h"
+#include "core/error.h"
 #include "nn/linear.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
+#include "selftest/operands.h"
 #include "support/support.h"
 
 namespace halfbyte::test {
