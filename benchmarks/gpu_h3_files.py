@@ -11,6 +11,7 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -36,24 +37,27 @@ KINDS = {
     "asym_w4a8_int8": (layouts.AsymW4A8Int8Layout, {}),
     "convrot_w4a4": (layouts.TensorCoreConvRotW4A4Layout, {}),
 }
-LAYERS = [f"blocks.0.{name}" for name in ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2")]
+LAYERS = ["attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"]
 MODES = {"exact": ("exact", None), "int8-fp8": ("int8-fp8", None), "Sol": ("int8-fp8", 1.0)}
 
 
-def write_files(folder: Path) -> None:
+def write_files(folder: Path, kinds: Sequence[str], blocks: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     base = folder / "nvfp4.safetensors"
-    subprocess.run([sys.executable, "-m", "halfbyte", "synth", "h3", "--layers", "1", "-o", base], check=True)
+    subprocess.run([sys.executable, "-m", "halfbyte", "synth", "h3", "--layers", str(blocks), "-o", base], check=True)
     model = halfbyte.load(base, device="cpu")
-    weights = {layer: torch.from_numpy(model.tensor(f"{layer}.weight")).cuda().bfloat16() for layer in LAYERS}
-    rest = {name: tensor for name, tensor in load_file(base).items() if not name.startswith(tuple(LAYERS))}
-    for kind, (layout, options) in KINDS.items():
+    weights = {layer: torch.from_numpy(model.tensor(f"blocks.0.{layer}.weight")).cuda().bfloat16() for layer in LAYERS}
+    replaced = tuple(f"blocks.{block}.{layer}" for block in range(blocks) for layer in LAYERS)
+    rest = {name: tensor for name, tensor in load_file(base).items() if not name.startswith(replaced)}
+    for kind in KINDS.keys() & kinds:
+        layout, options = KINDS[kind]
         marker = json.dumps({"format": kind, "convrot": "convrot" in options}).encode()
         tensors = dict(rest)
         for layer, weight in weights.items():
-            for suffix, tensor in layout.state_dict_tensors(*layout.quantize(weight, **options)).items():
-                tensors[f"{layer}.weight{suffix}"] = tensor.cpu().contiguous()
-            tensors[f"{layer}.comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
+            parts = layout.state_dict_tensors(*layout.quantize(weight, **options))
+            for name in (f"blocks.{block}.{layer}" for block in range(blocks)):
+                tensors |= {f"{name}.weight{suffix}": part.cpu().contiguous() for suffix, part in parts.items()}
+                tensors[f"{name}.comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
         save_file(tensors, folder / f"{kind}.safetensors")
 
 
@@ -73,12 +77,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=37810)
     parser.add_argument("--kinds", nargs="+", default=["nvfp4", *KINDS])
+    parser.add_argument("--blocks", type=int, default=1, help="of each file; 50 make a whole denoiser")
     parser.add_argument("--kernels", default="best")
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
     args = parser.parse_args()
     print_gpu()
     if not args.folder.exists():
-        write_files(args.folder)
+        write_files(args.folder, args.kinds, args.blocks)
     load = partial(halfbyte.load, device="cuda", kernels=args.kernels)
     sequence = h3_torch.sequence_of(args.rows)
     source = load(args.folder / "nvfp4.safetensors")

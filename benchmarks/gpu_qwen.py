@@ -1,9 +1,11 @@
 """Qwen3.8-27B as a whole, on synthetic weights: prefill, decode, batches, and what the rotations cost.
 
-The same model in plain MXFP4 with e4m3-token is the peer. `--profile` adds each kernel's share of both phases.
+The same model in plain MXFP4 with e4m3-token is the peer. `nvfp4-fp8` has its attention and delta nets in FP8, as
+published NVFP4 files do, and runs in the default precision. `--profile` adds each kernel's share of both phases.
 """
 
 import argparse
+import json
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -56,15 +58,42 @@ def profile(model: halfbyte.LanguageModel) -> None:
     print("A step's first kernel, RopeTable, is charged with the graph's launch, which the profiler slows.")
 
 
+def with_fp8_mixers(path: Path) -> Path:
+    if path.exists():
+        return path
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    synthesize("qwen-27b", path, "--to", "nvfp4")
+    codes = (100 * torch.randn(2**26)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    places = {}
+    for shard in sorted(path.glob("*.safetensors")):
+        tensors = {}
+        for name, tensor in load_file(shard).items():
+            if "_attn." in name and tensor.dtype == torch.uint8:
+                rows, cols = len(tensor), 2 * tensor.shape[1]
+                tensors[name] = codes[: rows * cols].view(rows, cols).clone()
+                tensors[f"{name}_scale"] = torch.tensor(0.01 / cols**0.5)
+            elif "_attn." not in name or ".weight_scale" not in name:
+                tensors[name] = tensor
+        save_file(tensors, shard.with_suffix(".new"))
+        shard.with_suffix(".new").replace(shard)
+        places |= dict.fromkeys(tensors, shard.name)
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return path
+
+
 def measure(folder: Path, format: str, args: argparse.Namespace) -> float:
     """Prints the rates, and returns the seconds of a decode step."""
-    path = synthesize("qwen-27b", folder / format, "--to", format)
+    is_mixed = format == "nvfp4-fp8"
+    path = with_fp8_mixers(folder / format) if is_mixed else synthesize("qwen-27b", folder / format, "--to", format)
     if not args.no_check:
         run_command("check", path, "--layers", "2-3", "--rows", 70, "--device", "cuda", "--recipe", "e4m3-token")
-    model = halfbyte.load(path, device="cuda", recipe="e4m3-token")
+    model = halfbyte.load(path, device="cuda", recipe=None if is_mixed else "e4m3-token")
     one = model.bench(prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS)
     prefill, decode = one["prefill_tokens_per_second"], one["decode_tokens_per_second"]
     print(f"{format}: prefill {prefill:,.0f} tokens/s, decode {decode:.1f} tokens/s, load {one['load_seconds']:.1f} s")
+    print(f"{format}: {one['weight_bytes'] / 1e9:.2f} GB of weights on the GPU")
     for batch in args.batches:
         report = model.bench(prompt_tokens=256, new_tokens=16, repeats=1, batch=batch)
         print(f"{format}: {batch} sequences decode {report['decode_tokens_per_second']:,.0f} tokens/s", flush=True)
@@ -76,7 +105,7 @@ def measure(folder: Path, format: str, args: argparse.Namespace) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the models are kept, 18 GB each")
-    parser.add_argument("--formats", nargs="+", default=["paro-mxfp4", "mxfp4"])
+    parser.add_argument("--formats", nargs="+", default=["paro-mxfp4", "mxfp4", "nvfp4-fp8"])
     parser.add_argument("--batches", nargs="*", type=int, default=[4, 16])
     parser.add_argument("--profile", nargs="*", default=[], metavar="FORMAT", help="needs torch")
     parser.add_argument("--no-check", action="store_true", help="skip comparing two layers with the reference")

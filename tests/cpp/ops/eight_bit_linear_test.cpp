@@ -56,6 +56,17 @@ TEST_P(EightBitLinear, MatchesTheReferenceInEveryRecipeThatAWeightTakes) {
   }
 }
 
+TEST_P(EightBitLinear, TheOrderOfAnE4m3InputChangesNoBit) {
+  const QuantMatrix w = without_block_scales(random_matrix(Format::fp8, 72, 1088)).to(device());
+  for (const int64_t rows : {1, 13, 37, 131}) {
+    const RowSource x = RowSource::plain(random_normal({rows, w.cols}, DType::bf16).to(device()));
+    const auto product = [&](bool any_order) {
+      return ops::linear(ctx(), ops::prepare(ctx(), x, {.recipe = Recipe::e4m3_token, .any_order = any_order}), w);
+    };
+    EXPECT_TRUE(same_bits(product(true), product(false))) << rows;
+  }
+}
+
 TEST_P(EightBitLinear, ALayerStaysNearTheProductOfItsDequantisedWeights) {
   const Tensor x = random_normal({24, 512});
   for (const Recipe recipe : kEightBitRecipes) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/transfer.h"
 #include "models/h3/sparsity.h"
 #include "nn/linear.h"
 #include "ops/attention.h"
@@ -184,9 +185,12 @@ void Audit::guard(Context& ctx, const std::string& stage, const nn::Linear& laye
 
 bool Audit::accepts_rows(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
                          const Tensor& coarseness) {
-  const Tensor on_host = ctx.download(coarseness);
+  if (coarseness_.bytes() != coarseness.bytes())
+    coarseness_ = host_memory_for(ctx.device(), coarseness.bytes()).reinterpret(DType::f32, coarseness.shape());
+  ctx.copy(coarseness, coarseness_);
+  ctx.synchronize();
   std::vector<Run> suspects;
-  for (const int64_t row : suspects_[stage].take({on_host.data<float>(), static_cast<size_t>(on_host.size())})) {
+  for (const int64_t row : suspects_[stage].take({coarseness_.data<float>(), static_cast<size_t>(x.rows())})) {
     const auto segment = std::ranges::upper_bound(segments_, row, {}, &models::h3::Segment::end);
     suspects.push_back({row, 1, modality_of(segment == segments_.end() ? Role::video : segment->role)});
   }

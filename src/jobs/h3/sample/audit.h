@@ -117,6 +117,7 @@ class Audit final : public nn::Observer {
   bool audits_;
   std::set<std::pair<std::string, bool>> seen_;  ///< each stage, and whether it was sparse
   std::map<std::string, SuspectRows> suspects_;
+  Tensor coarseness_;  ///< on the host, kept because the device waits for each copy
   std::map<std::string, Recipe> recipes_;
   std::map<std::string, AttentionMode> modes_;
   std::map<std::string, Expected> expected_;

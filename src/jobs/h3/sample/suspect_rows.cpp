@@ -7,6 +7,8 @@ namespace halfbyte::jobs {
 std::vector<int64_t> SuspectRows::take(std::span<const float> coarseness) {
   constexpr float kClearly = 1.25F;
   std::vector<int64_t> rows;
+  // The device waits for this, and the compiler vectorises a count.
+  if (std::ranges::count_if(coarseness, [bar = bar_](float value) { return value > bar; }) == 0) return rows;
   for (int64_t row = 0; row < std::ssize(coarseness); ++row) {
     if (coarseness[row] > bar_ && (!own_bars_.contains(row) || coarseness[row] > own_bars_.at(row)))
       rows.push_back(row);

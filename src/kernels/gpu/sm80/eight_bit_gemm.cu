@@ -1,4 +1,4 @@
-// A GEMM of few bf16 rows with INT8 or E4M3 weights, which it decodes in registers. Bound by reading them once.
+// A GEMM of few bf16 or E4M3 rows with INT8 or E4M3 weights, which it decodes in registers. Bound by reading them once.
 //
 // A block takes 32 outputs as the MMA's rows, and its warps share out the depth. A sum does not care about the order of
 // its columns, so each thread takes 16 neighbouring ones of both operands, straight from global memory.
@@ -22,6 +22,7 @@ constexpr int kMostTokenTiles = 4;
 struct GemmArgs {
   Rows x, w;
   int cols;
+  bool interleaved;
   EpilogueView epilogue;
 };
 
@@ -54,6 +55,24 @@ __device__ __forceinline__ uint32_t word_of(const uint4& words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
+/// A token's chunk of x from `col` on, in bf16.
+template <DType kInput>
+__device__ __forceinline__ void load_input(const GemmArgs& args, int token, int col, uint4 (&eights)[2]) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if constexpr (kInput == DType::bf16) {
+      eights[i] = *reinterpret_cast<const uint4*>(args.x.at<uint16_t>(token, col + 8 * i));
+    } else {
+      const auto four = [&](int first) {
+        return *args.x.at<uint32_t>(token, (args.interleaved ? interleaved_col(first) : first) / 4);
+      };
+      const uint32_t low = four(col + 8 * i), high = four(col + 8 * i + 4);
+      eights[i] = make_uint4(decode_e4m3_pair(low, 0), decode_e4m3_pair(low, 1), decode_e4m3_pair(high, 0),
+                             decode_e4m3_pair(high, 1));
+    }
+  }
+}
+
 template <DType kCodes, int kTokenTiles>
 __device__ __forceinline__ void add_run(const uint4 (&chunks)[kOutputs / 8], const uint4 (&x)[kTokenTiles][2],
                                         float (&sums)[kOutputs / 16][kTokenTiles][4]) {
@@ -74,7 +93,7 @@ __device__ __forceinline__ void add_run(const uint4 (&chunks)[kOutputs / 8], con
   }
 }
 
-template <DType kCodes, int kTokenTiles>
+template <DType kCodes, DType kInput, int kTokenTiles>
 __global__ void __launch_bounds__(kThreads, kTokenTiles > 2 ? 1 : 2)
     eight_bit_rows(const __grid_constant__ GemmArgs args) {
   constexpr int kTokens = 8 * kTokenTiles;
@@ -96,11 +115,10 @@ __global__ void __launch_bounds__(kThreads, kTokenTiles > 2 ? 1 : 2)
     for (int run = 0; run < kRuns; ++run) {
       uint4 x[kTokenTiles][2] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kTokenTiles; ++i) {
-        const int token = first_token + i / 2 * 8 + lane / 4;
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        const int token = first_token + tile * 8 + lane / 4;
         if (token < epilogue.out_rows && col + run * kRunCols < args.cols)
-          x[i / 2][i % 2] =
-              *reinterpret_cast<const uint4*>(args.x.at<uint16_t>(token, col + run * kRunCols + i % 2 * 8));
+          load_input<kInput>(args, token, col + run * kRunCols, x[tile]);
       }
       add_run<kCodes>(weights.chunks[run], x, sums);
     }
@@ -123,11 +141,11 @@ __global__ void __launch_bounds__(kThreads, kTokenTiles > 2 ? 1 : 2)
   }
 }
 
-template <DType kCodes>
+template <DType kCodes, DType kInput>
 auto kernel_for(int token_tiles) {
-  return token_tiles == 1   ? eight_bit_rows<kCodes, 1>
-         : token_tiles == 2 ? eight_bit_rows<kCodes, 2>
-                            : eight_bit_rows<kCodes, kMostTokenTiles>;
+  return token_tiles == 1   ? eight_bit_rows<kCodes, kInput, 1>
+         : token_tiles == 2 ? eight_bit_rows<kCodes, kInput, 2>
+                            : eight_bit_rows<kCodes, kInput, kMostTokenTiles>;
 }
 
 }  // namespace
@@ -135,12 +153,16 @@ auto kernel_for(int token_tiles) {
 void eight_bit_gemm(Context& ctx, const Gemm& gemm) {
   const auto& [x, w, epilogue, out] = gemm;
   ctx.note_use("sm80.eight_bit_gemm");
-  const DenseOperand rows = generic::widen(ctx, x, 0, x.rows, DType::bf16);
+  const bool is_e4m3 = x.recipe == Recipe::e4m3_token;
+  const DenseOperand rows = generic::widen(ctx, x, 0, x.rows, is_e4m3 ? DType::e4m3 : DType::bf16);
   const Tensor values = aligned(ctx, rows.values);
   const int token_tiles = x.rows <= 16 ? static_cast<int>(ceil_div(x.rows, 8)) : kMostTokenTiles;
-  launch(ctx, w.format == Format::int8 ? kernel_for<DType::i8>(token_tiles) : kernel_for<DType::e4m3>(token_tiles),
-         {.blocks_x = ceil_div(x.rows, 8 * token_tiles) * ceil_div(w.rows, kOutputs), .threads = kThreads},
-         GemmArgs{values, w.codes, static_cast<int>(w.cols), {rows.scales, w.global_scales, epilogue, out}});
+  const auto kernel = is_e4m3                    ? kernel_for<DType::e4m3, DType::e4m3>(token_tiles)
+                      : w.format == Format::int8 ? kernel_for<DType::i8, DType::bf16>(token_tiles)
+                                                 : kernel_for<DType::e4m3, DType::bf16>(token_tiles);
+  launch(ctx, kernel, {.blocks_x = ceil_div(x.rows, 8 * token_tiles) * ceil_div(w.rows, kOutputs), .threads = kThreads},
+         GemmArgs{
+             values, w.codes, static_cast<int>(w.cols), x.interleaved, {rows.scales, w.global_scales, epilogue, out}});
 }
 
 }  // namespace halfbyte::kernels::sm80

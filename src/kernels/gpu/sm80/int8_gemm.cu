@@ -13,12 +13,9 @@
 namespace halfbyte::kernels::sm80 {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kOutputs = 256;
 constexpr int kWarpOutputs = 64;
 constexpr int kEights = kWarpOutputs / 8;
 constexpr int kStepBytes = 32;  // the depth of one MMA
-constexpr int kBandTiles = 16;
 
 struct GemmArgs {
   Rows x, w;
@@ -27,8 +24,11 @@ struct GemmArgs {
   int outputs, row_tiles, output_tiles;
 };
 
-template <int kSixteens, int kStageBytes, int kStages>
+template <int kWarpsAcross, int kStageBytes, int kStages, int kBandTiles = 16>
 struct Variant {
+  static constexpr int kSixteens = 4;
+  static constexpr int kThreads = 64 * kWarpsAcross;
+  static constexpr int kOutputs = 64 * kWarpsAcross;
   static constexpr int kRows = 2 * 16 * kSixteens;
   static constexpr int kPieces = kStageBytes / 16;
   static constexpr int kSteps = kStageBytes / kStepBytes;
@@ -120,9 +120,9 @@ struct Variant {
 
     __device__ __forceinline__ void load(Stage& stage, int step) {
       const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-      const uint4* xs = stage.at(lane % 16, 2 * step + lane / 16) + warp / 4 * (kRows / 2) * kPieces;
-      const uint4* ws =
-          stage.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2) + (kRows + warp % 4 * kWarpOutputs) * kPieces;
+      const uint4* xs = stage.at(lane % 16, 2 * step + lane / 16) + warp / kWarpsAcross * (kRows / 2) * kPieces;
+      const uint4* ws = stage.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2) +
+                        (kRows + warp % kWarpsAcross * kWarpOutputs) * kPieces;
 #pragma unroll
       for (int i = 0; i < kEights / 2; ++i) load_matrices(w[i], ws + i * 16 * kPieces);
 #pragma unroll
@@ -182,9 +182,10 @@ struct Variant {
 
     __device__ Finisher(const GemmArgs& args, const Tile& tile) : args_(args), epilogue_(args.epilogue) {
       const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-      first_row_ = tile.row + warp / 4 * (kRows / 2) + lane / 4;
+      first_row_ = tile.row + warp / kWarpsAcross * (kRows / 2) + lane / 4;
 #pragma unroll
-      for (int run = 0; run < 2; ++run) outputs_[run] = tile.first_output(args, warp % 4 * 2 + run) + lane % 4 * 8;
+      for (int run = 0; run < 2; ++run)
+        outputs_[run] = tile.first_output(args, warp % kWarpsAcross * 2 + run) + lane % 4 * 8;
     }
 
     __device__ __forceinline__ void scale(const int32_t (&sums)[kSixteens][kEights][4], Values& y) const {
@@ -270,7 +271,7 @@ struct Variant {
 };
 
 template <class V>
-__global__ void __launch_bounds__(kThreads, 1) int8_tiles(const __grid_constant__ GemmArgs args) {
+__global__ void __launch_bounds__(V::kThreads, 256 / V::kThreads) int8_tiles(const __grid_constant__ GemmArgs args) {
   V::run(args);
 }
 
@@ -280,17 +281,18 @@ void launch_variant(Context& ctx, const DenseOperand& x, const DenseOperand& w, 
   ctx.note_use("sm80.gemm_int8");
   const auto outputs = static_cast<int>(w.values.rows());
   const auto row_tiles = static_cast<int>(ceil_div(out.rows(), V::kRows));
-  const auto output_tiles = static_cast<int>(ceil_div(outputs, kOutputs));
-  launch(
-      ctx, int8_tiles<V>,
-      {.blocks_x = int64_t{row_tiles} * output_tiles, .threads = kThreads, .shared_bytes = sizeof(typename V::Stages)},
-      GemmArgs{x.values,
-               w.values,
-               static_cast<int>(w.values.cols()),
-               {x.scales, w.scales, epilogue, out},
-               outputs,
-               row_tiles,
-               output_tiles});
+  const auto output_tiles = static_cast<int>(ceil_div(outputs, V::kOutputs));
+  launch(ctx, int8_tiles<V>,
+         {.blocks_x = int64_t{row_tiles} * output_tiles,
+          .threads = V::kThreads,
+          .shared_bytes = sizeof(typename V::Stages)},
+         GemmArgs{x.values,
+                  w.values,
+                  static_cast<int>(w.values.cols()),
+                  {x.scales, w.scales, epilogue, out},
+                  outputs,
+                  row_tiles,
+                  output_tiles});
 }
 
 }  // namespace
@@ -300,11 +302,13 @@ void int8_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const
   const char* variant = std::getenv("V");
   switch (variant ? *variant : '0') {
     case '1':
-      return launch_variant<Variant<4, 128, 2>>(ctx, x, w, epilogue, out);
+      return launch_variant<Variant<2, 64, 3>>(ctx, x, w, epilogue, out);
     case '2':
-      return launch_variant<Variant<5, 64, 3>>(ctx, x, w, epilogue, out);
+      return launch_variant<Variant<2, 128, 3>>(ctx, x, w, epilogue, out);
     case '3':
-      return launch_variant<Variant<4, 128, 3>>(ctx, x, w, epilogue, out);
+      return launch_variant<Variant<2, 64, 4>>(ctx, x, w, epilogue, out);
+    case '4':
+      return launch_variant<Variant<2, 64, 6>>(ctx, x, w, epilogue, out);
     default:
       return launch_variant<Variant<4, 64, 4>>(ctx, x, w, epilogue, out);
   }

@@ -67,6 +67,7 @@ LinearPlan Sm90::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix&
 void Sm90::linear(Context& ctx, const Gemm& gemm) const {
   const auto& [given, w, epilogue, out] = gemm;
   const LinearPlan plan = plan_linear(ctx, given, w, epilogue);
+  if (plan.kernel == GemmKernel::eight_bit_mma) return sm80::eight_bit_gemm(ctx, gemm);
   const bool is_packed = plan.kernel == GemmKernel::packed_wgmma;
   const Prepared x = generic::in_order(ctx, given, is_packed && plan.interleaved);
   if (is_packed) {
@@ -77,8 +78,6 @@ void Sm90::linear(Context& ctx, const Gemm& gemm) const {
     linear_expanded(ctx, {x, w, epilogue, out}, DType::e4m3);
   } else if (plan.kernel == GemmKernel::packed_mma) {
     sm80::packed_gemm(ctx, {x, w, epilogue, out});
-  } else if (plan.kernel == GemmKernel::eight_bit_mma) {
-    sm80::eight_bit_gemm(ctx, {x, w, epilogue, out});
   } else {
     Generic::linear(ctx, {x, w, epilogue, out});  // NOLINT(bugprone-parent-virtual-call): Sm80 would plan again
   }
