@@ -20,7 +20,7 @@ bool takes_recipe(const QuantMatrix& w, Recipe recipe) {
   if (w.format == Format::dense || w.cols % 16 != 0) return false;
   if (w.rotation_group != 0) return shares_rotation(w, recipe);
   if (recipe == Recipe::int8_hadamard) return w.block_cols % 16 == 0 && !is_packed_int(w.format);
-  return recipe == Recipe::e4m3_token && w.codes.dtype() == DType::e4m3 && w.block_cols == 0;
+  return recipe == Recipe::e4m3_token && w.format == Format::fp8 && w.codes.dtype() != DType::e5m2 && w.block_cols == 0;
 }
 
 bool shares_rotation(const QuantMatrix& w, Recipe recipe) {

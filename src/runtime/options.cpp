@@ -110,6 +110,7 @@ Json describe_run(Context& ctx, std::vector<Recipe> recipes) {
   run.set("threads", ctx.threads().size());
   run.set("dtype", name_of(ctx.dtype()));
   run.set("precision", name_of(ctx.options().precision));
+  if (ctx.options().precision == Precision::w4a8) run.set("recipe", name_of(ctx.options().eight_bit_recipe));
   run.set("recipes", recipe_names);
   if (ctx.options().fp8_cache) run.set("fp8_cache", true);
   run.set("kernels", name_of(ctx.options().kernels));

@@ -88,7 +88,8 @@ Numbers declared_numbers(const io::TraceSource& source) {
   numbers.attention = parse_attention_mode(run["attention"].string_or("exact"));
   numbers.fp8_cache = run["fp8_cache"].boolean_or(false);
   if (numbers.precision != Precision::w4a8 || run["recipes"].is_null()) return numbers;
-  // The one that was asked for is listed before those that rotated layers take instead.
+  if (run["recipe"].is_string()) numbers.recipe = parse_eight_bit_recipe(run["recipe"].string());
+  // A trace may lack the one that was asked for. It is listed before those that rotated layers take instead.
   for (const Json& recipe : run["recipes"].array()) {
     if (!numbers.recipe && recipe.string() != name_of(Recipe::wide))
       numbers.recipe = parse_eight_bit_recipe(recipe.string());

@@ -8,6 +8,7 @@ import pytest
 import halfbyte
 from checkpoint_files import trace_layer
 from halfbyte import _cli
+from tiny_language import write_case, write_model
 
 torch = pytest.importorskip("torch", reason="needs the [reference] extra")
 layouts = pytest.importorskip("comfy_kitchen.tensor", reason="needs the [reference] extra")
@@ -156,14 +157,15 @@ def test_a_denoiser_runs_in_eight_bits_with_a_lora_fused_or_not(command, denoise
     assert command("check", packed, "--device", device).status == 0
 
 
+def plant(tensors):
+    tensors["blocks.1.norm2.weight"][:2] *= 1024
+    tensors["blocks.1.mlp.fc1.weight"][:, :2] = 0
+
+
 @pytest.mark.parametrize(("kind", "recipe"), [("convrot", "wide"), ("w6a8", "wide"), ("fp8", "e4m3-token")])
 def test_the_guard_moves_a_layer_with_outliers_to_what_its_weights_take(
     command, denoiser, tmp_path, kind, recipe, device
 ):
-    def plant(tensors):
-        tensors["blocks.1.norm2.weight"][:2] *= 1024
-        tensors["blocks.1.mlp.fc1.weight"][:, :2] = 0
-
     if kind == "fp8" and device == "cpu":
         recipe = None  # its input stays as it is
     output = tmp_path / "latents.safetensors"
@@ -171,6 +173,31 @@ def test_the_guard_moves_a_layer_with_outliers_to_what_its_weights_take(
     assert [(layer["name"], layer["recipe"]) for layer in report["guarded"]] == [("blocks.1.fc1", recipe)] * bool(
         recipe
     )
+
+
+def test_a_recipe_that_convrot_replaces_leaves_the_guard_on(command, denoiser, tmp_path):
+    flags = ["-o", tmp_path / "latents.safetensors", *FLAGS, "--recipe=int8-block", "--json"]
+    report = command("sample", denoiser("convrot", plant)[0], *flags).json()
+    assert [layer["name"] for layer in report["guarded"]] == ["blocks.1.fc1"]
+
+
+def test_a_fusion_can_be_compared_on_fp8_layers(command, denoiser, tmp_path):
+    flags = ["-o", tmp_path / "latents.safetensors", *FLAGS, "--recipe=e4m3-token", "--compare-fusion=swiglu_fusion"]
+    assert command("sample", denoiser("fp8")[0], *flags).status == 0
+
+
+def test_a_trace_of_a_mixed_file_is_replayed_in_the_recipe_that_was_asked_for(command, tmp_path):
+    model = write_model(tmp_path / "model", intermediate_size=256)
+    tensors = files.load_file(model / "model.safetensors")
+    for name, weight in dict(tensors).items():
+        if name.endswith("_proj.weight"):
+            tensors |= quantised("convrot" if "down" in name else "fp8", name.removesuffix(".weight"), weight)[0]
+    files.save_file(tensors, model / "model.safetensors")
+    order = ["embedded", "layers.0.norm1", "layers.0.qkv"]
+    case = write_case(tmp_path / "case", {"family": "lm", "model": "../model", "order": order}, input_ids=np.arange(9))
+    trace = tmp_path / "trace.safetensors"
+    assert command("trace", case, "-o", trace, "--precision=w4a8", "--device=cpu").status == 0
+    assert command("diff", trace, "--model", model).status == 0
 
 
 @pytest.mark.parametrize("kind", ["w6a8", "w4a8", "w4a4"])

@@ -102,6 +102,21 @@ TEST_P(Guard, MovesOnlyTheLayerThatErrsOfTwoThatShareTheirInput) {
   }
 }
 
+TEST_P(Guard, SeesAFailingRowAmongCoarserOnesThatPassInOutputsFarFromTheFirst) {
+  // Channels 0 and 1 feed only the first half of the outputs, and channel 2 feeds all.
+  const Fp4Rows stored = random_matrix(Format::nvfp4, 4096, 512).unpack(int8().threads());
+  for (int64_t row = 2048; row < 4096; ++row) stored.codes.row<uint8_t>(row)[0] = 0;
+  nn::Linear layer(int8(), {{QuantMatrix::pack(stored, int8().threads())}});
+  layer.move_to(device());
+  const Tensor x = random_normal({200, 512});
+  for (int64_t row = 30; row < 90; ++row) x.row<float>(row)[2] = 4000;
+  x.row<float>(101)[0] = 1000;
+  jobs::Audit audit = make_audit();
+  nn::apply_layer(int8(), nn::Probe(audit), "fc1", layer, RowSource::plain(x.to(device())));
+  ASSERT_EQ(audit.guarded().size(), 1);
+  EXPECT_GE(audit.guarded()[0].errors[2], 0.1);
+}
+
 HB_TEST_ON_EVERY_BACKEND(Guard);
 
 TEST(SuspectRows, AFewCoarseRowsThatPassedHideNoOther) {

@@ -1,7 +1,6 @@
 #include "jobs/h3/sample/audit.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/error.h"
 #include "core/transfer.h"
@@ -9,7 +8,6 @@
 #include "nn/linear.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
-#include "ops/prepare.h"
 #include "runtime/measure.h"
 
 namespace halfbyte::jobs {
@@ -19,8 +17,6 @@ using models::h3::Role;
 
 constexpr int64_t kRunsPerModality = 4;
 constexpr int64_t kRowsPerRun = 8;
-/// An input's error reaches all outputs alike, so the guard looks at the first ones.
-constexpr int64_t kGuardedOutputs = 1024;
 /// Exact attention needs transformed copies of q and k; this bounds them.
 constexpr int64_t kHeadsAtOnce = 8;
 
@@ -39,27 +35,6 @@ bool is_eight_bit(Recipe recipe) {
 size_t modality_of(Role role) {
   if (role == Role::text) return 0;
   return role == Role::audio || role == Role::audio_condition ? 1 : 2;
-}
-
-/// Sums of squares that give a relative error.
-struct Distance {
-  double squared = 0;
-  double size = 0;
-
-  void add(const float* found, const float* wanted, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) {
-      squared += (double{found[i]} - wanted[i]) * (double{found[i]} - wanted[i]);
-      size += double{wanted[i]} * wanted[i];
-    }
-  }
-  double relative() const { return std::sqrt(squared / (size == 0 ? 1 : size)); }
-};
-
-/// Infinite for NaN.
-double worst(const ModalityErrors& errors) {
-  double largest = 0;
-  for (const double error : errors) largest = std::isnan(error) ? INFINITY : std::max(largest, error);
-  return largest;
 }
 
 double bound_of(AttentionMode mode) {
@@ -157,7 +132,7 @@ std::optional<Recipe> Audit::before_layer(Context& ctx, const std::string& stage
                                           const RowSource& x) {
   const std::vector<Recipe> recipes = layer.recipes();
   const auto recipe = std::find_if(recipes.begin(), recipes.end(), is_eight_bit);
-  const bool is_guarded = guards_layers_ && recipe != recipes.end() && *recipe == Recipe::int8_hadamard;
+  const bool is_guarded = guards_layers_ && std::ranges::count(recipes, Recipe::int8_hadamard) > 0;
   if (recipe != recipes.end() && (is_guarded || audits_) && seen_.emplace(stage, false).second) {
     timed(ctx, [&] {
       const RowSource rows = gather(ctx, runs_, x);
@@ -173,14 +148,14 @@ std::optional<Recipe> Audit::before_layer(Context& ctx, const std::string& stage
 
 void Audit::guard(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
                   const Tensor& exact) {
-  const int64_t outputs = std::min(kGuardedOutputs, layer.outputs());
-  const auto errors_of = [&](const nn::Linear& tried) {
-    return errors(ctx, tried(ctx, x).slice_cols(0, outputs), exact.slice_cols(0, outputs));
+  const Bands wanted = Bands::sampled(ctx, exact);
+  const auto errors_in = [&](const nn::Linear& tried) {
+    return errors_of(runs_, Bands::sampled(ctx, tried(ctx, x)), wanted);
   };
-  const ModalityErrors in_int8 = errors_of(layer);
+  const ModalityErrors in_int8 = errors_in(layer);
   if (worst(in_int8) <= kGuardBound) return;
   const nn::Linear safer = layer.with_recipe(Recipe::e4m3_token);
-  if (worst(in_int8) > worst(errors_of(safer))) move_layer(stage, safer, in_int8);
+  if (worst(in_int8) > worst(errors_in(safer))) move_layer(stage, safer, in_int8);
 }
 
 bool Audit::accepts_rows(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
@@ -189,7 +164,7 @@ bool Audit::accepts_rows(Context& ctx, const std::string& stage, const nn::Linea
     coarseness_ = host_memory_for(ctx.device(), coarseness.bytes()).reinterpret(DType::f32, coarseness.shape());
   ctx.copy(coarseness, coarseness_);
   ctx.synchronize();
-  std::vector<Run> suspects;
+  std::vector<RowRun> suspects;
   for (const int64_t row : suspects_[stage].take({coarseness_.data<float>(), static_cast<size_t>(x.rows())})) {
     const auto segment = std::ranges::upper_bound(segments_, row, {}, &models::h3::Segment::end);
     suspects.push_back({row, 1, modality_of(segment == segments_.end() ? Role::video : segment->role)});
@@ -197,21 +172,10 @@ bool Audit::accepts_rows(Context& ctx, const std::string& stage, const nn::Linea
   if (suspects.empty()) return true;
 
   const RowSource rows = gather(ctx, suspects, x);
-  const int64_t outputs = std::min(kGuardedOutputs, layer.outputs());
-  const auto result_of = [&](const nn::Linear& tried) {
-    return ctx.download(tried(ctx, rows).slice_cols(0, outputs)).floats();
-  };
   const nn::Linear wide = layer.with_recipe(Recipe::wide);
-  const std::vector<float> exact = result_of(wide);
+  const Bands exact = Bands::sampled(ctx, wide(ctx, rows));
   const auto worst_rows_of = [&](const nn::Linear& tried) {
-    const std::vector<float> found = result_of(tried);
-    ModalityErrors errors{};
-    for (size_t i = 0; i < suspects.size(); ++i) {
-      Distance distance;
-      distance.add(&found[i * outputs], &exact[i * outputs], outputs);
-      errors[suspects[i].modality] = std::max(errors[suspects[i].modality], distance.relative());
-    }
-    return errors;
+    return errors_of(suspects, Bands::sampled(ctx, tried(ctx, rows)), exact, Pool::run);
   };
   const ModalityErrors in_int8 = worst_rows_of(layer);
   if (worst(in_int8) <= kGemmBound) return true;
@@ -250,7 +214,7 @@ Tensor Audit::sparse_rows(Context& ctx, const Heads& heads, AttentionOptions opt
   ctx.fill_zero(sparsity.block_mask);
   const std::vector<int64_t> block_of = blocks_of_rows(ctx, sparsity, heads.q.rows());
   std::set<int64_t> sampled;
-  for (const Run& run : runs_) sampled.insert(block_of.begin() + run.begin, block_of.begin() + run.begin + run.rows);
+  for (const RowRun& run : runs_) sampled.insert(block_of.begin() + run.begin, block_of.begin() + run.begin + run.rows);
   for (const int64_t block : sampled) {
     const auto list = [&](const Tensor& all) { return all.slice_cols(block * all.dim(2), (block + 1) * all.dim(2)); };
     ctx.copy(list(blocks), list(sparsity.block_mask));
@@ -321,36 +285,8 @@ Tensor Audit::observe(Context& ctx, const std::string& stage, const Tensor& valu
   return value;
 }
 
-Tensor Audit::gather(Context& ctx, const std::vector<Run>& runs, const Tensor& all) {
-  Shape shape = all.shape();
-  shape[0] = 0;
-  for (const Run& run : runs) shape[0] += run.rows;
-  Tensor rows = ctx.empty(shape, all.dtype());
-  int64_t next = 0;
-  for (const Run& run : runs) {
-    ctx.copy(all.slice_rows(run.begin, run.begin + run.rows), rows.slice_rows(next, next + run.rows));
-    next += run.rows;
-  }
-  return rows;
-}
-
-RowSource Audit::gather(Context& ctx, const std::vector<Run>& runs, const RowSource& all) {
-  RowSource some = all;
-  some.x = gather(ctx, runs, all.x);
-  if (all.modulation.scale) some.modulation.table_rows = gather(ctx, runs, all.modulation.table_rows);
-  return RowSource::plain(ops::materialize(ctx, some));
-}
-
 ModalityErrors Audit::errors(Context& ctx, const Tensor& actual, const Tensor& exact) const {
-  const std::vector<float> found = ctx.download(actual).floats();
-  const std::vector<float> wanted = ctx.download(exact).floats();
-  std::array<Distance, 3> distances{};
-  int64_t first = 0;
-  for (const Run& run : runs_) {
-    distances[run.modality].add(&found[first], &wanted[first], run.rows * exact.cols());
-    first += run.rows * exact.cols();
-  }
-  return {distances[0].relative(), distances[1].relative(), distances[2].relative()};
+  return errors_of(runs_, Bands::whole(ctx, actual), Bands::whole(ctx, exact));
 }
 
 }  // namespace halfbyte::jobs

@@ -1,7 +1,6 @@
 // Watches the approximate operations of an H3 run, on rows of the run's own data.
 #pragma once
 
-#include <array>
 #include <map>
 #include <optional>
 #include <set>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "core/json.h"
+#include "jobs/h3/sample/row_errors.h"
 #include "jobs/h3/sample/suspect_rows.h"
 #include "models/h3/packing.h"
 #include "nn/probe.h"
@@ -17,9 +17,6 @@ namespace halfbyte::jobs {
 
 /// The guard tries 8-bit attention on this many heads. Outlier channels come from the norms' gains, which all share.
 constexpr int64_t kGuardedHeads = 4;
-
-/// Relative errors of the sampled rows of text, audio and video.
-using ModalityErrors = std::array<double, 3>;
 
 /// A layer or an attention that the guard moved to another recipe or mode.
 struct GuardedStage {
@@ -74,11 +71,6 @@ class Audit final : public nn::Observer {
   Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) override;
 
  private:
-  struct Run {
-    int64_t begin;
-    int64_t rows;
-    size_t modality;
-  };
   /// The sampled rows of a stage that is about to run, computed without quantising.
   struct Expected {
     Tensor rows;
@@ -94,8 +86,6 @@ class Audit final : public nn::Observer {
 
   /// Calls `work`. An audit adds its time on the device to the report; the guard alone does not wait for that.
   void timed(Context& ctx, const std::function<void()>& work);
-  static Tensor gather(Context& ctx, const std::vector<Run>& runs, const Tensor& all);
-  static RowSource gather(Context& ctx, const std::vector<Run>& runs, const RowSource& all);
   Tensor sample(Context& ctx, const Tensor& all) const { return gather(ctx, runs_, all); }
   ModalityErrors errors(Context& ctx, const Tensor& actual, const Tensor& exact) const;
   void guard(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x, const Tensor& exact);
@@ -111,7 +101,7 @@ class Audit final : public nn::Observer {
   void expect_attention(Context& ctx, const std::string& stage, const Heads& heads, const AttentionOptions& options);
 
   std::vector<models::h3::Segment> segments_;
-  std::vector<Run> runs_;
+  std::vector<RowRun> runs_;
   int64_t sampled_rows_ = 0;
   bool guards_layers_;
   bool audits_;

@@ -58,7 +58,8 @@ class WorkBound {
   int64_t tables_of_timestep() const { return config_.blocks * wide(1, config_.adaln_width()) + 8 * config_.hidden; }
   int64_t wide(int64_t rows, int64_t cols) const { return rows * cols * element_bytes(options_.dtype); }
   int64_t hidden(int64_t rows) const { return wide(rows, config_.hidden); }
-  /// The guard may move a layer that is not FP4 to `wide`, which needs the most.
+  /// A layer that is not FP4 may run in `wide` too, by its shape or the guard's choice, and its GEMM then needs the
+  /// most.
   Recipe recipe_of(const io::LayerInfo& part) const {
     if (!is_fp4(part.format)) return Recipe::wide;
     return nn::recipe_for(options_, {.format = part.format}, part.full_precision, part.rotation_rounds > 0);
@@ -73,8 +74,12 @@ class WorkBound {
     for (const io::LayerInfo& part : parts) {
       const Recipe recipe = recipe_of(part);
       const int64_t block_scales = recipe == Recipe::int8_block ? cols / 8 : 0;
-      const int64_t quantised = recipe == Recipe::wide ? 0 : rows * (round_up(cols, kHadamardGroup) + block_scales + 8);
-      const bool writes_wide = is_fused && (!*is_fused || recipe == Recipe::wide || !pairs.empty() || parts.size() > 1);
+      const bool is_fully_fused = is_fused && *is_fused && pairs.empty() && parts.size() == 1;
+      const bool may_quantise = part.format != Format::dense && options_.precision == Precision::w4a8;
+      const int64_t quantised = recipe != Recipe::wide || (may_quantise && !is_fully_fused)
+                                    ? rows * (round_up(cols, kHadamardGroup) + block_scales + 8)
+                                    : 0;
+      const bool writes_wide = is_fused && (!is_fully_fused || recipe == Recipe::wide);
       const int copies = int{writes_wide} + int{part.has_pre_quant_scale} + int{part.rotation_group != 0} +
                          (part.rotation_rounds > 0 ? static_cast<int>(parts.size()) : 0);
       largest = std::max(largest, copies * wide(rows, cols) + quantised);

@@ -43,7 +43,7 @@ ResidentDenoiser::ResidentDenoiser(const io::Checkpoint& checkpoint, const LoadO
     : ctx_(options_for(checkpoint, asked), std::move(stream)),
       meter_(ctx_),
       model_(ctx_, checkpoint, runtime::parse_given(asked.qkv_order, io::parse_qkv_order)) {
-  may_change_recipes_ = asked.recipe.empty();
+  may_change_recipes_ = asked.recipe != name_of(Recipe::int8_hadamard);
   is_attention_named_ = !asked.attention.empty();
   max_memory_ = ctx_.options().max_memory_bytes;
 }

@@ -32,7 +32,7 @@ class ResidentDenoiser {
   /// See `runtime::describe_run`; it also has the `attention` mode.
   Json describe_run();
 
-  /// False if the user named the recipe.
+  /// False if the user insists on `int8-hadamard`.
   bool may_change_recipes() const { return may_change_recipes_; }
   /// 0 for as much as the device has.
   int64_t max_memory() const { return max_memory_; }

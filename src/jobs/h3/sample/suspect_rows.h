@@ -11,7 +11,7 @@ namespace halfbyte::jobs {
 /// outliers may carry the signal. So rows are tried again only when they are clearly coarser than what has passed.
 class SuspectRows {
  public:
-  static constexpr size_t kMost = 32;
+  static constexpr size_t kMost = 128;
 
   /// The coarsest rows that are still in doubt, which from now on count as passed.
   std::vector<int64_t> take(std::span<const float> coarseness);
