@@ -31,15 +31,18 @@ class Part:
     checkpoint: str | None = None
 
 
-# The first two run while the checkpoints are being written. Their kernels are long, so a busy host does not slow them.
+# The first three run while the checkpoints are being written. Their kernels are long, so a busy host does not slow them.
 GPU_PARTS = {
     "attention": Part(
         "H3's attention in each mode, beside cuDNN and FlashAttention-2", "gpu_attention.py --rows 37810"
     ),
     "h3-linears": Part("an H3 block's linear layers, beside cuBLAS", "gpu_linear.py --rounds 1"),
+    "sparse": Part(
+        "Sol and VSA, beside comfy-kitchen", "gpu_sparse_attention.py --thousands 38 --kernels best --modes int8-fp8"
+    ),
     "block": Part(
-        "one H3 block, beside stock PyTorch",
-        "gpu_h3_block.py {folder}/block.safetensors --rows 37810 --no-compiled",
+        "one H3 block, dense and with Sol, beside PyTorch",
+        "gpu_h3_block.py {folder}/block.safetensors --rows 37810",
         "block.safetensors",
     ),
     "step": Part(
