@@ -44,7 +44,7 @@ TEST(Doctor, NamesEachPlantedFaultAndNoOther) {
     EXPECT_EQ(entry["ok"].boolean(), !is_planted) << entry.dump();
     if (is_planted) failed[name] = entry;
   }
-  ASSERT_EQ(failed.size(), 6U);
+  ASSERT_EQ(failed.size(), 10U);
   const Json& wrong = failed.at("linear int8 wide f32 133x72x288");
   EXPECT_GT(wrong["error"].number(), wrong["bound"].number());
   EXPECT_EQ(wrong["used"].dump(), R"(["reference.linear"])");
