@@ -31,7 +31,7 @@ class Part:
     checkpoint: str | None = None
 
 
-# The first three run while the checkpoints are being written. Their kernels are long, so a busy host does not slow them.
+# The first three run while the checkpoints are written. Their kernels are long, so a busy host does not slow them.
 GPU_PARTS = {
     "attention": Part(
         "H3's attention in each mode, beside cuDNN and FlashAttention-2", "gpu_attention.py --rows 37810"
