@@ -14,7 +14,8 @@ namespace {
 
 InputForm form_of(const Options& options, const ExpertSource& source) {
   const Recipe recipe = recipe_for(options, {.format = source.format}, source.full_precision);
-  if (recipe == Recipe::int8_hadamard) return {};  // the grouped GEMM lacks it
+  // The grouped GEMM takes quantised inputs only with FP4 weights, and lacks int8-hadamard.
+  if (!is_fp4(source.format) || recipe == Recipe::int8_hadamard) return {};
   return {.recipe = recipe, .global_scale = recipe == Recipe::nvfp4 ? source.input_scale : 0};
 }
 

@@ -39,12 +39,13 @@ class Experts : public test::BackendTest {
   }
 
   /// Two matrices for each expert, and three choices for each row.
-  static Tensor run(const Case& c, int64_t slots) {
+  static Tensor run(const Case& c, int64_t slots) { return run(c, slots, c.recipe); }
+  static Tensor run(const Case& c, int64_t slots, Recipe asked) {
     Options how = options();
-    how.precision = c.recipe == Recipe::wide    ? Precision::w4a16
-                    : c.recipe >= Recipe::nvfp4 ? Precision::w4a4
-                                                : Precision::w4a8;
-    if (how.precision == Precision::w4a8) how.eight_bit_recipe = c.recipe;
+    how.precision = asked == Recipe::wide    ? Precision::w4a16
+                    : asked >= Recipe::nvfp4 ? Precision::w4a4
+                                             : Precision::w4a8;
+    if (how.precision == Precision::w4a8) how.eight_bit_recipe = asked;
     Context ctx(how);
     const int64_t slot_bytes = nn::ExpertCache::slot_bytes_for(matrix_of(c, 0, 0).bytes());
     const nn::ExpertLinear layer(
@@ -115,6 +116,14 @@ TEST_P(Experts, NeedNotBeFp4) {
   for (const Format format : {Format::fp8, Format::mxfp8, Format::dense})
     expect_match({format, Recipe::wide, DType::f32, 5, 3, 24, 128});
   expect_match({Format::dense, Recipe::wide, DType::f32, 5, 3, 11, 27});
+}
+
+TEST_P(Experts, ThoseThatAreNotFp4LeaveTheirInputUnroundedInEveryRecipe) {
+  for (const Format format : {Format::fp8, Format::mxfp8, Format::int8, Format::dense}) {
+    const Case c{format, Recipe::wide, DType::f32, 5, 3, 24, 128};
+    for (const Recipe asked : {Recipe::int8_block, Recipe::int8_hadamard, Recipe::e4m3_token, Recipe::nvfp4})
+      EXPECT_TRUE(test::same_bits(run(c, 0, asked), run(c, 0))) << name_of(format) << ", " << name_of(asked);
+  }
 }
 
 TEST_P(Experts, StreamThroughACacheOfAnySizeWithTheSameBits) {
