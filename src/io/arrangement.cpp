@@ -45,15 +45,11 @@ void Arrangement::assemble(const std::string& name, const std::vector<RowPiece>&
   whole.name = name;
   whole.info.rows = 0;
   whole.part_rows.clear();
-  const auto scale_type = [&](const StoredLayer& part) {
-    return !part.block_scales.empty() && source_.files().entry(part.block_scales).dtype == DType::f32 ? DType::f32
-                                                                                                      : DType::e4m3;
-  };
   for (const StoredLayer* part : parts) {
     const LayerInfo& info = part->info;
     const bool is_alike = part->format_name() == whole.format_name() && part->code_dtype == whole.code_dtype &&
                           part->block_cols == whole.block_cols && info.rotation_group == whole.info.rotation_group &&
-                          (!is_packed_int(info.format) || scale_type(*part) == scale_type(*parts[0]));
+                          part->group_scale_dtype == whole.group_scale_dtype;
     const bool has_own_input = info.has_pre_quant_scale || info.rotation_rounds > 0;
     require(!info.has_bias && info.experts == 0, source_.files().where(part->codes),
             " has a bias or is a stack, so its rows cannot be put in the order of ", name);

@@ -158,7 +158,7 @@ Tensor LayerReader::grid_scales(int64_t begin, int64_t end) const {
 
 Tensor LayerReader::group_scales(int64_t begin, int64_t end) const {
   if (layer_.block_cols == 0) return {};
-  const DType dtype = files_.entry(layer_.block_scales).dtype == DType::f32 ? DType::f32 : DType::e4m3;
+  const DType dtype = layer_.group_scale_dtype;
   const int64_t blocks = layer_.blocks_per_row();
   Tensor bytes = byte_rows(layer_.block_scales, blocks * element_bytes(dtype), begin, end);
   if (dtype == DType::f32) bytes = bytes.clone();  // the file need not align them

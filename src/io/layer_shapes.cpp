@@ -111,6 +111,7 @@ void measure_packed_int(const TensorFiles& files, StoredLayer& layer) {
                    layer.stored_cols, " inputs in groups of ", layer.block_cols, " needs F8_E4M3 or F32 ",
                    layer.block_scale_shape());
     }
+    if (scales.dtype == DType::f32) layer.group_scale_dtype = DType::f32;
   }
   if (!layer.codebook.empty() && files.entry(layer.codebook).shape != Shape{kCodebookLevels})
     files.refuse(layer.codebook, " is ", describe(files.entry(layer.codebook)), ", but int4 has 16 levels");
@@ -187,7 +188,7 @@ void check_types(const TensorFiles& files, const StoredLayer& layer) {
   }
 }
 
-int64_t resident_bytes(const TensorFiles& files, const StoredLayer& layer) {
+int64_t resident_bytes(const StoredLayer& layer) {
   const LayerInfo& info = layer.info;
   int64_t bytes = 4 * info.rows * (info.has_bias ? 2 : 1) + (info.has_pre_quant_scale ? 4 * info.cols : 0);
   if (layer.is_microscaled() && info.cols % layer.block_cols != 0) {
@@ -197,7 +198,7 @@ int64_t resident_bytes(const TensorFiles& files, const StoredLayer& layer) {
     bytes += weights / 2 + weights / layer.block_cols + 4 * info.rows;
   } else if (is_packed_int(info.format)) {
     bytes += info.rows * (layer.row_bytes() + (info.format == Format::int4 ? 4 * kCodebookLevels : 0));
-    if (layer.block_cols != 0) bytes += files.entry(layer.block_scales).bytes;
+    bytes += info.rows * layer.blocks_per_row() * element_bytes(layer.group_scale_dtype);
   } else {
     bytes += info.rows * info.cols * std::min<int64_t>(element_bytes(layer.code_dtype), 4);
     bytes += info.rows * layer.blocks_per_row() * (layer.is_microscaled() ? 1 : 4);
@@ -262,7 +263,7 @@ void complete(const TensorFiles& files, const Declarations& declared, StoredLaye
   if (info.has_pre_quant_scale) info.cols = true_length(files, layer, layer.pre_quant_scale, layer.stored_cols);
   if (!layer.global_scales.empty()) divide_into_parts(files, declared, layer);
   for (const std::string& name : layer.tensors()) info.stored_bytes += files.entry(name).bytes;
-  info.resident_bytes = resident_bytes(files, layer);
+  info.resident_bytes = resident_bytes(layer);
 }
 
 }  // namespace halfbyte::io

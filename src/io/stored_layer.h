@@ -24,6 +24,7 @@ struct StoredLayer {
   std::vector<std::string> others{};  ///< a rotation's tensors (`rotations.h`), markers and the like
 
   DType code_dtype = DType::u8;
+  DType group_scale_dtype = DType::e4m3;  ///< of packed integers; or f32
   int64_t stored_rows = 0;
   int64_t stored_cols = 0;
   int64_t padded_to = 1;  ///< the stored sizes may be the true ones rounded up to a multiple of this
