@@ -120,7 +120,6 @@ Linear Linear::with_recipe(Recipe recipe) const {
 Linear Linear::watched(std::function<void(const Tensor&)> watch) const {
   Linear changed = *this;
   changed.watch_ = std::move(watch);
-  for (Group& group : changed.groups_) group.form.rates_rows = true;
   return changed;
 }
 
@@ -209,6 +208,7 @@ InputForm Linear::gemm_form(const Group& group, bool keeps_input) const {
   InputForm form = group.form;
   form.keep_source = keeps_input || has_lora();
   form.any_order = !has_lora();
+  form.rates_rows = static_cast<bool>(watch_);
   return form;
 }
 
