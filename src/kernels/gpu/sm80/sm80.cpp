@@ -8,9 +8,9 @@
 namespace halfbyte::kernels {
 namespace {
 
-// Above this, decoding the weight once for every 32 rows costs more than expanding it. Measured on an H100.
+// Above this, decoding the weight once for every 32 rows costs more than expanding it. Measured on an H100 with FP4,
+// and assumed for 8-bit weights.
 constexpr int64_t kMostPackedRows = 128;
-constexpr int64_t kMostEightBitRows = 128;
 // Multiply-adds. The library declines some small ragged shapes, where the generic GEMM costs nothing worth a
 // message.
 constexpr int64_t kNoticeableGemm = int64_t{1} << 32;
@@ -39,7 +39,7 @@ LinearPlan Sm80::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix&
             .fuses_epilogue = !epilogue.swiglu || w.rows / 2 % kTileRows == 0,
             .scratch_bytes = kGemmScratchBytes};
   }
-  if (is_read_as_stored(x, w) && x.rows <= kMostEightBitRows && x.dtype == DType::bf16)
+  if (is_read_as_stored(x, w) && x.rows <= kMostPackedRows && x.dtype == DType::bf16)
     return {
         .kernel = GemmKernel::eight_bit_mma, .fuses_epilogue = !epilogue.swiglu, .scratch_bytes = kGemmScratchBytes};
   LinearPlan plan = Generic::plan_linear(ctx, x, w, epilogue);
