@@ -9,29 +9,26 @@ against `w4a16` on the same file.
 
 import argparse
 import json
-import subprocess
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import comfy_kitchen
 import h3_torch
 import torch
 from checks import relative_error, require
 from comfy_kitchen import tensor as layouts
+from common import synthesize
 from gpu_common import print_gpu, sustained_ms
 from gpu_h3_block import kitchen_sol, smooth_rows, with_linears
 from h3_heads import BLOCK
+from kitchen_peer import CONVROT, KitchenLinear
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import halfbyte
 
-INT8 = {"is_weight": True, "per_channel": True, "convrot": True}
 KINDS = {
-    "int8_tensorwise": (layouts.TensorWiseINT8Layout, INT8),
+    "int8_tensorwise": (layouts.TensorWiseINT8Layout, CONVROT),
     "float8_e4m3fn": (layouts.TensorCoreFP8Layout, {}),
     "w6a8_int8": (layouts.AsymW4A8Int8Layout, {"bits": 6, "scale_search": False}),
     "asym_w4a8_int8": (layouts.AsymW4A8Int8Layout, {}),
@@ -42,9 +39,7 @@ MODES = {"exact": ("exact", None), "int8-fp8": ("int8-fp8", None), "Sol": ("int8
 
 
 def write_files(folder: Path, kinds: Sequence[str], blocks: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    base = folder / "nvfp4.safetensors"
-    subprocess.run([sys.executable, "-m", "halfbyte", "synth", "h3", "--layers", str(blocks), "-o", base], check=True)
+    base = synthesize("h3", folder / "nvfp4.safetensors", "--layers", blocks)
     model = halfbyte.load(base, device="cpu")
     weights = {layer: torch.from_numpy(model.tensor(f"blocks.0.{layer}.weight")).cuda().bfloat16() for layer in LAYERS}
     replaced = tuple(f"blocks.{block}.{layer}" for block in range(blocks) for layer in LAYERS)
@@ -59,17 +54,6 @@ def write_files(folder: Path, kinds: Sequence[str], blocks: int) -> None:
                 tensors |= {f"{name}.weight{suffix}": part.cpu().contiguous() for suffix, part in parts.items()}
                 tensors[f"{name}.comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
         save_file(tensors, folder / f"{kind}.safetensors")
-
-
-class KitchenLinear(nn.Module):
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__()
-        self.codes, settings = layouts.TensorWiseINT8Layout.quantize(weight, **INT8)
-        self.scales = settings.scale
-
-    @torch.compiler.disable
-    def forward(self, x: Tensor) -> Tensor:
-        return comfy_kitchen.int8_linear(x, self.codes, self.scales, convrot=True)
 
 
 def main() -> None:

@@ -6,11 +6,10 @@ The peers are cuBLAS in bf16 and comfy-kitchen on INT8 ConvRot weights.
 import argparse
 from collections.abc import Callable
 
-import comfy_kitchen
 import torch
 from checks import relative_error, require
-from comfy_kitchen.tensor import TensorWiseINT8Layout
 from gpu_common import Fp4Weight, normal, print_gpu, sustained_ms
+from kitchen_peer import KitchenLinear
 
 from halfbyte_testing import Ops
 
@@ -24,8 +23,7 @@ class Layer:
         self.host = weight.packed(ops)
         self.packed = self.host.to("cuda")
         self.dense = weight.dense().bfloat16()
-        self.codes, settings = TensorWiseINT8Layout.quantize(self.dense, is_weight=True, per_channel=True, convrot=True)
-        self.scales = settings.scale
+        self.kitchen = KitchenLinear(self.dense)
         self.x = normal(rows, shape[1], mean=mean)
         self.out = torch.empty(rows, shape[0], dtype=torch.bfloat16, device="cuda")
 
@@ -33,7 +31,7 @@ class Layer:
         if recipe == "cublas":
             torch.mm(self.x, self.dense.T, out=self.out)
         elif recipe == "comfy-kitchen":
-            comfy_kitchen.int8_linear(self.x, self.codes, self.scales, convrot=True)
+            self.kitchen(self.x)
         else:
             self.ops.linear(self.x, self.packed, recipe, self.out)
 

@@ -8,7 +8,7 @@ import pytest
 import halfbyte
 from checkpoint_files import trace_layer
 from halfbyte import _cli
-from tiny_language import write_case, write_model
+from tiny_language import relative_error, write_case, write_model
 
 torch = pytest.importorskip("torch", reason="needs the [reference] extra")
 layouts = pytest.importorskip("comfy_kitchen.tensor", reason="needs the [reference] extra")
@@ -38,10 +38,6 @@ CLIP = {"width": 96, "height": 64, "frames": 22, "steps": 2, "text_tokens": 7}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in CLIP.items()]
 
 
-def distance(actual, expected):
-    return float(np.linalg.norm(np.asarray(actual) - np.asarray(expected)) / np.linalg.norm(np.asarray(expected)))
-
-
 def quantised(kind, layer, weight, **changes):
     """The layer's tensors, and comfy-kitchen's own tensor of them."""
     marker, layout, options = KINDS[kind]
@@ -66,8 +62,8 @@ def test_weights_are_comfy_kitchens(command, path, kind, device):
     files.save_file(tensors, path)
     x = normal(5, 768)
     ours = trace_layer(command, path, "fc", x.numpy(), "--device", device, "--dtype=f32")
-    assert distance(ours["weight"], theirs.dequantize()) < 1e-6
-    assert distance(ours["y"], x.double() @ theirs.dequantize().double().T) < 1e-5
+    assert relative_error(ours["weight"], theirs.dequantize()) < 1e-6
+    assert relative_error(ours["y"], x.double() @ theirs.dequantize().double().T) < 1e-5
     assert command("inspect", path, "--verify").status == 0
 
 
@@ -80,13 +76,13 @@ def test_w4a8_rounds_a_convrot_input_as_comfy_kitchen_does(command, path, kind, 
     flags = ["--device", device, "--kernels", kernels, "--dtype=f32", "--recipe=int8-hadamard"]
     ours = trace_layer(command, path, "fc", x.numpy(), *flags)["y"]
     # Rounding itself moves the result by 0.8%; this leaves room for a few codes on a tie.
-    assert distance(ours, torch.nn.functional.linear(x, theirs)) < 3e-4
+    assert relative_error(ours, torch.nn.functional.linear(x, theirs)) < 3e-4
 
 
 def test_group_scales_may_be_saved_as_bytes(command, path):
     tensors, theirs = quantised("w6a8", "fc", normal(8, 256))
     files.save_file(tensors | {"fc.weight_s_rel": tensors["fc.weight_s_rel"].view(torch.uint8)}, path)
-    assert distance(trace_layer(command, path, "fc", np.ones((1, 256)))["weight"], theirs.dequantize()) < 1e-6
+    assert relative_error(trace_layer(command, path, "fc", np.ones((1, 256)))["weight"], theirs.dequantize()) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -147,12 +143,12 @@ def test_a_denoiser_runs_in_eight_bits_with_a_lora_fused_or_not(command, denoise
         return model.sample(**CLIP)
 
     expected = sample(decoded, dtype="f32", precision="w4a16")["video"]
-    assert distance(sample(packed, dtype="f32", precision="w4a16")["video"], expected) < 1e-5
+    assert relative_error(sample(packed, dtype="f32", precision="w4a16")["video"], expected) < 1e-5
     how = {"recipe": "int8-hadamard"} if kind in ("int8", "fp8") and device == "cpu" else {}
     run = sample(packed, **how)
     assert "int8-hadamard" in run["run"]["recipes"]
     assert {"modulate_fusion", "lora_producer_fusion"} <= set(run["run"]["used"])
-    assert distance(run["video"], expected) < 0.02
+    assert relative_error(run["video"], expected) < 0.02
     assert np.array_equal(run["video"], sample(packed, fused=False, **how)["video"])
     assert command("check", packed, "--device", device).status == 0
 
@@ -208,4 +204,4 @@ def test_convert_keeps_the_values_of_packed_integers(command, denoiser, tmp_path
     for flags, bound in (["--dialect=comfy"], 1e-6), (["--to=bf16"], 2e-3), (["--to=nvfp4"], 0.1):
         output = tmp_path / f"{bound}.safetensors"
         assert command("convert", packed, "-o", output, *flags).status == 0
-        assert distance(halfbyte.load(output).tensor(name), expected) < bound
+        assert relative_error(halfbyte.load(output).tensor(name), expected) < bound
