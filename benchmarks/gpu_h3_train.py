@@ -28,6 +28,10 @@ from halfbyte_testing import Ops, TrainedLora
 LAYERS = ("qkv", "out_proj", "fc1", "fc2")
 HEAD_DIM = 128
 CHECKED_ROWS = 2100
+ATTENTION_PEERS = {
+    "best": ("cuDNN", SDPBackend.CUDNN_ATTENTION),
+    "portable": ("FlashAttention-2", SDPBackend.FLASH_ATTENTION),
+}
 Gradients = tuple[Tensor, Tensor]  # of the input, and of all the factors
 
 
@@ -98,7 +102,8 @@ def time_attention(rows: int, heads: int, kernels: str, seconds: float) -> None:
     ops = Ops("cuda", kernels)
     ours = ops.attention_backward(q, k, v, HEAD_DIM, dy, gradients)
     *inputs, d_out = (part.view(1, rows, heads, HEAD_DIM).transpose(1, 2) for part in (q, k, v, dy))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    peer, backend = ATTENTION_PEERS[kernels]
+    with sdpa_kernel(backend):
         out = scaled_dot_product_attention(*(part.requires_grad_() for part in inputs))
 
     def theirs() -> tuple[Tensor, ...]:
@@ -108,7 +113,7 @@ def time_attention(rows: int, heads: int, kernels: str, seconds: float) -> None:
     expected = torch.cat([part.transpose(1, 2).reshape(rows, -1) for part in theirs()], 1)
     require(relative_error(gradients, expected), 0.01, "attention's backward pass")
     our_ms, their_ms = sustained_ms(ours, seconds), sustained_ms(theirs, seconds)
-    print(f"{rows:6} attention backward: {our_ms:7.2f} ms, cuDNN {their_ms:7.2f} ms, {their_ms / our_ms:.2f}x")
+    print(f"{rows:6} attention backward: {our_ms:7.2f} ms, {peer} {their_ms:7.2f} ms, {their_ms / our_ms:.2f}x")
 
 
 def time_block(contest: Contest, rows: int, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""H3's VAEs at their real sizes, with the video decoder beside the same one in eager fp16 PyTorch.
+"""H3's VAEs at their real sizes, with the video VAE beside the same one in eager PyTorch.
 
     python benchmarks/gpu_vae.py FOLDER
 
@@ -15,7 +15,7 @@ import torch
 from checks import relative_error, require
 from gpu_common import print_gpu, seconds_per_call
 from safetensors.torch import load_file
-from vae_torch import TorchDecoder
+from vae_torch import TorchDecoder, TorchEncoder
 
 from halfbyte import _core
 from halfbyte_testing import Vaes, synth_vaes
@@ -41,12 +41,23 @@ def time_first_calls(ours: Vaes, video: str, audio: str, latents: torch.Tensor, 
     print(f"audio, load and decode: {seconds_per_call(lambda: ours.decode_audio(audio, sound)):.2f} s")
     waveform = 0.1 * torch.randn(2, 800 * sound.shape[2])
     print(f"audio, load and encode: {seconds_per_call(lambda: ours.encode_audio(audio, waveform)):.2f} s")
-    image = torch.randint(256, (1, 16 * latents.shape[2], 16 * latents.shape[3], 3), dtype=torch.uint8)
-    moments = {}
-    for dtype in ("f32", "bf16"):
-        taken = seconds_per_call(lambda dtype=dtype: moments.update({dtype: ours.encode_video(video, image, dtype)}))
-        print(f"keyframe, load and encode in {dtype}: {taken:.2f} s")
-    print(f"bf16 moments are {relative_error(*(torch.from_numpy(moments[key]) for key in ('bf16', 'f32'))):.2%} off")
+
+
+def time_encoder(ours: Vaes, video: str, tensors: dict[str, torch.Tensor], shape: tuple[int, ...]) -> None:
+    """Ours includes loading its weights, and PyTorch's does not. cuDNN convolves float32 in TF32 by default."""
+    frames = torch.randint(256, (*shape, 3), dtype=torch.uint8)
+    corner = frames[:22, :256, :448].contiguous()
+    exact = torch.from_numpy(ours.encode_video(video, corner, in_f32=True))
+    error = relative_error(torch.from_numpy(ours.encode_video(video, corner)), exact)
+    require(error, 1e-2, "the video encoder")
+    own = seconds_per_call(lambda: ours.encode_video(video, frames))
+    print(f"encode {shape}: {own:.2f} s, {error:.2%} from float32")
+    batch = 16 if len(frames) == 1 else 2
+    for dtype in (torch.float32, torch.float16):
+        peer = TorchEncoder(tensors, dtype)
+        error = relative_error(peer.moments(corner.cuda(), batch).cpu(), exact)
+        theirs = seconds_per_call(lambda peer=peer: peer.moments(frames.cuda(), batch).cpu())
+        print(f"  PyTorch {dtype}: {theirs:.2f} s, {error:.2%}; halfbyte is {theirs / own:.2f}x as fast")
 
 
 def check(ours: Vaes, peer: TorchDecoder, exact: TorchDecoder) -> None:
@@ -70,6 +81,7 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=124, help="17n + 5")
     parser.add_argument("--kernels", default="best")
     parser.add_argument("--peer-batches", type=int, nargs="*", default=[1, 14], help="diffusers takes 1 tile at a time")
+    parser.add_argument("--encoded-frames", type=int, nargs="*", default=[1, 124], help="1 is a reference picture")
     args = parser.parse_args()
     video, audio = (str(args.folder / f"{part}.safetensors") for part in ("video", "audio"))
     if not Path(video).exists():
@@ -90,6 +102,8 @@ def main() -> None:
         to_bytes(peer.decode(latents[:, :7, :16].cuda() if batch == 1 else latents[:, :7].cuda(), batch))
         theirs = seconds_per_call(lambda batch=batch: to_bytes(peer.decode(latents.cuda(), batch)))
         print(f"PyTorch fp16, {batch} tiles at a time: {theirs:.2f} s; halfbyte is {theirs / own:.2f}x as fast")
+    for frames in args.encoded_frames:
+        time_encoder(ours, video, tensors, (frames, args.height, args.width) if frames > 1 else (1, 2048, 3648))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Times `halfbyte video` from a prompt to frames and samples, and watches its memory from outside.
+"""Times `halfbyte video` from a prompt to an mp4, and watches its memory from outside.
 
     halfbyte synth h3-pipeline -o models && python benchmarks/h3_video.py models [FLAGS OF VIDEO]
 
-Each run is a new process, with no cached prompt. It writes a Y4M and a WAV, which are checked, so the H.264 and AAC
-encoders are left out; `--encoders` in place of the model times those alone. GPU memory needs the package nvidia-ml-py.
+Each run is a new process with a new prompt. The first also has an empty cache, and so hashes the model's files.
+GPU memory needs the package nvidia-ml-py.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import av
 import numpy as np
 from common import HALFBYTE
 
@@ -40,10 +41,9 @@ def host_bytes(pid: int) -> int:
 
 
 def check(report: dict) -> None:
-    frame_bytes = len(b"FRAME\n") + report["width"] * report["height"] * 3 // 2
-    with Path(report["output"]).open("rb") as file:
-        file.readline()
-        frames = np.fromfile(file, np.uint8).reshape(report["frames"], frame_bytes)
+    with av.open(report["output"]) as clip:
+        frames = np.stack([frame.to_ndarray() for frame in clip.decode(video=0)])
+    assert len(frames) == report["frames"]
     assert frames[0].std() > 1
     assert (frames[0] != frames[-1]).any()
     assert report["sound"]["samples"] == round(report["frames"] / 24 * 32000)
@@ -51,8 +51,20 @@ def check(report: dict) -> None:
     assert not report["sound"]["constant"]
 
 
-def measure(model: str, flags: list[str], folder: str) -> None:
-    words = ["video", model, "--prompt", PROMPT, "--steps", "1", "--no-cache", "-o", f"{folder}/clip.y4m", "--json"]
+def measure(model: str, prompt: str, flags: list[str], folder: str) -> None:
+    words = [
+        "video",
+        model,
+        "--prompt",
+        prompt,
+        "--steps",
+        "1",
+        "--cache",
+        folder,
+        "-o",
+        f"{folder}/clip.mp4",
+        "--json",
+    ]
     on_gpu = gpu_meter()
     gpu = host = 0
     start = time.monotonic()
@@ -75,26 +87,11 @@ def measure(model: str, flags: list[str], folder: str) -> None:
     print(f"  peak on the GPU {gpu / 1e9:.1f} GB; on the host, without mapped files, {host / 1e9:.1f} GB")
 
 
-def time_encoders(folder: str) -> None:
-    """The default clip's worth of a grainy pattern that pans, and of a tone."""
-    from halfbyte._video import media
-
-    y, x, channel = np.ogrid[:768, : 1344 + 4 * 124, :3]
-    grain = np.random.default_rng(0).normal(0, 6, (y.size, x.size, 1))
-    scene = (128 + 90 * np.sin(x / 40 + channel) * np.cos(y / 23) + grain).clip(0, 255).astype(np.uint8)
-    frames = np.stack([scene[:, 4 * index : 4 * index + 1344] for index in range(124)])
-    waveform = np.sin(np.arange(2 * 165333, dtype=np.float32) / 9).reshape(2, -1) / 2
-    start, cpu_start = time.monotonic(), time.process_time()
-    with media.writing(Path(folder, "clip.mp4"), media.Shape(1344, 768, 32000), waveform, {}) as sink:
-        sink(frames)
-    print(f"H.264 and AAC: {time.monotonic() - start:.1f} s, and {time.process_time() - cpu_start:.1f} s of CPU time")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("model", nargs="?")
-    what.add_argument("--encoders", action="store_true")
+    parser.add_argument("model")
+    parser.add_argument("--runs", type=int, default=2)
     args, video_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
-        time_encoders(scratch) if args.encoders else measure(args.model, video_flags, scratch)
+        for _ in range(args.runs):
+            measure(args.model, f"{PROMPT}Take {time.time_ns()}.", video_flags, scratch)

@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "core/context.h"
+#include "core/error.h"
 #include "kernels/operands.h"
 
 namespace halfbyte {
 
 // Declared only, so that a change to one family's operands does not recompile every kernel.
 struct CacheUpdate;
+struct Convolution;
 struct ExpertGemm;
 struct ExpertGroups;
 struct GroupNorm;
@@ -135,6 +137,9 @@ class Backend {
 
   // `ops/vae.h`
   virtual void convert(Context& ctx, const Tensor& x, const Tensor& out) const = 0;
+  /// True if `convolve_f16` is there, and attention and the VAEs' norms take f16.
+  virtual bool offers_f16(Context& /*ctx*/) const { return false; }
+  virtual void convolve_f16(Context& /*ctx*/, const Convolution& /*work*/) const { HB_ASSERT(false); }
   virtual void unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const = 0;
   virtual void group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
                                const Tensor& out) const = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/context.h"
+#include "kernels/operands.h"
 
 namespace halfbyte {
 
@@ -27,6 +28,20 @@ struct Window {
   int64_t inputs() const { return int64_t{time.size} * y.size * x.size; }
   int64_t outputs() const { return int64_t{time.outputs()} * y.outputs() * x.outputs(); }
   int64_t taps() const { return int64_t{time.taps} * y.taps * x.taps; }
+  bool is_pointwise() const { return taps() == 1 && outputs() == inputs(); }
+};
+
+/// Attention in f16 takes heads of this size, and a convolution multiples of this many channels.
+constexpr int kF16HeadDim = 64;
+constexpr int kF16Channels = 8;
+
+/// A layer on the window of each output, all in f16 and with rows that are aligned to 16 bytes.
+struct Convolution {
+  const Tensor& x;       ///< [items * window.inputs(), inputs]
+  const QuantMatrix& w;  ///< dense [outputs, taps * inputs]
+  const Window& window;
+  const Epilogue& epilogue;  ///< with no LoRA and no gate
+  const Tensor& out;
 };
 
 struct GroupNorm {

@@ -7,7 +7,7 @@
 
 namespace halfbyte::kernels::vae {
 
-/// A matrix that is read as f32, bf16 or f16, or written as f32, bf16 or u8.
+/// A matrix that is read as f32, bf16 or f16, and written as those or as u8.
 struct Elements {
   void* data;
   int64_t stride;
@@ -23,8 +23,8 @@ struct Elements {
   HB_HD void store(int64_t row, int64_t col, float value) const {
     if (dtype == DType::f32) {
       static_cast<float*>(data)[row * stride + col] = value;
-    } else if (dtype == DType::bf16) {
-      static_cast<uint16_t*>(data)[row * stride + col] = encode_bf16(value);
+    } else if (dtype != DType::u8) {
+      static_cast<uint16_t*>(data)[row * stride + col] = dtype == DType::bf16 ? encode_bf16(value) : encode_f16(value);
     } else {
       static_cast<uint8_t*>(data)[row * stride + col] = static_cast<uint8_t>(rintf(255 * value));
     }
@@ -93,9 +93,14 @@ struct NormalizeGroups {
         groups(static_cast<int>(norm.groups)),
         group_cols(static_cast<int>(cols / norm.groups)) {}
 
+  HB_HD const float* statistics_of(int64_t row, int col) const {
+    return statistics + 2 * (static_cast<int>(row) / frame_rows * groups + col / group_cols);
+  }
+  HB_HD float activate(float value, const float* own, int col) const {
+    return silu((value - own[0]) * own[1] * gain[col] + bias[col]);
+  }
   HB_HD void operator()(int64_t row, int col) const {
-    const float* own = statistics + 2 * (static_cast<int>(row) / frame_rows * groups + col / group_cols);
-    out.store(row, col, silu((x.load(row, col) - own[0]) * own[1] * gain[col] + bias[col]));
+    out.store(row, col, activate(x.load(row, col), statistics_of(row, col), col));
   }
 };
 

@@ -58,15 +58,23 @@ void set_row_lengths(const Tensor& directions, const Tensor& lengths, ThreadPool
   });
 }
 
+Tensor pad_inputs(const Tensor& matrix, int64_t taps, int64_t inputs) {
+  const int64_t own = matrix.cols() / taps;
+  if (own == inputs) return matrix;
+  const Tensor padded = Tensor::zeros({matrix.rows() * taps, inputs}, matrix.dtype());
+  copy(matrix.reshape({padded.rows(), own}), padded.slice_cols(0, own));
+  return padded.reshape({matrix.rows(), taps * inputs});
+}
+
 Tensor convolve(Context& ctx, const Linear& layer, const Tensor& x, const Window& window, const Tensor& base) {
+  if (x.dtype() == DType::f16) return layer.convolve_f16(ctx, x, window, base);
   Tensor out = ctx.empty({x.rows() / window.inputs() * window.outputs(), layer.outputs()}, x.dtype());
-  const bool is_pointwise = window.taps() == 1 && window.outputs() == window.inputs();
   const int64_t row_bytes = (layer.inputs() + layer.outputs()) * element_bytes(x.dtype()) + 4 * layer.outputs();
   const int64_t piece_rows = ceil_div(out.rows(), ceil_div(out.rows() * row_bytes, kPieceBytes));
   for (int64_t first = 0; first < out.rows(); first += piece_rows) {
     const int64_t end = std::min(out.rows(), first + piece_rows);
     const RowSource rows =
-        RowSource::plain(is_pointwise ? x.slice_rows(first, end) : ops::unfold(ctx, x, window, first, end));
+        RowSource::plain(window.is_pointwise() ? x.slice_rows(first, end) : ops::unfold(ctx, x, window, first, end));
     if (base) {
       layer.add_to(ctx, {base.slice_rows(first, end)}, rows, out.slice_rows(first, end));
     } else {

@@ -20,6 +20,9 @@ Tensor untransposed_kernel(const Tensor& kernel, int64_t stride, ThreadPool& thr
 /// Scales each row of the host f32 tensor `directions` to its length in `lengths`, in place: weight normalisation.
 void set_row_lengths(const Tensor& directions, const Tensor& lengths, ThreadPool& threads);
 
+/// A `kernel_matrix` with zeros after each tap's weights, up to `inputs`.
+Tensor pad_inputs(const Tensor& matrix, int64_t taps, int64_t inputs);
+
 /// `layer` on the window of each output, a bounded number of rows at a time, plus `base` unless that is absent.
 /// x: [items * window.inputs(), inputs]  result, base: [items * window.outputs(), outputs]
 Tensor convolve(Context& ctx, const Linear& layer, const Tensor& x, const Window& window, const Tensor& base = {});

@@ -11,6 +11,7 @@
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
+#include "ops/vae.h"
 
 namespace halfbyte::nn {
 namespace {
@@ -198,6 +199,11 @@ RowSource Linear::swiglu(Context& ctx, const RowSource& x) const {
                          take_fusion(ctx, RowSource::Kind::swiglu, has_lora());
   const Tensor y = ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue);
   return call.epilogue.swiglu ? RowSource::plain(y) : RowSource::swiglu(y);
+}
+
+Tensor Linear::convolve_f16(Context& ctx, const Tensor& x, const Window& window, const Tensor& base) const {
+  HB_ASSERT(is_one_gemm() && !has_lora());
+  return ops::convolve_f16(ctx, x, groups_[0].matrix, window, {.bias = groups_[0].bias, .residual = {base}});
 }
 
 Prepared Linear::prepare(Context& ctx, const RowSource& x) const {

@@ -8,6 +8,10 @@
 #include "kernels/operands.h"
 #include "nn/kronecker.h"
 
+namespace halfbyte {
+struct Window;
+}  // namespace halfbyte
+
 namespace halfbyte::interop {
 class FlatLinear;
 }  // namespace halfbyte::interop
@@ -78,6 +82,8 @@ class Linear {
   /// silu(gate) * value of the output [gate | value]: computed in the GEMM's epilogue where the kernels can and
   /// `Fusions::swiglu` allows, and otherwise left for the next layer's input pass.
   RowSource swiglu(Context& ctx, const RowSource& x) const;
+  /// `ops::convolve_f16`, for one dense layer of f16.
+  Tensor convolve_f16(Context& ctx, const Tensor& x, const Window& window, const Tensor& base) const;
 
   /// The gradient of the input, given that of the output. The weights are frozen, and rounding the input counts as the
   /// identity. The LoRA's own go to `gradient`, for which alone the rows `x` are read.

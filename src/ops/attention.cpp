@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "kernels/backend.h"
+#include "kernels/vae.h"
 #include "ops/checks.h"
 
 namespace halfbyte::ops {
@@ -20,8 +21,8 @@ void check_head_counts(int64_t query_cols, int64_t key_cols, int64_t head_dim) {
 }
 
 void check_heads(const Checks& check, const Heads& heads) {
-  check.activations("q", heads.q);
-  check.activations("k", heads.k);
+  heads.head_dim == kF16HeadDim ? check.activations_or_f16("q", heads.q) : check.activations("q", heads.q);
+  check.activations_or_f16("k", heads.k);
   check.matrix("k", heads.k, heads.q.dtype(), Checks::kAny, heads.k.cols());
   check.matrix("v", heads.v, heads.q.dtype(), heads.k.rows(), heads.k.cols());
   check_head_counts(heads.q.cols(), heads.k.cols(), heads.head_dim);
@@ -64,6 +65,7 @@ void check_sparsity(const Checks& check, const Heads& heads, const BlockSparsity
 }
 
 void check_cache(const Checks& check, const Tensor& x, const TokenPositions& places, const KvCache& cache) {
+  check.activations("the new rows", x);
   check.vector("sequences", places.sequences, DType::i32, x.rows());
   check.vector("positions", places.positions, DType::i32, x.rows());
   HB_ASSERT(cache.keys.rank() == 4 && cache.keys.shape() == cache.values.shape());
@@ -143,6 +145,7 @@ Tensor attention(Context& ctx, const Heads& heads, const AttentionOptions& optio
   check_transform(check, heads, options.transform);
   check_attention_mode(ctx, options.mode, heads.q.dtype(), heads.head_dim);
   require(heads.k.rows() > 0 || heads.q.rows() == 0, "attention: there are queries but no keys");
+  HB_ASSERT(heads.q.dtype() != DType::f16 || (!options.log_sums && !options.sparsity));
   if (options.log_sums) {
     HB_ASSERT(options.mode == AttentionMode::exact && options.sequence_rows == 0);
     check.matrix("k", heads.k, heads.q.dtype(), heads.q.rows(), heads.q.cols());

@@ -9,10 +9,12 @@ namespace halfbyte::ops {
 
 class Checks {
  public:
-  Checks(const Context& ctx, std::string_view operation) : device_(ctx.device()), operation_(operation) {}
+  Checks(Context& ctx, std::string_view operation) : ctx_(ctx), operation_(operation) {}
 
   /// A matrix of f32 or bf16.
   void activations(std::string_view name, const Tensor& tensor) const;
+  /// That, or one of f16 where the kernels `offer_f16`.
+  void activations_or_f16(std::string_view name, const Tensor& tensor) const;
   /// `rows` may be `kAny`.
   void matrix(std::string_view name, const Tensor& tensor, DType dtype, int64_t rows, int64_t cols) const;
   void vector(std::string_view name, const Tensor& tensor, DType dtype, int64_t size) const;
@@ -21,7 +23,7 @@ class Checks {
   static constexpr int64_t kAny = -1;
 
  private:
-  Device device_;
+  Context& ctx_;
   std::string_view operation_;
 };
 

@@ -54,7 +54,7 @@ Tensor add_residual(Context& ctx, const Residual& residual, const Tensor& y, Ten
   return out;
 }
 
-void check_residual(const Context& ctx, const Residual& residual, const Tensor& y) {
+void check_residual(Context& ctx, const Residual& residual, const Tensor& y) {
   const Checks check(ctx, "residual");
   check.activations("y", y);
   check.matrix("base", residual.base, y.dtype(), y.rows(), y.cols());

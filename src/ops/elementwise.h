@@ -25,7 +25,7 @@ Tensor add_residual(Context& ctx, const Residual& residual, const Tensor& y, Ten
 Tensor l1_distances(Context& ctx, const Tensor& x, const Tensor& y);
 
 /// Throws unless `residual` fits y.
-void check_residual(const Context& ctx, const Residual& residual, const Tensor& y);
+void check_residual(Context& ctx, const Residual& residual, const Tensor& y);
 
 /// (x - mean) / sqrt(variance + eps) * gain + bias over each row, in f32 with one rounding.  gain, bias: f32 [cols]
 Tensor layer_norm(Context& ctx, const Tensor& x, const Tensor& gain, const Tensor& bias, float eps);

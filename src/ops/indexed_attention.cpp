@@ -62,7 +62,7 @@ void check_compressor(const Checks& check, const Compressor& compressor, const C
   check.vector("open", compressor.open, DType::f32, update.window.ring.rows() / update.window.length * 3 * cols);
 }
 
-void check_index_query(const Context& ctx, const IndexQuery& query) {
+void check_index_query(Context& ctx, const IndexQuery& query) {
   const Checks check(ctx, "the indexer");
   const int64_t width = query.keys.rows.format.width;
   check_heads(check, query.q, width);

@@ -4,6 +4,7 @@
 #include "kernels/backend.h"
 #include "ops/checks.h"
 #include "ops/elementwise.h"
+#include "ops/vae.h"
 
 namespace halfbyte::ops {
 namespace {
@@ -67,6 +68,7 @@ void check_operands(const Checks& check, const Prepared& x, const QuantMatrix& w
 }  // namespace
 
 Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue, Tensor out) {
+  if (x.dtype == DType::f16) return convolve_f16(ctx, x.values, w, {}, epilogue, out);
   const Checks check(ctx, "linear");
   check_operands(check, x, w, epilogue);
   const int64_t cols = epilogue.swiglu ? w.rows / 2 : w.rows;
@@ -95,6 +97,7 @@ Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
 }
 
 LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
+  if (x.dtype == DType::f16) return {.fuses_epilogue = true};
   LinearPlan plan = kernels::backend(ctx).plan_linear(ctx, x, w, epilogue);
   if (x.partitions.count > 1 && !plan.joins_partitions) plan.fuses_epilogue = false;
   return plan;

@@ -100,7 +100,9 @@ Prepared rotate_then_quantize(Context& ctx, const RowSource& source, const Input
 
 Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
   const Checks check(ctx, "prepare");
-  check_source(check, source);
+  const bool is_plain = source.kind == RowSource::Kind::plain;
+  const bool keeps_values = form.recipe == Recipe::wide && !form.channel_scales && !form.rotations;
+  is_plain&& keeps_values ? check.activations_or_f16("x", source.x) : check_source(check, source);
   if (form.channel_scales) check.vector("channel_scales", form.channel_scales, DType::f32, source.cols());
   if (form.rotations) {
     check_rotations(check, form, source.cols());
@@ -110,8 +112,6 @@ Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
 
   Prepared out{form.recipe, source.x.dtype(), source.rows(), source.cols()};
   if (form.rotations) out.partitions = form.rotations.partitions;
-  const bool is_plain = source.kind == RowSource::Kind::plain;
-  const bool keeps_values = form.recipe == Recipe::wide && !form.channel_scales && !form.rotations;
   if (is_plain && keeps_values) {
     out.values = source.x;
   } else {

@@ -9,9 +9,18 @@ namespace {
 
 // The kernels count rows in 32 bits, and some results have twice x's.
 void check_rows(const Checks& check, const Tensor& x, int64_t item_rows) {
-  check.activations("x", x);
+  check.activations_or_f16("x", x);
   HB_ASSERT(item_rows > 0 && x.rows() > 0 && x.rows() % item_rows == 0);
   require(x.rows() <= INT32_MAX / 2, "a VAE cannot take ", x.rows(), " positions at once");
+}
+
+void check_window(const Checks& check, const Tensor& x, const Window& window) {
+  check_rows(check, x, window.inputs());
+  for (const WindowAxis& axis : {window.time, window.y, window.x}) {
+    HB_ASSERT(axis.before + axis.size + axis.after > (axis.taps - 1) * axis.dilation);
+    require(!axis.reflects || (axis.before < axis.size && axis.after < axis.size), "unfold: an axis of ", axis.size,
+            " is too short to be reflected");
+  }
 }
 
 void check_snake(const Checks& check, const Tensor& x, const Snake& snake) {
@@ -22,7 +31,7 @@ void check_snake(const Checks& check, const Tensor& x, const Snake& snake) {
 void check_update(const Checks& check, const Tensor& stream, const Update& update) {
   check.matrix("the stream", stream, DType::f32, Checks::kAny, stream.cols());
   if (!update.y) return;
-  check.activations("y", update.y);
+  check.activations_or_f16("y", update.y);
   check.matrix("y", update.y, update.y.dtype(), stream.rows(), stream.cols());
   check.vector("scales", update.scales, DType::f32, stream.cols());
 }
@@ -31,19 +40,36 @@ void check_update(const Checks& check, const Tensor& stream, const Update& updat
 
 void convert(Context& ctx, const Tensor& x, const Tensor& out) {
   const Checks check(ctx, "convert");
-  check.activations("out", out);
-  check.matrix("x", x, x.dtype() == DType::f16 || x.dtype() == DType::bf16 ? x.dtype() : DType::f32, out.rows(),
-               out.cols());
+  const auto float_type = [](const Tensor& matrix) {
+    return matrix.dtype() == DType::f16 || matrix.dtype() == DType::bf16 ? matrix.dtype() : DType::f32;
+  };
+  check.matrix("out", out, float_type(out), x.rows(), x.cols());
+  check.matrix("x", x, float_type(x), out.rows(), out.cols());
   if (out.size() > 0) kernels::backend(ctx).convert(ctx, x, out);
 }
 
+bool offers_f16(Context& ctx) { return kernels::backend(ctx).offers_f16(ctx); }
+
+Tensor convolve_f16(Context& ctx, const Tensor& x, const QuantMatrix& w, const Window& window, const Epilogue& epilogue,
+                    Tensor out) {
+  const Checks check(ctx, "convolve_f16");
+  check_window(check, x, window);
+  const int64_t rows = x.rows() / window.inputs() * window.outputs(), cols = epilogue.swiglu ? w.rows / 2 : w.rows;
+  require(x.cols() % kF16Channels == 0 && cols % kF16Channels == 0, "convolve_f16: ", x.cols(), " inputs and ", cols,
+          " outputs are not multiples of ", kF16Channels);
+  HB_ASSERT(!epilogue.lora_input && !epilogue.residual.gate && !(epilogue.swiglu && epilogue.residual.base));
+  if (!out) out = ctx.empty({rows, cols}, DType::f16);
+  check.matrix("x", x, DType::f16, x.rows(), x.cols());
+  check.matrix("the weight", w.codes, DType::f16, w.rows, window.taps() * x.cols());
+  check.matrix("out", out, DType::f16, rows, cols);
+  if (epilogue.bias) check.vector("bias", epilogue.bias, DType::f32, w.rows);
+  if (epilogue.residual.base) check.matrix("the residual", epilogue.residual.base, DType::f16, rows, cols);
+  kernels::backend(ctx).convolve_f16(ctx, {x, w, window, epilogue, out});
+  return out;
+}
+
 Tensor unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, int64_t end) {
-  check_rows(Checks(ctx, "unfold"), x, window.inputs());
-  for (const WindowAxis& axis : {window.time, window.y, window.x}) {
-    HB_ASSERT(axis.before + axis.size + axis.after > (axis.taps - 1) * axis.dilation);
-    require(!axis.reflects || (axis.before < axis.size && axis.after < axis.size), "unfold: an axis of ", axis.size,
-            " is too short to be reflected");
-  }
+  check_window(Checks(ctx, "unfold"), x, window);
   HB_ASSERT(0 <= first && first < end && end <= x.rows() / window.inputs() * window.outputs());
   Tensor out = ctx.empty({end - first, window.taps() * x.cols()}, x.dtype());
   kernels::backend(ctx).unfold(ctx, x, window, first, out);
@@ -96,7 +122,7 @@ Tensor update_and_norm(Context& ctx, const Tensor& stream, const Update& update,
   check_update(check, stream, update);
   check.vector("gain", gain, DType::f32, stream.cols());
   Tensor out = ctx.empty(stream.shape(), dtype);
-  check.activations("the result", out);
+  check.activations_or_f16("the result", out);
   if (out.size() > 0) kernels::backend(ctx).update_and_norm(ctx, stream, update, gain, eps, out);
   return out;
 }
@@ -108,7 +134,7 @@ Tensor stitch(Context& ctx, const Tensor& tiles, const TileGrid& grid, int64_t f
             grid.rows_per_tile);
   check.vector("tops", grid.tops, DType::i32, grid.tops.size());
   check.vector("lefts", grid.lefts, DType::i32, grid.lefts.size());
-  check.activations("tiles", tiles);
+  check.activations_or_f16("tiles", tiles);
   check.matrix("tiles", tiles, tiles.dtype(), grid.tops.size() * grid.lefts.size() * grid.rows_per_tile,
                shape[3] * grid.patch_frames * grid.patch_side * grid.patch_side);
   Tensor out = ctx.empty(shape, DType::f32);

@@ -5,8 +5,17 @@
 
 namespace halfbyte::ops {
 
-/// Writes a matrix of f32, bf16 or f16 to `out`, of f32 or bf16.
+/// Writes a matrix of f32, bf16 or f16 to `out`, of any of them.
 void convert(Context& ctx, const Tensor& x, const Tensor& out);
+
+/// True if these take f16: the next operation, `group_norm_silu`, `update_and_norm`, `stitch`, and exact attention
+/// on heads of `kF16HeadDim` that are aligned to 16 bytes.
+bool offers_f16(Context& ctx);
+
+/// `linear` on each output's `unfold`ed row, with every operand as `Convolution` describes it. `linear` itself comes
+/// here for plain rows of f16.
+Tensor convolve_f16(Context& ctx, const Tensor& x, const QuantMatrix& w, const Window& window, const Epilogue& epilogue,
+                    Tensor out = {});
 
 /// The inputs of a convolution's outputs `first` to `end`, a row for each: [end - first, taps * channels].
 /// x: [items * window.inputs(), channels]

@@ -1,3 +1,4 @@
+#include "ops/attention.h"
 #include "ops/vae.h"
 #include "selftest/trial.h"
 
@@ -20,9 +21,10 @@ Step unfold(const Side& side) {
 }
 
 Step group_norm(const Side& side) {
-  const GroupNorm norm{side.floats({12}, 2), side.floats({12}, 3), 4, 0.01F};
-  return [=, x = side.activations({666, 12}, 1, 1)](Context& ctx) {
-    return Results{ops::group_norm_silu(ctx, x, 333, norm)};
+  const GroupNorm norm{side.floats({16}, 2), side.floats({16}, 3), 4, 0.01F};
+  return [=, x = side.activations({666, 16}, 1, 1)](Context& ctx) {
+    return Results{ops::group_norm_silu(ctx, x, 333, norm),
+                   ops::group_norm_silu(ctx, x, 333, {norm.gain, norm.bias, 8, norm.eps})};
   };
 }
 
@@ -51,6 +53,28 @@ Step stitch_and_finish(const Side& side) {
   };
 }
 
+Step convolve_f16(const Side& side) {
+  const Window window{{5, 3, 1, 1, 2}, {6, 3, 1, 1, 1, 1, true}, {11, 3, 1, 1, 1, 1, true}};
+  const auto halves = [&](const Shape& shape, uint64_t seed) {
+    return side.put(random_normal(shape, DType::f16, seed));
+  };
+  return [=, x = halves({window.inputs(), 24}, 0), kernel = QuantMatrix::dense(halves({40, window.taps() * 24}, 1)),
+          base = halves({window.outputs(), 40}, 2), layer = QuantMatrix::dense(halves({272, 24}, 3)),
+          bias = side.floats({272}, 4)](Context& ctx) {
+    return Results{ops::convolve_f16(ctx, x, kernel, window, {.residual = {base}}),
+                   ops::convolve_f16(ctx, x, layer, {}, {.bias = bias, .swiglu = true})};
+  };
+}
+
+Step attend_f16(const Side& side) {
+  const auto heads = [&](uint64_t seed) { return side.put(random_normal({600, 2L * kF16HeadDim}, DType::f16, seed)); };
+  return [q = heads(0), k = heads(1), v = heads(2),
+          transform = random_transform(600, kF16HeadDim, kF16HeadDim / 2, true, side.ctx.device())](Context& ctx) {
+    return Results{ops::attention(ctx, {ctx.upload(q), ctx.upload(k), v, kF16HeadDim},
+                                  {.transform = transform, .sequence_rows = 300})};
+  };
+}
+
 }  // namespace
 
 void add_vae_trials(Plan& plan) {
@@ -61,6 +85,9 @@ void add_vae_trials(Plan& plan) {
   plan.add({"vae snake", bound, snake});
   plan.add({"vae update and norm", bound, update_and_norm});
   plan.add({"vae stitch and finish", 2e-6, stitch_and_finish});
+  if (!ops::offers_f16(plan.ctx)) return;
+  plan.add({"vae convolution in f16", 0x1p-11, convolve_f16});
+  plan.add({"vae attention in f16", 0x1p-10, attend_f16});
 }
 
 }  // namespace halfbyte::selftest

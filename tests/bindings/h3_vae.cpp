@@ -27,8 +27,9 @@ class Vaes {
     decoder_->decode(latents, sink, {.pixels = as_floats ? DType::f32 : DType::u8});
   }
 
-  Tensor encode_video(const std::string& path, const Tensor& frames, const std::string& dtype) {
-    return vae::VideoEncoder(ctx_, vae::VideoVae::open(path), parse_activation_dtype(dtype)).moments(frames);
+  Tensor encode_video(const std::string& path, const Tensor& frames, bool in_f32) {
+    const std::optional<DType> dtype = in_f32 ? std::optional(DType::f32) : std::nullopt;
+    return vae::VideoEncoder(ctx_, vae::VideoVae::open(path), dtype).moments(frames);
   }
   Tensor decode_audio(const std::string& path, const Tensor& latents) {
     return vae::AudioVae(io::Checkpoint(path)).decode(ctx_, latents);
@@ -55,7 +56,7 @@ const Bindings kVaes([](nb::module_& module) {
       .def(nb::init<const LoadOptions&>())
       .def("open_decoder", &Vaes::open_decoder)
       .def("decode_video", &Vaes::decode_video, nb::arg("latents"), nb::arg("sink"), nb::arg("as_floats") = false)
-      .def("encode_video", &Vaes::encode_video, nb::arg("path"), nb::arg("frames"), nb::arg("dtype") = "f32")
+      .def("encode_video", &Vaes::encode_video, nb::arg("path"), nb::arg("frames"), nb::arg("in_f32") = false)
       .def("decode_audio", &Vaes::decode_audio)
       .def("encode_audio", &Vaes::encode_audio)
       .def("describe_run", &Vaes::describe_run);

@@ -121,7 +121,12 @@ def test_a_file_alone_has_the_released_ratios_and_tiles_and_the_benchmarks_peer_
     tensors = tiny_vae.original_tensors(model)
     tensors |= {name: torch.tensor(values) for name, values in tiny_vae.statistics_of(model).items()}
     files.save_file(tensors, tmp_path / "vae.safetensors")
-    peer = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "vae_torch.py"))["TorchDecoder"]
+    peers = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "vae_torch.py"))
+    for shape in [(1, 32, 288, 3), (22, 32, 32, 3)]:
+        pixels = torch.randint(256, shape, dtype=torch.uint8)
+        moments = peers["TorchEncoder"](tensors, torch.float32).moments(pixels, 2)
+        assert relative_error(moments, tiny_vae.encode_video(model, pixels / 255)[0]) <= BOUND
+    peer = peers["TorchDecoder"]
     for size in [(12, 1, 30), (7, 17, 17)]:
         latents = torch.randn(24, *size)
         expected = tiny_vae.decode_video(model, latents)

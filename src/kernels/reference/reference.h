@@ -53,6 +53,8 @@ class Reference : public Backend {
   void hyper_spread(Context& ctx, const Tensor& streams, const Tensor& y, const Tensor& mixing,
                     const Tensor& out) const override;
   void convert(Context& ctx, const Tensor& x, const Tensor& out) const override;
+  bool offers_f16(Context& ctx) const override { return ctx.options().kernels == KernelSet::reference; }
+  void convolve_f16(Context& ctx, const Convolution& work) const override;
   void unfold(Context& ctx, const Tensor& x, const Window& window, int64_t first, const Tensor& out) const override;
   void group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
                        const Tensor& out) const override;

@@ -18,7 +18,9 @@ inline void store_row(const std::vector<float>& values, const Tensor& tensor, in
 
 struct RoundTo {
   DType dtype;
-  float operator()(float value) const { return dtype == DType::bf16 ? RoundToBf16{}(value) : value; }
+  float operator()(float value) const {
+    return dtype == DType::bf16 ? RoundToBf16{}(value) : dtype == DType::f16 ? decode_f16(encode_f16(value)) : value;
+  }
 };
 
 inline float amax_of(const float* values, int64_t count) {

@@ -60,6 +60,22 @@ void Reference::unfold(Context& ctx, const Tensor& x, const Window& window, int6
   });
 }
 
+void Reference::convolve_f16(Context& ctx, const Convolution& work) const {
+  const auto& [x, w, window, epilogue, out] = work;
+  const Tensor unfolded = ctx.empty({out.rows(), w.cols}, DType::f16);
+  const Tensor y = ctx.empty({out.rows(), w.rows}, DType::f16);
+  unfold(ctx, x, window, 0, unfolded);
+  linear(ctx, {{Recipe::wide, DType::f16, out.rows(), w.cols, unfolded}, w, {epilogue.bias}, y});
+  const Elements values(y), base(epilogue.residual.base), results(out);
+  for_each_row(ctx, out.rows(), out.cols(), [&](int64_t row) {
+    for (int64_t col = 0; col < out.cols(); ++col) {
+      float value = values.load(row, col);
+      if (epilogue.swiglu) value = swiglu(value, values.load(row, out.cols() + col), reference::RoundTo{DType::f16});
+      results.store(row, col, epilogue.residual.base ? base.load(row, col) + value : value);
+    }
+  });
+}
+
 void Reference::group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
                                 const Tensor& out) const {
   const int64_t cols = x.cols() / norm.groups;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/transfer.h"
 #include "io/layer_reader.h"
 #include "io/tensor_files.h"
 #include "models/settings.h"
@@ -113,6 +114,24 @@ LinearWeights read_convolution(const io::Checkpoint& checkpoint, const std::stri
           layer, " hold NaN or infinity");
   const std::string bias = layer + ".bias";
   return {QuantMatrix::dense(matrix), checkpoint.has(bias) ? read_vector(checkpoint, bias) : Tensor()};
+}
+
+QuantMatrix empty_dense(Context& ctx, int64_t rows, int64_t cols, DType dtype) {
+  return QuantMatrix::eight_bit(Format::dense, Tensor::empty({rows, cols}, dtype, ctx.device()),
+                                Tensor::from(std::vector<float>(static_cast<size_t>(rows), 1)));
+}
+
+Tensor keep_on_device(Context& ctx, const Tensor& tensor) {
+  if (tensor.device() == ctx.device()) return tensor;
+  Tensor kept = Tensor::empty(tensor.shape(), tensor.dtype(), ctx.device());
+  upload(ctx, tensor, kept);
+  return kept;
+}
+
+nn::Linear keep_on_device(Context& ctx, const std::vector<LinearWeights>& parts) {
+  nn::Linear layer(ctx, parts);
+  for (Tensor* tensor : layer.tensors()) *tensor = keep_on_device(ctx, *tensor);
+  return layer;
 }
 
 Tensor finite_input(const Tensor& values, std::string_view what) {

@@ -8,6 +8,7 @@
 
 #include "core/json.h"
 #include "io/checkpoint.h"
+#include "nn/linear.h"
 
 namespace halfbyte::models::h3_vae {
 
@@ -55,5 +56,14 @@ LinearWeights read_convolution(const io::Checkpoint& checkpoint, const std::stri
 
 /// A caller's tensor of any float type as a contiguous host f32 one. Throws, naming `what`, unless it is finite.
 Tensor finite_input(const Tensor& values, std::string_view what);
+
+/// A dense matrix of `dtype` on the device for the caller to fill, whose scales of 1 are still on the host.
+QuantMatrix empty_dense(Context& ctx, int64_t rows, int64_t cols, DType dtype);
+
+/// A copy of `tensor` in memory of its own on the device, in order with the context's work; itself if it is there.
+Tensor keep_on_device(Context& ctx, const Tensor& tensor);
+/// Likewise a layer's tensors. Such a copy waits for a kernel that fills the weights, as a GEMM would not: it reads
+/// them early.
+nn::Linear keep_on_device(Context& ctx, const std::vector<LinearWeights>& parts);
 
 }  // namespace halfbyte::models::h3_vae

@@ -50,9 +50,8 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& layers, c
                        DType dtype) {
   const QuantMatrix& first = layers[0].matrix;
   const bool is_ready = parts.size() == 1 && parts[0].runs.size() == 1 && first.codes.dtype() == dtype;
-  if (is_ready && first.device() == ctx.device()) return first;
-  QuantMatrix joined =
-      QuantMatrix::dense(Tensor::empty({std::ssize(layers) * first.rows, first.cols}, dtype, ctx.device()));
+  if (is_ready) return first;
+  QuantMatrix joined = empty_dense(ctx, std::ssize(layers) * first.rows, first.cols, dtype);
   int64_t row = 0;
   for (size_t i = 0; i < layers.size(); ++i) {
     const Tensor stored = upload(ctx, layers[i].matrix.codes);
@@ -65,7 +64,7 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& layers, c
   return joined;
 }
 
-/// `parts`, which have one shape, side by side on the device. GEMMs in bf16 would round wider weights on every
+/// `parts`, which have one shape, side by side on the device. GEMMs in 16 bits would round other weights on every
 /// call, so those are rounded here.
 nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<Part>& parts,
                       DType activations) {
@@ -73,7 +72,8 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
   std::vector<Tensor> biases;
   bool is_plain = true;
   for (const Part& part : parts) {
-    LinearWeights& layer = layers.emplace_back(checkpoint.linear(part.name, ctx.threads()));
+    LinearWeights& layer =
+        layers.emplace_back(checkpoint.linear(part.name, ctx.threads(), {.borrowed = ctx.device().is_gpu()}));
     layer.full_precision = true;
     biases.push_back(layer.bias = nn::reorder_rows(layer.bias, part.runs));
     is_plain &= layer.matrix.format == Format::dense && !layer.pre_quant_scale && !layer.rotation &&
@@ -85,12 +85,11 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
     if (ranges.size() > 1) layers[i].matrix = gather_rows(ranges, ctx.threads());
   }
   if (is_plain) {
-    const DType dtype = activations == DType::bf16 ? activations : layers[0].matrix.codes.dtype();
+    const DType dtype = activations != DType::f32 ? activations : layers[0].matrix.codes.dtype();
     layers = {{join_dense(ctx, layers, parts, dtype), join_rows(biases)}};
   }
-  nn::Linear joined(ctx, layers);
-  // This copy also waits for the rounding, which a GEMM would not: it reads its weights early.
-  joined.move_to(ctx.device());
+  nn::Linear joined = keep_on_device(ctx, layers);
+  for (const Part& part : parts) checkpoint.require_unchanged(part.name);
   return joined;
 }
 
@@ -117,6 +116,21 @@ Tensor tile_rotation(const VideoConfig& config, const TileSize& size) {
   return table;
 }
 
+/// f16 has three more bits than bf16 at the same speed, and the model was made for its range. A quantised file errs by
+/// more than either.
+DType gemm_dtype(Context& ctx, const VideoVae& vae) {
+  const VideoConfig& config = vae.config();
+  const io::Checkpoint& checkpoint = vae.checkpoint();
+  const auto is_plain = [&](const std::string& name) {
+    const io::LayerInfo& layer = checkpoint.info(name);
+    return layer.format == Format::dense && !layer.has_pre_quant_scale && layer.rotation_rounds == 0;
+  };
+  const bool suits_f16 = config.head_dim == kF16HeadDim && config.ffn % kF16Channels == 0 &&
+                         config.patch_values() % kF16Channels == 0 &&
+                         std::ranges::all_of(checkpoint.layers(), is_plain);
+  return ctx.dtype() == DType::bf16 && suits_f16 && ops::offers_f16(ctx) ? DType::f16 : ctx.dtype();
+}
+
 }  // namespace
 
 Transformer::Transformer(Context& ctx, const VideoVae& vae)
@@ -124,9 +138,10 @@ Transformer::Transformer(Context& ctx, const VideoVae& vae)
       vae_(vae),
       config_(vae.config()),
       names_{vae.has_diffusers_names()},
+      dtype_(gemm_dtype(ctx, vae)),
       post_quant_(ctx, {read_convolution(vae.checkpoint(), "post_quant_conv", ctx.threads())}),
       embedder_(load_whole(ctx, vae.checkpoint(), names_.embedder(), DType::f32)),
-      proj_out_(load_whole(ctx, vae.checkpoint(), "decoder.proj_out", ctx.dtype())),
+      proj_out_(load_whole(ctx, vae.checkpoint(), "decoder.proj_out", dtype_)),
       out_gain_(vector("decoder.norm_out.weight")),
       out_bias_(vector("decoder.norm_out.bias")),
       unit_gain_(Tensor::from(std::vector<float>(config_.head_dim, 1)).to(ctx.device())),
@@ -164,7 +179,7 @@ int64_t Transformer::scratch_bytes(const VideoConfig& config) {
 }
 
 Tensor Transformer::vector(const std::string& name) const {
-  return read_vector(vae_.checkpoint(), name).to(ctx_.device());
+  return keep_on_device(ctx_, read_vector(vae_.checkpoint(), name));
 }
 
 const Transformer::Block& Transformer::block(int64_t index) {
@@ -174,12 +189,11 @@ const Transformer::Block& Transformer::block(int64_t index) {
   const io::Checkpoint& checkpoint = vae_.checkpoint();
   const int64_t ffn = config_.ffn;
   const Part fc1{prefix + names_.fc1(), names_.is_diffusers ? Runs{{ffn, 2 * ffn}, {0, ffn}} : Runs{{0, 2 * ffn}}};
-  return block.emplace(Block{load_layer(ctx_, checkpoint, qkv_parts(config_, prefix, names_.qkv()), ctx_.dtype()),
-                             load_whole(ctx_, checkpoint, prefix + names_.out_proj(), ctx_.dtype()),
-                             load_layer(ctx_, checkpoint, {fc1}, ctx_.dtype()),
-                             load_whole(ctx_, checkpoint, prefix + names_.fc2(), ctx_.dtype()),
-                             vector(prefix + "norm1.weight"), vector(prefix + "norm2.weight"),
-                             vector(prefix + "scale1"), vector(prefix + "scale2")});
+  return block.emplace(Block{
+      load_layer(ctx_, checkpoint, qkv_parts(config_, prefix, names_.qkv()), dtype_),
+      load_whole(ctx_, checkpoint, prefix + names_.out_proj(), dtype_), load_layer(ctx_, checkpoint, {fc1}, dtype_),
+      load_whole(ctx_, checkpoint, prefix + names_.fc2(), dtype_), vector(prefix + "norm1.weight"),
+      vector(prefix + "norm2.weight"), vector(prefix + "scale1"), vector(prefix + "scale2")});
 }
 
 Transformer::Constants Transformer::constants(const TileSize& size, int64_t tiles) const {
@@ -211,7 +225,7 @@ Tensor Transformer::attend(const Block& block, const Tensor& normed, const Const
 void Transformer::run_block(const Block& block, const Tensor& stream, Update& pending,
                             const Constants& constants) const {
   const auto norm = [&](const Tensor& gain) {
-    return ops::update_and_norm(ctx_, stream, std::exchange(pending, {}), gain, config_.norm_eps, ctx_.dtype());
+    return ops::update_and_norm(ctx_, stream, std::exchange(pending, {}), gain, config_.norm_eps, dtype_);
   };
   pending = {block.out_proj(ctx_, RowSource::plain(attend(block, norm(block.norm1), constants))), block.scale1};
   pending = {block.fc2(ctx_, block.fc1.swiglu(ctx_, RowSource::plain(norm(block.norm2)))), block.scale2};
@@ -233,8 +247,8 @@ void Transformer::forward(const Tensor& latents, const Constants& constants, con
     after_block();
   }
   ops::update_stream(ctx_, stream, std::exchange(pending, {}));
-  const Tensor normed =
-      ops::cast(ctx_, ops::layer_norm(ctx_, stream, out_gain_, out_bias_, config_.norm_eps), ctx_.dtype());
+  const Tensor normed = ctx_.empty(stream.shape(), dtype_);
+  ops::convert(ctx_, ops::layer_norm(ctx_, stream, out_gain_, out_bias_, config_.norm_eps), normed);
   proj_out_(ctx_, RowSource::plain(normed), out);
 }
 

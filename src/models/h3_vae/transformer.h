@@ -40,6 +40,9 @@ class Transformer {
   static int64_t row_bytes(const VideoConfig& config, DType dtype);
   static int64_t scratch_bytes(const VideoConfig& config);
 
+  /// That of the GEMMs and of the patches.
+  DType dtype() const { return dtype_; }
+
   Constants constants(const TileSize& size, int64_t tiles) const;
 
   /// Writes each row's patch to `out`. The probe sees the first tile alone.
@@ -64,6 +67,7 @@ class Transformer {
   const VideoVae& vae_;
   const VideoConfig& config_;
   VideoNames names_;
+  DType dtype_;
   nn::Linear post_quant_, embedder_, proj_out_;
   Tensor out_gain_, out_bias_, unit_gain_;
   std::vector<std::optional<Block>> blocks_;

@@ -111,7 +111,7 @@ class Decoding {
  private:
   Tensor decode_tiles(const Tensor& host_rows, const nn::Probe& probe) {
     const Tensor rows = upload(ctx_, host_rows);
-    Tensor patches = ctx_.empty({rows.rows(), config_.patch_values()}, ctx_.dtype());
+    Tensor patches = ctx_.empty({rows.rows(), config_.patch_values()}, transformer_.dtype());
     for (int64_t first = 0; first < rows.rows(); first += batch_ * plan_.tile_rows()) {
       const int64_t end = std::min(rows.rows(), first + batch_ * plan_.tile_rows());
       transformer_.forward(rows.slice_rows(first, end), constants_, patches.slice_rows(first, end),

@@ -13,7 +13,6 @@
 #include "models/h3_vae/video_vae.h"
 #include "nn/convolution.h"
 #include "nn/weight_store.h"
-#include "ops/elementwise.h"
 #include "ops/vae.h"
 
 namespace halfbyte::models::h3_vae {
@@ -32,11 +31,19 @@ struct Volume {
 /// Reads each weight when it is first used, and keeps it on the device.
 class Network {
  public:
-  Network(Context& ctx, const VideoVae& vae)
-      : ctx_(ctx), checkpoint_(vae.checkpoint()), config_(vae.config()), names_{vae.has_diffusers_names()} {}
+  Network(Context& ctx, const VideoVae& vae, DType dtype)
+      : ctx_(ctx),
+        dtype_(dtype),
+        checkpoint_(vae.checkpoint()),
+        config_(vae.config()),
+        names_{vae.has_diffusers_names()} {}
 
-  /// From normalised pixels to moments.
-  Volume forward(const Volume& pixels) {
+  /// From normalised pixels in f32 to moments.
+  Volume forward(Volume pixels) {
+    const Tensor colours =
+        std::exchange(pixels.x, ctx_.empty({pixels.x.rows(), dtype_ == DType::f16 ? kF16Channels : kColours}, dtype_));
+    ctx_.fill_zero(pixels.x);
+    ops::convert(ctx_, colours, pixels.x.slice_cols(0, kColours));
     Volume h = convolve("encoder.conv_in", pixels);
     for (int64_t level = 0; level < std::ssize(config_.widths); ++level) {
       for (int64_t index = 0; index < config_.blocks_per_level; ++index)
@@ -72,33 +79,38 @@ class Network {
     };
     const Window window{
         {h.frames, time_taps, static_cast<int>(time_stride), 1, time_taps - 1}, side(h.height), side(h.width)};
-    const nn::Linear& weights = layer(name, (kVideoTaps - time_taps) * kVideoTaps * kVideoTaps);
-    return {nn::convolve(ctx_, weights, h.x, window, base), window.time.outputs(), window.y.outputs(),
-            window.x.outputs()};
+    return {slide(name, h.x, window, base, (kVideoTaps - time_taps) * kVideoTaps * kVideoTaps), window.time.outputs(),
+            window.y.outputs(), window.x.outputs()};
   }
 
-  Tensor pointwise(const std::string& name, const Tensor& x) { return nn::convolve(ctx_, layer(name, 0), x, {}); }
+  Tensor pointwise(const std::string& name, const Tensor& x) { return slide(name, x, {}, {}, 0); }
 
-  const nn::Linear& layer(const std::string& name, int64_t skipped_taps) {
+  Tensor slide(const std::string& name, const Tensor& x, const Window& window, const Tensor& base,
+               int64_t skipped_taps) {
     auto known = layers_.find(name);
-    if (known != layers_.end() && known->second.first == skipped_taps) return known->second.second;
-    layers_.erase(name);
-    nn::Linear loaded(ctx_, {read_convolution(checkpoint_, name, ctx_.threads(), skipped_taps)});
-    loaded.move_to(ctx_.device());
-    return layers_.try_emplace(name, skipped_taps, std::move(loaded)).first->second.second;
+    if (known == layers_.end() || known->second.inputs() != window.taps() * x.cols()) {
+      layers_.erase(name);
+      const LinearWeights host = read_convolution(checkpoint_, name, ctx_.threads(), skipped_taps);
+      const Tensor values = nn::pad_inputs(host.matrix.codes, window.taps(), x.cols());
+      const QuantMatrix rounded = empty_dense(ctx_, values.rows(), values.cols(), dtype_);
+      ops::convert(ctx_, upload(ctx_, values), rounded.codes);
+      known = layers_.emplace(name, keep_on_device(ctx_, {{rounded, host.bias}})).first;
+    }
+    return nn::convolve(ctx_, known->second, x, window, base);
   }
 
   const Tensor& vector(const std::string& name) {
     Tensor& values = vectors_[name];
-    if (!values) values = read_vector(checkpoint_, name).to(ctx_.device());
+    if (!values) values = keep_on_device(ctx_, read_vector(checkpoint_, name));
     return values;
   }
 
   Context& ctx_;
+  DType dtype_;
   const io::Checkpoint& checkpoint_;
   const VideoConfig& config_;
   VideoNames names_;
-  std::map<std::string, std::pair<int64_t, nn::Linear>> layers_;  ///< each with the taps that it lacks
+  std::map<std::string, nn::Linear> layers_;
   std::map<std::string, Tensor> vectors_;
 };
 
@@ -125,7 +137,8 @@ struct Plan {
       pixels /= config.space_strides[level] * config.space_strides[level];
     }
     const int64_t moments = 2 * config.latent_channels * tiles.count() * tile_latents();
-    return 4 * (batch * (5 * largest + 2 * kColours * tile_pixels()) + 2 * moments) + nn::kConvolutionScratchBytes;
+    return 4 * (batch * (5 * largest + (kColours + kF16Channels) * tile_pixels()) + 2 * moments) +
+           nn::kConvolutionScratchBytes;
   }
 
   const VideoConfig& config;
@@ -159,6 +172,12 @@ Tensor tile_pixels(const Plan& plan, const Tensor& frames, int64_t first_frame, 
   return lines.reshape({lines.size() / kColours, kColours});
 }
 
+DType usual_dtype(Context& ctx, const VideoConfig& config) {
+  const auto fits = [](int64_t channels) { return channels % kF16Channels == 0; };
+  const bool suits_f16 = std::ranges::all_of(config.widths, fits) && fits(2 * config.latent_channels);
+  return ctx.dtype() == DType::bf16 && suits_f16 && ops::offers_f16(ctx) ? DType::f16 : DType::f32;
+}
+
 }  // namespace
 
 int64_t VideoVae::encoder_bytes(const Options& options, const VideoSize& size) const {
@@ -173,7 +192,8 @@ int64_t VideoVae::encoder_bytes(const Options& options, const VideoSize& size) c
 
 class VideoEncoder::State {
  public:
-  State(Context& ctx, VideoVae vae, DType dtype) : ctx_(ctx), vae_(std::move(vae)), dtype_(dtype), network_(ctx, vae_) {
+  State(Context& ctx, VideoVae vae, DType dtype)
+      : ctx_(ctx), vae_(std::move(vae)), dtype_(dtype), network_(ctx, vae_, dtype) {
     vae_.check_encoder();
   }
 
@@ -216,8 +236,8 @@ class VideoEncoder::State {
     for (int64_t first = 0; first < tiles; first += plan.batch) {
       const int64_t end = std::min(tiles, first + plan.batch);
       const Tensor pixels = upload(ctx_, tile_pixels(plan, frames, first_frame, first, end, ctx_.threads()));
-      const Volume volume{ops::cast(ctx_, pixels, dtype_), static_cast<int>(plan.clip.frames),
-                          static_cast<int>(plan.clip.height), static_cast<int>(plan.clip.width)};
+      const Volume volume{pixels, static_cast<int>(plan.clip.frames), static_cast<int>(plan.clip.height),
+                          static_cast<int>(plan.clip.width)};
       ctx_.copy(network_.forward(volume).x, moments.slice_rows(first * plan.tile_latents(), end * plan.tile_latents()));
       progress(end, tiles);
     }
@@ -231,8 +251,8 @@ class VideoEncoder::State {
   Network network_;
 };
 
-VideoEncoder::VideoEncoder(Context& ctx, const VideoVae& vae, DType dtype)
-    : state_(std::make_unique<State>(ctx, vae, dtype)) {}
+VideoEncoder::VideoEncoder(Context& ctx, const VideoVae& vae, std::optional<DType> dtype)
+    : state_(std::make_unique<State>(ctx, vae, dtype.value_or(usual_dtype(ctx, vae.config())))) {}
 VideoEncoder::~VideoEncoder() = default;
 
 Tensor VideoEncoder::moments(const Tensor& frames, const Progress& progress) {

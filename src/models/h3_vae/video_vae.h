@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "core/progress.h"
@@ -65,8 +66,8 @@ struct VideoDecodeOptions {
   nn::Probe probe{};
 };
 
-/// Its GEMMs run in the context's dtype, and its residual stream in f32. Weights reach the device as the first
-/// chunk needs them, and leave with the decoder.
+/// Its GEMMs run in the context's dtype, or in f16 for bf16 where the kernels and the file allow; its residual stream
+/// in f32. Weights reach the device as the first chunk needs them, and leave with the decoder.
 class VideoDecoder {
  public:
   /// Calls `check_decoder`.
@@ -89,8 +90,9 @@ class VideoDecoder {
 /// Weights reach the device as they are needed, and leave with the encoder.
 class VideoEncoder {
  public:
-  /// Calls `check_encoder`. It runs in `dtype`, whatever the context's; MiniMax's runs in f32.
-  VideoEncoder(Context& ctx, const VideoVae& vae, DType dtype = DType::f32);
+  /// Calls `check_encoder`. Without a `dtype` it runs in f32, as MiniMax's does, or in f16, as ComfyUI's
+  /// does, if the context's is bf16 and its kernels offer that.
+  VideoEncoder(Context& ctx, const VideoVae& vae, std::optional<DType> dtype = {});
   ~VideoEncoder();
   VideoEncoder(const VideoEncoder&) = delete;
   VideoEncoder& operator=(const VideoEncoder&) = delete;

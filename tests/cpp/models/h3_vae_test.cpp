@@ -9,6 +9,7 @@
 #include "models/h3_vae/presets.h"
 #include "models/h3_vae/tiles.h"
 #include "models/h3_vae/video_vae.h"
+#include "ops/vae.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
 
@@ -124,7 +125,8 @@ TEST_P(Vaes, TheVideoDecoderAgreesInF32AndIsCloseInBf16WithinItsMemory) {
     Context own(chosen);
     const Tensor actual = VideoDecoder(own, vae).decode_all(latents, {.pixels = DType::f32});
     // A few roundings to bf16 of values that are scaled by 0.23 and then shifted by 0.45.
-    EXPECT_LE(relative_error(actual, expected), dtype == DType::f32 ? 2e-6 : 2e-3);
+    // f16, which takes its place where it can, has three more bits.
+    EXPECT_LE(relative_error(actual, expected), dtype == DType::f32 ? 2e-6 : ops::offers_f16(own) ? 2.5e-4 : 2e-3);
     EXPECT_LE(own.arena().reserved_bytes(), vae.decoder_bytes(chosen, {26, 64, 64}));
   }
 }
@@ -146,6 +148,23 @@ TEST_P(Vaes, TheVideoEncoderIsCloseInBf16) {
   EXPECT_LE(
       relative_error(VideoEncoder(ctx(), vae, DType::bf16).moments(image), VideoEncoder(host_, vae).moments(image)),
       3e-2);
+}
+
+TEST_P(Vaes, BothVideoModelsTakeF16ForBf16) {
+  Options chosen = options();
+  chosen.dtype = DType::bf16;
+  if (!device().is_gpu()) chosen.kernels = KernelSet::reference;
+  Context own(chosen);
+  if (!ops::offers_f16(own)) GTEST_SKIP() << "these kernels have no f16";
+  const VideoVae vae(video_vae().checkpoint());
+  // An eighth of the bounds in bf16.
+  const Tensor image = random_frames({1, 96, 96, 3}), latents = random_normal({24, 2, 2, 3});
+  const double error = relative_error(VideoEncoder(own, vae).moments(image), VideoEncoder(host_, vae).moments(image));
+  EXPECT_LE(error, 3.75e-3);
+  EXPECT_GE(error, 1e-4);
+  EXPECT_LE(relative_error(VideoDecoder(own, vae).decode_all(latents, {.pixels = DType::f32}),
+                           VideoDecoder(host_, vae).decode_all(latents, {.pixels = DType::f32})),
+            2.5e-4);
 }
 
 TEST_P(Vaes, TheAudioVaeAgreesAndIgnoresTheContextsDtype) {

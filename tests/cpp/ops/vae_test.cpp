@@ -185,6 +185,29 @@ TEST_P(VaeOps, FinishedFramesAreRoundedAndClampedAndTheirFaultsKept) {
   EXPECT_EQ(ctx().download(finished.faults).floats(), (std::vector<float>{0, 1, 1}));
 }
 
+TEST_P(VaeOps, AConvolutionInF16MatchesTheFormula) {
+  Context& side = device().is_gpu() ? ctx() : reference();
+  if (!ops::offers_f16(side)) GTEST_SKIP() << "these kernels have no f16";
+  const Window same{{4, 3, 1, 1, 2}, {7, 3, 1, 1, 1, 1, true}, {9, 3, 1, 1, 1, 1, true}};
+  const Window halved{{5, 3, 2, 1, 2}, {8, 3, 2, 1, 0, 1, true}, {6, 3, 2, 1, 0, 1, true}};
+  const Window pointwise{.x = {.size = 150}};
+  for (const auto& [window, inputs, outputs] :
+       {std::tuple{same, 8, 24}, {same, 40, 136}, {halved, 64, 264}, {pointwise, 8, 8}, {pointwise, 200, 264}}) {
+    const Tensor x = random_normal({2 * window.inputs(), inputs}, DType::f16);
+    const Tensor kernel = random_normal({outputs, inputs, window.taps()}, DType::f16, 1).to(DType::f32);
+    const QuantMatrix w = QuantMatrix::dense(nn::kernel_matrix(kernel, side.threads()).to(DType::f16));
+    const Tensor actual = side.download(ops::convolve_f16(side, placed(x), w.to(device()), window, {}));
+    // The result's own rounding.
+    EXPECT_LE(relative_error(actual, convolve_directly(kernel, x.to(DType::f32), window)), 0x1p-11) << inputs;
+  }
+}
+
+TEST_P(VaeOps, F16IsRefusedWhereNoKernelTakesIt) {
+  if (ops::offers_f16(ctx())) GTEST_SKIP() << "these kernels have f16";
+  const Tensor x = placed(random_normal({3, 64}, DType::f16));
+  EXPECT_TRUE(fails_with([&] { ops::attention(ctx(), {x, x, x, 64}); }, {"f16", "f32 or bf16"}));
+}
+
 HB_TEST_ON_EVERY_BACKEND(VaeOps);
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "core/arena.h"
 #include "core/error.h"
+#include "jobs/h3/video/early_load.h"
 #include "jobs/h3/video/keyframes.h"
 
 namespace halfbyte::jobs {
@@ -19,6 +20,11 @@ void require_room(std::string_view phase, int64_t bytes, Device device, int64_t 
   const std::string need = cat(phase, " needs ", format_bytes(total), " on ", name_of(device), ", ");
   require(total <= device_bytes, need, "but it has ", format_bytes(device_bytes));
   fail(need, "but the limit is ", format_bytes(max_bytes), ". It fits with --max-memory ", runtime::as_limit(total));
+}
+
+/// What placing the blocks takes. Each passes through the arena, with a layer as it is stored beside it.
+int64_t loading_bytes(const h3::Model& model, const MemoryPlan& plan) {
+  return plan.weight_bytes + plan.adapter_bytes + 3 * std::ranges::max(model.block_bytes());
 }
 
 }  // namespace
@@ -96,33 +102,30 @@ int64_t Pipeline::make_room(int64_t bytes, bool keep_decoder) {
   return free();
 }
 
-std::string Pipeline::encode_text(std::span<Clip* const> clips, const Progress& progress) {
+std::vector<Clip*> Pipeline::take_cached_text(std::span<Clip* const> clips) {
   std::vector<Clip*> waiting;
-  std::vector<qwen_vl::Presentation> presentations;
   for (Clip* clip : clips) {
     clip->request.text = prompts_.cached(clip->presentation);
     clip->is_text_cached = static_cast<bool>(clip->request.text);
-    if (clip->is_text_cached) continue;
-    waiting.push_back(clip);
-    presentations.push_back(clip->presentation);
+    if (!clip->is_text_cached) waiting.push_back(clip);
   }
-  std::string cache_fault;
-  for (size_t first = 0; first < waiting.size();) {
-    std::span<const qwen_vl::Presentation> pass = std::span(presentations).subspan(first);
-    while (pass.size() > 1 && prompts_.bytes(pass) > room()) pass = pass.first(pass.size() - 1);
-    make_room(prompts_.bytes(pass), false);
-    const PromptEncoder::Result result = prompts_.encode(pass, progress);
-    for (const Tensor& text : result.embeddings) waiting[first++]->request.text = text;
-    if (cache_fault.empty()) cache_fault = result.cache_fault;
+  return waiting;
+}
+
+std::vector<std::vector<qwen_vl::Presentation>> Pipeline::text_passes(std::span<Clip* const> clips) const {
+  std::vector<std::vector<qwen_vl::Presentation>> passes;
+  for (const Clip* clip : clips) {
+    if (passes.empty()) passes.emplace_back();
+    passes.back().push_back(clip->presentation);
+    if (passes.back().size() == 1 || prompts_.bytes(passes.back()) <= room()) continue;
+    passes.back().pop_back();
+    passes.push_back({clip->presentation});
   }
-  return cache_fault;
+  return passes;
 }
 
 void Pipeline::encode_keyframes(std::span<Clip* const> clips, const Progress& progress, const Tensor& posterior_noise) {
-  int64_t bytes = 0;
-  for (const Clip* clip : clips) bytes = std::max(bytes, keyframe_bytes(*clip));
-  if (bytes == 0) return;
-  make_room(bytes, false);
+  if (std::ranges::all_of(clips, [](const Clip* clip) { return clip->presentation.pictures.empty(); })) return;
   Context ctx(decoder_.options());
   h3_vae::VideoEncoder encoder(ctx, decoder_.video_vae());
   for (Clip* clip : clips) {
@@ -135,7 +138,30 @@ void Pipeline::encode_keyframes(std::span<Clip* const> clips, const Progress& pr
 }
 
 std::string Pipeline::encode(std::span<Clip* const> clips, const Progress& progress, const Tensor& posterior_noise) {
-  std::string cache_fault = encode_text(clips, progress);
+  const std::vector<Clip*> waiting = take_cached_text(clips);
+  const auto passes = text_passes(waiting);
+  int64_t bytes = 0;
+  for (const auto& pass : passes) bytes = std::max(bytes, prompts_.bytes(pass));
+  for (const Clip* clip : clips) bytes = std::max(bytes, keyframe_bytes(*clip));
+  if (bytes == 0) return {};
+  make_room(bytes, false);
+
+  const MemoryPlan plan = plan_request(denoiser_, clips[0]->request, decoder_.bytes_held());
+  std::optional<EarlyLoad> denoiser;
+  if (denoiser_.ctx().device().is_gpu() &&
+      loading_bytes(denoiser_.model(), plan) + bytes + decoder_.bytes_held() <= room()) {
+    denoiser.emplace([&](const models::Poll& poll) {
+      denoiser_.select_device();
+      denoiser_.model().place(plan.resident_blocks, poll);
+    });
+  }
+  std::string cache_fault;
+  auto next = waiting.begin();
+  for (const auto& pass : passes) {
+    const PromptEncoder::Result result = prompts_.encode(pass, progress);
+    for (const Tensor& text : result.embeddings) (*next++)->request.text = text;
+    if (cache_fault.empty()) cache_fault = result.cache_fault;
+  }
   encode_keyframes(clips, progress, posterior_noise);
   return cache_fault;
 }
@@ -152,6 +178,13 @@ SampleJob Pipeline::job(const Clip& clip) {
 }
 
 SampleResult Pipeline::sample(const SampleJob& job, const Progress& progress) {
+  std::optional<EarlyLoad> decoders;
+  if (denoiser_.ctx().device().is_gpu() && decoder_.bytes_held() == 0) {
+    decoders.emplace([&](const models::Poll& poll) {
+      read_ahead(decoder_.audio_vae().checkpoint(), "dec", poll);
+      read_ahead(decoder_.video_vae().checkpoint(), "decoder.", poll);
+    });
+  }
   return jobs::sample(denoiser_, job, plan_job(denoiser_, job), progress);
 }
 

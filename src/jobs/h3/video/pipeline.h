@@ -37,7 +37,8 @@ class Pipeline {
   /// together.
   Json plan(const Clip& clip);
 
-  /// Gives the clips their text and keyframe latents, in as few passes over each encoder as memory allows.
+  /// Gives the clips their text and keyframe latents, in as few passes over each encoder as memory allows. Where
+  /// there is room, the denoiser loads meanwhile.
   /// Returns why the cache could not be written, or nothing. `posterior_noise` is `encode_keyframe`'s.
   std::string encode(std::span<Clip* const> clips, const Progress& progress = {}, const Tensor& posterior_noise = {});
   /// The encoded clip's job, after making room for it.
@@ -54,7 +55,10 @@ class Pipeline {
   bool holds_both(const MemoryPlan& plan, const h3::LatentSize& size) const;
   /// Frees the device until `bytes` fit, and returns what is free then.
   int64_t make_room(int64_t bytes, bool keep_decoder);
-  std::string encode_text(std::span<Clip* const> clips, const Progress& progress);
+  /// Returns the clips whose text is not in the cache.
+  std::vector<Clip*> take_cached_text(std::span<Clip* const> clips);
+  /// Their presentations, in order, in as few groups as fit.
+  std::vector<std::vector<qwen_vl::Presentation>> text_passes(std::span<Clip* const> clips) const;
   void encode_keyframes(std::span<Clip* const> clips, const Progress& progress, const Tensor& posterior_noise);
 
   ResidentDenoiser& denoiser_;

@@ -31,24 +31,31 @@ __global__ void __launch_bounds__(kThreads) gather_statistics(const __grid_const
       is_real ? args.log_sums[int64_t{head} * args.rows + query] * std::numbers::log2e_v<float> : 0;
 }
 
-struct PassArgs {
-  BackwardPass<RaggedRows> pass;
+/// There are two passes of one form. A pass owns some rows and streams all those of the other side: for keys, `own` is
+/// (k, v) and `other` is (q, d_out); for queries it is the other way round. The first of each pair gives the scores,
+/// and the second the gradient of the weights.
+struct Pass {
+  RaggedRows own[2], other[2];
+  RaggedRows gradients[2];  ///< of `own`; queries have no second
+  QueryStatistics statistics;
+  int rows;
+  float score_scale;  ///< to a base-2 logit
+  float scale;        ///< to a natural one
   bool owns_keys;
   int lanes;
 };
 
-__global__ void __launch_bounds__(kThreads) pass_rows(const __grid_constant__ PassArgs args) {
+__global__ void __launch_bounds__(kThreads) pass_rows(const __grid_constant__ Pass pass) {
   await_earlier_kernels();
-  const auto& pass = args.pass;
-  const int wanted = blockIdx.x * (kThreads / args.lanes) + threadIdx.x / args.lanes, row = min(wanted, pass.rows - 1);
-  const int head = blockIdx.y, channel = threadIdx.x % args.lanes * kChunk;
+  const int wanted = blockIdx.x * (kThreads / pass.lanes) + threadIdx.x / pass.lanes, row = min(wanted, pass.rows - 1);
+  const int head = blockIdx.y, channel = threadIdx.x % pass.lanes * kChunk;
   const Chunk own[] = {pass.own[0].load(row, channel, head), pass.own[1].load(row, channel, head)};
   Chunk sums[2] = {};
   for (int streamed = 0; streamed < pass.rows; ++streamed) {
     const Chunk other[] = {pass.other[0].load(streamed, channel, head), pass.other[1].load(streamed, channel, head)};
-    const int query = args.owns_keys ? streamed : row;
-    const float score = reduce_lanes<Sum>(dot_chunks(own[0], other[0]), args.lanes);
-    const float d_weight = reduce_lanes<Sum>(dot_chunks(own[1], other[1]), args.lanes);
+    const int query = pass.owns_keys ? streamed : row;
+    const float score = reduce_lanes<Sum>(dot_chunks(own[0], other[0]), pass.lanes);
+    const float d_weight = reduce_lanes<Sum>(dot_chunks(own[1], other[1]), pass.lanes);
     const float weight = exp2f(fmaf(score, pass.score_scale, -pass.statistics.log_sum(head, query)));
     const float d_score = weight * (d_weight - pass.statistics.mean(head, query)) * pass.scale;
 #pragma unroll
@@ -59,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) pass_rows(const __grid_constant__ Pa
   }
   if (wanted != row) return;
   pass.gradients[0].store(sums[0], row, channel, head);
-  if (args.owns_keys) pass.gradients[1].store(sums[1], row, channel, head);
+  if (pass.owns_keys) pass.gradients[1].store(sums[1], row, channel, head);
 }
 
 Grid lanes_for_each_row(int64_t rows, int64_t heads, int lanes) {
@@ -85,12 +92,20 @@ Tensor generic::query_statistics(Context& ctx, const AttentionOutput& attended, 
 void Generic::attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
                                  const Heads& gradients) const {
   ctx.note_use("generic.attention_backward");
-  const AttentionBackward operands{heads, d_out, generic::query_statistics(ctx, attended, d_out), gradients};
+  const Tensor statistics = generic::query_statistics(ctx, attended, d_out);
   const auto view = [&](const Tensor& tensor) { return RaggedRows(tensor, heads.head_dim); };
   const int lanes = lanes_of_head(heads.head_dim);
   for (const bool owns_keys : {true, false}) {
     launch(ctx, pass_rows, lanes_for_each_row(d_out.rows(), heads.query_heads(), lanes),
-           PassArgs{BackwardPass<RaggedRows>::of(operands, owns_keys, view), owns_keys, lanes});
+           Pass{{view(owns_keys ? heads.k : heads.q), view(owns_keys ? heads.v : d_out)},
+                {view(owns_keys ? heads.q : heads.k), view(owns_keys ? d_out : heads.v)},
+                {view(owns_keys ? gradients.k : gradients.q), view(gradients.v)},
+                statistics,
+                static_cast<int>(heads.q.rows()),
+                log2_score_scale(heads.head_dim),
+                static_cast<float>(1 / std::sqrt(heads.head_dim)),
+                owns_keys,
+                lanes});
   }
 }
 

@@ -1,5 +1,6 @@
 // The norm and RoPE of q and k, in place or on their way to a cache. Bound by memory.
 #include "kernels/gpu/generic/generic.h"
+#include "kernels/gpu/halves.cuh"
 #include "kernels/gpu/head_transform.cuh"
 #include "kernels/gpu/launch.h"
 
@@ -27,32 +28,49 @@ TransformArgs args_of(const Heads& heads, const HeadTransform& transform) {
           {transform, heads.head_dim}};
 }
 
-// A thread takes the same chunk of q and of k, so that both loads are in flight together.
+__device__ __forceinline__ Chunk load_f16_chunk(const Rows& x, int64_t row, int col) {
+  Chunk chunk;
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 8) load_halves<DType::f16, 8>(x.at<uint16_t>(row, col + i), chunk.values + i);
+  return chunk;
+}
+
+__device__ __forceinline__ void store_f16_chunk(const Rows& x, int64_t row, int col, const Chunk& chunk) {
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 8) store_halves<DType::f16, 8>(chunk.values + i, x.at<uint16_t>(row, col + i));
+}
+
+// A thread takes the same chunk of q and of k, so that both loads are in flight together. Rows of f16 have no cache.
+template <bool kIsF16>
 __global__ void __launch_bounds__(kThreads) transform_chunks(const TransformArgs args) {
   await_earlier_kernels();
   const int spans = (args.q_cols + kThreads * kChunk - 1) / (kThreads * kChunk);
   const int64_t row = blockIdx.x / spans;
   const int col = (blockIdx.x % spans * kThreads + threadIdx.x) * kChunk;
   const int channel = col & (args.transform.head_dim - 1);
-  Chunk q = col < args.q_cols ? args.q.load_chunk(row, col) : Chunk{};
-  Chunk k = col < args.k_cols ? args.k.load_chunk(row, col) : Chunk{};
+  const auto load = [&](const Rows& x) { return kIsF16 ? load_f16_chunk(x, row, col) : x.load_chunk(row, col); };
+  const auto store = [&](const Rows& x, const Chunk& chunk) {
+    kIsF16 ? store_f16_chunk(x, row, col, chunk) : x.store_chunk(row, col, chunk);
+  };
+  Chunk q = col < args.q_cols ? load(args.q) : Chunk{};
+  Chunk k = col < args.k_cols ? load(args.k) : Chunk{};
   const bool appends = args.v && col < args.k_cols;
   const Chunk v = appends ? args.v.load_chunk(row, col) : Chunk{};
   const int sequence = appends ? args.sequences[row] : 0, position = appends ? args.positions[row] : 0;
   args.transform.apply(q, k, row, channel);
-  if (col < args.q_cols) args.q.store_chunk(row, col, q);
+  if (col < args.q_cols) store(args.q, q);
   if (appends) {
     const int64_t place = (col - channel) * args.capacity + int64_t{position} * args.transform.head_dim + channel;
     args.cached_keys.store_chunk(sequence, place, k);
     args.cached_values.store_chunk(sequence, place, v);
   } else if (col < args.k_cols) {
-    args.k.store_chunk(row, col, k);
+    store(args.k, k);
   }
 }
 
-void launch_chunks(Context& ctx, int64_t rows, const TransformArgs& args) {
-  launch(ctx, transform_chunks, {.blocks_x = rows * ceil_div(args.q_cols, kThreads * kChunk), .threads = kThreads},
-         args);
+void launch_chunks(Context& ctx, const Tensor& q, const TransformArgs& args) {
+  launch(ctx, q.dtype() == DType::f16 ? transform_chunks<true> : transform_chunks<false>,
+         {.blocks_x = q.rows() * ceil_div(args.q_cols, kThreads * kChunk), .threads = kThreads}, args);
 }
 
 // Heads of any size: a block takes one head of one row through shared memory.
@@ -88,7 +106,8 @@ __global__ void transform_ragged_heads(const TransformArgs args) {
 
 void Generic::transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform) const {
   const TransformArgs args = args_of(heads, transform);
-  if (HeadTransformView::fits(heads, transform)) return launch_chunks(ctx, heads.q.rows(), args);
+  if (HeadTransformView::fits(heads, transform)) return launch_chunks(ctx, heads.q, args);
+  HB_ASSERT(heads.q.dtype() != DType::f16);
   launch(ctx, transform_ragged_heads,
          {.blocks_x = heads.q.rows(),
           .blocks_y = heads.query_heads() + heads.key_heads(),
@@ -107,7 +126,7 @@ bool Generic::try_transform_and_append(Context& ctx, const Heads& heads, const H
   args.sequences = places.sequences.data<int32_t>();
   args.positions = places.positions.data<int32_t>();
   args.capacity = cache.keys.dim(2);
-  launch_chunks(ctx, heads.q.rows(), args);
+  launch_chunks(ctx, heads.q, args);
   return true;
 }
 

@@ -3,6 +3,7 @@
 
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/generic/generic.h"
+#include "kernels/gpu/halves.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/reduce.cuh"
 #include "kernels/gpu/rows.cuh"
@@ -58,34 +59,96 @@ void unfold_pieces(Context& ctx, const Tensor& x, const Window& window, int64_t 
                                    tap_cols});
 }
 
-constexpr int kSlabRows = 32;
+/// One value, or four that are loaded together.
+template <int kWidth>
+struct Run {
+  float values[kWidth];
 
-/// For each channel of a slab of a frame: the mean, and the sum of squared distances from it.
-struct MeasureSlabs {
+  Run() = default;
+  __device__ __forceinline__ Run(const Elements& x, int64_t row, int col) {
+    if constexpr (kWidth == 1) {
+      values[0] = x.load(row, col);
+    } else if (x.dtype == DType::f32) {
+      const float4 four = *reinterpret_cast<const float4*>(at<float>(x, row, col));
+      values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
+    } else if (x.dtype == DType::f16) {
+      load_halves<DType::f16, kWidth>(at<uint16_t>(x, row, col), values);
+    } else {
+      load_halves<DType::bf16, kWidth>(at<uint16_t>(x, row, col), values);
+    }
+  }
+
+  __device__ __forceinline__ void store(const Elements& x, int64_t row, int col) const {
+    if constexpr (kWidth == 1) {
+      x.store(row, col, values[0]);
+    } else if (x.dtype == DType::f32) {
+      *reinterpret_cast<float4*>(at<float>(x, row, col)) = make_float4(values[0], values[1], values[2], values[3]);
+    } else if (x.dtype == DType::f16) {
+      store_halves<DType::f16, kWidth>(values, at<uint16_t>(x, row, col));
+    } else {
+      store_halves<DType::bf16, kWidth>(values, at<uint16_t>(x, row, col));
+    }
+  }
+
+ private:
+  template <class Element>
+  __device__ __forceinline__ static Element* at(const Elements& x, int64_t row, int col) {
+    return static_cast<Element*>(x.data) + row * x.stride + col;
+  }
+};
+
+constexpr int kSlabRows = 16;
+
+/// For each slab of a frame and each run of a group's channels: the mean, and the sum of squared distances from it.
+/// Columns are counted in runs.
+struct Slabs {
   int64_t rows, cols;
-  Rows x;
+  Elements x;
   float2* moments;
-  int frame_rows, frame_slabs;
+  int frame_rows, frame_slabs, run_width;
 
   __device__ int rows_in(int slab) const { return min(kSlabRows, frame_rows - slab * kSlabRows); }
+};
 
+template <int kWidth>
+struct MeasureSlabs : Slabs {
   __device__ void operator()(int64_t index, int col) const {
     const int slab = static_cast<int>(index) % frame_slabs, count = rows_in(slab);
     const int64_t first = int64_t{static_cast<int>(index) / frame_slabs} * frame_rows + slab * kSlabRows;
-    float values[kSlabRows], sum = 0, squares = 0;
+    Run<kWidth> runs[kSlabRows];
 #pragma unroll
-    for (int i = 0; i < kSlabRows; ++i) values[i] = i < count ? x.load(first + i, col) : 0;
+    for (int i = 0; i < kSlabRows; ++i) runs[i] = {x, first + min(i, count - 1), col * kWidth};
+    const auto total = [&](auto function) {
+      float sum = 0;
 #pragma unroll
-    for (const float value : values) sum += value;
-    const float mean = sum / count;
+      for (int i = 0; i < kSlabRows * kWidth; ++i)
+        sum += i / kWidth < count ? function(runs[i / kWidth].values[i % kWidth]) : 0;
+      return sum;
+    };
+    const float mean = total([](float value) { return value; }) / (count * kWidth);
+    moments[index * cols + col] =
+        make_float2(mean, total([&](float value) { return (value - mean) * (value - mean); }));
+  }
+};
+
+/// Columns are counted in runs, which lie within a group.
+template <int kWidth>
+struct NormalizeRuns {
+  int64_t rows, cols;
+  NormalizeGroups formula;
+
+  __device__ void operator()(int64_t row, int run) const {
+    const int col = run * kWidth;
+    const float* statistics = formula.statistics_of(row, col);
+    Run<kWidth> x(formula.x, row, col);
 #pragma unroll
-    for (int i = 0; i < kSlabRows; ++i) squares += i < count ? (values[i] - mean) * (values[i] - mean) : 0;
-    moments[index * cols + col] = make_float2(mean, squares);
+    for (int i = 0; i < kWidth; ++i) x.values[i] = formula.activate(x.values[i], statistics, col + i);
+    x.store(formula.out, row, col);
   }
 };
 
 struct JoinArgs {
-  MeasureSlabs slabs;
+  Slabs slabs;
   float2* statistics;
   int groups;
   float eps;
@@ -94,15 +157,16 @@ struct JoinArgs {
 // A block takes one group of one frame.
 __global__ void __launch_bounds__(kThreads) join_slabs(const JoinArgs args) {
   await_earlier_kernels();
-  const MeasureSlabs& slabs = args.slabs;
+  const Slabs& slabs = args.slabs;
   const int cols = static_cast<int>(slabs.cols) / args.groups;
   const float2* moments = slabs.moments + int64_t{blockIdx.x / args.groups} * slabs.frame_slabs * slabs.cols +
                           blockIdx.x % args.groups * cols;
   const auto mean_of = [&](auto function) {
     float sum = 0;
     for (int i = threadIdx.x; i < slabs.frame_slabs * cols; i += kThreads)
-      sum += function(moments[i / cols * slabs.cols + i % cols], static_cast<float>(slabs.rows_in(i / cols)));
-    return reduce_block<Sum>(sum) / (static_cast<float>(slabs.frame_rows) * cols);
+      sum += function(moments[i / cols * slabs.cols + i % cols],
+                      static_cast<float>(slabs.rows_in(i / cols) * slabs.run_width));
+    return reduce_block<Sum>(sum) / (static_cast<float>(slabs.frame_rows) * cols * slabs.run_width);
   };
   const float mean = mean_of([](float2 own, float count) { return count * own.x; });
   __syncthreads();
@@ -111,40 +175,24 @@ __global__ void __launch_bounds__(kThreads) join_slabs(const JoinArgs args) {
   if (threadIdx.x == 0) args.statistics[blockIdx.x] = make_float2(mean, 1 / sqrtf(variance + args.eps));
 }
 
+template <int kWidth>
+void normalize_groups(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm, const Tensor& out) {
+  const int64_t frames = x.rows() / frame_rows, frame_slabs = ceil_div(frame_rows, kSlabRows), runs = x.cols() / kWidth;
+  const Tensor moments = ctx.empty({frames * frame_slabs, runs, 2}, DType::f32);
+  const Tensor statistics = ctx.empty({frames * norm.groups, 2}, DType::f32);
+  const Slabs slabs{
+      moments.rows(), runs, x, moments.data<float2>(), static_cast<int>(frame_rows), static_cast<int>(frame_slabs),
+      kWidth};
+  InBlocks::run(ctx, MeasureSlabs<kWidth>{slabs});
+  launch(ctx, join_slabs, {.blocks_x = statistics.rows(), .threads = kThreads},
+         JoinArgs{slabs, statistics.data<float2>(), static_cast<int>(norm.groups), norm.eps});
+  InBlocks::run(ctx, NormalizeRuns<kWidth>{x.rows(), runs, {x, frame_rows, norm, statistics, out}});
+}
+
 struct UpdateArgs {
-  Rows stream, y, scales, gain, out;
+  Elements stream, y, scales, gain, out;
   int cols;
   float eps;
-};
-
-/// One value, or four that are loaded together.
-template <int kWidth>
-struct Run {
-  float values[kWidth];
-
-  __device__ __forceinline__ Run(const Rows& x, int64_t row, int col) {
-    if constexpr (kWidth == 1) {
-      values[0] = x.load(row, col);
-    } else if (x.is_bf16) {
-      const uint2 pairs = *reinterpret_cast<const uint2*>(x.at<uint16_t>(row, col));
-      values[0] = low_bf16(pairs.x), values[1] = high_bf16(pairs.x);
-      values[2] = low_bf16(pairs.y), values[3] = high_bf16(pairs.y);
-    } else {
-      const float4 four = *reinterpret_cast<const float4*>(x.at<float>(row, col));
-      values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
-    }
-  }
-
-  __device__ __forceinline__ void store(const Rows& x, int64_t row, int col) const {
-    if constexpr (kWidth == 1) {
-      x.store(row, col, values[0]);
-    } else if (x.is_bf16) {
-      *reinterpret_cast<uint2*>(x.at<uint16_t>(row, col)) =
-          make_uint2(pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]));
-    } else {
-      *reinterpret_cast<float4*>(x.at<float>(row, col)) = make_float4(values[0], values[1], values[2], values[3]);
-    }
-  }
 };
 
 // A block takes a row. The norm reads back what the same thread has just written, which is still in the cache.
@@ -155,7 +203,7 @@ __global__ void __launch_bounds__(kThreads) update_rows(const UpdateArgs args) {
   float squares = 0;
   for (int col = threadIdx.x * kWidth; col < args.cols; col += blockDim.x * kWidth) {
     Run<kWidth> x(args.stream, row, col);
-    if (args.y) {
+    if (args.y.data != nullptr) {
       const Run<kWidth> y(args.y, row, col), scales(args.scales, 0, col);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) x.values[i] = fmaf(scales.values[i], y.values[i], x.values[i]);
@@ -164,7 +212,7 @@ __global__ void __launch_bounds__(kThreads) update_rows(const UpdateArgs args) {
 #pragma unroll
     for (const float value : x.values) squares = fmaf(value, value, squares);
   }
-  if (!args.gain) return;
+  if (args.gain.data == nullptr) return;
   const float inverse_rms = 1 / sqrtf(reduce_block<Sum>(squares) / args.cols + args.eps);
   for (int col = threadIdx.x * kWidth; col < args.cols; col += blockDim.x * kWidth) {
     Run<kWidth> x(args.stream, row, col);
@@ -185,15 +233,8 @@ void Generic::unfold(Context& ctx, const Tensor& x, const Window& window, int64_
 
 void Generic::group_norm_silu(Context& ctx, const Tensor& x, int64_t frame_rows, const GroupNorm& norm,
                               const Tensor& out) const {
-  const int64_t frames = x.rows() / frame_rows, frame_slabs = ceil_div(frame_rows, kSlabRows);
-  const Tensor moments = ctx.empty({frames * frame_slabs, x.cols(), 2}, DType::f32);
-  const Tensor statistics = ctx.empty({frames * norm.groups, 2}, DType::f32);
-  const MeasureSlabs slabs{
-      moments.rows(), x.cols(), x, moments.data<float2>(), static_cast<int>(frame_rows), static_cast<int>(frame_slabs)};
-  InBlocks::run(ctx, slabs);
-  launch(ctx, join_slabs, {.blocks_x = statistics.rows(), .threads = kThreads},
-         JoinArgs{slabs, statistics.data<float2>(), static_cast<int>(norm.groups), norm.eps});
-  InBlocks::run(ctx, NormalizeGroups(x, frame_rows, norm, statistics, out));
+  const bool takes_fours = x.cols() / norm.groups % 4 == 0 && is_aligned(x) && is_aligned(out);
+  (takes_fours ? normalize_groups<4> : normalize_groups<1>)(ctx, x, frame_rows, norm, out);
 }
 
 void Generic::update_and_norm(Context& ctx, const Tensor& stream, const Update& update, const Tensor& gain, float eps,

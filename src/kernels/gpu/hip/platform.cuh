@@ -53,6 +53,13 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return encode_bf16(low) | uint32_t{encode_bf16(high)} << 16;
 }
 
+__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
+  return encode_f16(low) | uint32_t{encode_f16(high)} << 16;
+}
+__device__ __forceinline__ float2 unpack_f16(uint32_t pair) {
+  return make_float2(decode_f16(static_cast<uint16_t>(pair)), decode_f16(static_cast<uint16_t>(pair >> 16)));
+}
+
 __device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
   return pack_bf16(from_bits(a << 16) * from_bits(b << 16), from_bits(a & 0xFFFF0000U) * from_bits(b & 0xFFFF0000U));
 }

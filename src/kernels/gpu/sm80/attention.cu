@@ -1,11 +1,12 @@
-// Tiled bf16 attention with a running softmax on `mma.sync`, unmasked or causal over a cache. Bound by the tensor
-// cores. A block takes 128 queries of one head and each warp 32 of them, so a fragment of K or V feeds two MMAs.
+// Tiled attention in bf16 or f16 with a running softmax on `mma.sync`, unmasked or causal over a cache. Bound by the
+// tensor cores. A block takes 128 queries of one head and each warp 32 of them, so a fragment of K or V feeds two MMAs.
 // With heads of 256 the registers hold half as many.
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/attention.cuh"
 #include "kernels/gpu/sm80/quantized_attention.h"
 #include "kernels/gpu/sm80/sm80.h"
+#include "kernels/vae.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -27,7 +28,7 @@ struct SharedStorage {
 };
 
 /// A warp's queries. A thread holds two rows of each slab, here called its lines.
-template <int kHeadDim>
+template <int kHeadDim, DType kType>
 struct WarpAttention {
   static constexpr int kSlabs = slabs_of(kHeadDim);
   using Scores = float[kSlabs][kKeys / 8][4];
@@ -55,7 +56,7 @@ struct WarpAttention {
       for (int key = 0; key < kKeys; key += 16) {
         shared.k.load_b(k, key, col);
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) mma_bf16_pair(scores[slab], key / 8, q[slab], k);
+        for (int slab = 0; slab < kSlabs; ++slab) mma_pair<kType>(scores[slab], key / 8, q[slab], k);
       }
     }
   }
@@ -78,12 +79,12 @@ struct WarpAttention {
     for (int key = 0; key < kKeys; key += 16) {
       uint32_t p[kSlabs][4], v[4];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) pack_a(p[slab], weights[slab], key / 8);
+      for (int slab = 0; slab < kSlabs; ++slab) pack_a<kType>(p[slab], weights[slab], key / 8);
 #pragma unroll
       for (int col = 0; col < kHeadDim; col += 16) {
         shared.v.load_b_transposed(v, key, col);
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) mma_bf16_pair(sums[slab], col / 8, p[slab], v);
+        for (int slab = 0; slab < kSlabs; ++slab) mma_pair<kType>(sums[slab], col / 8, p[slab], v);
       }
     }
   }
@@ -99,13 +100,13 @@ struct WarpAttention {
       for (int piece = 0; piece < kHeadDim / 8; ++piece) {
         const float* two = &sums[line / 2][piece][line % 2 * 2];
         *view.out.at<uint32_t>(row, (head * kHeadDim + piece * 8) / 2 + lane % 4) =
-            pack_bf16(two[0] * inverse, two[1] * inverse);
+            pack_halves<kType>(two[0] * inverse, two[1] * inverse);
       }
     }
   }
 };
 
-template <int kHeadDim>
+template <int kHeadDim, DType kType>
 __global__ void __launch_bounds__(kThreads, 2) attend_in_tiles(const __grid_constant__ AttentionView view) {
   constexpr int kQueries = queries_of(kHeadDim);
   auto& shared = shared_storage<SharedStorage<kHeadDim>>();
@@ -123,12 +124,12 @@ __global__ void __launch_bounds__(kThreads, 2) attend_in_tiles(const __grid_cons
 
   shared.q.start_copy(view.q, first_row, view.rows, head * kHeadDim);
   shared.k.start_copy(keys, begin, end, 0);
-  WarpAttention<kHeadDim> warp;
+  WarpAttention<kHeadDim, kType> warp;
   for (int key = begin; key < end; key += kKeys) {
     await_copies<0>();
     __syncthreads();
     shared.v.start_next_copy(values, key, end, 0);
-    typename WarpAttention<kHeadDim>::Scores scores = {};
+    typename WarpAttention<kHeadDim, kType>::Scores scores = {};
     warp.score(shared, scores);
     if (key < all_see_from || key + kKeys > all_see_until) warp.mask(view, first_row, key, scores);
     await_copies<0>();
@@ -140,9 +141,9 @@ __global__ void __launch_bounds__(kThreads, 2) attend_in_tiles(const __grid_cons
   warp.store(view, first_row, head);
 }
 
-template <int kHeadDim>
+template <int kHeadDim, DType kType = DType::bf16>
 void launch_tiled(Context& ctx, const AttentionView& view) {
-  launch(ctx, attend_in_tiles<kHeadDim>,
+  launch(ctx, attend_in_tiles<kHeadDim, kType>,
          {.blocks_x = view.heads,
           .blocks_y = ceil_div(view.rows, queries_of(kHeadDim)),
           .threads = kThreads,
@@ -172,6 +173,10 @@ void Sm80::attention(Context& ctx, const Heads& heads, const AttentionOptions& o
     return sm80::attend(ctx, heads, sm80::quantize_heads(ctx, heads, options.transform, options.mode), options.mode,
                         out);
   if (!options.transform.is_identity()) transform_heads(ctx, heads, options.transform);
+  if (out.dtype() == DType::f16) {
+    ctx.note_use("sm80.attention_f16");
+    return launch_tiled<kF16HeadDim, DType::f16>(ctx, {heads, out});
+  }
   const bool may_tile = !options.log_sums || suits_training(heads, {out});
   if (!may_tile || !try_tiled(ctx, {heads, out, options.log_sums}))
     Generic::attention(ctx, heads, {.log_sums = options.log_sums}, out);

@@ -1,5 +1,15 @@
-// Attention's backward pass in bf16 on `mma.sync`, as the two passes of `BackwardPass`. Bound by the tensor cores and
-// shared memory. A block owns 64 rows of one head and each warp 16 of them; the other side streams through two stages.
+// Attention's backward pass in bf16 on `mma.sync`, in one pass of five GEMMs. Bound by the tensor cores and shared
+// memory.
+//
+// A block holds 128 keys and values while tiles of 32 queries stream past. Registers cannot hold both dk and dv of
+// enough keys for a fragment of q or d_out to feed several MMAs, so the warps work in two teams. One computes a tile's
+// weights and adds to dv. A step later the other turns them into dS, in place, and adds to dk. After one more, all
+// compute dq. The teams order their work so that one's arithmetic falls under the other's GEMMs.
+//
+// Every block of a head adds to the same f32 sums of dq. They do so in the order of their keys, each waiting on a
+// counter for the one before, so the result repeats.
+#include <cstdlib>
+
 #include "kernels/gpu/attention_backward_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/shared_tile.cuh"
@@ -9,114 +19,326 @@ namespace halfbyte::kernels::sm80 {
 namespace {
 
 constexpr int kChannels = kTunedHeadDim;
-constexpr int kTile = 64;
-constexpr int kAtOnce = 32;  // streamed rows whose scores fit the registers beside the sums
+constexpr int kPieces = kChannels / 8;
+constexpr int kKeys = 128;
+constexpr int kQueries = 32;
+constexpr int kTeamThreads = 128;
+constexpr int kThreads = 2 * kTeamThreads;
+constexpr int kLines = 4;  // of 8 keys in a warp
 
-using Tile = SharedTile<kTile, kChannels>;
-using Pass = BackwardPass<Rows>;
-using Scores = float[kAtOnce / 8][4];
-using ChannelSums = float[kChannels / 8][4];
-
-struct SharedStorage {
-  Tile own[2];
-  Tile other[2][2];  ///< by stage
+/// The padding keeps `load_matrices` off each other's banks, with no swizzle to hold addresses for.
+struct QueryTile {
+  uint4 pieces[kQueries][kPieces + 1];
 };
 
-/// The warp's rows of `own` times `kAtOnce` rows of `other`, from `first`.
-__device__ __forceinline__ void multiply_rows(Scores& scores, Tile& own, Tile& other, int first) {
+/// Piece t of a key holds queries 8n + 2t and the next for each n, which is what a thread has of its scores.
+struct ScoreTile {
+  uint4 pieces[kKeys][4];
+
+  __device__ __forceinline__ uint4* at(int key, int piece) { return &pieces[key][piece ^ key / 2 % 4]; }
+};
+
+struct SharedStorage {
+  SharedTile<kKeys, kChannels> k;
+  QueryTile q[3], d_out[2];
+  ScoreTile scores[3];
+  float2 log_sums[2][kQueries / 2], means[2][kQueries / 2];
+};
+
+/// A tile of dq in the order of the registers that it comes from.
+struct QuerySums {
+  float values[16][kThreads];
+};
+
+struct BackwardArgs {
+  Rows q, k, v, d_out;
+  QueryStatistics statistics;
+  Rows dq, dk, dv;
+  QuerySums* dq_sums;  ///< [heads, query tiles]
+  int* added;          ///< for each ticket, the query tiles that it has added
+  int* tickets;
+  int rows, query_tiles, key_tiles;
+  float score_scale, scale;
+  int turn_mask;
+};
+
+using Scores = float[kLines / 2][kQueries / 8][4];
+using Pairs = uint32_t[kLines][kQueries / 8];
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+/// A warp's 32 keys: with `kMakesWeights` their k and dv, and otherwise their v and dk.
+template <bool kMakesWeights, int kHeld>
+class KeyHolder {
+ public:
+  __device__ KeyHolder(const BackwardArgs& args, SharedStorage& shared, int ticket)
+      : args_(args), shared_(shared), ticket_(ticket), head_(ticket / args.key_tiles) {}
+
+  __device__ __forceinline__ void run() {
+    const int tiles = args_.query_tiles;
+    if (kMakesWeights) shared_.k.start_copy(args_.k, first_key(), args_.rows, head_ * kChannels);
+    start_copy(0, 0);
+    load_own();
+    Scores scores = {};
+#pragma unroll 1
+    for (int tile = 0, stage = 0; tile < tiles + 2; ++tile) {
+      const int next = stage == 2 ? 0 : stage + 1, last = 3 - stage - next;
+      await_copies<0>();
+      sync_named(1, kThreads);
+      if (tile + 1 < tiles) start_copy(tile + 1, next);
+      if (kMakesWeights && tile < tiles) add_to_dv(tile, stage);
+      if (!kMakesWeights && tile >= 1 && tile <= tiles) add_to_dk(scores, last);
+      if (tile >= 2) add_to_dq(tile - 2, shared_.scores[next]);
+      if (!kMakesWeights) score_gradients(scores, tile);
+      if (kMakesWeights && threadIdx.x == 0) await_turn(tile - 1);
+      stage = next;
+    }
+    sync_named(1, kThreads);
+    if (threadIdx.x == 0) store_release(&args_.added[ticket_], INT32_MAX);
+    store();
+  }
+
+ private:
+  __device__ int first_key() const { return (ticket_ - head_ * args_.key_tiles) * kKeys; }
+  __device__ static int key_of(int line) { return threadIdx.x % kTeamThreads / kWarpSize * 32 + line * 8 + lane() / 4; }
+
+  __device__ __forceinline__ void load_own() {
+    const Rows& source = kMakesWeights ? args_.k : args_.v;
 #pragma unroll
-  for (int channel = 0; channel < kChannels; channel += 16) {
-    uint32_t a[4], b[4];
-    own.load_a(a, threadIdx.x / kWarpSize * 16, channel);
+    for (int line = 0; line < kLines; ++line) {
+      const int key = min(first_key() + key_of(line), args_.rows - 1);
+      const uint32_t* pairs = source.at<uint32_t>(key, head_ * kChannels / 2 + lane() % 4);
 #pragma unroll
-    for (int row = 0; row < kAtOnce; row += 16) {
-      other.load_b(b, first + row, channel);
-      mma_bf16_pair(scores, row / 8, a, b);
+      for (int piece = 0; piece < 2 * kHeld; ++piece)
+        own_[line / 2][piece / 2][piece % 2 * 2 + line % 2] = pairs[4 * piece];
     }
   }
-}
 
-__device__ __forceinline__ void add_weighted(ChannelSums& sums, const Scores& weights, Tile& other, int first) {
+  /// Each team copies the rows and the statistics that its scores need.
+  __device__ __forceinline__ void start_copy(int tile, int stage) const {
+    const int thread = threadIdx.x % kTeamThreads, piece = thread % kPieces;
+    const Rows& source = kMakesWeights ? args_.q : args_.d_out;
+    QueryTile& target = kMakesWeights ? shared_.q[stage] : shared_.d_out[tile % 2];
 #pragma unroll
-  for (int row = 0; row < kAtOnce; row += 16) {
-    uint32_t a[4], b[4];
-    pack_a(a, weights, row / 8);
+    for (int offset = 0; offset < kQueries; offset += kTeamThreads / kPieces) {
+      const int row = offset + thread / kPieces, query = tile * kQueries + row;
+      copy_async(&target.pieces[row][piece], source.at<uint4>(min(query, args_.rows - 1), head_ * kPieces + piece),
+                 query < args_.rows);
+    }
+    if (thread < kQueries / 4) {
+      const int query = tile * kQueries + 4 * thread;
+      copy_async(&(kMakesWeights ? shared_.log_sums : shared_.means)[tile % 2][2 * thread],
+                 kMakesWeights ? &args_.statistics.log_sum(head_, query) : &args_.statistics.mean(head_, query), true);
+    }
+    commit_copies();
+  }
+
+  /// scores[key, query] += own other^T.
+  __device__ __forceinline__ void multiply_own(Scores& scores, const QueryTile& other) {
+    const uint4* rows = &other.pieces[lane() % 8 + lane() / 16 * 8][lane() / 8 % 2];
 #pragma unroll
-    for (int channel = 0; channel < kChannels; channel += 16) {
-      other.load_b_transposed(b, first + row, channel);
-      mma_bf16_pair(sums, channel / 8, a, b);
+    for (int step = 0; step < kChannels / 16; ++step) {
+      uint32_t a[kLines / 2][4], b[4];
+#pragma unroll
+      for (int slab = 0; slab < kLines / 2; ++slab) {
+        if (step >= kHeld) shared_.k.load_a(a[slab], key_of(2 * slab) - lane() / 4, 16 * step);
+      }
+#pragma unroll
+      for (int query = 0; query < kQueries; query += 16) {
+        load_matrices(b, rows + query * (kPieces + 1) + 2 * step);
+#pragma unroll
+        for (int slab = 0; slab < kLines / 2; ++slab)
+          mma_pair(scores[slab], query / 8, *(step < kHeld ? &own_[slab][step] : &a[slab]), b);
+      }
     }
   }
-}
 
-__device__ __forceinline__ int own_row(int h) {
-  return blockIdx.x * kTile + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * h;
-}
-
-/// Turns scores into weights, and the weights' gradients into the scores'.
-template <bool kOwnsKeys>
-__device__ __forceinline__ void weigh(const Pass& pass, int first_streamed, Scores& scores, Scores& gradients) {
-  static_assert(kTile == kQueryTile, "every row of a tile has statistics");
+  /// Leaves `pairs` for the next step, and adds pairs[key, query] other[query, channel] to the sums.
+  __device__ __forceinline__ void pass_on(const Pairs& pairs, ScoreTile& target, const QueryTile& other) {
 #pragma unroll
-  for (int i = 0; i < kAtOnce / 2; ++i) {
-    const int streamed = first_streamed + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    const int query = kOwnsKeys ? streamed : own_row(i / 2 % 2);
-    float& weight = scores[i / 4][i % 4];
-    weight = fast_exp2(fmaf(weight, pass.score_scale, -pass.statistics.log_sum(blockIdx.y, query)));
-    if (streamed >= pass.rows) weight = 0;
-    gradients[i / 4][i % 4] = weight * (gradients[i / 4][i % 4] - pass.statistics.mean(blockIdx.y, query));
-  }
-}
-
-__device__ __forceinline__ void store(const ChannelSums& sums, float scale, const Rows& target, int rows) {
+    for (int line = 0; line < kLines; ++line)
+      *target.at(key_of(line), lane() % 4) = make_uint4(pairs[line][0], pairs[line][1], pairs[line][2], pairs[line][3]);
+    const uint4* rows = &other.pieces[lane() % 16][lane() / 16];
 #pragma unroll
-  for (int i = 0; i < kChannels / 4; ++i) {
-    const float* two = &sums[i / 2][i % 2 * 2];
-    const int pair = (blockIdx.y * kChannels + i / 2 * 8) / 2 + threadIdx.x % 4;
-    if (own_row(i % 2) < rows) *target.at<uint32_t>(own_row(i % 2), pair) = pack_bf16(two[0] * scale, two[1] * scale);
+    for (int n = 0; n < kQueries / 8; n += 2) {
+#pragma unroll
+      for (int piece = 0; piece < kPieces; piece += 2) {
+        uint32_t b[4];
+        load_matrices_transposed(b, rows + 8 * n * (kPieces + 1) + piece);
+#pragma unroll
+        for (int line = 0; line < kLines; line += 2) {
+          const uint32_t a[] = {pairs[line][n], pairs[line + 1][n], pairs[line][n + 1], pairs[line + 1][n + 1]};
+          mma_pair(sums_[line / 2], piece, a, b);
+        }
+      }
+    }
   }
-}
 
-template <bool kOwnsKeys>
-__global__ void __launch_bounds__(Tile::kThreads, 2) pass_tiles(const __grid_constant__ Pass pass) {
+  __device__ __forceinline__ void add_to_dv(int tile, int stage) {
+    Scores scores = {};
+    multiply_own(scores, shared_.q[stage]);
+    // A missing key must add nothing to dq.
+    if (first_key() + kKeys > args_.rows) {
+#pragma unroll
+      for (int i = 0; i < kLines * kQueries / 4; ++i) {
+        const int line = i % kLines;
+        if (first_key() + key_of(line) >= args_.rows) scores[line / 2][i / 8][line % 2 * 2 + i / 4 % 2] = -INFINITY;
+      }
+    }
+    Pairs weights;
+#pragma unroll
+    for (int n = 0; n < kQueries / 8; ++n) {
+      const float2 log_sum = shared_.log_sums[tile % 2][4 * n + lane() % 4];
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) {
+        const float* two = &scores[line / 2][n][line % 2 * 2];
+        weights[line][n] = pack_bf16(fast_exp2(fmaf(two[0], args_.score_scale, -log_sum.x)),
+                                     fast_exp2(fmaf(two[1], args_.score_scale, -log_sum.y)));
+      }
+    }
+    pass_on(weights, shared_.scores[stage], shared_.d_out[tile % 2]);
+  }
+
+  /// The weights' gradients, less their means. Those of the two steps after the last tile are not used.
+  __device__ __forceinline__ void score_gradients(Scores& gradients, int tile) {
+#pragma unroll
+    for (int n = 0; n < kQueries / 8; ++n) {
+      const float2 mean = shared_.means[tile % 2][4 * n + lane() % 4];
+#pragma unroll
+      for (int line = 0; line < kLines; ++line)
+        gradients[line / 2][n][line % 2 * 2] = -mean.x, gradients[line / 2][n][line % 2 * 2 + 1] = -mean.y;
+    }
+    multiply_own(gradients, shared_.d_out[tile % 2]);
+  }
+
+  __device__ __forceinline__ void add_to_dk(const Scores& gradients, int stage) {
+    Pairs d_scores;
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      const uint4 four = *shared_.scores[stage].at(key_of(line), lane() % 4);
+      const uint32_t weights[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int n = 0; n < kQueries / 8; ++n) {
+        const float* two = &gradients[line / 2][n][line % 2 * 2];
+        d_scores[line][n] = pack_bf16(low_bf16(weights[n]) * two[0], high_bf16(weights[n]) * two[1]);
+      }
+    }
+    pass_on(d_scores, shared_.scores[stage], shared_.q[stage]);
+  }
+
+  /// Each warp takes 16 channels.
+  __device__ __forceinline__ void add_to_dq(int tile, ScoreTile& d_scores) const {
+    float dq[2][2][4] = {};
+    const uint4* keys = shared_.k.at(lane() % 16, threadIdx.x / kWarpSize * 2 + lane() / 16);
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      uint32_t a[4], b[4];
+      load_matrices_transposed(b, keys + key * kPieces);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        load_matrices_transposed(a, d_scores.at(lane() % 8 + lane() / 16 * 8, 2 * half + lane() / 8 % 2) + key * 4);
+        mma_pair(dq[half], 0, a, b);
+      }
+    }
+    // The block's last barrier came after its additions to all earlier tiles, which have long arrived.
+    if (!kMakesWeights && threadIdx.x == kTeamThreads + kWarpSize && (tile & args_.turn_mask) == 0)
+      store_release(&args_.added[ticket_], tile);
+    QuerySums& sums = args_.dq_sums[head_ * args_.query_tiles + tile];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) add_to_global(&sums.values[i][threadIdx.x], dq[i / 8][i / 4 % 2][i % 4]);
+  }
+
+  /// Waits until the block may add to `tile`, and to the others of its turn.
+  __device__ __forceinline__ void await_turn(int tile) const {
+    if (tile < 0 || (tile & args_.turn_mask) != 0 || first_key() == 0) return;
+    while (load_acquire(&args_.added[ticket_ - 1]) <= tile + args_.turn_mask) {
+    }
+  }
+
+  __device__ __forceinline__ void store() const {
+    const Rows& target = kMakesWeights ? args_.dv : args_.dk;
+    const float scale = kMakesWeights ? 1 : args_.scale;
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      if (first_key() + key_of(line) >= args_.rows) continue;
+      uint32_t* pairs = target.at<uint32_t>(first_key() + key_of(line), head_ * kChannels / 2 + lane() % 4);
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const float* two = &sums_[line / 2][piece][line % 2 * 2];
+        pairs[4 * piece] = pack_bf16(two[0] * scale, two[1] * scale);
+      }
+    }
+  }
+
+  const BackwardArgs& args_;
+  SharedStorage& shared_;
+  const int ticket_, head_;
+  uint32_t own_[kLines / 2][kChannels / 16][4];
+  float sums_[kLines / 2][kPieces][4] = {};
+};
+
+// Blocks take their work in the order in which they start, so none waits for one that has no multiprocessor yet.
+template <int kHeld>
+__global__ void __launch_bounds__(kThreads, 1) attention_backward_tiles(const __grid_constant__ BackwardArgs args) {
   auto& shared = shared_storage<SharedStorage>();
   await_earlier_kernels();
-  const auto start_copies = [&](Tile(&tiles)[2], const Rows(&sources)[2], int first) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) tiles[i].start_next_copy(sources[i], first, pass.rows, blockIdx.y * kChannels);
-  };
-  start_copies(shared.own, pass.own, blockIdx.x * kTile);
-  start_copies(shared.other[0], pass.other, 0);
-  ChannelSums by_scores = {}, by_weights = {};
-  for (int first = 0, stage = 0; first < pass.rows; first += kTile, stage ^= 1) {
-    await_copies<0>();
-    __syncthreads();
-    if (first + kTile < pass.rows) start_copies(shared.other[stage ^ 1], pass.other, first + kTile);
-#pragma unroll 1
-    for (int part = 0; part < kTile; part += kAtOnce) {
-      Scores scores = {}, gradients = {};
-      multiply_rows(scores, shared.own[0], shared.other[stage][0], part);
-      multiply_rows(gradients, shared.own[1], shared.other[stage][1], part);
-      weigh<kOwnsKeys>(pass, first + part, scores, gradients);
-      add_weighted(by_scores, gradients, shared.other[stage][0], part);
-      if (kOwnsKeys) add_weighted(by_weights, scores, shared.other[stage][1], part);
-    }
+  uint32_t& ticket = shared.scores[2].pieces[0][0].x;  // nothing else is free
+  if (threadIdx.x == 0) ticket = atomicAdd(args.tickets, 1);
+  __syncthreads();
+  const int own_ticket = shuffle_from(static_cast<int>(ticket), 0);
+  if (threadIdx.x < kTeamThreads) {
+    KeyHolder<true, kHeld>(args, shared, own_ticket).run();
+  } else {
+    KeyHolder<false, 8>(args, shared, own_ticket).run();
   }
-  store(by_scores, pass.scale, pass.gradients[0], pass.rows);
-  if (kOwnsKeys) store(by_weights, 1, pass.gradients[1], pass.rows);
+}
+
+__global__ void __launch_bounds__(kThreads) round_query_sums(const __grid_constant__ BackwardArgs args) {
+  await_earlier_kernels();
+  const QuerySums& sums = args.dq_sums[blockIdx.y * args.query_tiles + blockIdx.x];
+#pragma unroll
+  for (int i = 0; i < 16; i += 2) {
+    const int piece = i / 8 * 2 + i / 2 % 2, place = lane() / 4;  // in a `ScoreTile`
+    const int query = blockIdx.x * kQueries + place / 2 * 8 + 2 * piece + place % 2;
+    const int pair = blockIdx.y * kChannels / 2 + threadIdx.x / kWarpSize * 8 + i / 4 % 2 * 4 + lane() % 4;
+    const uint32_t rounded =
+        pack_bf16(sums.values[i][threadIdx.x] * args.scale, sums.values[i + 1][threadIdx.x] * args.scale);
+    if (query < args.rows) *args.dq.at<uint32_t>(query, pair) = rounded;
+  }
 }
 
 }  // namespace
 
 void attention_backward(Context& ctx, const AttentionBackward& operands) {
   ctx.note_use("sm80.attention_backward");
-  const Grid grid{.blocks_x = ceil_div(operands.d_out.rows(), kTile),
-                  .blocks_y = operands.heads.query_heads(),
-                  .threads = Tile::kThreads,
-                  .shared_bytes = sizeof(SharedStorage)};
-  const auto view = [](const Tensor& tensor) { return Rows(tensor); };
-  launch(ctx, pass_tiles<true>, grid, Pass::of(operands, true, view));
-  launch(ctx, pass_tiles<false>, grid, Pass::of(operands, false, view));
+  const auto& [heads, d_out, statistics, gradients] = operands;
+  const int64_t query_tiles = ceil_div(d_out.rows(), kQueries), key_tiles = ceil_div(d_out.rows(), kKeys);
+  const Tensor dq_sums = ctx.empty({heads.query_heads() * query_tiles, kQueries * kChannels}, DType::f32);
+  const Tensor counters = ctx.empty({1 + heads.query_heads() * key_tiles}, DType::i32);
+  ctx.fill_zero(dq_sums);
+  ctx.fill_zero(counters);
+  const int v = getenv("V") ? atoi(getenv("V")) : 13;  // TEMP
+  const BackwardArgs args{heads.q,
+                          heads.k,
+                          heads.v,
+                          d_out,
+                          statistics,
+                          gradients.q,
+                          gradients.k,
+                          gradients.v,
+                          dq_sums.data<QuerySums>(),
+                          counters.data<int>() + 1,
+                          counters.data<int>(),
+                          static_cast<int>(d_out.rows()),
+                          static_cast<int>(query_tiles),
+                          static_cast<int>(key_tiles),
+                          log2_score_scale(kChannels),
+                          static_cast<float>(1 / std::sqrt(kChannels)),
+                          v % 10};
+  launch(ctx, v / 10 == 0 ? attention_backward_tiles<0> : attention_backward_tiles<8>,
+         {.blocks_x = heads.query_heads() * key_tiles, .threads = kThreads, .shared_bytes = sizeof(SharedStorage)},
+         args);
+  launch(ctx, round_query_sums, {.blocks_x = query_tiles, .blocks_y = heads.query_heads(), .threads = kThreads}, args);
 }
 
 }  // namespace halfbyte::kernels::sm80

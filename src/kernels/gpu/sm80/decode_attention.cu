@@ -69,7 +69,7 @@ struct WarpDecode {
       uint32_t q[4], k[4];
       shared.q.load_a(q, 0, col);
       shared.k.load_b(k, warp * 16, col);
-      mma_bf16_pair(scores, 0, q, k);
+      mma_pair(scores, 0, q, k);
     }
 #pragma unroll
     for (int eight = 0; eight < 2; ++eight) {
@@ -95,7 +95,7 @@ struct WarpDecode {
 #pragma unroll
       for (int col = 0; col < kChannels; col += 16) {
         shared.v.load_b_transposed(v, key, warp * kChannels + col);
-        mma_bf16_pair(sums[0], col / 8, p, v);
+        mma_pair(sums[0], col / 8, p, v);
       }
     }
   }

@@ -78,8 +78,8 @@ struct WarpRelations {
       for (int row = 0; row < kChunkRows; row += 16) {
         if (row > first) continue;
         shared.keys.load_b(earlier, row, col);
-        mma_bf16_pair(by_query, row / 8, q, earlier);
-        mma_bf16_pair(by_key, row / 8, k, earlier);
+        mma_pair(by_query, row / 8, q, earlier);
+        mma_pair(by_key, row / 8, k, earlier);
       }
     }
   }

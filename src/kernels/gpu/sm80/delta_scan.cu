@@ -43,7 +43,7 @@ __device__ __forceinline__ void add_triangle(ChunkSums& sums, const ChunkSums& x
 #pragma unroll
     for (int row = col; row < kChunkRows; row += 16) {
       lower.load_b(b, row, col);
-      mma_bf16_pair(sums, row / 8, a, b);
+      mma_pair(sums, row / 8, a, b);
     }
   }
 }
@@ -58,8 +58,8 @@ __device__ __forceinline__ void read_state(const StateSums& state, ChunkHeads& h
     for (int row = 0; row < kChunkRows; row += 16) {
       heads.k.load_b(k, row, col);
       heads.q.load_b(q, row, col);
-      mma_bf16_pair(by_key, row / 8, a, k);
-      mma_bf16_pair(by_query, row / 8, a, q);
+      mma_pair(by_key, row / 8, a, k);
+      mma_pair(by_query, row / 8, a, q);
     }
   }
 }
@@ -72,7 +72,7 @@ __device__ __forceinline__ void write_state(StateSums& state, ChunkHeads& heads,
 #pragma unroll
     for (int col = 0; col < kDeltaHeadDim; col += 16) {
       heads.k.load_b_transposed(k, row, col);
-      mma_bf16_pair(state, col / 8, a, k);
+      mma_pair(state, col / 8, a, k);
     }
   }
 }

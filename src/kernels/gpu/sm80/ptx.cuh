@@ -1,7 +1,7 @@
 // The sm_80 instructions that kernels use, under names.
 #pragma once
 
-#include "kernels/gpu/platform.cuh"
+#include "kernels/gpu/halves.cuh"
 
 namespace halfbyte::kernels {
 
@@ -38,6 +38,26 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+/// A barrier that warps may reach from different places in the code. Barrier 0 is `__syncthreads`'s.
+__device__ __forceinline__ void sync_named(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ int load_acquire(const int* counter) {
+  int count;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
+__device__ __forceinline__ void store_release(int* counter, int count) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+}
+
+/// For a result to repeat, a counter must order the blocks that add to it.
+__device__ __forceinline__ void add_to_global(float* sum, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value) : "memory");
+}
+
 /// sums[16, 8] += a[16, 16] b[8, 16]^T in bf16. With g = lane / 4 and t = lane % 4, a thread holds rows g and g + 8
 /// of a (even and odd registers) and of sums (columns 2t and 2t + 1), and row g of b.
 __device__ __forceinline__ void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -45,6 +65,19 @@ __device__ __forceinline__ void mma_bf16(float (&sums)[4], const uint32_t (&a)[4
       "%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// Likewise in either 16-bit float.
+template <DType kType>
+__device__ __forceinline__ void mma_halves(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (kType == DType::bf16) {
+    mma_bf16(sums, a, b0, b1);
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
 }
 
 /// sums[16, 8] += a[16, 32] b[8, 32]^T in int8. The registers hold the same bytes of each row as in `mma_bf16`.

@@ -107,7 +107,7 @@ struct Bf16Values {
       uint32_t weights[kSlabs][4], values[4];
 #pragma unroll
       for (int i = 0; i < 4 * kSlabs; ++i)
-        weights[i / 4][i % 4] = slabs[i / 4].bf16_weights(scores[i / 4], 4 * step + i % 4);
+        weights[i / 4][i % 4] = slabs[i / 4].packed_weights(scores[i / 4], 4 * step + i % 4);
 #pragma unroll
       for (int run = 0; run < kChannels / 16; ++run) {
         v.load_b_transposed(values, step * 16, run * 16);

@@ -5,7 +5,7 @@
 
 namespace halfbyte::kernels {
 
-/// Rows of bf16 whose 16-byte pieces are swizzled, so that `load_matrices` touches each bank once. A block of
+/// Rows of 16-bit floats whose 16-byte pieces are swizzled, so that `load_matrices` touches each bank once. A block of
 /// `kThreads` fills it.
 template <int kRows, int kCols>
 struct SharedTile {
@@ -64,18 +64,19 @@ struct SharedTile {
 };
 
 /// sums[first] and the next += a b^T, for b from a `SharedTile`.
-template <int kEights>
-__device__ __forceinline__ void mma_bf16_pair(float (&sums)[kEights][4], int first, const uint32_t (&a)[4],
-                                              const uint32_t (&b)[4]) {
-  mma_bf16(sums[first], a, b[0], b[1]);
-  mma_bf16(sums[first + 1], a, b[2], b[3]);
+template <DType kType = DType::bf16, int kEights>
+__device__ __forceinline__ void mma_pair(float (&sums)[kEights][4], int first, const uint32_t (&a)[4],
+                                         const uint32_t (&b)[4]) {
+  mma_halves<kType>(sums[first], a, b[0], b[1]);
+  mma_halves<kType>(sums[first + 1], a, b[2], b[3]);
 }
 
 /// sums[first] and the next, rounded, as the first operand of `mma_bf16`.
-template <int kEights>
+template <DType kType = DType::bf16, int kEights>
 __device__ __forceinline__ void pack_a(uint32_t (&a)[4], const float (&sums)[kEights][4], int first) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) a[i] = pack_bf16(sums[first + i / 2][i % 2 * 2], sums[first + i / 2][i % 2 * 2 + 1]);
+  for (int i = 0; i < 4; ++i)
+    a[i] = pack_halves<kType>(sums[first + i / 2][i % 2 * 2], sums[first + i / 2][i % 2 * 2 + 1]);
 }
 
 /// An 8 x 8 matrix of 16-bit values, a pair in each lane as `load_matrices` leaves them.

@@ -22,8 +22,8 @@ bool is_read_as_stored(const Prepared& x, const QuantMatrix& w) {
          (x.recipe != Recipe::int8_hadamard || shares_rotation(w, x.recipe));
 }
 
-/// Data-centre Blackwell has faster int8 instructions than `mma.sync`, which cuBLASLt uses.
-bool prefers_own_int8(const Context& ctx) { return ctx.gpu().capability / 10 != 10 && ctx.gpu().capability / 10 != 11; }
+/// Data-centre Blackwell has much faster instructions than `mma.sync`, which cuBLASLt uses.
+bool prefers_own_gemm(const Context& ctx) { return ctx.gpu().capability / 10 != 10 && ctx.gpu().capability / 10 != 11; }
 
 bool is_tuned_for(const DeltaNetCall& call) {
   const DeltaNetSizes& sizes = call.weights.sizes;
@@ -69,7 +69,7 @@ void Sm80::linear(Context& ctx, const Gemm& gemm) const {
 
 void Sm80::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                       const Tensor& out) const {
-  if (x.values.dtype() == DType::i8 && prefers_own_int8(ctx) && suits_tiles(x, w, epilogue, out) &&
+  if (x.values.dtype() == DType::i8 && prefers_own_gemm(ctx) && suits_tiles(x, w, epilogue, out) &&
       epilogue.lora_input.cols() % 8 == 0)
     return sm80::int8_gemm(ctx, x, w, epilogue, out);
   const bool is_gemm_alone = epilogue.is_plain() && !epilogue.bias && !epilogue.lora_input && !x.scales && !w.scales;
@@ -87,6 +87,8 @@ void Sm80::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor
   }
   Generic::multiply(ctx, a, b, sums);
 }
+
+bool Sm80::offers_f16(Context& ctx) const { return prefers_own_gemm(ctx); }
 
 void Sm80::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
   if (is_tuned_for(call) && call.runs() == 1) return sm80::convolve_run(ctx, call, convolved);

@@ -33,6 +33,8 @@ class Sm80 : public Generic {
   void delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override;
   bool try_delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x) const override;
   void expert_gemm(Context& ctx, const ExpertGemm& gemm) const override;
+  bool offers_f16(Context& ctx) const override;
+  void convolve_f16(Context& ctx, const Convolution& work) const override;
   void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
                           const Heads& gradients) const override;
 

@@ -59,6 +59,10 @@ struct Bf16Range {
   __device__ static float doublings(float difference) { return difference; }
 };
 
+struct F16Range : Bf16Range {
+  static constexpr float kHighest = 15;
+};
+
 /// The weights of `attention_recipe.h`. Logits are counted in units of the smallest f32, so the bits of one fused
 /// multiply-add are the rounded byte.
 struct E4m3Range {
@@ -107,12 +111,12 @@ struct RunningSums {
     for (int i = 0; i < kChannels / 2; ++i) sums[i] *= factors[i / 2 % 2];
   }
 
-  /// Register `i` of the first operands of bf16 MMAs, four for each 16 keys. Adds its weights to the totals.
-  template <class Scores>
-  __device__ __forceinline__ uint32_t bf16_weights(const Scores& scores, int i) {
+  /// Register `i` of the first operands of 16-bit MMAs, four for each 16 keys. Adds its weights to the totals.
+  template <DType kType = DType::bf16, class Scores>
+  __device__ __forceinline__ uint32_t packed_weights(const Scores& scores, int i) {
     const float even = fast_exp2(logit(scores, 2 * i)), odd = fast_exp2(logit(scores, 2 * i + 1));
     totals[i % 2] += even + odd;
-    return pack_bf16(even, odd);
+    return pack_halves<kType>(even, odd);
   }
 
   /// Likewise of E4M3 MMAs, four for each 32 keys in the order of `key_slot`. The totals are left to the caller.

@@ -1,5 +1,5 @@
-// Unmasked attention on heads of 128, in bf16 or with 8-bit operands, and on heads of 64 in bf16. The GPU's power
-// limit binds it, so every instruction spent on a score costs time even where the GEMMs hide it.
+// Unmasked attention on heads of 128, in bf16 or with 8-bit operands, and on heads of 64 in bf16 or f16. The GPU's
+// power limit binds it, so every instruction spent on a score costs time even where the GEMMs hide it.
 //
 // A loading warp streams tiles of 128 keys and values, shared across a cluster. Each of three maths warpgroups holds
 // 64 queries; they take turns at the tensor cores, so that one's softmax runs under the others' GEMMs. Tiles go
@@ -10,6 +10,7 @@
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm90/sm90.h"
 #include "kernels/gpu/sm90/softmax.cuh"
+#include "kernels/vae.h"
 
 namespace halfbyte::kernels::sm90 {
 namespace {
@@ -21,15 +22,17 @@ constexpr int kGroups = 3;
 constexpr int kMathsThreads = kGroups * kWarpgroupSize;
 constexpr int kQueries = 64 * kGroups;
 
-template <AttentionMode kMode, int kHeadChannels = kHeadDim>
+template <AttentionMode kMode, int kHeadChannels = kHeadDim, DType kHalves = DType::bf16>
 struct Tiling {
+  static constexpr DType kType = kHalves;
   static constexpr int kChannels = kHeadChannels;
   static constexpr bool kInt8Scores = kMode != AttentionMode::exact;
   static constexpr bool kFp8Values = kMode == AttentionMode::int8_fp8;
   static constexpr int kQkBoxes = kChannels * (kInt8Scores ? 1 : 2) / kBoxBytes;
   static constexpr int kValueBoxes = kChannels * (kFp8Values ? 1 : 2) / kBoxBytes;
   static constexpr int kStages = kQkBoxes == 1 ? 3 : 2;
-  using Softmax = std::conditional_t<kFp8Values, E4m3Softmax<kMathsThreads>, Bf16Softmax<kInt8Scores, kChannels>>;
+  using Softmax =
+      std::conditional_t<kFp8Values, E4m3Softmax<kMathsThreads>, HalvesSoftmax<kInt8Scores, kChannels, kType>>;
 };
 
 template <class Tile>
@@ -171,7 +174,7 @@ class Attender {
       if constexpr (Tile::kInt8Scores) {
         mma_int8(raw, a, b, step > 0);
       } else {
-        mma_bf16(raw, a, b, step > 0);
+        mma_halves<Tile::kType>(raw, a, b, step > 0);
       }
     }
     commit_mmas();
@@ -220,8 +223,8 @@ class Attender {
         restore[e] = args_.v_scales.at(blockIdx.y / args_.heads_per_key * kHeadDim + channel + e, args_.keys);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const uint32_t pair = pack_bf16(fmaf(softmax_.output(h, i), restore[0].x, restore[0].y),
-                                        fmaf(softmax_.output(h, i + 1), restore[1].x, restore[1].y));
+        const uint32_t pair = pack_halves<Tile::kType>(fmaf(softmax_.output(h, i), restore[0].x, restore[0].y),
+                                                       fmaf(softmax_.output(h, i + 1), restore[1].x, restore[1].y));
         const int row = blockIdx.z * args_.queries + query(h);
         if (query(h) < args_.queries) *args_.out.at<uint32_t>(row, (blockIdx.y * Tile::kChannels + channel) / 2) = pair;
       }
@@ -316,6 +319,8 @@ void attend(Context& ctx, const Heads& heads, const AttentionOperands& operands,
 void attend_in_sequences(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out) {
   ctx.note_use("sm90.attention_exact");
   const AttentionOperands operands = side_by_side(heads);
+  if (out.dtype() == DType::f16)
+    return launch_tiles<Tiling<AttentionMode::exact, kF16HeadDim, DType::f16>>(ctx, heads, operands, out, sequences);
   if (heads.head_dim == kHeadDim)
     return launch_tiles<Tiling<AttentionMode::exact>>(ctx, heads, operands, out, sequences);
   launch_tiles<Tiling<AttentionMode::exact, kNarrowHeadDim>>(ctx, heads, operands, out, sequences);

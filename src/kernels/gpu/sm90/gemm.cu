@@ -1,4 +1,4 @@
-// A dense GEMM in bf16, int8 or E4M3 with the layer's whole epilogue. At large sizes the GPU's power limit binds
+// A dense GEMM in bf16, f16, int8 or E4M3 with the layer's whole epilogue. At large sizes the GPU's power limit binds
 // it.
 //
 // Persistent blocks take tiles of 128 rows by 256 outputs, 128 bytes of depth at a time. Two blocks with the same
@@ -7,7 +7,8 @@
 #include <algorithm>
 
 #include "kernels/gpu/launch.h"
-#include "kernels/gpu/sm80/bf16_epilogue.cuh"
+#include "kernels/gpu/sm80/packed_epilogue.cuh"
+#include "kernels/gpu/sm80/tile_order.cuh"
 #include "kernels/gpu/sm90/sm90.h"
 #include "kernels/gpu/sm90/wgmma.cuh"
 
@@ -50,13 +51,10 @@ struct Tile {
   int row, out_col;
   int halves[2];  ///< the first weight row of each half. With SwiGLU they are gate and value.
 
-  // Tiles go down a band of rows before they go across, so the blocks at work share operands that stay in L2.
   __device__ Tile(const GemmArgs& args, int index) {
-    const int band = index / (kBandTiles * args.output_tiles);
-    const int within = index - band * kBandTiles * args.output_tiles;
-    const int height = min(kBandTiles, args.row_tiles - band * kBandTiles);
-    const int across = band % 2 == 0 ? within / height : args.output_tiles - 1 - within / height;
-    row = ((band * kBandTiles + within % height) * kCluster + blockIdx.x % kCluster) * kRows;
+    const BandedTile<kBandTiles> place(index, args.row_tiles, args.output_tiles);
+    const int across = place.band % 2 == 0 ? place.across : args.output_tiles - 1 - place.across;
+    row = (place.down * kCluster + blockIdx.x % kCluster) * kRows;
     out_col = across * (args.epilogue.swiglu ? kHalf : kOutputs);
     halves[0] = out_col;
     halves[1] = out_col + (args.epilogue.swiglu ? args.outputs / 2 : kHalf);
@@ -89,6 +87,7 @@ __device__ void load_tiles(const GemmArgs& args, SharedStorage& shared) {
 using Outputs = Sums<float, kOutputs>;
 
 /// A maths warpgroup's reader of the ring.
+template <DType kHalves>
 struct Multiplier {
   SharedStorage& shared;
   int group;
@@ -107,7 +106,7 @@ struct Multiplier {
       if constexpr (std::is_integral_v<Number>) {
         mma_int8(sums, advance(x, 32 * step), advance(w, 32 * step), adds || step > 0);
       } else {
-        mma_bf16(sums, advance(x, 32 * step), advance(w, 32 * step), adds || step > 0);
+        mma_halves<kHalves>(sums, advance(x, 32 * step), advance(w, 32 * step), adds || step > 0);
       }
     }
     commit_mmas();
@@ -177,6 +176,7 @@ struct Multiplier {
 
 /// A warp's 16 rows of a tile, from sums to global memory. It is made before the GEMM, so that what it loads
 /// arrives in the meantime.
+template <DType kHalves>
 class Finisher {
  public:
   __device__ Finisher(const GemmArgs& args, SharedStorage& shared, const Tile& tile, int group)
@@ -220,7 +220,7 @@ class Finisher {
     }
     uint32_t pairs[kOutputs / 4];
 #pragma unroll
-    for (int i = 0; i < kOutputs / 4; ++i) pairs[i] = pack_bf16(y[2 * i], y[2 * i + 1]);
+    for (int i = 0; i < kOutputs / 4; ++i) pairs[i] = pack_halves<kHalves>(y[2 * i], y[2 * i + 1]);
     if (epilogue_.swiglu) return store_swiglu(pairs);
     if (epilogue_.base) return store_with_residual(pairs);
 #pragma unroll
@@ -274,7 +274,7 @@ class Finisher {
 #pragma unroll
     for (int slab = 0; slab < kHalf / kSlabCols; ++slab) {
 #pragma unroll
-      for (int i = slab * 16; i < slab * 16 + 16; ++i) pairs[i] = swiglu_pair(pairs[i], pairs[i + kHalf / 4]);
+      for (int i = slab * 16; i < slab * 16 + 16; ++i) pairs[i] = swiglu_pair<kHalves>(pairs[i], pairs[i + kHalf / 4]);
       send(fill(pairs, slab), slab);
     }
   }
@@ -300,7 +300,7 @@ class Finisher {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         uint4& target = *box.at(i * 4 + lane_ / 8, piece);
-        target = add_gated_eight(bases[slab][i], gates[i], target);
+        target = add_gated_eight<kHalves>(bases[slab][i], gates[i], target);
       }
       send(box, slab);
     }
@@ -318,10 +318,11 @@ class Finisher {
 
 template <DType kOperand>
 __device__ void multiply_tiles(const GemmArgs& args, SharedStorage& shared, int group) {
-  Multiplier multiplier{shared, group};
+  constexpr DType kHalves = kOperand == DType::f16 ? kOperand : DType::bf16;
+  Multiplier<kHalves> multiplier{shared, group};
   for_each_tile(args, [&](const Tile& tile) {
-    const Finisher finisher(args, shared, tile, group);
-    Outputs y = multiplier.multiply<kOperand>(args.depth_stages);
+    const Finisher<kHalves> finisher(args, shared, tile, group);
+    Outputs y = multiplier.template multiply<kOperand>(args.depth_stages);
     finisher.scale(y);
     if (args.lora_stages > 0) multiplier.accumulate(y, args.lora_stages, true);
     finisher.store(y);
@@ -352,7 +353,10 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_tiles(const __grid_constant_
 
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out) {
   const DType operand = x.values.dtype();
-  ctx.note_use(operand == DType::i8 ? "sm90.gemm_int8" : operand == DType::e4m3 ? "sm90.gemm_e4m3" : "sm90.gemm_bf16");
+  ctx.note_use(operand == DType::i8     ? "sm90.gemm_int8"
+               : operand == DType::e4m3 ? "sm90.gemm_e4m3"
+               : operand == DType::f16  ? "sm90.gemm_f16"
+                                        : "sm90.gemm_bf16");
   const auto stages = [](const Tensor& matrix) {
     return static_cast<int>(ceil_div(matrix.cols() * element_bytes(matrix.dtype()), kBoxBytes));
   };
@@ -375,6 +379,7 @@ void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epil
   launch(ctx,
          operand == DType::i8     ? gemm_tiles<DType::i8>
          : operand == DType::e4m3 ? gemm_tiles<DType::e4m3>
+         : operand == DType::f16  ? gemm_tiles<DType::f16>
                                   : gemm_tiles<DType::bf16>,
          {.blocks_x = clusters * kCluster,
           .threads = kThreads,

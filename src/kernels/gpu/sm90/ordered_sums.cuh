@@ -23,18 +23,14 @@ __device__ __forceinline__ void add_floats(void* global, const void* shared, int
 
 /// Waits until `counter` is `count`. This thread's later stores come after those of the thread that set it.
 __device__ __forceinline__ void await_count(const int* counter, int count) {
-  int seen;
-  do {
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  } while (seen != count);
+  while (load_acquire(counter) != count) {
+  }
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 __device__ __forceinline__ void publish_count_after_stores(int* counter, int count) {
-  asm volatile(
-      "cp.async.bulk.wait_group 0;\nfence.proxy.async.global;\nst.release.gpu.global.b32 [%0], %1;" ::"l"(counter),
-      "r"(count)
-      : "memory");
+  asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;" ::: "memory");
+  store_release(counter, count);
 }
 
 }  // namespace halfbyte::kernels::sm90

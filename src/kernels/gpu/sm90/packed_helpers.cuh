@@ -2,6 +2,7 @@
 // residuals in and results out, so that the maths warps only decode and multiply.
 #pragma once
 
+#include "kernels/gpu/sm80/tile_order.cuh"
 #include "kernels/gpu/sm90/packed_tile.cuh"
 
 namespace halfbyte::kernels::sm90::packed {
@@ -19,11 +20,9 @@ template <class T>
 __device__ __forceinline__ TilePlace place_of(const PackedGemmArgs& args, int tile) {
   int row_tile = 0;
   if (args.row_tiles > 1) {
-    const int output_tiles = args.tile_ends.back();
-    const int first = tile / (kBandTiles * output_tiles) * kBandTiles;
-    const int within = tile - first * output_tiles, height = min(kBandTiles, args.row_tiles - first);
-    row_tile = first + within % height;
-    tile = within / height;
+    const BandedTile<kBandTiles> banded(tile, args.row_tiles, args.tile_ends.back());
+    row_tile = banded.down;
+    tile = banded.across;
   }
   int first_tile = 0;
   TilePlace place{row_tile * T::kRows, 0, 0, args.output_ends[0]};

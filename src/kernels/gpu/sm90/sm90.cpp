@@ -5,6 +5,7 @@
 #include "kernels/gpu/pieces.h"
 #include "kernels/gpu/sm80/cublas.h"
 #include "kernels/recipes.h"
+#include "kernels/vae.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -18,7 +19,7 @@ bool prefers_own_gemm(const Context& ctx, DType operand, int64_t rows, int64_t o
 }
 
 bool has_own_attention(const Heads& heads) {
-  return heads.q.dtype() == DType::bf16 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
+  return heads.q.dtype() != DType::f32 && (heads.head_dim == sm90::kHeadDim || heads.head_dim == sm90::kNarrowHeadDim);
 }
 
 // At video sizes expanding the weight costs next to nothing, and the dense GEMM has every epilogue.
@@ -88,6 +89,11 @@ void Sm90::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w
   if (suits_tiles(x, w, epilogue, out) && prefers_own_gemm(ctx, x.values.dtype(), out.rows(), w.values.rows()))
     return sm90::gemm(ctx, x, w, epilogue, out);
   Sm80::dense_gemm(ctx, x, w, epilogue, out);
+}
+
+void Sm90::convolve_f16(Context& ctx, const Convolution& work) const {
+  if (!work.window.is_pointwise() || work.epilogue.residual.base) return Sm80::convolve_f16(ctx, work);
+  sm90::gemm(ctx, {work.x, {}}, {work.w.codes, work.w.global_scales}, work.epilogue, work.out);
 }
 
 bool Sm90::offers(Context& /*ctx*/, AttentionMode mode, DType dtype, int64_t head_dim) const {

@@ -18,6 +18,7 @@ class Sm90 : public Sm80 {
                               const Tensor& out) const override;
   bool try_batched_attention(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out) const override;
   void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
+  void convolve_f16(Context& ctx, const Convolution& work) const override;
   bool try_grouped_linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const Tensor& out) const override;
 
  protected:
@@ -35,8 +36,8 @@ constexpr int kNarrowHeadDim = 64;  ///< for exact attention alone
 
 constexpr int kGemmOutputs = 256;  ///< of a tile
 
-/// `Generic::dense_gemm` for bf16, i8 or e4m3 operands and a bf16 result. Every matrix is aligned. An x that is
-/// several times as wide as w holds groups, each for its share of w's rows, in whole tiles and boxes.
+/// `Generic::dense_gemm` for bf16, i8 or e4m3 operands and a bf16 result, or all in f16. Every matrix is aligned. An x
+/// that is several times as wide as w holds groups, each for its share of w's rows, in whole tiles and boxes.
 void gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue, const Tensor& out);
 
 /// A GEMM of bf16 or interleaved E4M3 rows, of any partitions, with an even number of packed FP4 rows. Its epilogue

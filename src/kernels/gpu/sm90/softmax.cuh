@@ -13,8 +13,8 @@ using Scores = Sums<float, kKeyTile>;
 
 using sm80::place;
 
-template <bool kIsCentred, int kChannels = kHeadDim>
-class Bf16Softmax {
+template <bool kIsCentred, int kChannels = kHeadDim, DType kType = DType::bf16>
+class HalvesSoftmax {
  public:
   static constexpr int kSteps = kKeyTile / 16;
   static constexpr bool kHasWindows = false;
@@ -23,7 +23,7 @@ class Bf16Softmax {
     __device__ void init() {}
   };
 
-  __device__ Bf16Softmax(Storage& /*storage*/, float first_scale, float second_scale)
+  __device__ HalvesSoftmax(Storage& /*storage*/, float first_scale, float second_scale)
       : state_{.scales = {first_scale, second_scale}} {}
 
   __device__ __forceinline__ void make_room_for(const Scores& scores) {
@@ -32,7 +32,7 @@ class Bf16Softmax {
 
   __device__ __forceinline__ void weigh(const Scores& scores) {
 #pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) weights_[i / 4][i % 4] = state_.bf16_weights(scores, i);
+    for (int i = 0; i < 4 * kSteps; ++i) weights_[i / 4][i % 4] = state_.template packed_weights<kType>(scores, i);
   }
 
   /// `values` are [key][channel], in boxes of 64 channels.
@@ -41,8 +41,13 @@ class Bf16Softmax {
     state_.sums.pin();
     begin_mmas();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      mma_bf16_transposed(state_.sums, weights_[step], advance(v, step * 16 * kBoxBytes), true);
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (kType == DType::f16) {
+        mma_f16_transposed(state_.sums, weights_[step], advance(v, step * 16 * kBoxBytes), true);
+      } else {
+        mma_bf16_transposed(state_.sums, weights_[step], advance(v, step * 16 * kBoxBytes), true);
+      }
+    }
     commit_mmas();
   }
 
@@ -58,7 +63,7 @@ class Bf16Softmax {
   __device__ __forceinline__ float log2_sum(int h) const { return -log2f(inverse_totals_[h]) - state_.offsets[h]; }
 
  private:
-  sm80::RunningSums<sm80::Bf16Range, kChannels> state_;
+  sm80::RunningSums<std::conditional_t<kType == DType::f16, sm80::F16Range, sm80::Bf16Range>, kChannels> state_;
   uint32_t weights_[kSteps][4];
   float inverse_totals_[2];
 };

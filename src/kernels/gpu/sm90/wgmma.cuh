@@ -72,6 +72,7 @@ __device__ __forceinline__ void await_mmas() {
 #define HB_N256 256, 128, 129, 130, 131, 132, 133
 // For each type: that of the sums, their constraint, and the rest of the instruction's name.
 #define HB_BF16 float, "+f", "k16.f32.bf16.bf16"
+#define HB_F16 float, "+f", "k16.f32.f16.f16"
 #define HB_E4M3 float, "+f", "k32.f32.e4m3.e4m3"
 #define HB_INT8 int32_t, "+r", "k32.s32.s8.s8"
 #define HB_UINT8 int32_t, "+r", "k32.s32.u8.u8"
@@ -107,6 +108,10 @@ HB_MMA(HB_A_IN_REGISTERS, mma_bf16_transposed, HB_BF16, HB_N128, ", 1, 1, 1")
 // And a as [16, 64].
 HB_MMA(HB_A_SHARED, mma_bf16_both_transposed, HB_BF16, HB_N128, ", 1, 1, 1, 1")
 
+HB_MMA(HB_A_SHARED, mma_f16, HB_F16, HB_N128, ", 1, 1, 0, 0")
+HB_MMA(HB_A_SHARED, mma_f16, HB_F16, HB_N256, ", 1, 1, 0, 0")
+HB_MMA(HB_A_IN_REGISTERS, mma_f16_transposed, HB_F16, HB_N64, ", 1, 1, 1")
+
 HB_MMA(HB_A_SHARED, mma_int8, HB_INT8, HB_N128, "")
 HB_MMA(HB_A_SHARED, mma_int8, HB_INT8, HB_N256, "")
 HB_MMA(HB_A_IN_REGISTERS, mma_int8, HB_INT8, HB_N64, "")
@@ -129,5 +134,15 @@ __device__ __forceinline__ void mma_e4m3(Sums<float, 128>& d, Sums<float, 8>& mo
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 // clang-format on
+
+/// `mma_bf16` or `mma_f16`.
+template <DType kType, int kN>
+__device__ __forceinline__ void mma_halves(Sums<float, kN>& d, uint64_t a, uint64_t b, bool adds) {
+  if constexpr (kType == DType::f16) {
+    mma_f16(d, a, b, adds);
+  } else {
+    mma_bf16(d, a, b, adds);
+  }
+}
 
 }  // namespace halfbyte::kernels::sm90

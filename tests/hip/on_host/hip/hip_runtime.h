@@ -62,3 +62,8 @@ inline void run_block(unsigned threads, unsigned wavefront_width, const std::fun
 #define __lane_id() (emulated::thread_index.x % emulated::width)
 #define __builtin_amdgcn_ds_bpermute emulated::permute
 #define __uint_as_float halfbyte::from_bits
+
+struct float2 {
+  float x, y;
+};
+inline float2 make_float2(float x, float y) { return {x, y}; }
