@@ -42,6 +42,7 @@ def host_bytes(pid: int) -> int:
 
 def check(report: dict) -> None:
     with av.open(report["output"]) as clip:
+        clip.streams.video[0].thread_type = "AUTO"
         frames = np.stack([frame.to_ndarray() for frame in clip.decode(video=0)])
     assert len(frames) == report["frames"]
     assert frames[0].std() > 1

@@ -69,6 +69,9 @@ std::shared_ptr<void> allocate_pinned(int64_t bytes) {
   constexpr int64_t kRegisteredFromBytes = int64_t{16} << 20;
   if (bytes >= kRegisteredFromBytes) {
     const std::shared_ptr<void> pages = halfbyte::allocate(Device::cpu(), bytes);
+    // Locking would fault them in too, but keeps every other thread out of the runtime meanwhile.
+    constexpr int64_t kPageBytes = 4096;
+    for (int64_t offset = 0; offset < bytes; offset += kPageBytes) static_cast<volatile char*>(pages.get())[offset] = 0;
     if (HB_GPU(HostRegister)(pages.get(), static_cast<size_t>(bytes), HB_GPU(HostRegisterPortable)) ==
         HB_GPU(Success)) {
       return {pages.get(), [pages](void* locked) {

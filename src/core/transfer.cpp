@@ -53,7 +53,7 @@ class Ring {
 
 }  // namespace
 
-void upload(Context& ctx, const Tensor& source, const Tensor& target) {
+void upload(Context& ctx, const Tensor& source, const Tensor& target, void (*after_piece)(const void*, int64_t)) {
   if (source.device().is_gpu() || !target.device().is_gpu() || !source.is_contiguous() || !target.is_contiguous()) {
     ctx.copy(source, target);
     return;
@@ -65,8 +65,9 @@ void upload(Context& ctx, const Tensor& source, const Tensor& target) {
     const Tensor room = ctx.backend_state<Ring>().take(ctx, bytes.size() - done);
     ctx.threads().run(ceil_div(room.size(), kTaskBytes), [&](int64_t task, int /*worker*/) {
       const int64_t begin = task * kTaskBytes;
-      std::memcpy(room.data<std::byte>() + begin, source.data<std::byte>() + done + begin,
-                  static_cast<size_t>(std::min(kTaskBytes, room.size() - begin)));
+      const int64_t count = std::min(kTaskBytes, room.size() - begin);
+      std::memcpy(room.data<std::byte>() + begin, source.data<std::byte>() + done + begin, static_cast<size_t>(count));
+      if (after_piece != nullptr && !getenv("NODROP")) after_piece(source.data<std::byte>() + done + begin, count);
     });
     ctx.copy(room, bytes.slice_rows(done, done + room.size()));
     done += room.size();

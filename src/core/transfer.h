@@ -9,8 +9,10 @@
 namespace halfbyte {
 
 /// `Context::copy`, with every thread of the context feeding a few page-locked buffers. A plain copy from a mapped
-/// file runs at the speed of one core. `source` is free on return.
-void upload(Context& ctx, const Tensor& source, const Tensor& target);
+/// file runs at the speed of one core. `source` is free on return. Those threads call `after_piece`, if
+/// there is one, with each run of its bytes that they are done with.
+void upload(Context& ctx, const Tensor& source, const Tensor& target,
+            void (*after_piece)(const void* data, int64_t bytes) = nullptr);
 
 /// `source` in the arena; itself if it is absent or on the context's device already.
 Tensor upload(Context& ctx, const Tensor& source);

@@ -66,6 +66,15 @@ BusGuard::~BusGuard() {
   range_->is_taken = false;
 }
 
+bool BusGuard::covers(const void* data, int64_t bytes) {
+  const auto* first = static_cast<const char*>(data);
+  for (const Range* range = ranges; range != nullptr; range = range->next) {
+    const char* begin = range->begin;
+    if (first >= begin && first + bytes <= range->end && begin == range->begin) return true;
+  }
+  return false;
+}
+
 bool BusGuard::has_tripped() const { return range_->has_tripped; }
 
 }  // namespace halfbyte::io

@@ -15,6 +15,8 @@ class BusGuard {
   BusGuard& operator=(const BusGuard&) = delete;
 
   bool has_tripped() const;
+  /// True if these bytes, which the caller keeps alive, lie in some guarded mapping.
+  static bool covers(const void* data, int64_t bytes);
 
   struct Range;
 

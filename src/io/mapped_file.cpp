@@ -110,4 +110,10 @@ void prefetch(const Tensor& view) {
   madvise(view.data<char>() - lead, static_cast<size_t>(view.bytes() + lead), MADV_WILLNEED);
 }
 
+void release_pages(const void* data, int64_t bytes) {
+  if (!BusGuard::covers(data, bytes)) return;
+  const int64_t lead = past_boundary(data, sysconf(_SC_PAGESIZE));
+  madvise(static_cast<char*>(const_cast<void*>(data)) - lead, static_cast<size_t>(bytes + lead), MADV_DONTNEED);
+}
+
 }  // namespace halfbyte::io

@@ -46,4 +46,8 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 /// Asks the system to start reading a view that is about to be read whole.
 void prefetch(const Tensor& view);
 
+/// Gives back the pages of these bytes early, if they are part of a view. That takes as long as copying them, so
+/// threads that share the copying should share this too.
+void release_pages(const void* data, int64_t bytes);
+
 }  // namespace halfbyte::io

@@ -14,14 +14,13 @@ constexpr int64_t kPieceBytes = int64_t{192} << 20;
 
 }  // namespace
 
-Tensor kernel_matrix(const Tensor& kernel, ThreadPool& threads, int64_t skipped_taps) {
+Tensor kernel_matrix(const Tensor& kernel, ThreadPool& threads) {
   const int64_t inputs = kernel.dim(1), taps = kernel.cols() / inputs;
-  HB_ASSERT(skipped_taps < taps);
-  Tensor matrix = Tensor::empty({kernel.rows(), (taps - skipped_taps) * inputs}, DType::f32);
+  Tensor matrix = Tensor::empty({kernel.rows(), taps * inputs}, DType::f32);
   threads.run(kernel.rows(), [&](int64_t output, int /*worker*/) {
     const std::vector<float> source = kernel.slice_rows(output, output + 1).floats();
     auto* target = matrix.row<float>(output);
-    for (int64_t tap = skipped_taps; tap < taps; ++tap) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
       for (int64_t input = 0; input < inputs; ++input) *target++ = source[input * taps + tap];
     }
   });
@@ -56,14 +55,6 @@ void set_row_lengths(const Tensor& directions, const Tensor& lengths, ThreadPool
     const auto factor = static_cast<float>(lengths.data<float>()[row] / std::sqrt(squares));
     for (float* value = begin; value != end; ++value) *value *= factor;
   });
-}
-
-Tensor pad_inputs(const Tensor& matrix, int64_t taps, int64_t inputs) {
-  const int64_t own = matrix.cols() / taps;
-  if (own == inputs) return matrix;
-  const Tensor padded = Tensor::zeros({matrix.rows() * taps, inputs}, matrix.dtype());
-  copy(matrix.reshape({padded.rows(), own}), padded.slice_cols(0, own));
-  return padded.reshape({matrix.rows(), taps * inputs});
 }
 
 Tensor convolve(Context& ctx, const Linear& layer, const Tensor& x, const Window& window, const Tensor& base) {

@@ -9,8 +9,8 @@ namespace halfbyte::nn {
 constexpr int64_t kConvolutionScratchBytes = int64_t{288} << 20;
 
 /// A convolution's weights as the matrix that `convolve` multiplies by: f32 [outputs, taps * inputs].
-/// kernel: host floats [outputs, inputs, taps...], of whose taps the first `skipped_taps` are left out
-Tensor kernel_matrix(const Tensor& kernel, ThreadPool& threads, int64_t skipped_taps = 0);
+/// kernel: host floats [outputs, inputs, taps...]
+Tensor kernel_matrix(const Tensor& kernel, ThreadPool& threads);
 
 /// A transposed convolution that multiplies the length by `stride` is an ordinary one with `stride` times the outputs,
 /// each row of whose result is that many positions. This gives its kernel, whose taps are odd in number and centred.
@@ -19,9 +19,6 @@ Tensor untransposed_kernel(const Tensor& kernel, int64_t stride, ThreadPool& thr
 
 /// Scales each row of the host f32 tensor `directions` to its length in `lengths`, in place: weight normalisation.
 void set_row_lengths(const Tensor& directions, const Tensor& lengths, ThreadPool& threads);
-
-/// A `kernel_matrix` with zeros after each tap's weights, up to `inputs`.
-Tensor pad_inputs(const Tensor& matrix, int64_t taps, int64_t inputs);
 
 /// `layer` on the window of each output, a bounded number of rows at a time, plus `base` unless that is absent.
 /// x: [items * window.inputs(), inputs]  result, base: [items * window.outputs(), outputs]

@@ -77,8 +77,8 @@ std::optional<LinearWeights> read_fp4(Context& ctx, const io::Checkpoint& checkp
     const QuantMatrix target = joined.matrix.slice_rows(begin, begin + part.rows);
     const ops::StoredFp4 stored{ctx.empty(codes.shape(), DType::u8), ctx.empty(scales.shape(), DType::u8),
                                 layer.high_nibble_first, layer.swizzled};
-    upload(ctx, codes, stored.codes);
-    upload(ctx, scales, stored.scales);
+    upload(ctx, codes, stored.codes, io::release_pages);
+    upload(ctx, scales, stored.scales, io::release_pages);
     ops::repack(ctx, stored, target);
     upload(ctx, reader.row_scales(0, part.rows), target.global_scales);  // last, as `repack` asks
     joined.pre_quant_scale = reader.pre_quant_scale();
@@ -111,7 +111,8 @@ LinearWeights join_row_major(Context& ctx, std::vector<LinearWeights> layers, in
     *targets[index] = allocate_weight(ctx, shape, targets[index]->dtype(), storage);
     int64_t begin = 0;
     for (LinearWeights& layer : layers) {
-      upload(ctx, *layer.matrix.tensors().at(index), targets[index]->slice_rows(begin, begin + layer.matrix.rows));
+      upload(ctx, *layer.matrix.tensors().at(index), targets[index]->slice_rows(begin, begin + layer.matrix.rows),
+             io::release_pages);
       begin += layer.matrix.rows;
     }
   }

@@ -90,6 +90,7 @@ void WeightStore::place(int64_t resident, const std::function<void(int64_t)>& af
   int64_t done = 0;
   for (int64_t index = 0; index < size(); ++index) done += is_in_place(index) ? 1 : 0;
   if (done < size()) release_slots();
+  if (copy_stream_) lock_host_memory(resident);
   for (int64_t turn = 0; turn < size(); ++turn) {
     const int64_t index = (resident + turn) % size();  // those that leave the device come first
     if (is_in_place(index)) continue;
@@ -100,6 +101,15 @@ void WeightStore::place(int64_t resident, const std::function<void(int64_t)>& af
     if (resident < size() && !slot.memory)
       slot.memory = Tensor::empty({slot_bytes(resident)}, DType::u8, ctx_.device());
   }
+}
+
+// The system clears each new page first, which takes longer than filling it.
+void WeightStore::lock_host_memory(int64_t resident) {
+  ctx_.threads().run(size() - resident, [&](int64_t offset, int /*worker*/) {
+    Entry& entry = entries_[resident + offset];
+    gpu::select(ctx_.device().gpu_index);
+    if (!entry.host_copy) entry.host_copy = host_memory_for(ctx_.device(), entry.bytes);
+  });
 }
 
 void WeightStore::unload() {
@@ -135,7 +145,8 @@ void WeightStore::make_streamed(int64_t index) {
   if (source_ == Source::host_copy) {
     if (!entry.weights) entry.weights = loader_(index);
     const std::vector<Tensor*> tensors = entry.weights->tensors();
-    entry.host_copy = host_memory_for(ctx_.device(), joint_bytes(tensors));
+    if (!entry.host_copy) entry.host_copy = host_memory_for(ctx_.device(), entry.bytes);
+    entry.host_copy = entry.host_copy.slice_rows(0, joint_bytes(tensors));
     lay_out(tensors, entry.host_copy, Bytes::are_copied);
   } else {
     entry.weights.reset();

@@ -75,6 +75,7 @@ class WeightStore {
 
   int64_t slot_bytes(int64_t resident) const;
   bool is_streamed(int64_t index) const;
+  void lock_host_memory(int64_t resident);
   void release_slots();
   void make_resident(int64_t index);
   void make_streamed(int64_t index);

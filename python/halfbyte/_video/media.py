@@ -1,5 +1,6 @@
 """Frames and samples to files: H.264 and AAC in an mp4, or a Y4M beside a WAV."""
 
+import importlib
 import io
 import json
 from collections import deque
@@ -20,7 +21,7 @@ SUFFIXES = (".mp4", ".y4m")
 Sink = Callable[[Array], None]
 
 _DISCLOSURE = "Machine-generated with MiniMax H3, by halfbyte"
-_H264_ENCODERS = {"libx264": {"crf": "17", "preset": "fast"}, "libopenh264": {"b": "12M"}}
+_H264_ENCODERS = {"libx264": {"crf": "14", "preset": "veryfast"}, "libopenh264": {"b": "12M"}}
 _BT709, _BT601, _LIMITED_RANGE = 1, 5, 1  # libav's numbers
 _CHUNKS_WAITING = 2
 
@@ -41,6 +42,12 @@ def check(path: Path, shape: Shape, inputs: Sequence[str]) -> None:
         _core.require_writable(str(path.with_suffix(".wav")), inputs)
     else:
         _try_encoders(shape)
+
+
+def warm_up() -> None:
+    """Imports what `writing` needs, which takes a noticeable time."""
+    for name in ("numpy", "halfbyte._media.filters"):
+        importlib.import_module(name)
 
 
 @contextmanager
@@ -163,7 +170,7 @@ class _Tracks:
             picture.pts, picture.time_base = self._frames, Fraction(1, FRAMES_PER_SECOND)
             self._frames += 1
         colours = f"out_color_matrix={int(self._video.codec_context.colorspace)}:out_range=limited"
-        for picture in filters.apply(pictures, [f"scale={colours}:flags=area+accurate_rnd", "format=yuv420p"]):
+        for picture in filters.apply(pictures, [f"scale={colours}:flags=area+accurate_rnd", "format=yuv420p"], 0):
             self._video.container.mux(self._video.encode(picture))
         self._write_sound(self._frames * self._rate // FRAMES_PER_SECOND)
 

@@ -6,9 +6,11 @@
 
 #include "core/transfer.h"
 #include "io/layer_reader.h"
+#include "io/mapped_file.h"
 #include "io/tensor_files.h"
 #include "models/settings.h"
 #include "nn/convolution.h"
+#include "ops/vae.h"
 
 namespace halfbyte::models::h3_vae {
 namespace {
@@ -107,9 +109,8 @@ Tensor read_kernel(const io::Checkpoint& checkpoint, const std::string& layer, T
   return kernel;
 }
 
-LinearWeights read_convolution(const io::Checkpoint& checkpoint, const std::string& layer, ThreadPool& threads,
-                               int64_t skipped_taps) {
-  const Tensor matrix = nn::kernel_matrix(read_kernel(checkpoint, layer, threads), threads, skipped_taps);
+LinearWeights read_convolution(const io::Checkpoint& checkpoint, const std::string& layer, ThreadPool& threads) {
+  const Tensor matrix = nn::kernel_matrix(read_kernel(checkpoint, layer, threads), threads);
   require(io::first_not_finite(matrix.data(), DType::f32, matrix.size()) < 0, checkpoint.path(), ": the weights of ",
           layer, " hold NaN or infinity");
   const std::string bias = layer + ".bias";
@@ -124,7 +125,7 @@ QuantMatrix empty_dense(Context& ctx, int64_t rows, int64_t cols, DType dtype) {
 Tensor keep_on_device(Context& ctx, const Tensor& tensor) {
   if (tensor.device() == ctx.device()) return tensor;
   Tensor kept = Tensor::empty(tensor.shape(), tensor.dtype(), ctx.device());
-  upload(ctx, tensor, kept);
+  upload(ctx, tensor, kept, io::release_pages);
   return kept;
 }
 
@@ -132,6 +133,28 @@ nn::Linear keep_on_device(Context& ctx, const std::vector<LinearWeights>& parts)
   nn::Linear layer(ctx, parts);
   for (Tensor* tensor : layer.tensors()) *tensor = keep_on_device(ctx, *tensor);
   return layer;
+}
+
+// A stored kernel has its taps last. The device reorders them, one tap at a time.
+nn::Linear load_convolution(Context& ctx, const io::Checkpoint& checkpoint, const std::string& layer, int64_t taps,
+                            int64_t inputs, DType dtype) {
+  const std::string name = layer + ".weight";
+  const io::TensorEntry& entry = checkpoint.entry(name);
+  const int64_t outputs = entry.shape.at(0), stored_inputs = entry.shape.at(1);
+  const int64_t stored_taps = element_count(entry.shape) / (outputs * stored_inputs);
+  const Tensor stored = ctx.empty({entry.bytes}, DType::u8), tap = ctx.empty({outputs * stored_inputs, 1}, dtype);
+  upload(ctx, checkpoint.files().bytes(name, 0, entry.bytes), stored, io::release_pages);
+  const Tensor kernel = stored.reinterpret(entry.dtype.value_or(DType::u8), {tap.rows(), stored_taps});
+  const QuantMatrix matrix = empty_dense(ctx, outputs, taps * inputs, dtype);
+  if (inputs > stored_inputs) ctx.fill_zero(matrix.codes);
+  for (int64_t index = 0; index < taps; ++index) {
+    const int64_t source = stored_taps - taps + index;
+    ops::convert(ctx, kernel.slice_cols(source, source + 1), tap);
+    ctx.copy(tap.reshape({outputs, stored_inputs}),
+             matrix.codes.slice_cols(index * inputs, index * inputs + stored_inputs));
+  }
+  // Reading the bias also shows that the file has not changed meanwhile.
+  return keep_on_device(ctx, {{matrix, read_vector(checkpoint, layer + ".bias")}});
 }
 
 Tensor finite_input(const Tensor& values, std::string_view what) {

@@ -50,9 +50,8 @@ Tensor read_vector(const io::Checkpoint& checkpoint, const std::string& name);
 /// The weights of the convolution `layer`: as stored, or in f32 after their weight normalisation.
 Tensor read_kernel(const io::Checkpoint& checkpoint, const std::string& layer, ThreadPool& threads);
 
-/// That convolution as `nn::convolve` takes it, on the host. `skipped_taps` is `nn::kernel_matrix`'s.
-LinearWeights read_convolution(const io::Checkpoint& checkpoint, const std::string& layer, ThreadPool& threads,
-                               int64_t skipped_taps = 0);
+/// That convolution as `nn::convolve` takes it, on the host.
+LinearWeights read_convolution(const io::Checkpoint& checkpoint, const std::string& layer, ThreadPool& threads);
 
 /// A caller's tensor of any float type as a contiguous host f32 one. Throws, naming `what`, unless it is finite.
 Tensor finite_input(const Tensor& values, std::string_view what);
@@ -65,5 +64,10 @@ Tensor keep_on_device(Context& ctx, const Tensor& tensor);
 /// Likewise a layer's tensors. Such a copy waits for a kernel that fills the weights, as a GEMM would not: it reads
 /// them early.
 nn::Linear keep_on_device(Context& ctx, const std::vector<LinearWeights>& parts);
+
+/// The last `taps` of a convolution with a bias, on the device in `dtype`, with zeros for any `inputs` that it lacks.
+/// Its values are not checked.
+nn::Linear load_convolution(Context& ctx, const io::Checkpoint& checkpoint, const std::string& layer, int64_t taps,
+                            int64_t inputs, DType dtype);
 
 }  // namespace halfbyte::models::h3_vae

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/transfer.h"
+#include "io/mapped_file.h"
 #include "models/h3_vae/reading.h"
 #include "nn/tensor_table.h"
 #include "nn/weight_store.h"
@@ -54,7 +55,9 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& layers, c
   QuantMatrix joined = empty_dense(ctx, std::ssize(layers) * first.rows, first.cols, dtype);
   int64_t row = 0;
   for (size_t i = 0; i < layers.size(); ++i) {
-    const Tensor stored = upload(ctx, layers[i].matrix.codes);
+    Tensor stored = layers[i].matrix.codes;
+    if (ctx.device().is_gpu())
+      upload(ctx, layers[i].matrix.codes, stored = ctx.empty(stored.shape(), stored.dtype()), io::release_pages);
     for (const auto& [begin, end] : parts[i].runs) {
       const Tensor source = stored.slice_rows(begin, end), target = joined.codes.slice_rows(row, row + end - begin);
       stored.dtype() == dtype ? ctx.copy(source, target) : ops::convert(ctx, source, target);

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/scalar.h"
 #include "core/transfer.h"
+#include "io/layer_reader.h"
 #include "models/h3_vae/inventory.h"
 #include "models/h3_vae/reading.h"
 #include "models/h3_vae/tiles.h"
@@ -19,6 +20,10 @@ namespace halfbyte::models::h3_vae {
 namespace {
 
 constexpr int64_t kMostBatchPixels = int64_t{1} << 18;
+/// The later levels have too few positions in one batch to fill a GPU, so they take several together.
+constexpr int64_t kBatchesTogether = 7;
+
+int64_t early_levels(const VideoConfig& config) { return std::min<int64_t>(2, std::ssize(config.widths)); }
 
 /// The activations of a batch of tiles.
 struct Volume {
@@ -38,25 +43,32 @@ class Network {
         config_(vae.config()),
         names_{vae.has_diffusers_names()} {}
 
-  /// From normalised pixels in f32 to moments.
-  Volume forward(Volume pixels) {
+  /// The early levels, on normalised pixels in f32.
+  Volume begin(Volume pixels) {
     const Tensor colours =
         std::exchange(pixels.x, ctx_.empty({pixels.x.rows(), dtype_ == DType::f16 ? kF16Channels : kColours}, dtype_));
     ctx_.fill_zero(pixels.x);
     ops::convert(ctx_, colours, pixels.x.slice_cols(0, kColours));
-    Volume h = convolve("encoder.conv_in", pixels);
-    for (int64_t level = 0; level < std::ssize(config_.widths); ++level) {
+    return run_levels(convolve("encoder.conv_in", pixels), 0, early_levels(config_));
+  }
+
+  /// From there to moments.
+  Tensor finish(const Volume& begun) {
+    const Volume h = run_levels(begun, early_levels(config_), std::ssize(config_.widths));
+    return pointwise("quant_conv", convolve("encoder.conv_out", activate("encoder.norm_out", h)).x);
+  }
+
+ private:
+  Volume run_levels(Volume h, int64_t first, int64_t end) {
+    for (int64_t level = first; level < end; ++level) {
       for (int64_t index = 0; index < config_.blocks_per_level; ++index)
         h = residual_block(names_.residual_block(level, index), h);
       if (config_.space_strides[level] > 1)
         h = convolve(names_.downsampler(level), h, {}, config_.space_strides[level], config_.time_strides[level]);
     }
-    h = convolve("encoder.conv_out", activate("encoder.norm_out", h));
-    h.x = pointwise("quant_conv", h.x);
     return h;
   }
 
- private:
   Volume residual_block(const std::string& block, const Volume& x) {
     Volume h = convolve(block + "conv1", activate(block + "norm1", x));
     h = activate(block + "norm2", h);
@@ -79,22 +91,16 @@ class Network {
     };
     const Window window{
         {h.frames, time_taps, static_cast<int>(time_stride), 1, time_taps - 1}, side(h.height), side(h.width)};
-    return {slide(name, h.x, window, base, (kVideoTaps - time_taps) * kVideoTaps * kVideoTaps), window.time.outputs(),
-            window.y.outputs(), window.x.outputs()};
+    return {slide(name, h.x, window, base), window.time.outputs(), window.y.outputs(), window.x.outputs()};
   }
 
-  Tensor pointwise(const std::string& name, const Tensor& x) { return slide(name, x, {}, {}, 0); }
+  Tensor pointwise(const std::string& name, const Tensor& x) { return slide(name, x, {}, {}); }
 
-  Tensor slide(const std::string& name, const Tensor& x, const Window& window, const Tensor& base,
-               int64_t skipped_taps) {
+  Tensor slide(const std::string& name, const Tensor& x, const Window& window, const Tensor& base) {
     auto known = layers_.find(name);
     if (known == layers_.end() || known->second.inputs() != window.taps() * x.cols()) {
       layers_.erase(name);
-      const LinearWeights host = read_convolution(checkpoint_, name, ctx_.threads(), skipped_taps);
-      const Tensor values = nn::pad_inputs(host.matrix.codes, window.taps(), x.cols());
-      const QuantMatrix rounded = empty_dense(ctx_, values.rows(), values.cols(), dtype_);
-      ops::convert(ctx_, upload(ctx_, values), rounded.codes);
-      known = layers_.emplace(name, keep_on_device(ctx_, {{rounded, host.bias}})).first;
+      known = layers_.emplace(name, load_convolution(ctx_, checkpoint_, name, window.taps(), x.cols(), dtype_)).first;
     }
     return nn::convolve(ctx_, known->second, x, window, base);
   }
@@ -131,13 +137,17 @@ struct Plan {
 
   /// A bound on what is taken from the arena. A residual block holds four volumes, and a fifth allows for gaps.
   int64_t work_bytes() const {
-    int64_t pixels = tile_pixels(), largest = 0;
-    for (size_t level = 0; level < config.widths.size(); ++level) {
-      largest = std::max(largest, pixels * std::max(config.widths[level], config.widths[level > 0 ? level - 1 : 0]));
+    int64_t pixels = clip.height * clip.width, frames = clip.frames, largest = 0, joined = 0;
+    for (int64_t level = 0; level < std::ssize(config.widths); ++level) {
+      const bool is_early = level < early_levels(config);
+      const int64_t width = std::max(config.widths[level], config.widths[level > 0 ? level - 1 : 0]);
+      largest = std::max(largest, (is_early ? 1 : kBatchesTogether) * frames * pixels * width);
       pixels /= config.space_strides[level] * config.space_strides[level];
+      frames = ceil_div(frames, config.time_strides[level]);
+      if (is_early) joined = kBatchesTogether * frames * pixels * config.widths[level];
     }
     const int64_t moments = 2 * config.latent_channels * tiles.count() * tile_latents();
-    return 4 * (batch * (5 * largest + (kColours + kF16Channels) * tile_pixels()) + 2 * moments) +
+    return 4 * (batch * (5 * largest + joined + (kColours + kF16Channels) * tile_pixels()) + 2 * moments) +
            nn::kConvolutionScratchBytes;
   }
 
@@ -217,6 +227,9 @@ class VideoEncoder::State {
         for (int64_t channel = 0; channel < all.rows(); ++channel) all.row<float>(channel)[i] = *source++;
       }
     }
+    require(io::first_not_finite(all.data(), DType::f32, all.size()) < 0, vae_.checkpoint().path(),
+            " encodes these frames to NaN or infinity. `halfbyte inspect --verify` finds damaged weights; if there are "
+            "none, try --dtype f32");
     return all;
   }
 
@@ -229,17 +242,31 @@ class VideoEncoder::State {
             height, " cannot be encoded: both sides must be multiples of ", ratio, ", and at least ", 2 * ratio);
   }
 
+  Volume begin_tiles(const Plan& plan, const Tensor& frames, int64_t first_frame, int64_t first, int64_t end,
+                     const Progress& progress) {
+    Volume joined{};
+    for (int64_t tile = first; tile < end; tile += plan.batch) {
+      const int64_t count = std::min(plan.batch, end - tile);
+      const Volume begun = network_.begin(
+          {upload(ctx_, tile_pixels(plan, frames, first_frame, tile, tile + count, ctx_.threads())),
+           static_cast<int>(plan.clip.frames), static_cast<int>(plan.clip.height), static_cast<int>(plan.clip.width)});
+      const int64_t rows = begun.x.rows() / count;
+      if (!joined.x)
+        joined = {ctx_.empty({(end - first) * rows, begun.x.cols()}, dtype_), begun.frames, begun.height, begun.width};
+      ctx_.copy(begun.x, joined.x.slice_rows((tile - first) * rows, (tile + count - first) * rows));
+      progress(tile + count, plan.tiles.count());
+    }
+    return joined;
+  }
+
   /// On the host, as [latents, height, width, moments].
   Tensor encode_clip(const Plan& plan, const Tensor& frames, int64_t first_frame, const Progress& progress) {
     const int64_t tiles = plan.tiles.count(), channels = 2 * plan.config.latent_channels;
     const Tensor moments = ctx_.empty({tiles * plan.tile_latents(), channels}, dtype_);
-    for (int64_t first = 0; first < tiles; first += plan.batch) {
-      const int64_t end = std::min(tiles, first + plan.batch);
-      const Tensor pixels = upload(ctx_, tile_pixels(plan, frames, first_frame, first, end, ctx_.threads()));
-      const Volume volume{pixels, static_cast<int>(plan.clip.frames), static_cast<int>(plan.clip.height),
-                          static_cast<int>(plan.clip.width)};
-      ctx_.copy(network_.forward(volume).x, moments.slice_rows(first * plan.tile_latents(), end * plan.tile_latents()));
-      progress(end, tiles);
+    for (int64_t first = 0; first < tiles; first += kBatchesTogether * plan.batch) {
+      const int64_t end = std::min(tiles, first + kBatchesTogether * plan.batch);
+      ctx_.copy(network_.finish(begin_tiles(plan, frames, first_frame, first, end, progress)),
+                moments.slice_rows(first * plan.tile_latents(), end * plan.tile_latents()));
     }
     return ctx_.download(ops::stitch(ctx_, moments, plan.tiles.grid(ctx_, plan.tile_latents()), 0,
                                      {plan.clip_latents, plan.height, plan.width, channels}));

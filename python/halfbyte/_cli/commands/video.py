@@ -205,7 +205,9 @@ def _sample(pipeline: H3Pipeline, clip: Clip, frames: int) -> None:
     note(f"{clip.output}: {frames} frames, {frames / FRAMES_PER_SECOND:.2f} s{cached}")
     if frames not in _TRAINED_FRAMES:
         note(f"warning: H3 was trained on {_TRAINED_FRAMES[0]} to {_TRAINED_FRAMES[-1]} frames")
-    signals.run_interruptibly(lambda progress: pipeline._sample(clip, progress), sampling.StepPrinter())
+    with ThreadPoolExecutor(1) as aside:
+        aside.submit(media.warm_up)  # whatever it raises, writing raises too
+        signals.run_interruptibly(lambda progress: pipeline._sample(clip, progress), sampling.StepPrinter())
     _avoid_other_clips(clip)
     pipeline._save(clip)
     sampling.note_accuracy(clip.report)

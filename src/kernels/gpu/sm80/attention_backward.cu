@@ -14,6 +14,7 @@
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/shared_tile.cuh"
 #include "kernels/gpu/sm80/sm80.h"
+#include "kernels/gpu/sm80/tile_order.cuh"
 
 namespace halfbyte::kernels::sm80 {
 namespace {
@@ -55,14 +56,15 @@ struct BackwardArgs {
   QueryStatistics statistics;
   Rows dq, dk, dv;
   QuerySums* dq_sums;  ///< [heads, query tiles]
-  int* added;          ///< for each ticket, the query tiles that it has added
+  int* added;          ///< [heads, key tiles]: how many query tiles each block has added to
   int* tickets;
-  int rows, query_tiles, key_tiles;
+  int rows, query_tiles, key_tiles, heads, heads_at_once;
   float score_scale, scale;
   int turn_mask;
 };
 
 using Scores = float[kLines / 2][kQueries / 8][4];
+using QueryGradients = float[kQueries / 16][2][4];
 using Pairs = uint32_t[kLines][kQueries / 8];
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
@@ -71,35 +73,54 @@ __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 template <bool kMakesWeights, int kHeld>
 class KeyHolder {
  public:
-  __device__ KeyHolder(const BackwardArgs& args, SharedStorage& shared, int ticket)
-      : args_(args), shared_(shared), ticket_(ticket), head_(ticket / args.key_tiles) {}
+  __device__ KeyHolder(const BackwardArgs& args, SharedStorage& shared, int head, int key_tile)
+      : args_(args), shared_(shared), head_(head), key_tile_(key_tile) {}
 
   __device__ __forceinline__ void run() {
     const int tiles = args_.query_tiles;
     if (kMakesWeights) shared_.k.start_copy(args_.k, first_key(), args_.rows, head_ * kChannels);
-    start_copy(0, 0);
+    start_copy<true>(0, 0);
     load_own();
-    Scores scores = {};
+    int tile = 0;
 #pragma unroll 1
-    for (int tile = 0, stage = 0; tile < tiles + 2; ++tile) {
-      const int next = stage == 2 ? 0 : stage + 1, last = 3 - stage - next;
-      await_copies<0>();
-      sync_named(1, kThreads);
-      if (tile + 1 < tiles) start_copy(tile + 1, next);
-      if (kMakesWeights && tile < tiles) add_to_dv(tile, stage);
-      if (!kMakesWeights && tile >= 1 && tile <= tiles) add_to_dk(scores, last);
-      if (tile >= 2) add_to_dq(tile - 2, shared_.scores[next]);
-      if (!kMakesWeights) score_gradients(scores, tile);
-      if (kMakesWeights && threadIdx.x == 0) await_turn(tile - 1);
-      stage = next;
+    for (; tile < tiles + 2; ++tile) {
+      // Without branches, the compiler can spread the arithmetic among the MMAs.
+#pragma unroll 1
+      for (; tile >= 2 && tile + 2 < tiles; ++tile) step<false>(tile);
+      step<true>(tile);
     }
     sync_named(1, kThreads);
-    if (threadIdx.x == 0) store_release(&args_.added[ticket_], INT32_MAX);
+    if (threadIdx.x == 0) store_release(added(), INT32_MAX);
     store();
   }
 
  private:
-  __device__ int first_key() const { return (ticket_ - head_ * args_.key_tiles) * kKeys; }
+  template <bool kIsAtEnd>
+  __device__ __forceinline__ void step(int tile) {
+    const auto exists = [&](int index) { return !kIsAtEnd || (index >= 0 && index < args_.query_tiles); };
+    const int next = stage_ == 2 ? 0 : stage_ + 1, last = 3 - stage_ - next;
+    await_copies<0>();
+    sync_named(1, kThreads);
+    if (exists(tile + 1)) start_copy<kIsAtEnd>(tile + 1, next);
+    QueryGradients dq = {};
+    if constexpr (kMakesWeights) {
+      Scores scores = {};
+      multiply_own(scores, shared_.q[stage_]);
+      sum_over_keys(dq, shared_.scores[next]);
+      if (exists(tile)) add_to_dv(scores, tile);
+      if (exists(tile - 2)) add_to_dq(dq, tile - 2);
+    } else {
+      if (exists(tile - 1)) add_to_dk(last);
+      sum_over_keys(dq, shared_.scores[next]);
+      if (exists(tile - 2)) publish_turn(tile - 2), add_to_dq(dq, tile - 2);
+      score_gradients(tile);
+      if (exists(tile - 1)) await_turn(tile - 1);
+    }
+    stage_ = next;
+  }
+
+  __device__ int first_key() const { return key_tile_ * kKeys; }
+  __device__ int* added() const { return args_.added + head_ * args_.key_tiles + key_tile_; }
   __device__ static int key_of(int line) { return threadIdx.x % kTeamThreads / kWarpSize * 32 + line * 8 + lane() / 4; }
 
   __device__ __forceinline__ void load_own() {
@@ -115,15 +136,18 @@ class KeyHolder {
   }
 
   /// Each team copies the rows and the statistics that its scores need.
+  template <bool kMayBeRagged>
   __device__ __forceinline__ void start_copy(int tile, int stage) const {
-    const int thread = threadIdx.x % kTeamThreads, piece = thread % kPieces;
+    const int thread = threadIdx.x % kTeamThreads, piece = thread % kPieces, row = thread / kPieces;
     const Rows& source = kMakesWeights ? args_.q : args_.d_out;
     QueryTile& target = kMakesWeights ? shared_.q[stage] : shared_.d_out[tile % 2];
+    const uint32_t stride = static_cast<uint32_t>(source.stride_bytes);
+    const char* column = source.data + (head_ * kPieces + piece) * sizeof(uint4);
 #pragma unroll
     for (int offset = 0; offset < kQueries; offset += kTeamThreads / kPieces) {
-      const int row = offset + thread / kPieces, query = tile * kQueries + row;
-      copy_async(&target.pieces[row][piece], source.at<uint4>(min(query, args_.rows - 1), head_ * kPieces + piece),
-                 query < args_.rows);
+      const uint32_t query = tile * kQueries + row + offset;
+      const bool is_inside = !kMayBeRagged || query < args_.rows;
+      copy_async(&target.pieces[row + offset][piece], column + uint64_t{is_inside ? query : 0} * stride, is_inside);
     }
     if (thread < kQueries / 4) {
       const int query = tile * kQueries + 4 * thread;
@@ -174,17 +198,7 @@ class KeyHolder {
     }
   }
 
-  __device__ __forceinline__ void add_to_dv(int tile, int stage) {
-    Scores scores = {};
-    multiply_own(scores, shared_.q[stage]);
-    // A missing key must add nothing to dq.
-    if (first_key() + kKeys > args_.rows) {
-#pragma unroll
-      for (int i = 0; i < kLines * kQueries / 4; ++i) {
-        const int line = i % kLines;
-        if (first_key() + key_of(line) >= args_.rows) scores[line / 2][i / 8][line % 2 * 2 + i / 4 % 2] = -INFINITY;
-      }
-    }
+  __device__ __forceinline__ void add_to_dv(const Scores& scores, int tile) {
     Pairs weights;
 #pragma unroll
     for (int n = 0; n < kQueries / 8; ++n) {
@@ -194,13 +208,16 @@ class KeyHolder {
         const float* two = &scores[line / 2][n][line % 2 * 2];
         weights[line][n] = pack_bf16(fast_exp2(fmaf(two[0], args_.score_scale, -log_sum.x)),
                                      fast_exp2(fmaf(two[1], args_.score_scale, -log_sum.y)));
+        // A missing key has a score of 0, whose weight could overflow.
+        if (key_of(line) >= args_.rows - first_key()) weights[line][n] = 0;
       }
     }
-    pass_on(weights, shared_.scores[stage], shared_.d_out[tile % 2]);
+    pass_on(weights, shared_.scores[stage_], shared_.d_out[tile % 2]);
   }
 
   /// The weights' gradients, less their means. Those of the two steps after the last tile are not used.
-  __device__ __forceinline__ void score_gradients(Scores& gradients, int tile) {
+  __device__ __forceinline__ void score_gradients(int tile) {
+    Scores& gradients = gradients_;
 #pragma unroll
     for (int n = 0; n < kQueries / 8; ++n) {
       const float2 mean = shared_.means[tile % 2][4 * n + lane() % 4];
@@ -211,7 +228,7 @@ class KeyHolder {
     multiply_own(gradients, shared_.d_out[tile % 2]);
   }
 
-  __device__ __forceinline__ void add_to_dk(const Scores& gradients, int stage) {
+  __device__ __forceinline__ void add_to_dk(int stage) {
     Pairs d_scores;
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
@@ -219,7 +236,7 @@ class KeyHolder {
       const uint32_t weights[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int n = 0; n < kQueries / 8; ++n) {
-        const float* two = &gradients[line / 2][n][line % 2 * 2];
+        const float* two = &gradients_[line / 2][n][line % 2 * 2];
         d_scores[line][n] = pack_bf16(low_bf16(weights[n]) * two[0], high_bf16(weights[n]) * two[1]);
       }
     }
@@ -227,8 +244,7 @@ class KeyHolder {
   }
 
   /// Each warp takes 16 channels.
-  __device__ __forceinline__ void add_to_dq(int tile, ScoreTile& d_scores) const {
-    float dq[2][2][4] = {};
+  __device__ __forceinline__ void sum_over_keys(QueryGradients& dq, ScoreTile& d_scores) const {
     const uint4* keys = shared_.k.at(lane() % 16, threadIdx.x / kWarpSize * 2 + lane() / 16);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
@@ -240,18 +256,23 @@ class KeyHolder {
         mma_pair(dq[half], 0, a, b);
       }
     }
-    // The block's last barrier came after its additions to all earlier tiles, which have long arrived.
-    if (!kMakesWeights && threadIdx.x == kTeamThreads + kWarpSize && (tile & args_.turn_mask) == 0)
-      store_release(&args_.added[ticket_], tile);
+  }
+
+  __device__ __forceinline__ void add_to_dq(const QueryGradients& dq, int tile) const {
     QuerySums& sums = args_.dq_sums[head_ * args_.query_tiles + tile];
 #pragma unroll
     for (int i = 0; i < 16; ++i) add_to_global(&sums.values[i][threadIdx.x], dq[i / 8][i / 4 % 2][i % 4]);
   }
 
+  /// The block's last barrier came after its additions to the tiles before `tile`, which have long arrived.
+  __device__ __forceinline__ void publish_turn(int tile) const {
+    if (threadIdx.x == kTeamThreads + kWarpSize && (tile & args_.turn_mask) == 0) store_release(added(), tile);
+  }
+
   /// Waits until the block may add to `tile`, and to the others of its turn.
   __device__ __forceinline__ void await_turn(int tile) const {
-    if (tile < 0 || (tile & args_.turn_mask) != 0 || first_key() == 0) return;
-    while (load_acquire(&args_.added[ticket_ - 1]) <= tile + args_.turn_mask) {
+    if (threadIdx.x != kTeamThreads || (tile & args_.turn_mask) != 0 || key_tile_ == 0) return;
+    while (load_acquire(added() - 1) <= tile + args_.turn_mask) {
     }
   }
 
@@ -272,7 +293,9 @@ class KeyHolder {
 
   const BackwardArgs& args_;
   SharedStorage& shared_;
-  const int ticket_, head_;
+  const int head_, key_tile_;
+  int stage_ = 0;  ///< the step modulo 3
+  Scores gradients_ = {};
   uint32_t own_[kLines / 2][kChannels / 16][4];
   float sums_[kLines / 2][kPieces][4] = {};
 };
@@ -285,11 +308,11 @@ __global__ void __launch_bounds__(kThreads, 1) attention_backward_tiles(const __
   uint32_t& ticket = shared.scores[2].pieces[0][0].x;  // nothing else is free
   if (threadIdx.x == 0) ticket = atomicAdd(args.tickets, 1);
   __syncthreads();
-  const int own_ticket = shuffle_from(static_cast<int>(ticket), 0);
+  const BandedTile work(shuffle_from(static_cast<int>(ticket), 0), args.heads_at_once, args.heads, args.key_tiles);
   if (threadIdx.x < kTeamThreads) {
-    KeyHolder<true, kHeld>(args, shared, own_ticket).run();
+    KeyHolder<true, kHeld>(args, shared, work.down, work.across).run();
   } else {
-    KeyHolder<false, 8>(args, shared, own_ticket).run();
+    KeyHolder<false, 8>(args, shared, work.down, work.across).run();
   }
 }
 
@@ -317,7 +340,9 @@ void attention_backward(Context& ctx, const AttentionBackward& operands) {
   const Tensor counters = ctx.empty({1 + heads.query_heads() * key_tiles}, DType::i32);
   ctx.fill_zero(dq_sums);
   ctx.fill_zero(counters);
-  const int v = getenv("V") ? atoi(getenv("V")) : 13;  // TEMP
+  const int v = getenv("V") ? atoi(getenv("V")) : 3;  // TEMP
+  // Each block follows the one before it by a turn and a few steps. Short heads must overlap to fill the GPU.
+  const int64_t heads_at_once = ceil_div(ctx.gpu().multiprocessors * (v % 10 + 5 + v / 100 * 8), query_tiles);
   const BackwardArgs args{heads.q,
                           heads.k,
                           heads.v,
@@ -332,10 +357,12 @@ void attention_backward(Context& ctx, const AttentionBackward& operands) {
                           static_cast<int>(d_out.rows()),
                           static_cast<int>(query_tiles),
                           static_cast<int>(key_tiles),
+                          static_cast<int>(heads.query_heads()),
+                          static_cast<int>(heads_at_once),
                           log2_score_scale(kChannels),
                           static_cast<float>(1 / std::sqrt(kChannels)),
                           v % 10};
-  launch(ctx, v / 10 == 0 ? attention_backward_tiles<0> : attention_backward_tiles<8>,
+  launch(ctx, v / 10 % 10 == 0 ? attention_backward_tiles<0> : attention_backward_tiles<2>,
          {.blocks_x = heads.query_heads() * key_tiles, .threads = kThreads, .shared_bytes = sizeof(SharedStorage)},
          args);
   launch(ctx, round_query_sums, {.blocks_x = query_tiles, .blocks_y = heads.query_heads(), .threads = kThreads}, args);

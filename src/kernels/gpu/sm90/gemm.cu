@@ -52,7 +52,7 @@ struct Tile {
   int halves[2];  ///< the first weight row of each half. With SwiGLU they are gate and value.
 
   __device__ Tile(const GemmArgs& args, int index) {
-    const BandedTile<kBandTiles> place(index, args.row_tiles, args.output_tiles);
+    const BandedTile place(index, kBandTiles, args.row_tiles, args.output_tiles);
     const int across = place.band % 2 == 0 ? place.across : args.output_tiles - 1 - place.across;
     row = (place.down * kCluster + blockIdx.x % kCluster) * kRows;
     out_col = across * (args.epilogue.swiglu ? kHalf : kOutputs);

@@ -20,7 +20,7 @@ template <class T>
 __device__ __forceinline__ TilePlace place_of(const PackedGemmArgs& args, int tile) {
   int row_tile = 0;
   if (args.row_tiles > 1) {
-    const BandedTile<kBandTiles> banded(tile, args.row_tiles, args.tile_ends.back());
+    const BandedTile banded(tile, kBandTiles, args.row_tiles, args.tile_ends.back());
     row_tile = banded.down;
     tile = banded.across;
   }
