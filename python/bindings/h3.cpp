@@ -1,14 +1,13 @@
 // The H3 denoiser and its jobs. The Python class above these lets one thread in at a time.
-#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "core/choice.h"
-#include "jobs/h3/sample/denoiser_call.h"
+#include "jobs/h3/sample/sample.h"
 #include "models/family.h"
 #include "nn/fusion.h"
 
@@ -23,10 +22,12 @@ using jobs::SampleRequest;
 using jobs::SampleResult;
 using Name = std::optional<std::string>;
 
-Json load_lora(ResidentDenoiser& self, const std::string& name, const std::string& path, double strength,
+/// `source` is a path, or tensors by key.
+template <class Source>
+Json load_lora(ResidentDenoiser& self, const std::string& name, const Source& source, double strength,
                std::optional<double> alpha, const Name& qkv_order, const Name& time_grid) {
   const auto order = qkv_order ? std::optional(io::parse_qkv_order(*qkv_order)) : std::nullopt;
-  return self.load_lora(name, path, strength, {alpha, order, time_grid.value_or("")});
+  return self.load_lora(name, source, strength, {alpha, order, time_grid.value_or("")});
 }
 
 void define_request(nb::module_& module) {
@@ -120,6 +121,7 @@ void define_jobs(nb::class_<ResidentDenoiser>& model) {
 }
 
 void define_model(nb::module_& module) {
+  const auto any = nb::arg().none();
   nb::class_<ResidentDenoiser> model(module, "H3Model");
   model
       .def(
@@ -133,8 +135,16 @@ void define_model(nb::module_& module) {
       .def("set_max_memory", &ResidentDenoiser::set_max_memory, nb::arg("size").none())
       .def("set_attention", &ResidentDenoiser::set_attention)
       .def("set_fusion", &ResidentDenoiser::set_fusion)
-      .def("load_lora", &load_lora, nb::arg("name"), nb::arg("path"), nb::arg("strength"), nb::arg("alpha").none(),
-           nb::arg("qkv_order").none(), nb::arg("time_grid").none(), ReleaseGil())
+      .def("load_lora", &load_lora<std::string>, any, any, any, any, any, any, ReleaseGil())
+      .def("bind_lora", &load_lora<std::map<std::string, Tensor>>, any, any, any, any, any, any, ReleaseGil())
+      .def(
+          "place",
+          [](ResidentDenoiser& self, std::optional<int64_t> max_bytes, const Progress& check_signals) {
+            self.place(max_bytes, [&] { check_signals(0, 0); });
+          },
+          any, any, ReleaseGil())
+      .def("release", &ResidentDenoiser::release, ReleaseGil())
+      .def("memory", &ResidentDenoiser::memory)
       .def("unload_lora", &ResidentDenoiser::unload_lora)
       .def("set_loras", &ResidentDenoiser::set_loras)
       .def("files", &ResidentDenoiser::files)
@@ -147,13 +157,6 @@ void define_model(nb::module_& module) {
       .def(
           "__call__", [](const jobs::BlockCall& self, const Tensor& hidden) { return self(hidden); }, ReleaseGil())
       .def("density", &jobs::BlockCall::density, ReleaseGil());
-  nb::class_<jobs::DenoiserCall>(module, "H3Call")
-      .def(nb::init<ResidentDenoiser&, const SampleRequest&, const Tensor&, const jobs::DenoiserCall::Segments&,
-                    const std::array<int64_t, 3>&, const std::vector<Tensor>&>(),
-           nb::keep_alive<1, 2>(), ReleaseGil())
-      .def("prepare", &jobs::DenoiserCall::prepare, ReleaseGil())
-      .def("__call__", &jobs::DenoiserCall::operator(), nb::arg("video"), nb::arg("audio"), nb::arg("sigma"),
-           nb::arg("timesteps").none(), nb::arg("next_sigma").none(), nb::arg("step"), ReleaseGil());
 }
 
 const Bindings kH3([](nb::module_& module) {

@@ -6,9 +6,10 @@ import types as _types
 from halfbyte import _core
 from halfbyte._calls import Layer
 from halfbyte._core import Error
-from halfbyte._h3 import Block, H3Model, Velocity
+from halfbyte._h3 import Block, H3Model
 from halfbyte._language import Chat, LanguageModel
 from halfbyte._load import load
+from halfbyte._velocity import Velocity
 from halfbyte._video.pipeline import H3Pipeline
 
 __all__ = [

@@ -15,6 +15,14 @@ Progress = Callable[[int, int], None]  # (done, total)
 Array = Any  # NumPy's, or that of any library with DLPack
 
 
+def as_array(values: Array) -> Array:
+    if hasattr(values, "__dlpack__"):
+        return values
+    import numpy as np
+
+    return np.asarray(values)
+
+
 def folder_of(model: Path) -> Path:
     return model if model.is_dir() else model.parent
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from halfbyte import _core
-from halfbyte._calls import Array, FilePath, Layer, Progress, Report, refuse_unknown
+from halfbyte._calls import Array, FilePath, Layer, Progress, Report, as_array, refuse_unknown
 from halfbyte._core import Error
+from halfbyte._velocity import Velocity
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -60,38 +61,6 @@ class Block:
         """The share of dense attention's pairs of blocks that the last call computed."""
         with self._lock:
             return self._native.density()
-
-
-class Velocity:
-    """The model under one conditioning, from `H3Model.velocity`. It serves until the LoRAs change."""
-
-    def __init__(self, native: _core.H3Call, lock: Any) -> None:
-        self._native, self._lock = native, lock
-
-    def __call__(
-        self,
-        video: Array,
-        audio: Array,
-        sigma: float,
-        *,
-        timesteps: Array | None = None,
-        next_sigma: float | None = None,
-        step: int = 0,
-    ) -> tuple[Array, Array]:
-        """clean - noise of both streams in float32, at any `sigma` of the video; the audio's follows from the shifts.
-
-        `video` is [tokens, 4 * channels] and `audio` [tokens, channels]. Devices and streams are as for
-        `H3Model.block`. `timesteps` gives each packed token its own 1 - sigma. A PDD LoRA needs `next_sigma`, where the
-        step ends, and Sol needs the `step`, from 0, to keep the first ones dense.
-        """
-        by_row = None if timesteps is None else _array(timesteps)
-        with self._lock:
-            return self._native(video, audio, sigma, by_row, next_sigma, step)
-
-    def prepare(self, sigmas: Sequence[float]) -> None:
-        """Computes AdaLN ahead for the video's coming `sigmas`, which spares those calls reading its weights."""
-        with self._lock:
-            self._native.prepare(sigmas)
 
 
 class H3Model:
@@ -162,7 +131,7 @@ class H3Model:
 
     def load_lora(
         self,
-        path: FilePath,
+        path: FilePath | Mapping[str, Array],
         *,
         name: str | None = None,
         strength: float = 1.0,
@@ -170,10 +139,18 @@ class H3Model:
         qkv_order: str | None = None,
         time_grid: FilePath | None = None,
     ) -> Report:
-        """Stacks a LoRA on the active ones and returns its receipt. `name` defaults to the file's, without suffix."""
+        """Stacks a LoRA on the active ones and returns its receipt. `name` defaults to the file's, without suffix.
+
+        In place of a path it takes the arrays that a file would hold, by key, and copies them. That needs a `name`.
+        """
         grid = None if time_grid is None else os.fspath(time_grid)
-        name = Path(path).stem if name is None else name
         with self._lock:
+            if isinstance(path, Mapping):
+                if name is None:
+                    raise Error("a LoRA from arrays needs a name")
+                arrays = {key: as_array(values) for key, values in path.items()}
+                return dict(self._native.bind_lora(name, arrays, strength, alpha, qkv_order, grid))
+            name = Path(path).stem if name is None else name
             return dict(self._native.load_lora(name, os.fspath(path), strength, alpha, qkv_order, grid))
 
     @property
@@ -197,7 +174,7 @@ class H3Model:
             self._native.set_fusion(name, on)
 
     def set_attention(self, mode: str) -> None:
-        """Chooses "exact", "int8" or "int8-fp8" for the blocks' attention."""
+        """Chooses "exact", "int8", "int8-fp8" or the "fastest" that this device has for the blocks' attention."""
         with self._lock:
             self._native.set_attention(mode)
 
@@ -205,6 +182,29 @@ class H3Model:
         """Limits later runs to bytes or a size such as "8G"; None allows all that the device has."""
         with self._lock:
             self._native.set_max_memory(None if size is None else str(size))
+
+    def memory(self, rows: int = 0, text_rows: int = 0) -> Report:
+        """Bytes of the device, for a caller that manages its memory.
+
+        The blocks and LoRAs take "weight_bytes", or "least_weight_bytes" if all that can be is streamed. They now take
+        "placed_weight_bytes" with "resident_blocks", and "held_bytes" counts the workspace too. "work_bytes" bounds the
+        workspace of a `velocity` of `rows` packed tokens.
+        """
+        with self._lock:
+            return dict(self._native.memory(rows, text_rows))
+
+    def place(self, max_weight_bytes: int | None = None) -> None:
+        """Frees the workspace, and loads or evicts blocks so that the weights take at most this, or else their least.
+
+        The other blocks stream. Every `velocity` keeps to the limit; `sample` plans by `set_max_memory` alone.
+        """
+        with self._lock:
+            self._native.place(max_weight_bytes, None)
+
+    def release(self, *, keep_weights: bool = False) -> None:
+        """Gives the workspace and the weights back to the device. The next call loads them again, with its LoRAs."""
+        with self._lock:
+            self._native.release(keep_weights)
 
     def block(
         self, index: int, *, position_ids: Array, timesteps: Array, segments: Array, sol_tau: float | None = None
@@ -221,7 +221,7 @@ class H3Model:
         """
         with self._lock:
             native = _core.H3Block(
-                self._native, index, _array(position_ids), _array(timesteps), _array(segments), sol_tau
+                self._native, index, as_array(position_ids), as_array(timesteps), as_array(segments), sol_tau
             )
         return Block(native, self._lock)
 
@@ -233,21 +233,24 @@ class H3Model:
         segments: Sequence[tuple[int, int, str]],
         latent_shape: tuple[int, int, int],
         text_tags: Array | None = None,
-        conditions: Sequence[Array] = (),
+        conditions: Sequence[Array] | None = (),
+        stream: int | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> Velocity:
         """The whole model as a function, for a caller that packs the tokens and runs the sampler itself.
 
         `segments` are runs of (start, stop, kind): "text", any of "video_condition" and "audio_condition", "audio" and
-        "video". `conditions` has the rows of each condition's run, with their noise. `latent_shape` is the video's
-        (frames, height, width). The options are `sample`'s, and decide the shifts and the attention.
+        "video". `conditions` has the rows of each condition's run, with their noise. With None, each call's
+        `video` and `audio` start with those rows, as in diffusers, and so do its results. `latent_shape` is the video's
+        (frames, height, width). The arrays are copied, after the work on the CUDA `stream` has ended. The options are
+        `sample`'s, and decide the shifts and the attention.
         """
         refuse_unknown(options, ScheduleOptions)
         given: Any = {"text": text, "text_tags": text_tags, **options}
         request = _request(given)
-        rows = [_array(condition) for condition in conditions]
+        rows = None if conditions is None else [as_array(condition) for condition in conditions]
         with self._lock:
-            native = _core.H3Call(self._native, request, _array(position_ids), segments, latent_shape, rows)
+            native = _core.H3Call(self._native, request, as_array(position_ids), segments, latent_shape, rows, stream)
         return Velocity(native, self._lock)
 
     def layer_names(self) -> list[str]:
@@ -258,7 +261,9 @@ class H3Model:
         """One linear layer, such as "blocks.0.mlp.fc1". Each call takes the LoRAs that are active then."""
         if name not in self.layer_names():
             raise Error(f"{self.info['path']} has no linear layer named {name!r}")
-        return Layer(lambda x: self._native.linear(name, _array(x)), lambda: self.tensor(f"{name}.weight"), self._lock)
+        return Layer(
+            lambda x: self._native.linear(name, as_array(x)), lambda: self.tensor(f"{name}.weight"), self._lock
+        )
 
     def tensor(self, name: str) -> Array:
         """A tensor by its original name, dequantised and without LoRAs, as float32 NumPy.
@@ -294,14 +299,6 @@ def paths_among(values: Iterable[object]) -> list[str]:
     return [os.fspath(value) for value in values if isinstance(value, str | os.PathLike)]
 
 
-def _array(values: Array) -> Array:
-    if hasattr(values, "__dlpack__"):
-        return values
-    import numpy as np
-
-    return np.asarray(values)
-
-
 def _request(options: SampleOptions) -> _core.SampleRequest:
     refuse_unknown(options, SampleOptions)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
@@ -322,7 +319,7 @@ def _request(options: SampleOptions) -> _core.SampleRequest:
     for name in given.keys() & {"sampler", "schedule", "sparse"}:
         getattr(request, f"set_{name}")(given.pop(name))
     for name, value in given.items():
-        setattr(request, name, _array(value) if name in ("text", "text_tags") else value)
+        setattr(request, name, as_array(value) if name in ("text", "text_tags") else value)
     return request
 
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <filesystem>
+#include <functional>
 #include <map>
 
 #include "core/error.h"
@@ -139,26 +140,33 @@ std::string weights_file(const std::string& path) {
   return files[0].string();
 }
 
-Tensor read_tensor(const SafetensorsFile& file, const TensorEntry& entry, Tensor Draft::*member) {
+/// A file's tensors, or a caller's.
+struct Source {
+  const std::string& path;
+  const std::vector<TensorEntry>& entries;  ///< sorted by name
+  std::function<Tensor(const std::string& name)> host_copy;
+};
+
+Tensor read_tensor(const Source& file, const TensorEntry& entry, Tensor Draft::*member) {
   const DType dtype = entry.dtype.value_or(DType::u8);
   const bool is_float = dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;
   const bool may_be_integer = member == &Draft::alpha || member == &Draft::new_shape;
-  require(is_float || (may_be_integer && (dtype == DType::i64 || dtype == DType::i32)), file.path(), ": ", entry.name,
+  require(is_float || (may_be_integer && (dtype == DType::i64 || dtype == DType::i32)), file.path, ": ", entry.name,
           " is ", entry.type, ", but a LoRA's tensors must be F32, BF16 or F16");
-  require(entry.bytes > 0, file.path(), ": ", entry.name, " is empty");
-  Tensor tensor = file.tensor(entry.name);
+  require(entry.bytes > 0, file.path, ": ", entry.name, " is empty");
+  Tensor tensor = file.host_copy(entry.name);
   // A LoKr's unused alpha of 1e10 is infinite in F16.
   if (member == &Draft::alpha) return tensor;
   const std::vector<float> values = tensor.reshape({1, tensor.size()}).floats();
-  require(std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); }), file.path(),
-          ": ", entry.name, " holds NaN or infinity");
+  require(std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); }), file.path, ": ",
+          entry.name, " holds NaN or infinity");
   return dtype == DType::f64 ? tensor.to(DType::f32) : tensor;
 }
 
-std::map<std::string, Draft> read_drafts(const SafetensorsFile& file, LoraFile& lora) {
+std::map<std::string, Draft> read_drafts(const Source& file, LoraFile& lora) {
   std::map<std::string, Draft> drafts;
   std::string_view adapter;
-  for (const TensorEntry& entry : file.entries()) {
+  for (const TensorEntry& entry : file.entries) {
     for (const auto& [mark, method] : kOtherMethods) {
       require(entry.name.find(mark) == std::string::npos, lora.path, ": ", entry.name, " belongs to ", method,
               " and cannot run as a side branch");
@@ -247,17 +255,8 @@ Shape shape_in(const std::string& path, const Draft& module) {
   return shape;
 }
 
-}  // namespace
-
-int64_t LoraModule::rank() const {
-  if (down) return down.rows();
-  return outer_down ? outer_down.rows() : 0;
-}
-
-LoraFile read_lora(const std::string& path, std::optional<double> alpha) {
-  const SafetensorsFile file(weights_file(path));
-  require(!file.entries().empty(), file.path(), " holds no tensors");
-  LoraFile lora{file.path(), std::ssize(file.entries()), LoraSettings(file)};
+LoraFile read_modules(const Source& file, const LoraSettings& settings, std::optional<double> alpha) {
+  LoraFile lora{file.path, std::ssize(file.entries), settings};
   refuse_variants(lora.settings);
   // mlx-lm computes x A B.
   const bool is_transposed = lora.settings.find({"lora_parameters"}).has_value();
@@ -278,6 +277,31 @@ LoraFile read_lora(const std::string& path, std::optional<double> alpha) {
     if (module.up) scales.apply(module);
   }
   return lora;
+}
+
+}  // namespace
+
+int64_t LoraModule::rank() const {
+  if (down) return down.rows();
+  return outer_down ? outer_down.rows() : 0;
+}
+
+LoraFile read_lora(const std::string& path, std::optional<double> alpha) {
+  const SafetensorsFile file(weights_file(path));
+  require(!file.entries().empty(), file.path(), " holds no tensors");
+  const auto host_copy = [&](const std::string& key) { return file.tensor(key); };
+  return read_modules({file.path(), file.entries(), host_copy}, LoraSettings(file), alpha);
+}
+
+LoraFile read_lora(const std::string& name, const std::map<std::string, Tensor>& tensors, std::optional<double> alpha) {
+  require(!tensors.empty(), name, " holds no tensors");
+  std::vector<TensorEntry> entries;
+  for (const auto& [key, tensor] : tensors) {
+    require(static_cast<bool>(tensor), name, ": ", key, " is empty");
+    entries.push_back(TensorEntry::of(key, tensor.dtype(), tensor.shape()));
+  }
+  const auto host_copy = [&](const std::string& key) { return tensors.at(key).to(Device::cpu()).clone(); };
+  return read_modules({name, entries, host_copy}, {name, std::string(kHeaderSource), Json::Object{}}, alpha);
 }
 
 }  // namespace halfbyte::io

@@ -1,6 +1,7 @@
 // LoRA and LoKr files, whatever wrote them. Which layer a module's name means is the model's to say.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -51,5 +52,8 @@ struct LoraFile {
 /// `path` is a safetensors file, or a folder with one. `alpha` overrides the file's. Throws, naming the tensor or the
 /// setting, for an adapter that is no side branch.
 LoraFile read_lora(const std::string& path, std::optional<double> alpha = {});
+/// The same from copies of `tensors`, on any device, under the keys that a file would have. `name` stands for its path.
+LoraFile read_lora(const std::string& name, const std::map<std::string, Tensor>& tensors,
+                   std::optional<double> alpha = {});
 
 }  // namespace halfbyte::io

@@ -12,6 +12,8 @@ namespace halfbyte::models::h3 {
 namespace {
 
 constexpr float kLongestPeriod = 10000;
+/// The tables of one timestep take 10 MB in the released model.
+constexpr int64_t kMostTimestepsAhead = 8;
 
 /// `table` spans t from 0 to 1 in equal steps; each result lies on the line between two of its rows.
 Tensor interpolate(const Tensor& table, const std::vector<float>& timesteps) {
@@ -62,18 +64,23 @@ Tensor project(const Model& model, const std::string& name, const TimeFeatures& 
 
 }  // namespace
 
-TimeFeatures time_features(const Model& model, const std::vector<float>& timesteps) {
+Tensor time_embedding(const Model& model, const std::vector<float>& timesteps) {
   Context& ctx = model.context();
-  if (model.config().is_pruned()) return {timesteps, ctx.upload(interpolate(model.reader().time_table(), timesteps))};
   const Reader& reader = model.reader();
+  if (model.config().is_pruned()) return ctx.upload(interpolate(reader.time_table(), timesteps));
   require(reader.has(reader.module("time_embedder.proj_in")), reader.checkpoint().path(), " has neither ", kTimeTable,
           " nor a time embedder, so it cannot turn timesteps into AdaLN vectors");
+  Tensor x = ctx.upload(sinusoid(timesteps, model.config().sinusoid_width));
+  x = ops::silu(ctx, model.layer("time_embedder.proj_in")(ctx, RowSource::plain(x)));
+  return model.layer("time_embedder.proj_out")(ctx, RowSource::plain(x));
+}
+
+TimeFeatures time_features(const Model& model, const std::vector<float>& timesteps) {
+  Context& ctx = model.context();
+  if (model.config().is_pruned()) return {timesteps, time_embedding(model, timesteps)};
   // Taken first, so that the layers leave no hole before it in the arena.
   const Tensor features = ctx.empty({std::ssize(timesteps), model.config().time_width}, DType::f32);
-  Tensor x = ctx.upload(sinusoid(timesteps, model.config().sinusoid_width));
-  for (const char* name : {"time_embedder.proj_in", "time_embedder.proj_out"}) {
-    x = ops::silu(ctx, model.layer(name)(ctx, RowSource::plain(x)));
-  }
+  Tensor x = ops::silu(ctx, time_embedding(model, timesteps));
   if (model.config().basis_inputs > 0) x = model.layer(kTimeBasis)(ctx, RowSource::plain(x));
   ctx.copy(x, features);
   return {timesteps, features};
@@ -110,11 +117,14 @@ AdalnCache::Step AdalnCache::tables(const Model& model, const std::vector<float>
   const int64_t count = std::ssize(timesteps);
   const int64_t blocks = model.config().blocks;
   const int64_t width = model.config().adaln_width();
-  Step step{ctx.empty({blocks, kTags * count, width / kTags}, ctx.dtype()),
+  const bool is_ahead = count <= kMostTimestepsAhead;
+  Step step{is_ahead ? ctx.empty({blocks, kTags * count, width / kTags}, ctx.dtype()) : Tensor(),
             ctx.empty({count, 2 * model.config().hidden}, DType::f32)};
-  if (!has(timesteps)) {
+  if (!is_ahead || !has(timesteps)) {
     const TimeFeatures time = time_features(model, timesteps);
-    for (int64_t index = 0; index < blocks; ++index) ctx.copy(block_adaln(model, index, time), step.of_block(index));
+    if (!is_ahead) step.time = time;
+    for (int64_t index = 0; is_ahead && index < blocks; ++index)
+      ctx.copy(block_adaln(model, index, time), step.of_block(model, index));
     ctx.copy(project(model, cat("final_layer.", kAdaln), time), step.final);
     return step;
   }
@@ -127,7 +137,8 @@ AdalnCache::Step AdalnCache::tables(const Model& model, const std::vector<float>
   return step;
 }
 
-Tensor AdalnCache::Step::of_block(int64_t index) const {
+Tensor AdalnCache::Step::of_block(const Model& model, int64_t index) const {
+  if (!blocks) return block_adaln(model, index, time);
   return blocks.slice_rows(index, index + 1).reshape({blocks.dim(1), blocks.dim(2)});
 }
 

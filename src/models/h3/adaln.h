@@ -13,6 +13,9 @@ struct TimeFeatures {
   Tensor features;  ///< f32 [timesteps, time_width], on the device
 };
 
+/// time_embedder(t), or for a pruned model the row of its table at t: f32 [timesteps, width] on the device.
+Tensor time_embedding(const Model& model, const std::vector<float>& timesteps);
+
 /// silu(time_embedder(t)), through `kTimeBasis` if there is one; or for a pruned model the row of its table at t.
 TimeFeatures time_features(const Model& model, const std::vector<float>& timesteps);
 
@@ -25,10 +28,12 @@ class AdalnCache {
  public:
   /// The tables of one model call, on the device.
   struct Step {
-    Tensor blocks;  ///< a row for each block
-    Tensor final;   ///< f32 [timesteps, 2 * hidden]: shift, then scale
+    Tensor blocks{};  ///< [blocks, `kTags` * timesteps, 6 * hidden]
+    Tensor final{};   ///< f32 [timesteps, 2 * hidden]: shift, then scale
+    /// In place of `blocks` when a soft mask gives a call so many timesteps that they would take gigabytes.
+    TimeFeatures time{};
 
-    Tensor of_block(int64_t index) const;
+    Tensor of_block(const Model& model, int64_t index) const;
   };
 
   AdalnCache() = default;

@@ -262,9 +262,10 @@ QkvOrder fused_order_of(const io::LoraFile& file, const io::LoraModule& entry, c
 
 }  // namespace
 
-Adapter::Adapter(const std::string& path, const Reader& model, const AdapterOptions& options) {
-  const io::LoraFile file = io::read_lora(path, options.alpha);
-  path_ = file.path;
+Adapter::Adapter(const std::string& path, const Reader& model, const AdapterOptions& options)
+    : Adapter(io::read_lora(path, options.alpha), model, options) {}
+
+Adapter::Adapter(const io::LoraFile& file, const Reader& model, const AdapterOptions& options) : path_(file.path) {
   const Targets targets(model);
   refuse_unbound(file, targets, model);
   const Tensor grid = read_grid(options.time_grid);

@@ -12,6 +12,10 @@
 #include "models/h3/schedule.h"
 #include "nn/adapter.h"
 
+namespace halfbyte::io {
+struct LoraFile;
+}  // namespace halfbyte::io
+
 namespace halfbyte::models::h3 {
 
 struct AdapterOptions {
@@ -52,6 +56,8 @@ class Adapter {
  public:
   /// Throws, naming it, for any tensor that cannot be bound.
   Adapter(const std::string& path, const Reader& model, const AdapterOptions& options = {});
+  /// The alpha of `options` is that with which `file` was read.
+  Adapter(const io::LoraFile& file, const Reader& model, const AdapterOptions& options);
 
   /// `file`, `dialect`, `tensors_found`, `tensors_bound`, `qkv_order` (of a fused B, else null) and `groups`: for each
   /// distinct `rank`, `scale` and `scale_source`, the number of `modules`.

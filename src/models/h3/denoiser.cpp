@@ -48,6 +48,16 @@ void for_each_target(const Packing& packing, const Visit& visit) {
   }
 }
 
+bool holds_video(Role role) { return role == Role::video || role == Role::video_condition; }
+
+bool is_condition(Role role) { return role == Role::video_condition || role == Role::audio_condition; }
+
+int64_t rows_in(const std::vector<Segment>& segments) {
+  int64_t rows = 0;
+  for (const Segment& segment : segments) rows += segment.end - segment.begin;
+  return rows;
+}
+
 /// The blend of a PDD bank for one stream: each head that the step spans, by its share of the step's fall in sigma.
 /// A step that does not start and end on the bank's nodes takes the nearest ones, as in ComfyUI.
 std::vector<double> head_shares(int64_t heads, const DiffusionCall& call, bool is_video) {
@@ -124,6 +134,7 @@ Denoiser::Denoiser(Model& model, Conditioning conditioning, DenoiserOptions opti
       options_(std::move(options)),
       packing_(std::move(conditioning.packing)),
       conditions_(std::move(conditioning.conditions)),
+      calls_hold_conditions_(conditioning.calls_hold_conditions),
       rotation_(upload_rotation(model, packing_.positions())),
       text_(ctx_.empty({packing_.segment(Role::text).end, model.config().hidden}, ctx_.dtype())),
       video_(read_projections(/*is_video=*/true)),
@@ -131,8 +142,9 @@ Denoiser::Denoiser(Model& model, Conditioning conditioning, DenoiserOptions opti
       final_gain_(model.gain("final_layer.norm")),
       sparsity_(sparsity_of(packing_, options_.sparse)) {
   require(model.has_gates() == (sparsity_.method == SparseMethod::vsa), "VSA and FastH3's gates go only together");
-  require(conditions_.size() + 3 == packing_.segments().size(), "there are rows for ", conditions_.size(), " of ",
-          packing_.segments().size() - 3, " conditions' segments");
+  const size_t wanted = calls_hold_conditions_ ? 0 : packing_.segments().size() - 3;
+  require(conditions_.size() == wanted, "there are rows for ", conditions_.size(), " of ", wanted,
+          " conditions' segments");
   for (Tensor& rows : conditions_) rows = upload(ctx_, rows);
   if (sparsity_) {
     sparsity_.row_map = upload(ctx_, sparsity_.row_map);
@@ -158,9 +170,10 @@ nn::Linear Denoiser::output_head(bool is_video, const DiffusionCall& call) const
   return single ? *single : model_.layer(output_layer(is_video), head_shares(model_.bank_heads(), call, is_video));
 }
 
-void Denoiser::prepare(std::span<const Sigmas> coming) {
-  if (coming.empty() || options_.adaln.has(packing_.timesteps(coming[0]))) return;
-  std::set<float> timesteps;
+void Denoiser::prepare(std::span<const Sigmas> coming, const std::vector<float>& fixed) {
+  if (coming.empty() || (options_.adaln.has(packing_.timesteps(coming[0])) && options_.adaln.has(fixed))) return;
+  check_timesteps(fixed);
+  std::set<float> timesteps(fixed.begin(), fixed.end());
   for (const Sigmas& sigmas : coming.first(std::min<size_t>(coming.size(), kTableSteps))) {
     for (const float timestep : packing_.timesteps(sigmas)) timesteps.insert(timestep);
   }
@@ -168,25 +181,42 @@ void Denoiser::prepare(std::span<const Sigmas> coming) {
   options_.adaln = AdalnCache(model_, {timesteps.begin(), timesteps.end()}, options_.poll);
 }
 
+std::vector<Segment> Denoiser::called_segments(bool is_video) const {
+  std::vector<Segment> segments = packing_.segments();
+  std::erase_if(segments, [&](const Segment& segment) {
+    return segment.role == Role::text || holds_video(segment.role) != is_video ||
+           (is_condition(segment.role) && !calls_hold_conditions_);
+  });
+  return segments;
+}
+
+void Denoiser::project_in(bool is_video, const Tensor& rows, const Tensor& target) const {
+  for_each_chunk(rows.rows(), [&](int64_t begin, int64_t end) {
+    const Tensor projected = (is_video ? video_ : audio_).in(ctx_, RowSource::plain(rows.slice_rows(begin, end)));
+    ctx_.copy(ops::cast(ctx_, projected, target.dtype()), target.slice_rows(begin, end));
+  });
+}
+
 void Denoiser::embed(const LatentRows& noisy, const Tensor& hidden) const {
-  auto condition = conditions_.begin();
-  for (const Segment& segment : packing_.segments()) {
-    const Tensor target = hidden.slice_rows(segment.begin, segment.end);
-    if (segment.role == Role::text) {
-      ctx_.copy(text_, target);
-      continue;
+  const auto checked = [&](Role role, const Tensor& rows, int64_t count) {
+    const Shape shape{count, (holds_video(role) ? video_ : audio_).in.inputs()};
+    require(rows.shape() == shape && rows.dtype() == DType::f32, name_of(role), " rows must be f32 ", shape, ", not ",
+            name_of(rows.dtype()), " ", rows.shape());
+    return upload(ctx_, rows);
+  };
+  ctx_.copy(text_, hidden.slice_rows(0, text_.rows()));
+  for (size_t index = 0; index < conditions_.size(); ++index) {
+    const auto [role, begin, end] = packing_.segments()[index + 1];
+    project_in(holds_video(role), checked(role, conditions_[index], end - begin), hidden.slice_rows(begin, end));
+  }
+  for (const bool is_video : {false, true}) {
+    const std::vector<Segment> segments = called_segments(is_video);
+    const Tensor rows = checked(segments.back().role, is_video ? noisy.video : noisy.audio, rows_in(segments));
+    int64_t done = 0;
+    for (const auto& [role, begin, end] : segments) {
+      project_in(is_video, rows.slice_rows(done, done + end - begin), hidden.slice_rows(begin, end));
+      done += end - begin;
     }
-    const bool is_video = segment.role == Role::video || segment.role == Role::video_condition;
-    const Tensor rows = upload(ctx_, segment.role == Role::video   ? noisy.video
-                                     : segment.role == Role::audio ? noisy.audio
-                                                                   : *condition++);
-    const Shape shape{target.rows(), (is_video ? video_ : audio_).in.inputs()};
-    require(rows.shape() == shape && rows.dtype() == DType::f32, name_of(segment.role), " rows must be f32 ", shape,
-            ", not ", name_of(rows.dtype()), " ", rows.shape());
-    for_each_chunk(rows.rows(), [&](int64_t begin, int64_t end) {
-      const Tensor projected = (is_video ? video_ : audio_).in(ctx_, RowSource::plain(rows.slice_rows(begin, end)));
-      ctx_.copy(ops::cast(ctx_, projected, hidden.dtype()), target.slice_rows(begin, end));
-    });
   }
 }
 
@@ -204,27 +234,35 @@ LatentRows Denoiser::embed_backward(const Tensor& d_hidden) const {
   return result;
 }
 
-Denoiser::Pass Denoiser::begin_pass(const RowTimes& times) const {
+Denoiser::Pass Denoiser::begin_pass(const RowTimes& times, const AdalnCache::Step& given) const {
+  const Config& config = model_.config();
+  const int64_t count = std::ssize(times.timesteps);
+  const Shape of_blocks{config.blocks, kTags * count, kBlockVectors * config.hidden};
+  const Shape of_final{count, 2 * config.hidden};
+  require(!given.blocks || (given.blocks.shape() == of_blocks && given.final.shape() == of_final),
+          "the AdaLN tables are ", given.blocks.shape(), " and ", given.final.shape(), ", but ", count,
+          " distinct timesteps need ", of_blocks, " and ", of_final);
   std::vector<int32_t> timestep_rows = times.adaln_rows;
   for (int32_t& row : timestep_rows) row /= static_cast<int32_t>(kTags);
-  return {options_.adaln.tables(model_, times.timesteps), ctx_.upload(Tensor::from(times.adaln_rows)),
-          ctx_.upload(Tensor::from(timestep_rows))};
+  return {given.blocks ? given : options_.adaln.tables(model_, times.timesteps),
+          ctx_.upload(Tensor::from(times.adaln_rows)), ctx_.upload(Tensor::from(timestep_rows))};
 }
 
 BlockInputs Denoiser::inputs_of(const Pass& pass, int64_t index) const {
-  return {pass.tables.of_block(index), pass.adaln_rows, rotation_, options_.attention};
+  return {pass.tables.of_block(model_, index), pass.adaln_rows, rotation_, options_.attention};
 }
 
-void Denoiser::for_each_block(bool is_reversed, const std::function<bool(const Block&, int64_t)>& run) {
+void Denoiser::for_each_block(bool is_reversed, const Poll& poll,
+                              const std::function<bool(const Block&, int64_t)>& run) {
   const int64_t blocks = model_.config().blocks;
   std::optional<Pacer> pacer;
-  if (options_.poll) pacer.emplace(ctx_);
+  if (poll) pacer.emplace(ctx_);
   for (int64_t turn = 0; turn < blocks; ++turn) {
     const int64_t index = is_reversed ? blocks - 1 - turn : turn;
     if (!run(model_.block(index, is_reversed ? index - 1 : (index + 1) % blocks), index)) return;
     if (!pacer) continue;
     pacer->end_block();
-    options_.poll();
+    poll();
   }
 }
 
@@ -239,14 +277,20 @@ RowSource Denoiser::final_norm(const Pass& pass, int64_t begin, int64_t end) con
 
 LatentRows Denoiser::heads(const Pass& pass, const DiffusionCall& call) const {
   LatentRows result;
-  for_each_target(packing_, [&](bool is_video, int64_t first, int64_t rows) {
+  for (const bool is_video : {false, true}) {
+    const std::vector<Segment> segments = called_segments(is_video);
     const nn::Linear layer = output_head(is_video, call);
-    const Tensor out = ctx_.empty({rows, layer.outputs()}, DType::f32);
-    for_each_chunk(rows, [&](int64_t begin, int64_t end) {
-      layer(ctx_, final_norm(pass, first + begin, first + end), out.slice_rows(begin, end));
-    });
+    const Tensor out = ctx_.empty({rows_in(segments), layer.outputs()}, DType::f32);
+    int64_t done = 0;
+    for (const Segment& segment : segments) {
+      for_each_chunk(segment.end - segment.begin, [&](int64_t begin, int64_t end) {
+        layer(ctx_, final_norm(pass, segment.begin + begin, segment.begin + end),
+              out.slice_rows(done + begin, done + end));
+      });
+      done += segment.end - segment.begin;
+    }
     (is_video ? result.video : result.audio) = out;
-  });
+  }
   return result;
 }
 
@@ -264,10 +308,11 @@ Tensor Denoiser::heads_backward(const Pass& pass, const LatentRows& d_velocity) 
   return dx;
 }
 
-LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe) {
+LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe,
+                              const CallExtras& extras) {
   const Config& config = model_.config();
   const RowTimes times = call.row_timesteps.empty() ? packing_.times(call.sigmas) : packing_.times(call.row_timesteps);
-  Pass pass = begin_pass(times);
+  Pass pass = begin_pass(times, extras.adaln);
   if (probe.is_on()) {
     probe(ctx_, "position_ids", packing_.positions());
     probe(ctx_, "timesteps", Tensor::from(times.timesteps));
@@ -278,16 +323,20 @@ LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call
   pass.last = probe(ctx_, "hidden", hidden);
   if (call.cache != nullptr) call.cache->before_first_block(pass.last);
   const int64_t dense_blocks = ceil_div(packing_.rows(), kSparseBlock);
-  for_each_block(/*is_reversed=*/false, [&](const Block& block, int64_t index) {
-    BlockInputs inputs = inputs_of(pass, index);
-    if (options_.sparse.covers(call.step, index)) inputs.sparsity = sparsity_;
-    (inputs.sparsity ? pairs_.in_sparse : pairs_.in_dense) += config.heads * dense_blocks * dense_blocks;
-    pass.last = block.forward(ctx_, pass.last, inputs, probe.scope("blocks", index), hidden);
-    if (call.cache == nullptr) return true;
-    if (index == 0 && call.cache->skip_other_blocks(pass.last)) return false;
-    if (index + 1 == config.blocks) call.cache->after_last_block(pass.last);
-    return true;
-  });
+  for_each_block(
+      /*is_reversed=*/false, extras.poll ? extras.poll : options_.poll, [&](const Block& block, int64_t index) {
+        BlockInputs inputs = inputs_of(pass, index);
+        if (options_.sparse.covers(call.step, index)) inputs.sparsity = sparsity_;
+        const auto run = [&] {
+          (inputs.sparsity ? pairs_.in_sparse : pairs_.in_dense) += config.heads * dense_blocks * dense_blocks;
+          pass.last = block.forward(ctx_, pass.last, inputs, probe.scope("blocks", index), hidden);
+        };
+        extras.wrap_block ? extras.wrap_block(index, hidden, run) : run();
+        if (call.cache == nullptr) return true;
+        if (index == 0 && call.cache->skip_other_blocks(pass.last)) return false;
+        if (index + 1 == config.blocks) call.cache->after_last_block(pass.last);
+        return true;
+      });
   return heads(pass, call);
 }
 
@@ -309,7 +358,7 @@ Denoiser::Pass Denoiser::forward_keeping(const LatentRows& noisy, const Sigmas& 
   }
   pass.last = ctx_.empty({rows, config.hidden}, ctx_.dtype());
   embed(noisy, pass.blocks.at(0).x);
-  for_each_block(/*is_reversed=*/false, [&](const Block& block, int64_t index) {
+  for_each_block(/*is_reversed=*/false, options_.poll, [&](const Block& block, int64_t index) {
     const Tensor& out = index + 1 < config.blocks ? pass.blocks[index + 1].x : pass.last;
     block.forward_keeping(ctx_, pass.blocks[index], inputs_of(pass, index), out);
     return true;
@@ -322,7 +371,7 @@ Denoiser::Pass Denoiser::forward_keeping(const LatentRows& noisy, const Sigmas& 
 LatentRows Denoiser::backward(const Pass& pass, const LatentRows& d_velocity,
                               const std::vector<BlockGradients>& gradients) {
   const Tensor dx = heads_backward(pass, d_velocity);
-  for_each_block(/*is_reversed=*/true, [&](const Block& block, int64_t index) {
+  for_each_block(/*is_reversed=*/true, options_.poll, [&](const Block& block, int64_t index) {
     // Copied back, so that no block's result is left in the middle of the arena.
     ctx_.copy(block.backward(ctx_, pass.blocks[index], inputs_of(pass, index), dx, gradients.at(index)), dx);
     return true;
@@ -334,8 +383,7 @@ void check_block_inputs(const Tensor& positions, const RowTimes& times) {
   const int64_t rows = std::ssize(times.adaln_rows);
   require(rows > 0 && positions.shape() == Shape{rows, 3} && is_finite(positions), "position_ids is ",
           positions.shape(), ", but ", rows, " rows need finite ", Shape{rows, 3});
-  for (const float timestep : times.timesteps)
-    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
+  check_timesteps(times.timesteps);
   for (const int32_t row : times.adaln_rows) {
     require(row >= 0 && row < kTags * std::ssize(times.timesteps), "there is no AdaLN row ", row, " among the ",
             kTags * std::ssize(times.timesteps), " of ", times.timesteps.size(), " timesteps");

@@ -33,6 +33,8 @@ struct Conditioning {
   Tensor text;  ///< as `Prompt`'s
   bool is_text_refined = false;
   std::vector<Tensor> conditions{};  ///< the f32 rows of each condition's segment in turn, with their noise
+  /// In place of `conditions`: each stream of a call's latents and of its result starts with its conditions' rows.
+  bool calls_hold_conditions = false;
 };
 
 /// Packs `prompt` as the reference implementation does.
@@ -44,6 +46,16 @@ struct DenoiserOptions {
   /// Called after each block. With it, the host also waits so as to stay only a few blocks ahead of a GPU.
   Poll poll{};
   AdalnCache adaln{};  ///< serves until `prepare` is told of other sigmas
+};
+
+/// Stands in for block `index`. It may change `hidden` in place, as `run` does by running the block on it.
+using BlockWrapper = std::function<void(int64_t index, const Tensor& hidden, const std::function<void()>& run)>;
+
+/// What another runtime may bring to one model call. Each is optional.
+struct CallExtras {
+  BlockWrapper wrap_block{};
+  Poll poll{};               ///< in place of the denoiser's
+  AdalnCache::Step adaln{};  ///< for the call's distinct timesteps, ascending
 };
 
 /// Pairs of a query block and a key block of 64 rows, summed over heads and attention calls.
@@ -62,10 +74,16 @@ class Denoiser final : public DiffusionModel {
   const Packing& packing() const { return packing_; }
 
   /// Computes AdaLN for up to `kTableSteps` calls in one pass over its weights.
-  void prepare(std::span<const Sigmas> coming) override;
+  void prepare(std::span<const Sigmas> coming) override { prepare(coming, {}); }
+  /// Also for `fixed` timesteps, such as those of masked rows.
+  void prepare(std::span<const Sigmas> coming, const std::vector<float>& fixed);
   /// The stages are "position_ids", "timesteps" and "adaln_rows", which can be read only, then "hidden" and each
   /// block's under "blocks.N".
-  LatentRows velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe) override;
+  LatentRows velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe) override {
+    return velocity(noisy, call, probe, {});
+  }
+  LatentRows velocity(const LatentRows& noisy, const DiffusionCall& call, const nn::Probe& probe,
+                      const CallExtras& extras);
   /// Of the calls since the last time. Waits for them.
   PairCounts take_pair_counts();
 
@@ -94,12 +112,15 @@ class Denoiser final : public DiffusionModel {
 
   Projections read_projections(bool is_video) const;
   nn::Linear output_head(bool is_video, const DiffusionCall& call) const;
+  /// The segments of one stream that a call takes and predicts.
+  std::vector<Segment> called_segments(bool is_video) const;
+  void project_in(bool is_video, const Tensor& rows, const Tensor& target) const;
   void embed(const LatentRows& noisy, const Tensor& hidden) const;
   LatentRows embed_backward(const Tensor& d_hidden) const;
-  Pass begin_pass(const RowTimes& times) const;
+  Pass begin_pass(const RowTimes& times, const AdalnCache::Step& given = {}) const;
   BlockInputs inputs_of(const Pass& pass, int64_t index) const;
   /// Calls `run(block, index)` for each block, from the first or from the last, until it returns false.
-  void for_each_block(bool is_reversed, const std::function<bool(const Block&, int64_t)>& run);
+  void for_each_block(bool is_reversed, const Poll& poll, const std::function<bool(const Block&, int64_t)>& run);
   /// The input of an output head for rows `begin` to `end`, which belong to one stream.
   RowSource final_norm(const Pass& pass, int64_t begin, int64_t end) const;
   LatentRows heads(const Pass& pass, const DiffusionCall& call) const;
@@ -110,6 +131,7 @@ class Denoiser final : public DiffusionModel {
   DenoiserOptions options_;
   Packing packing_;
   std::vector<Tensor> conditions_;
+  bool calls_hold_conditions_;
   Tensor rotation_;
   Tensor text_;
   Projections video_;

@@ -47,6 +47,7 @@ Model::Model(Context& ctx, const io::Checkpoint& checkpoint, std::optional<QkvOr
 
 void Model::make_store() {
   if (store_) store_->unload();
+  resident_blocks_.reset();
   store_ = std::make_unique<WeightStore>(
       ctx_, block_bytes(), [this](int64_t index) { return load_block(index); },
       WeightStore::usual_source(ctx_.device()));
@@ -194,7 +195,9 @@ void Model::place(int64_t resident, const Poll& poll) {
   const auto after_block = [&](int64_t /*done*/) {
     if (poll) poll();
   };
+  resident_blocks_.reset();
   store_->place(resident, after_block);
+  resident_blocks_ = resident;
   for (int64_t index = 0; index < config().blocks; ++index) {
     params(index);
     after_block(index + 1);
@@ -203,6 +206,7 @@ void Model::place(int64_t resident, const Poll& poll) {
 
 void Model::unload() {
   store_->unload();
+  resident_blocks_.reset();
   set_adapters(adapters_);
 }
 

@@ -50,6 +50,8 @@ class Model {
 
   /// Loads every block, the first `resident` to stay on the device, so that a step allocates nothing.
   void place(int64_t resident, const Poll& poll = {});
+  /// That of the last whole `place`, unless the blocks have been unloaded since.
+  std::optional<int64_t> resident_blocks() const { return resident_blocks_; }
   /// Gives back the blocks' memory. They are read again when they are next needed.
   void unload();
   /// Good for work queued before the next call. `next` is the block that will be asked for then, if that is known.
@@ -90,6 +92,7 @@ class Model {
   std::unique_ptr<nn::WeightStore> store_;
   std::vector<std::optional<BlockParams>> params_;
   int64_t param_bytes_held_ = 0;
+  std::optional<int64_t> resident_blocks_;
   std::vector<Recipe> recipes_;
 };
 

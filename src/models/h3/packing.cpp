@@ -174,11 +174,8 @@ RowTimes Packing::times(const Sigmas& sigmas) const {
 RowTimes Packing::times(std::span<const float> row_timesteps) const {
   require(std::ssize(row_timesteps) == rows(), "there are timesteps for ", row_timesteps.size(), " of ", rows(),
           " rows");
-  std::set<float> distinct;
-  for (const float timestep : row_timesteps) {
-    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
-    distinct.insert(timestep);
-  }
+  check_timesteps(row_timesteps);
+  const std::set<float> distinct(row_timesteps.begin(), row_timesteps.end());
   RowTimes times{{distinct.begin(), distinct.end()}, {}};
   for (int64_t row = 0; row < rows(); ++row) {
     const int64_t index = std::ranges::lower_bound(times.timesteps, row_timesteps[row]) - times.timesteps.begin();
@@ -199,6 +196,11 @@ int64_t packed_rows(int64_t text_rows, const std::vector<Condition>& conditions,
   require(rows <= kMostRows, "this clip has ", rows, " rows, and the limit is ", kMostRows,
           ". Ask for a smaller or shorter clip");
   return rows;
+}
+
+void check_timesteps(std::span<const float> timesteps) {
+  for (const float timestep : timesteps)
+    require(timestep >= 0 && timestep <= 1, "timesteps are 1 - sigma, from 0 to 1, and cannot be ", timestep);
 }
 
 float timestep_of(Role role, const Sigmas& sigmas) {

@@ -80,6 +80,9 @@ class Packing {
 /// The rows of a packing, without making it.
 int64_t packed_rows(int64_t text_rows, const std::vector<Condition>& conditions, const LatentSize& target);
 
+/// Throws unless each is from 0 to 1.
+void check_timesteps(std::span<const float> timesteps);
+
 /// t of the rows of `role`.
 float timestep_of(Role role, const Sigmas& sigmas);
 

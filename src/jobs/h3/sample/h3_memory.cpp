@@ -220,17 +220,20 @@ int64_t trained_bytes(const Model& model, const Workload& workload) {
 
 }  // namespace
 
+int64_t work_bytes(const Model& model, const Workload& workload) {
+  return round_up(WorkBound(model, workload).bytes(), kSlackBytes);
+}
+
 int64_t bytes_held(const Model& model) {
   return model.store().bytes_held() + model.param_bytes_held() + model.context().arena().reserved_bytes();
 }
 
 MemoryPlan plan_memory(const Model& model, const Workload& workload, int64_t max_bytes, int64_t leaving_bytes) {
-  const WorkBound work(model, workload);
   return runtime::plan_memory(model.context().device(), model.store(),
                               {.rows = workload.rows,
                                .adapter_bytes = model.param_bytes() + trained_bytes(model, workload),
-                               .work_bytes = round_up(work.bytes(), kSlackBytes),
-                               .host_bytes = work.host_bytes(),
+                               .work_bytes = work_bytes(model, workload),
+                               .host_bytes = WorkBound(model, workload).host_bytes(),
                                .held_bytes = bytes_held(model) + leaving_bytes},
                               max_bytes);
 }

@@ -30,6 +30,9 @@ struct Workload {
 /// that will have left by then.
 MemoryPlan plan_memory(const h3::Model& model, const Workload& workload, int64_t max_bytes, int64_t leaving_bytes = 0);
 
+/// `MemoryPlan::work_bytes`, whether or not it fits.
+int64_t work_bytes(const h3::Model& model, const Workload& workload);
+
 /// The device memory of the model's blocks, its adapters and its arena.
 int64_t bytes_held(const h3::Model& model);
 

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/arena.h"
 #include "core/error.h"
+#include "core/scalar.h"
+#include "io/lora.h"
 #include "kernels/backend.h"
 #include "models/family.h"
 #include "nn/fusion.h"
@@ -76,7 +79,62 @@ void ResidentDenoiser::set_max_memory(const std::optional<std::string>& size) {
   max_memory_ = size ? parse_bytes(*size) : 0;
 }
 
+int64_t ResidentDenoiser::weight_bytes(int64_t resident_blocks) const {
+  return model_.store().bytes_needed(resident_blocks) + model_.param_bytes();
+}
+
+int64_t ResidentDenoiser::fewest_resident_blocks() const {
+  const nn::WeightStore& store = model_.store();
+  return store.bytes_needed(store.size()) <= store.bytes_needed(0) ? store.size() : 0;
+}
+
+int64_t ResidentDenoiser::most_resident_blocks() const {
+  const nn::WeightStore& store = model_.store();
+  const int64_t for_blocks = max_weight_bytes_.value_or(INT64_MAX) - model_.param_bytes();
+  for (int64_t blocks = store.size(); blocks > 0; --blocks) {
+    if (store.bytes_needed(blocks) <= for_blocks) return blocks;
+  }
+  return fewest_resident_blocks();
+}
+
+void ResidentDenoiser::place(std::optional<int64_t> max_weight_bytes, const models::Poll& poll) {
+  require(max_weight_bytes.value_or(0) >= 0, "the limit for weights cannot be ", max_weight_bytes.value_or(0),
+          " bytes");
+  model_.reader().require_whole();
+  max_weight_bytes_ = max_weight_bytes;
+  release(/*keeps_weights=*/true);
+  model_.place(most_resident_blocks(), poll);
+  release(/*keeps_weights=*/true);  // what loading took
+}
+
+void ResidentDenoiser::release(bool keeps_weights) {
+  select_device();
+  ctx_.synchronize();
+  if (!keeps_weights) model_.unload();
+  ctx_.arena().trim();
+  call_work_bytes_ = 0;
+}
+
+Json ResidentDenoiser::memory(int64_t rows, int64_t text_rows) const {
+  require(text_rows >= 0 && text_rows <= rows && rows <= INT32_MAX, "a call cannot have ", text_rows,
+          " tokens of text among ", rows);
+  Workload dense{.rows = rows, .text_rows = text_rows, .refines_text = text_rows > 0, .attention = AttentionMode::int8};
+  Workload sparse = dense;
+  sparse.sparse_blocks = ceil_div(rows + rows / 4, kSparseBlock);  // VSA pads the default clip by 13%
+  const std::optional<int64_t> resident = model_.resident_blocks();
+  return Json::Object{{"weight_bytes", weight_bytes(model_.config().blocks)},
+                      {"least_weight_bytes", weight_bytes(fewest_resident_blocks())},
+                      {"placed_weight_bytes", resident ? weight_bytes(*resident) : 0},
+                      {"resident_blocks", resident.value_or(0)},
+                      {"held_bytes", bytes_held(model_)},
+                      {"work_bytes", rows == 0 ? 0 : std::max(work_bytes(model_, dense), work_bytes(model_, sparse))}};
+}
+
 void ResidentDenoiser::set_attention(std::string_view mode) {
+  if (mode == "fastest") {
+    is_attention_named_ = false;
+    mode = name_of(fastest_attention());
+  }
   Options asked = ctx_.options();
   asked.attention = parse_attention_mode(mode);
   ops::check_attention_mode(ctx_, asked.attention, ctx_.dtype(), model_.config().head_dim);
@@ -112,8 +170,20 @@ void ResidentDenoiser::set_fusion(std::string_view name, bool is_on) {
 
 Json ResidentDenoiser::load_lora(const std::string& name, const std::string& path, double strength,
                                  const h3::AdapterOptions& options) {
+  return stack_lora(name, strength, {path, options.time_grid},
+                    [&] { return h3::Adapter(path, model_.reader(), options); });
+}
+
+Json ResidentDenoiser::load_lora(const std::string& name, const std::map<std::string, Tensor>& tensors, double strength,
+                                 const h3::AdapterOptions& options) {
+  return stack_lora(name, strength, {options.time_grid},
+                    [&] { return h3::Adapter(io::read_lora(name, tensors, options.alpha), model_.reader(), options); });
+}
+
+Json ResidentDenoiser::stack_lora(const std::string& name, double strength, std::vector<std::string> files,
+                                  const std::function<h3::Adapter()>& bind) {
   require(!loaded_.contains(name), "a LoRA named '", name, "' is loaded already; unload it or choose another name");
-  loaded_[name] = std::make_shared<const h3::Adapter>(path, model_.reader(), options);
+  loaded_[name] = std::make_shared<const h3::Adapter>(bind());
   LoraStrengths stacked = active_;
   stacked.emplace_back(name, strength);
   try {
@@ -122,7 +192,7 @@ Json ResidentDenoiser::load_lora(const std::string& name, const std::string& pat
     loaded_.erase(name);
     throw;
   }
-  lora_files_[name] = {path, options.time_grid};
+  lora_files_[name] = std::move(files);
   return receipts().array().back();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -37,6 +38,22 @@ class ResidentDenoiser {
   /// 0 for as much as the device has.
   int64_t max_memory() const { return max_memory_; }
   void set_max_memory(const std::optional<std::string>& size);
+
+  /// Frees the workspace, and loads as many blocks as fit in `max_weight_bytes` beside the LoRAs. The others stream.
+  /// `DenoiserCall`s keep to that limit from now on.
+  void place(std::optional<int64_t> max_weight_bytes, const models::Poll& poll = {});
+  /// How many blocks that limit lets stay on the device.
+  int64_t most_resident_blocks() const;
+  /// Gives the workspace back to the device, and the weights too unless `keeps_weights`. LoRAs stay bound.
+  void release(bool keeps_weights);
+  /// `weight_bytes` with every block resident, `least_weight_bytes` with the most streamed, `placed_weight_bytes` and
+  /// `resident_blocks` as they are now, all `held_bytes`, and a bound on the `work_bytes` of a call with any attention.
+  Json memory(int64_t rows, int64_t text_rows) const;
+  /// The workspace that `DenoiserCall`s have reserved and share.
+  int64_t call_work_bytes() const { return call_work_bytes_; }
+  void set_call_work_bytes(int64_t bytes) { call_work_bytes_ = bytes; }
+
+  /// A mode's name, or "fastest".
   void set_attention(std::string_view mode);
   /// The user's mode if one was named, and otherwise the fastest that this device has and passes.
   AttentionMode fastest_attention();
@@ -47,6 +64,9 @@ class ResidentDenoiser {
 
   /// Binds a LoRA under a new name, stacks it on the active ones and returns its receipt.
   Json load_lora(const std::string& name, const std::string& path, double strength, const h3::AdapterOptions& options);
+  /// The same from tensors under a file's keys, which are copied.
+  Json load_lora(const std::string& name, const std::map<std::string, Tensor>& tensors, double strength,
+                 const h3::AdapterOptions& options);
   void unload_lora(const std::string& name);
   /// Makes exactly these active.
   void set_loras(const LoraStrengths& strengths);
@@ -65,12 +85,21 @@ class ResidentDenoiser {
   Tensor linear(std::string_view name, const Tensor& x);
 
  private:
+  /// `files` are those that `bind` reads.
+  Json stack_lora(const std::string& name, double strength, std::vector<std::string> files,
+                  const std::function<h3::Adapter()>& bind);
+  int64_t weight_bytes(int64_t resident_blocks) const;
+  /// All blocks, if they take less than the slots would.
+  int64_t fewest_resident_blocks() const;
+
   Context ctx_;
   runtime::MemoryMeter meter_;
   h3::Model model_;
   bool may_change_recipes_ = true;
   bool is_attention_named_ = false;
   int64_t max_memory_ = 0;
+  std::optional<int64_t> max_weight_bytes_;
+  int64_t call_work_bytes_ = 0;
   std::map<std::string, std::shared_ptr<const h3::Adapter>> loaded_;
   std::map<std::string, std::vector<std::string>> lora_files_;
   LoraStrengths active_;
