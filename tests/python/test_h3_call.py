@@ -1,4 +1,4 @@
-"""What another runtime needs of `H3Model`: hooks and streams in a model call, LoRAs from memory, and its memory back."""
+"""What another runtime needs of `H3Model`: a model call's hooks and streams, LoRAs from arrays, and its memory."""
 
 import pytest
 

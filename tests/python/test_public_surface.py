@@ -66,7 +66,7 @@ def members_of(name, kind):
 
 
 def names_of(module):
-    shown = {name for name in vars(module) if not name.startswith("_")} - {"torch", "vllm"}
+    shown = {name for name in vars(module) if not name.startswith("_")} - {"comfyui", "torch", "vllm"}
     assert shown <= set(module.__all__)
     for name in module.__all__:
         value, whole = getattr(module, name), f"{module.__name__}.{name}"
@@ -105,9 +105,10 @@ def keys_of(name, result):
 
 
 def test_the_python_package_keeps_its_names(hold):
+    import halfbyte.comfyui
     import halfbyte.vllm
 
-    hold("python.txt", [*names_of(halfbyte), *names_of(halfbyte.vllm)])
+    hold("python.txt", [*names_of(halfbyte), *names_of(halfbyte.comfyui), *names_of(halfbyte.vllm)])
 
 
 def test_the_torch_package_keeps_its_names_and_operators(hold, torch):

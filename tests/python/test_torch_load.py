@@ -151,14 +151,15 @@ def test_h3_gives_the_native_engines_velocity(command, tmp_path, monkeypatch, ki
     path = tmp_path / ("packed.safetensors" if dense.is_file() else "packed")
     dialect = ["--dialect", "comfy"] * dense.is_file()
     command("convert", dense, "-o", path, "--to", "nvfp4", *dialect, "--json").json()
-    model = hb.load(path)
+    model = hb.load(path, engine=False)
     assert isinstance(model, tiny_h3.diffusers.MiniMaxH3Transformer3DModel)
     assert isinstance(model.transformer_blocks[0].attn.to_k, hb.Linear)
     monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
     native = case.our_velocity(command, tmp_path, path)
     assert tiny_h3.distance(case.their_velocity(model), native) <= 2e-5
     # Some twenty roundings to bf16, of 2^-9 each, follow one another.
-    assert tiny_h3.distance(case.their_velocity(hb.load(path, dtype=torch.bfloat16)), native) <= 4e-2
+    for engine in (False, True):
+        assert tiny_h3.distance(case.their_velocity(hb.load(path, dtype=torch.bfloat16, engine=engine)), native) <= 4e-2
 
 
 @pytest.fixture

@@ -56,6 +56,17 @@ def is_gpu(device: torch.device) -> bool:
     return True
 
 
+def stream_of(device: torch.device) -> int | None:
+    """PyTorch's current stream there; None on the CPU."""
+    return torch.cuda.current_stream(device).cuda_stream if is_gpu(device) else None
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """True if calling `module` does more than its class's `forward`."""
+    is_replaced = getattr(module.forward, "__func__", None) is not type(module).forward
+    return is_replaced or bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _context_for(device: torch.device) -> tuple[_core.ExternalContext, threading.Lock]:
     if device.type not in ("cpu", "cuda"):
         raise Error(f"halfbyte runs on cpu and cuda, not on {device}")

@@ -1,18 +1,25 @@
-"""diffusers' H3 transformer with halfbyte's attention, and with the time table of a pruned model."""
+"""diffusers' H3 transformer with halfbyte's engine and attention, and with the time table of a pruned model."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
 from diffusers.models.transformers import transformer_minimax_h3 as upstream
+from diffusers.utils import apply_lora_scale
 from torch import Tensor
 
 from halfbyte.torch._attention import attention
+from halfbyte.torch._h3_engine import Engine, Packed, UnservedError
+
+_FORWARD = upstream.MiniMaxH3Transformer3DModel.forward
 
 
 def build(config: dict[str, Any], dtype: torch.dtype, mode: str) -> Any:
     """The model, with no weights yet."""
     inv_freq, time_table_rows = config.pop("inv_freq"), config.pop("time_table_rows")
-    model = upstream.MiniMaxH3Transformer3DModel(**config)
+    model = MiniMaxH3Transformer3DModel(**config)
     model.rope.inv_freq = torch.tensor(inv_freq, dtype=torch.float32, device="cpu")
     model.set_attn_processor(AttentionProcessor(mode))
     if time_table_rows:
@@ -26,11 +33,58 @@ def build(config: dict[str, Any], dtype: torch.dtype, mode: str) -> Any:
     return model
 
 
+class MiniMaxH3Transformer3DModel(upstream.MiniMaxH3Transformer3DModel):
+    """Under its parent's name, by which diffusers looks a model up."""
+
+    _engine: Engine | None = None
+
+    @wraps(_FORWARD)  # the pipelines read its signature
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._engine is None or torch.compiler.is_compiling():
+            return _FORWARD(self, *args, **kwargs)
+        given = inspect.signature(_FORWARD).bind(self, *args, **kwargs).arguments
+        call = Packed(*list(given.values())[1 : 1 + len(Packed._fields)])
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*call, *self.parameters())):
+            self._engine.close()
+        elif streams := self._in_engine(self._engine, call, attention_kwargs=given.get("attention_kwargs")):
+            return upstream.MiniMaxH3TransformerOutput(*streams) if given.get("return_dict", True) else streams
+        return _FORWARD(self, *args, **kwargs)
+
+    @apply_lora_scale("attention_kwargs")
+    def _in_engine(self, engine: Engine, call: Packed, attention_kwargs: Any) -> tuple[Tensor, Tensor] | None:
+        return engine(self, call)
+
+    def _apply(self, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Moving the model off a GPU frees the engine's memory too."""
+        super()._apply(function, *args, **kwargs)
+        if self._engine is not None:
+            self._engine.close(unless_on=self.norm_out.norm.weight.device)
+        return self
+
+    def _attention_mode(self) -> str:
+        processors = [block.attn.processor for block in self.transformer_blocks]
+        if not all(isinstance(one, AttentionProcessor) and one.is_ours() for one in self.attn_processors.values()):
+            raise UnservedError("its attention has another processor or backend, or runs on several devices")
+        if len({processor.mode for processor in processors}) > 1:
+            raise UnservedError("its blocks differ in their attention")
+        return str(processors[0].mode)
+
+    def _adaln_tables(self, timesteps: Tensor) -> tuple[Tensor, Tensor]:
+        """As `Velocity` takes them."""
+        time = self.time_embedder(self.time_proj(timesteps))
+        blocks = torch.cat([torch.cat(block.adaln_proj(time), -1) for block in self.transformer_blocks])
+        activated = time if isinstance(self.norm_out, PrunedNormOut) else torch.nn.functional.silu(time)
+        return blocks, self.norm_out.linear(activated.to(self.norm_out.linear.bias.dtype))
+
+
 class AttentionProcessor(upstream.MiniMaxH3AttnProcessor):
     """Leaves to diffusers' own processor the calls that need a mask, a gradient, a backend or several devices."""
 
     def __init__(self, mode: str) -> None:
         self.mode = mode
+
+    def is_ours(self) -> bool:
+        return self._parallel_config is None and self._attention_backend is None
 
     def __call__(
         self,
@@ -39,13 +93,10 @@ class AttentionProcessor(upstream.MiniMaxH3AttnProcessor):
         rotary_emb: tuple[Tensor, Tensor] | None = None,
         attention_mask: Tensor | None = None,
     ) -> Tensor:
-        is_special = any(
-            given is not None for given in (attention_mask, self._parallel_config, self._attention_backend)
-        )
         trains = torch.is_grad_enabled() and (
             hidden_states.requires_grad or any(weight.requires_grad for weight in attn.parameters())
         )
-        if is_special or trains:
+        if attention_mask is not None or not self.is_ours() or trains:
             return super().__call__(attn, hidden_states, rotary_emb, attention_mask)
         if attn.fused_projections:
             parts = attn.to_qkv(hidden_states).chunk(3, dim=-1)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from halfbyte import _core
+from halfbyte import _core, _hub
 from halfbyte._core import Error
+from halfbyte.torch._h3_engine import Engine
 from halfbyte.torch._linear import Embedding, Linear, open_weights, own
 
 
@@ -23,19 +24,24 @@ def load(
     layout: str | None = None,
     qkv_order: str | None = None,
     revision: str | None = None,
+    engine: bool = True,
 ) -> Any:
     """The transformers or diffusers model of a folder, a .safetensors file or a Hub name, in any dialect.
 
     Each quantised layer becomes a `Linear` and is never dense on the way. `dtype` is that of everything else: float32
     on the CPU and bfloat16 on a GPU unless given. `precision` is w4a16 unless given; it and the other options are the
     commands' flags. The model is in eval mode.
+
+    Unless `engine` is False, an H3 transformer in float32 or bfloat16 runs the calls that need no gradient in the
+    native engine, which holds a second copy of the blocks.
     """
     device = torch.device(device)
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise Error(f"dtype is {dtype!r}, but must be torch.float32, torch.bfloat16 or torch.float16")
     asked = {"precision": precision, "recipe": recipe, "layout": layout, "qkv_order": qkv_order}
-    weights = open_weights(model, revision, device, attention=attention, **asked)
+    path = _hub.resolve(model, revision)
+    weights = open_weights(path, None, device, attention=attention, **asked)
     h3_config = weights.model_config()
     if attention is not None and h3_config is None:
         raise Error(f"{model} is no H3 denoiser, which alone has a choice of attention")
@@ -50,7 +56,10 @@ def load(
             built = _h3.build(h3_config, dtype, attention or "exact")
     _Filler(weights, str(model), built, device, dtype).fill()
     weights.require_all_used()
-    return built.to(device).eval()
+    built.to(device).eval()
+    if engine and h3_config is not None and dtype != torch.float16:
+        built._engine = Engine(path, asked | {"precision": precision or (None if recipe else "w4a16")}, built)
+    return built
 
 
 def _need(package: str) -> Any:
