@@ -1,4 +1,5 @@
 // The H3 denoiser and its jobs. The Python class above these lets one thread in at a time.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -25,9 +26,10 @@ using Name = std::optional<std::string>;
 /// `source` is a path, or tensors by key.
 template <class Source>
 Json load_lora(ResidentDenoiser& self, const std::string& name, const Source& source, double strength,
-               std::optional<double> alpha, const Name& qkv_order, const Name& time_grid) {
+               std::optional<double> alpha, const Name& qkv_order, const Name& time_grid,
+               const std::vector<std::string>& grid_folders) {
   const auto order = qkv_order ? std::optional(io::parse_qkv_order(*qkv_order)) : std::nullopt;
-  return self.load_lora(name, source, strength, {alpha, order, time_grid.value_or("")});
+  return self.load_lora(name, source, strength, {alpha, order, time_grid.value_or(""), grid_folders});
 }
 
 void define_request(nb::module_& module) {
@@ -59,14 +61,21 @@ void define_request(nb::module_& module) {
       .def("read_text", [](SampleRequest& self, const std::string& path) { jobs::read_text(path, self); })
       .def("read_condition",
            [](SampleRequest& self, std::string_view kind, const std::string& path) {
-             self.conditions.push_back({h3::parse_condition_kind(kind), jobs::read_latents(path)});
+             self.conditions.push_back(h3::make_condition(kind, jobs::read_latents(path)));
            })
       .def(
           "add_condition",
           [](SampleRequest& self, std::string_view kind, const Tensor& video, const Tensor& audio) {
-            self.conditions.push_back({h3::parse_condition_kind(kind), {video, audio}});
+            self.conditions.push_back(h3::make_condition(kind, {video, audio}));
           },
           nb::arg("kind"), nb::arg("video").none(), nb::arg("audio").none());
+  nb::class_<jobs::Estimate>(module, "Estimate")
+      .def_ro("step", &jobs::Estimate::step)
+      .def_ro("steps", &jobs::Estimate::steps)
+      .def("latents", [](const jobs::Estimate& self) {
+        const h3::Latents latents = h3::from_rows(self.rows, self.size);
+        return std::pair{latents.video, latents.audio};
+      });
   nb::class_<SampleJob>(module, "SampleJob")
       .def_ro("settings", &SampleJob::settings)
       .def_prop_ro("notes", [](const SampleJob& self) { return self.sampling.notes; });
@@ -96,10 +105,11 @@ void define_jobs(nb::class_<ResidentDenoiser>& model) {
           nb::arg("job"), nb::arg("fusion") = nb::none())
       .def(
           "sample",
-          [](ResidentDenoiser& self, const SampleJob& job, const Progress& report) {
+          [](ResidentDenoiser& self, SampleJob job, const Progress& report, const jobs::EstimateSink& on_estimate) {
+            job.on_estimate = on_estimate;
             return jobs::sample(self, job, jobs::plan_job(self, job), report);
           },
-          nb::arg("job"), progress, ReleaseGil())
+          nb::arg("job"), progress, nb::arg("on_estimate").none(), ReleaseGil())
       .def("compare_fusion", &jobs::compare_fusion, nb::arg("job"), nb::arg("fusion"), nb::arg("warmup_steps"),
            progress, ReleaseGil())
       .def("layers",
@@ -135,8 +145,8 @@ void define_model(nb::module_& module) {
       .def("set_max_memory", &ResidentDenoiser::set_max_memory, nb::arg("size").none())
       .def("set_attention", &ResidentDenoiser::set_attention)
       .def("set_fusion", &ResidentDenoiser::set_fusion)
-      .def("load_lora", &load_lora<std::string>, any, any, any, any, any, any, ReleaseGil())
-      .def("bind_lora", &load_lora<std::map<std::string, Tensor>>, any, any, any, any, any, any, ReleaseGil())
+      .def("load_lora", &load_lora<std::string>, any, any, any, any, any, any, any, ReleaseGil())
+      .def("bind_lora", &load_lora<std::map<std::string, Tensor>>, any, any, any, any, any, any, any, ReleaseGil())
       .def(
           "place",
           [](ResidentDenoiser& self, std::optional<int64_t> max_bytes, const Progress& check_signals) {

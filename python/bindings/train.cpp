@@ -80,6 +80,8 @@ void define_trainer(nb::module_& module) {
       .def(
           "validate", [](Trainer& self, const Progress& progress) { return self.validate(polling(progress)); },
           "progress"_a.none() = nb::none(), ReleaseGil())
+      .def(
+          "step_aside", [](Trainer& self, const std::function<void()>& work) { self.step_aside(work); }, ReleaseGil())
       .def("save", &Trainer::save, ReleaseGil())
       .def("resume", &Trainer::resume, ReleaseGil());
 }

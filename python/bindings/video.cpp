@@ -22,11 +22,13 @@ using Paths = std::map<std::string, std::string>;
 using Sink = std::function<void(Tensor)>;
 
 Json find(const std::string& model, const Paths& named, const std::vector<std::string>& needed,
-          const LoadOptions& asked, bool with_pictures) {
+          const LoadOptions& asked, bool with_pictures, bool for_references,
+          const std::vector<std::string>& other_folders) {
   std::vector<Part> parts;
   parts.reserve(needed.size());
   for (const std::string& part : needed) parts.push_back(parse_part(part));
-  const PipelineFiles files = find_parts(model, files_of(named), parts, asked, with_pictures);
+  const PipelineFiles files =
+      find_parts(model, files_of(named), parts, asked, {with_pictures, for_references, other_folders});
   Json paths = Json::Object{};
   for (const Part part : parts) {
     if (!files[part].empty()) paths.set(name_of(part), files[part]);
@@ -34,6 +36,7 @@ Json find(const std::string& model, const Paths& named, const std::vector<std::s
   return Json::Object{{"paths", paths},
                       {"folder", files.folder},
                       {"canvas", Json::Array{files.canvas.grid, files.canvas.short_side, files.canvas.most_pixels}},
+                      {"reference_side", files.canvas.reference_side},
                       {"is_for_references", files.is_for_references},
                       {"notes", Json::Array(files.notes.begin(), files.notes.end())}};
 }
@@ -91,10 +94,6 @@ void define_decoder(nb::module_& module) {
 }
 
 void define_pipeline(nb::module_& module) {
-  nb::class_<Clip>(module, "Clip")
-      .def_ro("is_text_cached", &Clip::is_text_cached)
-      .def_prop_ro("token_ids", [](const Clip& clip) { return clip.presentation.ids; })
-      .def_prop_ro("keyframes", [](const Clip& clip) { return clip.presentation.pictures; });
   nb::class_<Pipeline>(module, "Pipeline")
       .def(
           "__init__",
@@ -102,8 +101,9 @@ void define_pipeline(nb::module_& module) {
              const std::string& cache) { new (self) Pipeline(denoiser, files_of(paths), asked, cache); },
           nb::keep_alive<1, 2>(), ReleaseGil())
       .def_prop_ro("sample_rate", [](Pipeline& self) { return self.decoder().audio_vae().config().sample_rate; })
-      .def("prepare", &Pipeline::prepare, "request"_a, "prompt"_a, "first_frame"_a.none(), "last_frame"_a.none(),
-           "tokenize"_a)
+      .def("prepare", &Pipeline::prepare)
+      .def_prop_ro("palette", &Pipeline::palette)
+      .def("release", &Pipeline::release, ReleaseGil())
       .def("plan", &Pipeline::plan)
       .def(
           "encode",
@@ -113,12 +113,14 @@ void define_pipeline(nb::module_& module) {
           "clips"_a, "progress"_a.none(), ReleaseGil())
       .def(
           "sample",
-          [](Pipeline& self, const Clip& clip, const std::string& fingerprint, const Progress& progress) {
+          [](Pipeline& self, const Clip& clip, const std::string& fingerprint, const Progress& progress,
+             const EstimateSink& on_estimate) {
             SampleJob job = self.job(clip);
+            job.on_estimate = on_estimate;
             if (!fingerprint.empty()) job.settings.set("fingerprint", fingerprint);
-            return self.sample(job, progress);
+            return self.sample(clip, job, progress);
           },
-          "clip"_a, "fingerprint"_a, "progress"_a.none(), ReleaseGil())
+          "clip"_a, "fingerprint"_a, "progress"_a.none(), "on_estimate"_a.none(), ReleaseGil())
       .def("check", [](Pipeline& self, const h3::Latents& latents,
                        const std::string& what) { return describe_clip(self.decoder(), latents, what); })
       .def("sound", &Pipeline::sound, "latents"_a, "progress"_a.none(), ReleaseGil())

@@ -2,14 +2,18 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from halfbyte import _core
 from halfbyte._calls import Array, FilePath, Layer, Progress, Report, as_array, refuse_unknown
+from halfbyte._comfy_folders import ComfyFolders
 from halfbyte._core import Error
 from halfbyte._velocity import Velocity
+
+OnEstimate = Callable[[Report], object]
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -69,8 +73,12 @@ class H3Model:
     Its blocks reach the device when a call first needs them, and stay there.
     """
 
-    def __init__(self, path: Path, asked: _core.LoadOptions) -> None:
+    def __init__(self, path: Path, asked: _core.LoadOptions, comfy: ComfyFolders | None = None) -> None:
         self._native = _core.H3Model(str(path), asked)
+        self._path, self._comfy = path, comfy
+        # For `_follow`: what each LoRA was loaded from, and the last argument of each native setter.
+        self._lora_sources: dict[str, dict[str, Any]] = {}
+        self._choices: dict[str, str | None] = {}
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -94,18 +102,21 @@ class H3Model:
         progress: Progress | None = None,
         on_plan: Callable[[Report], object] | None = None,
         on_block: Progress | None = None,
+        on_estimate: OnEstimate | None = None,
         **options: Unpack[SampleOptions],
     ) -> Report:
         """Returns what `halfbyte sample --json` prints, with the latents under "video" and "audio".
 
         The options are that command's flags. `text` is a file or an array [tokens, width]. Each of `conditions` is a
-        kind ("first", "last", "image", "audio" or "video") with a file of latents, or with arrays under "video" and
-        "audio". Before any work, `on_plan` gets the run's "settings", "notes" and "memory". `progress(done, total)` is
-        called after each step, and `on_block`, with the same counts, after each block. Any of them may raise to stop.
+        kind ("first", "last", "image", "audio", "video", or a guide's frame, such as "48") with a file of latents, or
+        with arrays under "video" and "audio". Before any work, `on_plan` gets the run's "settings", "notes" and
+        "memory". `progress(done, total)` is called after each step, and `on_block`, with the same counts, after each
+        block. `on_estimate` gets each step's estimate of the finished latents, as "video" and "audio", with "step" and
+        "steps". Any of them may raise to stop.
         """
         with self._lock:
             job = self._job(options, output, on_plan)
-            return _finish(self._native.sample(job, _once_a_step(progress, on_block)), output)
+            return _finish(self._native.sample(job, _once_a_step(progress, on_block), _watching(on_estimate)), output)
 
     def compare_fusion(
         self,
@@ -141,7 +152,8 @@ class H3Model:
     ) -> Report:
         """Stacks a LoRA on the active ones and returns its receipt. `name` defaults to the file's, without suffix.
 
-        In place of a path it takes the arrays that a file would hold, by key, and copies them. That needs a `name`.
+        In place of a path it takes a name in the ComfyUI installation that the model is from. Or it takes the arrays
+        that a file would hold, by key, and copies them; that needs a `name`.
         """
         grid = None if time_grid is None else os.fspath(time_grid)
         with self._lock:
@@ -149,9 +161,16 @@ class H3Model:
                 if name is None:
                     raise Error("a LoRA from arrays needs a name")
                 arrays = {key: as_array(values) for key, values in path.items()}
-                return dict(self._native.bind_lora(name, arrays, strength, alpha, qkv_order, grid))
-            name = Path(path).stem if name is None else name
-            return dict(self._native.load_lora(name, os.fspath(path), strength, alpha, qkv_order, grid))
+                return dict(
+                    self._native.bind_lora(name, arrays, strength, alpha, qkv_order, grid, self._grid_folders())
+                )
+            file = self._find_lora(path)
+            name = Path(file).stem if name is None else name
+            folders = [str(Path(file).expanduser().absolute().parent), *self._grid_folders()]
+            receipt = dict(self._native.load_lora(name, file, strength, alpha, qkv_order, grid, folders))
+            whole = Path(file).expanduser().absolute()
+            self._lora_sources[name] = {"path": whole, "alpha": alpha, "qkv_order": qkv_order, "time_grid": grid}
+            return receipt
 
     @property
     def loras(self) -> dict[str, float]:
@@ -167,6 +186,7 @@ class H3Model:
     def unload_lora(self, name: str) -> None:
         with self._lock:
             self._native.unload_lora(name)
+            self._lora_sources.pop(name, None)
 
     def set_fusion(self, name: str, on: bool) -> None:
         """Switches "modulate_fusion", "swiglu_fusion" or "lora_producer_fusion". None changes a bit of a result."""
@@ -177,11 +197,13 @@ class H3Model:
         """Chooses "exact", "int8", "int8-fp8" or the "fastest" that this device has for the blocks' attention."""
         with self._lock:
             self._native.set_attention(mode)
+            self._choices["set_attention"] = mode
 
     def set_max_memory(self, size: int | str | None) -> None:
         """Limits later runs to bytes or a size such as "8G"; None allows all that the device has."""
         with self._lock:
-            self._native.set_max_memory(None if size is None else str(size))
+            self._native.set_max_memory(limit := None if size is None else str(size))
+            self._choices["set_max_memory"] = limit
 
     def memory(self, rows: int = 0, text_rows: int = 0) -> Report:
         """Bytes of the device, for a caller that manages its memory.
@@ -273,11 +295,48 @@ class H3Model:
         with self._lock:
             return self._native.tensor(name)
 
+    def _folders(self) -> ComfyFolders:
+        self._comfy = self._comfy or ComfyFolders.around(self._path)
+        return self._comfy
+
+    def _find_lora(self, name: FilePath) -> str:
+        return os.fspath(self._folders().find(name, "lora"))
+
+    def _grid_folders(self) -> list[str]:
+        """Where a time grid or a full model may lie. The node that first needed a grid ships one."""
+        comfy = self._folders()
+        nodes = [comfy.models.parent / "custom_nodes"] if comfy.models else []
+        return list(map(str, [self._path.absolute().parent, *comfy.of("denoiser", "lora"), *nodes]))
+
     def _unused_lora_name(self, path: FilePath) -> str:
-        name = Path(path).stem
-        while name in self.loras:
+        name = Path(self._find_lora(path)).stem
+        while name in self.loras or name in self._lora_sources:
             name += "+"
         return name
+
+    @contextmanager
+    def _with_loras(self, strengths: Mapping[Any, float]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for file, strength in strengths.items():
+                self.load_lora(file, name=(name := self._unused_lora_name(file)), strength=strength)
+                stack.callback(self.unload_lora, name)
+            yield
+
+    def _follow(self, leader: "H3Model") -> None:
+        """Takes on the other's active LoRAs, attention mode and memory limit."""
+        if unfiled := leader.loras.keys() - leader._lora_sources.keys():
+            raise Error(f"the LoRA {min(unfiled)} came from arrays; the denoiser for references needs it as a file")
+        for name, source in list(self._lora_sources.items()):
+            if source is not leader._lora_sources.get(name):
+                self.unload_lora(name)
+        for name in leader.loras:
+            if name not in self._lora_sources:
+                self.load_lora(name=name, **leader._lora_sources[name])
+                self._lora_sources[name] = leader._lora_sources[name]
+        if list(self.loras.items()) != list(leader.loras.items()):
+            self.set_loras(leader.loras)
+        for setter, value in leader._choices.items():
+            getattr(self._native, setter)(value)
 
     def _job(
         self,
@@ -297,6 +356,10 @@ class H3Model:
 
 def paths_among(values: Iterable[object]) -> list[str]:
     return [os.fspath(value) for value in values if isinstance(value, str | os.PathLike)]
+
+
+def lora_strengths(lora: FilePath | Mapping[Any, float] | None) -> dict[Any, float]:
+    return {} if lora is None else dict(lora) if isinstance(lora, Mapping) else {lora: 1.0}
 
 
 def _request(options: SampleOptions) -> _core.SampleRequest:
@@ -334,6 +397,21 @@ def _once_a_step(progress: Progress | None, on_block: Progress | None = None) ->
         if progress and done > reported:
             reported = done
             progress(done, total)
+
+    return callback
+
+
+def _watching(
+    on_estimate: OnEstimate | None, show: Callable[[_core.Estimate], None] | None = None
+) -> Callable[[_core.Estimate], None] | None:
+    if on_estimate is None:
+        return show
+
+    def callback(estimate: _core.Estimate) -> None:
+        if show:
+            show(estimate)
+        video, audio = estimate.latents()
+        on_estimate({"step": estimate.step, "steps": estimate.steps, "video": video, "audio": audio})
 
     return callback
 

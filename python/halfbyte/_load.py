@@ -6,7 +6,7 @@ from typing import Any
 
 from halfbyte import _core, _hub
 from halfbyte._calls import Progress
-from halfbyte._h3 import H3Model
+from halfbyte._h3 import H3Model, lora_strengths
 from halfbyte._language import LanguageModel
 from halfbyte._video import parts as _parts
 from halfbyte._video.pipeline import H3Pipeline
@@ -42,7 +42,7 @@ def load(
     given = locals() | {"max_memory": None if max_memory is None else str(max_memory)}
     asked = _core.LoadOptions(**{name: given[name] for name in _core.option_table()})
     path = None if parts is not None else _hub.resolve(model, revision)
-    strengths = {} if lora is None else lora if isinstance(lora, Mapping) else {lora: 1.0}
+    strengths = lora_strengths(lora)
     if path is None or _parts.is_pipeline(model, path):
         pipeline = H3Pipeline(_parts.find(model, revision, parts or {}, asked), asked, cache)
         _stack_loras(pipeline.denoiser, strengths)

@@ -131,6 +131,8 @@ std::string weights_file(const std::string& path) {
   for (const char* name : kUsualFiles) {
     if (fs::exists(fs::path(path) / name, ignored)) return (fs::path(path) / name).string();
   }
+  const fs::path trained = fs::path(path) / "lora.safetensors";
+  if (fs::exists(trained, ignored) && fs::exists(fs::path(path) / "state.safetensors", ignored)) return trained;
   std::vector<fs::path> files(fs::directory_iterator(path, ignored), {});
   std::erase_if(files, [](const fs::path& file) { return file.extension() != ".safetensors"; });
   require(!files.empty() || !fs::exists(fs::path(path) / "adapter_model.bin", ignored), path,

@@ -83,8 +83,21 @@ def test_a_stack_with_full_width_adaln_pairs_runs_on_a_pruned_model(command, tmp
     for kind in ("pruned", "original"):
         ours = Case().our_velocity(command, tmp_path, paths[kind], "--device", device, loras=loras)
         assert distance(ours, Case().their_velocity(theirs)) <= F32_BOUND
+
+
+def test_the_time_grid_comes_from_a_full_model_or_a_grid_nearby(command, tmp_path, theirs, paths):
+    wide = tiny_h3.save(random_lora(theirs, "bare", with_adaln=True), tmp_path / "loras/wide.safetensors")
+    pruned = tiny_h3.save_as(theirs, "pruned", tmp_path / "diffusion_models")
     with pytest.raises(halfbyte.Error, match="--time-grid"):
-        halfbyte.load(paths["pruned"]).load_lora(wide)
+        halfbyte.load(pruned).load_lora(wide)
+    tiny_h3.save_as(theirs, "single", pruned.parent).rename(pruned.with_name("a_ref2va.safetensors"))
+    with pytest.raises(halfbyte.Error, match="--time-grid"):  # the other denoiser has another time embedder
+        halfbyte.load(pruned).load_lora(wide)
+    full = tiny_h3.save_as(theirs, "single", pruned.parent)
+    assert halfbyte.load(pruned).load_lora("wide")["time_grid"] == str(full)
+    attach(theirs, {wide: 1.0})
+    ours = Case().our_velocity(command, tmp_path, pruned, loras=[{"file": str(wide), "time_grid": str(full)}])
+    assert distance(ours, Case().their_velocity(theirs)) <= F32_BOUND
 
 
 def test_differences_of_every_weight_and_bias_turn_one_model_into_another(command, tmp_path, theirs, paths, device):

@@ -109,6 +109,23 @@ def test_training_lowers_the_validation_loss(train, tmp_path, tmp_path_factory, 
     assert (receipt["dialect"], receipt["tensors_bound"]) == ("comfy", 2 * 4 * 3)
 
 
+def test_samples_show_each_save_and_leave_the_run_as_it_is(command, train, tmp_path, home, device):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a talk", "steps": 1}\n{"prompt": "b", "steps": 1, "frames": 1}')
+    flags = (*SMALL, "--steps", 4, "--save-every", 2, "--device", device)
+    train(tmp_path / "plain", *flags).json()
+    train(tmp_path / "run", *flags, "--sample-prompts", tmp_path / "p.jsonl").json()
+    assert same_files(tmp_path / "plain", tmp_path / "run")
+    made = sorted(path.name for path in (tmp_path / "run/samples").iterdir() if path.suffix != ".safetensors")
+    assert made == ["000002-0001.mp4", "000002-0002.png", "000004-0001.mp4", "000004-0002.png"]
+    clip = ("--prompt", "a talk", "--steps", 1, *SMALL[:6], "--device", device, "--no-cache", "--json")
+    again = command("video", home / "models", *clip, "--lora", tmp_path / "run", "-o", tmp_path / "again.mp4").json()
+    latents = [load_file(tmp_path / f"run/samples/00000{step}-0001.latents.safetensors")["video"] for step in (2, 4)]
+    assert [np.array_equal(load_file(again["latents"])["video"], one) for one in latents] == [False, True]
+
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a", "width": 50}')
+    assert train(tmp_path / "bad", *flags, "--sample-prompts", tmp_path / "p.jsonl").refused("p.jsonl: line 1", "50")
+
+
 def test_diffusers_loads_the_export_and_gives_our_output(command, train, tmp_path, home):
     pytest.importorskip("peft", reason="needs the [reference] extra")
     import tiny_h3

@@ -2,15 +2,21 @@
 
 import argparse
 import hashlib
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._cli import flags
+from halfbyte._calls import Array
+from halfbyte._cli import flags, sampling
 from halfbyte._video import decoding
 from halfbyte._video.outputs import Identity, digest
 from halfbyte._video.pipeline import Clip, H3Pipeline
+
+
+def _hash(values: Array) -> str:
+    return hashlib.sha256(values.tobytes()).hexdigest()
 
 
 class Identifier:
@@ -26,15 +32,27 @@ class Identifier:
             "loras": [self._lora(lora) for lora in args.loras[1:]],
         }
 
-    def __call__(self, clip: Clip) -> Identity:
-        pictures = [hashlib.sha256(picture.tobytes()).hexdigest() for picture in clip.native.keyframes]
-        parts = ["denoiser", "text_encoder", *["video_vae"] * bool(pictures)]
+    def __call__(self, clip: Clip, options: Mapping[str, Any]) -> Identity:
+        media, seen, settings = clip.native.media, clip.native.pictures, clip.plan["settings"]
+        parts = ["denoiser", "text_encoder", *["video_vae"] * bool(media)]
         own = {
-            "settings": self._pipeline._native.plan(clip.native)["settings"],
+            "settings": settings,
             "token_ids": clip.native.token_ids,
-            "keyframes": pictures,
-            "parts": [self._part(part, part == "text_encoder" and bool(pictures)) for part in parts],
+            "keyframes": list(map(_hash, media)),
+            "parts": [self._part(part, part == "text_encoder" and bool(seen)) for part in parts],
         }
+        earlier = clip.finish.earlier
+        others = {
+            "seen": [(picture.shape, _hash(picture)) for picture in seen if options.get("references")],
+            "guides": [frame for _, frame in options.get("guides") or ()],
+            "earlier": earlier and _core.fingerprint_file(earlier.medium.name, self._pipeline._cache),
+            "length": clip.finish.length,
+            "own_loras": [
+                self._lora(sampling.Lora(self._pipeline.denoiser._find_lora(name), strength))
+                for name, strength in clip.loras.items()
+            ],
+        }
+        own |= {key: value for key, value in others.items() if value}
         return digest(self._shared | own), self._vaes
 
     @cached_property
@@ -49,7 +67,7 @@ class Identifier:
             )
         return self._parts[part, with_pictures]
 
-    def _lora(self, lora: Any) -> dict[str, Any]:
+    def _lora(self, lora: sampling.Lora) -> dict[str, Any]:
         path = Path(lora.path).expanduser()
         files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
         files += [place.with_name("adapter_config.json") for file in files for place in (file, file.resolve())]

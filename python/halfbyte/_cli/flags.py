@@ -11,7 +11,7 @@ from halfbyte._cli import console
 from halfbyte._core import Error
 from halfbyte._language import LanguageModel
 from halfbyte._text import decode_text
-from halfbyte._video import parts
+from halfbyte._video import parts, spellings
 
 Container = argparse._ActionsContainer  # a parser, or a group of its flags
 OPTIONS = _core.option_table()
@@ -109,15 +109,19 @@ def add_sparse(group: Container) -> None:
     group.add_argument("--sparse", choices=_core.SPARSE_METHODS, help=about)
 
 
-def lora(text: str) -> tuple[str, float]:
-    """An argparse type for FILE[:STRENGTH]."""
-    path, _, strength = text.rpartition(":")
-    if not path or Path(text).exists():
-        return text, 1.0
-    try:
-        return path, float(strength)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text} is no file, and {strength!r} is no strength") from None
+def spelled(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An argparse type from a function that raises `Error`."""
+
+    def value(word: str) -> Any:
+        try:
+            return parse(word)
+        except Error as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return value
+
+
+lora = spelled(spellings.lora)
 
 
 def model_path(args: argparse.Namespace) -> Path:
@@ -126,19 +130,29 @@ def model_path(args: argparse.Namespace) -> Path:
 
 
 def add_parts(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("parts, in place of MODEL's (each a file, a folder or a Hub name)")
+    group = parser.add_argument_group(
+        "parts, in place of MODEL's (a file, a folder, a name in ComfyUI's or on the Hub)"
+    )
     for part in parts.PARTS:
         group.add_argument(flag_of(part), metavar="PATH", help=f"the {part.replace('_', ' ').replace('vae', 'VAE')}")
 
 
-def find_parts(args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool) -> parts.Found:
+def find_parts(
+    args: argparse.Namespace, needed: Sequence[str], *, with_pictures: bool, for_references: bool = False
+) -> parts.Found:
     """`parts.find` for a command's MODEL and `add_parts`. It prints what it found."""
     named = {part: getattr(args, part) for part in parts.PARTS if getattr(args, part) is not None}
-    found = parts.find(args.model, args.revision, named, load_options(args), needed, with_pictures=with_pictures)
+    found = parts.find(
+        args.model,
+        args.revision,
+        named,
+        load_options(args),
+        needed,
+        with_pictures=with_pictures,
+        for_references=for_references,
+    )
     for line in [*(f"{part}: {path}" for part, path in found.paths.items()), *found.notes]:
         console.note(line)
-    if found.is_for_references:
-        console.note("warning: by its name this denoiser is for references; the FL2VA one is for prompts and keyframes")
     return found
 
 

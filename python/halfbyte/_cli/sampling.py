@@ -16,7 +16,7 @@ from halfbyte._h3 import H3Model
 
 
 @dataclass
-class _Lora:
+class Lora:
     path: str = ""
     strength: float = 1.0
     alpha: float | None = None
@@ -94,19 +94,19 @@ def _add_speed_ups(group: argparse._ArgumentGroup) -> None:
 
 def add_loras(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("LoRAs (a setting applies to the --lora before it, or to all if it comes first)")
-    parser.set_defaults(loras=[_Lora()])
-    about = "a LoRA file or a PEFT folder; may be repeated"
+    parser.set_defaults(loras=[Lora()])
+    about = "a file, a name in ComfyUI's loras, a PEFT folder or that of a `train` run; may be repeated"
     group.add_argument("--lora", action=_AddLora, type=flags.lora, metavar="FILE[:STRENGTH]", help=about)
     about = "the alpha that it was trained with; default: the file's"
     group.add_argument("--lora-alpha", action=_SetLastLora, type=float, metavar="A", help=about)
     about = "the order of the rows in its factor B for qkv_proj"
     group.add_argument("--lora-qkv-order", action=_SetLastLora, choices=flags.OPTIONS["qkv_order"]["names"], help=about)
-    about = "the full model's silu_t_emb_grid, to use its AdaLN LoRA on a pruned model"
+    about = "for an AdaLN LoRA on a pruned model: the full model, or its silu_t_emb_grid; default: one nearby"
     group.add_argument("--time-grid", action=_SetLastLora, metavar="FILE", help=about)
 
 
 def check_loras(args: argparse.Namespace) -> None:
-    if args.loras == args.loras[:1] != [_Lora()]:
+    if args.loras == args.loras[:1] != [Lora()]:
         raise Error("--lora-alpha, --lora-qkv-order and --time-grid need a --lora")
 
 
@@ -121,6 +121,7 @@ def set_up(model: H3Model, args: argparse.Namespace) -> None:
     """Says what the denoiser is, and gives it the LoRAs of `add_loras`."""
     note_model(model)
     for lora in args.loras[1:]:
+        lora.path = model._find_lora(lora.path)
         settings = {key: value for key, value in vars(lora).items() if key != "path"}
         _note_receipt(model.load_lora(lora.path, name=model._unused_lora_name(lora.path), **settings))
 
@@ -131,6 +132,8 @@ def _note_receipt(receipt: Report) -> None:
         f"LoRA {receipt['file']} ({receipt['dialect']} keys{order}), strength {receipt['strength']:g}: "
         f"{receipt['tensors_bound']} of {receipt['tensors_found']} tensors bound"
     )
+    if receipt.get("time_grid"):
+        note(f"  time grid from {receipt['time_grid']}")
     for group in receipt["groups"]:
         modules = f"{group['modules']} module{'s' * (group['modules'] != 1)}"
         note(f"  {modules} of rank {group['rank']}, scale {group['scale']:g} ({group['scale_source']})")

@@ -29,6 +29,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # libav's own drop Web
 # PyAV 18, the last for Python 3.11, otherwise refuses a file whose tags are not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _MOST_REORDERED = 16  # frames, in H.264 and HEVC
+_HIGHEST_RATE = 192_000
 _MICROSECONDS = 1_000_000
 # Containers round times to milliseconds. This puts a frame that starts halfway between two of ours always on the later.
 _TIE_SECONDS = 0.0006
@@ -48,13 +49,14 @@ _ORIENTATIONS = {
 }
 
 
-def frames(path: Path) -> Generator[Image.Image, None, None]:
+def frames(path: Path, *, rounds_end: bool = False) -> Generator[Image.Image, None, None]:
     """At 24 a second: upright, progressive, with square pixels, in 8-bit sRGB, and on white where transparent.
 
-    A still gives one frame. The frames of a stream that changes its size change with it.
+    A still gives one frame. The frames of a stream that changes its size change with it. With `rounds_end`, a last
+    frame that would show for under half its time is left out, as FFmpeg and diffusers leave it.
     """
     if pictures.is_picture(path):
-        yield from _animation_frames(path)
+        yield from _animation_frames(path, rounds_end)
         return
     with _opened(path) as container:
         stream = _video_track(container)
@@ -62,7 +64,7 @@ def frames(path: Path) -> Generator[Image.Image, None, None]:
             raise Error(f"{path} has no video track")
         stretch = stream.sample_aspect_ratio or Fraction(1)
         pictures.require_size(path, round(stream.codec_context.width * stretch), stream.codec_context.height)
-        timed = _from_zero(_in_time(container, stream))
+        timed = _from_zero(_in_time(container, stream), rounds_end)
         progressive = filters.apply_by_kind(timed, lambda frame: ["bwdif"] if frame.interlaced_frame else [])
         matrix = None
 
@@ -72,11 +74,19 @@ def frames(path: Path) -> Generator[Image.Image, None, None]:
             matrix = bytes(frame.side_data.get("DISPLAYMATRIX") or b"") or matrix
             return [*_to_rgb(frame, stretch), *_orientation(matrix)]
 
-        for frame in filters.apply_by_kind(_at_our_rate(progressive), to_screen):
+        for frame in filters.apply_by_kind(_at_our_rate(progressive, rounds_end), to_screen):
             image = Image.fromarray(frame.to_ndarray())
             if profile := frame.side_data.get("ICC_PROFILE"):
                 image.info["icc_profile"] = bytes(profile)
             yield colours.to_srgb(image, frame.color_primaries, frame.color_trc)
+
+
+def has_frames(path: Path) -> bool:
+    """Cover art is none."""
+    if pictures.is_picture(path):
+        return True
+    with _opened(path) as container:
+        return _video_track(container) is not None
 
 
 def sound(path: Path, rate: int, seconds: float) -> Array | None:
@@ -84,12 +94,27 @@ def sound(path: Path, rate: int, seconds: float) -> Array | None:
 
     Silence stands for what the track lacks: before its start, in its gaps and after its end.
     """
+    heard = _mix(path, rate, seconds)
+    return None if heard is None else heard[0]
+
+
+def recording(path: Path, seconds: float) -> tuple[Array, int] | None:
+    """As `sound`, but at the track's own rate, which it also returns, and no longer than the track."""
+    if (heard := _mix(path, None, seconds)) is None:
+        return None
+    waveform, rate, end = heard
+    return (waveform[:, : min(end, int(seconds * rate))].copy(), rate) if end else None
+
+
+def _mix(path: Path, asked_rate: int | None, seconds: float) -> tuple[Array, int, int] | None:
+    """The waveform, its rate, and the sample at which the track ends."""
     if pictures.is_picture(path):
         return None
     with _opened(path) as container:
-        if _sound_track(container) is None:
+        if (track := _sound_track(container)) is None:
             return None
-        start = _start(container)
+        rate = asked_rate or min(track.codec_context.sample_rate or _HIGHEST_RATE, _HIGHEST_RATE)
+        start, end = _start(container), 0
     waveform = np.zeros((2, math.ceil(seconds * rate)), np.float32)
     with _opened(path) as container:
         decoded = _heard(container, _sound_track(container))
@@ -98,9 +123,10 @@ def sound(path: Path, rate: int, seconds: float) -> Array | None:
             # Each graph starts at 0 and pads with silence, so their outputs add up.
             target = waveform[:, frame.pts : frame.pts + frame.samples]
             target += frame.to_ndarray()[:, : target.shape[1]]
+            end = max(end, frame.pts + frame.samples)
     if not np.isfinite(waveform).all():
         raise Error(f"{path} has sound that is not finite")
-    return waveform.clip(-1, 1)
+    return waveform.clip(-1, 1), rate, end
 
 
 @contextmanager
@@ -111,7 +137,9 @@ def _opened(path: Path) -> Iterator[Any]:
         with av.open(f"file:{path}", container_options=options, **_ANY_TAGS) as container:
             yield container
     except (av.FFmpegError, ValueError) as error:
-        raise Error(f"{path} cannot be read as a picture or a clip: {getattr(error, 'strerror', error)}") from None
+        raise Error(
+            f"{path} cannot be read as a picture, a clip or a sound: {getattr(error, 'strerror', error)}"
+        ) from None
 
 
 def _video_track(container: Any) -> Any:
@@ -189,17 +217,19 @@ def _in_time(container: Any, stream: Any) -> Iterator[tuple[Frame, float, float]
         before, expected = time, time + length
 
 
-def _from_zero(timed: Iterable[tuple[Frame, float, float]]) -> Iterator[Frame]:
+def _from_zero(timed: Iterable[tuple[Frame, float, float]], rounds_end: bool) -> Iterator[Frame]:
     start = None
     for frame, time, length in timed:
         start = time if start is None else start
-        length = max(length - _EARLY_SECONDS, _TIE_SECONDS)  # only the last one counts
+        length = max(
+            length + (2 * _TIE_SECONDS if rounds_end else -_EARLY_SECONDS), _TIE_SECONDS
+        )  # only the last one counts
         frame.time_base, frame.duration = Fraction(1, _MICROSECONDS), round(length * _MICROSECONDS)
         frame.pts = round((time - start + _TIE_SECONDS) * _MICROSECONDS)
         yield frame
 
 
-def _at_our_rate(timed: Iterable[Frame]) -> Iterator[Frame]:
+def _at_our_rate(timed: Iterable[Frame], rounds_end: bool) -> Iterator[Frame]:
     def on_one_clock() -> Iterator[Frame]:  # deinterlacing halves the time base
         for frame in timed:
             factor = int(frame.time_base * 2 * _MICROSECONDS)
@@ -207,10 +237,10 @@ def _at_our_rate(timed: Iterable[Frame]) -> Iterator[Frame]:
             frame.time_base = Fraction(1, 2 * _MICROSECONDS)
             yield frame
 
-    return filters.apply(on_one_clock(), [f"fps={FRAMES_PER_SECOND}:eof_action=pass"])
+    return filters.apply(on_one_clock(), [f"fps={FRAMES_PER_SECOND}:eof_action={'round' if rounds_end else 'pass'}"])
 
 
-def _animation_frames(path: Path) -> Iterator[Image.Image]:
+def _animation_frames(path: Path, rounds_end: bool) -> Iterator[Image.Image]:
     def timed() -> Iterator[tuple[Frame, float, float]]:
         time = 0.0
         for image, length in chain([first], rest):
@@ -219,7 +249,8 @@ def _animation_frames(path: Path) -> Iterator[Image.Image]:
 
     rest = pictures.animation(path)
     first = next(rest)
-    yield from (frame.to_image() for frame in _at_our_rate(_from_zero(timed()))) if first[1] else first[:1]
+    paced = _at_our_rate(_from_zero(timed(), rounds_end), rounds_end)
+    yield from (frame.to_image() for frame in paced) if first[1] else first[:1]
 
 
 def _to_rgb(frame: Frame, stretch: Fraction) -> list[str]:

@@ -32,13 +32,24 @@ _UNREAD = {
 }
 
 
-def read_picture(picture: Any) -> Image.Image:
+def read_picture(picture: Any, what: str = "a keyframe") -> Image.Image:
     """A path, a Pillow image or a uint8 array: upright, in 8-bit sRGB, and on white where it is transparent."""
     if isinstance(picture, str | os.PathLike):
         with _opened(picture) as (image, codes):
             return _shown(image, codes)
-    with _reading("a keyframe"):
+    with _reading(what):
         return _shown(picture if isinstance(picture, Image.Image) else Image.fromarray(picture), b"")
+
+
+def read_opacity(picture: Any) -> Image.Image | None:
+    """The upright alpha channel of a path or a Pillow image, unless it is opaque throughout."""
+    if isinstance(picture, Path) and is_picture(picture):
+        with _opened(picture) as (image, _):
+            return read_opacity(image)
+    if not isinstance(picture, Image.Image) or not picture.has_transparency_data:
+        return None
+    alpha = (ImageOps.exif_transpose(picture) or picture).convert("RGBA").getchannel("A")
+    return None if alpha.getextrema() == (255, 255) else alpha
 
 
 def is_picture(path: Path) -> bool:

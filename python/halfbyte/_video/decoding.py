@@ -2,15 +2,57 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from halfbyte import _core
 from halfbyte._calls import Array, Progress, Report
+from halfbyte._core import FRAMES_PER_SECOND
 from halfbyte._video import media, outputs
 from halfbyte._video.parts import DECODERS, Found
 
+if TYPE_CHECKING:
+    from halfbyte._video.edits import Earlier
+
 Decoder = _core.Pipeline | _core.ClipDecoder
+
+
+@dataclass
+class Finish:
+    """What becomes of decoded frames and samples when the clip is made from another."""
+
+    clip: _core.Clip | None = None  # it puts back what stays of its source
+    earlier: "Earlier | None" = None
+    length: int | None = None
+    shows_last: bool = False  # in a still
+
+    def count(self, decoded: int) -> int:
+        return (self.earlier.count if self.earlier else 0) + (self.length or decoded)
+
+    def sound(self, decoded: _core.Sound, frames: int, rate: int) -> tuple[Array, Report]:
+        import numpy as np
+
+        sound = decoded if self.clip is None else self.clip.restore_sound(decoded)
+        waveform = sound.waveform
+        if self.length is not None and self.length < frames:
+            waveform = waveform[:, : round(self.length * rate / FRAMES_PER_SECOND)]
+        return np.concatenate([self.earlier.waveform, waveform], axis=1) if self.earlier else waveform, sound.report
+
+    def frames(self, decoder: Decoder, latents: _core.Latents, sink: media.Sink, progress: Progress | None) -> None:
+        for run in self.earlier.frames() if self.earlier else ():
+            sink(run)
+        done = 0
+
+        def take(run: Array) -> None:
+            nonlocal done
+            if self.clip is not None:
+                self.clip.restore_frames(done, run)
+            if len(kept := run if self.length is None else run[: max(self.length - done, 0)]):
+                sink(kept)
+            done += len(run)
+
+        decoder.frames(latents, take, progress)
 
 
 def vae_fingerprint(found: Found, cache: str) -> str:
@@ -28,7 +70,7 @@ def decode(
 ) -> Report:
     """Decodes a file of latents. The report has the settings that it holds."""
     settings = _core.read_settings(str(path)) if output is None else stored_settings(found, path, cache)
-    report = render(decoder, found, _core.Latents(str(path)), str(path), settings, output, progress)
+    report = render(decoder, found, _core.Latents(str(path)), str(path), settings, output, progress, Finish())
     return {**settings, "latents": str(path), **report}
 
 
@@ -40,6 +82,7 @@ def render(
     settings: Mapping[str, Any],
     output: Path | None,
     progress: Progress | None,
+    finish: Finish,
 ) -> Report:
     """Writes `output`. Without one, the report holds the frames as "pixels" and the samples as "waveform"."""
     start = time.monotonic()
@@ -48,17 +91,23 @@ def render(
     if output is not None:
         media.check(output, shape, [source, *found.paths.values()])
         outputs.require_own_sound(output)
-    sound = decoder.sound(latents, None)
-    report = {**size, "output": output and str(output), "sound": sound.report}
+    waveform, about = finish.sound(decoder.sound(latents, None), size["frames"], shape.sample_rate)
+    report = {**size, "frames": finish.count(size["frames"]), "output": output and str(output), "sound": about}
     report["sound_seconds"] = time.monotonic() - start
     if output is None:
         import numpy as np
 
         chunks: list[Array] = []
-        decoder.frames(latents, chunks.append, progress)
-        report.update(pixels=np.concatenate(chunks), waveform=sound.waveform)
+        finish.frames(decoder, latents, chunks.append, progress)
+        report.update(pixels=np.concatenate(chunks), waveform=waveform)
     else:
         decoders = {part: Path(found.paths[part]).name for part in DECODERS}
-        with media.writing(output, shape, sound.waveform, {**settings, **decoders}) as sink:
-            decoder.frames(latents, sink, progress)
+        tags = {**settings, **decoders}
+        if media.is_still(output):
+            file = media.writing_still(output, tags, shows_last=finish.shows_last)
+            report.update(frames=1, sound={**about, "problems": []})
+        else:
+            file = media.writing(output, shape, waveform, tags)
+        with file as sink:
+            finish.frames(decoder, latents, sink, progress)
     return {**report, "frames_seconds": time.monotonic() - start - report["sound_seconds"]}

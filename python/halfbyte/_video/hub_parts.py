@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _core, _hub, _hub_tensors
+from halfbyte._comfy_folders import KINDS
 from halfbyte._core import Error
 from halfbyte._text import read_text
 
@@ -21,12 +22,6 @@ Search = Callable[[Path], dict[str, Any]]
 
 _INDEXES = ["modular_model_index.json", "model_index.json"]
 _CONFIGS = ["*config.json", "*metadata.json", "*.safetensors.index.json", "*fastvideo_inference.json"]
-_COMFY_FOLDERS = {
-    "denoiser": ["diffusion_models", "unet"],
-    "text_encoder": ["text_encoders", "clip"],
-    "video_vae": ["vae"],
-    "audio_vae": ["vae"],
-}
 _REQUESTS = 8
 
 
@@ -41,7 +36,14 @@ def fetch_folder(repository: str, inside: str, part: str) -> Path:
 
 
 def fetch_parts(
-    repository: str, inside: str, revision: str | None, missing: Sequence[str], search: Search, *, with_pictures: bool
+    repository: str,
+    inside: str,
+    revision: str | None,
+    missing: Sequence[str],
+    search: Search,
+    *,
+    with_pictures: bool,
+    for_references: bool,
 ) -> dict[str, Any]:
     """What `search` finds in that folder of the repository, with the `missing` parts fetched."""
     snapshot = _hub.download(repository, inside, [*_INDEXES, "LICENSE*"], revision)
@@ -53,6 +55,8 @@ def fetch_parts(
             return search(root)
         raise
     folders = _subfolders(root)
+    if for_references and "transformer_ref" in folders:
+        folders["transformer"] = folders["transformer_ref"]
     small = [*_CONFIGS, *(f"{folders.get('tokenizer', 'tokenizer')}/{name}" for name in TOKENIZER_FILES)]
     _hub.download(repository, inside, small if "tokenizer" in missing else _CONFIGS, snapshot.name, deep=True)
     shown = {name: sizes[name] for name in _without_unread(_candidates(sizes, folders, missing), root, with_pictures)}
@@ -114,9 +118,9 @@ def _candidates(names: Iterable[str], folders: dict[str, str], missing: Sequence
     """The files whose headers are worth reading: for each part those in its usual folder, or failing that all."""
     keys = {"denoiser": "transformer", "video_vae": "video_vae" if "video_vae" in folders else "vae"}
     candidates: set[str] = set()
-    for part in filter(_COMFY_FOLDERS.__contains__, missing):
+    for part in filter(KINDS.__contains__, missing):
         key = keys.get(part, part)
-        usual = [folders.get(key, key)] if folders else _COMFY_FOLDERS[part]
+        usual = [folders.get(key, key)] if folders else KINDS[part]
         candidates.update([name for name in names if any(map(Path(name).is_relative_to, usual))] or names)
     return candidates
 

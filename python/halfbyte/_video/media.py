@@ -1,4 +1,4 @@
-"""Frames and samples to files: H.264 and AAC in an mp4, or a Y4M beside a WAV."""
+"""Frames and samples to files: H.264 and AAC in an mp4, a Y4M beside a WAV, or one frame as a PNG."""
 
 import importlib
 import io
@@ -17,7 +17,7 @@ from halfbyte import _core
 from halfbyte._calls import Array
 from halfbyte._core import FRAMES_PER_SECOND, Error
 
-SUFFIXES = (".mp4", ".y4m")
+SUFFIXES = (".mp4", ".y4m", ".png")
 Sink = Callable[[Array], None]
 
 _DISCLOSURE = "Machine-generated with MiniMax H3, by halfbyte"
@@ -36,11 +36,11 @@ class Shape:
 def check(path: Path, shape: Shape, inputs: Sequence[str]) -> None:
     """Raises now if `writing` could not make this file later, or would replace one of `inputs`."""
     if path.suffix.lower() not in SUFFIXES:
-        raise Error(f"{path} must end in .mp4, or in .y4m for raw frames beside a .wav")
+        raise Error(f"{path} must end in .mp4, in .y4m for raw frames beside a .wav, or in .png for a still")
     _core.require_writable(str(path), inputs)
     if _is_raw(path):
         _core.require_writable(str(path.with_suffix(".wav")), inputs)
-    else:
+    elif not is_still(path):
         _try_encoders(shape)
 
 
@@ -57,9 +57,9 @@ def writing(path: Path, shape: Shape, waveform: Array, settings: Mapping[str, An
     The file appears whole when the block ends, and not at all if it raises.
     """
     with ExitStack() as stack:
-        target = stack.enter_context(_staged(path))
+        target = stack.enter_context(staged(path))
         if _is_raw(path):
-            sound = stack.enter_context(_staged(path.with_suffix(".wav")))
+            sound = stack.enter_context(staged(path.with_suffix(".wav")))
             tracks = stack.enter_context(_raw(target, sound, shape, waveform, settings, str(path)))
         else:
             tracks = stack.enter_context(_mp4(target, shape, waveform, settings, str(path)))
@@ -77,12 +77,31 @@ def writing(path: Path, shape: Shape, waveform: Array, settings: Mapping[str, An
         tracks.finish()
 
 
+@contextmanager
+def writing_still(path: Path, settings: Mapping[str, Any], *, shows_last: bool) -> Iterator[Sink]:
+    """As `writing`, but only the first frame is kept, or the last."""
+    from PIL import Image, PngImagePlugin
+
+    ends: list[Array] = []
+    yield lambda frames: ends.append(frames[-1 if shows_last else 0].copy())
+    text = PngImagePlugin.PngInfo()
+    for key, value in _tags(settings).items():
+        text.add_text(key.title(), value)
+    with staged(path) as target:
+        Image.fromarray(ends[-1 if shows_last else 0]).save(target, "PNG", pnginfo=text)
+
+
+def is_still(path: Path) -> bool:
+    return path.suffix.lower() == ".png"
+
+
 def _is_raw(path: Path) -> bool:
     return path.suffix.lower() == ".y4m"
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[str]:
+def staged(path: Path) -> Iterator[str]:
+    """Gives a temporary name, whose file becomes `path` unless the block raises."""
     file = _core.StagedFile(str(path))
     try:
         yield file.path

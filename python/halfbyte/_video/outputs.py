@@ -10,6 +10,7 @@ from typing import Any
 
 from halfbyte import _core
 from halfbyte._core import Error
+from halfbyte._video import media
 
 LATENTS_SUFFIX = ".latents.safetensors"
 Identity = tuple[str, str]
@@ -26,15 +27,20 @@ def identity_in(settings: Mapping[str, Any]) -> Identity:
 
 
 def _tagged_settings(path: Path) -> dict[str, Any]:
-    """What we wrote into an mp4 or a WAV. Empty for any other file."""
+    """What we wrote into an mp4, a WAV or a PNG. Empty for any other file."""
     import av
+    from PIL import Image
 
     if not path.is_file():
         return {}
     try:
-        with path.open("rb") as file, av.open(file, "r", format="wav" if path.suffix == ".wav" else "mp4") as container:
-            settings = json.loads(container.metadata.get("comment", ""))
-    except (av.FFmpegError, OSError, ValueError, RecursionError):
+        if media.is_still(path):
+            with Image.open(path) as image:
+                settings = json.loads(image.info.get("Comment", ""))
+        else:
+            with path.open("rb") as file, av.open(file, "r", format="wav" if path.suffix == ".wav" else "mp4") as clip:
+                settings = json.loads(clip.metadata.get("comment", ""))
+    except (av.FFmpegError, OSError, ValueError, RecursionError, Image.DecompressionBombError):
         return {}
     return settings if isinstance(settings, dict) and "video_vae" in settings else {}
 
@@ -76,8 +82,9 @@ def latents_path(output: Path, only_if: Identity | None = None) -> Path:
     if only_if is not None:
         is_same = settings.get("fingerprint") == only_if[0]
         return usual if is_same else _marked(output, only_if).with_suffix(LATENTS_SUFFIX)
-    twin = output.with_suffix(".mp4" if _sound_path(output) else ".y4m")
-    return usual if "prompt" in settings and not twin.exists() else Path(f"{output}{LATENTS_SUFFIX}")
+    twins = [output.with_suffix(suffix) for suffix in media.SUFFIXES if suffix != output.suffix.lower()]
+    has_twin = any(twin.exists() and (not media.is_still(twin) or _tagged_settings(twin)) for twin in twins)
+    return usual if "prompt" in settings and not has_twin else Path(f"{output}{LATENTS_SUFFIX}")
 
 
 @dataclass

@@ -1,13 +1,15 @@
 """Finds the parts of a pipeline, and fetches from the Hub only those that a run needs."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from halfbyte import _core, _hub
 from halfbyte._calls import FilePath
+from halfbyte._comfy_folders import ComfyFolders
 from halfbyte._core import Error
 from halfbyte._video import hub_parts
 from halfbyte._video.hub_parts import TOKENIZER_FILES
@@ -24,7 +26,10 @@ class Found:
     folder: str  # the one that declares how to sample, if any
     notes: list[str]
     canvas: list[int]  # the rule of `_core.choose_canvas`
+    reference_side: int
     is_for_references: bool
+    comfy: ComfyFolders
+    with_other_denoiser: Callable[[], "Found"]  # the same parts around the one for references, if the model has it
 
 
 def is_pipeline(model: FilePath, path: Path) -> bool:
@@ -43,22 +48,32 @@ def find(
     needed: Sequence[str] = PARTS,
     *,
     with_pictures: bool = True,
+    for_references: bool = False,
 ) -> Found:
     if unknown := set(named) - set(PARTS):
         raise Error(f"unknown part {min(unknown)!r}: expected one of {', '.join(PARTS)}")
-    paths = {part: str(_resolve_part(part, path)) for part, path in named.items() if part in needed}
+    name = _hub.hub_name(model)
+    comfy = ComfyFolders() if name else ComfyFolders.around(Path(model).expanduser())
+    paths = {part: str(_resolve_part(part, comfy.find(path, part))) for part, path in named.items() if part in needed}
+    others = [str(folder) for folder in comfy.of(*PARTS)]
 
     def search(root: Path) -> dict[str, Any]:
-        return dict(_core.find_parts(str(root), paths, list(needed), asked, with_pictures))
+        return dict(_core.find_parts(str(root), paths, list(needed), asked, with_pictures, for_references, others))
 
-    name = _hub.hub_name(model)
+    @functools.cache
+    def with_other_denoiser() -> Found:
+        shared = {part: path for part, path in found.paths.items() if part != "denoiser" or part in named}
+        return find(model, revision, shared, asked, needed, for_references=True)
+
     if name is None or name[0].endswith(".safetensors"):
-        found = Found(**search(_hub.resolve(model, revision)))
+        fields = search(_hub.resolve(model, revision))
     else:
         missing = [part for part in needed if part not in paths]
         with _hub.explaining_failure(model):
             place = name["repository"], name["inside"] or ""
-            found = Found(**hub_parts.fetch_parts(*place, revision, missing, search, with_pictures=with_pictures))
+            wanted = {"with_pictures": with_pictures, "for_references": for_references}
+            fields = hub_parts.fetch_parts(*place, revision, missing, search, **wanted)
+    found = Found(**fields, comfy=comfy, with_other_denoiser=with_other_denoiser)
     if "tokenizer" in needed and "tokenizer" not in found.paths:
         try:
             found.paths["tokenizer"] = str(_resolve_part("tokenizer", USUAL_TOKENIZER))

@@ -78,8 +78,7 @@ SampleJob read_job(const TraceCase& job, ResidentDenoiser& resident) {
   std::vector<h3::Condition> conditions;
   for (const Json& kind : list_or_none(options["conditions"])) {
     const std::string prefix = cat("cond.", conditions.size(), ".");
-    conditions.push_back(
-        {h3::parse_condition_kind(kind.string()), {optional(prefix + "video"), optional(prefix + "audio")}});
+    conditions.push_back(h3::make_condition(kind.string(), {optional(prefix + "video"), optional(prefix + "audio")}));
   }
   const h3::Latents noise{host_floats(job.input("video"), "video"), host_floats(job.input("audio"), "audio")};
   h3::check_latents(noise, config, job.path("inputs.safetensors"));
@@ -248,23 +247,58 @@ SampleRequest read_request(const Json& options, const std::string& folder) {
   return request;
 }
 
+ClipInputs read_clip_inputs(const TraceCase& job) {
+  ClipInputs inputs{optional_input(job, "first_frame"), optional_input(job, "last_frame")};
+  for (const Json& kind : list_or_none(job.options()["conditions"])) {
+    const std::string prefix = cat("cond.", inputs.references.size(), ".");
+    Tensor pixels = optional_input(job, prefix + "pixels");
+    if (pixels.rank() == 3) pixels = pixels.reshape({1, pixels.dim(0), pixels.dim(1), pixels.dim(2)});
+    const Media& reference =
+        inputs.references.emplace_back(Media{pixels, optional_input(job, prefix + "waveform").to(DType::f32)});
+    require(kind.string() == name_of(reference.kind()), kind.where(), " is '", kind.string(), "', but the inputs ",
+            prefix, "* are those of the kind ", name_of(reference.kind()));
+  }
+  return inputs;
+}
+
+/// "cond.N." for a condition that is reference N, and nothing for a keyframe.
+std::string prefix_of(const Clip& clip, const ClipInputs& inputs, size_t condition) {
+  const size_t keyframes = clip.conditions.size() - inputs.references.size();
+  return condition < keyframes ? "" : cat("cond.", condition - keyframes, ".");
+}
+
 /// Puts the case's noise in place of the seed's.
-void replace_draws(const TraceCase& job, const Clip& clip, SampleJob& run) {
+void replace_draws(const TraceCase& job, const Clip& clip, const ClipInputs& inputs, SampleJob& run) {
   const Tensor video = host_floats(job.input("video_noise"), "video_noise");
   const Tensor audio = channels_first(host_floats(job.input("audio_noise"), "audio_noise"));
   require(video.size() == run.noise.video.size() && audio.shape() == run.noise.audio.shape(), "video_noise is ",
           video.shape(), " and audio_noise ", job.input("audio_noise").shape(), ", but this clip's latents are ",
           run.noise.video.shape(), " and ", run.noise.audio.shape());
   run.noise = {video.reshape(run.noise.video.shape()), audio};
-  const int64_t keyframes = std::ssize(run.prompt.conditions);
-  for (int64_t index = 0; index < keyframes; ++index) {
-    const Tensor noise = host_floats(job.input("keyframe_noise"), "keyframe_noise");
-    require(noise.rows() == keyframes, "keyframe_noise is ", noise.shape(), ", but there are ", keyframes,
-            " keyframes");
+  const int64_t keyframes = std::ssize(clip.conditions) - std::ssize(inputs.references);
+  for (int64_t index = 0; index < std::ssize(clip.conditions); ++index) {
     Tensor& latents = run.prompt.conditions[index].latents.video;
+    if (!latents) continue;
+    const std::string name = index < keyframes ? "keyframe_noise" : prefix_of(clip, inputs, index) + "noise";
+    const Tensor noise = host_floats(job.input(name), name);
+    require(index >= keyframes || noise.rows() == keyframes, name, " is ", noise.shape(), ", but there are ", keyframes,
+            " keyframes");
     latents = clip.request.conditions[index].latents.video.clone();
-    add_condition_noise(latents, noise.slice_rows(index, index + 1));
+    add_condition_noise(latents, index < keyframes ? noise.slice_rows(index, index + 1) : noise);
   }
+}
+
+void add_conditions(const Clip& clip, const ClipInputs& inputs, Trace& trace) {
+  std::vector<Tensor> keyframes;
+  for (size_t index = 0; index < clip.conditions.size(); ++index) {
+    const auto& [video, audio] = clip.request.conditions[index].latents;
+    const std::string prefix = prefix_of(clip, inputs, index);
+    if (prefix.empty()) keyframes.push_back(video);
+    if (!prefix.empty() && video)
+      trace.stages[prefix + "video"] = video.reshape({video.shape().begin() + 1, video.shape().end()});
+    if (audio) trace.stages[prefix + "audio"] = tracks_first(audio);
+  }
+  if (!keyframes.empty()) trace.stages["keyframe_latents"] = join_rows(keyframes);
 }
 
 void add_decoded(Pipeline& pipeline, const h3::Latents& latents, const Progress& progress, Trace& trace) {
@@ -288,10 +322,16 @@ void trace_h3_text(const TraceCase& job, const Progress& progress, Trace& trace)
   trace.run = runtime::describe_run(ctx, {});
 }
 
+PipelineFiles parts_of(const TraceCase& job) {
+  return find_parts(job.model(), {}, {kParts.begin(), kParts.end()}, job.asked,
+                    {.for_references = !list_or_none(job.options()["conditions"]).empty()});
+}
+
 void trace_h3_pipeline(const TraceCase& job, const Progress& progress, Trace& trace) {
   const Json& options = job.description.at("options");
   const std::string model = job.model();
-  const PipelineFiles files = find_parts(model, {}, {kParts.begin(), kParts.end()}, job.asked);
+  const ClipInputs inputs = read_clip_inputs(job);
+  const PipelineFiles files = parts_of(job);
   require(!files[Part::tokenizer].empty(), model, " has no tokenizer");
   require(static_cast<bool>(job.tokenize), "a case with a prompt needs a tokenizer, which `halfbyte trace` has");
   ResidentDenoiser denoiser(open_part(Part::denoiser, files[Part::denoiser], job.asked), job.asked);
@@ -300,13 +340,16 @@ void trace_h3_pipeline(const TraceCase& job, const Progress& progress, Trace& tr
   vae.set_tiling(options["tile_size"].integer_or(vae.config().tile_size),
                  options["tile_overlap"].integer_or(vae.config().tile_overlap));
 
-  Clip clip = pipeline.prepare(read_request(options, files.folder), options.at("prompt").string(),
-                               optional_input(job, "first_frame"), optional_input(job, "last_frame"),
+  Clip clip = pipeline.prepare(read_request(options, files.folder), options.at("prompt").string(), inputs,
                                [&](const std::string& text) { return job.tokenize(files[Part::tokenizer], text); });
-  pipeline.encode(std::array{&clip}, progress, optional_input(job, "posterior_noise").to(DType::f32));
+  for (size_t index = 0; index < clip.conditions.size(); ++index) {
+    clip.conditions[index].posterior_noise =
+        optional_input(job, prefix_of(clip, inputs, index) + "posterior_noise").to(DType::f32);
+  }
+  pipeline.encode(std::array{&clip}, progress);
   SampleJob run = pipeline.job(clip);
-  replace_draws(job, clip, run);
-  const h3::Latents latents = pipeline.sample(run, progress).latents;
+  replace_draws(job, clip, inputs, run);
+  const h3::Latents latents = pipeline.sample(clip, run, progress).latents;
 
   const Shape& shape = latents.video.shape();
   trace.stages = {{"token_ids", Tensor::from(clip.presentation.ids)},
@@ -315,9 +358,7 @@ void trace_h3_pipeline(const TraceCase& job, const Progress& progress, Trace& tr
                   {"video_latents", latents.video.reshape({shape.begin() + 1, shape.end()})},
                   {"audio_latents", tracks_first(latents.audio)}};
   trace.run = denoiser.describe_run();
-  std::vector<Tensor> keyframes;
-  for (const h3::Condition& condition : clip.request.conditions) keyframes.push_back(condition.latents.video);
-  if (!keyframes.empty()) trace.stages["keyframe_latents"] = join_rows(keyframes);
+  add_conditions(clip, inputs, trace);
   if (options["decode"].boolean_or(true)) add_decoded(pipeline, latents, progress, trace);
 }
 
@@ -329,7 +370,7 @@ std::vector<std::string> other_inputs(const TraceCase& job) {
     }
   }
   if (is_pipeline_folder(job.model())) {
-    const PipelineFiles parts = find_parts(job.model(), {}, {kParts.begin(), kParts.end()}, job.asked);
+    const PipelineFiles parts = parts_of(job);
     inputs.insert(inputs.end(), parts.paths.begin(), parts.paths.end());
   }
   return inputs;

@@ -9,11 +9,11 @@
 #include "core/error.h"
 #include "io/lora.h"
 #include "models/h3/latents.h"
+#include "models/h3/time_grid.h"
 
 namespace halfbyte::models::h3 {
 namespace {
 
-constexpr std::string_view kGridTensor = "silu_t_emb_grid";
 constexpr std::array kOutputLayers{"final_layer.video_out", "final_layer.audio_out"};
 
 bool is_gate(const Module& module) { return module.name.ends_with(kGate); }
@@ -106,18 +106,19 @@ void refuse_unbound(const io::LoraFile& file, const Targets& targets, const Read
        unbound.size() > kNamed ? ", ..." : "");
 }
 
-Tensor read_grid(const std::string& path) {
-  if (path.empty()) return {};
-  const io::SafetensorsFile file(path);
-  const io::TensorEntry* entry = file.find(kGridTensor);
-  require(entry != nullptr, path, " has no tensor named ", kGridTensor);
-  const bool is_float = entry->dtype == DType::f32 || entry->dtype == DType::bf16 || entry->dtype == DType::f16;
-  require(is_float && entry->shape.size() == 2 && entry->shape[0] >= 2 && entry->shape[1] > 0, path, ": ", kGridTensor,
-          " is ", entry->type, " ", entry->shape, ", but must be a floating-point matrix of two rows or more");
-  Tensor grid = file.tensor(kGridTensor).to(DType::f32);
-  require(is_finite(grid), path, ": ", kGridTensor, " holds NaN or infinity");
-  return grid;
-}
+/// The grid that was named, or else one that is looked for when a pair first needs it.
+struct TimeGrid {
+  const AdapterOptions& options;
+  const Reader& model;
+  std::string path = options.time_grid;
+  Tensor values = path.empty() ? Tensor() : read_time_grid(path);
+
+  const Tensor& of_width(int64_t width) {
+    if (path.empty()) path = find_time_grid(options.grid_folders, model, width);
+    if (!values && !path.empty()) values = read_time_grid(path);
+    return values;
+  }
+};
 
 /// Binds the tensors under one name.
 struct Binding {
@@ -127,7 +128,7 @@ struct Binding {
   const Config& config;
   std::vector<RowRun> runs;  ///< that put the file's rows in our order
 
-  void add_pair(nn::LowRank pair, std::string_view what, const Tensor& grid, Updates& updates) const {
+  void add_pair(nn::LowRank pair, std::string_view what, TimeGrid& time_grid, Updates& updates) const {
     const Module& module = *target.module;
     const int64_t inputs = pair.inputs();
     const bool is_other_adaln = module.kind == Module::Kind::adaln && inputs != module.cols;
@@ -145,9 +146,11 @@ struct Binding {
             ". It was probably made for a pruned file, and suits only that one");
     require(!pair.outer, path, ": ", entry.name, " is a LoKr that reads the full model's ", inputs,
             " time features, so it needs the full model");
+    const Tensor& grid = time_grid.of_width(inputs);
     require(static_cast<bool>(grid), path, ": ", entry.name, " reads the full model's ", inputs,
-            " time features, but this model is pruned to ", module.cols, ". Pass the file that holds ", kGridTensor,
-            " with --time-grid");
+            " time features, but this model is pruned to ", module.cols,
+            ". Put a full denoiser beside this one, or h3_silu_temb_grid.safetensors (with silu_t_emb_grid) from "
+            "larryvrh's ComfyUI-MiniMax-H3-Turbo, or name either with --time-grid");
     require(grid.cols() == inputs, path, ": ", entry.name, " reads ", inputs, " time features, but the time grid has ",
             grid.cols());
     updates.grid_pairs.push_back({pair, grid});
@@ -182,7 +185,7 @@ struct Binding {
   }
 
   /// All but a bank.
-  void bind(const Tensor& grid, Updates& updates) const {
+  void bind(TimeGrid& grid, Updates& updates) const {
     require((!entry.weights && !entry.biases && entry.reshape.empty()) || is_output(*target.module), path, ": ",
             entry.name, " has a bank of weights or a reshape_weight, which only the output heads can take");
     if (entry.set_weight || entry.set_bias) set_weight(updates);
@@ -268,7 +271,7 @@ Adapter::Adapter(const std::string& path, const Reader& model, const AdapterOpti
 Adapter::Adapter(const io::LoraFile& file, const Reader& model, const AdapterOptions& options) : path_(file.path) {
   const Targets targets(model);
   refuse_unbound(file, targets, model);
-  const Tensor grid = read_grid(options.time_grid);
+  TimeGrid grid{options, model};
   const bool is_gate_first = declares_gate_first(file.settings);
 
   std::map<std::pair<const Module*, int64_t>, const io::LoraModule*> pair_owners;
@@ -310,6 +313,7 @@ Adapter::Adapter(const io::LoraFile& file, const Reader& model, const AdapterOpt
   sampling_ = declared_sampling(file.settings, heads_);
   receipt_ = Json::Object{{"file", file.path},      {"dialect", dialect},       {"tensors_found", file.tensors},
                           {"tensors_bound", bound}, {"qkv_order", fused_order}, {"groups", groups_of(file)}};
+  if (!grid.path.empty()) receipt_.set("time_grid", grid.path);
 }
 
 void Adapter::add_to(Updates& updates, std::string_view module, float strength) const {

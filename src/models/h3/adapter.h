@@ -19,9 +19,10 @@ struct LoraFile;
 namespace halfbyte::models::h3 {
 
 struct AdapterOptions {
-  std::optional<double> alpha{};        ///< for every module, whatever the file says
-  std::optional<QkvOrder> qkv_order{};  ///< of the rows of a fused B
-  std::string time_grid{};              ///< a file with `silu_t_emb_grid`, for full-width AdaLN pairs on a pruned model
+  std::optional<double> alpha{};            ///< for every module, whatever the file says
+  std::optional<QkvOrder> qkv_order{};      ///< of the rows of a fused B
+  std::string time_grid{};                  ///< for `read_time_grid`: full-width AdaLN pairs on a pruned model need one
+  std::vector<std::string> grid_folders{};  ///< where one is looked for if none is named
 };
 
 /// An AdaLN pair made for the full model. Its input, which a pruned model no longer has, is interpolated from `grid`.

@@ -11,10 +11,6 @@ namespace {
 
 constexpr int64_t kLargestSide = 1 << 16;
 constexpr int64_t kMostFrames = 1 << 20;
-// The video VAE turns 5 frames into 2 latent frames, and each further 17 into 5.
-constexpr int64_t kFirstFrames = 5;
-constexpr int64_t kChunkFrames = 17;
-constexpr double kAudioStepsPerFrame = 40.0 / 24;
 
 void check_side(std::string_view name, int64_t pixels, int64_t grid) {
   require(pixels > 0 && pixels <= kLargestSide, "the ", name, " must be from ", grid, " to ", kLargestSide, ", not ",
@@ -54,11 +50,17 @@ int64_t align_frames(int64_t frames) {
   return kFirstFrames + round_up(std::max<int64_t>(frames - kFirstFrames, 0), kChunkFrames);
 }
 
+int64_t whole_frames(int64_t frames) {
+  return frames < kFirstFrames ? 1 : frames - (frames - kFirstFrames) % kChunkFrames;
+}
+
+int64_t frames_in(int64_t latent_frames) { return 4 * latent_frames - 3 * ceil_div(latent_frames, kChunkLatents); }
+
 LatentSize latent_size(int64_t width, int64_t height, int64_t frames, int64_t pixels_per_latent) {
   check_side("width", width, pixels_per_latent * kPatch);
   check_side("height", height, pixels_per_latent * kPatch);
   frames = align_frames(frames);
-  return {2 + 5 * (frames / kChunkFrames), height / pixels_per_latent, width / pixels_per_latent,
+  return {2 + kChunkLatents * (frames / kChunkFrames), height / pixels_per_latent, width / pixels_per_latent,
           std::llround(static_cast<double>(frames) * kAudioStepsPerFrame)};
 }
 

@@ -28,11 +28,21 @@ struct LatentSize {
   Shape audio_shape(int64_t channels) const { return {1, channels, 2, audio_steps}; }
 };
 
+// The video VAE turns 5 frames into 2 latent frames, and each further 17 into 5.
+constexpr int64_t kFirstFrames = 5;
+constexpr int64_t kChunkFrames = 17;
+constexpr int64_t kChunkLatents = 5;
+constexpr double kAudioStepsPerFrame = 40.0 / 24;
+
 /// Of the released video VAE, along each side.
 constexpr int64_t kPixelsPerLatent = 16;
 
 /// The next frame count that the video VAE can give: 5, 22, 39, ...
 int64_t align_frames(int64_t frames);
+/// The last such count that is at most `frames`, or 1.
+int64_t whole_frames(int64_t frames);
+/// The frames that the first `latent_frames` stand for. One in five holds a single frame, the others four.
+int64_t frames_in(int64_t latent_frames);
 /// The latents of a clip in pixels and frames. Throws, with the nearest valid sizes, for a size off the grid.
 LatentSize latent_size(int64_t width, int64_t height, int64_t frames, int64_t pixels_per_latent = kPixelsPerLatent);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -35,6 +36,16 @@ std::vector<double> axis(int64_t pixels, const LatentSize& frame) {
 void check_condition(const Condition& condition, size_t index, const LatentSize& target) {
   const std::string what = cat("condition ", index, " (", name_of(condition.kind), ")");
   const LatentSize size = size_of(condition.latents);
+  const bool has_clips_size = size.height == target.height && size.width == target.width;
+  if (condition.kind == ConditionKind::guide) {
+    require(size.frames > 0 || size.audio_steps > 0, what, " has no latents");
+    require(size.frames == 0 || has_clips_size, what, " is ", size.width, " x ", size.height,
+            " latent pixels, but the clip is ", target.width, " x ", target.height);
+    const int64_t frames = frames_in(target.frames);
+    require(condition.frame >= 0 && condition.frame <= frames - std::max<int64_t>(frames_in(size.frames), 1), what,
+            " does not fit into the clip's ", frames, " frames from frame ", condition.frame);
+    return;
+  }
   if (condition.kind == ConditionKind::audio) {
     require(size.audio_steps > 0 && size.frames == 0, what, " must have audio latents and no video");
     return;
@@ -43,20 +54,26 @@ void check_condition(const Condition& condition, size_t index, const LatentSize&
   if (condition.kind == ConditionKind::video) return;
   require(size.frames == 1, what, " must be one latent frame, not ", size.frames);
   require(size.audio_steps == 0, what, " cannot have audio");
-  require(condition.kind == ConditionKind::image || (size.height == target.height && size.width == target.width), what,
-          " is ", size.width, " x ", size.height, " latent pixels, but the clip is ", target.width, " x ",
-          target.height);
+  require(condition.kind == ConditionKind::image || has_clips_size, what, " is ", size.width, " x ", size.height,
+          " latent pixels, but the clip is ", target.width, " x ", target.height);
 }
 
 }  // namespace
 
 std::string_view name_of(ConditionKind kind) {
-  return std::array{"first", "last", "image", "audio", "video"}.at(static_cast<size_t>(kind));
+  return std::array{"first", "last", "image", "audio", "video", "guide"}.at(static_cast<size_t>(kind));
 }
 
-ConditionKind parse_condition_kind(std::string_view text) {
+Condition make_condition(std::string_view kind, const Latents& latents) {
   using enum ConditionKind;
-  return parse_choice("condition", text, {first, last, image, audio, video});
+  int64_t frame = 0;
+  const auto [end, problem] = std::from_chars(kind.data(), kind.data() + kind.size(), frame);
+  if (problem == std::errc() && end == kind.data() + kind.size()) return {guide, latents, frame};
+  return {parse_choice("condition", kind, {first, last, image, audio, video}), latents};
+}
+
+std::string kind_of(const Condition& condition) {
+  return condition.kind == ConditionKind::guide ? cat(condition.frame) : std::string(name_of(condition.kind));
 }
 
 std::string_view name_of(Role role) {
@@ -90,6 +107,7 @@ Packing::Packing(const std::vector<Tag>& text_tags, const std::vector<Condition>
     const LatentSize size = size_of(conditions[index].latents);
     double origin = origins[index];
     if (kind == ConditionKind::first) origin = clock;
+    if (kind == ConditionKind::guide) origin = clock + kFrameTime * static_cast<double>(conditions[index].frame);
     if (kind == ConditionKind::last) origin = clock + duration(target.frames) - kFrameTime;
     if (size.audio_steps > 0)
       add_audio(Role::audio_condition, size.audio_steps, size.frames > 0 ? size : target, origin);

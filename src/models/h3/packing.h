@@ -12,16 +12,22 @@ namespace halfbyte::models::h3 {
 /// Which AdaLN vectors a row takes. Text rows that hold a picture are tagged as video.
 enum class Tag : uint8_t { video, text, audio };
 
-/// `first` and `last` are keyframes of the clip itself; the others are references, placed before it in time.
-enum class ConditionKind : uint8_t { first, last, image, audio, video };
+/// `first` and `last` are keyframes of the clip itself, and a `guide` is a picture, a clip or a sound at any of its
+/// frames. The others are references, placed before it in time.
+enum class ConditionKind : uint8_t { first, last, image, audio, video, guide };
 
 std::string_view name_of(ConditionKind kind);
-ConditionKind parse_condition_kind(std::string_view text);
 
 struct Condition {
   ConditionKind kind;
   Latents latents;
+  int64_t frame = 0;  ///< where a guide starts, at 24 a second
 };
+
+/// `kind` is the name of one, or for a guide the number of its frame.
+Condition make_condition(std::string_view kind, const Latents& latents);
+/// The inverse of that.
+std::string kind_of(const Condition& condition);
 
 /// Visual conditions are this clean: they hold 0.001 of noise.
 constexpr float kVisualConditionTime = 0.999F;

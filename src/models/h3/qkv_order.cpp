@@ -18,6 +18,7 @@ constexpr const char* kAdvice =
 
 constexpr int64_t kRowsPerHead = 8;
 constexpr int64_t kMostWeightsRead = int64_t{24} << 20;
+constexpr int kMostThreads = 8;
 
 /// Some numbers for each run of a head's rows, in the file's order.
 using Features = std::vector<std::vector<double>>;
@@ -48,13 +49,15 @@ double spread(const Features& heads, QkvOrder order) {
 /// Training makes a head of q more like the other heads of q than like those of k or v, both in its size and in which
 /// inputs it weighs. For n heads in three groups, an analysis of variance has p = (within / total)^((n - 3) / 2). This
 /// is ln(p if interleaved / p if banded), summed over those two features.
-double log_odds_of_bands(const io::Checkpoint& checkpoint, const std::string& name, int64_t head_rows) {
+double log_odds_of_bands(const io::Checkpoint& checkpoint, const std::string& name, int64_t head_rows,
+                         ThreadPool& workers) {
   const io::StoredLayer& layer = checkpoint.stored(name);
   ThreadPool threads(1);
   const io::LayerReader reader(checkpoint.files(), layer, 0, threads);
-  Features sizes;
-  Features profiles;
-  for (int64_t begin = 0; begin < layer.info.rows; begin += head_rows) {
+  Features sizes(static_cast<size_t>(layer.info.rows / head_rows));
+  Features profiles(sizes.size());
+  workers.run(std::ssize(sizes), [&](int64_t head, int /*worker*/) {
+    const int64_t begin = head * head_rows;
     const Tensor rows = reader.rows(begin, begin + std::min(head_rows, kRowsPerHead)).dequantize(threads);
     std::vector<double> energy(static_cast<size_t>(layer.info.cols));
     for (int64_t row = 0; row < rows.rows(); ++row) {
@@ -62,12 +65,13 @@ double log_odds_of_bands(const io::Checkpoint& checkpoint, const std::string& na
       for (size_t i = 0; i < energy.size(); ++i) energy[i] += static_cast<double>(weights[i]) * weights[i];
     }
     const double mean = std::accumulate(energy.begin(), energy.end(), 0.0) / static_cast<double>(energy.size());
-    if (mean == 0 || !std::isfinite(mean)) return 0;
+    if (mean == 0 || !std::isfinite(mean)) return;
     // The floor keeps a column that rounded to zeros from outweighing the rest.
     for (double& share : energy) share = std::log(share / mean + 0.01);
-    sizes.push_back({std::log(mean)});
-    profiles.push_back(std::move(energy));
-  }
+    sizes[head] = {std::log(mean)};
+    profiles[head] = std::move(energy);
+  });
+  if (std::ranges::any_of(sizes, &std::vector<double>::empty)) return 0;
   const auto log_ratio = [](const Features& heads) {
     return std::log(spread(heads, QkvOrder::interleaved) / spread(heads, QkvOrder::banded));
   };
@@ -78,12 +82,14 @@ QkvVerdict order_in_weights(const io::Checkpoint& checkpoint) {
   double log_odds = 0;
   int layers = 0;
   int64_t weights_read = 0;
+  ThreadPool workers(checkpoint.files().file_bytes() > kMostWeightsRead ? std::min(available_cores(), kMostThreads)
+                                                                        : 1);
   for (const std::string& name : checkpoint.layers()) {
     const int64_t head_rows = qkv_head_rows(checkpoint, name);
     if (head_rows == 0 || weights_read >= kMostWeightsRead) continue;
     weights_read += checkpoint.info(name).rows / head_rows * kRowsPerHead * checkpoint.info(name).cols;
     try {
-      log_odds += log_odds_of_bands(checkpoint, name, head_rows);
+      log_odds += log_odds_of_bands(checkpoint, name, head_rows, workers);
     } catch (const Error&) {
       continue;  // a damaged layer tells nothing, and is refused when it is loaded
     }

@@ -80,6 +80,10 @@ void TrainedLora::make_layers() {
     tensors.insert(tensors.end(), {&layer.sums.down, &layer.sums.up});
   }
   nn::move_together(tensors, model_.context().device());
+  attach();
+}
+
+void TrainedLora::attach() {
   for (const Layer& layer : layers_) {
     const LoraTarget& target = targets_[layer.targets[0]];
     model_.set_lora(target.block, target.layer, layer.lora);

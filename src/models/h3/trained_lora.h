@@ -42,6 +42,8 @@ class TrainedLora {
   /// A, then B, of each target in turn.
   std::vector<Tensor> split(const Tensor& all) const;
 
+  /// Puts the factors back into a model whose LoRAs were dropped.
+  void attach();
   /// Makes the model run with the present `values`.
   void send_values();
   /// Where backward passes add, for each block of the model.

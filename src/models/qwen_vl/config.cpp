@@ -120,17 +120,21 @@ void add_merger(const Config& config, const std::string& prefix, int64_t norm_wi
              {biased_layer("linear_fc1", width, width), biased_layer("linear_fc2", config.text.hidden, width)});
 }
 
-}  // namespace
-
-Json read_preprocessor(const io::Checkpoint& checkpoint) {
+Json read_processor(const io::Checkpoint& checkpoint, const char* key, const char* file) {
   const auto read = [](const std::string& path) { return io::path_exists(path) ? Json::read_file(path) : Json(); };
   for (const char* folder : {"/../processor/", "/"}) {
     // transformers 5 saves all of a processor's settings in one file, and prefers that one.
-    Json settings = read(cat(checkpoint.folder(), folder, "processor_config.json"))["image_processor"];
-    if (settings.is_null()) settings = read(cat(checkpoint.folder(), folder, "preprocessor_config.json"));
+    Json settings = read(cat(checkpoint.folder(), folder, "processor_config.json"))[key];
+    if (settings.is_null()) settings = read(cat(checkpoint.folder(), folder, file));
     if (!settings.is_null()) return settings;
   }
   return {};
+}
+
+}  // namespace
+
+Json read_preprocessor(const io::Checkpoint& checkpoint) {
+  return read_processor(checkpoint, "image_processor", "preprocessor_config.json");
 }
 
 Json released_config(int64_t layers) {
@@ -161,6 +165,7 @@ Config Config::read(const Json& config, const Json& preprocessor) {
   return {text,
           read_sections(config.at("text_config")),
           token("image_token_id"),
+          config["video_token_id"].is_null() ? token("image_token_id") + 1 : token("video_token_id"),
           token("vision_start_token_id"),
           token("vision_end_token_id"),
           read_vision(config.at("vision_config"), preprocessor),
@@ -175,6 +180,10 @@ Config Config::of(const io::Checkpoint& checkpoint) {
   const int64_t layers = checkpoint.is_single_file() ? std::min(stored, kConditioningLayers) : kConditioningLayers;
   Config config = has_vl_config(checkpoint) ? read(checkpoint.config(), read_preprocessor(checkpoint))
                                             : read(released_config(layers));
+  const Json clips = read_processor(checkpoint, "video_processor", "video_preprocessor_config.json");
+  VisionConfig& vision = config.vision;
+  vision.least_clip_pixels = pixel_bound(clips, "min_pixels", "shortest_edge", vision.least_clip_pixels);
+  vision.most_clip_pixels = pixel_bound(clips, "max_pixels", "longest_edge", vision.most_clip_pixels);
   config.text_root = models::text_root(checkpoint);
   if (!checkpoint.files().names_under("model.visual.").empty()) config.vision_root = "model.visual.";
   return config;

@@ -27,6 +27,8 @@ struct VisionConfig {
   std::vector<int64_t> deepstack;  ///< the blocks whose outputs join the first language layers'
   int64_t least_pixels = 0;        ///< a picture outside these two is resized
   int64_t most_pixels = 0;
+  int64_t least_clip_pixels = 4096;  ///< likewise for all the frames of a clip together
+  int64_t most_clip_pixels = 25'165'824;
   /// The tower sees (level / full_scale - mean) / std, by colour.
   float full_scale = 255;
   std::array<float, 3> pixel_mean{0.5F, 0.5F, 0.5F};
@@ -42,6 +44,7 @@ struct Config {
   /// Of each head's pairs, how many follow time, height and width. The three are interleaved.
   std::array<int64_t, 3> rope_sections{};
   int32_t picture_token = 0;
+  int32_t clip_token = 0;
   int32_t picture_start_token = 0;
   int32_t picture_end_token = 0;
   VisionConfig vision;

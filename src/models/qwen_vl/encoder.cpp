@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 
+#include "core/arena.h"
 #include "core/error.h"
 #include "core/transfer.h"
 #include "io/stored_layer.h"
@@ -19,6 +20,8 @@ namespace {
 /// The arena's chunks are not all full, and a GEMM may expand its weight.
 constexpr int64_t kArenaSlack = 2;
 constexpr int64_t kMostExpandedBytes = int64_t{512} << 20;
+/// References make tens of thousands of tokens. A layer takes them this many at a time, which bounds its memory.
+constexpr int64_t kChunkRows = 4096;
 
 /// Checks `table`, and that it accounts for every tensor that begins with one of `prefixes`.
 void check_tensors(const io::Checkpoint& checkpoint, const nn::TensorTable& table,
@@ -45,7 +48,7 @@ int64_t bytes_of(const io::Checkpoint& checkpoint, std::span<const nn::TensorSpe
   return bytes;
 }
 
-/// One presentation on its way through the layers.
+/// One presentation on its way through the layers. Its large tensors lie outside the arena, which can then shrink.
 class Sequence {
  public:
   Sequence(Context& ctx, const Config& config, const Presentation& presentation, const QuantMatrix& embedding,
@@ -53,31 +56,40 @@ class Sequence {
       : ctx_(ctx), config_(config), arrangement_(arrange(config, presentation)) {
     const int64_t rows = std::ssize(presentation.ids);
     probe(ctx, "position_ids", arrangement_.positions);
-    const Tensor embedded = Tensor::empty({rows, config.text.hidden}, DType::f32);
-    ctx.threads().run(rows, [&](int64_t row, int /*worker*/) {
-      embedding.dequantize_row(presentation.ids[row], embedded.row<float>(row));
-    });
-    h_ = ops::cast(ctx, upload(ctx, embedded), ctx.dtype());
-    rotation_ = upload(ctx, rotation_of(config, arrangement_.positions));
+    h_ = Tensor::empty({rows, config.text.hidden}, ctx.dtype(), ctx.device());
+    for (int64_t first = 0; first < rows; first += kChunkRows) {
+      const Tensor embedded = Tensor::empty({std::min(kChunkRows, rows - first), config.text.hidden}, DType::f32);
+      ctx.threads().run(embedded.rows(), [&](int64_t row, int /*worker*/) {
+        embedding.dequantize_row(presentation.ids[first + row], embedded.row<float>(row));
+      });
+      ctx.copy(ops::cast(ctx, upload(ctx, embedded), ctx.dtype()), h_.slice_rows(first, first + embedded.rows()));
+    }
+    rotation_ = rotation_of(config, arrangement_.positions).to(ctx.device());
     std::vector<int32_t> order(static_cast<size_t>(rows));
-    places_.sequences = upload(ctx, Tensor::from(order));
+    places_.sequences = Tensor::from(order).to(ctx.device());
     std::iota(order.begin(), order.end(), 0);
-    places_.positions = upload(ctx, Tensor::from(order));
-    places_.one_run = true;
+    places_.positions = Tensor::from(order).to(ctx.device());
   }
 
   const Tensor& hidden() const { return h_; }
 
-  void add_picture(PictureFeatures features) {
+  void add_picture(const PictureFeatures& features) {
     ctx_.copy(features.embeddings, rows_of(pictures_.size(), features.embeddings));
-    pictures_.push_back(std::move(features.deepstack));
+    std::vector<Tensor>& kept = pictures_.emplace_back();
+    for (const Tensor& feature : features.deepstack)
+      ctx_.copy(feature, kept.emplace_back(Tensor::empty(feature.shape(), feature.dtype(), ctx_.device())));
   }
 
   void pass(const qwen::Layer& layer, int64_t index, const nn::Probe& probe) {
     const Shape cache{1, config_.text.key_heads, h_.rows(), config_.text.head_dim};
     const KvCache past{ctx_.empty(cache, h_.dtype()), ctx_.empty(cache, h_.dtype())};
-    h_ = layer.forward(ctx_, probe(ctx_, cat("hidden.", index), h_), {rotation_, places_, h_.rows(), past},
-                       probe.scope("layers", index));
+    const Tensor h = probe(ctx_, cat("hidden.", index), h_);
+    for (int64_t first = 0; first < h.rows(); first += kChunkRows) {
+      const auto own = [&](const Tensor& all) { return all.slice_rows(first, std::min(first + kChunkRows, h.rows())); };
+      const qwen::LayerInputs inputs{
+          own(rotation_), {own(places_.sequences), own(places_.positions), true}, own(h).rows(), past};
+      ctx_.copy(layer.forward(ctx_, own(h), inputs, probe.scope("layers", index)), own(h_));
+    }
     for (size_t picture = 0; picture < pictures_.size(); ++picture) {
       if (index >= std::ssize(pictures_[picture])) continue;
       const Tensor& feature = pictures_[picture][index];
@@ -136,14 +148,15 @@ int64_t Encoder::bytes(const Options& options, std::span<const Presentation> pre
   for (size_t first = 0; first + 1 < table.size(); first += per_layer)
     layer = std::max(layer, bytes_of(checkpoint_, std::span(table).subspan(first, per_layer)));
   const int64_t heads = (text.query_heads + 2 * text.key_heads) * text.head_dim;
-  layer += longest * wide * (4 * text.intermediate + 3 * heads + 3 * text.hidden) +
+  layer += std::min(longest, kChunkRows) * wide * (4 * text.intermediate + 3 * heads + 3 * text.hidden) +
+           2 * longest * wide * text.key_heads * text.head_dim +
            std::min(2 * text.intermediate * text.hidden * wide, kMostExpandedBytes);
 
   const int64_t pixels = 3 * vision.patch_frames * vision.patch * vision.patch;
   const int64_t tower = patches == 0 ? 0
                                      : bytes_of(checkpoint_, vision_tensors(config_)) / kArenaSlack +
                                            patches * 4 * (2 * vision.ffn + 8 * vision.width + pixels);
-  return kArenaSlack * (kept + layer + tower);
+  return kept + kArenaSlack * std::max(layer, tower);
 }
 
 std::vector<Tensor> Encoder::encode(Context& ctx, std::span<const Presentation> presentations, const Progress& progress,
@@ -167,6 +180,8 @@ std::vector<Tensor> Encoder::encode(Context& ctx, std::span<const Presentation> 
       }
     }
   }
+  ctx.synchronize();
+  ctx.arena().trim();
   const nn::Loader loader(ctx, checkpoint_, text_tensors(config_), {nn::Storage::arena});
   for (int64_t index = 0; index < text.layers(); ++index) {
     const qwen::Layer layer(loader.under(cat("layers.", index, ".")), text, index);

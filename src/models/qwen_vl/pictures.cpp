@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/scalar.h"
 #include "nn/rope.h"
 
 namespace halfbyte::models::qwen_vl {
@@ -57,10 +58,11 @@ struct Place {
   int64_t count;
 };
 
-void copy_pixels(const VisionConfig& config, const Tensor& picture, Place row, Place col, float* target) {
+void copy_pixels(const VisionConfig& config, const std::vector<Tensor>& frames, Place row, Place col, float* target) {
   const int64_t side = config.patch;
   for (int64_t plane = 0; plane < 3 * config.patch_frames; ++plane) {
     const int64_t colour = plane / config.patch_frames;
+    const Tensor& picture = frames[plane % config.patch_frames];
     const float mean = config.pixel_mean.at(colour), deviation = config.pixel_std.at(colour);
     for (int64_t y = 0; y < side; ++y) {
       const uint8_t* line = picture.row<uint8_t>(row.index * side + y) + 3 * col.index * side + colour;
@@ -98,26 +100,58 @@ void write_rotation(int64_t pairs_per_axis, Place row, Place col, float amplitud
   }
 }
 
-}  // namespace
-
-Grid grid_of(const VisionConfig& config, const Tensor& picture) {
-  require(picture.dtype() == DType::u8 && picture.rank() == 3 && picture.dim(2) == 3 && picture.size() > 0,
-          "a picture is ", name_of(picture.dtype()), " ", picture.shape(), ", but must be u8 [height, width, 3]");
+Grid nearest_grid(const VisionConfig& config, const Shape& size, double least_pixels, double most_pixels) {
   const auto side = static_cast<double>(config.token_side());
-  const auto height = static_cast<double>(picture.dim(0));
-  const auto width = static_cast<double>(picture.dim(1));
+  const auto height = static_cast<double>(size[0]);
+  const auto width = static_cast<double>(size[1]);
   double rows = std::nearbyint(height / side);
   double cols = std::nearbyint(width / side);
-  if (const double pixels = rows * cols * side * side; pixels > static_cast<double>(config.most_pixels)) {
-    const double shrink = std::sqrt(height * width / static_cast<double>(config.most_pixels));
+  if (const double pixels = rows * cols * side * side; pixels > most_pixels) {
+    const double shrink = std::sqrt(height * width / most_pixels);
     rows = std::max(1.0, std::floor(height / shrink / side));
     cols = std::max(1.0, std::floor(width / shrink / side));
-  } else if (pixels < static_cast<double>(config.least_pixels)) {
-    const double growth = std::sqrt(static_cast<double>(config.least_pixels) / (height * width));
+  } else if (pixels < least_pixels) {
+    const double growth = std::sqrt(least_pixels / (height * width));
     rows = std::ceil(height * growth / side);
     cols = std::ceil(width * growth / side);
   }
   return {static_cast<int64_t>(rows), static_cast<int64_t>(cols)};
+}
+
+Tensor frame_of(const Tensor& frames, int64_t index) {
+  return frames.slice_rows(index, index + 1).reshape({frames.dim(1), frames.dim(2), 3});
+}
+
+}  // namespace
+
+Grid grid_of(const VisionConfig& config, const Tensor& picture) {
+  if (picture.rank() == 4) {
+    const int64_t side = config.token_side();
+    require(picture.dtype() == DType::u8 && picture.rows() == config.patch_frames && picture.size() > 0 &&
+                picture.dim(1) % side == 0 && picture.dim(2) % side == 0 && picture.dim(3) == 3,
+            "a piece of a clip is ", name_of(picture.dtype()), " ", picture.shape(), ", which is not on the grid");
+    return {picture.dim(1) / side, picture.dim(2) / side};
+  }
+  require(picture.dtype() == DType::u8 && picture.rank() == 3 && picture.dim(2) == 3 && picture.size() > 0,
+          "a picture is ", name_of(picture.dtype()), " ", picture.shape(), ", but must be u8 [height, width, 3]");
+  return nearest_grid(config, picture.shape(), static_cast<double>(config.least_pixels),
+                      static_cast<double>(config.most_pixels));
+}
+
+std::vector<Tensor> cut_clip(const VisionConfig& config, const Tensor& frames) {
+  const int64_t count = round_up(frames.rows(), config.patch_frames);
+  const auto for_a_frame = [&](int64_t pixels) { return static_cast<double>(pixels) / static_cast<double>(count); };
+  const Grid grid = nearest_grid(config, {frames.dim(1), frames.dim(2)}, for_a_frame(config.least_clip_pixels),
+                                 for_a_frame(config.most_clip_pixels));
+  const int64_t height = grid.rows * config.token_side(), width = grid.cols * config.token_side();
+  std::vector<Tensor> pieces;
+  for (int64_t index = 0; index < count; ++index) {
+    if (index % config.patch_frames == 0)
+      pieces.push_back(Tensor::empty({config.patch_frames, height, width, 3}, DType::u8));
+    copy(resize(frame_of(frames, std::min(index, frames.rows() - 1)), height, width),
+         frame_of(pieces.back(), index % config.patch_frames));
+  }
+  return pieces;
 }
 
 Tensor resize(const Tensor& picture, int64_t height, int64_t width) {
@@ -129,7 +163,11 @@ Tensor resize(const Tensor& picture, int64_t height, int64_t width) {
 Patches cut_patches(const VisionConfig& config, const Tensor& picture, const Tensor& learned_positions, float amplitude,
                     ThreadPool& threads) {
   const Grid grid = grid_of(config, picture);
-  const Tensor sized = resize(picture, grid.rows * config.token_side(), grid.cols * config.token_side());
+  std::vector<Tensor> sized;
+  if (picture.rank() == 3)
+    sized.assign(config.patch_frames,
+                 resize(picture, grid.rows * config.token_side(), grid.cols * config.token_side()));
+  while (std::ssize(sized) < config.patch_frames) sized.push_back(frame_of(picture, std::ssize(sized)));
   const int64_t merge = config.merge;
   const int64_t count = grid.tokens() * merge * merge;
   Patches patches{Tensor::empty({count, 3 * config.patch_frames * config.patch * config.patch}, DType::f32),

@@ -1,4 +1,5 @@
 // From pixels to what the vision tower reads. Pictures are u8 [height, width, 3], and all tensors are on the host.
+// A piece of a clip is a picture too, but has its `patch_frames` frames on an axis in front.
 #pragma once
 
 #include "core/thread_pool.h"
@@ -16,6 +17,10 @@ struct Grid {
 
 /// The nearest grid of the picture's proportions whose area the model takes.
 Grid grid_of(const VisionConfig& config, const Tensor& picture);
+
+/// `frames`, u8 [count, height, width, 3], resized to the area that the model takes for so many, and cut into pieces.
+/// The last frame fills the last piece.
+std::vector<Tensor> cut_clip(const VisionConfig& config, const Tensor& frames);
 
 /// Bicubic, with the filter widened when it shrinks, as Pillow resizes.
 Tensor resize(const Tensor& picture, int64_t height, int64_t width);

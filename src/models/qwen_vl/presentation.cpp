@@ -24,15 +24,17 @@ Arrangement arrange(const Config& config, const Presentation& presentation) {
   while (row < rows) {
     require(ids[row] >= 0 && ids[row] < config.text.vocabulary, "token ", row, " is ", ids[row],
             ", but the text encoder's vocabulary has ", config.text.vocabulary, ": the tokenizer is not this model's");
-    if (ids[row] != config.picture_token) {
+    const size_t picture = found.picture_rows.size();
+    const bool has_more = picture < presentation.pictures.size();
+    const int32_t pad = has_more ? pad_token(config, presentation.pictures[picture]) : config.picture_token;
+    if (ids[row] != pad) {
       add_row(0, 0);
       ++counter;
       continue;
     }
-    const size_t picture = found.picture_rows.size();
-    require(picture < presentation.pictures.size(), "token ", row, " is <|image_pad|>, but stands for no picture");
+    require(has_more, "token ", row, " is <|image_pad|>, but stands for no picture");
     const Grid grid = grid_of(config.vision, presentation.pictures[picture]);
-    const auto is_pad = [&](int32_t id) { return id == config.picture_token; };
+    const auto is_pad = [&](int32_t id) { return id == pad; };
     const int64_t run = std::find_if_not(ids.begin() + row, ids.end(), is_pad) - (ids.begin() + row);
     require(run == grid.tokens(), "picture ", picture + 1, " takes ", grid.tokens(), " tokens, but has ", run);
     found.picture_rows.push_back(row);

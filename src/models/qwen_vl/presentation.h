@@ -6,11 +6,15 @@
 
 namespace halfbyte::models::qwen_vl {
 
-/// What the encoder reads. Each picture stands in `ids` as one run of the picture token, as long as its grid.
+/// What the encoder reads. Each picture stands in `ids` as one run of its `pad_token`, as long as its grid.
 struct Presentation {
   std::vector<int32_t> ids{};
-  std::vector<Tensor> pictures{};  ///< u8 [height, width, 3] on the host, in order
+  std::vector<Tensor> pictures{};  ///< as pictures.h has them, in order
 };
+
+inline int32_t pad_token(const Config& config, const Tensor& picture) {
+  return picture.rank() == 4 ? config.clip_token : config.picture_token;
+}
 
 /// Where a presentation's tokens stand.
 struct Arrangement {

@@ -81,7 +81,7 @@ LatentRows denoise(Context& ctx, models::DiffusionModel& model, const SamplerRun
         model.velocity(trajectory.rows(), {run.sigmas[step], run.sigmas[step + 1], run.shifts, step, run.cache}, probe);
     trajectory.advance(
         {download_finite(ctx, velocity.video, "video", step), download_finite(ctx, velocity.audio, "audio", step)});
-    if (run.after_step) run.after_step(step, trajectory.rows());
+    if (run.after_step) run.after_step(step, trajectory);
   }
   return trajectory.rows();
 }

@@ -27,6 +27,8 @@ class Trajectory {
 
   /// Each stream's own latent at the sigma reached.
   LatentRows rows() const { return {video_.rows, audio_.rows}; }
+  /// The clean latents that the last velocity pointed to.
+  LatentRows estimate() const { return {video_.last_clean, audio_.last_clean}; }
   void advance(const LatentRows& velocity);
 
  private:
@@ -58,8 +60,8 @@ struct SamplerRun {
   Shifts shifts;
   std::vector<Sigmas> sigmas;  ///< of each step, and where the last one ends
   models::BlockCache* cache = nullptr;
-  /// Gets each step's number and result.
-  std::function<void(int64_t, const LatentRows&)> after_step{};
+  /// Gets each step's number, and the trajectory after it.
+  std::function<void(int64_t, const Trajectory&)> after_step{};
 };
 
 /// Takes `noise` through all steps; it and the result are on the host. Throws if a velocity is not finite.

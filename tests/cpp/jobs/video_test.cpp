@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "jobs/h3/video/clip_decoder.h"
-#include "jobs/h3/video/keyframes.h"
+#include "jobs/h3/video/media_encoder.h"
 #include "support/support.h"
 
 namespace halfbyte::test {

@@ -13,6 +13,7 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._calls import Report
 from halfbyte._cli import console, flags, sampling, signals
+from halfbyte._comfy_folders import ComfyFolders
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model, SampleOptions, paths_among
 
@@ -51,7 +52,9 @@ def _add_text(group: argparse._ArgumentGroup) -> None:
     text.add_argument("--text", metavar="FILE", help=about)
     about = f"random text; default: {_core.SampleRequest().text_tokens}"
     flags.add_integer(text, "--text-tokens", "L", about)
-    about = "latents `video` and `audio` as a first or last frame, or as an image, audio or video reference"
+    about = (
+        "latents `video` and `audio` as a first or last frame, a guide (48:FILE), or an image, audio or video reference"
+    )
     group.add_argument("--condition", action="append", type=_condition, metavar="KIND:FILE", help=about)
 
 
@@ -92,14 +95,17 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
         known.update(
             feature=fusion, resolution=[args.width, args.height], steps=args.steps, seed=args.seed, equal=False
         )
+    comfy = ComfyFolders.around(Path(args.model).expanduser())
     args.model = flags.denoiser_in(args) or args.model
     path = flags.model_path(args)
+    for lora in args.loras[1:]:
+        lora.path = os.fspath(comfy.find(lora.path, "lora"))
     try:
         _check_outputs(args, str(path))
     except Error:
         args.report = None  # it may be what was refused
         raise
-    model = H3Model(path, flags.load_options(args))
+    model = H3Model(path, flags.load_options(args), comfy)
     sampling.set_up(model, args)
     for name in args.no_fusion:
         model.set_fusion(name, False)

@@ -18,9 +18,11 @@ from halfbyte._cli import console, flags, sampling, signals
 from halfbyte._cli.console import note
 from halfbyte._cli.training import data, inputs, probe, ranks, records
 from halfbyte._cli.training.loop import OUTPUTS, Loop
+from halfbyte._cli.training.samples import Samples
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
 from halfbyte._video import parts
+from halfbyte._video.prompt_file import read_prompts
 
 _SETTINGS = {
     "steps": "of the optimiser, in all",
@@ -54,6 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_integer(parser, "--block", "N", "for --probe; default: MODEL's first", least=0)
     parser.add_argument("--resume", action="store_true", help="go on from the output's checkpoint, if it has one")
     parser.add_argument("--validation-data", metavar="DIR", help="held-out clips; default: some of the training clips")
+    about = "a file of prompts as for `video`; each save renders them into DIR/samples"
+    parser.add_argument("--sample-prompts", metavar="FILE", help=about)
     parser.add_argument("--cache", metavar="DIR", help="of latents and captions; default: ~/.cache/halfbyte")
     group = parser.add_argument_group("settings (--resume takes those left out from the checkpoint)")
     for name, usual in _core.usual_train_settings().items():
@@ -78,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     with signals.unwinding_on_sigterm():
         if not args.probe:
             return _train(args)
-        for name in (_SETTINGS.keys() - {"seed"}) | {"resume", "validation_data", "cache"}:
+        for name in (_SETTINGS.keys() - {"seed"}) | {"resume", "validation_data", "sample_prompts", "cache"}:
             if getattr(args, name) is not None and getattr(args, name) is not False:
                 raise Error(f"the probe is always the same, so {flags.flag_of(name)} does not apply to it")
         records.require_own(Path(args.output))
@@ -97,7 +101,7 @@ def _train(args: argparse.Namespace) -> int:
         if args.resume and not begun["resumes"]:
             note(f"{folder} has no checkpoint, so the run starts from the beginning")
         inputs.inherit_flags(args, begun["inputs"])
-        trainer, made_from = _prepare(args, begun, own)
+        trainer, made_from, samples = _prepare(args, begun, own)
         if own.is_first:
             stack.enter_context(_owning(folder))
             if _core.begin_train_run(args.output, given, args.resume) != begun:
@@ -107,7 +111,7 @@ def _train(args: argparse.Namespace) -> int:
         own.require_agreement(trainer.steps_done, "the step to start from")
         if own.is_first:
             _note_start(trainer.describe(), begun["settings"], trainer.steps_done)
-        report = Loop(trainer, begun, made_from, folder, own).run()
+        report = Loop(trainer, begun, made_from, folder, own, samples).run()
     if report:
         console.note_run(report["run"])
         if args.json:
@@ -118,14 +122,17 @@ def _train(args: argparse.Namespace) -> int:
     return 0
 
 
-def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple[_core.Trainer, Report]:
-    """Also returns what the run is made from."""
+def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple[_core.Trainer, Report, Samples | None]:
+    """Also returns what the run is made from, and for the first rank its samples."""
     from halfbyte._cli.training.encoding import Encoder  # it imports av, Pillow and NumPy, which the probe does without
 
     settings = begun["settings"]
     faults: list[str] = []
     sources = data.list_sources(Path(args.data), Path(args.validation_data) if args.validation_data else None, faults)
+    prompts = read_prompts(Path(args.sample_prompts)) if args.sample_prompts else []
     found = flags.find_parts(args, parts.PARTS, with_pictures=False)
+    if found.is_for_references:
+        note("warning: by its name this denoiser is for references; the FL2VA one is for prompts and keyframes")
     read = [str(path) for source in sources for path in (source.path, source.path.with_suffix(".txt"))]
     for name in OUTPUTS:
         _core.require_writable(str(Path(args.output, name)), [*found.paths.values(), *filter(str.isprintable, read)])
@@ -135,6 +142,7 @@ def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple
     model = H3Model(Path(found.paths["denoiser"]), asked)
     sampling.note_model(model)
     _core.require_trainable(model._native)
+    samples = Samples(prompts, found, args, settings) if prompts and own.is_first else None
     cache = Path(args.cache).expanduser() if args.cache else parts.usual_cache()
     encoder = Encoder(found, model._native, asked, settings, cache, own)
     made_from = inputs.describe(args, model, encoder.check(sources, faults))
@@ -146,7 +154,7 @@ def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple
         trainer = _core.Trainer(model._native, settings, examples, blank, own.rank, own.count, own.add_up, progress)
     if trainer.silent_examples:
         note(f"{trainer.silent_examples} of {len(examples)} have no sound, and add no audio loss")
-    return trainer, made_from
+    return trainer, made_from, samples
 
 
 @contextmanager

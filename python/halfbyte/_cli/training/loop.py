@@ -17,6 +17,7 @@ from halfbyte._cli import signals
 from halfbyte._cli.console import note
 from halfbyte._cli.training import records
 from halfbyte._cli.training.ranks import Ranks
+from halfbyte._cli.training.samples import Samples
 
 OUTPUTS = ("log.jsonl", "loss.svg", "report.json", "diffusers/pytorch_lora_weights.safetensors")
 """What a new run replaces. It refuses a folder that has a state or a LoRA."""
@@ -30,12 +31,15 @@ _GROWTH_BETWEEN_REPORTS = 1.1
 class Loop:
     """Every rank steps and validates. The first alone prints and writes."""
 
-    def __init__(self, trainer: _core.Trainer, begun: Report, inputs: Report, folder: Path, ranks: Ranks) -> None:
+    def __init__(
+        self, trainer: _core.Trainer, begun: Report, inputs: Report, folder: Path, ranks: Ranks, samples: Samples | None
+    ) -> None:
         """`begun` is from `_core.begin_train_run`, and `inputs` go into the state."""
         self._trainer, self._inputs, self._folder, self._ranks = trainer, inputs, folder, ranks
         self._settings, self._exported = begun["settings"], begun["exported_steps"]
         self._log = records.Log(folder / "log.jsonl", trainer.steps_done) if ranks.is_first else None
-        self._saved = trainer.steps_done
+        self._samples = samples
+        self._saved = self._first_step = trainer.steps_done
         self._reported = 0
         validations = self._log.having("validation_loss") if self._log else []
         self._validated = validations[-1]["step"] if validations else None
@@ -59,13 +63,20 @@ class Loop:
             if self._log is not None and self._saved > 0:
                 note(f"saved at step {self._saved}; --resume goes on from there")
             raise
-        return self._save(keeps_copy=False)
+        report = self._save(keeps_copy=False)
+        self._render_samples()
+        return report
 
     def _between_steps(self) -> None:
         self._validate_if_due()
         step = self._trainer.steps_done
         if step > 0 and step % self._settings["save_every"] == 0 and not self._is_done():
             self._save(keeps_copy=True)
+            self._render_samples()
+
+    def _render_samples(self) -> None:
+        if self._samples is not None and self._saved > self._first_step:
+            self._samples.render(self._trainer)
 
     def _is_done(self) -> bool:
         return bool(self._trainer.steps_done >= self._settings["steps"])

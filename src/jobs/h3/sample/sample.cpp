@@ -124,7 +124,7 @@ Sampling sampling_of(ResidentDenoiser& resident, const SampleRequest& request) {
 
 Json settings_of(const SampleRequest& request, const Sampling& sampling) {
   Json::Array conditions;
-  for (const h3::Condition& condition : request.conditions) conditions.emplace_back(name_of(condition.kind));
+  for (const h3::Condition& condition : request.conditions) conditions.emplace_back(kind_of(condition));
   Json settings = Json::Object{{"width", request.width},
                                {"height", request.height},
                                {"frames", h3::align_frames(request.frames)},
@@ -143,6 +143,7 @@ Json settings_of(const SampleRequest& request, const Sampling& sampling) {
   if (sparse.method == SparseMethod::sol) settings.set("sol_tau", sparse.tau);
   if (sparse.method == SparseMethod::vsa) settings.set("vsa_sparsity", sparse.vsa_sparsity);
   if (sampling.step_cache) settings.set("step_cache", sampling.step_cache->threshold);
+  if (request.strength != 1) settings.set("strength", request.strength);
   if (request.fast) settings.set("attention", name_of(sampling.attention));
   return settings;
 }
@@ -219,7 +220,7 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
   }
   const h3::Latents noise{random.fork("video").normal_tensor(size.video_shape(config.video_channels)),
                           random.fork("audio").normal_tensor(size.audio_shape(config.audio_channels))};
-  return {prompt, noise, sampling, settings_of(request, sampling), request.audit};
+  return {prompt, noise, sampling, settings_of(request, sampling), request.audit, request.source};
 }
 
 MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text,
@@ -278,24 +279,27 @@ SampleResult sample(ResidentDenoiser& resident, const SampleJob& job, const Memo
     const Shape hidden{plan.rows, resident.model().config().hidden};
     run.cache = &cache.emplace(ctx, *sampling.step_cache, sampling.steps(), hidden, audio.begin, audio.end);
   }
-  denoiser.prepare(std::span(run.sigmas).first(sampling.steps()));
-  Audit audit(denoiser.packing().segments(), resident.may_change_recipes(), job.audit);
   const models::LatentRows noise = h3::to_rows(job.noise);
+  SourcedDenoiser sourced(denoiser, job.source, noise);
+  sourced.prepare(std::span(run.sigmas).first(sampling.steps()));
+  Audit audit(denoiser.packing().segments(), resident.may_change_recipes(), job.audit);
   report.setup_seconds = std::exchange(watch, {}).seconds();
   ctx.forget_uses();
 
   h3::PairCounts all;
-  run.after_step = [&](int64_t step, const models::LatentRows& rows) {
+  run.after_step = [&](int64_t step, const runtime::Trajectory& trajectory) {
     const h3::PairCounts pairs = denoiser.take_pair_counts();
     all.listed += pairs.listed;
     all.in_sparse += pairs.in_sparse;
     report.step_density.push_back(share(pairs.listed + pairs.in_dense, pairs.in_sparse + pairs.in_dense));
+    if (job.on_estimate) job.on_estimate({step + 1, sampling.steps(), sourced.restored(trajectory.estimate()), size});
     report.step_seconds.push_back(watch.seconds());
-    probe_step(ctx, probe.scope("step", step), rows, size);
+    probe_step(ctx, probe.scope("step", step), trajectory.rows(), size);
     poll();
     watch = {};
   };
-  const models::LatentRows clean = denoise(ctx, denoiser, run, noise, probe.is_on() ? probe : nn::Probe(audit));
+  const models::LatentRows clean = sourced.restored(
+      denoise(ctx, sourced, run, sourced.start(run.sigmas[0]), probe.is_on() ? probe : nn::Probe(audit)));
 
   report.model = resident.describe();
   report.loras = resident.receipts();

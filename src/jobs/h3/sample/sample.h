@@ -10,6 +10,15 @@
 
 namespace halfbyte::jobs {
 
+/// The clean latents that a run expects after `step` of its `steps`, on the host.
+struct Estimate {
+  int64_t step;
+  int64_t steps;
+  models::LatentRows rows;
+  h3::LatentSize size;
+};
+using EstimateSink = std::function<void(Estimate)>;
+
 /// A run with nothing left to choose or to draw.
 struct SampleJob {
   h3::Prompt prompt;
@@ -17,6 +26,8 @@ struct SampleJob {
   Sampling sampling;
   Json settings{};  ///< how it was asked for
   bool audit = false;
+  Source source{};
+  EstimateSink on_estimate{};
 };
 
 /// How a run with one fusion differed from the run without it.

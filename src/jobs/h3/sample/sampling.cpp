@@ -97,6 +97,19 @@ void resolve_levels(const h3::Model& model, const SampleRequest& request, const 
   out.levels = make_levels(*out.schedule, steps.value_or(heads > 0 ? ceil_div(heads, kHeadsPerStep) : kDefaultSteps));
 }
 
+/// A schedule keeps its number of steps, as under ComfyUI's `denoise`. Levels that were given or declared stay as they
+/// are, so the run starts at the first that is low enough.
+void apply_strength(double strength, Sampling& out) {
+  require(strength > 0 && strength <= 1, "the strength must be above 0 and at most 1, not ", strength);
+  if (out.schedule) {
+    for (double& level : out.levels) level *= strength;
+    return;
+  }
+  require(strength >= out.levels.back(), "the strength is ", strength, ", but this run's lowest noise level is ",
+          out.levels.back());
+  std::erase_if(out.levels, [&](double level) { return level > strength; });
+}
+
 void resolve_sparse(ResidentDenoiser& resident, const SampleRequest& request, const Declarations& declared,
                     int64_t rows, Sampling& out) {
   using enum SparseMethod;
@@ -161,6 +174,7 @@ Sampling resolve_sampling(ResidentDenoiser& resident, const SampleRequest& reque
   Sampling out{.sampler = request.sampler.value_or(has_own_levels ? Sampler::euler : Sampler::res_multistep),
                .attention = request.fast ? resident.fastest_attention() : resident.ctx().options().attention};
   resolve_levels(model, request, declared, out);
+  apply_strength(request.strength, out);
   out.shifts = {
       declared.unless(request.shift_video, &Declared::shift_video, "--shift-video").value_or(out.shifts.video),
       declared.unless(request.shift_audio, &Declared::shift_audio, "--shift-audio").value_or(out.shifts.audio)};

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "jobs/h3/sample/resident_denoiser.h"
+#include "jobs/h3/sample/source.h"
 #include "runtime/diffusion/sampler.h"
 #include "runtime/diffusion/step_cache.h"
 
@@ -36,6 +37,8 @@ struct SampleRequest {
   int64_t text_tokens = 100;                ///< rows of random text
   std::vector<h3::Condition> conditions{};  ///< clean latents
   bool audit = false;                       ///< see `Audit`
+  Source source{};
+  double strength = 1;  ///< the noise level, before the shift, from which the source is sampled
 
   /// A pipeline sets these two. What its folder declares comes after what the denoiser and its own folder do.
   std::string pipeline_folder{};

@@ -164,6 +164,13 @@ Json Trainer::describe() const {
       {"run", resident_.describe_run()}};
 }
 
+void Trainer::step_aside(const std::function<void()>& work, const models::Poll& poll) {
+  resident_.release(/*keeps_weights=*/false);
+  work();
+  apply_plan(model_, plan_, poll);
+  lora_.attach();
+}
+
 Draw Trainer::draw(int64_t number) {
   const Random run(settings_.seed);
   if (const int64_t epoch = number / std::ssize(trained_); epoch != epoch_) {

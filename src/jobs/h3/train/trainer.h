@@ -80,6 +80,9 @@ class Trainer {
   /// be of this model and these examples, as far as norms, names and shapes can tell.
   void resume(const std::string& folder);
 
+  /// Gives the model's device memory to `work`, and then loads it again. The run goes on with the same bits.
+  void step_aside(const std::function<void()>& work, const models::Poll& poll = {});
+
   Draw draw(int64_t number);
   NoisedClip noised(const Draw& draw) const;
 

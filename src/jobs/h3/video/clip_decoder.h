@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "jobs/h3/video/media.h"
 #include "jobs/h3/video/parts.h"
 #include "models/h3/latents.h"
 #include "models/h3_vae/audio_vae.h"
@@ -11,8 +12,6 @@ namespace halfbyte::jobs {
 
 namespace h3 = models::h3;
 namespace h3_vae = models::h3_vae;
-
-constexpr int64_t kFramesPerSecond = 24;
 
 /// Samples that are ready for a file, and what was wrong with them.
 struct Sound {
@@ -33,6 +32,7 @@ class ClipDecoder {
 
   const Options& options() const { return options_; }
   h3_vae::VideoVae& video_vae() { return video_vae_; }
+  const h3_vae::VideoVae& video_vae() const { return video_vae_; }
   const h3_vae::AudioVae& audio_vae() const { return audio_vae_; }
   h3_vae::VideoSize size_of(const h3::LatentSize& size) const;
 

@@ -1,7 +1,6 @@
 #include "jobs/h3/video/parts.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <filesystem>
 #include <set>
@@ -13,6 +12,7 @@
 #include "models/h3/pipeline_index.h"
 #include "models/h3/reader.h"
 #include "models/h3/schedule.h"
+#include "models/h3/time_grid.h"
 #include "models/h3_vae/audio_vae.h"
 #include "models/h3_vae/video_vae.h"
 #include "models/qwen_vl/encoder.h"
@@ -23,7 +23,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using namespace models;
-using h3::has_pipeline_index, h3::PipelineIndex;
+using h3::has_pipeline_index, h3::is_named_for_references, h3::PipelineIndex;
 
 constexpr int kDeepestFolder = 4;
 /// Where ComfyUI keeps the kinds of model that are parts.
@@ -77,7 +77,8 @@ struct Candidate {
   int64_t bytes = 0;
   std::map<std::string, int64_t> sizes{};  ///< those that it shares with other parts, by what they count
   int64_t pixels_per_latent = 0;
-  bool is_blind = false;  ///< a text encoder without its vision tower
+  bool is_blind = false;           ///< a text encoder without its vision tower
+  bool is_for_references = false;  ///< by its name
   std::string fault{};
 };
 
@@ -121,16 +122,9 @@ std::string misfit(const Candidate& part, const Candidate& denoiser) {
   return "";
 }
 
-/// Only its name tells the denoiser for references from the one for prompts and keyframes.
-bool is_named_for_references(const fs::path& path) {
-  std::string name = path.string();
-  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return name.find("ref2v") != std::string::npos || name.find("transformer_ref") != std::string::npos;
-}
-
 class Search {
  public:
-  explicit Search(const LoadOptions& asked) : asked_(asked) {}
+  Search(const LoadOptions& asked, fs::path root) : asked_(asked), root_(std::move(root)) {}
 
   void scan(const fs::path& folder, int depth = 0) {
     std::error_code ignored;
@@ -139,24 +133,41 @@ class Search {
     if (is_sharded) add(folder);
     for (const fs::path& entry : entries_of(folder)) {
       if (!is_sharded && entry.extension() == ".safetensors") add(entry);
-      has_gguf_ |= entry.extension() == ".gguf";
+      if (entry.extension() == ".gguf") gguf_.push_back(entry);
       scan(entry, depth + 1);
     }
   }
 
   /// Those that can run, the best first. Throws if there is none.
-  std::vector<Candidate> usable(Part part, const fs::path& root, bool with_pictures) const {
+  std::vector<Candidate> usable(Part part, const PartsWanted& wanted) const {
     std::vector<Candidate> usable;
     std::ranges::copy_if(candidates_, std::back_inserter(usable),
                          [&](const Candidate& found) { return found.part == part && found.fault.empty(); });
-    if (usable.empty()) fail_to_find(part, root);
+    if (usable.empty()) fail_to_find(part);
     // Of the two large parts the smallest file is the quickest, and of the VAEs the largest is the most exact.
     const bool is_vae = part == Part::video_vae || part == Part::audio_vae;
     std::ranges::stable_sort(usable, {}, [&](const Candidate& found) {
-      return std::tuple(is_named_for_references(fs::path(found.path).lexically_relative(root)),
-                        with_pictures && found.is_blind, is_vae ? -found.bytes : found.bytes);
+      return std::tuple(found.is_for_references != (wanted.for_references && part == Part::denoiser),
+                        wanted.with_pictures && found.is_blind, is_vae ? -found.bytes : found.bytes);
     });
     return usable;
+  }
+
+  /// A line for each file that cannot be used, and one for all those that are other models.
+  std::vector<std::string> passed_over() const {
+    constexpr size_t kMostNamed = 8;
+    std::vector<std::string> notes;
+    for (const Candidate& found : candidates_) {
+      if (!found.fault.empty()) notes.push_back(cat("passed over: ", found.fault));
+    }
+    for (const auto& [paths, why] : {std::pair{&gguf_, "GGUF files are not supported"}, {&others_, "no part of H3"}}) {
+      std::string names;
+      for (size_t index = 0; index < std::min(paths->size(), kMostNamed); ++index)
+        names += cat(index > 0 ? ", " : "", (*paths)[index].filename().string());
+      if (paths->size() > kMostNamed) names += cat(" and ", paths->size() - kMostNamed, " more");
+      if (!names.empty()) notes.push_back(cat("passed over (", why, "): ", names));
+    }
+    return notes;
   }
 
  private:
@@ -165,7 +176,8 @@ class Search {
     try {
       const io::Checkpoint checkpoint = runtime::open_checkpoint(found.path, asked_, io::Shards::some);
       found.part = recognise(checkpoint);
-      if (!found.part) return;
+      if (!found.part) return others_.push_back(path);
+      found.is_for_references = found.part == Part::denoiser && is_named_for_references(path.lexically_relative(root_));
       examine(checkpoint, /*is_whole=*/true, found);
     } catch (const Error& error) {
       found.fault = error.what();
@@ -173,7 +185,7 @@ class Search {
     candidates_.push_back(found);
   }
 
-  [[noreturn]] void fail_to_find(Part part, const fs::path& root) const {
+  [[noreturn]] void fail_to_find(Part part) const {
     constexpr int kMostFaults = 4;
     std::string faults;
     int count = 0;
@@ -182,14 +194,16 @@ class Search {
         if (found.part == kind && count++ < kMostFaults) faults += cat("\n  passed over: ", found.fault);
       }
     }
-    fail(root.string(), " holds no H3 ", words_of(part), " that can be used; download one, or name it with ",
-         flag_of(part), has_gguf_ ? ". GGUF files are not supported" : "", faults);
+    fail(root_.string(), " holds no H3 ", words_of(part), " that can be used; download one, or name it with ",
+         flag_of(part), gguf_.empty() ? "" : ". GGUF files are not supported", faults);
   }
 
   const LoadOptions& asked_;
+  fs::path root_;
   std::set<fs::path> seen_;
   std::vector<Candidate> candidates_;
-  bool has_gguf_ = false;
+  std::vector<fs::path> others_;
+  std::vector<fs::path> gguf_;
 };
 
 /// The folder to search. For a lone denoiser it is the pipeline or the ComfyUI folder that the file lies in, if any.
@@ -203,9 +217,11 @@ fs::path root_of(const fs::path& model, bool is_denoiser) {
   return whole.parent_path();
 }
 
-std::string indexed_path(const PipelineIndex& index, Part part) {
+std::string indexed_path(const PipelineIndex& index, Part part, bool for_references = false) {
   const char* video_vae = index.has("video_vae") ? "video_vae" : "vae";
-  const char* key = std::array{"transformer", "text_encoder", video_vae, "audio_vae"}.at(static_cast<size_t>(part));
+  const char* key =
+      std::array{for_references ? "transformer_ref" : "transformer", "text_encoder", video_vae, "audio_vae"}.at(
+          static_cast<size_t>(part));
   const fs::path folder = index.folder_of(key);
   const bool has_weights = has_entry_ending(folder, ".safetensors") || is_folder(folder / "source");
   return index.exists() && has_weights ? folder.string() : "";
@@ -226,12 +242,13 @@ std::string find_tokenizer(const fs::path& root, const PipelineIndex& index, con
 using Offers = std::map<Part, std::vector<Candidate>>;
 
 /// Leaves the denoisers for which there is one of each other part, and the other parts that fit the first of those.
-void keep_fitting(Offers& offers) {
+void keep_fitting(Offers& offers, std::vector<std::string>& notes) {
   if (!offers.contains(Part::denoiser)) return;
   std::string first_fault;
   std::erase_if(offers[Part::denoiser], [&, others = offers](const Candidate& denoiser) {
     for (const auto& [part, offer] : others) {
       if (std::ranges::any_of(offer, [&](const Candidate& one) { return misfit(one, denoiser).empty(); })) continue;
+      notes.push_back(cat("passed over: ", misfit(offer[0], denoiser)));
       if (first_fault.empty()) first_fault = cat(misfit(offer[0], denoiser), "; name another with ", flag_of(part));
       return true;
     }
@@ -240,9 +257,19 @@ void keep_fitting(Offers& offers) {
   require(!offers[Part::denoiser].empty(), first_fault);
   const Candidate denoiser = offers[Part::denoiser][0];
   for (auto& [part, offer] : offers) {
-    if (part != Part::denoiser)
-      std::erase_if(offer, [&](const Candidate& one) { return !misfit(one, denoiser).empty(); });
+    std::erase_if(offer, [&](const Candidate& one) {
+      const std::string why = misfit(one, denoiser);
+      if (!why.empty()) notes.push_back(cat("passed over: ", why));
+      return !why.empty();
+    });
   }
+}
+
+std::string why_not(const Candidate& other, const Candidate& best) {
+  if (other.is_for_references != best.is_for_references)
+    return other.is_for_references ? "for references" : "not for references";
+  if (other.is_blind && !best.is_blind && other.bytes <= best.bytes) return "no vision tower";
+  return other.bytes > best.bytes ? "larger" : other.bytes < best.bytes ? "less exact" : "as large, and later by name";
 }
 
 void take_best(const Offers& offers, PipelineFiles& files) {
@@ -250,7 +277,8 @@ void take_best(const Offers& offers, PipelineFiles& files) {
     files[part] = offer[0].path;
     if (part == Part::video_vae) files.canvas.grid = offer[0].pixels_per_latent * h3::kPatch;
     std::string others;
-    for (size_t index = 1; index < offer.size(); ++index) others += cat(index > 1 ? ", " : "", offer[index].path);
+    for (size_t index = 1; index < offer.size(); ++index)
+      others += cat(index > 1 ? ", " : "", offer[index].path, " (", why_not(offer[index], offer[0]), ")");
     if (others.empty()) continue;
     files.notes.push_back(cat("another ", words_of(part), " can be chosen with ", flag_of(part), ": ", others));
   }
@@ -259,6 +287,7 @@ void take_best(const Offers& offers, PipelineFiles& files) {
 void read_declared(const PipelineIndex& index, PipelineFiles& files) {
   files.canvas.short_side = index.size("canvas_short_edge", files.canvas.short_side);
   files.canvas.most_pixels = index.size("canvas_max_pixels", files.canvas.most_pixels);
+  files.canvas.reference_side = index.size("reference_image_short_edge", files.canvas.reference_side);
   const fs::path denoiser(files[Part::denoiser]);
   files.is_for_references = is_named_for_references(denoiser.parent_path().filename() / denoiser.filename()) ||
                             (index.is_for_references() && denoiser == indexed_path(index, Part::denoiser));
@@ -276,7 +305,7 @@ Canvas choose_canvas(std::optional<int64_t> width, std::optional<int64_t> height
   constexpr double kWidestRatio = 4;
   if (width && height) return {*width, *height};
   const double ratio = static_cast<double>(like.width) / static_cast<double>(like.height);
-  require(ratio >= 1 / kWidestRatio && ratio <= kWidestRatio, "a keyframe of ", like.width, "x", like.height,
+  require(ratio >= 1 / kWidestRatio && ratio <= kWidestRatio, "a picture of ", like.width, "x", like.height,
           " is outside H3's proportions, 1:4 to 4:1. Crop it, or give --width and --height to stretch it");
   const auto on_grid = [grid = static_cast<double>(rule.grid)](double pixels) {
     return static_cast<int64_t>(std::max(1.0, std::nearbyint(pixels / grid)) * grid);
@@ -311,13 +340,15 @@ io::Checkpoint open_part(Part part, const std::string& path, const LoadOptions& 
 }
 
 PipelineFiles find_parts(const std::string& model, PipelineFiles named, const std::vector<Part>& needed,
-                         const LoadOptions& asked, bool with_pictures) {
+                         const LoadOptions& asked, const PartsWanted& wanted) {
   require(io::path_exists(model), model, ": no such file or folder");
   const bool is_one_model = io::path_exists(fs::path(model) / "config.json") && has_entry_ending(model, ".safetensors");
   const bool is_denoiser = !is_folder(model) || (is_one_model && !is_pipeline_folder(model));
   if (is_denoiser && named[Part::denoiser].empty()) named[Part::denoiser] = model;
   fs::path root = root_of(model, is_denoiser);
-  if (!has_pipeline_index(root) && has_pipeline_index(root / "FL2VA")) root /= "FL2VA";
+  for (const char* task : {wanted.for_references ? "Ref2VA" : "FL2VA", "FL2VA"}) {
+    if (!has_pipeline_index(root) && has_pipeline_index(root / task)) root /= task;
+  }
   const PipelineIndex index(root);
   index.require_video();
   if (h3::declares_sampling(root)) named.folder = root;
@@ -326,6 +357,7 @@ PipelineFiles find_parts(const std::string& model, PipelineFiles named, const st
   Offers offers;
   for (const Part part : needed) {
     if (part == Part::tokenizer) continue;
+    if (named[part].empty()) named[part] = indexed_path(index, part, wanted.for_references);
     if (named[part].empty()) named[part] = indexed_path(index, part);
     if (!named[part].empty()) {
       offers[part] = {{.path = named[part], .part = part}};
@@ -335,13 +367,15 @@ PipelineFiles find_parts(const std::string& model, PipelineFiles named, const st
     if (!search) {
       // ComfyUI's other folders may hold thousands of files, and a lone file's folder may be anyone's home.
       const bool is_shallow = !index.exists() && (is_denoiser || is_folder(root / "text_encoders"));
-      search.emplace(asked);
+      search.emplace(asked, root);
       for (const char* folder : kComfyFolders) search->scan(root / folder);
       search->scan(root, is_shallow ? kDeepestFolder : 0);
+      for (const std::string& folder : wanted.other_folders) search->scan(folder);
+      named.notes = search->passed_over();
     }
-    offers[part] = search->usable(part, root, with_pictures);
+    offers[part] = search->usable(part, wanted);
   }
-  keep_fitting(offers);
+  keep_fitting(offers, named.notes);
   take_best(offers, named);
   if (named[Part::tokenizer].empty()) named[Part::tokenizer] = find_tokenizer(root, index, named[Part::text_encoder]);
   read_declared(index, named);

@@ -30,6 +30,7 @@ struct CanvasRule {
   int64_t grid = 32;  ///< pixels to a token
   int64_t short_side = 768;
   int64_t most_pixels = int64_t{1344} * 768;
+  int64_t reference_side = 2048;  ///< the short side of a picture that is a reference
 };
 
 /// The sides that are given, with the others in the proportions of `like` and on the grid. With neither, the rule's
@@ -40,7 +41,7 @@ Canvas choose_canvas(std::optional<int64_t> width, std::optional<int64_t> height
 struct PipelineFiles {
   std::array<std::string, kParts.size()> paths{};  ///< empty for a part that is not known
   std::string folder{};                            ///< the one that declares how to sample, if any
-  std::vector<std::string> notes{};                ///< choices among several files
+  std::vector<std::string> notes{};                ///< the files that were passed over, and why
   CanvasRule canvas{};                             ///< the folder's, on the video VAE's grid
   bool is_for_references = false;                  ///< of the denoiser, by its name or its index
 
@@ -54,13 +55,18 @@ PipelineFiles files_of(const std::map<std::string, std::string>& paths);
 /// True for a folder that holds several models rather than the weights of one.
 bool is_pipeline_folder(const std::string& path);
 
+struct PartsWanted {
+  bool with_pictures = true;                 ///< a text encoder that can see comes first
+  bool for_references = false;               ///< so does the denoiser for references, which otherwise comes last
+  std::vector<std::string> other_folders{};  ///< to search too
+};
+
 /// Adds to `named` those of `needed` that it lacks, from `model`: a diffusers or original folder, ComfyUI's folder or
 /// its `models`, or one denoiser, whose neighbours are then searched. Weights are recognised by their keys.
-/// Among those that run and fit each other, a text encoder that can see comes first `with_pictures`.
 /// Throws if a named part is something else or does not fit, or a needed one is not found. The tokenizer alone may stay
 /// unknown.
 PipelineFiles find_parts(const std::string& model, PipelineFiles named, const std::vector<Part>& needed,
-                         const LoadOptions& asked = {}, bool with_pictures = true);
+                         const LoadOptions& asked = {}, const PartsWanted& wanted = {});
 
 /// Shards that are absent are allowed where the part may not need them.
 io::Checkpoint open_part(Part part, const std::string& path, const LoadOptions& asked = {});

@@ -1,11 +1,13 @@
 #include "jobs/h3/video/pipeline.h"
 
 #include <algorithm>
+#include <cstring>
+#include <iterator>
 
 #include "core/arena.h"
 #include "core/error.h"
 #include "jobs/h3/video/early_load.h"
-#include "jobs/h3/video/keyframes.h"
+#include "jobs/h3/video/preview.h"
 
 namespace halfbyte::jobs {
 namespace {
@@ -20,6 +22,12 @@ void require_room(std::string_view phase, int64_t bytes, Device device, int64_t 
   const std::string need = cat(phase, " needs ", format_bytes(total), " on ", name_of(device), ", ");
   require(total <= device_bytes, need, "but it has ", format_bytes(device_bytes));
   fail(need, "but the limit is ", format_bytes(max_bytes), ". It fits with --max-memory ", runtime::as_limit(total));
+}
+
+bool is_same(const qwen_vl::Presentation& a, const qwen_vl::Presentation& b) {
+  return a.ids == b.ids && std::ranges::equal(a.pictures, b.pictures, [](const Tensor& one, const Tensor& other) {
+           return one.shape() == other.shape() && std::memcmp(one.data(), other.data(), one.bytes()) == 0;
+         });
 }
 
 /// What placing the blocks takes. Each passes through the arena, with a layer as it is stored beside it.
@@ -38,9 +46,10 @@ Pipeline::Pipeline(ResidentDenoiser& denoiser, const PipelineFiles& files, const
 
 int64_t Pipeline::room() const { return room_within(denoiser_.ctx().device(), device_bytes_, denoiser_.max_memory()); }
 
-int64_t Pipeline::keyframe_bytes(const Clip& clip) {
-  if (clip.presentation.pictures.empty()) return 0;
-  return decoder_.video_vae().encoder_bytes(decoder_.options(), {1, clip.request.height, clip.request.width});
+int64_t Pipeline::media_bytes(const Clip& clip) const {
+  int64_t bytes = clip.has_preview ? encoding_bytes(decoder_, {palette_picture(clip.request.pixels_per_latent)}) : 0;
+  for (const Encoding& encoding : clip.encodings()) bytes = std::max(bytes, encoding_bytes(decoder_, encoding.media));
+  return bytes;
 }
 
 bool Pipeline::holds_both(const MemoryPlan& plan, const h3::LatentSize& size) const {
@@ -49,36 +58,20 @@ bool Pipeline::holds_both(const MemoryPlan& plan, const h3::LatentSize& size) co
          sampling - plan.work_bytes + decoder_.bytes(size) <= room();
 }
 
-Clip Pipeline::prepare(const SampleRequest& request, const std::string& prompt, const Tensor& first_frame,
-                       const Tensor& last_frame, const Tokenize& tokenize) {
-  Clip clip{request, prompt, {}};
-  clip.request.pixels_per_latent = decoder_.video_vae().config().space_ratio();
-  const h3::LatentSize size = clip.request.size();
-  std::vector<Tensor> pictures;
-  for (const auto& [kind, picture] :
-       {std::pair{h3::ConditionKind::first, first_frame}, {h3::ConditionKind::last, last_frame}}) {
-    if (!picture) continue;
-    const Shape canvas{request.height, request.width, 3};
-    require(picture.dtype() == DType::u8 && picture.shape() == canvas, "the ", name_of(kind), " frame is ",
-            name_of(picture.dtype()), " ", picture.shape(), ", but must be u8 ", canvas);
-    pictures.push_back(picture);
-    const Shape latents{1, denoiser_.model().config().video_channels, 1, size.height, size.width};
-    clip.request.conditions.push_back({kind, {Tensor::zeros(latents, DType::f32)}});
-  }
-  clip.presentation = present(prompts_.model(), tokenize, prompt, pictures);
-  clip.request.text_tokens = std::ssize(clip.presentation.ids);
-  clip.request.text_tags = tags_of(text_config(), clip.presentation);
-  if (!pictures.empty()) decoder_.video_vae().check_encoder();
+Clip Pipeline::prepare(const SampleRequest& request, const std::string& prompt, const ClipInputs& inputs,
+                       const Tokenize& tokenize) {
+  Clip clip(request, prompt, inputs, decoder_, prompts_.model(), tokenize);
   plan(clip);
   return clip;
 }
 
 Json Pipeline::plan(const Clip& clip) {
-  const h3::LatentSize size = clip.request.size();
+  const h3::LatentSize size = clip.joined_size();
   const int64_t text = prompts_.bytes({&clip.presentation, 1});
-  const std::array<std::pair<int64_t, std::string_view>, 3> phases{{{text, "the text encoder"},
-                                                                    {keyframe_bytes(clip), "encoding a keyframe"},
-                                                                    {decoder_.least_bytes(size), "decoding"}}};
+  const std::array<std::pair<int64_t, std::string_view>, 3> phases{
+      {{text, "the text encoder"},
+       {media_bytes(clip), "encoding pictures, clips and sounds"},
+       {decoder_.least_bytes(size), "decoding"}}};
   const auto& [largest, phase] = *std::ranges::max_element(phases);
   require_room(phase, largest, denoiser_.ctx().device(), device_bytes_, denoiser_.max_memory());
   const MemoryPlan sampling = plan_request(denoiser_, clip.request, decoder_.bytes_held());
@@ -87,7 +80,7 @@ Json Pipeline::plan(const Clip& clip) {
                       {"notes", Json::Array(resolved.notes.begin(), resolved.notes.end())},
                       {"sampling", sampling.to_json()},
                       {"text_bytes", text},
-                      {"keyframe_bytes", keyframe_bytes(clip)},
+                      {"keyframe_bytes", media_bytes(clip)},
                       {"decoding_bytes", std::min(decoder_.bytes(size), room())},
                       {"holds_both", holds_both(sampling, size)}};
 }
@@ -112,64 +105,77 @@ std::vector<Clip*> Pipeline::take_cached_text(std::span<Clip* const> clips) {
   return waiting;
 }
 
-std::vector<std::vector<qwen_vl::Presentation>> Pipeline::text_passes(std::span<Clip* const> clips) const {
-  std::vector<std::vector<qwen_vl::Presentation>> passes;
-  for (const Clip* clip : clips) {
+std::vector<Pipeline::Presentations> Pipeline::text_passes(std::span<Clip* const> clips) const {
+  std::vector<Presentations> passes;
+  for (size_t index = 0; index < clips.size(); ++index) {
+    const qwen_vl::Presentation& own = clips[index]->presentation;
+    if (std::ranges::any_of(clips.first(index), [&](const Clip* clip) { return is_same(clip->presentation, own); }))
+      continue;
     if (passes.empty()) passes.emplace_back();
-    passes.back().push_back(clip->presentation);
+    passes.back().push_back(own);
     if (passes.back().size() == 1 || prompts_.bytes(passes.back()) <= room()) continue;
     passes.back().pop_back();
-    passes.push_back({clip->presentation});
+    passes.push_back({own});
   }
   return passes;
 }
 
-void Pipeline::encode_keyframes(std::span<Clip* const> clips, const Progress& progress, const Tensor& posterior_noise) {
-  if (std::ranges::all_of(clips, [](const Clip* clip) { return clip->presentation.pictures.empty(); })) return;
-  Context ctx(decoder_.options());
-  h3_vae::VideoEncoder encoder(ctx, decoder_.video_vae());
-  for (Clip* clip : clips) {
-    for (size_t index = 0; index < clip->presentation.pictures.size(); ++index) {
-      clip->request.conditions[index].latents.video = encode_keyframe(
-          encoder, decoder_.video_vae().config(), clip->presentation.pictures[index], posterior_noise, progress);
+std::string Pipeline::encode_text(std::span<Clip* const> clips, const std::vector<Presentations>& passes,
+                                  const Progress& progress) {
+  std::string cache_fault;
+  for (const Presentations& pass : passes) {
+    const PromptEncoder::Result result = prompts_.encode(pass, progress);
+    for (size_t index = 0; index < pass.size(); ++index) {
+      for (Clip* clip : clips) {
+        if (is_same(clip->presentation, pass[index])) clip->request.text = result.embeddings[index];
+      }
     }
-    ctx.arena().trim();
+    if (cache_fault.empty()) cache_fault = result.cache_fault;
+  }
+  return cache_fault;
+}
+
+void Pipeline::encode_media(std::span<Clip* const> clips, const Progress& progress) {
+  std::vector<Encoding> work;
+  for (const Clip* clip : clips) std::ranges::copy(clip->encodings(), std::back_inserter(work));
+  const bool fits_palette = !palette_ && std::ranges::any_of(clips, &Clip::has_preview);
+  if (fits_palette) work.push_back({{palette_picture(clips[0]->request.pixels_per_latent)}});
+  const std::vector<h3::Latents> latents = jobs::encode_media(decoder_, work, progress);
+  if (fits_palette) palette_ = fit_palette(work.back().media.frames, latents.back().video);
+  std::span<const h3::Latents> rest = latents;
+  for (Clip* clip : clips) {
+    const size_t count = clip->encodings().size();
+    clip->set_latents(rest.first(count), decoder_);
+    rest = rest.subspan(count);
   }
 }
 
-std::string Pipeline::encode(std::span<Clip* const> clips, const Progress& progress, const Tensor& posterior_noise) {
+std::string Pipeline::encode(std::span<Clip* const> clips, const Progress& progress) {
+  if (clips.empty()) return {};
   const std::vector<Clip*> waiting = take_cached_text(clips);
   const auto passes = text_passes(waiting);
   int64_t bytes = 0;
   for (const auto& pass : passes) bytes = std::max(bytes, prompts_.bytes(pass));
-  for (const Clip* clip : clips) bytes = std::max(bytes, keyframe_bytes(*clip));
-  if (bytes == 0) return {};
-  make_room(bytes, false);
+  for (const Clip* clip : clips) bytes = std::max(bytes, media_bytes(*clip));
+  if (bytes > 0) make_room(bytes, false);
 
   const MemoryPlan plan = plan_request(denoiser_, clips[0]->request, decoder_.bytes_held());
   std::optional<EarlyLoad> denoiser;
-  if (denoiser_.ctx().device().is_gpu() &&
+  if (bytes > 0 && denoiser_.ctx().device().is_gpu() &&
       loading_bytes(denoiser_.model(), plan) + bytes + decoder_.bytes_held() <= room()) {
     denoiser.emplace([&](const models::Poll& poll) {
       denoiser_.select_device();
       denoiser_.model().place(plan.resident_blocks, poll);
     });
   }
-  std::string cache_fault;
-  auto next = waiting.begin();
-  for (const auto& pass : passes) {
-    const PromptEncoder::Result result = prompts_.encode(pass, progress);
-    for (const Tensor& text : result.embeddings) (*next++)->request.text = text;
-    if (cache_fault.empty()) cache_fault = result.cache_fault;
-  }
-  encode_keyframes(clips, progress, posterior_noise);
+  std::string cache_fault = encode_text(waiting, passes, progress);
+  encode_media(clips, progress);
   return cache_fault;
 }
 
 SampleJob Pipeline::job(const Clip& clip) {
   HB_ASSERT(clip.request.text);
-  if (!holds_both(plan_request(denoiser_, clip.request, decoder_.bytes_held()), clip.request.size()))
-    decoder_.release();
+  if (!holds_both(plan_request(denoiser_, clip.request, decoder_.bytes_held()), clip.joined_size())) decoder_.release();
   SampleJob made = make_job(denoiser_, clip.request);
   made.settings.set("text", "encoded");
   made.settings.set("prompt", clip.prompt);
@@ -177,7 +183,7 @@ SampleJob Pipeline::job(const Clip& clip) {
   return made;
 }
 
-SampleResult Pipeline::sample(const SampleJob& job, const Progress& progress) {
+SampleResult Pipeline::sample(const Clip& clip, const SampleJob& job, const Progress& progress) {
   std::optional<EarlyLoad> decoders;
   if (denoiser_.ctx().device().is_gpu() && decoder_.bytes_held() == 0) {
     decoders.emplace([&](const models::Poll& poll) {
@@ -185,7 +191,15 @@ SampleResult Pipeline::sample(const SampleJob& job, const Progress& progress) {
       read_ahead(decoder_.video_vae().checkpoint(), "decoder.", poll);
     });
   }
-  return jobs::sample(denoiser_, job, plan_job(denoiser_, job), progress);
+  SampleResult result = jobs::sample(denoiser_, job, plan_job(denoiser_, job), progress);
+  result.latents = clip.edit.joined(result.latents);
+  result.settings.set("frames", h3::frames_in(clip.joined_size().frames));
+  return result;
+}
+
+void Pipeline::release() {
+  decoder_.release();
+  denoiser_.release(/*keeps_weights=*/false);
 }
 
 Sound Pipeline::sound(const h3::Latents& latents, const Progress& progress) {

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <tuple>
 
@@ -21,11 +22,9 @@ constexpr const char* kFormatVersion = "1";
 constexpr std::string_view kEntrySuffix = ".prompt.safetensors";
 constexpr uintmax_t kMostCacheBytes = 2'000'000'000;
 
-size_t hash_of(std::string_view bytes) { return std::hash<std::string_view>{}(bytes); }
+using jobs::hash_of;
 
-size_t hash_of(const Tensor& tensor) {
-  return hash_of(std::string_view{tensor.data<char>(), static_cast<size_t>(tensor.bytes())});
-}
+size_t hash_of(std::string_view bytes) { return std::hash<std::string_view>{}(bytes); }
 
 io::Metadata entry_metadata(const std::string& key, const Tensor& text) {
   return {{"format_version", kFormatVersion}, {"key", key}, {"checksum", cat(hash_of(text))}};
@@ -66,10 +65,22 @@ void drop_oldest_entries(const std::string& folder) {
   }
 }
 
+bool is_of_a_picture(const qwen_vl::Config& config, int32_t id) {
+  return id == config.picture_token || id == config.clip_token || id == config.picture_start_token ||
+         id == config.picture_end_token;
+}
+
+/// The mean time of two seen frames. A quarter of a second is a tie, which goes to the even digit.
+std::string time_label(int64_t first, int64_t last) {
+  const double seconds = static_cast<double>((first + last) * kFramesBetweenSeen) / (2 * kFramesPerSecond);
+  const int64_t tenths = std::llrint(10 * seconds);
+  return cat("<", tenths / 10, ".", tenths % 10, " seconds>");
+}
+
 }  // namespace
 
 qwen_vl::Presentation present(const qwen_vl::Encoder& encoder, const Tokenize& tokenize, const std::string& prompt,
-                              const std::vector<Tensor>& pictures) {
+                              const std::vector<Media>& shown) {
   const qwen_vl::Config& config = encoder.config();
   const std::vector<int32_t> markers{config.picture_start_token, config.picture_token, config.picture_end_token};
   require(tokenize("<|vision_start|><|image_pad|><|vision_end|>") == markers, "the tokenizer is not that of ",
@@ -79,18 +90,37 @@ qwen_vl::Presentation present(const qwen_vl::Encoder& encoder, const Tokenize& t
   const auto append = [&](const std::vector<int32_t>& ids) {
     presentation.ids.insert(presentation.ids.end(), ids.begin(), ids.end());
   };
-  for (const Tensor& picture : pictures) {
-    const auto tokens = static_cast<size_t>(grid_of(config.vision, picture).tokens());
-    presentation.pictures.push_back(picture.to(Device::cpu()).clone());
-    append(tokenize(cat("<Picture ", presentation.pictures.size(), ">: ")));
+  const auto show = [&](const Tensor& picture) {
+    presentation.pictures.push_back(picture);
     append({config.picture_start_token});
-    append(std::vector<int32_t>(tokens, config.picture_token));
+    append(std::vector<int32_t>(grid_of(config.vision, picture).tokens(), pad_token(config, picture)));
     append({config.picture_end_token});
+  };
+  std::map<std::string_view, int> counts;
+  const auto label = [&](std::string_view kind) { append(tokenize(cat("<", kind, " ", ++counts[kind], ">: "))); };
+  for (const auto& [frames, sound] : shown) {
+    if (sound) label("Audio");
+    if (!frames) continue;
+    label(frames.rows() == 1 ? "Picture" : "Video");
+    if (frames.rows() == 1) {
+      show(frames.reshape({frames.dim(1), frames.dim(2), frames.dim(3)}));
+      continue;
+    }
+    std::vector<Tensor> seen;
+    for (int64_t frame = 0; frame < frames.rows(); frame += kFramesBetweenSeen)
+      seen.push_back(frames.slice_rows(frame, frame + 1));
+    int64_t first = 0;
+    for (const Tensor& piece : cut_clip(config.vision, join_rows(seen))) {
+      append(tokenize(time_label(first, std::min(first + piece.rows(), std::ssize(seen)) - 1)));
+      show(piece);
+      first += piece.rows();
+    }
   }
   const std::vector<int32_t> words = tokenize(prompt);
-  require(std::ranges::find_first_of(words, markers) == words.end(),
-          "the prompt holds <|vision_start|>, <|image_pad|> or <|vision_end|>, which only a keyframe can bring. Refer "
-          "to a keyframe as <Picture 1>");
+  require(
+      std::ranges::none_of(words, [&](int32_t id) { return is_of_a_picture(config, id); }),
+      "the prompt holds <|vision_start|>, <|image_pad|>, <|video_pad|> or <|vision_end|>, which only a keyframe or a "
+      "reference can bring. Refer to those as <Picture 1> or <Video 1>");
   append(words);
   if (presentation.ids.empty()) append(tokenize("<|endoftext|>"));
   encoder.check(presentation);
@@ -99,11 +129,8 @@ qwen_vl::Presentation present(const qwen_vl::Encoder& encoder, const Tokenize& t
 
 Tensor tags_of(const qwen_vl::Config& config, const qwen_vl::Presentation& presentation) {
   std::vector<int32_t> tags;
-  for (const int32_t id : presentation.ids) {
-    const bool is_picture =
-        id == config.picture_token || id == config.picture_start_token || id == config.picture_end_token;
-    tags.push_back(is_picture ? 0 : 1);
-  }
+  tags.reserve(presentation.ids.size());
+  for (const int32_t id : presentation.ids) tags.push_back(is_of_a_picture(config, id) ? 0 : 1);
   return Tensor::from(tags);
 }
 
@@ -175,7 +202,8 @@ PromptEncoder::Result PromptEncoder::encode(std::span<const qwen_vl::Presentatio
   drop_oldest_entries(cache_ + "/prompts");
   return result;
 } catch (const OutOfMemory& shortage) {
-  shortage.advise("The text encoder needs less for a shorter prompt and for smaller keyframes");
+  shortage.advise(
+      "The text encoder needs less for a shorter prompt and for smaller keyframes, and with a lower --reference-size");
 }
 
 }  // namespace halfbyte::jobs

@@ -1,4 +1,4 @@
-// From a prompt and its keyframes to the rows of text that condition the denoiser.
+// From a prompt and the media that it speaks of to the rows of text that condition the denoiser.
 #pragma once
 
 #include <array>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/progress.h"
+#include "jobs/h3/video/media.h"
 #include "models/qwen_vl/encoder.h"
 
 namespace halfbyte::jobs {
@@ -17,10 +18,11 @@ namespace qwen_vl = models::qwen_vl;
 /// The ids of a text, with nothing put around them.
 using Tokenize = std::function<std::vector<int32_t>(const std::string& text)>;
 
-/// H3's wording: "<Picture i>: " and a block of picture tokens for each picture, then the prompt as it is.
+/// H3's wording: a label for each of `shown`, such as "<Picture 1>: ", with blocks of tokens for a picture or for two
+/// frames a second of a clip; then the prompt as it is.
 /// With neither, it is one token of padding. Throws if the tokenizer or a picture does not suit the encoder.
 qwen_vl::Presentation present(const qwen_vl::Encoder& encoder, const Tokenize& tokenize, const std::string& prompt,
-                              const std::vector<Tensor>& pictures = {});
+                              const std::vector<Media>& shown = {});
 
 /// i32 [rows]: 0 for a picture's block, with its start and end, and 1 for text.
 Tensor tags_of(const qwen_vl::Config& config, const qwen_vl::Presentation& presentation);
