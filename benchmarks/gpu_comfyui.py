@@ -51,6 +51,7 @@ def repeat_block(source: Path, target: Path, blocks: int) -> None:
 
 
 def write_models(folder: Path, blocks: int = 50) -> None:
+    (folder / "models/diffusion_models").mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
         jobs = [
             pool.submit(synthesize, "h3-lora", folder / "models/loras" / name, "--layers", min(count, blocks))

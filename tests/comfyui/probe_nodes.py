@@ -7,6 +7,7 @@ import time
 import zlib
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import comfy.model_management as memory
 import comfy.nested_tensor
@@ -18,6 +19,8 @@ import torch
 from comfy.ldm.minimax import model as h3
 from comfy.patcher_extension import WrappersMP
 from safetensors.torch import load_file, save_file
+
+import halfbyte
 
 NOTES = {}  # what patches have seen since the last report
 
@@ -121,6 +124,22 @@ def watch_loads(model):
     engine.place = place
 
 
+def watch_steps(model):
+    """Which step the engine is told that each call is. Sol keeps the first fifth dense."""
+
+    def wrapper(executor, *args):
+        usual = halfbyte.Velocity.__call__
+
+        def call(*given, **options):
+            NOTES.setdefault("steps", []).append(options["step"])
+            return usual(*given, **options)
+
+        with mock.patch.object(halfbyte.Velocity, "__call__", call):
+            return executor(*args)
+
+    around_sampler(model, wrapper)
+
+
 def watch_reserve(model):
     def wrapper(executor, patcher, shape, conds, **options):
         NOTES["reserve"] = comfy.sampler_helpers.estimate_memory(patcher, shape, conds)[1]
@@ -171,11 +190,15 @@ def kitchen_sol(model):
 class SparseAttnPatch:
     """Has the name and the fields of the settings of that node."""
 
-    vsa, topk_ratio, tau, dense_blocks = True, 0.4, 1.3, frozenset()
+    def __init__(self, vsa):
+        self.vsa, self.topk_ratio, self.tau, self.dense_blocks = vsa, 0.4 * vsa, 1.3, set()
+
+    def dense_reason(self, options, tokens, block):
+        return "too early" if options["sigmas"][0] > 0.95 else None
 
 
-def sparse_node(model):
-    options, patch = model.model_options["transformer_options"], SparseAttnPatch()
+def sparse_node(model, vsa):
+    options, patch = model.model_options["transformer_options"], SparseAttnPatch(vsa)
     previous = options.get("optimized_attention_override")
     options["optimized_attention_override"] = lambda: (patch, previous)
     around_block(model, 0, lambda: patch)
@@ -210,16 +233,18 @@ PATCHES = {
         wait_for_interrupt,
         squeeze,
         watch_loads,
+        watch_steps,
         watch_reserve,
         timer,
         kitchen_sol,
-        sparse_node,
         thirds,
     )
 } | {
     "attention": lambda model: model.model_options["transformer_options"].update(
         optimized_attention_override=foreign_attention
     ),
+    "vsa node": lambda model: sparse_node(model, vsa=True),
+    "sol node": lambda model: sparse_node(model, vsa=False),
     "rope": lambda model: around_block(model, 1, other_rope),
     "attn1": lambda model: model.set_model_attn1_patch(foreign_attention),
     "object": lambda model: model.add_object_patch("diffusion_model.blocks.1.mlp.forward", foreign_attention),

@@ -212,7 +212,7 @@ def one_call(server, model, inputs, folder, next_sigma=0.5):
         (loader(FAST, "w4a16", sparse="vsa", vsa_sparsity=0.3), 0.3),
         (
             probed(
-                Node("ModelAttentionBackend", model=loader(FAST, "w4a16"), attention="pytorch attention"), "sparse_node"
+                Node("ModelAttentionBackend", model=loader(FAST, "w4a16"), attention="pytorch attention"), "vsa node"
             ),
             0.6,
         ),
@@ -226,6 +226,15 @@ def test_fasth3_gives_the_engine_s_vsa(server, command, tmp_path, model, sparsit
         command, tmp_path, server.base / "models/diffusion_models" / FAST, vsa_sparsity=sparsity
     )
     assert distance(one_call(server, model, case.inputs, tmp_path), expected) <= BOUND
+
+
+@pytest.mark.parametrize(
+    ("model", "steps"), [(loader(NVFP4, sparse="sol"), [0, 1, 2, 3]), (probed(loader(NVFP4), "sol node"), [0, 0, 4, 4])]
+)
+def test_sol_s_dense_steps_are_the_engine_s_or_the_sparse_node_s(server, model, steps):
+    """The sigmas are 1, 0.97, 0.92 and 0.8. Sol itself needs more tokens than a test can take."""
+    assert server.run(sampled(probed(model, "watch_steps"), CLIP))["steps"] == steps
+    assert "Sol starts at 12288 tokens" in server.log()
 
 
 def test_a_lora_brings_fasth3_s_gates_and_pdd_s_heads(server, command, tmp_path):
@@ -302,6 +311,9 @@ def test_a_refused_lora_leaves_the_model_usable(server):
     name = save_lora(server, "dora.safetensors", {f"{layer}.{key}": torch.ones(shape) for key, shape in shapes.items()})
     with pytest.raises(WorkflowError, match=rf"{layer}\.dora_scale belongs to a DoRA"):
         server.run(sampled(with_lora(with_lora(OURS, LORA, 1.0), name, 1.0), CLIP))
+    name = save_lora(server, "other.safetensors", {"transformer_blocks.0.norm1.diff": torch.ones(256)})
+    with pytest.raises(WorkflowError, match="recognised no key of this LoRA"):
+        server.run(sampled(with_lora(OURS, name, 1.0), CLIP))
     assert error(server, sampled(OURS, CLIP, seed=4), sampled(STOCK, CLIP, seed=4)) <= BOUND
 
 
@@ -355,7 +367,8 @@ def test_the_memory_manager_can_shrink_and_unload_the_model(server):
 def test_the_reserve_covers_a_run_and_grows_with_its_references(server):
     large = text(first_frame=pictures(), last_frame=pictures(), width=1280, height=768, length=5)
     reports = [
-        server.run(sampled(probed(OURS, "watch_reserve"), large, steps=1, positive=clip)) for clip in (CLIP, large)
+        server.run(sampled(probed(OURS, "watch_reserve"), large, steps=1, positive=clip, negative=clip))
+        for clip in (CLIP, large)
     ]
     assert reports[0]["reserve"] < reports[1]["reserve"]
     for report in reports:

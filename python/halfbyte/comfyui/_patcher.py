@@ -66,12 +66,19 @@ class Patcher(comfy.model_patcher.ModelPatcher):
 
     @property
     def _engine(self) -> Engine:
-        denoiser = self.object_patches_backup.get("diffusion_model", self.model.diffusion_model)
-        engine: Engine = denoiser.engine
+        engine: Engine = self.model.diffusion_model.engine
         return engine
 
     def model_size(self) -> int:
         return int(self._engine.model.memory()["weight_bytes"])
+
+    def add_patches(self, patches: Any, *args: Any, **kwargs: Any) -> Any:
+        if not patches:
+            raise Error(
+                "ComfyUI recognised no key of this LoRA, so it would do nothing. Its log lists them. An H3 LoRA needs "
+                "ComfyUI's names, such as diffusion_model.blocks.0.attn.qkv_proj.lora_A.weight"
+            )
+        return super().add_patches(patches, *args, **kwargs)
 
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -146,7 +146,10 @@ class Engine:
         for name in model.loras:
             model.unload_lora(name)
         for name, tensors in loras.items():
-            model.load_lora({key: tensor.detach().cpu() for key, tensor in tensors.items()}, name=name)
+            try:
+                model.load_lora({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, name=name)
+            except _core.Error as error:
+                raise UnservedError(f"the engine cannot run its LoRA {error}") from error
         self._loras = wanted
 
 
