@@ -78,11 +78,11 @@ def measure(model: str, prompt: str, flags: list[str], folder: str) -> None:
         report = json.load(process.stdout)
     check(report)
 
-    phases = {"text and keyframes": "encode", "loading the denoiser": "setup", "sound": "sound", "frames": "frames"}
+    phases = {"encoding": "encode", "loading the denoiser": "setup", "sound": "sound", "frames": "frames"}
     seconds = {name: report[f"{key}_seconds"] for name, key in phases.items()}
     outside = wall - report["seconds"]
     seconds["start, checks, noise and exit"] = outside - sum(seconds.values())
-    print("{width}x{height}x{frames}, {text_tokens} rows of text".format(**report), *flags)
+    print("{width}x{height}x{frames}, {text_tokens} rows of text, {rows} in all".format(**report), *flags)
     for name, spent in {**seconds, "all but denoising": outside, "a step": report["seconds"] / report["steps"]}.items():
         print(f"  {name:30} {spent:6.2f} s")
     print(f"  peak on the GPU {gpu / 1e9:.1f} GB; on the host, without mapped files, {host / 1e9:.1f} GB")

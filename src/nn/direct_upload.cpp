@@ -149,4 +149,15 @@ QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const St
   return direct ? direct->matrix : read_to_host(ctx, checkpoint, {part}, cols)[0].matrix;
 }
 
+LinearWeights read_for_upload(Context& ctx, const io::Checkpoint& checkpoint, const std::string& name) {
+  return checkpoint.linear(name, ctx.threads(), {.borrowed = ctx.device().is_gpu()});
+}
+
+Tensor upload_codes(Context& ctx, const Tensor& codes) {
+  if (codes.device() == ctx.device()) return codes;
+  Tensor uploaded = ctx.empty(codes.shape(), codes.dtype());
+  upload(ctx, codes, uploaded, io::release_pages);
+  return uploaded;
+}
+
 }  // namespace halfbyte::nn

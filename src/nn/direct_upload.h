@@ -32,4 +32,11 @@ std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& 
 /// One matrix by the quickest way to the context's device: in its arena, or else on the host.
 QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const StoredPart& part, int64_t cols);
 
+/// A layer for a caller that reshapes it on the device. For a GPU, dense codes are a view of the file, so
+/// `Checkpoint::require_unchanged` must follow their upload.
+LinearWeights read_for_upload(Context& ctx, const io::Checkpoint& checkpoint, const std::string& name);
+
+/// Such codes on the context's device: in its arena, or themselves. The file's pages are let go.
+Tensor upload_codes(Context& ctx, const Tensor& codes);
+
 }  // namespace halfbyte::nn

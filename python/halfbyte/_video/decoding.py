@@ -37,7 +37,9 @@ class Finish:
         waveform = sound.waveform
         if self.length is not None and self.length < frames:
             waveform = waveform[:, : round(self.length * rate / FRAMES_PER_SECOND)]
-        return np.concatenate([self.earlier.waveform, waveform], axis=1) if self.earlier else waveform, sound.report
+        if self.earlier is not None:
+            waveform = np.concatenate([self.earlier.waveform, waveform], axis=1)
+        return waveform, {**sound.report, "samples": waveform.shape[1]}
 
     def frames(self, decoder: Decoder, latents: _core.Latents, sink: media.Sink, progress: Progress | None) -> None:
         for run in self.earlier.frames() if self.earlier else ():

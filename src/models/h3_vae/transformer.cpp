@@ -7,8 +7,8 @@
 
 #include "core/error.h"
 #include "core/transfer.h"
-#include "io/mapped_file.h"
 #include "models/h3_vae/reading.h"
+#include "nn/direct_upload.h"
 #include "nn/tensor_table.h"
 #include "nn/weight_store.h"
 #include "ops/attention.h"
@@ -55,9 +55,7 @@ QuantMatrix join_dense(Context& ctx, const std::vector<LinearWeights>& layers, c
   QuantMatrix joined = empty_dense(ctx, std::ssize(layers) * first.rows, first.cols, dtype);
   int64_t row = 0;
   for (size_t i = 0; i < layers.size(); ++i) {
-    Tensor stored = layers[i].matrix.codes;
-    if (ctx.device().is_gpu())
-      upload(ctx, layers[i].matrix.codes, stored = ctx.empty(stored.shape(), stored.dtype()), io::release_pages);
+    const Tensor stored = nn::upload_codes(ctx, layers[i].matrix.codes);
     for (const auto& [begin, end] : parts[i].runs) {
       const Tensor source = stored.slice_rows(begin, end), target = joined.codes.slice_rows(row, row + end - begin);
       stored.dtype() == dtype ? ctx.copy(source, target) : ops::convert(ctx, source, target);
@@ -75,8 +73,7 @@ nn::Linear load_layer(Context& ctx, const io::Checkpoint& checkpoint, const std:
   std::vector<Tensor> biases;
   bool is_plain = true;
   for (const Part& part : parts) {
-    LinearWeights& layer =
-        layers.emplace_back(checkpoint.linear(part.name, ctx.threads(), {.borrowed = ctx.device().is_gpu()}));
+    LinearWeights& layer = layers.emplace_back(nn::read_for_upload(ctx, checkpoint, part.name));
     layer.full_precision = true;
     biases.push_back(layer.bias = nn::reorder_rows(layer.bias, part.runs));
     is_plain &= layer.matrix.format == Format::dense && !layer.pre_quant_scale && !layer.rotation &&
