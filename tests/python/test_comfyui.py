@@ -7,6 +7,7 @@ import asyncio
 import io
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -315,6 +316,15 @@ def test_a_refused_lora_leaves_the_model_usable(server):
     with pytest.raises(WorkflowError, match="recognised no key of this LoRA"):
         server.run(sampled(with_lora(OURS, name, 1.0), CLIP))
     assert error(server, sampled(OURS, CLIP, seed=4), sampled(STOCK, CLIP, seed=4)) <= BOUND
+
+
+@pytest.mark.parametrize("put", [shutil.copyfile, os.replace], ids=["overwritten", "replaced"])
+def test_a_model_s_file_that_has_changed_is_loaded_again(server, put):
+    folder, name = server.base / "models/diffusion_models", f"{put.__name__}.safetensors"
+    shutil.copyfile(folder / NVFP4, folder / name)
+    server.run(sampled(loader(name, "w4a16"), CLIP))
+    put(shutil.copyfile(folder / DEEP, folder / "download"), folder / name)
+    assert error(server, *(sampled(loader(one, "w4a16"), CLIP, seed=7) for one in (name, DEEP))) == 0
 
 
 def test_previews_are_the_stock_model_s(server):

@@ -64,6 +64,14 @@ class Loader(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> tuple[int, ...] | None:
+        """Has ComfyUI run the node again when its file changes, as the engine goes on reading that."""
+        if unet_name is None or (path := folder_paths.get_full_path("diffusion_models", unet_name)) is None:
+            return None
+        status = Path(path).stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    @classmethod
     def execute(cls, unet_name: str, precision: str, **choices: Any) -> Any:
         path = Path(folder_paths.get_full_path_or_raise("diffusion_models", unet_name))
         return io.NodeOutput(load_model(path, None if precision == "auto" else precision, Choices(**choices)))
