@@ -114,6 +114,19 @@ def squeeze(model):
     around_sampler(model, wrapper)
 
 
+def starve(model):
+    """What ComfyUI does when a run's reserve leaves no room for the weights that are loaded already."""
+
+    def wrapper(executor, guider, *args):
+        loaded = next(one for one in memory.current_loaded_models if one.model is guider.model_patcher)
+        loaded.model_use_more_vram(-loaded.model_loaded_memory())
+        result = executor(guider, *args)
+        NOTES["during"] = engine_of(guider.model_patcher).memory()
+        return result
+
+    around_sampler(model, wrapper)
+
+
 def watch_loads(model):
     engine = engine_of(model)
 
@@ -232,6 +245,7 @@ PATCHES = {
         blend,
         wait_for_interrupt,
         squeeze,
+        starve,
         watch_loads,
         watch_steps,
         watch_reserve,

@@ -374,6 +374,11 @@ def test_the_memory_manager_can_shrink_and_unload_the_model(server):
         assert all(map(torch.equal, latents_in(other), latents_in(whole)))
 
 
+def test_a_loaded_model_streams_every_block_under_a_budget_of_nothing(server):
+    during = server.run(sampled(probed(loader(DEEP, "w4a16"), "starve"), CLIP))["during"]
+    assert during["placed_weight_bytes"] == during["least_weight_bytes"] < during["weight_bytes"]
+
+
 def test_the_reserve_covers_a_run_and_grows_with_its_references(server):
     large = text(first_frame=pictures(), last_frame=pictures(), width=1280, height=768, length=5)
     reports = [

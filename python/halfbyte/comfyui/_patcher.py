@@ -80,10 +80,12 @@ class Patcher(comfy.model_patcher.ModelPatcher):
             )
         return super().add_patches(patches, *args, **kwargs)
 
-    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> Any:
+    def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         try:
             self._refuse_other_patches(device_to)
-            return super().partially_load(device_to, *args, **kwargs)
+            # Asked for more than this, `partially_unload` frees nothing, and here no `detach` would follow.
+            spare = max(self.loaded_size() - self._engine.model.memory()["least_weight_bytes"], 0)
+            return super().partially_load(device_to, max(extra_memory, -spare), *args, **kwargs)
         except BaseException:
             self.detach()  # ComfyUI has taken the model off its list, and could no longer unload it
             raise
