@@ -112,6 +112,14 @@ def masked(model):
 
 
 NOISIER = json.dumps({"minimax_visual_cond_noise_aug": 0.3, "minimax_audio_cond_noise_aug": 0.6})
+SKIPPED = {
+    "double_layers": "0",
+    "single_layers": "7, 8, 9",
+    "scale": 3.0,
+    "start_percent": 0.0,
+    "end_percent": 1.0,
+    "rescaling_scale": 0.0,
+}
 FEATURES = {
     "cfg": lambda model: sampled(model, CLIP, cfg=3.0, negative=text("blur")),
     "cfg with prompts of one length": lambda model: sampled(model, CLIP, cfg=3.0, negative=text("a crane")),
@@ -123,6 +131,7 @@ FEATURES = {
     "mask": masked,
     "half denoised": lambda model: sampled(model, CLIP, denoise=0.5, latent_image=sampled(STOCK, CLIP)),
     "a ControlNet's patch": lambda model: sampled(probed(model, "control"), CLIP, positive=referring()),
+    "skip layer guidance": lambda model: sampled(Node("SkipLayerGuidanceDiT", model=model, **SKIPPED), CLIP),
     "a block on other rows": lambda model: sampled(probed(model, "blend"), CLIP),
 }
 

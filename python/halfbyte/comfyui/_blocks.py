@@ -21,6 +21,8 @@ def block_patches(options: Mapping[str, Any], blocks: int) -> dict[int, Any]:
     found = {}
     for group, patches in options.get("patches_replace", {}).items():
         for place, patch in patches.items():
+            if group == "dit" and place[0] == "single_block":
+                continue  # H3 has none, and the skip layer guidance nodes name some by default
             if group != "dit" or place not in [("double_block", index) for index in range(blocks)]:
                 raise Error(f"halfbyte cannot run {name_of(patch)}, a patch of {group} {place}. Remove its node")
             if not sparse_node_of(patch):
