@@ -94,3 +94,12 @@ def test_the_loader_comes_before_the_workflow_and_that_before_the_file(
 def test_an_attention_that_halfbyte_lacks_is_refused(override, words):
     with pytest.raises(halfbyte.Error, match=words):
         choose(Choices(), override, BACKENDS, False, None)
+
+
+@pytest.mark.parametrize(
+    ("sparse", "override", "words"),
+    [("sol", None, "loader's sparse"), ("none", None, "loader's sparse"), ("auto", sparse_node(), "attention node")],
+)
+def test_fasth3_without_vsa_is_refused_with_the_setting_to_change(sparse, override, words):
+    with pytest.raises(halfbyte.Error, match=f"FastH3 .* {words}"):
+        choose(Choices(sparse=sparse), override, BACKENDS, True, None)

@@ -61,7 +61,14 @@ def choose(
     mode = choices.attention if choices.attention != "auto" else backends.get(backend, "exact")
     if override is not None and choices.attention != "auto":
         notes.append("the loader's attention takes the place of the workflow's attention backend")
+    if has_gates and choices.sparse in ("none", "sol"):
+        raise Error(
+            f"FastH3 was trained with VSA, so the loader's sparse cannot be {choices.sparse}. Choose auto, or vsa with "
+            "a vsa_sparsity of 0 to keep every tile"
+        )
     if node is not None and choices.sparse == "auto":
+        if has_gates and not node.vsa:
+            raise Error("FastH3 was trained with VSA. Choose vsa in the sparse attention node, or remove the node")
         return _served(node, mode, notes)
     if node is not None:
         notes.append("the loader's sparsity takes the place of the workflow's sparse attention node")
