@@ -175,7 +175,9 @@ def test_the_stock_lora_loader_gives_the_bypass_loader_s_latents_and_a_receipt(s
         theirs = sampled(with_lora(STOCK, LORA, strength, "LoraLoaderBypassModelOnly"), CLIP)
         assert error(server, sampled(with_lora(OURS, LORA, strength), CLIP), theirs) <= BOUND
         assert error(server, theirs, sampled(STOCK, CLIP)) > EFFECT
-        assert f"strength {strength}: 16 of 16 tensors bound; 8 layers of rank 64 and scale 1" in server.log()
+        assert (
+            f"{strength}: bound the 16 tensors that ComfyUI recognised; 8 layers of rank 64 and scale 1" in server.log()
+        )
     assert error(server, sampled(OURS, CLIP, seed=3), sampled(STOCK, CLIP, seed=3)) <= BOUND
 
 
@@ -206,6 +208,28 @@ def test_stacked_patches_of_every_kind_give_what_merging_into_dense_weights_does
 
     assert error(server, patched(loader(DENSE, "w4a16")), patched(stock_loader(DENSE))) <= BOUND
     assert error(server, patched(stock_loader(DENSE)), sampled(stock_loader(DENSE), DENSE_CLIP)) > EFFECT
+
+
+def test_each_lora_loader_has_one_receipt_under_its_number(server):
+    shapes = {"mlp.fc2.lora_A.weight": (2, 512), "mlp.fc2.lora_B.weight": (256, 2), "norm1.diff": (256,)}
+    name = save_lora(server, "both.safetensors", {f"blocks.1.{key}": torch.ones(size) for key, size in shapes.items()})
+    server.run(sampled(with_lora(with_lora(OURS, name, 0.11), LORA, 0.12), CLIP))
+    assert "LoRA 1 runs as a side branch at strength 0.11: bound the 3 tensors" in server.log()
+    assert "LoRA 2 runs as a side branch at strength 0.12: bound the 16 tensors" in server.log()
+
+
+def test_a_lora_of_the_full_model_s_adaln_runs_on_a_pruned_one_beside_it(server):
+    folder = server.base / "models/diffusion_models"
+    pruned = tiny_h3.save_as(tiny_h3.make_model(), "pruned", folder).name
+    shapes = {"lora_A.weight": (2, tiny_h3.TIME_WIDTH), "lora_B.weight": (18 * tiny_h3.HIDDEN, 2)}
+    tensors = {f"blocks.0.adaln_proj.linear.{key}": torch.randn(shape) / 4 for key, shape in shapes.items()}
+    name = save_lora(server, "adaln.safetensors", tensors)
+    ours, theirs = (
+        sampled(with_lora(model, name, 1.0), DENSE_CLIP) for model in (loader(pruned, "w4a16"), stock_loader(DENSE))
+    )
+    assert error(server, ours, theirs) <= BOUND
+    assert error(server, theirs, sampled(stock_loader(DENSE), DENSE_CLIP)) > EFFECT
+    assert f"time grid is from {folder / DENSE}" in server.log()
 
 
 def one_call(server, model, inputs, folder, next_sigma=0.5):

@@ -14,32 +14,43 @@ KEY, UP, DOWN = "diffusion_model.blocks.0.mlp.fc2.weight", torch.ones(6, 2), tor
 WEIGHTS = {KEY: torch.empty(6, 4)}
 
 
-def lora(file, name="lora"):
-    return SimpleNamespace(name=name, loaded_keys=file, weights=(UP, DOWN, 4.0, None, None, None))
+def lora(name="lora"):
+    return SimpleNamespace(name=name, weights=(UP, DOWN, 4.0, None, None, None))
 
 
-def test_patches_are_grouped_by_the_file_that_they_came_from():
-    first, second, other_key = set(), set(), KEY.replace("0", "1")
+def test_patches_are_grouped_and_numbered_by_the_loader_that_added_them():
+    first, second = [lora(), lora(), ("diff", (UP[0],))], [lora(), ("set", (UP,))]
     patches = {
-        KEY: [(0.5, lora(first), 1.0, None, None)],
-        other_key: [(0.5, lora(second), 1.0, None, None), (0.5, lora(first), 1.0, None, None)],
-        "diffusion_model.condition_proj.bias": [(2.0, ("diff", (UP[0],)), 1.0, None, None)],
+        KEY.replace("0", "2"): [(0.5, second[0], 1.0, None, None)],
+        KEY.replace("0", "3"): [(0.5, second[1], 1.0, None, None)],
+        KEY: [(0.5, first[0], 1.0, None, None), (2.0, lora(), 1.0, None, None)],
+        KEY.replace("0", "1"): [(0.5, first[1], 1.0, None, None)],
+        "diffusion_model.condition_proj.bias": [(0.5, first[2], 1.0, None, None)],
     }
-    found = loras_of(patches, WEIGHTS)
-    assert [(one.strength, len(one.tensors)) for one in found] == [(0.5, 6), (0.5, 3), (2.0, 1)]
-    assert found[1].tensors["diffusion_model.blocks.1.mlp.fc2.alpha"] == 4
-    assert list(found[2].tensors) == ["diffusion_model.condition_proj.diff_b"]
+    found = loras_of(patches, WEIGHTS, [first, second])
+    assert [(one.name, one.strength, len(one.tensors)) for one in found] == [
+        ("LoRA 1", 0.5, 7),
+        ("LoRA 2", 0.5, 3),
+        ("LoRA 2, part 2", 1.0, 1),
+        ("LoRA 3", 2.0, 3),
+    ]
+    assert found[0].tensors["diffusion_model.blocks.1.mlp.fc2.alpha"] == 4
+    assert "diffusion_model.condition_proj.diff_b" in found[0].tensors
+
+
+def test_a_patch_at_strength_0_is_not_refused():
+    assert loras_of({KEY: [(0.0, lora("loha"), 1.0, None, None)]}, WEIGHTS) == []
 
 
 @pytest.mark.parametrize(
     ("patch", "words"),
     [
-        ((1.0, lora(set(), "loha"), 1.0, None, None), "an adapter of the type loha"),
+        ((1.0, lora("loha"), 1.0, None, None), "an adapter of the type loha"),
         ((1.0, ("model_as_lora", (UP,)), 1.0, None, None), "the type model_as_lora"),
         ((1.0, ("diff", (UP, {"pad_weight": True})), 1.0, None, None), "a padded difference"),
-        ((1.0, lora(set()), 0.5, None, None), "a merge"),
-        ((1.0, lora(set()), 1.0, (1, 0, 2), None), r"slice \(1, 0, 2\)"),
-        ((1.0, lora(set()), 1.0, None, torch.neg), "a function"),
+        ((1.0, lora(), 0.5, None, None), "a merge"),
+        ((1.0, lora(), 1.0, (1, 0, 2), None), r"slice \(1, 0, 2\)"),
+        ((1.0, lora(), 1.0, None, torch.neg), "a function"),
     ],
 )
 def test_a_patch_that_is_no_side_branch_is_refused_with_its_key(patch, words):

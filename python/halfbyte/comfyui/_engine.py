@@ -52,22 +52,21 @@ class Engine:
         self.model.set_loras(dict.fromkeys(bound, 0.0))
         for name in bound:
             self.model.unload_lora(name)
-        named = {f"LoRA {number}": lora for number, lora in enumerate(loras, 1)}
         # At strength 0 first, as one may adapt the gates that a later one brings.
         receipts = [
-            self.model.load_lora(lora.tensors, name=name, strength=0, qkv_order="banded")
-            for name, lora in named.items()
+            self.model.load_lora(lora.tensors, name=lora.name, strength=0, qkv_order="banded") for lora in loras
         ]
-        self.model.set_loras({name: lora.strength for name, lora in named.items()})
+        self.model.set_loras({lora.name: lora.strength for lora in loras})
         self.patches_uuid = patches_uuid
         for receipt, lora in zip(receipts, loras, strict=True):
             layers = "".join(
                 f"; {group['modules']} layers of rank {group['rank']} and scale {group['scale']:g}"
                 for group in receipt["groups"]
             )
+            grid = f"; AdaLN's time grid is from {receipt['time_grid']}" if "time_grid" in receipt else ""
             log(
-                f"{receipt['name']} runs as a side branch at strength {lora.strength:g}: "
-                f"{receipt['tensors_bound']} of {receipt['tensors_found']} tensors bound{layers}"
+                f"{lora.name} runs as a side branch at strength {lora.strength:g}: "
+                f"bound the {receipt['tensors_bound']} tensors that ComfyUI recognised{layers}{grid}"
             )
 
     def end_run(self, *, keep_weights: bool) -> None:

@@ -17,13 +17,20 @@ _SUFFIXES = {
 
 
 class Lora(NamedTuple):
+    name: str
     strength: float
     tensors: dict[str, Tensor]
 
 
-def loras_of(patches: Mapping[str, Sequence[Any]], weights: Mapping[str, Tensor]) -> list[Lora]:
-    """`patches` are a ModelPatcher's, for these `weights`."""
-    loras: dict[object, Lora] = {}
+def loras_of(
+    patches: Mapping[str, Sequence[Any]], weights: Mapping[str, Tensor], files: Sequence[Sequence[object]] = ()
+) -> list[Lora]:
+    """`patches` are a ModelPatcher's, for these `weights`. `files` has those that each loader added, in their order.
+
+    A LoRA has its loader's number. It comes in parts if it patches a weight twice, or at two strengths.
+    """
+    numbers = {id(patch): number for number, file in enumerate(files, 1) for patch in file}
+    groups: dict[tuple[int, float, int], dict[str, Tensor]] = {}
     for key, stack in patches.items():
         earlier: Counter[object] = Counter()
         for strength, patch, base_strength, offset, function in stack:
@@ -31,16 +38,22 @@ def loras_of(patches: Mapping[str, Sequence[Any]], weights: Mapping[str, Tensor]
                 _refuse(key, "a merge of two models")
             if function is not None:
                 _refuse(key, "a patch that passes through a function")
+            if isinstance(patch, tuple) and len(patch) == 2 and patch[0] == "set":
+                strength = 1.0  # as in ComfyUI
+            if strength == 0:
+                continue
             tensors = _spelled(key, patch)
             if offset is not None:
                 tensors = _widened(key, tensors, offset, len(weights[key]))
-            if isinstance(patch, tuple) and len(patch) == 2 and patch[0] == "set":
-                strength = 1.0  # as in ComfyUI
-            # The adapters of one file share their set of keys. Plain differences do not say where they came from.
-            origin = (id(getattr(patch, "loaded_keys", None)), strength)
+            origin = (numbers.get(id(patch), len(files) + 1), strength)
             earlier[origin] += 1
-            loras.setdefault((origin, earlier[origin]), Lora(strength, {})).tensors.update(tensors)
-    return list(loras.values())
+            groups.setdefault((*origin, earlier[origin]), {}).update(tensors)
+    parts: Counter[int] = Counter()
+    loras = []
+    for (number, strength, _), tensors in sorted(groups.items()):
+        parts[number] += 1
+        loras.append(Lora(f"LoRA {number}" + f", part {parts[number]}" * (parts[number] > 1), strength, tensors))
+    return loras
 
 
 def _refuse(key: str, what: str) -> NoReturn:

@@ -19,6 +19,7 @@ from halfbyte.comfyui._engine import Engine, log, tokens_of
 from halfbyte.torch import _bridge
 
 _NO_LIMIT = 2**62
+_FILES = "halfbyte_lora_files"
 
 
 def load_model(path: Path, precision: str | None, choices: _attention.Choices) -> "Patcher":
@@ -69,6 +70,11 @@ class Patcher(comfy.model_patcher.ModelPatcher):
         engine: Engine = self.model.diffusion_model.engine
         return engine
 
+    @property
+    def _files(self) -> tuple[tuple[object, ...], ...]:
+        """The patches that each loader added. Clones inherit an attachment."""
+        return tuple(self.get_attachment(_FILES) or ())
+
     def model_size(self) -> int:
         return int(self._engine.model.memory()["weight_bytes"])
 
@@ -78,6 +84,7 @@ class Patcher(comfy.model_patcher.ModelPatcher):
                 "ComfyUI recognised no key of this LoRA, so it would do nothing. Its log lists them. An H3 LoRA needs "
                 "ComfyUI's names, such as diffusion_model.blocks.0.attn.qkv_proj.lora_A.weight"
             )
+        self.set_attachments(_FILES, (*self._files, tuple(patches.values())))
         return super().add_patches(patches, *args, **kwargs)
 
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +106,7 @@ class Patcher(comfy.model_patcher.ModelPatcher):
     ) -> None:
         engine = self._engine
         if engine.patches_uuid != self.patches_uuid:
-            engine.bind(_loras.loras_of(self.patches, self.model.state_dict()), self.patches_uuid)
+            engine.bind(_loras.loras_of(self.patches, self.model.state_dict(), self._files), self.patches_uuid)
         comfy.model_management.soft_empty_cache()  # the engine allocates beside PyTorch
         is_unlimited = full_load and lowvram_model_memory == 0
         engine.model.place(_NO_LIMIT if is_unlimited else int(min(max(lowvram_model_memory, 0), _NO_LIMIT)))
