@@ -84,8 +84,13 @@ def test_pefts_loras_follow_their_scales_and_their_training(models, layer_calls)
     def train(model):
         model.transformer_blocks[0].attn.to_k.lora_B["default"].weight.data *= 3
 
+    def swap_halves(model):
+        up = model.transformer_blocks[0].ff.net[0].proj.lora_B["default"].weight.data
+        up.copy_(up.roll(len(up) // 2, 0))
+
     last = run(models[1])
-    for change, scale in [(add, 1), (train, 1), (lambda _: None, 0.3), (lambda model: model.disable_adapters(), 1)]:
+    changes = [(add, 1), (train, 1), (swap_halves, 1), (lambda _: None, 0.3)]
+    for change, scale in [*changes, (lambda model: model.disable_adapters(), 1)]:
         for model in models:
             change(model)
         layer_calls.clear()
@@ -106,6 +111,7 @@ def shuffled(_, arguments):
         (lambda model, _: model.transformer_blocks[1].norm2.weight.data.mul_(2), "weights or their types"),
         (lambda model, _: model.transformer_blocks[0].register_forward_hook(lambda *given: -given[2]), "hooks"),
         (lambda model, _: model.set_submodule("token_refiner.final_norm", torch.nn.Tanh()), "final_norm has been"),
+        (lambda model, _: setattr(model.transformer_blocks[0].norm1, "eps", 1.0), "norm1 has been"),
         (lambda model, _: model.set_attention_backend("native"), "backend"),
         (shuffled, "not packed"),
     ],

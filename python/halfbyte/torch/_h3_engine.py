@@ -1,6 +1,7 @@
 """Runs a call to diffusers' H3 transformer in the native engine, for as long as its modules say what the file does."""
 
 import logging
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ _log = logging.getLogger("halfbyte")
 _STREAMS = ("video", "text", "audio")  # by tag
 # These run in PyTorch either way. The engine would read the full model's 26 GB of AdaLN weights in every call.
 _OF_TIME = ("time_proj", "time_embedder", "adaln_proj", "norm_out.linear")
+_CHECKSUM_PARTS = 64  # of a tensor: a single sum would not show that rows had changed places
 
 Loras = dict[str, dict[str, Tensor]]  # each adapter's tensors, by key
 
@@ -48,7 +50,7 @@ class Engine:
 
     def __init__(self, path: Path, asked: dict[str, Any], transformer: Any) -> None:
         self._path, self._asked, self._stamp = path.absolute(), asked, _stamp(path)
-        self._kinds = {name: type(module) for name, module in _named_modules(transformer)}
+        self._kinds = {name: _kind(module) for name, module in _named_modules(transformer)}
         self._weights, _ = self._survey(transformer)
         self._told: set[str] = set()
         self._model: H3Model | None = None
@@ -114,8 +116,8 @@ class Engine:
             if hasattr(module, "base_layer"):
                 _add_loras(name, module, loras)
             layer = getattr(module, "base_layer", module)
-            if type(layer) is not self._kinds.get(name):
-                raise UnservedError(f"{name} has been added or replaced")
+            if _kind(layer) != self._kinds.get(name):
+                raise UnservedError(f"{name} has been added, replaced or changed")
             if name and any(map(_bridge.is_hooked, module.modules() if layer is not module else [module])):
                 raise UnservedError("it has hooks, such as those of a cache or of offloading")
             weights += [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
@@ -158,6 +160,10 @@ def _stamp(path: Path) -> list[tuple[str, int, int]]:
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
+def _kind(module: Module) -> tuple[type, float | None]:
+    return type(module), getattr(module, "eps", None)
+
+
 def _named_modules(module: Module, name: str = "") -> Iterator[tuple[str, Any]]:
     """Those that the engine stands in for, without the insides of PEFT's layers."""
     yield name, module
@@ -176,8 +182,9 @@ def _checksums(tensors: list[Tensor]) -> list[int]:
             tensor.detach().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_zeros(8, dtype=torch.uint8)
         )
         is_aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
-        sums.append((raw.view(torch.int64) if is_aligned else raw).sum().to(tensors[0].device))
-    found: list[int] = torch.stack(sums).tolist()
+        words = raw.view(torch.int64) if is_aligned else raw
+        sums.append(words.view(math.gcd(len(words), _CHECKSUM_PARTS), -1).sum(1).to(tensors[0].device))
+    found: list[int] = torch.cat(sums).tolist()
     return found
 
 
