@@ -140,6 +140,17 @@ def test_gradients_copies_and_a_lost_file_do_not_depend_on_the_engine(paths, tmp
     assert "has changed since it was loaded" in caplog.text
 
 
+def test_a_file_that_is_overwritten_under_the_engine_leaves_the_call_to_the_layers(paths, models, tmp_path, caplog):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(paths["pruned"].read_bytes())
+    model, arguments = hb.load(path), arguments_of(REFERRING)
+    run(model, arguments)
+    path.write_bytes(b"another model")
+    arguments[2] = -arguments[2]  # a new prompt makes the engine read the text refiner
+    assert torch.equal(run(model, arguments), run(models[1], arguments))
+    assert "has changed since it was loaded" in caplog.text
+
+
 @pytest.mark.gpu
 def test_the_engine_follows_the_model_to_a_gpu_and_leaves_with_it(paths, layer_calls):
     model, arguments = hb.load(paths["pruned"]), arguments_of(REFERRING)

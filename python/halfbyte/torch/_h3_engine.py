@@ -125,10 +125,10 @@ class Engine:
 
     def _open(self, weight: Tensor) -> H3Model:
         """On the device of `weight`, and in its type."""
+        if _stamp(self._path) != self._stamp:
+            raise UnservedError(f"{self._path} has changed since it was loaded")
         self.close(unless_on=weight.device)
         if self._model is None:
-            if _stamp(self._path) != self._stamp:
-                raise UnservedError(f"{self._path} has changed since it was loaded")
             if weight.is_cuda:
                 torch.cuda.empty_cache()  # the engine allocates beside PyTorch
             how = {
