@@ -7,6 +7,7 @@ import asyncio
 import io
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,14 @@ def masked(model):
 
 
 NOISIER = json.dumps({"minimax_visual_cond_noise_aug": 0.3, "minimax_audio_cond_noise_aug": 0.6})
+SKIPPED = {
+    "double_layers": "0",
+    "single_layers": "7, 8, 9",
+    "scale": 3.0,
+    "start_percent": 0.0,
+    "end_percent": 1.0,
+    "rescaling_scale": 0.0,
+}
 FEATURES = {
     "cfg": lambda model: sampled(model, CLIP, cfg=3.0, negative=text("blur")),
     "cfg with prompts of one length": lambda model: sampled(model, CLIP, cfg=3.0, negative=text("a crane")),
@@ -122,6 +131,7 @@ FEATURES = {
     "mask": masked,
     "half denoised": lambda model: sampled(model, CLIP, denoise=0.5, latent_image=sampled(STOCK, CLIP)),
     "a ControlNet's patch": lambda model: sampled(probed(model, "control"), CLIP, positive=referring()),
+    "skip layer guidance": lambda model: sampled(Node("SkipLayerGuidanceDiT", model=model, **SKIPPED), CLIP),
     "a block on other rows": lambda model: sampled(probed(model, "blend"), CLIP),
 }
 
@@ -165,7 +175,9 @@ def test_the_stock_lora_loader_gives_the_bypass_loader_s_latents_and_a_receipt(s
         theirs = sampled(with_lora(STOCK, LORA, strength, "LoraLoaderBypassModelOnly"), CLIP)
         assert error(server, sampled(with_lora(OURS, LORA, strength), CLIP), theirs) <= BOUND
         assert error(server, theirs, sampled(STOCK, CLIP)) > EFFECT
-        assert f"strength {strength}: 16 of 16 tensors bound; 8 layers of rank 64 and scale 1" in server.log()
+        assert (
+            f"{strength}: bound the 16 tensors that ComfyUI recognised; 8 layers of rank 64 and scale 1" in server.log()
+        )
     assert error(server, sampled(OURS, CLIP, seed=3), sampled(STOCK, CLIP, seed=3)) <= BOUND
 
 
@@ -196,6 +208,28 @@ def test_stacked_patches_of_every_kind_give_what_merging_into_dense_weights_does
 
     assert error(server, patched(loader(DENSE, "w4a16")), patched(stock_loader(DENSE))) <= BOUND
     assert error(server, patched(stock_loader(DENSE)), sampled(stock_loader(DENSE), DENSE_CLIP)) > EFFECT
+
+
+def test_each_lora_loader_has_one_receipt_under_its_number(server):
+    shapes = {"mlp.fc2.lora_A.weight": (2, 512), "mlp.fc2.lora_B.weight": (256, 2), "norm1.diff": (256,)}
+    name = save_lora(server, "both.safetensors", {f"blocks.1.{key}": torch.ones(size) for key, size in shapes.items()})
+    server.run(sampled(with_lora(with_lora(OURS, name, 0.11), LORA, 0.12), CLIP))
+    assert "LoRA 1 runs as a side branch at strength 0.11: bound the 3 tensors" in server.log()
+    assert "LoRA 2 runs as a side branch at strength 0.12: bound the 16 tensors" in server.log()
+
+
+def test_a_lora_of_the_full_model_s_adaln_runs_on_a_pruned_one_beside_it(server):
+    folder = server.base / "models/diffusion_models"
+    pruned = tiny_h3.save_as(tiny_h3.make_model(), "pruned", folder).name
+    shapes = {"lora_A.weight": (2, tiny_h3.TIME_WIDTH), "lora_B.weight": (18 * tiny_h3.HIDDEN, 2)}
+    tensors = {f"blocks.0.adaln_proj.linear.{key}": torch.randn(shape) / 4 for key, shape in shapes.items()}
+    name = save_lora(server, "adaln.safetensors", tensors)
+    ours, theirs = (
+        sampled(with_lora(model, name, 1.0), DENSE_CLIP) for model in (loader(pruned, "w4a16"), stock_loader(DENSE))
+    )
+    assert error(server, ours, theirs) <= BOUND
+    assert error(server, theirs, sampled(stock_loader(DENSE), DENSE_CLIP)) > EFFECT
+    assert f"time grid is from {folder / DENSE}" in server.log()
 
 
 def one_call(server, model, inputs, folder, next_sigma=0.5):
@@ -317,6 +351,15 @@ def test_a_refused_lora_leaves_the_model_usable(server):
     assert error(server, sampled(OURS, CLIP, seed=4), sampled(STOCK, CLIP, seed=4)) <= BOUND
 
 
+@pytest.mark.parametrize("put", [shutil.copyfile, os.replace], ids=["overwritten", "replaced"])
+def test_a_model_s_file_that_has_changed_is_loaded_again(server, put):
+    folder, name = server.base / "models/diffusion_models", f"{put.__name__}.safetensors"
+    shutil.copyfile(folder / NVFP4, folder / name)
+    server.run(sampled(loader(name, "w4a16"), CLIP))
+    put(shutil.copyfile(folder / DEEP, folder / "download"), folder / name)
+    assert error(server, *(sampled(loader(one, "w4a16"), CLIP, seed=7) for one in (name, DEEP))) == 0
+
+
 def test_previews_are_the_stock_model_s(server):
     import aiohttp
 
@@ -362,6 +405,11 @@ def test_the_memory_manager_can_shrink_and_unload_the_model(server):
 
     for other in (squeezed, server.run(sampled(probed(model, "timer"), CLIP))):
         assert all(map(torch.equal, latents_in(other), latents_in(whole)))
+
+
+def test_a_loaded_model_streams_every_block_under_a_budget_of_nothing(server):
+    during = server.run(sampled(probed(loader(DEEP, "w4a16"), "starve"), CLIP))["during"]
+    assert during["placed_weight_bytes"] == during["least_weight_bytes"] < during["weight_bytes"]
 
 
 def test_the_reserve_covers_a_run_and_grows_with_its_references(server):
