@@ -60,6 +60,9 @@ void define_latents(nb::module_& module) {
       .def("__init__", [](h3::Latents* self, const std::string& path) { new (self) h3::Latents(read_latents(path)); });
   module.def("read_settings", &read_settings);
   nb::class_<Sound>(module, "Sound").def_ro("waveform", &Sound::waveform).def_ro("report", &Sound::report);
+  nb::class_<std::shared_future<Sound>>(module, "ComingSound")
+      .def(
+          "get", [](const std::shared_future<Sound>& self) { return self.get(); }, ReleaseGil());
 }
 
 Json describe_clip(ClipDecoder& decoder, const h3::Latents& latents, const std::string& what) {
@@ -80,10 +83,8 @@ void define_decoder(nb::module_& module) {
            })
       .def(
           "sound",
-          [](LoneDecoder& self, const h3::Latents& latents, const Progress& progress) {
-            return self.decoder.sound(latents, progress);
-          },
-          "latents"_a, "progress"_a.none(), ReleaseGil())
+          [](LoneDecoder& self, const h3::Latents& latents) { return self.decoder.start_sound(latents, false); },
+          ReleaseGil())
       .def(
           "frames",
           [](LoneDecoder& self, const h3::Latents& latents, const Sink& sink, const Progress& progress) {
@@ -113,17 +114,17 @@ void define_pipeline(nb::module_& module) {
           "clips"_a, "progress"_a.none(), ReleaseGil())
       .def(
           "sample",
-          [](Pipeline& self, const Clip& clip, const std::string& fingerprint, const Progress& progress,
+          [](Pipeline& self, const Clip& clip, const Json& settings, const Progress& progress,
              const EstimateSink& on_estimate) {
             SampleJob job = self.job(clip);
             job.on_estimate = on_estimate;
-            if (!fingerprint.empty()) job.settings.set("fingerprint", fingerprint);
+            for (const auto& [key, value] : settings.object()) job.settings.set(key, value);
             return self.sample(clip, job, progress);
           },
-          "clip"_a, "fingerprint"_a, "progress"_a.none(), "on_estimate"_a.none(), ReleaseGil())
+          "clip"_a, "settings"_a, "progress"_a.none(), "on_estimate"_a.none(), ReleaseGil())
       .def("check", [](Pipeline& self, const h3::Latents& latents,
                        const std::string& what) { return describe_clip(self.decoder(), latents, what); })
-      .def("sound", &Pipeline::sound, "latents"_a, "progress"_a.none(), ReleaseGil())
+      .def("sound", &Pipeline::sound, nb::keep_alive<0, 1>(), ReleaseGil())
       .def(
           "frames",
           [](Pipeline& self, const h3::Latents& latents, const Sink& sink, const Progress& progress) {

@@ -32,7 +32,7 @@ class ComfyFolders:
     @staticmethod
     def around(model: Path) -> "ComfyFolders":
         """`model` is the installation, its `models` folder, or a file in that."""
-        whole = model.absolute()
+        whole = Path(os.path.abspath(model))  # noqa: PTH100 (links stay)
         places = whole.parents[:_LEVELS_ABOVE_A_FILE] if whole.is_file() else [whole / "models", whole]
         names = sorted({name for kind in KINDS.values() for name in kind})
         models = next((place for place in places if any((place / name).is_dir() for name in names)), None)
@@ -50,13 +50,13 @@ class ComfyFolders:
 
     def find(self, name: FilePath, kind: str) -> FilePath:
         """A path that exists is left alone, and so is a name that no folder has."""
-        if os.path.exists(os.path.expanduser(name)) or not os.fspath(name) or Path(name).is_absolute():  # noqa: PTH110, PTH111
+        if _is_model(os.path.expanduser(name), kind) or not os.fspath(name) or Path(name).is_absolute():  # noqa: PTH111
             return name
         bare = os.fspath(name).replace("\\", "/")  # from a workflow saved on Windows
         spellings = (bare, f"{bare}.safetensors")
         for folder in self.of(kind):
-            if whole := next(filter(os.path.exists, (folder / spelling for spelling in spellings)), None):
-                return whole
+            if whole := [folder / spelling for spelling in spellings if _is_model(folder / spelling, kind)]:
+                return whole[0]
         below = {
             Path(parent, file).resolve(): Path(parent, file)
             for folder in self.of(kind)
@@ -68,6 +68,24 @@ class ComfyFolders:
             raise Error(f"{name} could be any of {', '.join(sorted(map(str, below.values())))}; name its folder too")
         return next(iter(below.values()), name)
 
+    def find_lora(self, name: FilePath) -> str:
+        path = os.fspath(self.find(name, "lora"))
+        if self.models and not os.path.lexists(os.path.expanduser(path)) and not Path(path).is_absolute():  # noqa: PTH111
+            folders = [
+                f"{one}{' (no such folder)' * (one not in self.of('lora'))}"
+                for kind, one in self.listed
+                if kind == "loras"
+            ]
+            raise Error(f"{path} is missing, and is not the name of a LoRA in {', '.join(folders)}")
+        return path
+
+
+def _is_model(path: FilePath, kind: str) -> bool:
+    """A folder of other things may have a LoRA's name."""
+    if kind == "lora" and os.path.isdir(path):  # noqa: PTH112 (never raises)
+        return any(any(Path(path).glob(pattern)) for pattern in ("*.safetensors", "adapter_*"))
+    return os.path.exists(path)  # noqa: PTH110 (never raises)
+
 
 def _extra_folders(file: Path) -> Iterator[tuple[str, Path, bool]]:
     import yaml
@@ -75,9 +93,10 @@ def _extra_folders(file: Path) -> Iterator[tuple[str, Path, bool]]:
     try:
         sections = yaml.safe_load(read_text(file)) or {}
         for section in filter(None, sections.values()):
-            base = file.parent / os.path.expandvars(os.path.expanduser(section.get("base_path") or ""))  # noqa: PTH111
+            given = (section.get("base_path") or "").replace("\\", "/")
+            base = file.parent / os.path.expandvars(os.path.expanduser(given))  # noqa: PTH111 (never raises)
             for name in filter(section.get, (name for kind in KINDS.values() for name in kind)):
-                for line in filter(None, map(str.strip, section[name].split("\n"))):
+                for line in filter(None, map(str.strip, section[name].replace("\\", "/").split("\n"))):
                     yield name, Path(os.path.normpath(base / line)), bool(section.get("is_default"))
     except (yaml.YAMLError, RecursionError) as error:
         raise Error(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None

@@ -14,6 +14,7 @@ from halfbyte._core import Error
 from halfbyte._velocity import Velocity
 
 OnEstimate = Callable[[Report], object]
+Loras = FilePath | list[FilePath] | Mapping[Any, float] | None
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -79,6 +80,8 @@ class H3Model:
         # For `_follow`: what each LoRA was loaded from, and the last argument of each native setter.
         self._lora_sources: dict[str, dict[str, Any]] = {}
         self._choices: dict[str, str | None] = {}
+        self._receipts: dict[str, Report] = {}
+        self._lora_defaults: dict[str, Any] = {}  # for `_with_loras`
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -161,16 +164,16 @@ class H3Model:
                 if name is None:
                     raise Error("a LoRA from arrays needs a name")
                 arrays = {key: as_array(values) for key, values in path.items()}
-                return dict(
-                    self._native.bind_lora(name, arrays, strength, alpha, qkv_order, grid, self._grid_folders())
-                )
+                receipt = self._native.bind_lora(name, arrays, strength, alpha, qkv_order, grid, self._grid_folders())
+                self._receipts[name] = receipt
+                return dict(receipt)
             file = self._find_lora(path)
             name = Path(file).stem if name is None else name
             folders = [str(Path(file).expanduser().absolute().parent), *self._grid_folders()]
-            receipt = dict(self._native.load_lora(name, file, strength, alpha, qkv_order, grid, folders))
+            self._receipts[name] = self._native.load_lora(name, file, strength, alpha, qkv_order, grid, folders)
             whole = Path(file).expanduser().absolute()
             self._lora_sources[name] = {"path": whole, "alpha": alpha, "qkv_order": qkv_order, "time_grid": grid}
-            return receipt
+            return dict(self._receipts[name])
 
     @property
     def loras(self) -> dict[str, float]:
@@ -187,6 +190,7 @@ class H3Model:
         with self._lock:
             self._native.unload_lora(name)
             self._lora_sources.pop(name, None)
+            self._receipts.pop(name, None)
 
     def set_fusion(self, name: str, on: bool) -> None:
         """Switches "modulate_fusion", "swiglu_fusion" or "lora_producer_fusion". None changes a bit of a result."""
@@ -300,7 +304,7 @@ class H3Model:
         return self._comfy
 
     def _find_lora(self, name: FilePath) -> str:
-        return os.fspath(self._folders().find(name, "lora"))
+        return self._folders().find_lora(name)
 
     def _grid_folders(self) -> list[str]:
         """Where a time grid or a full model may lie. The node that first needed a grid ships one."""
@@ -310,7 +314,7 @@ class H3Model:
 
     def _unused_lora_name(self, path: FilePath) -> str:
         name = Path(self._find_lora(path)).stem
-        while name in self.loras or name in self._lora_sources:
+        while name in self.loras or name in self._receipts:
             name += "+"
         return name
 
@@ -318,7 +322,9 @@ class H3Model:
     def _with_loras(self, strengths: Mapping[Any, float]) -> Iterator[None]:
         with ExitStack() as stack:
             for file, strength in strengths.items():
-                self.load_lora(file, name=(name := self._unused_lora_name(file)), strength=strength)
+                self.load_lora(
+                    file, name=(name := self._unused_lora_name(file)), strength=strength, **self._lora_defaults
+                )
                 stack.callback(self.unload_lora, name)
             yield
 
@@ -335,6 +341,7 @@ class H3Model:
                 self._lora_sources[name] = leader._lora_sources[name]
         if list(self.loras.items()) != list(leader.loras.items()):
             self.set_loras(leader.loras)
+        self._lora_defaults = leader._lora_defaults
         for setter, value in leader._choices.items():
             getattr(self._native, setter)(value)
 
@@ -358,7 +365,9 @@ def paths_among(values: Iterable[object]) -> list[str]:
     return [os.fspath(value) for value in values if isinstance(value, str | os.PathLike)]
 
 
-def lora_strengths(lora: FilePath | Mapping[Any, float] | None) -> dict[Any, float]:
+def lora_strengths(lora: Loras) -> dict[Any, float]:
+    if isinstance(lora, list | tuple):
+        return dict.fromkeys(lora, 1.0)
     return {} if lora is None else dict(lora) if isinstance(lora, Mapping) else {lora: 1.0}
 
 

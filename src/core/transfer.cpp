@@ -67,7 +67,7 @@ void upload(Context& ctx, const Tensor& source, const Tensor& target, void (*aft
       const int64_t begin = task * kTaskBytes;
       const int64_t count = std::min(kTaskBytes, room.size() - begin);
       std::memcpy(room.data<std::byte>() + begin, source.data<std::byte>() + done + begin, static_cast<size_t>(count));
-      if (after_piece != nullptr && !getenv("NODROP")) after_piece(source.data<std::byte>() + done + begin, count);
+      if (after_piece != nullptr) after_piece(source.data<std::byte>() + done + begin, count);
     });
     ctx.copy(room, bytes.slice_rows(done, done + room.size()));
     done += room.size();

@@ -1,5 +1,6 @@
 #include "nn/fusion.h"
 
+#include <algorithm>
 #include <exception>
 
 #include "ops/attention.h"
@@ -73,6 +74,24 @@ Tensor attention(Context& ctx, const Probe& probe, std::string_view name, const 
                  AttentionOptions options) {
   options.mode = probe.before_attention(ctx, name, heads, options);
   return probe(ctx, name, ops::attention(ctx, heads, options));
+}
+
+HeadRange::HeadRange(const Heads& all, const AttentionOptions& all_options, int64_t first, int64_t count)
+    : begin(first * all.head_dim),
+      end(std::min(all.q.cols(), (first + count) * all.head_dim)),
+      heads{of(all.q), of(all.k), of(all.v), all.head_dim},
+      options(all_options) {
+  options.sparsity.gate = of(options.sparsity.gate);
+}
+
+Tensor attention_in_place(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
+                          AttentionOptions options, int64_t heads_at_once) {
+  options.mode = probe.before_attention(ctx, name, heads, options);
+  for (int64_t first = 0; first < heads.query_heads(); first += heads_at_once) {
+    const HeadRange some(heads, options, first, heads_at_once);
+    ctx.copy(ops::attention(ctx, some.heads, some.options), some.heads.q);
+  }
+  return probe(ctx, name, heads.q);
 }
 
 Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,

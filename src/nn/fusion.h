@@ -41,4 +41,20 @@ Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const 
 /// silu(gate) * value for [gate | value] = fc1(x), with the stages "fc1" and "activated".
 RowSource swiglu(Context& ctx, const Probe& probe, const Linear& fc1, const RowSource& x);
 
+/// Up to `count` heads of an attention call with as many for q as for k and v, from `first` on.
+struct HeadRange {
+  HeadRange(const Heads& all, const AttentionOptions& all_options, int64_t first, int64_t count);
+
+  Tensor of(const Tensor& all) const { return all.slice_cols(begin, end); }
+
+  int64_t begin;
+  int64_t end;
+  Heads heads;
+  AttentionOptions options;
+};
+
+/// `attention` on `heads_at_once`, whose results replace their q, so that it needs little memory.
+Tensor attention_in_place(Context& ctx, const Probe& probe, std::string_view name, const Heads& heads,
+                          AttentionOptions options, int64_t heads_at_once);
+
 }  // namespace halfbyte::nn

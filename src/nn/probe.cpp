@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/scalar.h"
 
 namespace halfbyte::nn {
 
@@ -10,6 +11,16 @@ Probe Probe::scope(std::string_view name, int64_t index) const {
   Probe inner = *this;
   if (is_on()) inner.prefix_ += cat(name, ".", index, ".");
   return inner;
+}
+
+void Probe::in_parts(int64_t rows, int64_t most, const std::function<void(const Probe&, int64_t, int64_t)>& run) const {
+  const int64_t parts = ceil_div(rows, most);
+  for (int64_t part = 0; part < parts; ++part) {
+    const int64_t begin = rows * part / parts, end = rows * (part + 1) / parts;
+    if (is_on()) observer_->look_at(begin, end);
+    run(scope("rows", begin), begin, end);
+  }
+  if (is_on()) observer_->look_at(0, rows);
 }
 
 Recorder::Recorder(const std::vector<std::string>& stages) {

@@ -40,6 +40,10 @@ class Observer {
                             const RowSource& /*x*/, const Tensor& /*coarseness*/) {
     return true;
   }
+
+  /// If it `takes_parts`, layers may run on some rows at a time. Each `look_at` says which the next stages hold.
+  virtual bool takes_parts() const { return false; }
+  virtual void look_at(int64_t /*begin*/, int64_t /*end*/) {}
 };
 
 /// A model passes each intermediate through a probe under its name. Without an observer that costs one branch.
@@ -69,6 +73,9 @@ class Probe {
                     const Tensor& coarseness) const {
     return observer_->accepts_rows(ctx, full_name(stage), layer, x, coarseness);
   }
+  bool takes_parts() const { return !is_on() || observer_->takes_parts(); }
+  /// Calls `run(probe, begin, end)` for even parts of `rows`, of at most `most`. Their stages are "rows.`begin`.*".
+  void in_parts(int64_t rows, int64_t most, const std::function<void(const Probe&, int64_t, int64_t)>& run) const;
 
  private:
   std::string full_name(std::string_view stage) const { return prefix_ + std::string(stage); }

@@ -91,6 +91,7 @@ def test_the_time_grid_comes_from_a_full_model_or_a_grid_nearby(command, tmp_pat
     with pytest.raises(halfbyte.Error, match="--time-grid"):
         halfbyte.load(pruned).load_lora(wide)
     tiny_h3.save_as(theirs, "single", pruned.parent).rename(pruned.with_name("a_ref2va.safetensors"))
+    tiny_h3.save({"silu_t_emb_grid": tiny_h3.time_grid(theirs)}, wide.with_name("ref2va_grid.safetensors"))
     with pytest.raises(halfbyte.Error, match="--time-grid"):  # the other denoiser has another time embedder
         halfbyte.load(pruned).load_lora(wide)
     full = tiny_h3.save_as(theirs, "single", pruned.parent)

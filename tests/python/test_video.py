@@ -65,7 +65,7 @@ def test_a_flash_and_a_click_keep_their_colour_time_and_side(tmp_path, name):
     frames[12] = (200, 60, 30)
     waveform = np.zeros((2, 29333), np.float32)
     waveform[0, 16000] = 0.9
-    with media.writing(tmp_path / name, media.Shape(64, 32, 32000), waveform, {}) as sink:
+    with media.writing(tmp_path / name, media.Shape(64, 32, 32000), lambda: waveform, {}) as sink:
         sink(frames[:17])
         sink(frames[17:])
     pixels = np.frombuffer(ffmpeg("ffmpeg", "-i", name, "-pix_fmt", "rgb24", "-f", "rawvideo", "-"), np.uint8)

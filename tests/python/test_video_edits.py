@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import halfbyte
-from halfbyte._video.edits import read_mask
+from halfbyte._video.masks import read_mask
 from tiny_video import hub, models, noise, video, write_clip, write_sound
 
 __all__ = ["hub", "models", "video"]  # fixtures
@@ -54,8 +54,57 @@ def test_masks_as_editors_save_them_agree():
     Image.fromarray(np.dstack([FRAMES[0], mask(0, 255)])).save("hole.png")
     Image.fromarray(np.dstack([mask()] * 4)).save("strokes.png")
     write_clip("moving.mkv", np.broadcast_to(mask()[..., None], FRAMES.shape).copy())
-    for given in ("bits.png", "hole.png", "strokes.png", "moving.mkv", mask() > 0, Image.open("hole.png")):
+    stray = np.dstack([mask()] * 3 + [mask(255, 255)])
+    stray[0, 0, 3] = 0
+    files = ("bits.png", "hole.png", "strokes.png", "moving.mkv")
+    for given in (*files, mask() > 0, mask()[..., None] / 255, stray, Image.open("hole.png")):
         assert (read_mask(given, 39, (64, 32)) == mask()).all()
+    soft = np.dstack([mask()] * 4)
+    soft[10:30, 39] = 128  # a grey edge, from blending with the clear layer's black
+    assert np.array_equal(read_mask(soft, 39, (64, 32))[0] > 127, mask() > 0)
+
+
+def test_masks_that_could_mean_either_part_are_refused():
+    with pytest.raises(halfbyte.Error, match="either could be meant"):
+        read_mask(np.dstack([mask(), mask(0), mask(0), mask()]), 5, (64, 32))
+    layers = [Image.fromarray(np.dstack([np.roll(mask(), shift, 1)] * 4)) for shift in range(3)]
+    layers[0].save("moving.png", save_all=True, append_images=layers[1:], duration=100)
+    with pytest.raises(halfbyte.Error, match="has transparency"):
+        read_mask("moving.png", 5, (64, 32))
+
+
+def test_a_guide_at_the_end_of_a_source_is_on_its_last_frame(make):
+    one, other = (latents(make, source="a.mkv", steps=1, guides=[(FRAMES[0], frame)]) for frame in (-1, 29))
+    assert np.array_equal(one["video"], other["video"])
+    with pytest.raises(halfbyte.Error, match="39 frames that were sampled, not its clip's 30"):
+        make(extend="out.latents.safetensors")
+
+
+def test_a_batch_replaces_no_entry_s_input_and_a_flag_goes_where_it_applies(video):
+    Path("b").mkdir()
+    write_clip("a.mkv", FRAMES[:5])
+    Path("b/night.mp4").write_bytes(own := Path("a.mkv").read_bytes())
+    Path("p.jsonl").write_text('{"prompt": "x", "name": "night"}\n{"prompt": "y", "source": "b/night.mp4"}')
+    assert video("--prompts", "p.jsonl", "-o", "b").refused("b/night.mp4 is an input of this batch")
+    assert Path("b/night.mp4").read_bytes() == own
+    clips = video("--prompts", "p.jsonl", "-o", "c", "--strength", 0.25).json()["clips"]
+    assert [clip.get("strength") for clip in clips] == [None, 0.25]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"source": "a.mkv", "mask_frames": "1-3"},
+        {"source": "a.mkv", "strength": "1"},
+        {"soundtrack": (SOUND, 32000)},
+        {"soundtrack": np.zeros(100, np.int16)},
+        {"guides": [("a.mkv", 1.0)]},
+        {"references": "a.mkv"},
+    ],
+)
+def test_python_values_of_the_wrong_kind_get_a_message(make, options):
+    with pytest.raises(halfbyte.Error, match="must"):
+        make(**options)
 
 
 def test_a_range_of_frames_is_made_anew_with_its_sound(make):
@@ -134,14 +183,18 @@ def test_a_clip_of_another_size_and_rate_without_sound_is_extended(video):
     ("flags", "words"),
     [
         ("--mask black.png", "--mask needs --source"),
-        ("--strength 0.5", "--strength needs a --source"),
+        ("--strength 0.5", "--strength needs --source"),
         ("--source a.mkv --strength 1.5", "strength"),
         ("--source a.mkv --strength nan", "strength"),
         ("--source a.mkv --mask black.png", "leaves nothing to make"),
         ("--source a.mkv --mask a.wav", "no picture or clip"),
         ("--source a.mkv --frames 56", "--extend"),
         ("--source a.mkv --mask-frames 9-3", "expected frames such as"),
-        ("--source a.mkv --mask-frames 50-60", "cannot be made anew"),
+        ("--source a.mkv --frames 39 --mask-frames 50-60", "the clip has 30"),
+        ("--source a.mkv --frames 39 --mask-frames 32-35", "the clip has 30"),
+        ("--source a.mkv --frames 39 --guide black.png:30", "the clip has 30"),
+        ("--source a.mkv --frames 39 --last-frame black.png", "--guide FILE:-1"),
+        ("--source black.png", "--first-frame"),
         ("--source a.wav", "a.wav has no frames"),
         ("--extend a.mkv --frames 22", "--frames must be more"),
         ("--extend a.mkv --soundtrack a.wav", "--soundtrack cannot apply"),

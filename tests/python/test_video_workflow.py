@@ -23,7 +23,7 @@ def test_a_still_is_the_first_frame_or_the_one_furthest_from_a_given_first(video
     pipeline = halfbyte.load(models, threads=1)
     clip = video().json()
     still = video("-o", "clip.png", "--seed", 1).json()
-    assert still["latents"] != clip["latents"]
+    assert (clip["latents"], still["latents"]) == ("clip.latents.safetensors", "clip.png.latents.safetensors")
     assert np.array_equal(Image.open("clip.png"), pipeline.video("a cat", seed=1, **CLIP)["pixels"][0])
     assert json.loads(Image.open("clip.png").info["Comment"])["seed"] == 1
     assert video("-o", "clip.png", "--seed", 1, "--skip-existing").json()["skipped"] == ["clip.png"]
@@ -77,6 +77,11 @@ def test_each_entry_has_its_own_loras(command, video, own_models):
     for clip, flags in zip(clips, (["--lora", "people\\ann.safetensors:0.5"], [], ["--lora", "ann"]), strict=True):
         assert latents_of(clip) == latents_of(video(*flags, model=own_models).json())
     assert len(set(map(latents_of, clips))) == 3
+    Path("ann").mkdir()
+    outcome = video("--prompts", "p.json", "--lora-alpha", 32, model=own_models)
+    assert outcome.stderr.count("tensors bound") == 2
+    assert latents_of(outcome.json()["clips"][2]) == latents_of(clips[0])  # the rank is 64
+    assert video("--lora", "bob", model=own_models).refused("bob is missing", str(own_models / "loras"))
     shutil.copytree(own_models / "loras/people", own_models / "loras/old")
     assert video("--lora", "ann", model=own_models).refused("old/ann.safetensors", "people/ann.safetensors")
 
@@ -89,7 +94,7 @@ def test_extra_model_paths_are_searched_and_passed_over_files_are_named(video, o
     (own_models / "diffusion_models/h3.gguf").touch()
     (own_models / "vae/cut.safetensors").write_bytes((own_models / FILES["audio_vae"]).read_bytes()[:-9])
     monkeypatch.setenv("DISK", str(tmp_path / "big disk"))
-    listing = "a:\n  base_path: $DISK\n  unet: |\n    none\n    dit/\n  loras:\nb:\n  vae: near/vae # here\nempty:\n"
+    listing = "a:\n  base_path: $DISK\n  unet: |\n    none\n    dit/\n  loras:\nb:\n  vae: near\\vae # here\nempty:\n"
     Path("extra_model_paths.yaml").write_text(listing, "utf-8-sig", newline="\r\n")
     outcome = video(model=tmp_path)
     assert outcome.json()["parts"]["video_vae"] == str(tmp_path / "near/vae/video_vae.safetensors")

@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from halfbyte._cli import flags, sampling
 from halfbyte._video import decoding
 from halfbyte._video.outputs import Identity, digest
 from halfbyte._video.pipeline import Clip, H3Pipeline
+
+_LARGEST_GRID_BYTES = 1 << 28
 
 
 def _hash(values: Array) -> str:
@@ -47,8 +50,11 @@ class Identifier:
             "guides": [frame for _, frame in options.get("guides") or ()],
             "earlier": earlier and _core.fingerprint_file(earlier.medium.name, self._pipeline._cache),
             "length": clip.finish.length,
+            "time_grids": [self._grid(Path(one["time_grid"])) for one in clip.receipts if one.get("time_grid")],
             "own_loras": [
-                self._lora(sampling.Lora(self._pipeline.denoiser._find_lora(name), strength))
+                self._lora(
+                    replace(self._args.loras[0], path=self._pipeline.denoiser._find_lora(name), strength=strength)
+                )
                 for name, strength in clip.loras.items()
             ],
         }
@@ -66,6 +72,11 @@ class Identifier:
                 part, path, self._pipeline._cache, with_pictures, asked
             )
         return self._parts[part, with_pictures]
+
+    def _grid(self, path: Path) -> str:
+        """A whole model that lends its grid is too large to read for that."""
+        is_small = path.is_file() and path.stat().st_size < _LARGEST_GRID_BYTES
+        return _core.fingerprint_file(str(path), self._pipeline._cache) if is_small else path.name
 
     def _lora(self, lora: sampling.Lora) -> dict[str, Any]:
         path = Path(lora.path).expanduser()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -76,6 +77,15 @@ def figure(value: float | None, form: str = ".2e") -> str:
 
 def note(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def noting_warnings() -> Iterator[None]:
+    """Prints what the library warns of as remarks, without a line of source."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("default", category=UserWarning)
+        warnings.showwarning = lambda message, *where, **how: note(f"warning: {message}")
+        yield
 
 
 def note_run(run: Mapping[str, Any]) -> None:

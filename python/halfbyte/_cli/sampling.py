@@ -106,7 +106,7 @@ def add_loras(parser: argparse.ArgumentParser) -> None:
 
 
 def check_loras(args: argparse.Namespace) -> None:
-    if args.loras == args.loras[:1] != [Lora()]:
+    if args.loras == args.loras[:1] != [Lora()] and not getattr(args, "prompts", None):
         raise Error("--lora-alpha, --lora-qkv-order and --time-grid need a --lora")
 
 
@@ -120,13 +120,14 @@ def note_model(model: H3Model) -> None:
 def set_up(model: H3Model, args: argparse.Namespace) -> None:
     """Says what the denoiser is, and gives it the LoRAs of `add_loras`."""
     note_model(model)
+    model._lora_defaults = {key: value for key, value in vars(args.loras[0]).items() if key not in ("path", "strength")}
     for lora in args.loras[1:]:
         lora.path = model._find_lora(lora.path)
         settings = {key: value for key, value in vars(lora).items() if key != "path"}
-        _note_receipt(model.load_lora(lora.path, name=model._unused_lora_name(lora.path), **settings))
+        note_receipt(model.load_lora(lora.path, name=model._unused_lora_name(lora.path), **settings))
 
 
-def _note_receipt(receipt: Report) -> None:
+def note_receipt(receipt: Report) -> None:
     order = f", {receipt['qkv_order']} QKV" if receipt["qkv_order"] else ""
     note(
         f"LoRA {receipt['file']} ({receipt['dialect']} keys{order}), strength {receipt['strength']:g}: "

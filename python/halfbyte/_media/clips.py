@@ -4,7 +4,7 @@ import heapq
 import math
 import struct
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain, takewhile
@@ -19,6 +19,8 @@ from halfbyte._calls import Array
 from halfbyte._core import FRAMES_PER_SECOND, Error
 from halfbyte._media import colours, filters, pictures
 from halfbyte._media.filters import Frame
+
+Selection = Callable[[Iterator[Any]], Iterable[Any]]
 
 # libav also opens playlists, which lead to other files, and renders text as video.
 _CONTAINERS = (
@@ -49,14 +51,17 @@ _ORIENTATIONS = {
 }
 
 
-def frames(path: Path, *, rounds_end: bool = False) -> Generator[Image.Image, None, None]:
+def frames(
+    path: Path, *, rounds_end: bool = False, select: Selection | None = None
+) -> Generator[Image.Image, None, None]:
     """At 24 a second: upright, progressive, with square pixels, in 8-bit sRGB, and on white where transparent.
 
     A still gives one frame. The frames of a stream that changes its size change with it. With `rounds_end`, a last
-    frame that would show for under half its time is left out, as FFmpeg and diffusers leave it.
+    frame that would show for under half its time is left out, as FFmpeg and diffusers leave it. `select`
+    picks from the run of frames before the costly conversion.
     """
     if pictures.is_picture(path):
-        yield from _animation_frames(path, rounds_end)
+        yield from (select or iter)(_animation_frames(path, rounds_end))
         return
     with _opened(path) as container:
         stream = _video_track(container)
@@ -68,13 +73,14 @@ def frames(path: Path, *, rounds_end: bool = False) -> Generator[Image.Image, No
         progressive = filters.apply_by_kind(timed, lambda frame: ["bwdif"] if frame.interlaced_frame else [])
         matrix = None
 
-        def to_screen(frame: Frame) -> list[str]:
+        def note_matrix(frame: Frame) -> Frame:
             nonlocal matrix
             # H.264 and HEVC can state it on some frames alone, and it holds from there on.
             matrix = bytes(frame.side_data.get("DISPLAYMATRIX") or b"") or matrix
-            return [*_to_rgb(frame, stretch), *_orientation(matrix)]
+            return frame
 
-        for frame in filters.apply_by_kind(_at_our_rate(progressive, rounds_end), to_screen):
+        paced = (select or iter)(map(note_matrix, _at_our_rate(progressive, rounds_end)))
+        for frame in filters.apply_by_kind(paced, lambda frame: [*_to_rgb(frame, stretch), *_orientation(matrix)]):
             image = Image.fromarray(frame.to_ndarray())
             if profile := frame.side_data.get("ICC_PROFILE"):
                 image.info["icc_profile"] = bytes(profile)
@@ -87,6 +93,13 @@ def has_frames(path: Path) -> bool:
         return True
     with _opened(path) as container:
         return _video_track(container) is not None
+
+
+def starts_transparent(path: Path) -> bool:
+    if pictures.is_picture(path):
+        return pictures.read_opacity(path) is not None
+    with _opened(path) as container:
+        return bool(next(_decoded(container, _video_track(container))).to_ndarray(format="rgba")[..., 3].min() < 255)
 
 
 def sound(path: Path, rate: int, seconds: float) -> Array | None:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -27,15 +28,21 @@ class Medium:
     waveform [1 or 2, samples] at `rate`, or a mapping with such "pixels" and "waveform"."""
 
     def __init__(self, given: Any, what: str, rate: int) -> None:
+        if isinstance(given, Mapping) and given.get("output"):
+            given = given["output"]
         self.path = Path(given).expanduser() if isinstance(given, str | os.PathLike) else None
         self.name, self._rate = str(self.path or what), rate
         self._pixels = self._waveform = None
         if isinstance(given, Mapping):
             self._pixels, self._waveform = given.get("pixels"), given.get("waveform")
-        elif np.ndim(given) in (1, 2) and np.asarray(given).dtype.kind == "f":
-            self._waveform = given
-        elif self.path is None:
+        elif isinstance(given, Image.Image):
             self._pixels = given
+        elif self.path is None:
+            values = as_values(given, what)
+            is_sound = values.ndim == 1 or (values.ndim == 2 and len(values) <= 2)
+            self._pixels, self._waveform = (None, values) if is_sound else (values, None)
+        if self._waveform is not None and as_values(self._waveform, what).dtype.kind != "f":
+            raise Error(f"{what} must have samples that are floats from -1 to 1")
 
     @property
     def kind(self) -> str:
@@ -51,8 +58,25 @@ class Medium:
         if self.path is not None and clips.has_frames(self.path):
             yield from clips.frames(self.path, rounds_end=rounds_end)
         elif self._pixels is not None:
-            for picture in self._pixels if np.ndim(self._pixels) == 4 else [self._pixels]:
+            for picture in (
+                self._pixels
+                if not isinstance(self._pixels, Image.Image) and as_values(self._pixels, self.name).ndim == 4
+                else [self._pixels]
+            ):
                 yield pictures.read_picture(picture, self.name)
+
+    def end(self, most: int) -> tuple[int, list[Image.Image]]:
+        """How many frames it has, and the last of them."""
+        count = 0
+
+        def last_of(run: Iterable[Any]) -> list[Any]:
+            nonlocal count
+            last = deque(enumerate(run, 1), maxlen=most)
+            count = last[-1][0] if last else 0
+            return [frame for _, frame in last]
+
+        images = last_of(self.images()) if self.path is None else list(clips.frames(self.path, select=last_of))
+        return count, images
 
     def frames(self, most: int, canvas: Size, *, as_reference: bool = False) -> Array:
         """uint8 [count, height, width, 3], cropped to cover the canvas, or stretched to it `as_reference`."""
@@ -72,6 +96,13 @@ class Medium:
     def _opening(self) -> list[Size]:
         with closing(self.images()) as images:
             return [image.size for image in islice(images, 2)]
+
+
+def as_values(given: Any, what: str) -> Array:
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Error(f"{what} must be a path, a Pillow image or one array on the CPU: {error}") from None
 
 
 def fitted(images: Iterable[Image.Image], canvas: Size, *, cover: bool = True) -> Generator[Array, None, None]:

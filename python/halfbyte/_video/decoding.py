@@ -1,6 +1,8 @@
 """From latents to a file, or to arrays."""
 
+import functools
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +74,8 @@ def decode(
 ) -> Report:
     """Decodes a file of latents. The report has the settings that it holds."""
     settings = _core.read_settings(str(path)) if output is None else stored_settings(found, path, cache)
+    if remark := outputs.part_of_clip(path):
+        warnings.warn(remark, stacklevel=3)
     report = render(decoder, found, _core.Latents(str(path)), str(path), settings, output, progress, Finish())
     return {**settings, "latents": str(path), **report}
 
@@ -93,23 +97,23 @@ def render(
     if output is not None:
         media.check(output, shape, [source, *found.paths.values()])
         outputs.require_own_sound(output)
-    waveform, about = finish.sound(decoder.sound(latents, None), size["frames"], shape.sample_rate)
-    report = {**size, "frames": finish.count(size["frames"]), "output": output and str(output), "sound": about}
-    report["sound_seconds"] = time.monotonic() - start
+    coming = decoder.sound(latents)
+    sound_seconds = time.monotonic() - start
+    sound = functools.cache(lambda: finish.sound(coming.get(), size["frames"], shape.sample_rate))
+    report = {**size, "frames": finish.count(size["frames"]), "output": output and str(output)}
+    tags = {**settings, **{part: Path(found.paths[part]).name for part in DECODERS}}
     if output is None:
         import numpy as np
 
         chunks: list[Array] = []
         finish.frames(decoder, latents, chunks.append, progress)
-        report.update(pixels=np.concatenate(chunks), waveform=waveform)
-    else:
-        decoders = {part: Path(found.paths[part]).name for part in DECODERS}
-        tags = {**settings, **decoders}
-        if media.is_still(output):
-            file = media.writing_still(output, tags, shows_last=finish.shows_last)
-            report.update(frames=1, sound={**about, "problems": []})
-        else:
-            file = media.writing(output, shape, waveform, tags)
-        with file as sink:
+        report.update(pixels=np.concatenate(chunks), waveform=sound()[0])
+    elif media.is_still(output):
+        with media.writing_still(output, tags, shows_last=finish.shows_last) as sink:
             finish.frames(decoder, latents, sink, progress)
-    return {**report, "frames_seconds": time.monotonic() - start - report["sound_seconds"]}
+        report.update(frames=1, sound=sound()[1] | {"problems": []})
+    else:
+        with media.writing(output, shape, lambda: sound()[0], tags) as sink:
+            finish.frames(decoder, latents, sink, progress)
+    report.setdefault("sound", sound()[1])
+    return {**report, "sound_seconds": sound_seconds, "frames_seconds": time.monotonic() - start - sound_seconds}

@@ -1,23 +1,17 @@
 """The clip that another is made from or goes on from, with its masks and its soundtrack."""
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from halfbyte import _core
 from halfbyte._calls import Array
 from halfbyte._core import FRAMES_PER_SECOND, Error
-from halfbyte._media import pictures
 from halfbyte._media.medium import Medium, Size, fitted
-
-_NEARLY_WHITE = 240
 
 
 @dataclass
@@ -28,15 +22,18 @@ class Earlier:
     canvas: Size
     count: int
     waveform: Array
+    stamp: object
 
     def frames(self) -> Iterator[Array]:
-        done = 0
         with closing(self.medium.images()) as images:
-            for run in fitted(islice(images, self.count), self.canvas):
-                done += len(run)
-                yield run
-        if done != self.count:
+            yield from fitted(islice(images, self.count), self.canvas)
+        if _stamp(self.medium) != self.stamp:
             raise Error(f"{self.medium.name} has changed since it was read")
+
+
+def _stamp(medium: Medium) -> object:
+    status = medium.path.stat() if medium.path else None
+    return status and (status.st_size, status.st_mtime_ns)
 
 
 def is_latents(medium: Medium) -> bool:
@@ -47,17 +44,14 @@ def read_source(medium: Medium, most: int, canvas: Size, inputs: _core.ClipInput
     """Returns how many frames it has, up to `most`. Its last frame fills its last chunk."""
     frames = medium.frames(most, canvas)
     count = _core.align_frames(len(frames))
-    inputs.set_source(_core.Media(_held_until(frames, count), medium.sound(len(frames) / FRAMES_PER_SECOND)))
+    inputs.set_source(_core.Media(held_until(frames, count), medium.sound(len(frames) / FRAMES_PER_SECOND)))
     return len(frames)
 
 
 def read_end(medium: Medium, overlap: int, frames: int, canvas: Size, rate: int, inputs: _core.ClipInputs) -> Earlier:
     """The last `overlap` frames and their sound become the start of the new clip, and stay."""
-    last: deque[Image.Image] = deque(maxlen=_core.align_frames(overlap))
-    count = 0
-    for image in medium.images():
-        last.append(image)
-        count += 1
+    stamp = _stamp(medium)
+    count, last = medium.end(_core.align_frames(overlap))
     kept = _core.whole_frames(len(last))
     if kept >= frames:
         raise Error(f"going on from {medium.name} repeats its last {kept} frames, so --frames must be more than that")
@@ -65,29 +59,10 @@ def read_end(medium: Medium, overlap: int, frames: int, canvas: Size, rate: int,
     if (heard := medium.sound(count / FRAMES_PER_SECOND)) is not None:
         waveform[:, : heard.shape[1]] = heard[:, : waveform.shape[1]]
     seam = round((count - kept) * rate / FRAMES_PER_SECOND)
-    inputs.set_source(_core.Media(np.concatenate(list(fitted(list(last)[-kept:], canvas))), waveform[:, seam:].copy()))
+    inputs.set_source(_core.Media(np.concatenate(list(fitted(last[-kept:], canvas))), waveform[:, seam:].copy()))
     inputs.set_redone(kept, frames)
-    return Earlier(medium, canvas, count - kept, waveform[:, :seam])
+    return Earlier(medium, canvas, count - kept, waveform[:, :seam], stamp)
 
 
-def read_mask(given: Any, frames: int, canvas: Size) -> Array:
-    """uint8 [1 or frames, height, width], white where the picture is made anew."""
-    if np.ndim(given) >= 2 and np.shape(given)[-1] != 3 and not isinstance(given, Image.Image):
-        levels = np.asarray(given)
-        levels = levels if levels.dtype == np.uint8 else (levels.clip(0, 1) * 255).round().astype(np.uint8)
-        given = np.repeat(levels[..., None], 3, axis=-1)
-    medium = Medium(given, "the mask", 0)
-    if medium.kind == "audio":
-        raise Error(f"{medium.name} is no picture or clip, as a mask must be")
-    if medium.kind == "image" and (opacity := pictures.read_opacity(medium.path or given)) is not None:
-        # White strokes on an empty layer mark what changes. Otherwise a hole does, as from ComfyUI's mask editor.
-        are_strokes = np.asarray(next(medium.images())).min() >= _NEARLY_WHITE and opacity.getextrema()[1] > 0
-        medium = Medium(opacity if are_strokes else opacity.point(lambda level: 255 - level), medium.name, 0)
-    mask = np.stack([np.asarray(Image.fromarray(frame).convert("L")) for frame in medium.frames(frames, canvas)])
-    if len(mask) > 1 and _core.align_frames(len(mask)) < frames:
-        raise Error(f"{medium.name} has {len(mask)} frames, but a mask needs one, or the clip's {frames}")
-    return _held_until(mask, frames) if len(mask) > 1 else mask
-
-
-def _held_until(frames: Array, count: int) -> Array:
+def held_until(frames: Array, count: int) -> Array:
     return frames if len(frames) == count else np.concatenate([frames, frames[[-1] * (count - len(frames))]])

@@ -4,11 +4,13 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from halfbyte import _core
 from halfbyte._core import FRAMES_PER_SECOND, Error
-from halfbyte._video import keyframes
+from halfbyte._video import keyframes, outputs
 from halfbyte._video.parts import Found
 
 if TYPE_CHECKING:
@@ -18,8 +20,15 @@ if TYPE_CHECKING:
 TRAINED_FRAMES = range(124, 363)
 USUAL_OVERLAP = 22
 _STILL_FRAMES = 5
-_NEEDS = {"overlap": "extend", "reference_size": "references", "mask": "source", "mask_frames": "source"}
-_NOT_WHEN_EXTENDING = ("source", "strength", "soundtrack", "first_frame")
+_RANGES = {
+    "overlap": (Integral, 1, TRAINED_FRAMES[-1]),
+    "strength": (Real, 0, 1),
+    "reference_size": (Integral, 32, 4096),
+}
+MODIFIERS = {"overlap": "extend", "reference_size": "references", "strength": "source"}
+"""Each applies only beside that option."""
+_NEEDS = MODIFIERS | {"mask": "source", "mask_frames": "source"}
+_NOT_WHEN_EXTENDING = ("source", "soundtrack", "first_frame")
 _FLAGS = {"references": "--reference", "guides": "--guide"}
 
 
@@ -60,14 +69,17 @@ def check(options: Mapping[str, Any]) -> None:
     for key in _NOT_WHEN_EXTENDING:
         if key in given and "extend" in given:
             raise Error(f"--extend starts from the end of its clip, so {_flag(key)} cannot apply")
-    if not 1 <= given.get("overlap", 1) <= TRAINED_FRAMES[-1]:
-        raise Error(f"--overlap must be from 1 to {TRAINED_FRAMES[-1]} frames, not {given['overlap']}")
+    for key, (kind, least, most) in _RANGES.items():
+        if key in given and not (isinstance(given[key], kind) and least <= given[key] <= most):
+            raise Error(f"{_flag(key)} must be from {least} to {most}, not {given[key]!r}")
+    if "mask_frames" in given and not _is_pair(given["mask_frames"], Integral):
+        raise Error("mask_frames must be a pair of the first frame and the last")
     for key in _FLAGS.keys() & given.keys():
         if not isinstance(given[key], list | tuple):
             raise Error(f"{key} must be a list")
-    if not all(isinstance(one, list | tuple) and len(one) == 2 for one in given.get("guides", ())):
+    if not all(_is_pair(one, object) for one in given.get("guides", ())):
         raise Error("each of guides must be a pair of a picture, a clip or a sound, and its first frame")
-    for path in _paths(given):
+    for path in paths_in(given):
         if not os.path.exists(path):  # noqa: PTH110 (never raises)
             raise Error(f"{path}: no such file")
     if "references" in given:
@@ -78,7 +90,7 @@ def check(options: Mapping[str, Any]) -> None:
 
 def read(options: Mapping[str, Any], found: Found, decoder: _core.Pipeline, *, is_still: bool) -> Inputs:
     check(options)
-    return _Reader(_given(options), found, decoder).read(_STILL_FRAMES if is_still else _core.SampleRequest().frames)
+    return _Reader(_given(options), found, decoder, is_still).read()
 
 
 def _flag(key: str) -> str:
@@ -89,11 +101,17 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None and not _is_empty_list(value)}
 
 
+def _is_pair(value: object, first: type) -> bool:
+    is_two = isinstance(value, list | tuple) and len(value) == 2
+    return is_two and isinstance(value[0], first) and isinstance(value[1], Integral)  # type: ignore[index]
+
+
 def _is_empty_list(value: object) -> bool:
     return isinstance(value, list | tuple) and not value
 
 
-def _paths(given: Mapping[str, Any]) -> Iterator[str]:
+def paths_in(options: Mapping[str, Any]) -> Iterator[str]:
+    given = _given(options)
     media = [given.get(key) for key in ("first_frame", "last_frame", "soundtrack", "source", "mask", "extend")]
     for medium in [*media, *given.get("references", ()), *(guide for guide, _ in given.get("guides", ()))]:
         if isinstance(medium, str | os.PathLike):
@@ -103,15 +121,15 @@ def _paths(given: Mapping[str, Any]) -> Iterator[str]:
 class _Reader:
     """Pillow, av and NumPy take a noticeable time to import, so each step imports what it needs."""
 
-    def __init__(self, given: dict[str, Any], found: Found, decoder: _core.Pipeline) -> None:
-        self._given, self._found, self._decoder = given, found, decoder
-        self._inputs = Inputs(_core.ClipInputs(), {}, list(_paths(given)))
+    def __init__(self, given: dict[str, Any], found: Found, decoder: _core.Pipeline, is_still: bool) -> None:
+        self._given, self._found, self._decoder, self._is_still = given, found, decoder, is_still
+        self._inputs = Inputs(_core.ClipInputs(), {}, list(paths_in(given)))
         self._native = self._inputs.native
         self._sides = given.get("width"), given.get("height")
         self._frames: int | None = given.get("frames")
 
-    def read(self, usual_frames: int) -> Inputs:
-        given = self._given
+    def read(self) -> Inputs:
+        given, usual_frames = self._given, _STILL_FRAMES if self._is_still else _core.SampleRequest().frames
         self._native.strength = given.get("strength")
         guides = [
             (self._open(guide, f"guide {n}"), frame) for n, (guide, frame) in enumerate(given.get("guides", ()), 1)
@@ -143,6 +161,8 @@ class _Reader:
 
         if not edits.is_latents(start):
             return start
+        if remark := outputs.part_of_clip(Path(start.name)):
+            raise Error(f"{remark}; start from the clip itself")
         latents = _core.Latents(start.name)
         size = self._decoder.check(latents, start.name)
         self._sides = self._sides[0] or size["width"], self._sides[1] or size["height"]
@@ -166,8 +186,14 @@ class _Reader:
     def _read_source(self, source: "Medium") -> None:
         from halfbyte._video import edits
 
+        if source.kind == "image" and not self._is_still:
+            raise Error(f"{source.name} is a picture: start a clip from it with --first-frame, or write a .png")
         most = _core.align_frames(self._frames or TRAINED_FRAMES[-1])
-        self._inputs.length = edits.read_source(source, most, self._canvas, self._native)
+        length = self._inputs.length = edits.read_source(source, most, self._canvas, self._native)
+        if self._frames and _core.align_frames(length) < most:
+            raise Error(f"{source.name} has only {length} frames. Lower --frames, or go on from it with --extend")
+        if "last_frame" in self._given and length != _core.align_frames(length):
+            raise Error(f"--last-frame needs 17n + 5 frames, and {source.name} has {length}; use --guide FILE:-1")
         if self._frames is None and self._inputs.length == most:
             self._inputs.notes.append(f"H3 makes up to {most} frames, so no more of {source.name} is used")
         self._frames = self._frames or self._inputs.length
@@ -191,18 +217,29 @@ class _Reader:
 
     def _read_masks(self, frames: int) -> None:
         if "mask" in self._given:
-            from halfbyte._video import edits
+            from halfbyte._video import masks
 
-            self._native.set_mask(edits.read_mask(self._given["mask"], frames, self._canvas))
+            self._native.set_mask(masks.read_mask(self._given["mask"], frames, self._canvas))
         if "mask_frames" in self._given:
             first, last = self._given["mask_frames"]
+            self._require_frame(first, "--mask-frames")
             # The frames that only fill the source's last chunk follow its own last one.
-            self._native.set_redone(first, frames if last + 1 == self._inputs.length else last + 1)
+            self._native.set_redone(first, frames if last + 1 >= (self._inputs.length or frames) else last + 1)
+
+    def _require_frame(self, frame: int, what: str) -> int:
+        """Counts from the start, or from the end of the frames that the result keeps."""
+        length = self._inputs.length or self._frames or 0
+        if not -length <= frame < length:
+            raise Error(f"{what} starts at frame {frame}, but the clip has {length}, at 24 a second and counted from 0")
+        return frame % length
 
     def _read_conditions(self, guides: Sequence[tuple["Medium", int]], frames: int) -> None:
         from halfbyte._video import references
 
-        self._native.guides = [(references.read_guide(guide, frames, self._canvas), frame) for guide, frame in guides]
+        self._native.guides = [
+            (references.read_guide(guide, frames, self._canvas), self._require_frame(frame, "a guide"))
+            for guide, frame in guides
+        ]
         side = self._given.get("reference_size", self._found.reference_side)
         self._native.references = [
             references.read_reference(medium, frames, self._found.canvas, side)

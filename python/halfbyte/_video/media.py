@@ -19,6 +19,7 @@ from halfbyte._core import FRAMES_PER_SECOND, Error
 
 SUFFIXES = (".mp4", ".y4m", ".png")
 Sink = Callable[[Array], None]
+Waveform = Callable[[], Array]  # asked for only once frames have come
 
 _DISCLOSURE = "Machine-generated with MiniMax H3, by halfbyte"
 _H264_ENCODERS = {"libx264": {"crf": "14", "preset": "veryfast"}, "libopenh264": {"b": "12M"}}
@@ -51,7 +52,7 @@ def warm_up() -> None:
 
 
 @contextmanager
-def writing(path: Path, shape: Shape, waveform: Array, settings: Mapping[str, Any]) -> Iterator[Sink]:
+def writing(path: Path, shape: Shape, waveform: Waveform, settings: Mapping[str, Any]) -> Iterator[Sink]:
     """Gives a sink for runs of frames, uint8 [count, height, width, 3], which a thread encodes while the next are made.
 
     The file appears whole when the block ends, and not at all if it raises.
@@ -115,7 +116,7 @@ def staged(path: Path) -> Iterator[str]:
 @cache
 def _try_encoders(shape: Shape) -> None:
     name = f"an mp4 of {shape.width}x{shape.height}"
-    with _mp4(io.BytesIO(), shape, None, {}, name):
+    with _mp4(io.BytesIO(), shape, list, {}, name):
         pass
 
 
@@ -136,7 +137,7 @@ def _tags(settings: Mapping[str, Any]) -> dict[str, str]:
 
 @contextmanager
 def _mp4(
-    target: str | io.BytesIO, shape: Shape, waveform: Array, settings: Mapping[str, Any], name: str
+    target: str | io.BytesIO, shape: Shape, waveform: Waveform, settings: Mapping[str, Any], name: str
 ) -> Iterator["_Tracks"]:
     import av
 
@@ -157,7 +158,7 @@ def _mp4(
 
 @contextmanager
 def _raw(
-    frames: str, sound: str, shape: Shape, waveform: Array, settings: Mapping[str, Any], name: str
+    frames: str, sound: str, shape: Shape, waveform: Waveform, settings: Mapping[str, Any], name: str
 ) -> Iterator["_Tracks"]:
     with _container(frames, "yuv4mpegpipe", name) as y4m, _container(sound, "wav", name) as wav:
         wav.metadata.update(_tags(settings))
@@ -169,7 +170,7 @@ def _raw(
 class _Tracks:
     """Both tracks start at 0. The sound follows the frames run by run, so that a file interleaves them."""
 
-    def __init__(self, video: Any, audio: Any, shape: Shape, waveform: Array) -> None:
+    def __init__(self, video: Any, audio: Any, shape: Shape, waveform: Waveform) -> None:
         self._video, self._audio, self._waveform = video, audio, waveform
         self._rate = shape.sample_rate
         self._frames = self._samples = 0
@@ -194,14 +195,14 @@ class _Tracks:
         self._write_sound(self._frames * self._rate // FRAMES_PER_SECOND)
 
     def finish(self) -> None:
-        self._write_sound(self._waveform.shape[1])
+        self._write_sound(self._waveform().shape[1])
         for track in (self._video, self._audio):
             track.container.mux(track.encode(None))
 
     def _write_sound(self, end: int) -> None:
         import av
 
-        samples = self._waveform[:, self._samples : end].copy()
+        samples = self._waveform()[:, self._samples : end].copy()
         if samples.size:
             frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
             frame.sample_rate, frame.pts, frame.time_base = self._rate, self._samples, Fraction(1, self._rate)

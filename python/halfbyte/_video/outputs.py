@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -72,7 +73,7 @@ def latents_path(output: Path, only_if: Identity | None = None) -> Path:
 
     With `only_if`, the latents of any other clip are kept too.
     """
-    usual = output.with_suffix(LATENTS_SUFFIX)
+    usual = Path(f"{output}{LATENTS_SUFFIX}") if media.is_still(output) else output.with_suffix(LATENTS_SUFFIX)
     if not usual.exists():
         return usual
     try:
@@ -82,9 +83,27 @@ def latents_path(output: Path, only_if: Identity | None = None) -> Path:
     if only_if is not None:
         is_same = settings.get("fingerprint") == only_if[0]
         return usual if is_same else _marked(output, only_if).with_suffix(LATENTS_SUFFIX)
-    twins = [output.with_suffix(suffix) for suffix in media.SUFFIXES if suffix != output.suffix.lower()]
-    has_twin = any(twin.exists() and (not media.is_still(twin) or _tagged_settings(twin)) for twin in twins)
-    return usual if "prompt" in settings and not has_twin else Path(f"{output}{LATENTS_SUFFIX}")
+    twin = output.with_suffix(".mp4" if _sound_path(output) else ".y4m")
+    return usual if "prompt" in settings and not twin.exists() else Path(f"{output}{LATENTS_SUFFIX}")
+
+
+def part_of_clip(latents: Path) -> str:
+    """A remark, if the clip that was saved beside them has other frames than they do."""
+    settings = _core.read_settings(str(latents))
+    if "clip_frames" not in settings:
+        return ""
+    return (
+        f"{latents} holds the {settings['frames']} frames that were sampled, not its clip's {settings['clip_frames']}"
+    )
+
+
+def require_apart(outputs: Iterable[Path], inputs: Iterable[str]) -> None:
+    """For a batch, whose entries all read their files before any is written."""
+    read = set(map(os.path.realpath, inputs))
+    for output in outputs:
+        for path in (output, _sound_path(output), output.with_suffix(LATENTS_SUFFIX), f"{output}{LATENTS_SUFFIX}"):
+            if path is not None and os.path.realpath(path) in read:
+                raise Error(f"{path} is an input of this batch, and an output; rename it, or use two runs")
 
 
 @dataclass
@@ -94,8 +113,9 @@ class Batch:
     output: Path
     is_pattern: bool
 
-    def path(self, name: str) -> Path:
-        return self.output.with_stem(f"{self.output.stem}-{name}") if self.is_pattern else self.output / f"{name}.mp4"
+    def path(self, name: str, *, is_still: bool = False) -> Path:
+        path = self.output.with_stem(f"{self.output.stem}-{name}") if self.is_pattern else self.output / f"{name}.mp4"
+        return path.with_suffix(".png") if is_still else path
 
     def claim(self, identity: Identity, numbered: Path) -> Path | None:
         """Such a clip that no other entry has claimed, under any number: lines move when a file is edited."""

@@ -71,8 +71,9 @@ def find(
         missing = [part for part in needed if part not in paths]
         with _hub.explaining_failure(model):
             place = name["repository"], name["inside"] or ""
-            wanted = {"with_pictures": with_pictures, "for_references": for_references}
-            fields = hub_parts.fetch_parts(*place, revision, missing, search, **wanted)
+            fields = hub_parts.fetch_parts(
+                *place, revision, missing, search, with_pictures=with_pictures, for_references=for_references
+            )
     found = Found(**fields, comfy=comfy, with_other_denoiser=with_other_denoiser)
     if "tokenizer" in needed and "tokenizer" not in found.paths:
         try:

@@ -21,7 +21,7 @@ from halfbyte._video.tokens import PromptTokenizer
 class VideoOptions(_h3.ClipOptions, InputOptions, total=False):
     """See `H3Pipeline.video`."""
 
-    lora: FilePath | Mapping[Any, float] | None
+    lora: _h3.Loras
     preview: FilePath | None
 
 
@@ -34,6 +34,7 @@ class Clip:
     output: Path | None
     finish: decoding.Finish
     loras: dict[Any, float]  # its own, on top of the denoiser's
+    receipts: list[Report]  # of all of them, with its own last
     preview: Path | None
     notes: list[str]
     identity: outputs.Identity | None = None
@@ -144,6 +145,7 @@ class H3Pipeline:
         with self.denoiser._with_loras(loras):
             native = self._native.prepare(request, prompt, read.native, self._tokenizer)
             plan = self._native.plan(native)
+            receipts = [self.denoiser._receipts[name] for name in self.denoiser.loras]
             files = [*self._found.paths.values(), *self.denoiser._native.files(), *read.paths]
         files += _h3.paths_among([prompt_file])
         if output is not None:
@@ -160,7 +162,7 @@ class H3Pipeline:
                 else "by its name this denoiser is not for references, which need the Ref2VA one"
             )
         finish = decoding.Finish(native, read.earlier, read.length, read.shows_last)
-        return Clip(native, plan, output, finish, loras, sheet, notes)
+        return Clip(native, plan, output, finish, loras, receipts, sheet, notes)
 
     def _encode(self, clips: Sequence[Clip], progress: Progress | None) -> str:
         """Returns a remark if the embeddings could not be cached."""
@@ -173,10 +175,12 @@ class H3Pipeline:
         return fault and f"prompt embeddings are not being cached: {fault}"
 
     def _sample(self, clip: Clip, progress: Progress, on_estimate: OnEstimate | None = None) -> None:
+        settings: Report = {"fingerprint": clip.identity[0]} if clip.identity else {}
+        if (count := clip.finish.count(sampled := clip.plan["settings"]["frames"])) != sampled:
+            settings["clip_frames"] = count
         with self.denoiser._with_loras(clip.loras), ExitStack() as stack:
-            show = clip.preview and stack.enter_context(preview.updating(clip.preview, self._native.palette))
-            fingerprint = clip.identity[0] if clip.identity else ""
-            clip.result = self._native.sample(clip.native, fingerprint, progress, _h3._watching(on_estimate, show))
+            show = stack.enter_context(preview.updating(clip.preview, self._native.palette)) if clip.preview else None
+            clip.result = self._native.sample(clip.native, settings, progress, _h3._watching(on_estimate, show))
         clip.report.update(clip.result.report, parts=self.parts, latents=None)
 
     def _save(self, clip: Clip) -> None:

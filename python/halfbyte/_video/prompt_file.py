@@ -29,6 +29,7 @@ _SECTIONS = ("overall_soundscape:", "non_diegetic_music:")
 class Entry(_prompt_file.Entry):
     name: str = ""
     is_numbered: bool = False  # named by its place in the file, from 0001, for want of a name of its own
+    is_still: bool = False  # its name ends in .png
 
 
 def read_prompts(path: Path, seeds: Sequence[int] = ()) -> list[Entry]:
@@ -113,7 +114,14 @@ def _clip(entry: _prompt_file.Entry, number: int, folder: Path) -> Entry:
         raise Error("sigmas must be a list of numbers")
     if not isinstance(cache := options.get("step_cache", False), bool) and not _is_number(cache):
         raise Error("step_cache must be true, false or a threshold")
-    name = re.sub(r"(?i)\.(mp4|y4m|png)$", "", options.pop("name", ""))
+    name = re.sub(r"(?i)\.(mp4|y4m|png)$", "", given := options.pop("name", ""))
     if not name.isprintable() or re.search(r"[/\\]|^\.", name):
         raise Error(f"the name {name!r} must be a plain file name")
-    return Entry(entry.where, entry.prompt, options, name=name or f"{number:04}", is_numbered=not name)
+    return Entry(
+        entry.where,
+        entry.prompt,
+        options,
+        name=name or f"{number:04}",
+        is_numbered=not name,
+        is_still=bool(name) and given.lower().endswith(".png"),
+    )

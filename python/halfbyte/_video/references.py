@@ -8,7 +8,6 @@ from halfbyte._core import FRAMES_PER_SECOND, Error
 from halfbyte._media.medium import Medium, Size
 
 _WIDEST_RATIO = 4
-_LONGEST_SHORT_SIDE = 4096
 
 
 def open_references(given: Sequence[Any], rate: int) -> list[Medium]:
@@ -28,10 +27,8 @@ def read_reference(medium: Medium, frames: int, rule: list[int], short_side: int
     if medium.kind == "video":
         canvas = _core.choose_canvas(None, None, medium.size, rule)
         return _with_sound(medium, medium.frames(frames, canvas, as_reference=True), frames)
-    if not rule[0] <= short_side <= _LONGEST_SHORT_SIDE:
-        raise Error(f"--reference-size must be from {rule[0]} to {_LONGEST_SHORT_SIDE}, not {short_side}")
     scale = short_side / min(medium.size)
-    width, height = (round(side * scale / rule[0]) * rule[0] for side in medium.size)
+    width, height = (max(1, round(side * scale / rule[0])) * rule[0] for side in medium.size)
     return _core.Media(medium.frames(1, (width, height), as_reference=True), None)
 
 

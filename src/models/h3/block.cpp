@@ -90,6 +90,8 @@ Tensor Block::attend(Context& ctx, const RowSource& normed, const BlockInputs& i
                                : std::array{nn::apply_layer(ctx, probe, "qkv", layers_.qkv, x), Tensor()};
   AttentionOptions options{head_transform(inputs), inputs.attention, inputs.sparsity};
   options.sparsity.gate = gate;
+  if (inputs.parts && probe.takes_parts())
+    return nn::attention_in_place(ctx, probe, "mixed", bands_of(qkv), options, inputs.parts.heads);
   return nn::attention(ctx, probe, "mixed", bands_of(qkv), options);
 }
 
@@ -107,7 +109,14 @@ Tensor Block::finish(Context& ctx, const Tensor& x, Tensor mixed, const BlockInp
 
 Tensor Block::forward(Context& ctx, const Tensor& x, const BlockInputs& inputs, const nn::Probe& probe,
                       const Tensor& out) const {
-  return finish(ctx, x, attend(ctx, norm1(x, inputs), inputs, probe), inputs, probe, out);
+  Tensor mixed = attend(ctx, norm1(x, inputs), inputs, probe);
+  if (!inputs.parts || !probe.takes_parts()) return finish(ctx, x, std::move(mixed), inputs, probe, out);
+  Tensor result = out ? out : ctx.empty(x.shape(), x.dtype());
+  probe.in_parts(x.rows(), inputs.parts.rows, [&](const nn::Probe& own, int64_t begin, int64_t end) {
+    finish(ctx, x.slice_rows(begin, end), ctx.upload(mixed.slice_rows(begin, end)),
+           {inputs.adaln, inputs.adaln_rows.slice_rows(begin, end)}, own, result.slice_rows(begin, end));
+  });
+  return result;
 }
 
 Tensor Block::forward_keeping(Context& ctx, const KeptStages& kept, const BlockInputs& inputs,

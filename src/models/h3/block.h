@@ -37,6 +37,17 @@ struct BlockParams {
   std::vector<Tensor*> tensors();
 };
 
+/// How much of a sequence runs at once, if not all: heads in attention, and rows after it. That takes a third less
+/// memory, and changes no operation.
+struct Parts {
+  int64_t heads = 0;
+  int64_t rows = 0;
+
+  /// Only long sequences are split, so that the parts still fill a GPU.
+  static Parts of(int64_t all_rows) { return all_rows > 65536 ? Parts{8, 16384} : Parts{}; }
+  explicit operator bool() const { return rows > 0; }
+};
+
 /// What a block needs beside its hidden rows, on the device. The token refiner's blocks take none of it.
 struct BlockInputs {
   Tensor adaln{};       ///< [AdaLN rows, 6 * hidden]: shift, scale and gate for attention, then for the MLP
@@ -44,6 +55,7 @@ struct BlockInputs {
   Tensor rotation{};
   AttentionMode attention = AttentionMode::exact;
   BlockSparsity sparsity{};  ///< the block supplies VSA's gate
+  Parts parts{};
 };
 
 /// All that a block's backward pass reads of its forward pass. It computes the rest again.

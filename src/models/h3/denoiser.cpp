@@ -327,6 +327,7 @@ LatentRows Denoiser::velocity(const LatentRows& noisy, const DiffusionCall& call
       /*is_reversed=*/false, extras.poll ? extras.poll : options_.poll, [&](const Block& block, int64_t index) {
         BlockInputs inputs = inputs_of(pass, index);
         if (options_.sparse.covers(call.step, index)) inputs.sparsity = sparsity_;
+        inputs.parts = Parts::of(packing_.rows());
         const auto run = [&] {
           (inputs.sparsity ? pairs_.in_sparse : pairs_.in_dense) += config.heads * dense_blocks * dense_blocks;
           pass.last = block.forward(ctx_, pass.last, inputs, probe.scope("blocks", index), hidden);

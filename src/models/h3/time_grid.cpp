@@ -33,9 +33,10 @@ bool is_for_references(const fs::path& denoiser) {
 
 bool gives_grid(const fs::path& path, const Reader& model, int64_t width) try {
   const io::Checkpoint checkpoint(path);
+  if (is_for_references(path) != is_for_references(model.checkpoint().path())) return false;
   if (checkpoint.has(kGridTensor))
     return checkpoint.shape(kGridTensor).size() == 2 && checkpoint.shape(kGridTensor)[1] == width;
-  if (!is_h3(checkpoint) || is_for_references(path) != is_for_references(model.checkpoint().path())) return false;
+  if (!is_h3(checkpoint)) return false;
   const Config config = Reader(checkpoint, QkvOrder::banded).config();
   return !config.is_pruned() && config.basis_inputs == 0 && config.time_width == width &&
          config.hidden == model.config().hidden && config.has_gates == model.config().has_gates;

@@ -87,6 +87,22 @@ TEST_P(Guard, MendsOneRowOfALateStepInThatStepAndAddsItsResidualOnce) {
   }
 }
 
+TEST_P(Guard, WatchesEachPartOfALongSequenceByItself) {
+  const nn::Linear layer = layer_of();
+  const RowSource spiky = rows_with(2000, 60, 100);
+  jobs::Audit audit({{Role::text, 0, 10}, {Role::audio_condition, 10, 120}, {Role::video, 120, 200}}, true, true);
+  nn::Probe(audit).in_parts(200, 60, [&](const nn::Probe& probe, int64_t begin, int64_t end) {
+    const RowSource own = RowSource::plain(spiky.x.slice_rows(begin, end));
+    EXPECT_LE(
+        relative_error(nn::apply_layer(int8(), probe, "fc2", layer, own), layer.with_recipe(Recipe::wide)(int8(), own)),
+        0.04);
+  });
+  ASSERT_EQ(audit.guarded().size(), 1);
+  EXPECT_EQ(audit.guarded()[0].name, "rows.50.fc2");
+  EXPECT_GE(audit.guarded()[0].errors[1], 0.1);
+  EXPECT_EQ(audit.report().stages.size(), 4);
+}
+
 TEST_P(Guard, MovesOnlyTheLayerThatErrsOfTwoThatShareTheirInput) {
   const nn::Linear blind = layer_of();
   const nn::Linear reading = layer_of(/*reads_all=*/true);

@@ -124,6 +124,39 @@ TEST_P(Sample, StreamingGivesTheSameBitsWithinTheLimit) {
   }
 }
 
+TEST_P(Sample, ABlockInPartsGivesTheSameBits) {
+  constexpr int64_t kRows = 600;
+  ResidentDenoiser resident(io::Checkpoint(files().fast_model), choices("bf16", "w4a8"));
+  h3::Model& model = resident.model();
+  Context& context = model.context();
+  model.place(2);
+  h3::RowTimes times{{0.2F, 0.5F}, {}};
+  for (int32_t row = 0; row < kRows; ++row) times.adaln_rows.push_back(row / 100);
+  h3::BlockInputs inputs = h3::block_inputs(model, 0, test::random_normal({kRows, 3}), times);
+  const Tensor x = test::random_normal({kRows, 256}, DType::bf16).to(device());
+  for (const SparseMethod method : {SparseMethod::none, SparseMethod::sol, SparseMethod::vsa}) {
+    inputs.sparsity = {.method = method, .prefix_blocks = 1, .top_k = 2};
+    inputs.parts = {};
+    const Tensor whole = context.download(model.block(0).forward(context, x, inputs, {}));
+    inputs.parts = {.heads = 1, .rows = 300};
+    EXPECT_TRUE(same_bits(context.download(model.block(0).forward(context, x, inputs, {})), whole));
+  }
+}
+
+TEST_P(Sample, ALongClipRunsInPartsWithinItsPlan) {
+  if (!device().is_gpu()) GTEST_SKIP() << "takes a CPU minutes";
+  const SampleRequest request{.frames = 243, .steps = 1, .text_tokens = 7};
+  for (const std::string& path : {files().model, files().fast_model}) {
+    ResidentDenoiser resident(io::Checkpoint(path), choices("bf16", "w4a8"));
+    const h3::Latents in_parts = run(resident, request);
+    const MemoryPlan plan = plan_job(resident, make_job(resident, request));
+    ASSERT_TRUE(h3::Parts::of(plan.rows));
+    EXPECT_LE(resident.ctx().arena().reserved_bytes(), plan.work_bytes);
+    nn::Recorder whole({});
+    EXPECT_TRUE(same_bits(run(resident, request, nn::Probe(whole)), in_parts));
+  }
+}
+
 TEST_P(Sample, AClipThatNoDeviceCanHoldIsRefusedWithAdvice) {
   ResidentDenoiser resident(io::Checkpoint(files().model), choices("bf16", "w4a8"));
   // The hidden rows alone would take 35 TB.

@@ -99,7 +99,7 @@ def _sample(args: argparse.Namespace, known: Report) -> Report:
     args.model = flags.denoiser_in(args) or args.model
     path = flags.model_path(args)
     for lora in args.loras[1:]:
-        lora.path = os.fspath(comfy.find(lora.path, "lora"))
+        lora.path = comfy.find_lora(lora.path)
     try:
         _check_outputs(args, str(path))
     except Error:

@@ -22,7 +22,7 @@ from halfbyte._cli.training.samples import Samples
 from halfbyte._core import Error, format_bytes
 from halfbyte._h3 import H3Model
 from halfbyte._video import parts
-from halfbyte._video.prompt_file import read_prompts
+from halfbyte._video.prompt_file import read_prompts, shows_pictures
 
 _SETTINGS = {
     "steps": "of the optimiser, in all",
@@ -142,7 +142,12 @@ def _prepare(args: argparse.Namespace, begun: Report, own: ranks.Ranks) -> tuple
     model = H3Model(Path(found.paths["denoiser"]), asked)
     sampling.note_model(model)
     _core.require_trainable(model._native)
-    samples = Samples(prompts, found, args, settings) if prompts and own.is_first else None
+    samples = None
+    if prompts and own.is_first:
+        seeing = flags.find_parts(args, parts.PARTS, with_pictures=True) if shows_pictures(prompts) else found
+        samples = Samples(prompts, seeing, args, settings)
+    elif begun["resumes"] and own.is_first and Path(args.output, "samples").is_dir():
+        note("no samples are made from here on without --sample-prompts")
     cache = Path(args.cache).expanduser() if args.cache else parts.usual_cache()
     encoder = Encoder(found, model._native, asked, settings, cache, own)
     made_from = inputs.describe(args, model, encoder.check(sources, faults))

@@ -30,6 +30,7 @@ Job = tuple[Entry, Path]
 # The text encoder runs once for this many clips, whose embeddings and media wait on the host.
 _CLIPS_AT_ONCE = 32
 _MEDIA_BYTES_AT_ONCE = 2 << 30
+_OTHER_SUFFIXES = (".mov", ".mkv", ".webm", ".avi", ".gif", ".webp", ".jpg", ".jpeg")  # never meant as a folder
 _ANY_SHAPE = media.Shape(width=32, height=32, sample_rate=32000)
 
 
@@ -73,7 +74,7 @@ def _add_edits(group: argparse._ArgumentGroup) -> None:
     about = "the noise level to start from, before the shift; default: 0.5, or 1 with a mask"
     group.add_argument("--strength", type=float, metavar="X", help=about)
     group.add_argument("--mask", metavar="FILE", help="a picture or a clip, white where the source is made anew")
-    about = "the source's frames to make anew, counted from 0"
+    about = "the frames to make anew, at 24 a second and counted from 0"
     group.add_argument("--mask-frames", type=flags.spelled(spellings.frame_range), metavar="FIRST-LAST", help=about)
     group.add_argument("--extend", metavar="CLIP", help="go on from its end, and write both")
     about = f"how many of its last frames the new --frames start with; default: {inputs.USUAL_OVERLAP}"
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     if args.seeds and args.seed:
         raise Error("give either --seed or --seeds")
     rank, world_size = flags.take_rank(args)
-    with signals.unwinding_on_sigterm():
+    with signals.unwinding_on_sigterm(), console.noting_warnings():
         work = _list_work(args)[rank::world_size]
         skipped: list[str] = []
         reports = [] if not work else _decode(args, skipped) if args.decode else _make_clips(args, work, skipped)
@@ -100,13 +101,27 @@ def run(args: argparse.Namespace) -> int:
 
 def _batch(args: argparse.Namespace) -> outputs.Batch:
     output = Path(args.output)
+    if output.suffix.lower() in _OTHER_SUFFIXES and not output.is_dir():
+        media.check(output, _ANY_SHAPE, [])
     return outputs.Batch(output, output.suffix.lower() in media.SUFFIXES)
 
 
 def _list_work(args: argparse.Namespace) -> list[Job]:
     lone = Entry("", args.prompt or "")
     entries = sweep(lone, args.seeds) if args.prompts is None else read_prompts(Path(args.prompts), args.seeds)
-    return [(entry, _batch(args).path(entry.name) if entry.name else Path(args.output)) for entry in entries]
+    given = flags.given(args, *VideoOptions.__annotations__)
+    merged = [given | entry.options for entry in entries]
+    for key, needed in inputs.MODIFIERS.items():  # such a flag is for the entries that can use it
+        if any(options[needed] for options in merged):
+            for entry, options in zip(entries, merged, strict=True):
+                options[key] = options[key] if options[needed] else entry.options.get(key)
+    entries = [replace(entry, options=options) for entry, options in zip(entries, merged, strict=True)]
+    if not entries[0].name:
+        return [(entries[0], Path(args.output))]
+    work = [(entry, _batch(args).path(entry.name, is_still=entry.is_still)) for entry in entries]
+    written = [*(output for entry, output in work if not entry.is_numbered), *map(Path, filter(None, [args.preview]))]
+    outputs.require_apart(written, (path for options in merged for path in inputs.paths_in(options)))
+    return work
 
 
 def _is_finished(output: Path, identity: outputs.Identity) -> bool:
@@ -120,8 +135,12 @@ def _is_finished(output: Path, identity: outputs.Identity) -> bool:
 
 
 def _decode(args: argparse.Namespace, skipped: list[str]) -> list[Report]:
-    if args.loras[1:] or any(flags.given(args, *InputOptions.__annotations__, "width", "height", "seeds").values()):
-        raise Error("--decode takes the latents as they are, so sizes, keyframes, other media and LoRAs cannot apply")
+    if args.loras[1:] or any(
+        flags.given(args, *InputOptions.__annotations__, "width", "height", "seeds", "preview").values()
+    ):
+        raise Error(
+            "--decode takes the latents as they are, so sizes, keyframes, other media, previews and LoRAs cannot apply"
+        )
     _core.read_settings(args.decode)  # before any download, as is the next
     media.check(Path(args.output), _ANY_SHAPE, [args.decode])
     found = flags.find_parts(args, parts.DECODERS, with_pictures=False)
@@ -139,8 +158,6 @@ def _decode(args: argparse.Namespace, skipped: list[str]) -> list[Report]:
 
 
 def _make_clips(args: argparse.Namespace, work: Sequence[Job], skipped: list[str]) -> list[Report]:
-    given = flags.given(args, *VideoOptions.__annotations__)
-    work = [(replace(entry, options=given | entry.options), output) for entry, output in work]
     if not all(entry.prompt.strip() for entry, _ in work):
         note("warning: a prompt is empty")
     pipeline = _open_pipeline(args, work)
@@ -257,6 +274,9 @@ def _make_group(args: argparse.Namespace, pipeline: H3Pipeline, clips: list[Clip
     """Where the denoiser and the video decoder do not fit together, decoding waits, so that each is loaded once."""
     decodes_at_once = all(clip.plan["holds_both"] for clip in clips)
     _note_plan(pipeline, clips[0].plan)
+    own = [receipt for clip in clips for receipt in clip.receipts[len(clip.receipts) - len(clip.loras) :]]
+    for receipt in {(one["file"], one["strength"]): one for one in own}.values():
+        sampling.note_receipt(receipt)
     for remark in dict.fromkeys(remark for clip in clips for remark in clip.notes):
         note(f"warning: {remark}")
     with console.progress("encoding") as progress:

@@ -7,7 +7,7 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._calls import Report
 from halfbyte._cli import flags
-from halfbyte._cli.console import note
+from halfbyte._cli.console import note, noting_warnings
 from halfbyte._core import Error
 from halfbyte._h3 import lora_strengths
 from halfbyte._video.parts import Found
@@ -31,7 +31,8 @@ class Samples:
 
     def render(self, trainer: _core.Trainer) -> None:
         """A sample that fails does not end the run."""
-        trainer.step_aside(lambda: self._render(trainer.steps_done))
+        with noting_warnings():
+            trainer.step_aside(lambda: self._render(trainer.steps_done))
 
     def _render(self, step: int) -> None:
         for entry in self._entries:
@@ -44,11 +45,14 @@ class Samples:
         self._pipeline.release()
 
     def _options(self, entry: Entry) -> Any:
-        return self._size | entry.options
+        """A picture or a clip gives its proportions, and a source or a soundtrack its length, as in `video`."""
+        size, given = dict(self._size), entry.options.keys()
+        if given & {"first_frame", "last_frame", "guides", "source", "extend"}:
+            del size["width"]
+        if given & {"source", "soundtrack", "extend"} or entry.is_still:
+            del size["frames"]
+        return size | entry.options
 
     def _path(self, entry: Entry, step: int) -> Path:
-        return (
-            self._folder
-            / "samples"
-            / f"{step:06}-{entry.name}{'.png' if self._options(entry)['frames'] == 1 else '.mp4'}"
-        )
+        is_still = entry.is_still or self._options(entry).get("frames") == 1
+        return self._folder / "samples" / f"{step:06}-{entry.name}{'.png' if is_still else '.mp4'}"

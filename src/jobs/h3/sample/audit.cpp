@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/transfer.h"
 #include "models/h3/sparsity.h"
+#include "nn/fusion.h"
 #include "nn/linear.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
@@ -46,24 +47,11 @@ Json json_of(const ModalityErrors& errors) {
   return Json::Object{{"text", errors[0]}, {"audio", errors[1]}, {"video", errors[2]}};
 }
 
-/// Up to `count` heads of an attention call, from `first` on.
-struct HeadRange {
-  HeadRange(const Heads& all, const AttentionOptions& all_options, int64_t first, int64_t count)
-      : begin(first * all.head_dim),
-        end(std::min(all.q.cols(), (first + count) * all.head_dim)),
-        heads{of(all.q), of(all.k), of(all.v), all.head_dim},
-        options(all_options) {
-    options.sparsity.gate = of(options.sparsity.gate);
-    options.sparsity.pair_count = {};
-  }
-
-  Tensor of(const Tensor& all) const { return all.slice_cols(begin, end); }
-
-  int64_t begin;
-  int64_t end;
-  Heads heads;
-  AttentionOptions options;
-};
+/// A trial's blocks are not counted.
+nn::HeadRange tried_heads(const Heads& all, AttentionOptions options, int64_t first, int64_t count) {
+  options.sparsity.pair_count = {};
+  return {all, options, first, count};
+}
 
 /// In `dtype`, with q and k free to be overwritten.
 Heads copy_of(Context& ctx, const Heads& heads, DType dtype) {
@@ -107,8 +95,19 @@ Json AuditReport::to_json() const {
 
 Audit::Audit(const std::vector<models::h3::Segment>& segments, bool guards_layers, bool audits)
     : segments_(segments), guards_layers_(guards_layers), audits_(audits) {
-  for (const auto& [role, begin, end] : segments) {
-    if (role != Role::text && role != Role::audio && role != Role::video) continue;
+  look_at(0, segments.back().end);
+}
+
+void Audit::look_at(int64_t first, int64_t last) {
+  const bool is_part = last - first < segments_.back().end;
+  first_row_ = first;
+  runs_.clear();
+  sampled_rows_ = 0;
+  for (const auto& [role, whole_begin, whole_end] : segments_) {
+    // A part may hold nothing but conditions.
+    if (!is_part && role != Role::text && role != Role::audio && role != Role::video) continue;
+    const int64_t begin = std::clamp(whole_begin, first, last) - first,
+                  end = std::clamp(whole_end, first, last) - first;
     for (int64_t run = 0; run < kRunsPerModality; ++run) {
       // Each run ends its share of the rows, so the last rows of all are among them.
       const int64_t stop = begin + (end - begin) * (run + 1) / kRunsPerModality;
@@ -160,13 +159,13 @@ void Audit::guard(Context& ctx, const std::string& stage, const nn::Linear& laye
 
 bool Audit::accepts_rows(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
                          const Tensor& coarseness) {
-  if (coarseness_.bytes() != coarseness.bytes())
+  if (coarseness_.bytes() < coarseness.bytes())
     coarseness_ = host_memory_for(ctx.device(), coarseness.bytes()).reinterpret(DType::f32, coarseness.shape());
-  ctx.copy(coarseness, coarseness_);
+  ctx.copy(coarseness, coarseness_.slice_rows(0, coarseness.rows()));
   ctx.synchronize();
   std::vector<RowRun> suspects;
   for (const int64_t row : suspects_[stage].take({coarseness_.data<float>(), static_cast<size_t>(x.rows())})) {
-    const auto segment = std::ranges::upper_bound(segments_, row, {}, &models::h3::Segment::end);
+    const auto segment = std::ranges::upper_bound(segments_, first_row_ + row, {}, &models::h3::Segment::end);
     suspects.push_back({row, 1, modality_of(segment == segments_.end() ? Role::video : segment->role)});
   }
   if (suspects.empty()) return true;
@@ -228,7 +227,7 @@ AttentionMode Audit::guard_attention(Context& ctx, const std::string& stage, con
                                      const AttentionOptions& options) {
   // Successive blocks try different heads.
   const int64_t first = std::ssize(seen_) % std::max<int64_t>(heads.query_heads() - kGuardedHeads + 1, 1);
-  HeadRange some(heads, options, first, kGuardedHeads);
+  nn::HeadRange some = tried_heads(heads, options, first, kGuardedHeads);
   Trial trial = try_attention(ctx, some.heads, some.options);
   const Tensor exact = options.sparsity ? sparse_rows(ctx, some.heads, some.options, trial.blocks, heads.q.dtype())
                                         : dense_rows(ctx, some.heads, options.transform);
@@ -249,7 +248,7 @@ void Audit::expect_attention(Context& ctx, const std::string& stage, const Heads
   const Tensor dense = ctx.empty(shape, heads.q.dtype());
   const Tensor sparse = options.sparsity ? ctx.empty(shape, DType::f32) : Tensor();
   for (int64_t first = 0; first < heads.query_heads(); first += kHeadsAtOnce) {
-    const HeadRange some(heads, options, first, kHeadsAtOnce);
+    const nn::HeadRange some = tried_heads(heads, options, first, kHeadsAtOnce);
     ctx.copy(dense_rows(ctx, some.heads, options.transform), some.of(dense));
     if (!sparse) continue;
     const Tensor blocks = try_attention(ctx, some.heads, some.options).blocks;

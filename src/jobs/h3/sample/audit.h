@@ -67,6 +67,8 @@ class Audit final : public nn::Observer {
   bool watches_rows() const override { return guards_layers_; }
   bool accepts_rows(Context& ctx, const std::string& stage, const nn::Linear& layer, const RowSource& x,
                     const Tensor& coarseness) override;
+  bool takes_parts() const override { return true; }
+  void look_at(int64_t first, int64_t last) override;
   bool wants(const std::string& stage) const override { return expected_.contains(stage); }
   Tensor observe(Context& ctx, const std::string& stage, const Tensor& value) override;
 
@@ -101,6 +103,7 @@ class Audit final : public nn::Observer {
   void expect_attention(Context& ctx, const std::string& stage, const Heads& heads, const AttentionOptions& options);
 
   std::vector<models::h3::Segment> segments_;
+  int64_t first_row_ = 0;  ///< of those in view, from which `runs_` count
   std::vector<RowRun> runs_;
   int64_t sampled_rows_ = 0;
   bool guards_layers_;

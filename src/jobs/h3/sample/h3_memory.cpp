@@ -33,9 +33,10 @@ class WorkBound {
 
   int64_t bytes() const {
     int64_t transient = tables_of_step() + std::max(adaln_scratch(), hidden(workload_.rows) + projections());
+    const Parts parts = workload_.training ? Parts{} : Parts::of(workload_.rows);
     for (int64_t index = 0; index < config_.blocks; ++index) {
-      transient =
-          std::max(transient, tables_of_step() + hidden(workload_.rows) + block(block_prefix(index), workload_.rows));
+      transient = std::max(
+          transient, tables_of_step() + hidden(workload_.rows) + block(block_prefix(index), workload_.rows, parts));
     }
     if (workload_.training)
       transient = saved_activations(*workload_.training) + std::max(transient, backward(*workload_.training));
@@ -102,20 +103,19 @@ class WorkBound {
     return largest;
   }
 
-  int64_t attention_scratch(int64_t rows) const {
+  int64_t attention_scratch(int64_t rows, int64_t heads) const {
     const int64_t padded = std::max(rows, workload_.sparse_blocks * kSparseBlock) + kHadamardGroup;
     const bool is_exact = workload_.attention == AttentionMode::exact;
     // The guard's copies of q and k, and its result.
     const int64_t guard = is_exact ? 0 : 3 * wide(rows, std::min(config_.heads, kGuardedHeads) * config_.head_dim);
-    if (!options_.device.is_gpu()) return guard + 3 * config_.inner() * 4 * padded;
-    if (workload_.sparse_blocks == 0) return is_exact ? 0 : guard + 3 * config_.inner() * padded;
+    if (!options_.device.is_gpu()) return guard + 3 * heads * config_.head_dim * 4 * padded;
+    if (workload_.sparse_blocks == 0) return is_exact ? 0 : guard + 3 * heads * config_.head_dim * padded;
     // The guard may move a block to the exact mode, which needs the most.
-    return ops::block_sparse_scratch_bytes(config_.heads, config_.head_dim, workload_.sparse_blocks,
-                                           AttentionMode::exact) +
+    return ops::block_sparse_scratch_bytes(heads, config_.head_dim, workload_.sparse_blocks, AttentionMode::exact) +
            guard;
   }
 
-  int64_t block(const std::string& prefix, int64_t rows) const {
+  int64_t block(const std::string& prefix, int64_t rows, const Parts& parts = {}) const {
     const auto name = [&](int layer) { return cat(prefix, kBlockLayers.at(layer)); };
     const auto scratch = [&](int layer) { return gemm_scratch(name(layer), rows); };
     // An unfused residual needs a buffer for the GEMM's result. It reuses that of the first input if that is as large.
@@ -125,10 +125,18 @@ class WorkBound {
     const Fusions& fusions = options_.fusions;
     const std::string gate = cat(prefix, kGate);
     const bool is_gated = model_.has_gate(prefix);
+    const int64_t first_input = input(name(0), rows, fusions.modulate);
+    const int64_t heads = wide(rows, (is_gated ? 4 : 3) * config_.inner());
+    const int64_t projecting =
+        std::max(scratch(0), is_gated ? input(gate, rows, /*is_fused=*/false) + gemm_scratch(gate, rows) : 0);
+    if (parts) {
+      const int64_t count = std::min(parts.heads, config_.heads);
+      const int64_t attending = wide(rows, count * config_.head_dim) + attention_scratch(rows, count);
+      return first_input + heads + std::max({projecting, attending, block(prefix, parts.rows)});
+    }
     const int64_t attention =
-        with_result(input(name(0), rows, fusions.modulate)) + wide(rows, (is_gated ? 5 : 4) * config_.inner()) +
-        std::max({scratch(0), is_gated ? input(gate, rows, /*is_fused=*/false) + gemm_scratch(gate, rows) : 0,
-                  attention_scratch(rows), input(name(1), rows, {}) + scratch(1)});
+        with_result(first_input) + heads + wide(rows, config_.inner()) +
+        std::max({projecting, attention_scratch(rows, config_.heads), input(name(1), rows, {}) + scratch(1)});
     const int64_t mlp = with_result(input(name(2), rows, fusions.modulate)) + wide(rows, 2 * config_.ffn) +
                         std::max(scratch(2), input(name(3), rows, fusions.swiglu) + scratch(3));
     return std::max(attention, mlp);

@@ -39,8 +39,8 @@ class Pipeline {
   /// Gives back all device memory.
   void release();
 
-  /// `ClipDecoder`'s, after making room.
-  Sound sound(const h3::Latents& latents, const Progress& progress = {});
+  /// `ClipDecoder`'s, after making room. If there is room for both, the sound is decoded beside the frames.
+  std::shared_future<Sound> sound(const h3::Latents& latents);
   void frames(const h3::Latents& latents, const h3_vae::FrameSink& sink, h3_vae::VideoDecodeOptions how);
 
  private:

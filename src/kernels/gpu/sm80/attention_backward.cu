@@ -8,8 +8,6 @@
 //
 // Every block of a head adds to the same f32 sums of dq. They do so in the order of their keys, each waiting on a
 // counter for the one before, so the result repeats.
-#include <cstdlib>
-
 #include "kernels/gpu/attention_backward_view.cuh"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/shared_tile.cuh"
@@ -51,6 +49,9 @@ struct QuerySums {
   float values[16][kThreads];
 };
 
+/// A block waits for the one before it once in this many query tiles.
+constexpr int kTurnTiles = 4;
+
 struct BackwardArgs {
   Rows q, k, v, d_out;
   QueryStatistics statistics;
@@ -60,7 +61,6 @@ struct BackwardArgs {
   int* tickets;
   int rows, query_tiles, key_tiles, heads, heads_at_once;
   float score_scale, scale;
-  int turn_mask;
 };
 
 using Scores = float[kLines / 2][kQueries / 8][4];
@@ -70,7 +70,7 @@ using Pairs = uint32_t[kLines][kQueries / 8];
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
 /// A warp's 32 keys: with `kMakesWeights` their k and dv, and otherwise their v and dk.
-template <bool kMakesWeights, int kHeld>
+template <bool kMakesWeights>
 class KeyHolder {
  public:
   __device__ KeyHolder(const BackwardArgs& args, SharedStorage& shared, int head, int key_tile)
@@ -80,7 +80,7 @@ class KeyHolder {
     const int tiles = args_.query_tiles;
     if (kMakesWeights) shared_.k.start_copy(args_.k, first_key(), args_.rows, head_ * kChannels);
     start_copy<true>(0, 0);
-    load_own();
+    if constexpr (!kMakesWeights) load_own();
     int tile = 0;
 #pragma unroll 1
     for (; tile < tiles + 2; ++tile) {
@@ -123,14 +123,14 @@ class KeyHolder {
   __device__ int* added() const { return args_.added + head_ * args_.key_tiles + key_tile_; }
   __device__ static int key_of(int line) { return threadIdx.x % kTeamThreads / kWarpSize * 32 + line * 8 + lane() / 4; }
 
+  /// v stays in registers. Those who hold k need them for the weights, and read it from shared memory.
   __device__ __forceinline__ void load_own() {
-    const Rows& source = kMakesWeights ? args_.k : args_.v;
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       const int key = min(first_key() + key_of(line), args_.rows - 1);
-      const uint32_t* pairs = source.at<uint32_t>(key, head_ * kChannels / 2 + lane() % 4);
+      const uint32_t* pairs = args_.v.at<uint32_t>(key, head_ * kChannels / 2 + lane() % 4);
 #pragma unroll
-      for (int piece = 0; piece < 2 * kHeld; ++piece)
+      for (int piece = 0; piece < kChannels / 8; ++piece)
         own_[line / 2][piece / 2][piece % 2 * 2 + line % 2] = pairs[4 * piece];
     }
   }
@@ -165,14 +165,14 @@ class KeyHolder {
       uint32_t a[kLines / 2][4], b[4];
 #pragma unroll
       for (int slab = 0; slab < kLines / 2; ++slab) {
-        if (step >= kHeld) shared_.k.load_a(a[slab], key_of(2 * slab) - lane() / 4, 16 * step);
+        if constexpr (kMakesWeights) shared_.k.load_a(a[slab], key_of(2 * slab) - lane() / 4, 16 * step);
       }
 #pragma unroll
       for (int query = 0; query < kQueries; query += 16) {
         load_matrices(b, rows + query * (kPieces + 1) + 2 * step);
 #pragma unroll
         for (int slab = 0; slab < kLines / 2; ++slab)
-          mma_pair(scores[slab], query / 8, *(step < kHeld ? &own_[slab][step] : &a[slab]), b);
+          mma_pair(scores[slab], query / 8, *(kMakesWeights ? &a[slab] : &own_[slab][step]), b);
       }
     }
   }
@@ -266,13 +266,13 @@ class KeyHolder {
 
   /// The block's last barrier came after its additions to the tiles before `tile`, which have long arrived.
   __device__ __forceinline__ void publish_turn(int tile) const {
-    if (threadIdx.x == kTeamThreads + kWarpSize && (tile & args_.turn_mask) == 0) store_release(added(), tile);
+    if (threadIdx.x == kTeamThreads + kWarpSize && tile % kTurnTiles == 0) store_release(added(), tile);
   }
 
   /// Waits until the block may add to `tile`, and to the others of its turn.
   __device__ __forceinline__ void await_turn(int tile) const {
-    if (threadIdx.x != kTeamThreads || (tile & args_.turn_mask) != 0 || key_tile_ == 0) return;
-    while (load_acquire(added() - 1) <= tile + args_.turn_mask) {
+    if (threadIdx.x != kTeamThreads || tile % kTurnTiles != 0 || key_tile_ == 0) return;
+    while (load_acquire(added() - 1) < tile + kTurnTiles) {
     }
   }
 
@@ -301,7 +301,6 @@ class KeyHolder {
 };
 
 // Blocks take their work in the order in which they start, so none waits for one that has no multiprocessor yet.
-template <int kHeld>
 __global__ void __launch_bounds__(kThreads, 1) attention_backward_tiles(const __grid_constant__ BackwardArgs args) {
   auto& shared = shared_storage<SharedStorage>();
   await_earlier_kernels();
@@ -310,9 +309,9 @@ __global__ void __launch_bounds__(kThreads, 1) attention_backward_tiles(const __
   __syncthreads();
   const BandedTile work(shuffle_from(static_cast<int>(ticket), 0), args.heads_at_once, args.heads, args.key_tiles);
   if (threadIdx.x < kTeamThreads) {
-    KeyHolder<true, kHeld>(args, shared, work.down, work.across).run();
+    KeyHolder<true>(args, shared, work.down, work.across).run();
   } else {
-    KeyHolder<false, 8>(args, shared, work.down, work.across).run();
+    KeyHolder<false>(args, shared, work.down, work.across).run();
   }
 }
 
@@ -340,9 +339,8 @@ void attention_backward(Context& ctx, const AttentionBackward& operands) {
   const Tensor counters = ctx.empty({1 + heads.query_heads() * key_tiles}, DType::i32);
   ctx.fill_zero(dq_sums);
   ctx.fill_zero(counters);
-  const int v = getenv("V") ? atoi(getenv("V")) : 3;  // TEMP
   // Each block follows the one before it by a turn and a few steps. Short heads must overlap to fill the GPU.
-  const int64_t heads_at_once = ceil_div(ctx.gpu().multiprocessors * (v % 10 + 5 + v / 100 * 8), query_tiles);
+  const int64_t heads_at_once = ceil_div(ctx.gpu().multiprocessors * (kTurnTiles + 12), query_tiles);
   const BackwardArgs args{heads.q,
                           heads.k,
                           heads.v,
@@ -360,9 +358,8 @@ void attention_backward(Context& ctx, const AttentionBackward& operands) {
                           static_cast<int>(heads.query_heads()),
                           static_cast<int>(heads_at_once),
                           log2_score_scale(kChannels),
-                          static_cast<float>(1 / std::sqrt(kChannels)),
-                          v % 10};
-  launch(ctx, v / 10 % 10 == 0 ? attention_backward_tiles<0> : attention_backward_tiles<2>,
+                          static_cast<float>(1 / std::sqrt(kChannels))};
+  launch(ctx, attention_backward_tiles,
          {.blocks_x = heads.query_heads() * key_tiles, .threads = kThreads, .shared_bytes = sizeof(SharedStorage)},
          args);
   launch(ctx, round_query_sums, {.blocks_x = query_tiles, .blocks_y = heads.query_heads(), .threads = kThreads}, args);

@@ -156,13 +156,13 @@ struct Fragments {
 
 // Each step's operands are loaded during the step before. The block meets ahead of a stage's last step: all have then
 // read that stage, and the next one has arrived.
-template <DType kHalves, int kLate = 0, class Number, class Shape, class Input>
+template <DType kHalves, class Number, class Shape, class Input>
 __device__ __forceinline__ void accumulate(Number (&sums)[kSixteens][kEights][4], Copier<Shape, Input> copier,
                                            int depth_bytes) {
   Stage<Shape>* ring = shared_storage<Stages<Shape>>().ring;
 #pragma unroll
-  for (int stage = 0; stage < kStages - 1 + kLate; ++stage) copier.start(ring[stage]);
-  await_copies<kStages - 2 + kLate>();
+  for (int stage = 0; stage < kStages - 1; ++stage) copier.start(ring[stage]);
+  await_copies<kStages - 2>();
   __syncthreads();
   Fragments<Shape> fragments[2];
   fragments[0].load(ring[0], 0);
@@ -178,7 +178,7 @@ __device__ __forceinline__ void accumulate(Number (&sums)[kSixteens][kEights][4]
         reading = reading + 1 == kStages ? 0 : reading + 1;
       }
       fragments[(step + 1) % 2].load(ring[reading], (step + 1) % kSteps);
-      if (step == kLate) copier.start(ring[writing]);
+      if (step == 0) copier.start(ring[writing]);
       fragments[step % 2].template multiply<kHalves>(sums);
     }
   }

@@ -31,12 +31,11 @@ class PlainRows {
   uint32_t offsets_[Wide::kXCopies];
 };
 
-template <int kLate>
 __global__ void __launch_bounds__(kThreads, 1) int8_tiles(const __grid_constant__ GemmArgs args) {
   await_earlier_kernels();
   const Tile<Wide> tile(args);
   const auto multiply = [&](auto& sums, const Rows& x, const Rows& w, int depth_bytes) {
-    accumulate<DType::bf16, kLate>(sums, Copier(args, tile, PlainRows(args, tile, x), w, depth_bytes), depth_bytes);
+    accumulate<DType::bf16>(sums, Copier(args, tile, PlainRows(args, tile, x), w, depth_bytes), depth_bytes);
   };
   int32_t sums[kSixteens][kEights][4] = {};
   multiply(sums, args.x, args.w, args.depth_bytes);
@@ -56,7 +55,7 @@ void int8_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const
                const Tensor& out) {
   ctx.note_use("sm80.gemm_int8");
   const auto args = GemmArgs::of<Wide>(x, w, epilogue, out);
-  launch(ctx, getenv("L") && atoi(getenv("L")) ? int8_tiles<1> : int8_tiles<0>, args.grid<Wide>(), args);
+  launch(ctx, int8_tiles, args.grid<Wide>(), args);
 }
 
 }  // namespace halfbyte::kernels::sm80
