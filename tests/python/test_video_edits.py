@@ -137,7 +137,7 @@ def test_a_soundtrack_sets_the_length_stays_and_moves_the_picture(make):
 def test_an_extension_holds_its_clip_and_goes_on_from_the_end(make):
     made = make(extend="a.mkv", frames=39)
     assert made["frames"] == len(made["pixels"]) == 30 + 17
-    assert made["waveform"].shape[1] == pytest.approx(47 / 24 * 32000, abs=1)
+    assert made["waveform"].shape[1] == round(47 / 24 * 32000)
     assert np.array_equal(made["pixels"][:30], FRAMES)
     assert np.array_equal(made["waveform"][:, :37866], SOUND[:, :37866])  # until the fade, at the overlap's step 34
 
@@ -152,7 +152,9 @@ def test_an_extension_holds_its_clip_and_goes_on_from_the_end(make):
 
 def test_the_sound_at_the_seam_is_one_run_of_the_decoder(make, models, device):
     made = make(extend="a.mkv", frames=39)["waveform"]
-    decoded = halfbyte.load(models, device=device).decode(make(extend="a.mkv", frames=39, output="b.y4m")["latents"])
+    saved = make(extend="a.mkv", frames=39, output="b.y4m")["latents"]
+    with pytest.warns(UserWarning, match="not its clip's 47"):
+        decoded = halfbyte.load(models, device=device).decode(saved)
     start = round(8 / 24 * 32000)
     assert np.array_equal(made[:, 39600:], decoded["waveform"][:, 39600 - start :])
 

@@ -58,7 +58,7 @@ def read_end(medium: Medium, overlap: int, frames: int, canvas: Size, rate: int,
     waveform = np.zeros((2, math.ceil(count * rate / FRAMES_PER_SECOND)), np.float32)
     if (heard := medium.sound(count / FRAMES_PER_SECOND)) is not None:
         waveform[:, : heard.shape[1]] = heard[:, : waveform.shape[1]]
-    seam = round((count - kept) * rate / FRAMES_PER_SECOND)
+    seam = round((count - kept + frames) * rate / FRAMES_PER_SECOND) - round(frames * rate / FRAMES_PER_SECOND)
     inputs.set_source(_core.Media(np.concatenate(list(fitted(last[-kept:], canvas))), waveform[:, seam:].copy()))
     inputs.set_redone(kept, frames)
     return Earlier(medium, canvas, count - kept, waveform[:, :seam], stamp)
