@@ -18,11 +18,13 @@ struct CacheUpdate;
 struct Convolution;
 struct ExpertGemm;
 struct ExpertGroups;
+struct Gather;
 struct GroupNorm;
 struct HeadTurn;
 struct HyperConnection;
 struct IndexQuery;
 struct IndexedAttention;
+struct Panel;
 struct PixelScale;
 struct Router;
 struct Routing;
@@ -169,6 +171,13 @@ class Backend {
                                   const HeadTransform& transform, const Tensor& gradient) const = 0;
   virtual void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended,
                                   const Tensor& d_out, const Heads& gradients) const = 0;
+
+  // `ops/solver.h`
+  /// sums = a b^T, in f32 for f32 and bf16 operands. A GPU also sums i8 in i32.
+  virtual void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const = 0;
+  virtual void gather(Context& ctx, const Gather& gather, const Tensor& out) const = 0;
+  virtual void row_norms(Context& ctx, const Tensor& x, const Tensor& out) const = 0;
+  virtual void round_panel(Context& ctx, const Panel& panel) const = 0;
 };
 
 /// The backend for the context's device and options, resolved on first use.

@@ -76,5 +76,6 @@ void add_expert_trials(Plan& plan);
 void add_hyper_connection_trials(Plan& plan);
 void add_vae_trials(Plan& plan);
 void add_backward_trials(Plan& plan);
+void add_solver_trials(Plan& plan);
 
 }  // namespace halfbyte::selftest

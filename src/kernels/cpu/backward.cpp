@@ -43,10 +43,10 @@ Tensor widened(Context& ctx, const Tensor& x) {
   return result;
 }
 
-/// a b^T, for f32 operands of which b is contiguous.
-Tensor multiply(Context& ctx, const Tensor& a, const Tensor& b) {
+/// a b^T.
+Tensor product(Context& ctx, const Tensor& a, const Tensor& b) {
   Tensor result = ctx.empty({a.rows(), b.rows()}, DType::f32);
-  backend(ctx).linear(ctx, {{Recipe::wide, DType::f32, a.rows(), a.cols(), a}, QuantMatrix::dense(b), {}, result});
+  backend(ctx).multiply(ctx, a, b, result);
   return result;
 }
 
@@ -68,8 +68,8 @@ void head_backward(Context& ctx, const Heads& head, const AttentionOutput& atten
     const int64_t end = std::min(first + kQueryTile, head.q.rows());
     const Tensor q = head.q.slice_rows(first, end);
     const Tensor dy = d_out.slice_rows(first, end);
-    const Tensor weights = multiply(ctx, q, head.k);
-    const Tensor d_scores = multiply(ctx, dy, head.v);
+    const Tensor weights = product(ctx, q, head.k);
+    const Tensor d_scores = product(ctx, dy, head.v);
     ctx.threads().run(q.rows(), [&](int64_t i, int /*worker*/) {
       const float log_sum = attended.log_sums.data<float>()[first + i];
       const auto mean =
@@ -81,8 +81,7 @@ void head_backward(Context& ctx, const Heads& head, const AttentionOutput& atten
         d_score[j] = weight[j] * (d_score[j] - mean) * scale;
       }
     });
-    backend(ctx).map(ctx, Unary::identity, multiply(ctx, d_scores, keys_by_channel),
-                     gradients.q.slice_rows(first, end));
+    backend(ctx).map(ctx, Unary::identity, product(ctx, d_scores, keys_by_channel), gradients.q.slice_rows(first, end));
     backend(ctx).add_outer_products(ctx, d_scores, q, dk);
     backend(ctx).add_outer_products(ctx, weights, dy, dv);
   }
@@ -93,7 +92,8 @@ void head_backward(Context& ctx, const Heads& head, const AttentionOutput& atten
 }  // namespace
 
 void Cpu::transpose(Context& ctx, const QuantMatrix& w, int64_t first_col, const QuantMatrix& out) const {
-  if (!w.global_scales) return Reference::transpose(ctx, w, first_col, out);
+  std::fill_n(out.global_scales.data<float>(), out.rows, 1.0F);
+  if (!w.global_scales) return transpose_into(ctx, w.codes.slice_cols(first_col, first_col + out.rows), out.codes);
   constexpr int64_t kSlabRows = 256;
   QuantMatrix stored = w;
   stored.rotation_group = 0;
@@ -105,11 +105,10 @@ void Cpu::transpose(Context& ctx, const QuantMatrix& w, int64_t first_col, const
     transpose_into(ctx, slab.slice_cols(first_col, first_col + out.rows),
                    out.codes.slice_cols(first, first + ids.size()));
   }
-  std::fill_n(out.global_scales.data<float>(), out.rows, 1.0F);
 }
 
 void Cpu::add_outer_products(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const {
-  add_residual(ctx, {sums}, multiply(ctx, transposed(ctx, a), transposed(ctx, b)), sums);
+  add_residual(ctx, {sums}, product(ctx, transposed(ctx, a), transposed(ctx, b)), sums);
 }
 
 void Cpu::log_sum_exp(Context& ctx, const Heads& heads, const Tensor& log_sums) const {
@@ -118,7 +117,7 @@ void Cpu::log_sum_exp(Context& ctx, const Heads& heads, const Tensor& log_sums) 
     const Tensor q = widened(ctx, head_of(heads, heads.q, head));
     const Tensor k = widened(ctx, head_of(heads, heads.k, head));
     for (int64_t first = 0; first < q.rows(); first += kQueryTile) {
-      const Tensor scores = multiply(ctx, q.slice_rows(first, std::min(first + kQueryTile, q.rows())), k);
+      const Tensor scores = product(ctx, q.slice_rows(first, std::min(first + kQueryTile, q.rows())), k);
       ctx.threads().run(scores.rows(), [&](int64_t i, int /*worker*/) {
         const float* row = scores.row<float>(i);
         const float largest = *std::max_element(row, row + k.rows());

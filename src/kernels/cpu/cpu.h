@@ -35,6 +35,8 @@ class Cpu final : public Reference {
   void add_outer_products(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const override;
   void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
                           const Heads& gradients) const override;
+  void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const override;
+  void round_panel(Context& ctx, const Panel& panel) const override;
 
  private:
   void log_sum_exp(Context& ctx, const Heads& heads, const Tensor& log_sums) const override;

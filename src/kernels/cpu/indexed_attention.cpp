@@ -7,7 +7,7 @@
 namespace halfbyte::kernels::cpu {
 namespace {
 
-using reference::gather;
+using reference::gather_keys;
 using reference::load_row;
 using reference::turn_row;
 
@@ -26,7 +26,7 @@ void Cpu::score_keys(Context& ctx, const IndexQuery& query, int64_t too_few, con
     std::vector<float> q = load_row(query.q, row);
     turn_row(q, width, {.rotation = query.rotation}, row);
     keys.clear();
-    gather(list, row, keys);
+    gather_keys(list, row, keys);
     const Tensor heads = matrix_of(q, width);
     const QuantMatrix matrix = QuantMatrix::dense(matrix_of(keys, width));
     const Tensor products = ctx.empty({heads.rows(), matrix.rows}, DType::f32);
@@ -57,7 +57,7 @@ void Cpu::indexed_attention(Context& ctx, const IndexedAttention& attention, con
     const auto own = [&](const Tensor& all) { return all.slice_cols(heads.begin * width, heads.end * width); };
     std::vector<float>& keys = gathered[worker];
     keys.clear();
-    for (const RowList& list : attention.lists) gather(list, row, keys);
+    for (const RowList& list : attention.lists) gather_keys(list, row, keys);
     std::vector<float> values = load_row(own(attention.q), row);
     turn_row(values, width, attention.turn, row);
 

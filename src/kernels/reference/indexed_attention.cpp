@@ -48,7 +48,7 @@ void turn_row(std::vector<float>& values, int64_t width, const HeadTurn& turn, i
   }
 }
 
-void gather(const ListView& list, int64_t query, std::vector<float>& values) {
+void gather_keys(const ListView& list, int64_t query, std::vector<float>& values) {
   const Span span = list.span(query);
   const PagesView& pages = list.pages;
   for (int entry = 0; entry < list.entries(span); ++entry) {
@@ -87,7 +87,7 @@ void Reference::score_keys(Context& ctx, const IndexQuery& query, int64_t too_fe
     turn_row(q, width, {.rotation = query.rotation}, row);
     const std::vector<float> weights = load_row(query.weights, row);
     std::vector<float> keys;
-    gather(list, row, keys);
+    gather_keys(list, row, keys);
     for (size_t j = 0; j < keys.size() / width; ++j) {
       double score = 0;
       for (size_t head = 0; head < weights.size(); ++head)
@@ -119,7 +119,7 @@ void Reference::indexed_attention(Context& ctx, const IndexedAttention& attentio
   const int64_t width = attention.width();
   ctx.threads().run(out.rows(), [&](int64_t row, int /*worker*/) {
     std::vector<float> keys;
-    for (const RowList& list : attention.lists) gather(list, row, keys);
+    for (const RowList& list : attention.lists) gather_keys(list, row, keys);
     std::vector<float> heads = load_row(attention.q, row);
     turn_row(heads, width, attention.turn, row);
     for (int64_t head = 0; head < attention.heads(); ++head)

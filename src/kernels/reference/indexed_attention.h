@@ -14,6 +14,6 @@ void apply_givens(float* head, int64_t width, const float* rotation, int64_t pai
 void turn_row(std::vector<float>& values, int64_t width, const HeadTurn& turn, int64_t row);
 
 /// Appends the rows that `list` names for `query` to `values`.
-void gather(const ListView& list, int64_t query, std::vector<float>& values);
+void gather_keys(const ListView& list, int64_t query, std::vector<float>& values);
 
 }  // namespace halfbyte::kernels::reference

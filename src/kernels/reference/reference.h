@@ -78,6 +78,10 @@ class Reference : public Backend {
                           const HeadTransform& transform, const Tensor& gradient) const override;
   void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
                           const Heads& gradients) const override;
+  void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const override;
+  void gather(Context& ctx, const Gather& gather, const Tensor& out) const override;
+  void row_norms(Context& ctx, const Tensor& x, const Tensor& out) const override;
+  void round_panel(Context& ctx, const Panel& panel) const override;
 
  protected:
   /// `AttentionOptions::log_sums`, for heads that are transformed already.

@@ -94,6 +94,7 @@ TEST_P(Tour, IndexedAttention) { pass_trials(add_indexed_attention_trials, false
 TEST_P(Tour, Experts) { pass_trials(add_expert_trials); }
 TEST_P(Tour, HyperConnections) { pass_trials(add_hyper_connection_trials); }
 TEST_P(Tour, Vaes) { pass_trials(add_vae_trials); }
+TEST_P(Tour, Solver) { pass_trials(add_solver_trials); }
 TEST_P(Tour, Backward) { pass_trials(add_backward_trials, /*is_large=*/true); }
 
 TEST_P(Tour, Int8Attention) {

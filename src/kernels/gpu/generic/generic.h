@@ -94,6 +94,10 @@ class Generic : public Backend {
                           const HeadTransform& transform, const Tensor& gradient) const override;
   void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
                           const Heads& gradients) const override;
+  void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const override;
+  void gather(Context& ctx, const Gather& gather, const Tensor& out) const override;
+  void row_norms(Context& ctx, const Tensor& x, const Tensor& out) const override;
+  void round_panel(Context& ctx, const Panel& panel) const override;
 
  protected:
   /// The narrowest of f32, bf16 and i8 that holds both operands of x's recipe.
@@ -114,9 +118,6 @@ class Generic : public Backend {
   /// out = epilogue(x w^T). This version goes through `multiply` and a buffer of sums.
   virtual void dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
                           const Tensor& out) const;
-
-  /// sums = a b^T, in f32 for f32 and bf16 operands and in i32 for i8.
-  virtual void multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const;
 };
 
 namespace generic {

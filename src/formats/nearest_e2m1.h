@@ -1,0 +1,34 @@
+// Rounding to E2M1 without a branch, for one float or, on the host, for four side by side.
+#pragma once
+
+#include "formats/codecs.h"
+
+namespace halfbyte {
+
+/// The power of two at or below |value|.
+HB_HD float leading_power(float value) { return from_bits(to_bits(value) & 0x7F800000U); }
+
+#if !defined(__CUDACC__) && !defined(__HIPCC__)
+// Four lanes is what every x86-64 and AArch64 processor has, so searches on them need no dispatch.
+using FourFloats = float __attribute__((vector_size(16)));
+using FourWords = uint32_t __attribute__((vector_size(16)));
+
+HB_HD FourFloats leading_power(FourFloats values) {
+  return reinterpret_cast<FourFloats>(reinterpret_cast<FourWords>(values) & 0x7F800000U);
+}
+#endif
+
+/// `decode_e2m1(encode_e2m1(value))`, except that a zero is always positive.
+template <class Value>
+HB_HD Value nearest_e2m1(Value value) {
+  const Value one = Value{} + 1.0F;
+  const Value most = Value{} + kE2m1Max;
+  value = value < most ? value : most;
+  value = value > -most ? value : -most;
+  // Adding 1.5 * 2^22 times a value's own power of two leaves one bit of its fraction, rounded to even.
+  const Value power = leading_power(value);
+  const Value shifter = (power > one ? power : one) * 0x1.8p22F;
+  return (value + shifter) - shifter;
+}
+
+}  // namespace halfbyte
