@@ -137,22 +137,27 @@ LayerRoles::LayerRoles(const io::Checkpoint& checkpoint) {
   const Family* family = find_family(checkpoint);
   if (family == nullptr) return;
   try {
-    for (nn::TensorSpec& spec : family->tensors(checkpoint)) {
-      if (spec.is_layer()) by_stored_name_.emplace(spec.stored_name(), std::pair(spec.role, spec.group_name()));
+    for (const nn::TensorSpec& spec : family->tensors(checkpoint)) {
+      if (spec.is_layer()) by_stored_name_.emplace(spec.stored_name(), spec);
     }
   } catch (const Error&) {
     return;  // a variant that cannot run can still be converted
   }
 }
 
-std::optional<TensorRole> LayerRoles::role(std::string_view layer) const {
+const nn::TensorSpec* LayerRoles::spec(std::string_view layer) const {
   const auto found = by_stored_name_.find(layer);
-  return found == by_stored_name_.end() ? role_by_name(layer) : found->second.first;
+  return found == by_stored_name_.end() ? nullptr : &found->second;
+}
+
+std::optional<TensorRole> LayerRoles::role(std::string_view layer) const {
+  const nn::TensorSpec* known = spec(layer);
+  return known == nullptr ? role_by_name(layer) : known->role;
 }
 
 std::string LayerRoles::group(std::string_view layer) const {
-  const auto found = by_stored_name_.find(layer);
-  return found == by_stored_name_.end() ? group_by_name(layer) : found->second.second;
+  const nn::TensorSpec* known = spec(layer);
+  return known == nullptr ? group_by_name(layer) : known->group_name();
 }
 
 }  // namespace halfbyte::models

@@ -46,6 +46,15 @@ struct Preset {
   int64_t experts = 0;
 };
 
+/// Two projections of one input whose outputs meet in attention's scores: query . (gains * key), head by head.
+struct ScoreLayers {
+  std::string queries;  ///< as stored, like `keys`
+  std::string keys;
+  int64_t head_dim;
+  int64_t query_pitch;         ///< stored rows from one query head to the next
+  std::vector<float> gains{};  ///< [head_dim]
+};
+
 struct Family {
   enum class Kind : uint8_t { language, video };
 
@@ -80,6 +89,8 @@ struct Family {
   /// source, since a part of a pipeline belongs to no family, and returns false for one that is not its own.
   bool (*arrange)(const io::Checkpoint&, std::optional<io::Dialect>, std::optional<io::QkvOrder>,
                   io::ArrangedPlan&) = nullptr;
+  /// Lets `convert --calibrate` move the errors of a layer's queries to where its keys do not look, and the reverse.
+  std::optional<ScoreLayers> (*score_layers)(const nn::Loader&, int64_t layer) = nullptr;
 
   bool takes(std::string_view option) const;
 };
@@ -114,9 +125,11 @@ class LayerRoles {
   /// These are as in `role_by_name` and `TensorSpec::group`.
   std::optional<nn::TensorRole> role(std::string_view layer) const;
   std::string group(std::string_view layer) const;
+  /// Null for a layer that the family's model does not read.
+  const nn::TensorSpec* spec(std::string_view layer) const;
 
  private:
-  std::map<std::string, std::pair<nn::TensorRole, std::string>, std::less<>> by_stored_name_;
+  std::map<std::string, nn::TensorSpec, std::less<>> by_stored_name_;
 };
 
 }  // namespace halfbyte::models

@@ -15,7 +15,8 @@ namespace halfbyte::models {
 struct TokenRows {
   Tensor ids;  ///< i32 [tokens], all inside the vocabulary
   TokenPositions places;
-  int64_t wanted;  ///< how many of the last tokens need a result; the others only fill the cache
+  int64_t wanted;   ///< how many of the last tokens need a result; the others only fill the cache
+  Tensor hidden{};  ///< if given, the first layer's input, in place of the embedding's
 };
 
 /// What to load of a model. `check` and `diff` run one layer at a time, from checkpoints that may lack shards.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "kernels/experts.h"
@@ -23,6 +24,7 @@ struct ExpertSource {
   /// A matrix on any device.
   std::function<QuantMatrix(Context&, int64_t expert, int64_t part)> read{};
   Tensor biases{};  ///< host f32 [experts, parts * rows], or absent. They are added to the rounded GEMM.
+  std::vector<std::string> names{};  ///< of the stored layers, `parts` for each expert in turn
 };
 
 /// Where a step's rows go.
@@ -40,6 +42,7 @@ class ExpertLinear {
 
   /// The context's recipe, but `wide` for int8-hadamard, which would have to rotate each expert's weights.
   Recipe recipe() const { return form_.recipe; }
+  const ExpertSource& source() const { return source_; }
   /// On the device, without the cache.
   int64_t bytes() const { return bytes_; }
 

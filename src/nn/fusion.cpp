@@ -18,8 +18,9 @@ struct RefusedRows : std::exception {
 
 /// Calls `use` with the layer as the probe's observer wants it run.
 template <class Use>
-auto with_observed(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x,
-                   const Use& use) {
+auto with_observed(Context& ctx, const Probe& probe, std::string_view name, const Linear& own, const RowSource& x,
+                   const Use& use, const Residual& residual = {}) {
+  const Linear& layer = probe.choose(own, x, name, residual);
   const auto watch = [&](const Tensor& coarseness) {
     if (!probe.accepts_rows(ctx, name, layer, x, coarseness)) throw RefusedRows(&layer);
   };
@@ -46,6 +47,11 @@ bool take_fusion(Context& ctx, RowSource::Kind producer, bool has_adapter) {
 
 RowSource stage(Context& ctx, const Probe& probe, std::string_view name, const RowSource& rows) {
   return probe.wants(name) ? RowSource::plain(probe(ctx, name, ops::materialize(ctx, rows))) : rows;
+}
+
+Tensor project(Context& ctx, const Probe& probe, const Linear& layer, const Tensor& x) {
+  const RowSource rows = RowSource::plain(x);
+  return probe.choose(layer, rows)(ctx, rows);
 }
 
 Tensor apply_layer(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x) {
@@ -96,10 +102,11 @@ Tensor attention_in_place(Context& ctx, const Probe& probe, std::string_view nam
 
 Tensor add_layer(Context& ctx, const Probe& probe, std::string_view name, const Residual& residual, const Linear& layer,
                  const RowSource& x, const Tensor& out) {
-  return with_observed(ctx, probe, name, layer, x, [&](const Linear& chosen) {
+  const auto add = [&](const Linear& chosen) {
     if (!probe.wants(name)) return chosen.add_to(ctx, residual, x, out);
     return ops::add_residual(ctx, residual, probe(ctx, name, chosen(ctx, x)), out);
-  });
+  };
+  return with_observed(ctx, probe, name, layer, x, add, residual);
 }
 
 RowSource swiglu(Context& ctx, const Probe& probe, const Linear& fc1, const RowSource& x) {

@@ -20,6 +20,9 @@ bool take_fusion(Context& ctx, RowSource::Kind producer, bool has_adapter);
 /// Names `rows` as a stage. They stay uncomputed unless the probe wants them.
 RowSource stage(Context& ctx, const Probe& probe, std::string_view name, const RowSource& rows);
 
+/// layer(x), where that is no stage.
+Tensor project(Context& ctx, const Probe& probe, const Linear& layer, const Tensor& x);
+
 /// layer(x) as the stage `name`.
 Tensor apply_layer(Context& ctx, const Probe& probe, std::string_view name, const Linear& layer, const RowSource& x);
 

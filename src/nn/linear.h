@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "core/context.h"
@@ -17,6 +18,8 @@ class FlatLinear;
 }  // namespace halfbyte::interop
 
 namespace halfbyte::nn {
+
+struct TensorSpec;
 
 /// `wanted` if `w` takes it. Otherwise `wide`, except that ConvRot answers int8-block with its own int8.
 Recipe nearest_recipe(const QuantMatrix& w, Recipe wanted);
@@ -62,6 +65,9 @@ class Linear {
   Linear with_recipe(Recipe recipe) const;
   /// The same layer, which shows `watch` the `coarseness` of each int8-hadamard input before it writes any output.
   Linear watched(std::function<void(const Tensor&)> watch) const;
+  /// The table's entries for the parts; null unless a `Loader` has read them.
+  const std::vector<TensorSpec>* specs() const { return specs_.get(); }
+  void set_specs(std::shared_ptr<const std::vector<TensorSpec>> specs) { specs_ = std::move(specs); }
   bool has_lora() const { return static_cast<bool>(lora_.up); }
   /// `lora` is on the device that the layer runs on. An empty one removes it.
   void set_lora(const Lora& lora);
@@ -124,6 +130,7 @@ class Linear {
   std::vector<Group> groups_;
   int64_t outputs_ = 0;
   Lora lora_;
+  std::shared_ptr<const std::vector<TensorSpec>> specs_;
   std::function<void(const Tensor&)> watch_;
 };
 

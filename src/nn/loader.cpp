@@ -146,7 +146,11 @@ Linear Loader::linear_of(const std::vector<std::string_view>& names) const {
   for (const std::string_view name : names) {
     for (const TensorSpec* spec : group(name)) specs.push_back(&reach(*spec));
   }
-  return with_loras(place(Linear(context(), fetch(specs))), specs);
+  Linear layer = with_loras(place(Linear(context(), fetch(specs))), specs);
+  const auto entries = std::make_shared<TensorTable>();
+  for (const TensorSpec* spec : specs) entries->push_back(*spec);
+  layer.set_specs(entries);
+  return layer;
 }
 
 Linear Loader::with_loras(Linear layer, const Specs& specs) const {

@@ -4,6 +4,7 @@
 
 #include "io/layer_reader.h"
 #include "nn/direct_upload.h"
+#include "nn/fusion.h"
 #include "ops/experts.h"
 
 namespace halfbyte::nn {
@@ -40,14 +41,14 @@ Routing route(Context& ctx, const Moe& moe, const Tensor& x, const Tensor& ids, 
   return routing;
 }
 
-Tensor shared_expert(Context& ctx, const Moe& moe, const Tensor& x) {
+Tensor shared_expert(Context& ctx, const Moe& moe, const Tensor& x, const Probe& probe) {
   if (moe.shared_down.outputs() == 0) {
     Tensor zeros = ctx.empty(x.shape(), x.dtype());
     ctx.fill_zero(zeros);
     return zeros;
   }
-  const Tensor activated = ops::clamped_swiglu(ctx, moe.shared_gate_up(ctx, RowSource::plain(x)), moe.swiglu_limit);
-  return moe.shared_down(ctx, RowSource::plain(activated));
+  const Tensor both = project(ctx, probe, moe.shared_gate_up, x);
+  return project(ctx, probe, moe.shared_down, ops::clamped_swiglu(ctx, both, moe.swiglu_limit));
 }
 
 }  // namespace
@@ -66,6 +67,7 @@ ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint, co
     source.input_scale =
         std::max(source.input_scale, io::LayerReader(checkpoint.files(), layer, 0, ctx.threads()).input_scale());
   }
+  source.names = names;
   source.read = [checkpoint, names, rows, cols, parts](Context& user, int64_t expert, int64_t part) {
     return read_matrix(user, checkpoint, {names[expert * parts + part], rows}, cols);
   };
@@ -75,9 +77,12 @@ ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint, co
 Tensor Moe::forward(Context& ctx, const Tensor& x, const Tensor& ids, const Probe& probe) const {
   const Routing routing = route(ctx, *this, x, ids, probe);
   const Dispatch dispatch = gate_up.dispatch(ctx, routing);
-  const Tensor activated = ops::clamped_swiglu(ctx, gate_up(ctx, x, dispatch), swiglu_limit);
-  const Tensor routed = down(ctx, activated, dispatch);
-  return probe(ctx, "moe_out", ops::combine_experts(ctx, routed, routing, shared_expert(ctx, *this, x)));
+  const auto apply = [&](const ExpertLinear& layer, const Tensor& rows, bool is_per_pair) {
+    return probe.choose(layer, {rows, routing.experts, is_per_pair})(ctx, rows, dispatch);
+  };
+  const Tensor activated = ops::clamped_swiglu(ctx, apply(gate_up, x, false), swiglu_limit);
+  const Tensor routed = apply(down, activated, true);
+  return probe(ctx, "moe_out", ops::combine_experts(ctx, routed, routing, shared_expert(ctx, *this, x, probe)));
 }
 
 }  // namespace halfbyte::nn

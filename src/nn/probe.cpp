@@ -23,6 +23,23 @@ void Probe::in_parts(int64_t rows, int64_t most, const std::function<void(const 
   if (is_on()) observer_->look_at(0, rows);
 }
 
+const Linear& Probe::choose(const Linear& layer, const RowSource& x, std::string_view stage,
+                            const Residual& residual) const {
+  const Linear* other =
+      is_on() ? observer_->replace_layer(stage.empty() ? "" : full_name(stage), layer, x, residual) : nullptr;
+  return *(other != nullptr ? other : &layer);
+}
+
+const ExpertLinear& Probe::choose(const ExpertLinear& layer, const ExpertInput& input) const {
+  const ExpertLinear* other = is_on() ? observer_->replace_experts(layer, input) : nullptr;
+  return *(other != nullptr ? other : &layer);
+}
+
+const QuantMatrix& Probe::choose(const QuantMatrix& grouped, const TensorSpec& spec, const Tensor& x) const {
+  const QuantMatrix* other = is_on() ? observer_->replace_grouped(spec, x) : nullptr;
+  return *(other != nullptr ? other : &grouped);
+}
+
 Recorder::Recorder(const std::vector<std::string>& stages) {
   for (const std::string& stage : stages) parts_.try_emplace(stage);
 }

@@ -12,7 +12,16 @@
 
 namespace halfbyte::nn {
 
+class ExpertLinear;
 class Linear;
+struct TensorSpec;
+
+/// What the experts of one layer are about to read.
+struct ExpertInput {
+  Tensor x;
+  Tensor choices;    ///< `Routing::experts`
+  bool is_per_pair;  ///< x has a row for each choice, and not one for each token that its experts share
+};
 
 /// Sees the named intermediates of a run, and may replace them.
 class Observer {
@@ -44,6 +53,18 @@ class Observer {
   /// If it `takes_parts`, layers may run on some rows at a time. Each `look_at` says which the next stages hold.
   virtual bool takes_parts() const { return false; }
   virtual void look_at(int64_t /*begin*/, int64_t /*end*/) {}
+
+  /// Each of these sees a projection's input, and may give other weights to run on it. `stage` is empty for an output
+  /// that has no name, and `residual` is what the output will be added to, if anything.
+  virtual const Linear* replace_layer(const std::string& /*stage*/, const Linear& /*layer*/, const RowSource& /*x*/,
+                                      const Residual& /*residual*/) {
+    return nullptr;
+  }
+  virtual const ExpertLinear* replace_experts(const ExpertLinear& /*layer*/, const ExpertInput& /*input*/) {
+    return nullptr;
+  }
+  /// For `ops::grouped_linear`.
+  virtual const QuantMatrix* replace_grouped(const TensorSpec& /*layer*/, const Tensor& /*x*/) { return nullptr; }
 };
 
 /// A model passes each intermediate through a probe under its name. Without an observer that costs one branch.
@@ -76,6 +97,12 @@ class Probe {
   bool takes_parts() const { return !is_on() || observer_->takes_parts(); }
   /// Calls `run(probe, begin, end)` for even parts of `rows`, of at most `most`. Their stages are "rows.`begin`.*".
   void in_parts(int64_t rows, int64_t most, const std::function<void(const Probe&, int64_t, int64_t)>& run) const;
+
+  /// The weights to run: those given, unless the observer replaces them.
+  const Linear& choose(const Linear& layer, const RowSource& x, std::string_view stage = {},
+                       const Residual& residual = {}) const;
+  const ExpertLinear& choose(const ExpertLinear& layer, const ExpertInput& input) const;
+  const QuantMatrix& choose(const QuantMatrix& grouped, const TensorSpec& spec, const Tensor& x) const;
 
  private:
   std::string full_name(std::string_view stage) const { return prefix_ + std::string(stage); }

@@ -46,7 +46,8 @@ struct TensorSpec {
   float offset = 0;                 ///< added to a parameter's stored values
   std::vector<RowRun> row_order{};  ///< the stored rows that make up a layer, in order; empty for all as they are
   RandomInit init{};
-  std::string stored{};  ///< the name in the files, if that is not `name`
+  std::string stored{};        ///< the name in the files, if that is not `name`
+  bool takes_rotation = true;  ///< false for a layer that cannot run with one of ParoQuant's
 
   bool is_layer() const { return role != TensorRole::parameter; }
   const std::string& stored_name() const { return stored.empty() ? name : stored; }

@@ -65,6 +65,7 @@ struct Attention::Weights {
   CompressorWeights index_compressor;
   Tensor sinks;
   QuantMatrix wo_a;
+  nn::TensorSpec wo_a_spec;
   nn::Linear wo_b;
 };
 
@@ -75,11 +76,11 @@ class Attention::Step {
       : ctx_(ctx), weights_(weights), config_(weights.config), cache_(cache), probe_(probe) {}
 
   Tensor run(const Tensor& x, const TokenPositions& places) {
-    Columns projected(weights_.from_input(ctx_, RowSource::plain(x)));
+    Columns projected(nn::project(ctx_, probe_, weights_.from_input, x));
     const RowSource low_rank = RowSource::norm(projected.take(config_.query_rank), weights_.q_gain, config_.eps);
     visible_ = update_cache(projected, places, low_rank);
 
-    Columns queries(weights_.from_low_rank(ctx_, visible_.low_rank));
+    Columns queries(probe_.choose(weights_.from_low_rank, visible_.low_rank)(ctx_, visible_.low_rank));
     const Tensor q = queries.take(config_.heads * config_.head_dim);
     IndexedAttention attention{
         q, {true, config_.eps, visible_.rotation}, {visible_.window}, weights_.sinks, visible_.rotation};
@@ -185,6 +186,7 @@ Attention::Attention(const nn::Loader& loader, const Config& config, const Layer
   weights->kv_gain = loader.floats("kv_norm.weight");
   weights->sinks = loader.floats("attn_sink");
   weights->wo_a = load_grouped(loader, config);
+  weights->wo_a_spec = loader.spec("wo_a");
   weights->wo_b = loader.linear("wo_b");
   weights_ = weights;
 }
@@ -192,7 +194,8 @@ Attention::Attention(const nn::Loader& loader, const Config& config, const Layer
 Tensor Attention::forward(Context& ctx, const Tensor& x, const TokenPositions& places, AttentionCache& cache,
                           const nn::Probe& probe) const {
   Tensor heads = Step(ctx, *weights_, cache, probe).run(x, places);
-  const Tensor grouped = probe(ctx, "wo_a", ops::grouped_linear(ctx, std::exchange(heads, {}), weights_->wo_a));
+  const QuantMatrix& wo_a = probe.choose(weights_->wo_a, weights_->wo_a_spec, heads);
+  const Tensor grouped = probe(ctx, "wo_a", ops::grouped_linear(ctx, std::exchange(heads, {}), wo_a));
   return nn::apply_layer(ctx, probe, "wo_b", weights_->wo_b, RowSource::plain(grouped));
 }
 

@@ -113,7 +113,7 @@ TensorTable attention_tensors(const Config& config, const LayerConfig& layer) {
                     {"wkv", {config.head_dim, config.hidden}},
                     nn::norm_weight("kv_norm", config.head_dim),
                     nn::parameter("attn_sink", {config.heads}, {0, 1, DType::f32}),
-                    {"wo_a", {grouped, queries / config.output_groups}},
+                    {.name = "wo_a", .shape = {grouped, queries / config.output_groups}, .takes_rotation = false},
                     {"wo_b", {config.hidden, grouped}}};
   if (layer.compresses()) nn::append(table, "compressor.", compressor_tensors(config, layer, config.head_dim));
   if (!layer.has_indexer()) return table;
@@ -133,7 +133,9 @@ TensorTable moe_tensors(const Config& config, const LayerConfig& layer) {
   const TensorTable expert{{"w1", {config.intermediate, config.hidden}, projection, "gate_up"},
                            {"w3", {config.intermediate, config.hidden}, projection, "gate_up"},
                            {"w2", {config.hidden, config.intermediate}}};
-  for (int64_t index = 0; index < config.experts; ++index) nn::append(table, cat("experts.", index, "."), expert);
+  TensorTable routed = expert;
+  for (TensorSpec& spec : routed) spec.takes_rotation = false;
+  for (int64_t index = 0; index < config.experts; ++index) nn::append(table, cat("experts.", index, "."), routed);
   nn::append(table, "shared_experts.", expert);
   return table;
 }

@@ -85,7 +85,8 @@ class Model final : public LanguageModel {
 
   Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const override {
     Tensor ids = probe(ctx, "input_ids", rows.ids);
-    Tensor streams = name_streams(ctx, probe, "streams", start_streams(ctx, embed(ctx, embedding_, ids, probe)));
+    Tensor streams = name_streams(ctx, probe, "streams",
+                                  rows.hidden ? rows.hidden : start_streams(ctx, embed(ctx, embedding_, ids, probe)));
     for (size_t i = 0; i < layers_.size(); ++i) {
       const Layer& layer = layers_[i];
       const nn::Probe inner = probe.scope("layers", layer.index);

@@ -59,6 +59,18 @@ TensorTable delta_net_tensors(const Config& config) {
           {"linear_attn.out_proj", {config.hidden, sizes.value_channels()}, projection, "attention_out"}};
 }
 
+std::optional<ScoreLayers> score_layers(const nn::Loader& model, int64_t layer) {
+  const Config config = Config::read(model.checkpoint().config());
+  if (config.is_delta_layer(layer)) return {};
+  const nn::Loader loader = model.under(cat("layers.", layer, ".self_attn."));
+  ScoreLayers layers{loader.spec("q_proj").stored_name(), loader.spec("k_proj").stored_name(), config.head_dim,
+                     (config.gated_attention ? 2 : 1) * config.head_dim, std::vector<float>(config.head_dim, 1)};
+  if (!config.head_norms) return layers;
+  std::ranges::transform(loader.read_floats("q_norm.weight").floats(), loader.read_floats("k_norm.weight").floats(),
+                         layers.gains.begin(), std::multiplies<>());
+  return layers;
+}
+
 }  // namespace
 
 TensorTable tensors_of(const Config& config, const std::string& root) {
@@ -98,7 +110,8 @@ Family family() {
           .presets = presets(),
           .load = load,
           .stages = stages(),
-          .open_layers = open_layers};
+          .open_layers = open_layers,
+          .score_layers = score_layers};
 }
 
 }  // namespace halfbyte::models::qwen

@@ -89,7 +89,7 @@ class Model final : public LanguageModel {
 
   Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const override {
     const Tensor rotation = ops::rope_table(ctx, rows.places.positions, frequencies_, config_.rope.amplitude);
-    Tensor h = embed(ctx, embedding_, rows.ids, probe);
+    Tensor h = rows.hidden ? rows.hidden : embed(ctx, embedding_, rows.ids, probe);
     const auto& caches = dynamic_cast<const Cache&>(cache);
     for (int64_t index = 0; index < config_.layers(); ++index) {
       // In the last layer, the tokens that are not wanted only fill the cache.
