@@ -13,6 +13,8 @@ target_include_directories(halfbyte PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_include_directories(halfbyte SYSTEM PRIVATE "${HALFBYTE_JSON_INCLUDE}")
 target_link_libraries(halfbyte PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
 halfbyte_precompile(halfbyte)
+set_source_files_properties(jobs/convert/calibration/cholesky.cpp PROPERTIES COMPILE_OPTIONS
+                            "-isystem;${HALFBYTE_EIGEN_INCLUDE}")
 
 add_subdirectory(kernels/cpu)
 if(HALFBYTE_WITH_CUDA)

@@ -20,6 +20,11 @@ struct ConvertOptions {
   std::string rotations{};
   std::vector<int32_t> calibration{};
   std::string qkv_order{};  ///< "banded" or "interleaved", for an H3 source whose order is in doubt
+  /// Rounds so as to keep the model's output, on text or clips that the model makes itself. For "nvfp4" and "mxfp4",
+  /// `calibration` turns this on too, and is mixed in.
+  bool calibrate = false;
+  int64_t calibration_tokens = 0;  ///< in all; 0 to suit the model's width
+  std::string device{};            ///< that calibrates
 };
 
 struct ConvertResult {

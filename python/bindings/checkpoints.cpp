@@ -28,13 +28,17 @@ Json inspect(const std::string& path, const LoadOptions& asked, bool verify, con
 
 Json convert(const std::string& path, const std::string& output, const LoadOptions& asked, Name to, Name dialect,
              bool quantize_head, bool quantize_embedding, Name rotations, const std::vector<int32_t>& calibration,
-             std::optional<int32_t> opening_id, std::optional<int64_t> steps, const Progress& progress) {
+             std::optional<int32_t> opening_id, std::optional<int64_t> steps, bool calibrate,
+             const std::vector<std::vector<int32_t>>& openers, const std::string& prompt, int64_t tokens,
+             bool input_scales, const Progress& progress) {
   jobs::ConvertOptions options{.quantize_head = quantize_head,
                                .quantize_embedding = quantize_embedding,
                                .threads = asked.threads,
                                .rotations = rotations.value_or(""),
-                               .calibration = {calibration, opening_id, asked.device},
-                               .steps = steps};
+                               .calibration = {calibration, opening_id, asked.device, openers, prompt, tokens},
+                               .steps = steps,
+                               .calibrate = calibrate,
+                               .stores_input_scales = input_scales};
   if (!asked.qkv_order.empty()) options.qkv_order = asked.qkv_order;
   if (to) options.set_target(jobs::parse_target(*to));
   if (dialect) options.dialect = io::parse_dialect(*dialect);
@@ -64,7 +68,8 @@ const Bindings kCheckpoints([](nb::module_& module) {
   module.def("convert", &convert, "path"_a, "output"_a, "options"_a, nb::kw_only(), "to"_a = nb::none(),
              "dialect"_a = nb::none(), "quantize_head"_a = false, "quantize_embedding"_a = false,
              "rotations"_a = nb::none(), "calibration"_a = std::vector<int32_t>(), "opening_id"_a = nb::none(),
-             "steps"_a = nb::none(), "progress"_a = nb::none(), ReleaseGil());
+             "steps"_a = nb::none(), "calibrate"_a = false, "openers"_a = std::vector<std::vector<int32_t>>(),
+             "prompt"_a = "", "tokens"_a = 0, "input_scales"_a = true, "progress"_a = nb::none(), ReleaseGil());
   module.def("synth", &synth, "preset"_a, "output"_a, nb::kw_only(), "layers"_a, "experts"_a, "to"_a, "seed"_a,
              "threads"_a, "progress"_a.none(), ReleaseGil());
   module.attr("TARGETS") = names_of(jobs::kTargets);

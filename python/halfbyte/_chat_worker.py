@@ -54,6 +54,8 @@ def _sandbox() -> "jinja2.Environment":
 def _render(source: str, variables: dict[str, Any], longest: int) -> str:
     pieces = []
     length = 0
+    if "fixed_date" in variables:
+        variables["strftime_now"] = datetime.fromisoformat(variables["fixed_date"]).strftime
     for piece in _compile(source).generate(variables):
         if (length := length + len(piece)) > longest:
             raise ValueError(f"its text passes the limit of {longest:,} characters")

@@ -8,11 +8,13 @@
 namespace halfbyte {
 
 ConvertResult convert(const std::string& model, const std::string& output, const ConvertOptions& options) {
-  jobs::ConvertOptions settings{.quantize_head = options.quantize_head,
-                                .quantize_embedding = options.quantize_embedding,
-                                .threads = options.threads,
-                                .rotations = options.rotations,
-                                .calibration = {options.calibration}};
+  jobs::ConvertOptions settings{
+      .quantize_head = options.quantize_head,
+      .quantize_embedding = options.quantize_embedding,
+      .threads = options.threads,
+      .rotations = options.rotations,
+      .calibration = {.ids = options.calibration, .device = options.device, .tokens = options.calibration_tokens},
+      .calibrate = options.calibrate};
   if (!options.to.empty()) settings.set_target(jobs::parse_target(options.to));
   if (!options.qkv_order.empty()) settings.qkv_order = options.qkv_order;
   if (!options.dialect.empty()) settings.dialect = io::parse_dialect(options.dialect);

@@ -9,13 +9,13 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "formats/nearest_e2m1.h"
 
 namespace halfbyte {
 namespace {
 
-// Four lanes is what every x86-64 and AArch64 processor has, so the search needs no dispatch.
-using Floats = float __attribute__((vector_size(16)));
-using Words = uint32_t __attribute__((vector_size(16)));
+using Floats = FourFloats;
+using Words = FourWords;
 constexpr int kLanes = 4;
 
 constexpr int kLargestE4m3Byte = 0x7E;
@@ -24,16 +24,7 @@ constexpr int kSmallestE4m3Exponent = -9;
 constexpr int kSmallestGlobalExponent = -126;  // its reciprocal is still finite
 constexpr int kE8m0Bias = 127;
 
-Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-
-// Adding 2^22 times a value's own power of two leaves one bit of its fraction, rounded to even, as E2M1 has.
-Floats round_to_e2m1(Floats sizes) {
-  const Floats clamped = smaller(sizes, Floats{} + kE2m1Max);
-  const auto power = std::bit_cast<Floats>(std::bit_cast<Words>(clamped) & 0x7F800000U);
-  const Floats shifter = larger(power, Floats{} + 1.0F) * 0x1p22F;
-  return (clamped + shifter) - shifter;
-}
 
 template <int kSize>
 class Block {
@@ -53,7 +44,7 @@ class Block {
     const float inverse = 1 / scale;
     Floats sum{};
     for (const Floats size : sizes_) {
-      const Floats miss = size * inverse - round_to_e2m1(size * inverse);
+      const Floats miss = size * inverse - nearest_e2m1(size * inverse);
       sum += miss * miss;
     }
     return static_cast<double>((sum[0] + sum[1]) + (sum[2] + sum[3])) * scale * scale;
@@ -61,7 +52,7 @@ class Block {
 
   void encode(float scale, uint8_t* codes) const {
     for (int v = 0; v < kSize / kLanes; ++v) {
-      const Floats value = round_to_e2m1(sizes_[v] / scale);
+      const Floats value = nearest_e2m1(sizes_[v] / scale);
       // From 1 up, a code is its value's exponent and first fraction bit. Below are 0 and 0.5.
       const Words code = value >= 1 ? (std::bit_cast<Words>(value) >> 22) - 252 : std::bit_cast<Words>(value > 0) & 1;
       Words signs;
@@ -77,7 +68,7 @@ class Block {
     for (int v = 0; v < kSize / kLanes; ++v) {
       Words signs;
       std::memcpy(&signs, weights_ + v * kLanes, sizeof signs);
-      const Words bits = std::bit_cast<Words>(round_to_e2m1(sizes_[v] / scale) * scale) | (signs & 0x80000000U);
+      const Words bits = std::bit_cast<Words>(nearest_e2m1(sizes_[v] / scale) * scale) | (signs & 0x80000000U);
       std::memcpy(values + v * kLanes, &bits, sizeof bits);
     }
   }
@@ -133,13 +124,6 @@ double quantize_row(const float* weights, int64_t cols, float global_scale, uint
   return total * global_scale * global_scale;
 }
 
-Fp4Rows empty_rows(Format format, int64_t rows, int64_t cols, float global_scale) {
-  const bool is_nvfp4 = format == Format::nvfp4;
-  return {format, Tensor::empty({rows, cols / 2}, DType::u8),
-          Tensor::empty({rows, cols / (is_nvfp4 ? kNvfp4Block : kMxBlock)}, is_nvfp4 ? DType::e4m3 : DType::e8m0),
-          Tensor::from(std::vector<float>(static_cast<size_t>(rows), global_scale))};
-}
-
 float power_of_two(int exponent) { return std::ldexp(1.0F, std::max(exponent, kSmallestGlobalExponent)); }
 
 bool is_zero_block(const uint8_t* codes) {
@@ -164,6 +148,28 @@ double shift_codes(uint8_t* codes, int shift) {
 
 }  // namespace
 
+Fp4Rows empty_fp4_rows(Format format, int64_t rows, int64_t cols, float global_scale) {
+  const bool is_nvfp4 = format == Format::nvfp4;
+  return {format, Tensor::empty({rows, cols / 2}, DType::u8),
+          Tensor::empty({rows, cols / (is_nvfp4 ? kNvfp4Block : kMxBlock)}, is_nvfp4 ? DType::e4m3 : DType::e8m0),
+          Tensor::from(std::vector<float>(static_cast<size_t>(rows), global_scale))};
+}
+
+Fp4Rows slice_rows(const Fp4Rows& rows, int64_t begin, int64_t end) {
+  return {rows.format, rows.codes.slice_rows(begin, end), rows.block_scales.slice_rows(begin, end),
+          rows.global_scales.slice_rows(begin, end)};
+}
+
+Fp4Rows join_rows(const std::vector<Fp4Rows>& parts) {
+  const auto joined = [&](Tensor Fp4Rows::*member) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(parts.size());
+    for (const Fp4Rows& part : parts) tensors.push_back(part.*member);
+    return join_rows(tensors);
+  };
+  return {parts.at(0).format, joined(&Fp4Rows::codes), joined(&Fp4Rows::block_scales), joined(&Fp4Rows::global_scales)};
+}
+
 float largest_magnitude(const Tensor& weights, ThreadPool& threads) {
   HB_ASSERT(weights.dtype() == DType::f32 && !weights.device().is_gpu());
   std::vector<int32_t> by_row(static_cast<size_t>(weights.rows()));
@@ -178,7 +184,7 @@ float largest_magnitude(const Tensor& weights, ThreadPool& threads) {
   return by_row.empty() ? 0 : std::bit_cast<float>(std::ranges::max(by_row));
 }
 
-float nvfp4_global_scale(float amax) {
+float nvfp4_weight_scale(float amax) {
   if (amax == 0) return power_of_two(kSmallestGlobalExponent);
   return power_of_two(static_cast<int>(std::ceil(std::log2(static_cast<double>(amax) / (4 * kE4m3Max)))));
 }
@@ -188,7 +194,7 @@ Quantized quantize_rows(const Tensor& weights, Format format, float global_scale
   const int64_t block = format == Format::nvfp4 ? kNvfp4Block : kMxBlock;
   require(weights.cols() % block == 0, name_of(format), " needs rows that are whole blocks of ", block, ", not ",
           weights.cols(), " values");
-  const Fp4Rows rows = empty_rows(format, weights.rows(), weights.cols(), global_scale);
+  const Fp4Rows rows = empty_fp4_rows(format, weights.rows(), weights.cols(), global_scale);
   const auto each_row = format == Format::nvfp4 ? quantize_row<Nvfp4> : quantize_row<Mxfp4>;
   std::vector<double> errors(static_cast<size_t>(weights.rows()));
   threads.run(weights.rows(), [&](int64_t row, int /*worker*/) {
@@ -209,11 +215,11 @@ QuantMatrix quantize(const Tensor& weights, Format format, ThreadPool& threads) 
   const Tensor values = weights.to(DType::f32);
   const float amax = largest_magnitude(values, threads);
   require(std::isfinite(amax), "cannot quantise weights that hold NaN or infinity");
-  const float global_scale = format == Format::nvfp4 ? nvfp4_global_scale(amax) : 1;
+  const float global_scale = format == Format::nvfp4 ? nvfp4_weight_scale(amax) : 1;
   return QuantMatrix::pack(quantize_rows(values, format, global_scale, threads).rows, threads);
 }
 
-float nvfp4_global_scale(const Fp4Rows& mxfp4) {
+float nvfp4_weight_scale(const Fp4Rows& mxfp4) {
   HB_ASSERT(mxfp4.codes.is_contiguous() && mxfp4.block_scales.is_contiguous());
   int largest = 0;
   for (int64_t block = 0; block < mxfp4.block_scales.size(); ++block) {
@@ -225,7 +231,7 @@ float nvfp4_global_scale(const Fp4Rows& mxfp4) {
 
 Quantized mxfp4_to_nvfp4(const Fp4Rows& mxfp4, float global_scale, int64_t& rounded_blocks) {
   HB_ASSERT(mxfp4.format == Format::mxfp4 && mxfp4.block_scales.is_contiguous());
-  Quantized result{empty_rows(Format::nvfp4, mxfp4.codes.rows(), 2 * mxfp4.codes.cols(), global_scale)};
+  Quantized result{empty_fp4_rows(Format::nvfp4, mxfp4.codes.rows(), 2 * mxfp4.codes.cols(), global_scale)};
   copy(mxfp4.codes, result.rows.codes);
   const int bias = kE8m0Bias + std::ilogb(global_scale);
   const double smallest_step = std::ldexp(static_cast<double>(global_scale), kSmallestE4m3Exponent);

@@ -12,12 +12,18 @@ struct Quantized {
   double squared_error = 0;  ///< summed over all weights
 };
 
+/// Host rows whose codes and block scales are not yet set.
+Fp4Rows empty_fp4_rows(Format format, int64_t rows, int64_t cols, float global_scale);
+/// A view.
+Fp4Rows slice_rows(const Fp4Rows& rows, int64_t begin, int64_t end);
+Fp4Rows join_rows(const std::vector<Fp4Rows>& parts);
+
 /// The largest magnitude in a host f32 matrix.
 float largest_magnitude(const Tensor& weights, ThreadPool& threads);
 
 /// NVFP4's global scale for weights up to `amax`: the least power of two under which `amax` can map to code 4.
 /// A power of two makes every weight exact in bf16, and the same whether a reader multiplies or divides.
-float nvfp4_global_scale(float amax);
+float nvfp4_weight_scale(float amax);
 
 /// Quantises a host f32 matrix of finite weights whose rows are whole blocks. Each block takes the scale of least
 /// squared error: for NVFP4 among the E4M3 bytes from 2 below absmax's to 6 above, for MXFP4 among three exponents.
@@ -31,7 +37,7 @@ void round_to_mxfp4(float* values, int64_t count);
 QuantMatrix quantize(const Tensor& weights, Format format, ThreadPool& threads);
 
 /// The global scale under which `mxfp4_to_nvfp4` maps the largest scale of a block that is not all zero to 256.
-float nvfp4_global_scale(const Fp4Rows& mxfp4);
+float nvfp4_weight_scale(const Fp4Rows& mxfp4);
 
 /// Keeps the codes and writes each scale twice, which is exact for 18 exponents. Blocks below those are rounded to
 /// the smallest scale, and added to `rounded_blocks`. `global_scale` is a power of two, no less than the one above.

@@ -40,17 +40,22 @@ def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None 
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
-def read_tensors(folder: Path) -> Tensors:
+def read_file(path: Path) -> tuple[Tensors, dict[str, str] | None]:
+    """With its metadata."""
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:start])
+    metadata = header.pop("__metadata__", None)
     tensors = {}
-    for path in folder.glob("*.safetensors"):
-        raw = path.read_bytes()
-        start = 8 + int.from_bytes(raw[:8], "little")
-        for name, entry in json.loads(raw[8:start]).items():
-            if name != "__metadata__":
-                begin, end = entry["data_offsets"]
-                values = np.frombuffer(raw[start + begin : start + end], _NUMPY_TYPES.get(entry["dtype"], "u1"))
-                tensors[name] = (entry["dtype"], values.reshape(entry["shape"]))
-    return tensors
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        values = np.frombuffer(raw[start + begin : start + end], _NUMPY_TYPES.get(entry["dtype"], "u1"))
+        tensors[name] = (entry["dtype"], values.reshape(entry["shape"]))
+    return tensors, metadata
+
+
+def read_tensors(folder: Path) -> Tensors:
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in read_file(path)[0].items()}
 
 
 def f32(values: Any) -> tuple[str, np.ndarray]:

@@ -144,6 +144,7 @@ def test_reports_keep_their_keys(hold, command, tmp_path, monkeypatch):
     jobs = {
         "synth": ("synth", "h3-pipeline-tiny", "--layers", 1, "-o", "h3"),
         "convert": ("convert", "dense", "-o", "nvfp4"),
+        "convert --calibrate": ("convert", "dense", "-o", "calibrated", "--calibrate", "--max-tokens", 64, *how),
         "inspect": ("inspect", "nvfp4"),
         "generate": ("generate", "nvfp4", "--prompt", "a", "--max-tokens", 2, *how),
         "perplexity": ("perplexity", "nvfp4", "--text", "data/still.txt", "--reference", "dense", *how),

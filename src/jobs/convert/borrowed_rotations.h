@@ -14,6 +14,7 @@ class BorrowedRotations {
  public:
   explicit BorrowedRotations(const std::string& path);
 
+  const io::TensorFiles& files() const { return files_; }
   /// Those of the layer with this name, or with the same name from its block's number on; 0 if there is none.
   int64_t rounds(const std::string& layer, int64_t cols) const;
   /// Exact in f16, with no scale of zero.

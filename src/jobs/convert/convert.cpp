@@ -10,14 +10,20 @@
 #include "formats/rotate_pairs.h"
 #include "io/layer_reader.h"
 #include "io/rotations.h"
+#include "jobs/convert/calibration/calibrator.h"
 #include "jobs/convert/learn_rotation.h"
 #include "jobs/convert/plan.h"
+#include "jobs/convert/rotation_moments.h"
+#include "kernels/recipes.h"
 
 namespace halfbyte::jobs {
 namespace {
 
 constexpr int64_t kBandWeights = int64_t{2} << 20;
 constexpr int64_t kCopyBytes = int64_t{8} << 20;
+/// Of a calibrated conversion's time, for the progress.
+constexpr double kShareOfSolving = 0.93;
+constexpr double kShareBeforeScoring = 0.94;
 
 /// Sums of squares, of the change to the weights and of the weights.
 struct Distance {
@@ -114,15 +120,26 @@ class Bands {
   std::optional<WeightRotator> folded_;
 };
 
-bool recasts_mxfp4(const LayerStep& step) {
-  return step.source->info.format == Format::mxfp4 && step.target.info.format == Format::nvfp4 && step.keeps_basis();
-}
-
-/// How rotations are learned, where none are borrowed.
+/// How rotations are learned, where none are borrowed; and what calibration has solved, if it ran.
 struct Learning {
-  Calibration calibration;
+  RotationMoments calibration;
   int64_t steps;
+  const Journal* journal = nullptr;
 };
+
+/// A step's layer from those of its stored parts, which read one input and share a global scale.
+SolvedLayer solved_layer(const Journal& journal, const LayerStep& step) {
+  SolvedLayer solved = journal.layer(step.source->stored->name);
+  HB_ASSERT(static_cast<bool>(solved.rows.codes));
+  if (step.source->pieces.empty()) return solved;
+  std::map<const io::StoredLayer*, Fp4Rows> parts;
+  for (const io::StoredLayer* part : step.source->parts()) parts[part] = journal.layer(part->name).rows;
+  std::vector<Fp4Rows> pieces;
+  for (const io::RowPiece& piece : step.source->pieces)
+    pieces.push_back(slice_rows(parts.at(piece.layer), piece.begin, piece.end));
+  solved.rows = join_rows(pieces);
+  return solved;
+}
 
 class Converter {
  public:
@@ -136,7 +153,7 @@ class Converter {
         progress_(progress) {
     for (const LayerStep& step : plan.layers) {
       total_ += step.target.matrices() * step.target.info.rows * step.target.info.cols;
-      if (!step.keeps_codes()) groups_[plan_.roles.group(step.target.name)].push_back(&step);
+      if (!step.keeps_codes() && !step.is_solved()) groups_[plan_.roles.group(step.target.name)].push_back(&step);
     }
     for (const CopyStep& step : plan.copies) total_ += files_.entry(step.source).bytes;
   }
@@ -152,7 +169,9 @@ class Converter {
                                 {"cols", step.target.info.cols}};
       if (plan_.output.dialect == io::Dialect::paroquant) entry.set("rotation", origin_of_rotation(step));
       Distance distance;
-      if (step.gains_rotation()) {
+      if (step.is_solved()) {
+        convert_solved(step, entry, distance);
+      } else if (step.gains_rotation()) {
         convert_rotated(step, entry, distance);
       } else {
         for (int64_t expert = 0; expert < step.target.matrices(); ++expert) convert_matrix(step, expert, distance);
@@ -196,9 +215,9 @@ class Converter {
       if (!is_new || expert >= member->target.matrices()) continue;
       const Bands bands(files_, *member, expert, threads_);
       bands.for_each([&](int64_t /*begin*/, const QuantMatrix& band) {
-        scale = std::max(scale, recasts_mxfp4(*member)
-                                    ? nvfp4_global_scale(band.unpack(threads_))
-                                    : nvfp4_global_scale(largest_magnitude(bands.values(band), threads_)));
+        scale = std::max(scale, member->recasts_mxfp4()
+                                    ? nvfp4_weight_scale(band.unpack(threads_))
+                                    : nvfp4_weight_scale(largest_magnitude(bands.values(band), threads_)));
         advance(0);
       });
     }
@@ -220,7 +239,7 @@ class Converter {
         const Tensor values = bands.values(band);
         distance.size += sum_of_squares(values, {}, threads_);
         distance.error += target.info.format == Format::dense ? widen(values, place)
-                          : recasts_mxfp4(step)
+                          : step.recasts_mxfp4()
                               ? put(mxfp4_to_nvfp4(band.unpack(threads_), global_scale, rounded_blocks_), place)
                               : put(quantize_rows(values, target.info.format, global_scale, threads_), place);
       }
@@ -233,7 +252,33 @@ class Converter {
       part_scales.push_back(step.keeps_codes() ? row_scales.at(first_row) : global_scale);
       first_row += static_cast<size_t>(rows);
     }
-    writer_.write_scales(target, expert, part_scales, bands.input_scale());
+    writer_.write_scales(target, expert, part_scales, input_scale(step, bands));
+  }
+
+  float input_scale(const LayerStep& step, const Bands& bands) const {
+    if (!step.gains_input_scale()) return bands.input_scale();
+    return nvfp4_global_scale(learning_.journal->summary(step.source->stored->name).largest_input);
+  }
+
+  void convert_solved(const LayerStep& step, Json& entry, Distance& distance) {
+    const io::StoredLayer& target = step.target;
+    const SolvedLayer solved = solved_layer(*learning_.journal, step);
+    std::optional<WeightRotator> rotator;
+    if (solved.rotation) {
+      io::write_rotation(writer_, target.name, solved.rotation);
+      rotator.emplace(solved.rotation);
+      if (!plan_.borrowed) report_rotation(solved.error_before, solved.error_after, entry);
+    }
+    const Bands bands(files_, step, 0, threads_);
+    bands.for_each([&](int64_t begin, const QuantMatrix& band) {
+      put_measured(slice_rows(solved.rows, begin, begin + band.rows), bands.values(band), rotator ? &*rotator : nullptr,
+                   {target, 0, begin}, distance);
+    });
+    writer_.write_scales(target, 0, {solved.rows.global_scales.data<float>()[0]}, input_scale(step, bands));
+  }
+
+  static void report_rotation(double error_before, double error_after, Json& entry) {
+    entry.set("output_error", Json::Object{{"before", error_before}, {"after", error_after}});
   }
 
   const char* origin_of_rotation(const LayerStep& step) const {
@@ -247,11 +292,10 @@ class Converter {
     if (!moments) uncalibrated_.push_back(layer);
     const LearnedRotation learned =
         learn_rotation(weights, moments, learning_.steps, Random(0).fork(layer), threads_, [&] { advance(0); });
-    entry.set("output_error", Json::Object{{"before", learned.error_before}, {"after", learned.error_after}});
+    report_rotation(learned.error_before, learned.error_after, entry);
     return learned.rotation;
   }
 
-  // Channel scales do not keep lengths, so the error is measured back in the source's basis.
   void convert_rotated(const LayerStep& step, Json& entry, Distance& distance) {
     const io::StoredLayer& target = step.target;
     const Bands bands(files_, step, 0, threads_);
@@ -265,13 +309,8 @@ class Converter {
       rotator.rotate(turned, threads_);
       if (!std::isfinite(largest_magnitude(turned, threads_)))
         files_.refuse(step.source->codes, " passes the range of f32 under its rotation's channel scales");
-      const Quantized codes = quantize_rows(turned, Format::mxfp4, 1, threads_);
-      put(codes, {target, 0, begin});
-      const Tensor restored = QuantMatrix::pack(codes.rows, threads_).dequantize(threads_);
-      rotator.unrotate(restored, threads_);
-      distance.size += sum_of_squares(values, {}, threads_);
-      distance.error += sum_of_squares(values, restored, threads_);
-      advance(band.rows * target.info.cols);
+      put_measured(quantize_rows(turned, Format::mxfp4, 1, threads_).rows, values, &rotator, {target, 0, begin},
+                   distance);
     });
   }
 
@@ -281,6 +320,17 @@ class Converter {
     int64_t expert;
     int64_t begin;
   };
+
+  // Channel scales do not keep lengths, so the error is measured back in the basis of the source's `values`.
+  void put_measured(const Fp4Rows& rows, const Tensor& values, const WeightRotator* rotator, const Place& place,
+                    Distance& distance) {
+    put({rows}, place);
+    const Tensor restored = QuantMatrix::pack(rows, threads_).dequantize(threads_);
+    if (rotator != nullptr) rotator->unrotate(restored, threads_);
+    distance.size += sum_of_squares(values, {}, threads_);
+    distance.error += sum_of_squares(values, restored, threads_);
+    advance(values.size());
+  }
 
   void put_dense(const Tensor& rows, const Place& place) const {
     const io::StoredLayer& layer = place.layer;
@@ -341,9 +391,15 @@ Json convert(const io::Checkpoint& source, const std::string& output, const Conv
   io::CheckpointWriter writer(output, plan.output);
   for (const std::string& name : plan.side_files) writer.copy_file(cat(source.folder(), "/", name), name);
   Learning learning{{}, options.steps.value_or(kUsualRotationSteps)};
-  if (!options.calibration.ids.empty() && std::ranges::any_of(plan.layers, &LayerStep::gains_rotation))
-    learning.calibration = Calibration(source, options.calibration, options.threads, progress);
-  Converter converter(source, plan, writer, learning, threads, progress);
+  if (options.learns_on_text_alone() && std::ranges::any_of(plan.layers, &LayerStep::gains_rotation))
+    learning.calibration = RotationMoments(source, options.calibration, options.threads, progress);
+  std::optional<Calibrator> calibrator;
+  if (options.calibrates()) {
+    calibrator.emplace(source, plan, output, options).solve(part_of(progress, 0, kShareOfSolving));
+    learning.journal = &calibrator->journal();
+  }
+  const Progress writing = calibrator ? part_of(progress, kShareOfSolving, kShareBeforeScoring) : progress;
+  Converter converter(source, plan, writer, learning, threads, writing);
   Json::Array layers = converter.run();
   writer.publish_if_readable();
 
@@ -353,19 +409,24 @@ Json convert(const io::Checkpoint& source, const std::string& output, const Conv
         cat(converter.rounded_blocks(), " MXFP4 block(s) lay below the range of NVFP4's scales and were rounded"));
   }
   if (const std::vector<std::string>& blind = converter.uncalibrated(); !blind.empty()) {
-    notes.emplace_back(
-        cat(blind.size(), " rotation(s) were learned on the weights' own error, such as that of ", blind[0],
-            options.calibration.ids.empty() ? "; with --calibration TEXT they would follow the layers' real inputs"
-                                            : ", whose input the calibration does not see"));
+    notes.emplace_back(cat(blind.size(), " rotation(s) were learned on the weights' own error, such as that of ",
+                           blind[0],
+                           calibrator || options.learns_on_text_alone()
+                               ? ", whose input the calibration does not see"
+                               : "; with --calibration TEXT they would follow the layers' real inputs"));
   }
-  return Json::Object{{"output", output},
-                      {"dialect", name_of(plan.output.dialect)},
-                      {"source_dialect", name_of(source.dialect())},
-                      {"bytes", writer.bytes()},
-                      {"source_bytes", source.files().file_bytes()},
-                      {"error", converter.relative_error()},
-                      {"notes", notes},
-                      {"layers", std::move(layers)}};
+  const Json calibration = calibrator ? calibrator->finish(part_of(progress, kShareBeforeScoring, 1)) : Json();
+  if (calibrator) notes.insert(notes.end(), calibrator->notes().begin(), calibrator->notes().end());
+  Json report = Json::Object{{"output", output},
+                             {"dialect", name_of(plan.output.dialect)},
+                             {"source_dialect", name_of(source.dialect())},
+                             {"bytes", writer.bytes()},
+                             {"source_bytes", source.files().file_bytes()},
+                             {"error", converter.relative_error()},
+                             {"notes", notes},
+                             {"layers", std::move(layers)}};
+  if (calibrator) report.set("calibration", calibration);
+  return report;
 }
 
 }  // namespace halfbyte::jobs

@@ -4,11 +4,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/json.h"
 #include "core/progress.h"
 #include "io/checkpoint.h"
-#include "jobs/convert/calibrate.h"
 
 namespace halfbyte::jobs {
 
@@ -23,6 +23,16 @@ inline constexpr auto kTargets = {Target{Format::nvfp4}, Target{Format::mxfp4}, 
 std::string_view name_of(Target target);
 Target parse_target(std::string_view text);
 
+/// What a model is calibrated on.
+struct CalibrationText {
+  std::vector<int32_t> ids{};                   ///< the user's
+  std::optional<int32_t> opening_id{};          ///< stands for each window's first token, for models that expect one
+  std::optional<std::string> device{};          ///< that runs the model
+  std::vector<std::vector<int32_t>> openers{};  ///< beginnings for the model to go on from
+  std::string prompt{};                         ///< for H3, the path of the user's text embeddings
+  int64_t tokens = 0;                           ///< in all; 0 to suit the model's width
+};
+
 struct ConvertOptions {
   /// nvfp4, mxfp4, or dense for bf16. Without it, a quantised model keeps its formats and a dense one becomes NVFP4.
   std::optional<Format> format{};
@@ -36,16 +46,24 @@ struct ConvertOptions {
   /// ParoQuant, with the format MXFP4. A source's own rotations are kept unless one of the next three is given.
   bool rotated = false;
   std::string rotations{};         ///< the path of a checkpoint to borrow them from; without it they are learned
-  CalibrationText calibration{};   ///< to learn on; without ids, they are learned on the weights' own error
+  CalibrationText calibration{};   ///< without ids or `calibrate`, they are learned on the weights' own error
   std::optional<int64_t> steps{};  ///< of learning, for each layer
 
   std::optional<std::string> qkv_order{};  ///< of an H3 source; without it, from the evidence
 
+  bool calibrate = false;
+  bool stores_input_scales = true;  ///< of NVFP4 layers that are calibrated
+
+  /// With ParoQuant, a text alone only learns the rotations.
+  bool calibrates() const {
+    return calibrate || (!rotated && (!calibration.ids.empty() || !calibration.prompt.empty()));
+  }
   void set_target(Target target) {
     format = target.format;
     rotated = target.rotated;
   }
-  bool asks_for_new_rotations() const { return !rotations.empty() || !calibration.ids.empty() || steps; }
+  bool learns_on_text_alone() const { return !calibrates() && !calibration.ids.empty(); }
+  bool asks_for_new_rotations() const { return !rotations.empty() || steps || learns_on_text_alone(); }
 };
 
 /// Writes `source` anew, a band of rows at a time, to a folder that appears whole or not at all. An `output` that ends

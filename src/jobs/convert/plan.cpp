@@ -37,6 +37,7 @@ class Planner {
 
   ConvertPlan plan(const std::string& output) {
     check_rotation_options();
+    check_calibration();
     if (!options_.rotations.empty()) plan_.borrowed = std::make_shared<BorrowedRotations>(options_.rotations);
     plan_.notes = source_.notes();
     choose_container(output);
@@ -54,6 +55,10 @@ class Planner {
     require(!plan_.layers.empty() || !plan_.copies.empty(), source_.path(), " holds no weights");
     require(!plan_.borrowed || std::ranges::any_of(plan_.layers, &LayerStep::gains_rotation), options_.rotations,
             " has a rotation for no layer of ", source_.path(), "; it was made from another model");
+    const auto gains = [](const LayerStep& step) { return step.is_solved() || step.gains_input_scale(); };
+    require(
+        !options_.calibrates() || std::ranges::any_of(plan_.layers, gains), source_.path(),
+        " keeps all its values in this conversion, so there is nothing to calibrate. Start from the unquantised model");
     if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
     for (const auto& [what, names] : remarks_)
       plan_.notes.push_back(cat(names.size(), " ", what, ", such as ", names[0]));
@@ -63,9 +68,8 @@ class Planner {
  private:
   void check_rotation_options() const {
     HB_ASSERT(!options_.rotated || format_ == Format::mxfp4);
-    require(options_.rotated || !options_.asks_for_new_rotations(),
-            "--rotations, --calibration and --steps are for --to paro-mxfp4");
-    require(options_.rotations.empty() || (options_.calibration.ids.empty() && !options_.steps),
+    require(options_.rotated || !options_.asks_for_new_rotations(), "--rotations and --steps are for --to paro-mxfp4");
+    require(options_.rotations.empty() || (!options_.learns_on_text_alone() && !options_.steps),
             "--rotations borrows what --calibration and --steps would learn; give one or the other");
     require(!options_.rotated || !options_.dialect,
             "--to paro-mxfp4 is a dialect of its own, so it takes no --dialect");
@@ -73,6 +77,31 @@ class Planner {
       fail(source_.path(), " has ParoQuant's rotations, which the ", name_of(*options_.dialect), " dialect lacks, so ",
            "its codes cannot be kept. Add --to mxfp4 or --to nvfp4 to fold them into the weights and quantise again");
     }
+  }
+
+  void check_calibration() const {
+    require(options_.calibrates() || options_.calibration.prompt.empty(),
+            "a video model learns its rotations on a prompt only with --calibrate");
+    if (!options_.calibrates()) return;
+    require(format_ != Format::dense, "--to bf16 rounds nothing to 4 bits, so there is nothing to calibrate");
+    try {
+      models::family_of(source_).tensors(source_);
+    } catch (const Error& error) {
+      fail("calibration runs the model, but ", error.what(), ". It still converts without calibration");
+    }
+  }
+
+  /// True for the projections that the model runs, at the sizes that they are stored in.
+  bool is_calibrated(const SourceLayer& layer) const {
+    return options_.calibrates() && std::ranges::all_of(layer.parts(), [&](const StoredLayer* part) {
+             const nn::TensorSpec* spec = plan_.roles.spec(part->name);
+             return spec != nullptr && spec->role == TensorRole::projection && part->info.experts == 0 &&
+                    spec->shape == Shape{part->info.rows, part->info.cols};
+           });
+  }
+
+  bool gains_input_scale(const SourceLayer& layer, Format format) const {
+    return format == Format::nvfp4 && options_.stores_input_scales && is_calibrated(layer);
   }
 
   std::optional<TensorRole> role_of(const std::string& layer) const { return plan_.roles.role(layer); }
@@ -196,7 +225,8 @@ class Planner {
       target.code_dtype = DType::i8;
       target.block_cols = 0;
     }
-    target.info.has_input_scale = has_input_scales(layer);
+    target.info.has_input_scale =
+        has_input_scales(layer) || (gains_input_scale(layer, layer.info.format) && !layer.info.has_pre_quant_scale);
     bool one_scale = true;
     for (int64_t expert = 0; expert < layer.matrices(); ++expert) one_scale &= global_scales(layer, expert).size() == 1;
     if (one_scale) {
@@ -207,11 +237,12 @@ class Planner {
     return io::plan_layer(plan_.output.dialect, target);
   }
 
-  std::optional<StoredLayer> quantised(const StoredLayer& layer, const std::string& name, Format format) const {
+  std::optional<StoredLayer> quantised(const SourceLayer& layer, const std::string& name, Format format) const {
     StoredLayer target{.name = name, .info = layer.info};
     target.info.format = format;
     target.info.rotation_group = target.info.rotation_rounds = 0;
-    target.info.has_input_scale = false;
+    target.info.has_input_scale = gains_input_scale(layer, format);
+    if (is_calibrated(layer)) target.info.has_pre_quant_scale = false;
     if (auto planned = io::plan_layer(plan_.output.dialect, target)) return planned;
     target.info.has_pre_quant_scale = false;
     return io::plan_layer(plan_.output.dialect, target);
@@ -240,9 +271,12 @@ class Planner {
     const io::LayerInfo& info = layer.info;
     const bool keeps_own = source_.dialect() == Dialect::paroquant && !options_.asks_for_new_rotations();
     if (!options_.rotated || keeps_own || !is_bulk(layer.name) || !wanted_format(layer)) return 0;
+    const nn::TensorSpec* spec = plan_.roles.spec(layer.name);
     const char* obstacle = info.cols % kRotationGroup != 0 ? "their inputs are no multiple of 128"
                            : info.experts > 0              ? "they are stacks of experts"
-                                                           : nullptr;
+                           : spec != nullptr && !spec->takes_rotation
+                               ? "they are routed or grouped, and could not run with one"
+                               : nullptr;
     if (obstacle == nullptr) {
       const int64_t rounds = plan_.borrowed ? plan_.borrowed->rounds(layer.name, info.cols) : kMostRotationRounds;
       if (rounds > 0) return rounds;
@@ -255,7 +289,7 @@ class Planner {
   }
 
   // The target of a layer that gains or loses a rotation, and so cannot keep its codes; nothing for any other.
-  std::optional<StoredLayer> target_in_new_basis(const StoredLayer& layer) {
+  std::optional<StoredLayer> target_in_new_basis(const SourceLayer& layer) {
     const int64_t rounds = new_rotation_rounds(layer);
     if (rounds == 0 && (layer.info.rotation_rounds == 0 || plan_.output.dialect == Dialect::paroquant)) return {};
     if (rounds == 0) remark("layer(s) had their rotation folded into their weights", layer.name);
@@ -298,7 +332,8 @@ class Planner {
     if (!target && !layer.pieces.empty())
       target = dense(layer, layer.name, layer.code_dtype == DType::f64 ? DType::f32 : layer.code_dtype);
     if (!target) return;
-    add_step({&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), changes_basis});
+    add_step({&layer, *target, layer.info.has_pre_quant_scale && target->pre_quant_scale.empty(), changes_basis,
+              is_calibrated(layer) && target->pre_quant_scale.empty()});
     for (const std::string& tensor : layer.tensors()) planned_.insert(tensor);
   }
 

@@ -20,12 +20,21 @@ struct LayerStep {
   bool folds_pre_quant_scale = false;  ///< into the weights
   /// The source's rotation, if any, is folded into the weights, and the target's, if any, is a new one.
   bool changes_basis = false;
+  bool is_calibrated = false;  ///< calibration sees its input
 
   bool keeps_codes() const {
     const bool unpacks = is_packed_int(source->info.format) && target.info.format == Format::int8;
     return (unpacks || target.format_name() == source->format_name()) && keeps_basis();
   }
   bool keeps_basis() const { return !folds_pre_quant_scale && !changes_basis; }
+  bool recasts_mxfp4() const {
+    return source->info.format == Format::mxfp4 && target.info.format == Format::nvfp4 && keeps_basis();
+  }
+  /// True if calibration chooses its codes.
+  bool is_solved() const { return is_calibrated && is_fp4(target.info.format) && !keeps_codes() && !recasts_mxfp4(); }
+  bool gains_input_scale() const {
+    return is_calibrated && target.info.format == Format::nvfp4 && target.info.has_input_scale;
+  }
   bool gains_rotation() const { return changes_basis && target.info.rotation_rounds > 0; }
 };
 

@@ -20,6 +20,9 @@ struct BenchSettings {
 /// the memory used, and the median rates of the repeats that follow a warm-up, summed over the sequences.
 Json bench(runtime::ResidentModel& resident, const BenchSettings& settings = {}, const Progress& progress = {});
 
+/// The sum of KL(reference || model) in nats, over rows of host f32 logits.
+double total_divergence(const Tensor& reference_logits, const Tensor& logits, ThreadPool& threads);
+
 struct PerplexitySettings {
   int64_t context = 0;                  ///< tokens in a window; 0 for 2048, or the model's limit if that is lower
   std::optional<int32_t> opening_id{};  ///< stands for each window's first token, for models that expect one

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/arena.h"
 #include "core/error.h"
@@ -123,6 +124,14 @@ int64_t choose_context(const runtime::ResidentModel& model, const runtime::Resid
 }
 
 }  // namespace
+
+double total_divergence(const Tensor& reference_logits, const Tensor& logits, ThreadPool& threads) {
+  std::vector<double> each(logits.rows());
+  threads.run(logits.rows(), [&](int64_t row, int /*worker*/) {
+    each[row] = Distribution(reference_logits, row).divergence(Distribution(logits, row));
+  });
+  return std::accumulate(each.begin(), each.end(), 0.0);
+}
 
 Json perplexity(runtime::ResidentModel& model, std::span<const int32_t> ids, const PerplexitySettings& settings,
                 runtime::ResidentModel* reference, const Progress& progress) try {

@@ -39,7 +39,7 @@ TEST_F(Quantize, TheSearchIsAsGoodAsTryingEveryScale) {
   for (const Format format : {Format::nvfp4, Format::mxfp4}) {
     const bool is_nvfp4 = format == Format::nvfp4;
     const int64_t block = is_nvfp4 ? kNvfp4Block : kMxBlock;
-    const float global_scale = is_nvfp4 ? nvfp4_global_scale(largest_magnitude(weights, threads_)) : 1;
+    const float global_scale = is_nvfp4 ? nvfp4_weight_scale(largest_magnitude(weights, threads_)) : 1;
     double best = 0;
     for (int64_t first = 0; first < weights.size(); first += block) {
       double least = INFINITY;

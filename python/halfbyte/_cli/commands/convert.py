@@ -1,6 +1,7 @@
 """Quantise a checkpoint, or change its dialect without requantising.
 
-The output appears whole or not at all, with the tokenizer and the config, and replaces nothing.
+The output appears whole or not at all, with the tokenizer and the config, and replaces nothing. A calibration that is
+stopped leaves OUTPUT.calibrating, from which the same command goes on.
 """
 
 import argparse
@@ -12,11 +13,14 @@ from typing import Any
 
 from halfbyte import _core
 from halfbyte._calls import folder_of
-from halfbyte._cli import console, flags, signals
+from halfbyte._cli import console, flags, signals, time_left
+from halfbyte._cli.openers import encode_openers
 from halfbyte._hub_tensors import some_tensors
 from halfbyte._text import Tokenizer, filled_lines, read_text
 
-_USUAL_CALIBRATION_TOKENS = 16384
+_ROTATION_TOKENS = 16384
+_MOST_GIVEN_TOKENS = 32768
+_WIDE = ("bf16", "f16", "f32", "f64")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,15 +34,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize-head", action="store_true", help="also lm_head; a tied one gets its own matrix")
     about = "also the token embedding, and a head tied to it; other runtimes may not read that"
     parser.add_argument("--quantize-embedding", action="store_true", help=about)
-    flags.add_option(parser, "device", type=_device, help="for --calibration; it quantises on the CPU")
+    flags.add_option(parser, "device", type=_device, help="that calibrates; plain rounding runs on the CPU")
     flags.add_option(parser, "threads")
     flags.add_option(parser, "qkv_order")
-    group = parser.add_argument_group("rotations for --to paro-mxfp4 (default: learned on the weights' own error)")
-    source = group.add_mutually_exclusive_group()
-    source.add_argument("--rotations", metavar="MODEL", help="borrow those of a ParoQuant checkpoint, INT4 ones too")
-    source.add_argument("--calibration", type=Path, metavar="FILE", help="learn them on this UTF-8 text")
-    about = f"use at most N tokens of that text; default: {_USUAL_CALIBRATION_TOKENS}"
+    group = parser.add_argument_group("calibration (default: each weight is rounded to nearest)")
+    about = "round so as to keep the model's output, on text or clips that it makes itself; takes minutes"
+    group.add_argument("--calibrate", action="store_true", help=about)
+    about = "also on this UTF-8 text, or H3's text embeddings; for paro-mxfp4 without --calibrate, only learn rotations"
+    group.add_argument("--calibration", type=Path, metavar="FILE", help=about)
+    about = (
+        f"N tokens in all, at most half from FILE; default: 20480 to 65536 by width, {_ROTATION_TOKENS} for rotations"
+    )
     flags.add_integer(group, "--max-tokens", "N", about)
+    about = "leave out NVFP4's activation scales, so that other runtimes keep activations in 16 bits"
+    group.add_argument("--no-input-scales", action="store_true", help=about)
+    group = parser.add_argument_group("rotations for --to paro-mxfp4 (default: learned on the weights' own error)")
+    group.add_argument("--rotations", metavar="MODEL", help="borrow those of a ParoQuant checkpoint, INT4 ones too")
     flags.add_integer(group, "--steps", "N", "learning steps for each layer; default: 200")
 
 
@@ -48,47 +59,74 @@ def _device(text: str) -> str:
     return text
 
 
-def _check_rotation_flags(args: argparse.Namespace) -> None:
+def _calibrates(args: argparse.Namespace) -> bool:
+    return bool(args.calibrate or (args.calibration and args.to != "paro-mxfp4"))
+
+
+def _check_flags(args: argparse.Namespace) -> None:
     """Before anything is downloaded."""
-    if args.to != "paro-mxfp4" and (args.rotations is not None or args.calibration or args.steps):
-        raise _core.Error("--rotations, --calibration and --steps are for --to paro-mxfp4")
-    if args.max_tokens and not args.calibration:
-        raise _core.Error("--max-tokens limits the text of --calibration, which is not given")
+    if args.to != "paro-mxfp4" and (args.rotations is not None or args.steps):
+        raise _core.Error("--rotations and --steps are for --to paro-mxfp4")
+    if args.rotations is not None and args.calibration and not args.calibrate:
+        raise _core.Error("--rotations borrows what --calibration would learn; give one, or add --calibrate")
+    if args.max_tokens and not (args.calibration or args.calibrate):
+        raise _core.Error("--max-tokens limits the text of --calibration or --calibrate, which is not given")
+    if args.no_input_scales and not _calibrates(args):
+        raise _core.Error("--no-input-scales is for --calibrate, which alone computes them")
 
 
-def _calibration(args: argparse.Namespace, text: str, model: Path) -> tuple[list[int], int | None]:
-    """The token ids, and the one that opens a window."""
-    if not args.calibration:
-        return [], None
+def _read_calibration(path: Path | None) -> str:
+    """The text, without its blank lines; none for a file of embeddings."""
+    if path is None or path.suffix == ".safetensors":
+        return ""
+    if text := "\n".join(filled_lines(read_text(path))):
+        return text
+    raise _core.Error(f"{path} holds no text")
+
+
+def _tokens(args: argparse.Namespace, text: str, model: Path) -> dict[str, Any]:
+    """The user's text, and the openers of the model's own. Without a tokenizer that starts from random tokens alone."""
+    if text and not _core.is_language_model(str(model), flags.load_options(args)):
+        raise _core.Error(f"{args.model} is a video model, so --calibration takes text embeddings, as .safetensors")
+    if not text and not (args.calibrate and (folder_of(model) / "tokenizer.json").is_file()):
+        return {}
     tokenizer = Tokenizer(folder_of(model))
-    ids = tokenizer.encode(text, most=args.max_tokens or _USUAL_CALIBRATION_TOKENS)
-    if not ids:
+    most = args.max_tokens or (_MOST_GIVEN_TOKENS if _calibrates(args) else _ROTATION_TOKENS)
+    ids = tokenizer.encode(text, most=most) if text else []
+    if text and not ids:
         raise _core.Error(f"{args.calibration} holds no token of this model")
-    return ids, tokenizer.opening_id()
+    openers = encode_openers(tokenizer) if _calibrates(args) else []
+    return {"calibration": ids, "opening_id": tokenizer.opening_id(), "openers": openers}
 
 
 def run(args: argparse.Namespace) -> int:
-    _check_rotation_flags(args)
-    text = "\n".join(filled_lines(read_text(args.calibration))) if args.calibration else ""
-    if args.calibration and not text:
-        raise _core.Error(f"{args.calibration} holds no text")
-    if args.device not in (None, "auto", "cpu") and not args.calibration:
+    _check_flags(args)
+    text = _read_calibration(args.calibration)
+    if args.device not in (None, "auto", "cpu") and not (args.calibration or args.calibrate):
         console.note(f"note: convert runs on the CPU, not on {args.device}; its output serves every device")
     lender = nullcontext() if args.rotations is None else some_tensors(args.rotations, _core.is_rotation_tensor)
     with signals.unwinding_on_sigterm(), lender as rotations:
         report = _convert(args, text, rotations)
     for line in report["notes"]:
         console.note(f"note: {line}")
+    if "calibration" in report:
+        console.note_run(report["calibration"]["run"])
+    elif any(layer["from"] in _WIDE and layer["format"] not in _WIDE for layer in report["layers"]):
+        console.note("note: weights were rounded to nearest; --calibrate takes minutes, and loses far less quality")
     console.print_report(report, args.json, _print)
     return 0
 
 
 def _convert(args: argparse.Namespace, text: str, rotations: Path | None) -> Any:
     path = flags.model_path(args)
-    ids, opening_id = _calibration(args, text, path)
     settings = flags.given(args, "to", "dialect", "quantize_head", "quantize_embedding", "steps")
-    settings |= {"rotations": rotations and str(rotations), "calibration": ids, "opening_id": opening_id}
-    with console.progress("converting") as progress:
+    settings |= {"rotations": rotations and str(rotations), **_tokens(args, text, path)}
+    settings |= {"calibrate": _calibrates(args), "input_scales": not args.no_input_scales}
+    settings |= {
+        "tokens": args.max_tokens or 0,
+        "prompt": str(args.calibration) if args.calibration and not text else "",
+    }
+    with time_left.progress("calibrating") if settings["calibrate"] else console.progress("converting") as progress:
         return _core.convert(str(path), args.output, flags.load_options(args), **settings, progress=progress)
 
 
@@ -116,3 +154,14 @@ def _print(report: Mapping[str, Any]) -> None:
         console.print_table(headings[: len(rows[0])], rows, numeric=["error"])
     before, after = (_core.format_bytes(report[key]) for key in ("source_bytes", "bytes"))
     print(f"{report['output']}: {report['dialect']}, {after} from {before}, relative error {report['error']:.4f}")
+    if "calibration" in report:
+        _print_calibration(report["calibration"])
+
+
+def _print_calibration(calibration: Mapping[str, Any]) -> None:
+    resumed = f", going on from block {calibration['resumed_blocks']}" if calibration["resumed_blocks"] else ""
+    print(f"calibrated on {calibration['tokens']} tokens{resumed}")
+    for key, words in (("kl", "KL on text"), ("velocity_error", "velocity error on a clip")):
+        if key in calibration:
+            ours, plain = (console.figure(calibration[name], ".4f") for name in (key, f"plain_{key}"))
+            print(f"{words} that it did not calibrate on: {ours}, against {plain} for plain rounding")

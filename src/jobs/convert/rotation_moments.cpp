@@ -1,4 +1,4 @@
-#include "jobs/convert/calibrate.h"
+#include "jobs/convert/rotation_moments.h"
 
 #include <algorithm>
 
@@ -37,8 +37,8 @@ class MomentRecorder final : public nn::Observer {
 
 }  // namespace
 
-Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText& text, int threads,
-                         const Progress& progress) try {
+RotationMoments::RotationMoments(const io::Checkpoint& checkpoint, const CalibrationText& text, int threads,
+                                 const Progress& progress) try {
   runtime::ResidentModel resident(
       checkpoint, {.device = text.device.value_or(""), .precision = "w4a16", .threads = threads}, progress);
   MomentRecorder recorder(by_stage_);
@@ -62,7 +62,7 @@ Calibration::Calibration(const io::Checkpoint& checkpoint, const CalibrationText
   shortage.advise("--calibration runs the whole model; without it, rotations are learned layer by layer on the CPU");
 }
 
-Tensor Calibration::moments(const std::string& stage) const {
+Tensor RotationMoments::moments(const std::string& stage) const {
   const auto found = by_stage_.find(stage);
   return found == by_stage_.end() ? Tensor() : found->second;
 }
