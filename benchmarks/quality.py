@@ -14,6 +14,7 @@ from common import run_command
 
 import halfbyte
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ["objects", "execmodel", "exceptions", "calls", "comparisons", "try", "function", "class"]
 PRECISIONS = {
     "wide": {"precision": "w4a16"},
@@ -30,7 +31,7 @@ def python_reference() -> str:
 
 def parser_for(description: str | None, tokens: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="an unquantised model")
+    parser.add_argument("model", nargs="?", default=SMALL_MODEL, help="an unquantised model")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=tokens, help="to score")
     return parser
@@ -45,6 +46,7 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="wide is w4a16; fp4, w4a4")
     parser.add_argument("--dtype", help="of the runs that are judged; default: the device's")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to use instead")
+    parser.add_argument("--calibrate", action="store_true", help="convert with that flag")
     parser.add_argument("--context", type=int, default=1024)
     args = parser.parse_args()
 
@@ -63,7 +65,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for weights in ("nvfp4", "mxfp4"):
             path = f"{scratch}/{weights}"
-            run_command("convert", args.model, "--to", weights, "-o", path)
+            run_command("convert", args.model, "--to", weights, "-o", path, *["--calibrate"] * args.calibrate)
             for recipe in args.recipes:
                 print_row(weights.upper(), path, PRECISIONS[recipe])
 
