@@ -77,7 +77,7 @@ def draw(scores: Scores, title: str, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "halfbyte", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(7.5, 3), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7.5, 3.3), layout="constrained")
     kinds, methods = list(texts()), [method for method in COLOURS if method in scores]
     width = 0.84 / len(methods)
     for index, method in enumerate(methods):
@@ -86,7 +86,7 @@ def draw(scores: Scores, title: str, path: Path) -> None:
         axes.bar_label(bars, fmt="%.3f", fontsize=7.5)
     axes.set(title=title, ylabel="KL divergence (lower is better)", xticks=range(len(kinds)), xticklabels=kinds)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(methods), frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
 

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -144,12 +145,13 @@ def test_transformers_gives_our_logits(command, dense, tmp_path, torch, transfor
 def test_a_users_text_is_at_most_half_and_reads_the_same_however_it_was_saved(command, dense, tmp_path):
     lines = ["Grüße from the first line.", "And the second one."] * 30
     saved = {"clean": "\n".join(lines).encode(), "windows": "\r\n\r\n".join(lines).encode("utf-8-sig") + b"\r\n"}
+    saved["pasted"] = unicodedata.normalize("NFD", " \t\n".join(lines)).replace(" the", "\xa0the").encode()
     for name, data in saved.items():
         (tmp_path / f"{name}.txt").write_bytes(data)
         flags = ("--calibration", tmp_path / f"{name}.txt", "--max-tokens", 1024, "--json")
         ids = command("convert", dense, "-o", tmp_path / name, *flags).json()["calibration"]["token_ids"]
         assert np.ravel(ids).tolist()[512:] == Tokenizer(dense).encode("\n".join(lines))[:512]
-    assert contents(tmp_path / "clean") == contents(tmp_path / "windows")
+    assert contents(tmp_path / "clean") == contents(tmp_path / "windows") == contents(tmp_path / "pasted")
 
 
 def test_it_follows_paroquants_rotations(command, tmp_path):
@@ -163,6 +165,15 @@ def test_it_follows_paroquants_rotations(command, tmp_path):
     command("convert", model, "-o", tmp_path / "borrowed", *flags, *QUICK)
     for name in ("learned", "borrowed"):
         assert divergence(model, tmp_path / name) < 0.6 * divergence(model, tmp_path / "plain")
+
+
+def test_deepseeks_routed_and_grouped_layers_stay_unrotated_so_that_the_output_runs(command, tmp_path):
+    model = tiny_deepseek.write_model(tmp_path / "dense", **SHORT)
+    flags = ("--to", "paro-mxfp4", "--steps", 1, "--calibrate", "--max-tokens", 128, "--json")
+    report = command("convert", model, "-o", tmp_path / "out", *flags).json()
+    unrotated = {layer["name"].split(".")[3] for layer in report["layers"] if layer["rotation"] == "none"}
+    assert unrotated == {"experts", "wo_a"}
+    assert report["calibration"]["kl"] > 0
 
 
 def test_an_expert_that_no_token_chooses_is_rounded_plainly(command, tmp_path):

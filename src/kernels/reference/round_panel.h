@@ -3,18 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <type_traits>
 
 #include "core/context.h"
 #include "kernels/solver.h"
 
 namespace halfbyte::kernels::reference {
 
-/// The candidate of least loss, and the first among equals. `Value` holds as many as are tried at once.
+/// The candidate of least loss, and the first among equals. `Value` is float, or `FourFloats` to try four at once.
 template <class Value, int kBlock>
 int best_candidate(const FeedbackBlock<kBlock>& block, const ScaleCandidates<kBlock>& candidates) {
   std::array<float, ScaleCandidates<kBlock>::kCount> each{};
   for (size_t index = 0; index < each.size(); ++index) each[index] = candidates.scale(static_cast<int>(index));
-  for (size_t first = 0; first < each.size(); first += sizeof(Value) / sizeof each[0]) {
+  constexpr size_t kLanes = std::is_same_v<Value, float> ? 1 : 4;
+  for (size_t first = 0; first < each.size(); first += kLanes) {
     Value scales;
     Value levels[kBlock];
     std::memcpy(&scales, &each[first], sizeof scales);

@@ -6,6 +6,7 @@ stopped leaves OUTPUT.calibrating, from which the same command goes on.
 
 import argparse
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -76,10 +77,11 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _read_calibration(path: Path | None) -> str:
-    """The text, without its blank lines; none for a file of embeddings."""
+    """The text, without the differences that an editor does not show; none for a file of embeddings."""
     if path is None or path.suffix == ".safetensors":
         return ""
-    if text := "\n".join(filled_lines(read_text(path))):
+    composed = unicodedata.normalize("NFC", read_text(path)).replace("\N{NO-BREAK SPACE}", " ")
+    if text := "\n".join(line.rstrip() for line in filled_lines(composed)):
         return text
     raise _core.Error(f"{path} holds no text")
 
