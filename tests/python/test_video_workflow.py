@@ -106,3 +106,9 @@ def test_extra_model_paths_are_searched_and_passed_over_files_are_named(video, o
     for text, words in (("a:\n\tvae: x", "not valid YAML"), ("- a", "must hold sections")):
         Path("extra_model_paths.yaml").write_text(text)
         assert video(model=tmp_path).refused("extra_model_paths.yaml", words)
+
+
+def test_a_clip_has_124_frames_unless_it_is_a_still(command, models):
+    usual = ("video", models, "--prompt", "a", "--width", 32, "--height", 32, "--steps", 1, "--json")
+    assert command(*usual, "-o", "a.y4m").json()["frames"] == 124
+    assert load_file(command(*usual, "-o", "a.png").json()["latents"])["video"].shape[2] == 2

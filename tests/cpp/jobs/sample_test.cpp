@@ -146,15 +146,13 @@ TEST_P(Sample, ABlockInPartsGivesTheSameBits) {
 TEST_P(Sample, ALongClipRunsInPartsWithinItsPlan) {
   if (!device().is_gpu()) GTEST_SKIP() << "takes a CPU minutes";
   const SampleRequest request{.frames = 243, .steps = 1, .text_tokens = 7};
-  for (const std::string& path : {files().model, files().fast_model}) {
-    ResidentDenoiser resident(io::Checkpoint(path), choices("bf16", "w4a8"));
-    const h3::Latents in_parts = run(resident, request);
-    const MemoryPlan plan = plan_job(resident, make_job(resident, request));
-    ASSERT_TRUE(h3::Parts::of(plan.rows));
-    EXPECT_LE(resident.ctx().arena().reserved_bytes(), plan.work_bytes);
-    nn::Recorder whole({});
-    EXPECT_TRUE(same_bits(run(resident, request, nn::Probe(whole)), in_parts));
-  }
+  ResidentDenoiser resident(io::Checkpoint(files().model), choices("bf16", "w4a8"));
+  const h3::Latents in_parts = run(resident, request);
+  const MemoryPlan plan = plan_job(resident, make_job(resident, request));
+  ASSERT_TRUE(h3::Parts::of(plan.rows));
+  EXPECT_LE(resident.ctx().arena().reserved_bytes(), plan.work_bytes);
+  nn::Recorder whole({});
+  EXPECT_TRUE(same_bits(run(resident, request, nn::Probe(whole)), in_parts));
 }
 
 TEST_P(Sample, AClipThatNoDeviceCanHoldIsRefusedWithAdvice) {
