@@ -1,5 +1,6 @@
 """`convert --calibrate`, on tiny random models whose channels are made as uneven as a trained model's."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -234,6 +235,49 @@ def test_the_work_of_another_run_is_not_taken_up_and_a_users_folder_is_not_touch
     (tmp_path / "mine.calibrating" / "notes.safetensors").write_text("mine")
     assert command(*words, "-o", tmp_path / "mine").refused("mine.calibrating", "in the way")
     assert contents(tmp_path / "mine.calibrating") == {"notes.safetensors": b"mine"}
+
+
+def stopped_run(model: Path, output: Path) -> list[str]:
+    """Returns the command that goes on."""
+    words = [str(word) for word in ("convert", model, "-o", output, *QUICK, "--json")]
+    subprocess.run([sys.executable, "-c", stop_after_a_block(output, "os._exit(0)"), *words], check=True)
+    return words
+
+
+def test_another_model_of_the_same_size_and_time_begins_anew(command, tmp_path):
+    weights = write_model(tmp_path / "dense") / "model.safetensors"
+    os.utime(weights, (1, 1))
+    words = stopped_run(weights.parent, tmp_path / "out")
+    write_model(weights.parent, seed=1)
+    os.utime(weights, (1, 1))
+    report = command(*words).json()["calibration"]
+    assert report["resumed_blocks"] == 0
+    assert report["kl"] < report["plain_kl"]
+
+
+DAMAGES = {
+    "no block": lambda folder: (folder / "block-0.safetensors").unlink(),
+    "cut streams": lambda folder: os.truncate(folder / "streams.safetensors", 100),
+    "empty record": lambda folder: os.truncate(folder / "calibration-run.json", 0),
+    "emptied": lambda folder: [path.unlink() for path in folder.iterdir()],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damaged_work_is_done_again(command, dense, tmp_path, damage):
+    words = stopped_run(dense, tmp_path / "out")
+    DAMAGES[damage](tmp_path / "out.calibrating")
+    assert command(*words).json()["calibration"]["resumed_blocks"] == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_stray_file_among_the_work_stays_and_does_not_block_the_next_run(command, dense, tmp_path):
+    words = stopped_run(dense, tmp_path / "out")
+    (tmp_path / "out.calibrating" / ".DS_Store").touch()
+    command(*words)
+    (tmp_path / "out").rename(tmp_path / "first")
+    assert not command(*words, "--to", "mxfp4").json()["notes"]
+    assert (tmp_path / "out.calibrating" / ".DS_Store").exists()
 
 
 def test_what_cannot_be_calibrated_is_refused_and_leaves_nothing(command, dense, tmp_path):

@@ -26,6 +26,7 @@ constexpr int64_t kMostRows = int64_t{1} << 20;
 constexpr double kShareOfSaving = 0.05;
 /// Of the time on a CPU, for the progress.
 constexpr double kShareOfDrawing = 0.2;
+constexpr int64_t kFingerprintBytes = 4096;
 
 std::string without_closing_slash(const std::string& output) {
   const fs::path path = fs::absolute(output).lexically_normal();
@@ -39,15 +40,32 @@ int64_t rows_for(const ConvertPlan& plan, int64_t asked) {
   return asked > 0 ? asked : std::clamp(kRowsPerInput * widest, kFewestUsualRows, kMostUsualRows);
 }
 
-Json describe_file(const std::string& path) {
+/// Of pieces of every tensor. Another model can have the same size and time, as in a package store or an image.
+std::string fingerprint(const io::SafetensorsFile& file) {
+  std::string pieces;
+  for (const io::TensorEntry& entry : file.entries()) {
+    const int64_t count = std::min(entry.bytes, kFingerprintBytes);
+    if (count == 0) continue;
+    for (const int64_t begin : {int64_t{0}, (entry.bytes - count) / 2}) {
+      const Tensor piece = file.bytes(entry, begin, count);
+      pieces.insert(pieces.end(), piece.data<uint8_t>(), piece.data<uint8_t>() + count);
+    }
+    pieces = cat(std::hash<std::string>{}(pieces + entry.name));
+  }
+  return pieces;
+}
+
+Json describe_file(const io::SafetensorsFile& file) {
+  const std::string& path = file.path();
   std::error_code problem;
   return Json::Array{fs::weakly_canonical(path, problem).string(), static_cast<int64_t>(fs::file_size(path, problem)),
-                     static_cast<int64_t>(fs::last_write_time(path, problem).time_since_epoch().count())};
+                     static_cast<int64_t>(fs::last_write_time(path, problem).time_since_epoch().count()),
+                     fingerprint(file)};
 }
 
 Json describe_files(const io::TensorFiles& files) {
   Json::Array all;
-  for (const io::SafetensorsFile& shard : files.shards()) all.push_back(describe_file(shard.path()));
+  for (const io::SafetensorsFile& shard : files.shards()) all.push_back(describe_file(shard));
   return all;
 }
 
@@ -87,13 +105,27 @@ Json Calibrator::describe_run(const ConvertOptions& options) {
                       {"rotations", plan_.borrowed ? describe_files(plan_.borrowed->files()) : Json()},
                       {"steps", options.steps.value_or(kUsualRotationSteps)},
                       {"tokens", wanted_rows_},
-                      {"prompt", text.prompt.empty() ? Json() : describe_file(text.prompt)},
+                      {"prompt", text.prompt.empty() ? Json() : describe_file(io::SafetensorsFile(text.prompt))},
                       {"opening_id", text.opening_id.value_or(-1)},
                       {"openers", openers},
                       {"text", describe_ids(text.ids)}};
 }
 
+void Calibrator::drop_damaged_work() {
+  try {
+    journal_.read("samples");
+    if (const NamedTensors saved = journal_.read("streams"); !saved.empty())
+      journal_.require_blocks(saved.at("blocks").data<int32_t>()[0]);
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error&) {
+    journal_.clear();
+    notes_.push_back(cat("calibration began anew, since files in ", journal_.folder(), " were missing or damaged"));
+  }
+}
+
 void Calibrator::solve(const Progress& progress) try {
+  drop_damaged_work();
   NamedTensors drawn = journal_.read("samples");
   if (drawn.empty()) {
     drawn = subject_->draw(wanted_rows_, part_of(progress, 0, kShareOfDrawing), notes_);
@@ -179,7 +211,7 @@ Json Calibrator::finish(const Progress& progress) {
   subject_->describe(report);
   // The output is whole by now, so nothing that fails here makes the conversion a failure.
   try {
-    journal_.clear();
+    journal_.remove();
     const std::vector<double> scores = score(progress);
     report.set(subject_->measure(), scores[0]);
     report.set(cat("plain_", subject_->measure()), scores[1]);

@@ -24,6 +24,7 @@ class Calibrator {
 
  private:
   Json describe_run(const ConvertOptions& options);
+  void drop_damaged_work();
   void solve_blocks(const NamedTensors& drawn, const Progress& progress);
   void note_rare_layers();
   std::vector<double> score(const Progress& progress);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
+#include <utility>
 
 #include "core/error.h"
 #include "io/tensor_files.h"
@@ -39,6 +40,14 @@ std::vector<fs::path> files_of_work(const std::string& folder) {
   return files;
 }
 
+bool describes(const std::string& path, const Json& run) {
+  try {
+    return Json::read_file(path).dump() == run.dump();
+  } catch (const Error&) {  // a power cut can leave it empty
+    return false;
+  }
+}
+
 }  // namespace
 
 Journal::Journal(const std::string& output, const Json& run) : folder_(output + ".calibrating") {
@@ -48,16 +57,16 @@ Journal::Journal(const std::string& output, const Json& run) : folder_(output + 
     io::write_text_file(cat(made.path(), "/", kRunFile), run.dump());
     made.publish(io::Replace::no);
   }
-  require(io::path_exists(run_path), folder_,
+  std::error_code problem;
+  require(io::path_exists(run_path) || (fs::is_directory(folder_, problem) && fs::is_empty(folder_, problem)), folder_,
           " is in the way of calibration's own folder; move it, or choose another output");
-  const bool is_same_run = Json::read_file(run_path).dump() == run.dump();
   lock_ = open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   try {
     // Where there are no locks, the run goes on without one.
     require(flock(lock_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "another run is calibrating in ", folder_,
             "; wait for it, or choose another output");
-    if (is_same_run) return;
-    has_dropped_other_run_ = true;
+    if (describes(run_path, run)) return;
+    has_dropped_other_run_ = !files_of_work(folder_).empty();
     clear();
     io::write_text_file(run_path, run.dump());
   } catch (...) {
@@ -67,17 +76,26 @@ Journal::Journal(const std::string& output, const Json& run) : folder_(output + 
 }
 
 Journal::~Journal() {
-  std::error_code ignored;
-  if (files_of_work(folder_).empty()) {
-    // Writing once more sweeps away what a killed run has half written.
-    try {
-      const io::Staging sweep(path_of("sweep"), io::Staging::Kind::file);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then the folder stays
-    }
-    fs::remove(fs::path(folder_) / kRunFile, ignored);
-    fs::remove(folder_, ignored);
-  }
+  if (lock_ >= 0 && files_of_work(folder_).empty()) remove_empty_folder();
   close(lock_);
+}
+
+void Journal::remove() {
+  clear();
+  remove_empty_folder();
+  close(std::exchange(lock_, -1));
+}
+
+void Journal::remove_empty_folder() const noexcept {
+  try {
+    // Writing once more sweeps away what a killed run has half written.
+    { const io::Staging sweep(path_of("sweep"), io::Staging::Kind::file); }
+    // Beside other files the run's own stays, so that the next run still knows the folder.
+    if (std::distance(fs::directory_iterator(folder_), {}) > 1) return;
+    fs::remove(fs::path(folder_) / kRunFile);
+    fs::remove(folder_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then the folder stays
+  }
 }
 
 std::string Journal::path_of(const std::string& name) const { return cat(folder_, "/", name, kSuffix); }
@@ -107,6 +125,12 @@ void Journal::write_block(int64_t index, const SolvedLayers& layers) const {
         std::vector{layer.largest_input, static_cast<float>(layer.input_rows), layer.error_before, layer.error_after});
   }
   write(cat("block-", index), tensors);
+}
+
+void Journal::require_blocks(int64_t count) const {
+  for (int64_t index = 0; index < count; ++index) {
+    const io::SafetensorsFile opened(path_of(cat("block-", index)));
+  }
 }
 
 void Journal::open_blocks(int64_t count) {

@@ -45,6 +45,8 @@ class Journal {
   NamedTensors read(const std::string& name) const;
 
   void write_block(int64_t index, const SolvedLayers& layers) const;
+  /// Throws unless the blocks below `count` are there and whole.
+  void require_blocks(int64_t count) const;
   /// Lets `layer` read those of the blocks below `count`.
   void open_blocks(int64_t count);
   /// All absent and zero for a layer that is in no block.
@@ -54,9 +56,12 @@ class Journal {
 
   /// Forgets all work.
   void clear();
+  /// Also takes the folder away, unless someone has put files of their own there.
+  void remove();
 
  private:
   std::string path_of(const std::string& name) const;
+  void remove_empty_folder() const noexcept;
   /// Null if no block has the layer.
   const io::SafetensorsFile* block_with(const std::string& layer) const;
 
