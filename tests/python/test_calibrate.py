@@ -155,6 +155,18 @@ def test_a_users_text_is_at_most_half_and_reads_the_same_however_it_was_saved(co
     assert contents(tmp_path / "clean") == contents(tmp_path / "windows") == contents(tmp_path / "pasted")
 
 
+def test_chat_tokens_that_the_model_lacks_are_left_out_of_its_text(command, tmp_path):
+    model = write_model(tmp_path / "dense", vocab_size=256, bos_token_id=1, eos_token_id=2)
+    assert command("convert", model, "-o", tmp_path / "out", *QUICK).status == 0
+
+
+def test_no_input_scales_also_leaves_out_those_of_the_source(command, tmp_path):
+    model = write_model(tmp_path / "dense")
+    command("convert", model, "-o", tmp_path / "scaled", *QUICK)
+    flags = (*QUICK, "--no-input-scales")
+    assert command("convert", tmp_path / "scaled", "-o", tmp_path / "out", *flags).refused("nothing to calibrate")
+
+
 def test_it_follows_paroquants_rotations(command, tmp_path):
     model = write_model(tmp_path / "dense", hidden_size=128, intermediate_size=256, num_attention_heads=4)
     flags = ("--to", "paro-mxfp4", "--json")

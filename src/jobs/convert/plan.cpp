@@ -225,8 +225,9 @@ class Planner {
       target.code_dtype = DType::i8;
       target.block_cols = 0;
     }
-    target.info.has_input_scale =
-        has_input_scales(layer) || (gains_input_scale(layer, layer.info.format) && !layer.info.has_pre_quant_scale);
+    const bool drops_input_scale = layer.info.format == Format::nvfp4 && !options_.stores_input_scales;
+    target.info.has_input_scale = (has_input_scales(layer) && !drops_input_scale) ||
+                                  (gains_input_scale(layer, layer.info.format) && !layer.info.has_pre_quant_scale);
     bool one_scale = true;
     for (int64_t expert = 0; expert < layer.matrices(); ++expert) one_scale &= global_scales(layer, expert).size() == 1;
     if (one_scale) {

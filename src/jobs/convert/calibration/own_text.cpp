@@ -30,7 +30,9 @@ Script script_of(const CalibrationText& text, int64_t passage, int64_t length, i
   // Two passages make a row, so of every four the middle ones give each kind a turn at a row's start.
   if (!text.openers.empty() && (passage + 1) % 4 >= 2) {
     const std::vector<int32_t>& opener = text.openers[passage / 2 % text.openers.size()];
-    std::copy_n(opener.begin(), std::min(std::ssize(opener), length / 2), script.ids.begin());
+    // A tokenizer can have tokens, such as a chat's, that were never added to the model.
+    const auto known = std::ranges::find_if(opener, [&](int32_t id) { return id >= vocabulary; }) - opener.begin();
+    std::copy_n(opener.begin(), std::min<int64_t>(known, length / 2), script.ids.begin());
     if (script.ids[0] != Script::kFree) return {script.ids, 0, kOpenedTemperature};
   }
   script.restart = length / 2;
