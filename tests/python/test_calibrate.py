@@ -1,5 +1,6 @@
 """`convert --calibrate`, on tiny random models whose channels are made as uneven as a trained model's."""
 
+import json
 import os
 import signal
 import subprocess
@@ -155,6 +156,26 @@ def test_a_users_text_is_at_most_half_and_reads_the_same_however_it_was_saved(co
     assert contents(tmp_path / "clean") == contents(tmp_path / "windows") == contents(tmp_path / "pasted")
 
 
+def test_json_lines_give_their_text_and_not_their_syntax(command, dense, tmp_path):
+    records = [{"id": 1, "text": "中文\nGrüße"}, "bare", {"messages": [{"role": "user", "content": "Why?"}]}]
+    records.append({"text": None})
+    path = tmp_path / "data.jsonl"
+    path.write_bytes("".join(json.dumps(record) + "\r\n\r\n" for record in records).encode("utf-8-sig"))
+    words = ("convert", dense, "--calibration", path, "--max-tokens", 128, "--json")
+    report = command(*words, "-o", tmp_path / "out").json()
+    assert Tokenizer(dense).decode(report["calibration"]["token_ids"][-1]) == "中文\nGrüße\nbare\nWhy?"
+    assert not report["notes"]
+    for line, cause in (('{"body": "b"}', '"text"'), ('{"text": "cut', "not valid JSON")):
+        path.write_text('{"text": "a"}\n\n' + line)
+        assert command(*words, "-o", tmp_path / "other").refused("line 3", cause)
+
+
+def test_it_says_when_only_the_start_of_a_text_is_used(command, dense, tmp_path):
+    (tmp_path / "long.txt").write_text("a" * 65)
+    flags = ("--calibration", tmp_path / "long.txt", "--max-tokens", 128)
+    assert "only the first 64 tokens" in command("convert", dense, "-o", tmp_path / "out", *flags).stderr
+
+
 def test_chat_tokens_that_the_model_lacks_are_left_out_of_its_text(command, tmp_path):
     model = write_model(tmp_path / "dense", vocab_size=256, bos_token_id=1, eos_token_id=2)
     assert command("convert", model, "-o", tmp_path / "out", *QUICK).status == 0
@@ -290,6 +311,19 @@ def test_a_stray_file_among_the_work_stays_and_does_not_block_the_next_run(comma
     (tmp_path / "out").rename(tmp_path / "first")
     assert not command(*words, "--to", "mxfp4").json()["notes"]
     assert (tmp_path / "out.calibrating" / ".DS_Store").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_stop_while_scoring_leaves_a_whole_output_and_no_work(dense, tmp_path, number):
+    output = tmp_path / "out"
+    program = stop_after_a_block(output, f"os.kill(os.getpid(), {int(number)})")
+    program = program.replace(".calibrating/streams.safetensors", "")
+    words = [str(word) for word in ("convert", dense, "-o", output, *QUICK)]
+    stopped = subprocess.run([sys.executable, "-c", program, *words], check=False, capture_output=True, text=True)
+    assert stopped.returncode in (-number, 128 + number)
+    assert number == signal.SIGKILL or "is complete" in stopped.stderr
+    assert [path.name for path in tmp_path.glob("out*")] == ["out"]
+    assert np.isfinite(logits(output)).all()
 
 
 def test_what_cannot_be_calibrated_is_refused_and_leaves_nothing(command, dense, tmp_path):

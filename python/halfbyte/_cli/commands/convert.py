@@ -5,10 +5,11 @@ stopped leaves OUTPUT.calibrating, from which the same command goes on.
 """
 
 import argparse
+import json
 import re
 import unicodedata
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from halfbyte._hub_tensors import some_tensors
 from halfbyte._text import Tokenizer, filled_lines, read_text
 
 _ROTATION_TOKENS = 16384
-_MOST_GIVEN_TOKENS = 32768
+# One more than half of the largest default, so that a text which is cut short is seen to be.
+_MOST_GIVEN_TOKENS = 32769
 _WIDE = ("bf16", "f16", "f32", "f64")
 
 
@@ -41,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("calibration (default: each weight is rounded to nearest)")
     about = "round so as to keep the model's output, on text or clips that it makes itself; takes minutes"
     group.add_argument("--calibrate", action="store_true", help=about)
-    about = "also on this UTF-8 text, or H3's text embeddings; for paro-mxfp4 without --calibrate, only learn rotations"
+    about = "also on this text or .jsonl, or H3's embeddings; for paro-mxfp4 without --calibrate, only learn rotations"
     group.add_argument("--calibration", type=Path, metavar="FILE", help=about)
     about = (
         f"N tokens in all, at most half from FILE; default: 20480 to 65536 by width, {_ROTATION_TOKENS} for rotations"
@@ -76,11 +78,32 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise _core.Error("--no-input-scales is for --calibrate, which alone computes them")
 
 
+def _text_of_record(line: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        raise _core.Error(f"{place} is not valid JSON; a .jsonl file has one record on each line") from None
+    match record:
+        case {"text": str(text)} | str(text):
+            return text
+        case {"text": None}:
+            return ""
+        case {"messages": list(messages)}:
+            contents = [message.get("content") for message in messages if isinstance(message, dict)]
+            if texts := [content for content in contents if isinstance(content, str)]:
+                return "\n".join(texts)
+    raise _core.Error(f'{place} has no "text", nor "messages" with "content"; rename the field, or give plain text')
+
+
 def _read_calibration(path: Path | None) -> str:
     """The text, without the differences that an editor does not show; none for a file of embeddings."""
     if path is None or path.suffix == ".safetensors":
         return ""
-    composed = unicodedata.normalize("NFC", read_text(path)).replace("\N{NO-BREAK SPACE}", " ")
+    text = read_text(path)
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        lines = enumerate(text.split("\n"), 1)
+        text = "\n".join(_text_of_record(line, f"line {number} of {path}") for number, line in lines if line.strip())
+    composed = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     if text := "\n".join(line.rstrip() for line in filled_lines(composed)):
         return text
     raise _core.Error(f"{path} holds no text")
@@ -101,13 +124,30 @@ def _tokens(args: argparse.Namespace, text: str, model: Path) -> dict[str, Any]:
     return {"calibration": ids, "opening_id": tokenizer.opening_id(), "openers": openers}
 
 
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+@contextmanager
+def _telling_of_a_whole_output(output: Path) -> Iterator[None]:
+    """Calibration scores its output once that is in place, so a late stop loses nothing else."""
+    was_taken = _holds_anything(output)
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if not was_taken and _holds_anything(output):
+            console.note(f"note: {output} is complete; only its score is missing")
+        raise
+
+
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
     text = _read_calibration(args.calibration)
     if args.device not in (None, "auto", "cpu") and not (args.calibration or args.calibrate):
         console.note(f"note: convert runs on the CPU, not on {args.device}; its output serves every device")
     lender = nullcontext() if args.rotations is None else some_tensors(args.rotations, _core.is_rotation_tensor)
-    with signals.unwinding_on_sigterm(), lender as rotations:
+    watch = _telling_of_a_whole_output(Path(args.output)) if _calibrates(args) else nullcontext()
+    with signals.unwinding_on_sigterm(), lender as rotations, watch:
         report = _convert(args, text, rotations)
     for line in report["notes"]:
         console.note(f"note: {line}")

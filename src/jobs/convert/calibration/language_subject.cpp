@@ -114,6 +114,10 @@ class LanguageSubject final : public Subject {
     // Narrow text alone makes a model worse than plain rounding on other text, so half is always its own.
     const CalibrationText& text = request_.options.calibration;
     const int64_t given = std::min(std::ssize(text.ids), rows / 2);
+    if (given < std::ssize(text.ids)) {
+      notes.push_back(cat("only the first ", given, " tokens of the calibration text were used, which is half of all; ",
+                          "--max-tokens takes more"));
+    }
     const int64_t own = round_up(rows - given, row_tokens_);
     Ids ids = write(own + round_up(ceil_div(rows, kTokensPerHeldOut), 2 * row_tokens_), progress, notes);
     const Ids held_out(ids.begin() + own, ids.end());
