@@ -1,5 +1,7 @@
 """`convert --calibrate`, on tiny random models whose channels are made as uneven as a trained model's."""
 
+import json
+import os
 import signal
 import subprocess
 import sys
@@ -154,6 +156,38 @@ def test_a_users_text_is_at_most_half_and_reads_the_same_however_it_was_saved(co
     assert contents(tmp_path / "clean") == contents(tmp_path / "windows") == contents(tmp_path / "pasted")
 
 
+def test_json_lines_give_their_text_and_not_their_syntax(command, dense, tmp_path):
+    records = [{"id": 1, "text": "中文\nGrüße"}, "bare", {"messages": [{"role": "user", "content": "Why?"}]}]
+    records.append({"text": None})
+    path = tmp_path / "data.jsonl"
+    path.write_bytes("".join(json.dumps(record) + "\r\n\r\n" for record in records).encode("utf-8-sig"))
+    words = ("convert", dense, "--calibration", path, "--max-tokens", 128, "--json")
+    report = command(*words, "-o", tmp_path / "out").json()
+    assert Tokenizer(dense).decode(report["calibration"]["token_ids"][-1]) == "中文\nGrüße\nbare\nWhy?"
+    assert not report["notes"]
+    for line, cause in (('{"body": "b"}', '"text"'), ('{"text": "cut', "not valid JSON")):
+        path.write_text('{"text": "a"}\n\n' + line)
+        assert command(*words, "-o", tmp_path / "other").refused("line 3", cause)
+
+
+def test_it_says_when_only_the_start_of_a_text_is_used(command, dense, tmp_path):
+    (tmp_path / "long.txt").write_text("a" * 65)
+    flags = ("--calibration", tmp_path / "long.txt", "--max-tokens", 128)
+    assert "only the first 64 tokens" in command("convert", dense, "-o", tmp_path / "out", *flags).stderr
+
+
+def test_chat_tokens_that_the_model_lacks_are_left_out_of_its_text(command, tmp_path):
+    model = write_model(tmp_path / "dense", vocab_size=256, bos_token_id=1, eos_token_id=2)
+    assert command("convert", model, "-o", tmp_path / "out", *QUICK).status == 0
+
+
+def test_no_input_scales_also_leaves_out_those_of_the_source(command, tmp_path):
+    model = write_model(tmp_path / "dense")
+    command("convert", model, "-o", tmp_path / "scaled", *QUICK)
+    flags = (*QUICK, "--no-input-scales")
+    assert command("convert", tmp_path / "scaled", "-o", tmp_path / "out", *flags).refused("nothing to calibrate")
+
+
 def test_it_follows_paroquants_rotations(command, tmp_path):
     model = write_model(tmp_path / "dense", hidden_size=128, intermediate_size=256, num_attention_heads=4)
     flags = ("--to", "paro-mxfp4", "--json")
@@ -234,6 +268,62 @@ def test_the_work_of_another_run_is_not_taken_up_and_a_users_folder_is_not_touch
     (tmp_path / "mine.calibrating" / "notes.safetensors").write_text("mine")
     assert command(*words, "-o", tmp_path / "mine").refused("mine.calibrating", "in the way")
     assert contents(tmp_path / "mine.calibrating") == {"notes.safetensors": b"mine"}
+
+
+def stopped_run(model: Path, output: Path) -> list[str]:
+    """Returns the command that goes on."""
+    words = [str(word) for word in ("convert", model, "-o", output, *QUICK, "--json")]
+    subprocess.run([sys.executable, "-c", stop_after_a_block(output, "os._exit(0)"), *words], check=True)
+    return words
+
+
+def test_another_model_of_the_same_size_and_time_begins_anew(command, tmp_path):
+    weights = write_model(tmp_path / "dense") / "model.safetensors"
+    os.utime(weights, (1, 1))
+    words = stopped_run(weights.parent, tmp_path / "out")
+    write_model(weights.parent, seed=1)
+    os.utime(weights, (1, 1))
+    report = command(*words).json()["calibration"]
+    assert report["resumed_blocks"] == 0
+    assert report["kl"] < report["plain_kl"]
+
+
+DAMAGES = {
+    "no block": lambda folder: (folder / "block-0.safetensors").unlink(),
+    "cut streams": lambda folder: os.truncate(folder / "streams.safetensors", 100),
+    "empty record": lambda folder: os.truncate(folder / "calibration-run.json", 0),
+    "emptied": lambda folder: [path.unlink() for path in folder.iterdir()],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damaged_work_is_done_again(command, dense, tmp_path, damage):
+    words = stopped_run(dense, tmp_path / "out")
+    DAMAGES[damage](tmp_path / "out.calibrating")
+    assert command(*words).json()["calibration"]["resumed_blocks"] == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_stray_file_among_the_work_stays_and_does_not_block_the_next_run(command, dense, tmp_path):
+    words = stopped_run(dense, tmp_path / "out")
+    (tmp_path / "out.calibrating" / ".DS_Store").touch()
+    command(*words)
+    (tmp_path / "out").rename(tmp_path / "first")
+    assert not command(*words, "--to", "mxfp4").json()["notes"]
+    assert (tmp_path / "out.calibrating" / ".DS_Store").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_stop_while_scoring_leaves_a_whole_output_and_no_work(dense, tmp_path, number):
+    output = tmp_path / "out"
+    program = stop_after_a_block(output, f"os.kill(os.getpid(), {int(number)})")
+    program = program.replace(".calibrating/streams.safetensors", "")
+    words = [str(word) for word in ("convert", dense, "-o", output, *QUICK)]
+    stopped = subprocess.run([sys.executable, "-c", program, *words], check=False, capture_output=True, text=True)
+    assert stopped.returncode in (-number, 128 + number)
+    assert number == signal.SIGKILL or "is complete" in stopped.stderr
+    assert [path.name for path in tmp_path.glob("out*")] == ["out"]
+    assert np.isfinite(logits(output)).all()
 
 
 def test_what_cannot_be_calibrated_is_refused_and_leaves_nothing(command, dense, tmp_path):
