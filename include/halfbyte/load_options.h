@@ -16,7 +16,7 @@ struct LoadOptions {
   int threads = 0;           ///< 0 for every core
   std::string attention{};   ///< H3: "exact", "int8" or "int8-fp8"
   std::string qkv_order{};   ///< H3: "banded" or "interleaved"
-  std::string max_memory{};  ///< such as "8G": H3's blocks and DeepSeek-V4's routed experts beyond it are streamed
+  std::string max_memory{};  ///< such as "8G": H3's blocks and routed experts beyond it are streamed
   bool fp8_cache = false;    ///< DeepSeek-V4: cache rows in E4M3
 };
 

@@ -184,18 +184,23 @@ void define_weights(nb::module_& module) {
       .def("folder", [](const FrameworkWeights& self) { return self.checkpoint().folder(); })
       .def("config", [](const FrameworkWeights& self) { return self.checkpoint().config(); })
       .def("model_config", &FrameworkWeights::model_config)
+      .def("names", [](const FrameworkWeights& self) { return self.checkpoint().names(); })
+      .def("layers", [](const FrameworkWeights& self) { return self.checkpoint().layers(); })
+      .def("alias", &FrameworkWeights::alias)
       .def("has_layer", &FrameworkWeights::has_layer)
       .def("is_packed", &FrameworkWeights::is_packed)
       .def(
           "packed",
           [](FrameworkWeights& self, const std::vector<std::string>& names, std::optional<int64_t> rows,
-             std::optional<int64_t> cols, int64_t rank, int64_t ranks, bool splits_inputs) {
+             std::optional<int64_t> cols, int64_t rank, int64_t ranks, bool splits_inputs,
+             std::optional<int64_t> expert) {
             const interop::PackedLayer layer =
-                self.packed(names, {rows.value_or(io::kAny), cols.value_or(io::kAny)}, {rank, ranks}, splits_inputs);
+                self.packed(names, {rows.value_or(io::kAny), cols.value_or(io::kAny), expert.value_or(io::kAny)},
+                            {rank, ranks}, splits_inputs);
             return std::pair{layer.bytes, layer.bias};
           },
           nb::arg("names"), nb::arg("rows") = nb::none(), nb::arg("cols") = nb::none(), nb::arg("rank") = 0,
-          nb::arg("ranks") = 1, nb::arg("splits_inputs") = false, ReleaseGil())
+          nb::arg("ranks") = 1, nb::arg("splits_inputs") = false, nb::arg("expert") = nb::none(), ReleaseGil())
       .def("tensor", &FrameworkWeights::tensor, ReleaseGil())
       .def("require_all_used", &FrameworkWeights::require_all_used);
   nb::class_<interop::LoadedProjection>(module, "LoadedProjection")

@@ -110,6 +110,10 @@ std::string FrameworkWeights::stored_name(const std::string& name) const {
   return root_ + name.substr(kUsualRoot.size());
 }
 
+void FrameworkWeights::alias(const std::string& name, const std::string& stored) {
+  table_.emplace(name, nn::TensorSpec{.name = name, .shape = {}, .stored = stored});
+}
+
 bool FrameworkWeights::has_layer(const std::string& name) const { return checkpoint_.has_layer(stored_name(name)); }
 
 bool FrameworkWeights::is_packed(const std::string& name) const {

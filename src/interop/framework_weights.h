@@ -28,6 +28,9 @@ class FrameworkWeights {
   /// `Family::framework_config`, or null if config.json says it all.
   Json model_config() const;
 
+  /// Lets the tensor or layer that the files call `stored` answer to `name`, unless the family has given that name.
+  void alias(const std::string& name, const std::string& stored);
+
   bool has_layer(const std::string& name) const;
   /// True for a layer that is more than a floating-point matrix.
   bool is_packed(const std::string& name) const;

@@ -34,8 +34,10 @@ TensorEntry block_scale_entry(const StoredLayer& layer) {
 }
 
 void add_entries(const StoredLayer& layer, std::vector<TensorEntry>& entries) {
-  entries.push_back(
-      TensorEntry::of(layer.codes, layer.code_dtype, layer.stacked({layer.stored_rows, layer.row_bytes()})));
+  const Shape shape = layer.info.dialect == Dialect::gpt_oss
+                          ? Shape{layer.stored_rows, layer.blocks_per_row(), kMxBlock / 2}
+                          : Shape{layer.stored_rows, layer.row_bytes()};
+  entries.push_back(TensorEntry::of(layer.codes, layer.code_dtype, layer.stacked(shape)));
   if (!layer.block_scales.empty()) entries.push_back(block_scale_entry(layer));
   if (!layer.global_scales.empty()) {
     entries.push_back(TensorEntry::of(layer.global_scales, DType::f32, layer.stacked(global_scale_shape(layer))));
@@ -108,6 +110,7 @@ std::optional<StoredLayer> plan_layer(Dialect dialect, StoredLayer layer) {
                      : dialect == Dialect::comfy              ? comfy::spell
                      : dialect == Dialect::quark              ? quark::spell
                      : dialect == Dialect::paroquant          ? paroquant::spell
+                     : dialect == Dialect::gpt_oss            ? gpt_oss::spell
                                                               : nullptr;
   HB_ASSERT(spell != nullptr && layer.info.format != Format::dense);
   return spell(layer) ? std::optional(layer) : std::nullopt;
@@ -183,6 +186,7 @@ void CheckpointWriter::write_configs(const CheckpointPlan& plan) const {
     } else if (plan.dialect != Dialect::comfy) {
       const auto describe = plan.dialect == Dialect::quark       ? quark::write_config
                             : plan.dialect == Dialect::paroquant ? paroquant::write_config
+                            : plan.dialect == Dialect::gpt_oss   ? gpt_oss::write_config
                                                                  : compressed_tensors::write_config;
       config.set("quantization_config", describe(layers));
     }

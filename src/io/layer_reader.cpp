@@ -89,11 +89,14 @@ Tensor LayerReader::byte_rows(const std::string& name, int64_t row_bytes, int64_
     });
     return copied;
   }
+  const int64_t width = layer_.info.format == Format::dense ? element_bytes(layer_.code_dtype) : 1;
   const Tensor stored =
-      files_.bytes(name, expert_ * matrix_bytes, matrix_bytes).reshape({row_bytes, layer_.stored_rows});
+      files_.bytes(name, expert_ * matrix_bytes, matrix_bytes).reshape({row_bytes / width, layer_.stored_rows * width});
   Tensor rows = Tensor::empty({end - begin, row_bytes}, DType::u8);
   for_each_row(threads_, end - begin, [&](int64_t row) {
-    for (int64_t col = 0; col < row_bytes; ++col) rows.row<uint8_t>(row)[col] = stored.row<uint8_t>(col)[begin + row];
+    const uint8_t* from = stored.data<uint8_t>() + (begin + row) * width;
+    auto* to = rows.row<uint8_t>(row);
+    for (int64_t col = 0; col < row_bytes; col += width) std::copy_n(from + col * layer_.stored_rows, width, to + col);
   });
   return rows;
 }

@@ -16,8 +16,8 @@ namespace {
 using Layers = decltype(Survey::layers);
 
 // Names that prove a dialect come before the names that several share.
-constexpr std::array kClaims{compressed_tensors::claim, mlx::claim,     gpt_oss::claim, deepseek::claim,
-                             modelopt::claim_stack,     modelopt::claim};
+constexpr std::array kClaims{compressed_tensors::claim, mlx::claim,      gpt_oss::claim,      deepseek::claim,
+                             modelopt::claim_stack,     modelopt::claim, gpt_oss::claim_dense};
 
 struct Foreign {
   std::string_view suffix;

@@ -18,6 +18,7 @@ struct CacheUpdate;
 struct Convolution;
 struct ExpertGemm;
 struct ExpertGroups;
+struct ExpertSwiglu;
 struct Gather;
 struct GroupNorm;
 struct HeadTurn;
@@ -81,7 +82,7 @@ class Backend {
     return false;
   }
   virtual void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                                int64_t window, const Tensor& out) const = 0;
+                                int64_t window, const Tensor& sinks, const Tensor& out) const = 0;
   virtual bool offers(Context& /*ctx*/, AttentionMode mode, DType /*dtype*/, int64_t /*head_dim*/) const {
     return mode == AttentionMode::exact;
   }
@@ -126,9 +127,9 @@ class Backend {
                      const Routing& out) const = 0;
   virtual void group_by_expert(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const = 0;
   virtual void expert_gemm(Context& ctx, const ExpertGemm& gemm) const = 0;
-  virtual void expert_swiglu(Context& ctx, const Tensor& x, float limit, const Tensor& out) const = 0;
+  virtual void expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const = 0;
   virtual void combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
-                               const Tensor& out) const = 0;
+                               const Tensor& shared_gate, const Tensor& out) const = 0;
 
   // `ops/hyper_connections.h`
   /// `mixing` is absent unless the connection mixes.

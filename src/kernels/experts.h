@@ -14,11 +14,25 @@ namespace halfbyte {
 
 constexpr int kMostExperts = 4096;
 
+/// What a router makes of its logits.
+enum class Scoring : uint8_t { sqrt_softplus, softmax };
+
 struct Router {
   int64_t count = 0;  ///< k, the experts of each row
   float scale = 1;
-  Tensor bias{};   ///< f32 [experts]: the choice is the top k of score + bias, the lower index first among equals
+  Tensor bias{};   ///< f32 [experts], or absent: the choice is the top k of score + bias, the lower index first among
+                   ///< equals
   Tensor table{};  ///< i32 [entries, k], in place of `bias`: the choice is the entry of the row's id
+  Scoring scoring = Scoring::sqrt_softplus;
+  bool renormalizes = true;  ///< scores are divided by the sum of the chosen ones, and else by the sum of all
+};
+
+/// g sigmoid(alpha g) * (u + shift), where g = min(gate, limit) and u = clamp(value, -limit, limit).
+struct ExpertSwiglu {
+  float limit = INFINITY;
+  float alpha = 1;
+  float shift = 0;
+  bool interleaved = false;  ///< gates and values alternate, in place of [gate | value]
 };
 
 struct Routing {
@@ -64,18 +78,26 @@ struct ExpertGemm {
 
 namespace kernels {
 
-/// sqrt(softplus(logit))
-HB_HD float expert_score(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }
+/// Before the division. `largest` is the row's largest logit.
+HB_HD float expert_score(Scoring scoring, float logit, float largest) {
+  if (scoring == Scoring::softmax) return expf(logit - largest);
+  return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+}
 
-/// What the choice compares. It is never NaN, so a choice is always an expert, and never minus infinity.
-HB_HD float expert_rank(float logit, float bias) { return fmaxf(expert_score(logit) + bias, -FLT_MAX); }
+/// What the choice compares. It is never NaN, so a choice is always an expert, and never minus infinity. A softmax
+/// keeps the order of the logits, but may round small ones to the same 0.
+HB_HD float expert_rank(Scoring scoring, float logit, float bias) {
+  return fmaxf((scoring == Scoring::softmax ? logit : expert_score(scoring, logit, 0)) + bias, -FLT_MAX);
+}
 
 HB_HD float expert_weight(float score, float sum, float scale) { return score / (sum + 1e-20F) * scale; }
 
 /// NaN passes through the clamps.
 template <class Round>
-HB_HD float clamped_swiglu(float gate, float value, float limit, Round round) {
-  return swiglu(gate > limit ? limit : gate, value > limit ? limit : value < -limit ? -limit : value, round);
+HB_HD float clamped_swiglu(float gate, float value, const ExpertSwiglu& rule, Round round) {
+  const float limit = rule.limit;
+  const float activated = silu(rule.alpha * (gate > limit ? limit : gate)) / rule.alpha;
+  return round(round(activated) * ((value > limit ? limit : value < -limit ? -limit : value) + rule.shift));
 }
 
 }  // namespace kernels

@@ -62,7 +62,8 @@ Dispatch ExpertLinear::dispatch(Context& ctx, const Routing& routing) const {
 }
 
 Tensor ExpertLinear::operator()(Context& ctx, const Tensor& x, const Dispatch& dispatch) const {
-  if (form_.recipe == Recipe::wide && ctx.options().precision != Precision::w4a16) ctx.note_use("experts_in_w4a16");
+  if (form_.recipe == Recipe::wide && !source_.full_precision && ctx.options().precision != Precision::w4a16)
+    ctx.note_use("experts_in_w4a16");
   const Prepared prepared = ops::prepare(ctx, RowSource::plain(x), form_);
   Tensor out = ctx.empty({dispatch.groups.pairs.size(), source_.parts * source_.rows}, x.dtype());
   if (cache_) {

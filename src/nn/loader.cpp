@@ -76,6 +76,8 @@ Context& Loader::context() const { return state_->ctx; }
 const io::Checkpoint& Loader::checkpoint() const { return state_->checkpoint; }
 const Footprint& Loader::footprint() const { return state_->footprint; }
 
+bool Loader::has(std::string_view name) const { return state_->by_name.contains(cat(prefix_, name)); }
+
 const TensorSpec& Loader::spec(std::string_view name) const {
   const auto found = state_->by_name.find(cat(prefix_, name));
   require(found != state_->by_name.end(), checkpoint().path(), ": the model's table has no tensor named '", prefix_,
@@ -118,10 +120,13 @@ std::vector<LinearWeights> Loader::read_group(std::string_view name) const {
 
 Tensor Loader::read_dense(std::string_view name) const {
   Tensor weight = effective_weight(read_layer(name), context().threads());
-  if (LoraSet* loras = state_->options.loras) {
-    for (const LowRank& update : loras->take(spec(name).name, weight.shape())) merge(update, weight);
-  }
+  for (const LowRank& update : take_loras(name, weight.shape())) merge(update, weight);
   return weight;
+}
+
+std::vector<LowRank> Loader::take_loras(std::string_view name, const Shape& shape) const {
+  LoraSet* loras = state_->options.loras;
+  return loras == nullptr ? std::vector<LowRank>() : loras->take(cat(prefix_, name), shape);
 }
 
 std::vector<LinearWeights> Loader::fetch(const Specs& specs) const {
@@ -235,6 +240,7 @@ void Loader::require_no_others(const std::function<bool(std::string_view name)>&
   // The checkpoint does not see layers that go straight to the device, nor experts that stream.
   std::set<std::string, std::less<>> known;
   for (const TensorSpec& spec : state_->table) {
+    if (spec.is_stack()) known.insert(spec.stored_name());
     if (!spec.is_layer() || !checkpoint().has_layer(spec.stored_name())) continue;
     for (std::string& name : checkpoint().stored(spec.stored_name()).tensors()) known.insert(std::move(name));
   }

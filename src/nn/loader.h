@@ -37,6 +37,7 @@ class Loader {
   Loader under(std::string_view prefix) const;
   Context& context() const;
   const io::Checkpoint& checkpoint() const;
+  bool has(std::string_view name) const;
   const TensorSpec& spec(std::string_view name) const;
   const Footprint& footprint() const;
 
@@ -58,6 +59,8 @@ class Loader {
   std::vector<LinearWeights> read_group(std::string_view name) const;
   /// A small layer as an f32 matrix, with its LoRAs merged in.
   Tensor read_dense(std::string_view name) const;
+  /// The LoRAs' updates of a weight of this shape, which need not be in the table.
+  std::vector<LowRank> take_loras(std::string_view name, const Shape& shape) const;
 
   // From the host to the device.
 

@@ -63,13 +63,13 @@ void LoraSet::add(const std::string& path, double strength) {
     modules_.push_back({lora.path, module.name, plain_name(module.name), update_of(module, strength)});
   }
   require(modules_.size() > before, lora.path, " adapts only the vision tower, which text does not use");
+  // An adapter of routed experts has tens of thousands of modules to look up.
+  std::ranges::stable_sort(modules_, {}, &Module::plain_name);
 }
 
 std::vector<LowRank> LoraSet::take(std::string_view name, const Shape& shape) {
   std::vector<LowRank> updates;
-  const std::string plain = plain_name(name);
-  for (Module& module : modules_) {
-    if (module.plain_name != plain) continue;
+  for (Module& module : std::ranges::equal_range(modules_, plain_name(name), {}, &Module::plain_name)) {
     const Shape updated{module.update.outputs(), module.update.inputs()};
     require(updated == shape, module.path, ": ", module.name, " updates a weight of ", updated, ", but the model's is ",
             shape);

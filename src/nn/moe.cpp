@@ -1,6 +1,7 @@
 #include "nn/moe.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "io/layer_reader.h"
 #include "nn/direct_upload.h"
@@ -10,17 +11,51 @@
 namespace halfbyte::nn {
 namespace {
 
-/// From headers, so that a streamed expert is refused when the model loads and not when a token first needs it.
+void require_shared_input(const io::Checkpoint& checkpoint, const io::StoredLayer& layer) {
+  const io::LayerInfo& info = layer.info;
+  if ((info.has_bias && info.experts == 0) || info.has_pre_quant_scale || info.rotation_group != 0 ||
+      info.rotation_rounds > 0) {
+    checkpoint.files().refuse(layer.codes, " has a bias, a pre_quant_scale or a rotation, which routed experts ",
+                              "cannot have: they share their input");
+  }
+}
+
+/// So that a streamed expert is refused when the model loads and not when a token first needs it.
 void check_expert(const io::Checkpoint& checkpoint, const io::StoredLayer& layer, int64_t rows, int64_t cols) {
   const io::LayerInfo& info = layer.info;
   if (info.rows != rows || info.cols != cols || info.experts != 0) {
     checkpoint.files().refuse(layer.codes, " holds a matrix of the shape ", layer.stacked({info.rows, info.cols}),
                               ", but the model needs ", Shape{rows, cols});
   }
-  if (info.has_bias || info.has_pre_quant_scale || info.rotation_group != 0 || info.rotation_rounds > 0) {
-    checkpoint.files().refuse(layer.codes, " has a bias, a pre_quant_scale or a rotation, which routed experts ",
-                              "cannot have: they share their input");
+}
+
+void add_layer(Context& ctx, const io::Checkpoint& checkpoint, const io::StoredLayer& layer, ExpertSource& source) {
+  require_shared_input(checkpoint, layer);
+  if (layer.info.format != source.format) source.format = Format::dense;
+  source.matrix_bytes = std::max(source.matrix_bytes, layer.info.resident_bytes / layer.matrices());
+  source.full_precision |= layer.info.full_precision;
+  if (ctx.options().precision != Precision::w4a4) return;
+  // The largest is the one that clips no expert's input.
+  for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
+    source.input_scale =
+        std::max(source.input_scale, io::LayerReader(checkpoint.files(), layer, expert, ctx.threads()).input_scale());
   }
+}
+
+ExpertSource describe_stack(Context& ctx, const io::Checkpoint& checkpoint, const TensorSpec& spec) {
+  io::StoredLayer layer = stored_layer(checkpoint, spec);
+  ExpertSource source{spec.shape[0], 1, spec.shape[1], spec.shape[2], layer.info.format};
+  add_layer(ctx, checkpoint, layer, source);
+  if (layer.info.has_bias)
+    source.biases = checkpoint.floats(std::exchange(layer.bias, ""), {source.experts, source.rows});
+  source.read = [checkpoint, layer, rows = source.rows, cols = source.cols](Context& user, int64_t expert,
+                                                                            int64_t /*part*/) {
+    const io::LayerReader reader(checkpoint.files(), layer, expert, user.threads(), io::Codes::copied);
+    QuantMatrix matrix = reader.whole(rows, cols).matrix;
+    for (const std::string& name : layer.tensors()) checkpoint.files().file_of(name).require_unchanged();
+    return matrix;
+  };
+  return source;
 }
 
 Tensor dense_weights(Context& ctx, const Routing& routing, int64_t experts) {
@@ -32,11 +67,12 @@ Tensor dense_weights(Context& ctx, const Routing& routing, int64_t experts) {
   return ctx.upload(dense);
 }
 
-Routing route(Context& ctx, const Moe& moe, const Tensor& x, const Tensor& ids, const Probe& probe) {
-  const Tensor logits = moe.gate(ctx, RowSource::plain(x), ctx.empty({x.rows(), moe.gate.outputs()}, DType::f32));
-  Routing routing = ops::route(ctx, logits, moe.router, ids);
-  if (const Tensor kept = probe(ctx, "expert_choices", routing.experts); kept.data() != routing.experts.data())
-    routing = ops::route(ctx, logits, {.count = moe.router.count, .scale = moe.router.scale, .table = kept});
+Routing route(Context& ctx, Router router, const Tensor& logits, const Tensor& ids, const Probe& probe) {
+  Routing routing = ops::route(ctx, logits, router, ids);
+  if (const Tensor kept = probe(ctx, "expert_choices", routing.experts); kept.data() != routing.experts.data()) {
+    router.table = kept;
+    routing = ops::route(ctx, logits, router);
+  }
   if (probe.wants("router")) probe(ctx, "router", dense_weights(ctx, routing, logits.cols()));
   return routing;
 }
@@ -48,24 +84,23 @@ Tensor shared_expert(Context& ctx, const Moe& moe, const Tensor& x, const Probe&
     return zeros;
   }
   const Tensor both = project(ctx, probe, moe.shared_gate_up, x);
-  return project(ctx, probe, moe.shared_down, ops::clamped_swiglu(ctx, both, moe.swiglu_limit));
+  return project(ctx, probe, moe.shared_down, ops::clamped_swiglu(ctx, both, moe.swiglu));
 }
 
 }  // namespace
 
-ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<std::string>& names,
-                              int64_t parts, int64_t rows, int64_t cols) {
-  ExpertSource source{std::ssize(names) / parts, parts, rows, cols, checkpoint.info(names[0]).format};
-  for (const std::string& name : names) {
-    const io::StoredLayer& layer = checkpoint.stored(name);
+ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint,
+                              const std::vector<const TensorSpec*>& specs, int64_t parts) {
+  const TensorSpec& first = *specs.at(0);
+  if (first.is_stack()) return describe_stack(ctx, checkpoint, first);
+  const int64_t rows = first.shape[0];
+  const int64_t cols = first.shape[1];
+  ExpertSource source{std::ssize(specs) / parts, parts, rows, cols, checkpoint.info(first.stored_name()).format};
+  std::vector<std::string> names;
+  for (const TensorSpec* spec : specs) {
+    const io::StoredLayer& layer = checkpoint.stored(names.emplace_back(spec->stored_name()));
     check_expert(checkpoint, layer, rows, cols);
-    if (layer.info.format != source.format) source.format = Format::dense;
-    source.matrix_bytes = std::max(source.matrix_bytes, layer.info.resident_bytes);
-    source.full_precision |= layer.info.full_precision;
-    if (ctx.options().precision != Precision::w4a4) continue;
-    // The largest is the one that clips no expert's input.
-    source.input_scale =
-        std::max(source.input_scale, io::LayerReader(checkpoint.files(), layer, 0, ctx.threads()).input_scale());
+    add_layer(ctx, checkpoint, layer, source);
   }
   source.names = names;
   source.read = [checkpoint, names, rows, cols, parts](Context& user, int64_t expert, int64_t part) {
@@ -75,14 +110,21 @@ ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint, co
 }
 
 Tensor Moe::forward(Context& ctx, const Tensor& x, const Tensor& ids, const Probe& probe) const {
-  const Routing routing = route(ctx, *this, x, ids, probe);
+  const Tensor logits = gate(ctx, RowSource::plain(x), ctx.empty({x.rows(), gate.outputs()}, DType::f32));
+  const int64_t experts = logits.cols() - (gates_shared ? 1 : 0);
+  const Routing routing = route(ctx, router, logits.slice_cols(0, experts), ids, probe);
   const Dispatch dispatch = gate_up.dispatch(ctx, routing);
   const auto apply = [&](const ExpertLinear& layer, const Tensor& rows, bool is_per_pair) {
     return probe.choose(layer, {rows, routing.experts, is_per_pair})(ctx, rows, dispatch);
   };
-  const Tensor activated = ops::clamped_swiglu(ctx, apply(gate_up, x, false), swiglu_limit);
+  const Tensor both = apply(gate_up, x, false);
+  if (gate_up_lora) gate_up_lora->add_to(ctx, both, x, dispatch);
+  const Tensor activated = ops::clamped_swiglu(ctx, both, swiglu);
   const Tensor routed = apply(down, activated, true);
-  return probe(ctx, "moe_out", ops::combine_experts(ctx, routed, routing, shared_expert(ctx, *this, x, probe)));
+  if (down_lora) down_lora->add_to(ctx, routed, activated, dispatch);
+  const Tensor shared_gate = gates_shared ? logits.slice_cols(experts, experts + 1) : Tensor();
+  return probe(ctx, "moe_out",
+               ops::combine_experts(ctx, routed, routing, shared_expert(ctx, *this, x, probe), shared_gate));
 }
 
 }  // namespace halfbyte::nn

@@ -1,19 +1,19 @@
 #pragma once
 
-#include <cmath>
-#include <string>
+#include <optional>
 #include <vector>
 
-#include "io/checkpoint.h"
 #include "nn/expert_linear.h"
+#include "nn/expert_lora.h"
 #include "nn/linear.h"
 #include "nn/probe.h"
+#include "nn/tensor_table.h"
 
 namespace halfbyte::nn {
 
-/// The layers `names` of a checkpoint, `parts` for each expert in turn and each [rows, cols], from their headers.
-ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint, const std::vector<std::string>& names,
-                              int64_t parts, int64_t rows, int64_t cols);
+/// From headers. `specs` is one stack, or else `parts` layers of one shape for each expert in turn.
+ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint,
+                              const std::vector<const TensorSpec*>& specs, int64_t parts);
 
 /// A mixture of SwiGLU experts: y = shared(x) + sum over the chosen experts e of weight[e] * expert_e(x). Its stages:
 ///
@@ -27,7 +27,10 @@ struct Moe {
   ExpertLinear down;
   Linear shared_gate_up{};  ///< empty without a shared expert
   Linear shared_down{};
-  float swiglu_limit = INFINITY;
+  ExpertSwiglu swiglu{};
+  bool gates_shared = false;  ///< `gate` has one more output, whose sigmoid scales the shared expert
+  std::optional<ExpertLora> gate_up_lora{};
+  std::optional<ExpertLora> down_lora{};
 
   /// x: [tokens, hidden].  ids: i32 [tokens], read only by a router with a table.
   Tensor forward(Context& ctx, const Tensor& x, const Tensor& ids, const Probe& probe) const;

@@ -1,6 +1,7 @@
 #include "nn/tensor_table.h"
 
 #include <cmath>
+#include <span>
 
 #include "core/error.h"
 #include "io/stored_layer.h"
@@ -11,6 +12,11 @@ namespace {
 
 /// Seven times what DeepSeek-V4-Pro has. A damaged config must not exhaust the memory.
 constexpr size_t kMostTensors = size_t{1} << 19;
+
+/// As transformers saves experts, with no ".weight".
+bool is_bare_stack(const io::Checkpoint& checkpoint, const TensorSpec& spec) {
+  return spec.is_stack() && !checkpoint.has_layer(spec.stored_name()) && checkpoint.has(spec.stored_name());
+}
 
 }  // namespace
 
@@ -35,25 +41,50 @@ float fan_in_deviation(int64_t inputs) { return 1 / std::sqrt(static_cast<float>
 
 bool is_stored(const io::Checkpoint& checkpoint, const TensorSpec& spec) {
   const std::string& name = spec.stored_name();
+  if (is_bare_stack(checkpoint, spec)) return true;
   return spec.is_layer() ? checkpoint.has_layer(name) || checkpoint.has(name + ".weight") : checkpoint.has(name);
+}
+
+io::StoredLayer stored_layer(const io::Checkpoint& checkpoint, const TensorSpec& spec) {
+  check_stored(checkpoint, spec);
+  const std::string& name = spec.stored_name();
+  if (checkpoint.has_layer(name)) return checkpoint.stored(name);
+  const io::TensorEntry& entry = checkpoint.entry(name);
+  const Shape& shape = entry.shape;
+  const int64_t scale_bytes = shape[0] * shape[1] * int64_t{sizeof(float)};
+  return {.name = name,
+          .info = {.rows = shape[1],
+                   .cols = shape[2],
+                   .experts = shape[0],
+                   .stored_bytes = entry.bytes,
+                   .resident_bytes = entry.bytes + scale_bytes},
+          .codes = name,
+          .code_dtype = entry.dtype.value_or(DType::f32),
+          .stored_rows = shape[1],
+          .stored_cols = shape[2]};
 }
 
 void check_stored(const io::Checkpoint& checkpoint, const TensorSpec& spec) {
   const std::string& name = spec.stored_name();
-  const std::string tensor = spec.is_layer() ? name + ".weight" : name;
+  const bool is_named_weight = spec.is_layer() && !spec.is_stack();
+  const std::string tensor = is_named_weight ? name + ".weight" : name;
   const auto refuse_shape = [&](const Shape& found) {
-    checkpoint.files().refuse(tensor, " is ", found, ", but the model needs ", spec.shape);
+    const bool is_layer = spec.is_layer() && checkpoint.has_layer(name);
+    checkpoint.files().refuse(is_layer && spec.is_stack() ? checkpoint.stored(name).codes : tensor, " is ", found,
+                              ", but the model needs ", spec.shape);
   };
   if (!spec.is_layer() || !checkpoint.has_layer(name)) {
     if (checkpoint.shape(tensor) != spec.shape) refuse_shape(checkpoint.shape(tensor));
-    if (spec.is_layer()) checkpoint.files().refuse(tensor, " is neither floating-point nor quantised with scales");
+    if (is_named_weight) checkpoint.files().refuse(tensor, " is neither floating-point nor quantised with scales");
     if (spec.init.dtype != DType::i64 && !io::is_wide_float(checkpoint.entry(tensor)))
       checkpoint.files().refuse(tensor, " is not floating-point");
+    require(spec.bias != Bias::required, checkpoint.path(), ": ", name, "_bias is missing");
     return;
   }
   const io::StoredLayer& layer = checkpoint.stored(name);
-  const Shape found{layer.info.rows, layer.info.cols};
-  const Shape padded{round_up(spec.shape[0], layer.padded_to), round_up(spec.shape[1], layer.padded_to)};
+  const Shape found = layer.stacked({layer.info.rows, layer.info.cols});
+  Shape padded = spec.shape;
+  for (int64_t& extent : std::span(padded).last(2)) extent = round_up(extent, layer.padded_to);
   if (found != spec.shape && found != padded) refuse_shape(found);
   require(spec.bias != Bias::required || layer.info.has_bias, checkpoint.path(), ": ", name, ".bias is missing");
   require(spec.bias != Bias::none || !layer.info.has_bias, checkpoint.path(), ": ", name,

@@ -24,7 +24,8 @@ enum class Bias : uint8_t { none, required, optional };
 constexpr float kFp4CodeDeviation = 2.926F;  ///< of 16 equally likely E2M1 codes
 
 /// What `synth` writes for a tensor that it does not quantise: bell-shaped noise, or exactly `values`. An i8 tensor is
-/// random bytes, and an e8m0 one the block scales that give random FP4 codes that deviation.
+/// random bytes, and an e8m0 one the block scales that give random FP4 codes that deviation. A projection
+/// of e4m3 is FP8 with one scale.
 struct RandomInit {
   float mean = 0;
   float deviation = 0;  ///< 0 means 1 / sqrt(inputs) for a layer, but 0.02 for an embedding or a head
@@ -35,7 +36,7 @@ struct RandomInit {
 
 struct TensorSpec {
   std::string name;  ///< by which the model asks for it
-  Shape shape;       ///< as stored; a layer's is [outputs, inputs]
+  Shape shape;       ///< as stored; a layer's is [outputs, inputs], behind the experts in a stack
   TensorRole role = TensorRole::projection;
   /// Layers of one group read the same input and run as one GEMM, so `convert` gives them one global scale.
   /// Calibration finds a layer's input if its group has the name of the stage that the GEMM computes.
@@ -50,6 +51,8 @@ struct TensorSpec {
   bool takes_rotation = true;  ///< false for a layer that cannot run with one of ParoQuant's
 
   bool is_layer() const { return role != TensorRole::parameter; }
+  /// A matrix for each expert in one tensor.
+  bool is_stack() const { return is_layer() && shape.size() == 3; }
   const std::string& stored_name() const { return stored.empty() ? name : stored; }
   const std::string& group_name() const { return group.empty() ? name : group; }
 };
@@ -67,6 +70,8 @@ void append(TensorTable& table, const std::string& prefix, TensorTable specs);
 float fan_in_deviation(int64_t inputs);
 
 bool is_stored(const io::Checkpoint& checkpoint, const TensorSpec& spec);
+/// Where a layer or a stack lies, after `check_stored`. A floating-point stack may be a tensor of the bare name.
+io::StoredLayer stored_layer(const io::Checkpoint& checkpoint, const TensorSpec& spec);
 /// Throws unless the headers show the spec's shape, a usable type and any required bias.
 void check_stored(const io::Checkpoint& checkpoint, const TensorSpec& spec);
 

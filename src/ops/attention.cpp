@@ -128,14 +128,15 @@ void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform&
 }
 
 Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                        int64_t window) {
+                        int64_t window, const Tensor& sinks) {
   const Checks check(ctx, "cached_attention");
   check.activations("q", q);
   check_cache(check, q, places, cache);
   check_head_counts(q.cols(), cache.keys.dim(1) * cache.keys.dim(3), cache.keys.dim(3));
   HB_ASSERT(window >= 0);
+  if (sinks) check.vector("sinks", sinks, DType::f32, q.cols() / cache.keys.dim(3));
   Tensor out = ctx.empty(q.shape(), q.dtype());
-  if (out.size() > 0) kernels::backend(ctx).cached_attention(ctx, q, places, cache, window, out);
+  if (out.size() > 0) kernels::backend(ctx).cached_attention(ctx, q, places, cache, window, sinks, out);
   return out;
 }
 

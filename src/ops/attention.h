@@ -23,9 +23,10 @@ void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform&
                           const TokenPositions& places, const KvCache& cache);
 
 /// softmax(q k^T / sqrt(head_dim)) v, each row over its sequence's cached keys up to its own position: all of them,
-/// or the last `window`. The result has q's shape.
+/// or the last `window`. The result has q's shape. `sinks`, f32 [heads], is one more logit in each head's softmax,
+/// whose value is zero.
 Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                        int64_t window = 0);
+                        int64_t window = 0, const Tensor& sinks = {});
 
 /// The transform, then softmax(q k^T / sqrt(head_dim)) v with no mask, in memory linear in the rows. The result has q's
 /// shape, and goes to `out` if that is given. Without a transform, sequences or `log_sums`, q may have fewer rows than

@@ -18,7 +18,7 @@ Routing route(Context& ctx, const Tensor& logits, const Router& router, const Te
     check.matrix("table", router.table, DType::i32, ids ? Checks::kAny : rows, router.count);
     HB_ASSERT(router.table.is_contiguous());
     if (ids) check.vector("ids", ids, DType::i32, rows);
-  } else {
+  } else if (router.bias) {
     check.vector("bias", router.bias, DType::f32, logits.cols());
   }
   Routing out{ctx.empty({rows, router.count}, DType::i32), ctx.empty({rows, router.count}, DType::f32)};
@@ -61,21 +61,23 @@ void expert_gemm(Context& ctx, const ExpertGemm& gemm) {
   kernels::backend(ctx).expert_gemm(ctx, gemm);
 }
 
-Tensor clamped_swiglu(Context& ctx, const Tensor& x, float limit) {
+Tensor clamped_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule) {
   Checks(ctx, "clamped_swiglu").activations("x", x);
   require(x.cols() % 2 == 0, "clamped_swiglu: x is ", x.shape(), ", which has no two equal halves");
   Tensor out = ctx.empty({x.rows(), x.cols() / 2}, x.dtype());
-  if (x.rows() > 0) kernels::backend(ctx).expert_swiglu(ctx, x, limit, out);
+  if (x.rows() > 0) kernels::backend(ctx).expert_swiglu(ctx, x, rule, out);
   return out;
 }
 
-Tensor combine_experts(Context& ctx, const Tensor& outputs, const Routing& routing, const Tensor& shared) {
+Tensor combine_experts(Context& ctx, const Tensor& outputs, const Routing& routing, const Tensor& shared,
+                       const Tensor& shared_gate) {
   const Checks check(ctx, "combine_experts");
   check.activations("shared", shared);
+  if (shared_gate) check.matrix("shared_gate", shared_gate, DType::f32, shared.rows(), 1);
   check.matrix("weights", routing.weights, DType::f32, shared.rows(), routing.weights.cols());
   check.matrix("outputs", outputs, shared.dtype(), routing.weights.size(), shared.cols());
   Tensor out = ctx.empty({shared.rows(), shared.cols()}, shared.dtype());
-  if (out.rows() > 0) kernels::backend(ctx).combine_experts(ctx, outputs, routing.weights, shared, out);
+  if (out.rows() > 0) kernels::backend(ctx).combine_experts(ctx, outputs, routing.weights, shared, shared_gate, out);
   return out;
 }
 

@@ -5,7 +5,7 @@
 
 namespace halfbyte::ops {
 
-/// With s = sqrt(softplus(logits)), the chosen experts and their weights s / sum(s chosen) * scale.
+/// With s = sqrt(softplus(logits)) or exp(logits), the chosen experts and their weights s / sum(s) * scale.
 /// logits: f32 [rows, experts].  ids: i32 [rows], read only for a table; without them, row i takes entry i.
 Routing route(Context& ctx, const Tensor& logits, const Router& router, const Tensor& ids = {});
 
@@ -18,10 +18,12 @@ void publish(Context& ctx, ExpertMatrices& w);
 /// Any recipe but int8-hadamard will do. A pair's bits do not depend on which other experts are present.
 void expert_gemm(Context& ctx, const ExpertGemm& gemm);
 
-/// silu(min(gate, limit)) * clamp(value, -limit, limit) for x = [gate | value], with SwiGLU's roundings.
-Tensor clamped_swiglu(Context& ctx, const Tensor& x, float limit);
+/// `rule` for each gate and value of x, with SwiGLU's roundings.
+Tensor clamped_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule);
 
 /// `shared` plus each row's pairs of `outputs` times their weights: in f32, in the order of the choices, rounded once.
-Tensor combine_experts(Context& ctx, const Tensor& outputs, const Routing& routing, const Tensor& shared);
+/// With `shared_gate`, f32 [rows, 1], `shared` is first multiplied by its sigmoid.
+Tensor combine_experts(Context& ctx, const Tensor& outputs, const Routing& routing, const Tensor& shared,
+                       const Tensor& shared_gate = {});
 
 }  // namespace halfbyte::ops

@@ -38,7 +38,7 @@ const std::vector<OptionSpec>& option_table() {
       {"layout", &LoadOptions::layout, "checkpoint",
        "the byte order of NVFP4 in a checkpoint that does not say", names_of(io::kLayouts)},
       {"max_memory", &LoadOptions::max_memory, "memory",
-       "such as 8G; H3's blocks and DeepSeek-V4's experts that do not fit are streamed", {}, "SIZE"},
+       "such as 8G; H3's blocks and routed experts that do not fit are streamed", {}, "SIZE"},
       {"qkv_order", &LoadOptions::qkv_order, "video",
        "the order of the rows of H3's qkv_proj; default: from the file's evidence", names_of(io::kQkvOrders)},
       {"attention", &LoadOptions::attention, "video",

@@ -32,14 +32,16 @@ Step transform_and_append(const Side& side, bool one_run) {
 }
 
 /// The last query stands at the end of the cache.
-Step cached(const Side& side, int64_t head_dim, int64_t capacity, int64_t rows, bool one_run) {
+Step cached(const Side& side, int64_t head_dim, int64_t capacity, int64_t rows, bool one_run, bool has_sinks = false) {
   const Shape shape{1, 1, capacity, head_dim};
   const KvCache cache{side.activations(shape, 1), side.activations(shape, 2)};
   const Tensor q = side.activations({rows, 4 * head_dim});
   const TokenPositions places =
       one_run ? side.run_of(capacity - rows, rows)
               : TokenPositions{side.counting(0, rows, 0), side.counting(capacity - 1, rows, -capacity / rows)};
+  const Tensor sinks = side.floats({4}, 3);
   return [=](Context& ctx) {
+    if (has_sinks) return Results{ops::cached_attention(ctx, q, places, cache, 5, sinks)};
     return Results{ops::cached_attention(ctx, q, places, cache), ops::cached_attention(ctx, q, places, cache, 37)};
   };
 }
@@ -138,6 +140,10 @@ void add_attention_trials(Plan& plan) {
               [=](const Side& side) { return cached(side, head_dim, rows, rows / 3, true); }});
     plan.add({cat("cached attention, decode, heads of ", head_dim), bound,
               [=](const Side& side) { return cached(side, head_dim, capacity, 6, false); }});
+  }
+  for (const int64_t queries : {3, 70}) {
+    plan.add({cat("cached attention with sinks, ", queries, " rows"), bound,
+              [=](const Side& side) { return cached(side, 64, 128, queries, true, true); }});
   }
   for (const int64_t head_dim : {64, 128}) {
     plan.add({cat("attention exact, heads of ", head_dim), bound,

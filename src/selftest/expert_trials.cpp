@@ -14,6 +14,17 @@ Step route(const Side& side) {
   };
 }
 
+Step route_by_softmax(const Side& side) {
+  return [logits = side.floats({5, 257}, 1, 1)](Context& ctx) {
+    const auto choose = [&](bool renormalizes) {
+      return ops::route(ctx, logits.slice_cols(0, 256),
+                        {.count = 8, .scoring = Scoring::softmax, .renormalizes = renormalizes});
+    };
+    const Routing routing = choose(true);
+    return Results{routing.experts, routing.weights, choose(false).weights};
+  };
+}
+
 Step multiply(const Side& side, Format format, Recipe recipe, int64_t rows) {
   constexpr int64_t kExperts = 3;
   ExpertMatrices w{.parts = 2, .rows = 136, .cols = 160, .format = format};
@@ -31,13 +42,17 @@ Step multiply(const Side& side, Format format, Recipe recipe, int64_t rows) {
 }
 
 Step activate(const Side& side) {
-  return [x = side.floats({3, 2200})](Context& ctx) { return Results{ops::clamped_swiglu(ctx, x, 0.5F)}; };
+  return [x = side.floats({3, 2200})](Context& ctx) {
+    return Results{ops::clamped_swiglu(ctx, x, {0.5F}), ops::clamped_swiglu(ctx, x, {0.5F, 1.702F, 1, true})};
+  };
 }
 
 Step combine(const Side& side) {
   const Routing routing{{}, side.floats({2, kChoices}, 2)};
+  const Tensor gate = side.floats({2, 1}, 3);
   return [=, outputs = side.activations({2 * kChoices, 1100}), shared = side.activations({2, 1100}, 1)](Context& ctx) {
-    return Results{ops::combine_experts(ctx, outputs, routing, shared)};
+    return Results{ops::combine_experts(ctx, outputs, routing, shared),
+                   ops::combine_experts(ctx, outputs, routing, shared, gate)};
   };
 }
 
@@ -46,6 +61,7 @@ Step combine(const Side& side) {
 void add_expert_trials(Plan& plan) {
   const double bound = plan.bound(2e-6, 2.2e-3);
   plan.add({"route to experts", 1e-6, route});
+  plan.add({"route to experts by softmax", 1e-6, route_by_softmax});
   for (const Format format : {Format::nvfp4, Format::mxfp4}) {
     const Recipe other_fp4 = format == Format::nvfp4 ? Recipe::mxfp4 : Recipe::nvfp4;
     for (const Recipe recipe : plan.recipes) {

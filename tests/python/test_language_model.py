@@ -153,7 +153,7 @@ def test_stored_frequencies_and_cache_scales_are_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, ["model_type", "gpt2", "llama, qwen3"]),
+        ({"model_type": "gpt2"}, ["model_type", "gpt2", "llama, mistral"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["rope_scaling.type", "dynamic"]),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 2}}, ["low_freq_factor", "missing"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),

@@ -81,6 +81,10 @@ Json write_config(const WrittenLayers& layers);
 namespace gpt_oss {
 void read_config(const Json& config, Declarations& declared);
 Claim claim(const TensorFiles& files, const std::string& tensor);
+/// Its unquantised stacks, which are [experts, inputs, outputs] and known by the name of their bias.
+Claim claim_dense(const TensorFiles& files, const std::string& tensor);
+bool spell(StoredLayer& layer);
+Json write_config(const WrittenLayers& layers);
 }  // namespace gpt_oss
 
 namespace deepseek {

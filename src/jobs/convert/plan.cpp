@@ -123,11 +123,26 @@ class Planner {
                                [&](const std::string& name) { return source_.info(name).format == format; });
   }
 
+  /// True if all that is to be quantised is MXFP4 in stacks with biases, for which transformers reads just one dialect.
+  bool fits_gpt_oss_dialect() const {
+    if (options_.quantize_head || options_.quantize_embedding || source_.config().is_null()) return false;
+    bool has_stacks = false;
+    for (const std::string& name : source_.layers()) {
+      const StoredLayer& layer = source_.stored(name);
+      const Format format = wanted_format(layer).value_or(layer.info.format);
+      if (format == Format::dense) continue;
+      if (format != Format::mxfp4 || layer.info.experts == 0 || !layer.info.has_bias) return false;
+      has_stacks = true;
+    }
+    return has_stacks;
+  }
+
   Dialect default_dialect() const {
     const Dialect own = source_.dialect();
     const bool has_mxfp4 = format_ ? format_ == Format::mxfp4 : has_format(Format::mxfp4);
     if (options_.rotated || (own == Dialect::paroquant && !format_)) return Dialect::paroquant;
     if (plan_.output.single_file) return Dialect::comfy;
+    if (fits_gpt_oss_dialect()) return Dialect::gpt_oss;
     if (own == Dialect::modelopt || own == Dialect::compressed_tensors || own == Dialect::quark) return own;
     if (own == Dialect::comfy || source_.config().is_null()) return has_mxfp4 ? Dialect::modelopt : Dialect::comfy;
     return Dialect::compressed_tensors;
@@ -272,8 +287,9 @@ class Planner {
     const bool keeps_own = source_.dialect() == Dialect::paroquant && !options_.asks_for_new_rotations();
     if (!options_.rotated || keeps_own || !is_bulk(layer.name) || !wanted_format(layer)) return 0;
     const nn::TensorSpec* spec = plan_.roles.spec(layer.name);
+    const bool is_stacked = info.experts > 0 || plan_.roles.spec(layer.codes) != nullptr;  // or split from a stack
     const char* obstacle = info.cols % kRotationGroup != 0 ? "their inputs are no multiple of 128"
-                           : info.experts > 0              ? "they are stacks of experts"
+                           : is_stacked                    ? "they are stacks of experts"
                            : spec != nullptr && !spec->takes_rotation
                                ? "they are routed or grouped, and could not run with one"
                                : nullptr;
@@ -368,7 +384,7 @@ class Planner {
     if (!target.bias.empty()) add_copy(step.source->bias, target.bias);
     if (!target.pre_quant_scale.empty()) add_copy(step.source->pre_quant_scale, target.pre_quant_scale);
     if (target.info.rotation_rounds > 0) add_rotation(step);
-    if (target.info.experts > 0 && target.info.dialect != Dialect::comfy) {
+    if (target.info.experts > 0 && target.info.dialect != Dialect::comfy && target.info.dialect != Dialect::gpt_oss) {
       remark("stack(s) of experts were written as [experts, rows, inputs], which only halfbyte reads in this dialect",
              target.name);
     }

@@ -75,9 +75,7 @@ Tensor draw_codes(const Random& random, const nn::TensorSpec& tensor, int64_t fi
   return bytes;
 }
 
-void add_dense(const nn::TensorSpec& tensor, const Random& random, io::CheckpointPlan& plan,
-               std::vector<Piece>& pieces) {
-  plan.tensors.push_back(io::TensorEntry::of(tensor.name, tensor.init.dtype, tensor.shape));
+void add_values(const nn::TensorSpec& tensor, const Random& random, std::vector<Piece>& pieces) {
   const int64_t size = element_count(tensor.shape);
   const int64_t width = element_bytes(tensor.init.dtype);
   if (tensor.init.values) {
@@ -97,7 +95,14 @@ void add_dense(const nn::TensorSpec& tensor, const Random& random, io::Checkpoin
   }
 }
 
-void add_fp4(const io::StoredLayer& layer, float deviation, const Random& random, std::vector<Piece>& pieces) {
+void add_dense(const nn::TensorSpec& tensor, const Random& random, io::CheckpointPlan& plan,
+               std::vector<Piece>& pieces) {
+  plan.tensors.push_back(io::TensorEntry::of(tensor.name, tensor.init.dtype, tensor.shape));
+  add_values(tensor, random, pieces);
+}
+
+void add_fp4(const io::StoredLayer& layer, int64_t expert, float deviation, const Random& random,
+             std::vector<Piece>& pieces) {
   const int64_t band = round_up(ceil_div(kPieceBytes, layer.row_bytes()), io::CheckpointWriter::kBandRows);
   const Random scale_random = random.fork("scales");
   for (int64_t begin = 0; begin < layer.info.rows; begin += band) {
@@ -106,12 +111,22 @@ void add_fp4(const io::StoredLayer& layer, float deviation, const Random& random
       const int64_t blocks = layer.blocks_per_row();
       const Tensor scales = draw_bytes(scale_random, begin * blocks, {rows, blocks});
       shape_scales(scales, layer.info.format, deviation);
-      writer.write_band(layer, 0, begin, draw_bytes(random, begin * layer.row_bytes(), {rows, layer.row_bytes()}),
+      writer.write_band(layer, expert, begin, draw_bytes(random, begin * layer.row_bytes(), {rows, layer.row_bytes()}),
                         scales);
-      if (begin == 0) writer.write_scales(layer, 0, {deviation / (nn::kFp4CodeDeviation * kNvfp4ScaleDeviation)}, 0);
+      if (begin == 0)
+        writer.write_scales(layer, expert, {deviation / (nn::kFp4CodeDeviation * kNvfp4ScaleDeviation)}, 0);
     };
     pieces.push_back({rows * layer.row_bytes(), write});
   }
+}
+
+void add_fp8(const io::StoredLayer& layer, float deviation, const Random& random, std::vector<Piece>& pieces) {
+  constexpr float kCodeDeviation = 100;  // no draw is 3.5 times that, and E4M3 ends at 448
+  const nn::TensorSpec codes =
+      nn::parameter(layer.codes, {layer.info.rows, layer.info.cols}, {0, kCodeDeviation, DType::e4m3});
+  add_values(codes, random, pieces);
+  pieces.push_back(
+      {0, [=, &layer](const auto& writer) { writer.write_scales(layer, 0, {deviation / kCodeDeviation}, 0); }});
 }
 
 void add_rotation(io::StoredLayer& layer, const Random& random, io::CheckpointPlan& plan, std::vector<Piece>& pieces) {
@@ -124,25 +139,41 @@ void add_rotation(io::StoredLayer& layer, const Random& random, io::CheckpointPl
                     }});
 }
 
-void add_layer(const nn::TensorSpec& layer, Format format, const Random& random, io::CheckpointPlan& plan,
-               std::vector<Piece>& pieces) {
+/// Returns the name that its bias has, or would have.
+std::string add_layer(const nn::TensorSpec& layer, Format format, const Random& random, io::CheckpointPlan& plan,
+                      std::vector<Piece>& pieces) {
   const std::string& name = layer.stored_name();
   const bool is_table = layer.role == nn::TensorRole::embedding || layer.role == nn::TensorRole::head;
   nn::RandomInit init = layer.init;
-  if (init.deviation == 0) init.deviation = is_table ? 0.02F : nn::fan_in_deviation(layer.shape[1]);
+  if (init.deviation == 0) init.deviation = is_table ? 0.02F : nn::fan_in_deviation(layer.shape.back());
   if (format == Format::dense || layer.role != nn::TensorRole::projection) {
     const std::string weight = name + ".weight";
     add_dense(nn::parameter(weight, layer.shape, init),
               random.fork(layer.role == nn::TensorRole::projection ? name : weight), plan, pieces);
-    return;
+    return name + ".bias";
   }
-  const auto planned =
-      io::plan_layer(plan.dialect, {name, {.format = format, .rows = layer.shape[0], .cols = layer.shape[1]}});
+  io::StoredLayer wanted{name,
+                         {.format = format,
+                          .rows = layer.shape.end()[-2],
+                          .cols = layer.shape.back(),
+                          .experts = layer.is_stack() ? layer.shape[0] : 0,
+                          .has_bias = layer.bias == nn::Bias::required}};
+  if (init.dtype == DType::e4m3) {
+    wanted.info.format = Format::fp8;
+    wanted.code_dtype = DType::e4m3;
+  }
+  const auto planned = io::plan_layer(plan.dialect, wanted);
   require(planned.has_value(), name, " is ", layer.shape, ", which ", name_of(plan.dialect), " cannot hold as ",
           name_of(format));
-  add_fp4(plan.layers.emplace_back(planned.value()), init.deviation, random.fork(name), pieces);
-  if (plan.dialect == io::Dialect::paroquant)
-    add_rotation(plan.layers.back(), random.fork(name).fork("rotation"), plan, pieces);
+  io::StoredLayer& stored = plan.layers.emplace_back(planned.value());
+  if (stored.info.format == Format::fp8) {
+    add_fp8(stored, init.deviation, random.fork(name), pieces);
+    return stored.bias;
+  }
+  for (int64_t expert = 0; expert < stored.matrices(); ++expert)
+    add_fp4(stored, expert, init.deviation, random.fork(layer.is_stack() ? cat(name, ".", expert) : name), pieces);
+  if (plan.dialect == io::Dialect::paroquant) add_rotation(stored, random.fork(name).fork("rotation"), plan, pieces);
+  return stored.bias;
 }
 
 void write_pieces(const std::vector<Piece>& pieces, const io::CheckpointWriter& writer, ThreadPool& threads,
@@ -203,14 +234,15 @@ SynthResult synth(const models::SynthModel& model, const std::string& output, co
     if (spec.tied) continue;
     // An i8 tensor holds two FP4 codes in a byte, and an e8m0 one only their scales.
     weights += element_count(spec.shape) * (spec.init.dtype == DType::i8 ? 2 : spec.init.dtype == DType::e8m0 ? 0 : 1);
-    if (spec.is_layer()) {
-      add_layer(spec, options.format, random, plan, pieces);
-    } else {
+    if (!spec.is_layer()) {
       add_parameter(spec.stored_name(), spec.shape, spec.init);
+      continue;
     }
+    const std::string bias = add_layer(spec, options.format, random, plan, pieces);
     if (spec.bias != nn::Bias::required) continue;
-    add_parameter(spec.stored_name() + ".bias", {spec.shape[0]}, {0, spec.init.bias_deviation, spec.init.dtype});
-    weights += spec.shape[0];
+    const Shape outputs(spec.shape.begin(), spec.shape.end() - 1);
+    add_parameter(bias, outputs, {0, spec.init.bias_deviation, spec.init.dtype});
+    weights += element_count(outputs);
   }
 
   io::CheckpointWriter writer(output, plan);

@@ -12,6 +12,7 @@ struct Job {
   int64_t key_heads;
   int64_t head_dim;
   bool rows_share_keys;
+  const float* sinks = nullptr;
 };
 
 // `set_keys(args, first_row, key_head)` completes a task's arguments.
@@ -40,6 +41,7 @@ void attend(Context& ctx, const Job& job, const SetKeys& set_keys) {
     args.rows = own_rows.size();
     args.heads = heads.size();
     args.head_dim = job.head_dim;
+    if (job.sinks != nullptr) args.sinks = job.sinks + key_head * group + heads.begin;
     set_keys(args, own_rows.begin, key_head);
     simd.attend(args, scratch.of(worker));
   });
@@ -48,10 +50,10 @@ void attend(Context& ctx, const Job& job, const SetKeys& set_keys) {
 }  // namespace
 
 void Cpu::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                           int64_t window, const Tensor& out) const {
+                           int64_t window, const Tensor& sinks, const Tensor& out) const {
   const int64_t capacity = cache.keys.dim(2);
   const int64_t head_dim = cache.keys.dim(3);
-  const Job job{q, out, cache.keys.dim(1), head_dim, places.one_run};
+  const Job job{q, out, cache.keys.dim(1), head_dim, places.one_run, sinks.data<float>()};
   attend(ctx, job, [&](AttentionArgs& args, int64_t first_row, int64_t key_head) {
     const int64_t sequence = places.sequences.data<int32_t>()[first_row];
     args.keys = rows_of(cache.keys, sequence, key_head * capacity * head_dim);

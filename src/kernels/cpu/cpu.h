@@ -23,7 +23,7 @@ class Cpu final : public Reference {
   void add_residual(Context& ctx, const Residual& residual, const Tensor& y, const Tensor& out) const override;
   void transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform) const override;
   void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                        int64_t window, const Tensor& out) const override;
+                        int64_t window, const Tensor& sinks, const Tensor& out) const override;
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
   void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
                               const Tensor& out) const override;

@@ -11,15 +11,16 @@ namespace {
 using namespace reference;
 
 // softmax(q k^T / sqrt(head_dim)) v for one query. keys and values: [count, head_dim].
+// `sink` is one more logit, whose value is zero.
 void attend(const std::vector<float>& q, const std::vector<float>& keys, const std::vector<float>& values,
-            const Tensor& out) {
+            const Tensor& out, double sink = -INFINITY) {
   const int64_t head_dim = std::ssize(q);
   std::vector<double> scores(keys.size() / head_dim);
   for (size_t j = 0; j < scores.size(); ++j)
     scores[j] = dot(q.data(), &keys[j * head_dim], head_dim) / std::sqrt(head_dim);
-  const double largest = *std::max_element(scores.begin(), scores.end());
+  const double largest = std::max(std::ranges::max(scores), sink);
   std::vector<double> sums(head_dim);
-  double total = 0;
+  double total = std::exp(sink - largest);
   for (size_t j = 0; j < scores.size(); ++j) {
     const double weight = std::exp(scores[j] - largest);
     total += weight;
@@ -37,7 +38,7 @@ Tensor head_of(const Tensor& x, int64_t head, int64_t head_dim) {
 }  // namespace
 
 void Reference::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                                 int64_t window, const Tensor& out) const {
+                                 int64_t window, const Tensor& sinks, const Tensor& out) const {
   ctx.note_use("reference.attention");
   const int64_t key_heads = cache.keys.dim(1);
   const int64_t capacity = cache.keys.dim(2);
@@ -55,7 +56,7 @@ void Reference::cached_attention(Context& ctx, const Tensor& q, const TokenPosit
       return all.reshape(slots).slice_rows(first_slot + begin, first_slot + end).floats();
     };
     attend(load_row(head_of(q, head, head_dim), row), visible(cache.keys), visible(cache.values),
-           head_of(out, head, head_dim).slice_rows(row, row + 1));
+           head_of(out, head, head_dim).slice_rows(row, row + 1), sinks ? sinks.data<float>()[head] : -INFINITY);
   });
 }
 

@@ -15,10 +15,10 @@ namespace {
 
 using namespace reference;
 
-void choose_best(const float* logits, const Tensor& bias, std::span<int32_t> chosen) {
-  std::vector<float> ranks(bias.size());
+void choose_best(std::span<const float> logits, const Router& router, std::span<int32_t> chosen) {
+  std::vector<float> ranks(logits.size());
   for (size_t expert = 0; expert < ranks.size(); ++expert)
-    ranks[expert] = expert_rank(logits[expert], bias.data<float>()[expert]);
+    ranks[expert] = expert_rank(router.scoring, logits[expert], router.bias ? router.bias.data<float>()[expert] : 0);
   for (int32_t& expert : chosen) {
     expert = static_cast<int32_t>(std::ranges::max_element(ranks) - ranks.begin());
     ranks[expert] = -INFINITY;
@@ -50,13 +50,17 @@ void Reference::route(Context& ctx, const Tensor& logits, const Router& router, 
   ctx.threads().run(logits.rows(), [&](int64_t row, int /*worker*/) {
     const std::span chosen(out.experts.row<int32_t>(row), router.count);
     const std::span weights(out.weights.row<float>(row), router.count);
+    const std::span<const float> own(logits.row<float>(row), logits.cols());
     if (router.table) {
       copy_row(router.table, ids ? ids.data<int32_t>()[row] : row, out.experts, row);
     } else {
-      choose_best(logits.row<float>(row), router.bias, chosen);
+      choose_best(own, router, chosen);
     }
-    for (size_t i = 0; i < chosen.size(); ++i) weights[i] = expert_score(logits.row<float>(row)[chosen[i]]);
-    const float sum = std::accumulate(weights.begin(), weights.end(), 0.0F);
+    const float largest = std::ranges::max(own);
+    const auto score = [&](float logit) { return expert_score(router.scoring, logit, largest); };
+    for (size_t i = 0; i < chosen.size(); ++i) weights[i] = score(own[chosen[i]]);
+    const float sum = router.renormalizes ? std::accumulate(weights.begin(), weights.end(), 0.0F)
+                                          : std::transform_reduce(own.begin(), own.end(), 0.0F, std::plus(), score);
     for (float& weight : weights) weight = expert_weight(weight, sum, router.scale);
   });
 }
@@ -91,19 +95,26 @@ void Reference::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
   }
 }
 
-void Reference::expert_swiglu(Context& ctx, const Tensor& x, float limit, const Tensor& out) const {
+void Reference::expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const {
   ctx.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
     std::vector<float> values = load_row(x, row);
-    for (int64_t col = 0; col < out.cols(); ++col)
-      values[col] = clamped_swiglu(values[col], values[out.cols() + col], limit, RoundTo{x.dtype()});
+    for (int64_t col = 0; col < out.cols(); ++col) {
+      const int64_t gate = rule.interleaved ? 2 * col : col;
+      const int64_t value = gate + (rule.interleaved ? 1 : out.cols());
+      values[col] = clamped_swiglu(values[gate], values[value], rule, RoundTo{x.dtype()});
+    }
     store_row(values, out, row);
   });
 }
 
 void Reference::combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
-                                const Tensor& out) const {
+                                const Tensor& shared_gate, const Tensor& out) const {
   ctx.threads().run(out.rows(), [&](int64_t row, int /*worker*/) {
     std::vector<float> sum = load_row(shared, row);
+    if (shared_gate) {
+      const float share = sigmoid(*shared_gate.row<float>(row));
+      for (float& value : sum) value *= share;
+    }
     for (int64_t choice = 0; choice < weights.cols(); ++choice) {
       const std::vector<float> values = load_row(outputs, row * weights.cols() + choice);
       const float weight = weights.row<float>(row)[choice];

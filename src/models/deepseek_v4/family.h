@@ -13,9 +13,8 @@ nn::TensorTable tensors_in(const io::Checkpoint& checkpoint);
 /// What transformers calls the tensor or layer that DeepSeek calls `name`.
 std::string transformers_name(std::string_view name);
 
-/// Routed experts stream if they fit neither `max_memory_bytes` nor the device, and always in a part of the model.
 std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part);
-/// The cache that they stream through, or null. Throws, with a size that would do, if no expert has room.
+/// `plan_expert_cache` for its routed experts.
 std::shared_ptr<nn::ExpertCache> make_expert_cache(const nn::Loader& loader, const Config& config,
                                                    const ModelPart& part);
 /// `loader` stands under "layers.N.ffn.".

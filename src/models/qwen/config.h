@@ -21,7 +21,21 @@ struct Rope {
 /// `partial_rotary_factor` of a head, a quarter by default. Text has one position on all axes, so `mrope_*` is ignored.
 Rope read_rope(const Json& config, int64_t head_dim, int64_t max_positions, bool is_partial = false);
 
-/// The sizes and switches of a Llama, Qwen3 or Qwen3.5 model.
+/// The mixture of experts that takes the MLP's place in some layers.
+struct Experts {
+  std::vector<bool> in_layer;  ///< empty in a dense model
+  int64_t count = 0;
+  int64_t per_token = 0;
+  int64_t intermediate = 0;
+  int64_t shared_intermediate = 0;  ///< 0 without a shared expert
+  bool renormalizes = true;
+  /// gpt-oss's experts have biases, alternate their gates and values, and clamp them.
+  bool is_gpt_oss = false;
+  float swiglu_limit = 0;
+  float swiglu_alpha = 0;
+};
+
+/// The sizes and switches of any model that has Llama's skeleton.
 struct Config {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
@@ -34,13 +48,17 @@ struct Config {
   bool gated_attention = false;  ///< q_proj also gives a gate for each channel of the result
   float gain_offset = 0;         ///< added to a norm's weight
   bool attention_bias = false;
+  bool qkv_bias = false;  ///< even without `attention_bias`, which also covers o_proj
+  bool sinks = false;
   bool mlp_bias = false;
   bool tied = false;             ///< the head is the embedding matrix
   std::vector<int64_t> windows;  ///< for each layer, the positions that it looks over; 0 for all
   Rope rope;
   std::vector<int64_t> delta_layers;  ///< those with a delta net in place of attention, in order
   DeltaNetSizes delta;
+  Experts experts;
 
+  bool has_experts(int64_t layer) const { return !experts.in_layer.empty() && experts.in_layer.at(layer); }
   bool is_delta_layer(int64_t layer) const { return std::ranges::binary_search(delta_layers, layer); }
   int64_t layers() const { return static_cast<int64_t>(windows.size()); }
   /// The model that consists of only these layers.

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "models/naming.h"
+#include "models/qwen/moe.h"
 
 namespace halfbyte::models::qwen {
 namespace {
@@ -29,7 +30,8 @@ std::vector<nn::RowRun> query_order(const Config& config) {
 TensorTable attention_tensors(const Config& config) {
   const int64_t queries = config.query_heads * config.head_dim;
   const int64_t keys = config.key_heads * config.head_dim;
-  const Bias bias = config.attention_bias ? Bias::required : Bias::none;
+  const Bias bias = config.attention_bias || config.qkv_bias ? Bias::required : Bias::none;
+  const Bias output_bias = config.attention_bias ? Bias::required : Bias::none;
   TensorTable table{{.name = "self_attn.q_proj",
                      .shape = {config.gated_attention ? 2 * queries : queries, config.hidden},
                      .group = "qkv",
@@ -37,7 +39,11 @@ TensorTable attention_tensors(const Config& config) {
                      .row_order = query_order(config)},
                     {"self_attn.k_proj", {keys, config.hidden}, projection, "qkv", bias},
                     {"self_attn.v_proj", {keys, config.hidden}, projection, "qkv", bias},
-                    {"self_attn.o_proj", {config.hidden, queries}, projection, "attention_out", bias}};
+                    {"self_attn.o_proj", {config.hidden, queries}, projection, "attention_out", output_bias}};
+  if (config.experts.is_gpt_oss) {
+    for (TensorSpec& spec : table) spec.role = dense;  // as it is released
+  }
+  if (config.sinks) table.push_back(nn::parameter("self_attn.sinks", {config.query_heads}, {0, 1}));
   if (config.head_norms) {
     for (const char* name : {"self_attn.q_norm", "self_attn.k_norm"})
       table.push_back(norm(config, name, config.head_dim));
@@ -71,20 +77,43 @@ std::optional<ScoreLayers> score_layers(const nn::Loader& model, int64_t layer) 
   return layers;
 }
 
+TensorTable mlp_tensors(const Config& config) {
+  const Bias bias = config.mlp_bias ? Bias::required : Bias::none;
+  return {{"mlp.gate_proj", {config.intermediate, config.hidden}, projection, "fc1", bias},
+          {"mlp.up_proj", {config.intermediate, config.hidden}, projection, "fc1", bias},
+          {"mlp.down_proj", {config.hidden, config.intermediate}, projection, "fc2", bias}};
+}
+
+Family describe(std::string_view name, std::vector<std::string_view> model_types, std::vector<Preset> presets,
+                bool has_experts) {
+  Family family{.name = name,
+                .model_types = std::move(model_types),
+                .options = {"lora"},
+                .tensors = tensors_in,
+                .presets = std::move(presets),
+                .load = load,
+                .stages = stages(has_experts),
+                .open_layers = open_layers,
+                .score_layers = score_layers};
+  if (has_experts) family.options.emplace_back("max_memory");
+  return family;
+}
+
 }  // namespace
 
-TensorTable tensors_of(const Config& config, const std::string& root) {
-  const Bias bias = config.mlp_bias ? Bias::required : Bias::none;
+TensorTable tensors_of(const Config& config, const std::string& root, const io::Checkpoint* stored) {
   TensorTable table;
   for (int64_t index = 0; index < config.layers(); ++index) {
     const std::string layer = cat("layers.", index, ".");
     nn::append(table, layer, {norm(config, "input_layernorm", config.hidden)});
     nn::append(table, layer, config.is_delta_layer(index) ? delta_net_tensors(config) : attention_tensors(config));
-    nn::append(table, layer,
-               {norm(config, "post_attention_layernorm", config.hidden),
-                {"mlp.gate_proj", {config.intermediate, config.hidden}, projection, "fc1", bias},
-                {"mlp.up_proj", {config.intermediate, config.hidden}, projection, "fc1", bias},
-                {"mlp.down_proj", {config.hidden, config.intermediate}, projection, "fc2", bias}});
+    nn::append(table, layer, {norm(config, "post_attention_layernorm", config.hidden)});
+    if (config.has_experts(index)) {
+      nn::append(table, layer + "mlp.",
+                 moe_tensors(config, stored != nullptr && has_stacks(*stored, root + layer + "mlp.")));
+    } else {
+      nn::append(table, layer, mlp_tensors(config));
+    }
   }
   table.push_back({"embed_tokens", {config.vocabulary, config.hidden}, embedding});
   table.push_back(norm(config, "norm", config.hidden));
@@ -96,22 +125,20 @@ TensorTable tensors_of(const Config& config, const std::string& root) {
 TensorTable tensors_in(const io::Checkpoint& checkpoint) {
   Config config = Config::read(checkpoint.config());
   if (has_mlx_norms(checkpoint)) config.gain_offset = 0;
-  TensorTable table = tensors_of(config, text_root(checkpoint));
+  TensorTable table = tensors_of(config, text_root(checkpoint), &checkpoint);
   for (TensorSpec& spec : table) spec.shape = stored_shape(checkpoint, spec.stored, spec.shape);
   table.back().stored = head_name(checkpoint);
   return table;
 }
 
 Family family() {
-  return {.name = "qwen",
-          .model_types = {"llama", "qwen3", "qwen3_5", "qwen3_5_text"},
-          .options = {"lora"},
-          .tensors = tensors_in,
-          .presets = presets(),
-          .load = load,
-          .stages = stages(),
-          .open_layers = open_layers,
-          .score_layers = score_layers};
+  return describe("qwen", {"llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text"}, presets(), false);
 }
+
+Family moe_family() {
+  return describe("qwen_moe", {"qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text"}, moe_presets(), true);
+}
+
+Family gpt_oss_family() { return describe("gpt_oss", {"gpt_oss"}, gpt_oss_presets(), true); }
 
 }  // namespace halfbyte::models::qwen

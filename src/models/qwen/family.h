@@ -1,5 +1,5 @@
-// Llama, Qwen3 and Qwen3.5: pre-norm decoders with grouped-query attention, RoPE and a SwiGLU MLP. Qwen3.5 gates its
-// attention, and has a gated delta net in its place in most layers.
+// Llama, Mistral, Qwen and gpt-oss: pre-norm decoders with grouped-query attention, RoPE, and a SwiGLU MLP or a mixture
+// of experts. Qwen3.5 gates its attention, and has a gated delta net in its place in most layers.
 #pragma once
 
 #include "models/family.h"
@@ -8,15 +8,18 @@
 namespace halfbyte::models::qwen {
 
 /// Names are transformers' without `root`, under which the files hold all but the head. Groups are named for stages.
-nn::TensorTable tensors_of(const Config& config, const std::string& root);
+/// Qwen's experts are layers of their own, except where `stored` holds them as stacks.
+nn::TensorTable tensors_of(const Config& config, const std::string& root, const io::Checkpoint* stored = nullptr);
 nn::TensorTable tensors_in(const io::Checkpoint& checkpoint);
 
 std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part);
 
-StageTable stages();
+StageTable stages(bool has_experts);
 std::unique_ptr<LayerRunner> open_layers(const LayerRequest& request);
 
 std::vector<Preset> presets();
+std::vector<Preset> moe_presets();
+std::vector<Preset> gpt_oss_presets();
 
 struct Qwen35Sizes {
   int64_t hidden;

@@ -2,10 +2,12 @@
 
 #include <cmath>
 
+#include "models/qwen/moe.h"
 #include "nn/cache.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
 #include "ops/delta_net.h"
+#include "ops/prepare.h"
 
 namespace halfbyte::models::qwen {
 namespace {
@@ -22,6 +24,7 @@ class Attention final : public Mixer {
         qkv_(loader.linear("qkv")),
         q_norm_(config.head_norms ? loader.floats("self_attn.q_norm.weight") : Tensor()),
         k_norm_(config.head_norms ? loader.floats("self_attn.k_norm.weight") : Tensor()),
+        sinks_(config.sinks ? loader.floats("self_attn.sinks") : Tensor()),
         out_(loader.linear("attention_out")) {}
 
   Tensor add_to(Context& ctx, const Tensor& h, const RowSource& x, const LayerInputs& inputs,
@@ -36,8 +39,8 @@ class Attention final : public Mixer {
 
     const TokenPositions places{inputs.wanted_rows(inputs.places.sequences),
                                 inputs.wanted_rows(inputs.places.positions), inputs.places.one_run};
-    RowSource mixed = RowSource::plain(
-        probe(ctx, "attention", ops::cached_attention(ctx, inputs.wanted_rows(q), places, inputs.past, window_)));
+    RowSource mixed = RowSource::plain(probe(
+        ctx, "attention", ops::cached_attention(ctx, inputs.wanted_rows(q), places, inputs.past, window_, sinks_)));
     if (first_key > queries_) {
       const Tensor gates = inputs.wanted_rows(qkv).slice_cols(queries_, first_key);
       mixed = nn::stage(ctx, probe, "gated", RowSource::gate(mixed.x, gates));
@@ -54,6 +57,7 @@ class Attention final : public Mixer {
   nn::Linear qkv_;
   Tensor q_norm_;  ///< absent in Llama, as is `k_norm_`
   Tensor k_norm_;
+  Tensor sinks_;  ///< only in gpt-oss
   nn::Linear out_;
 };
 
@@ -117,19 +121,27 @@ DeltaNetWeights read_delta_rule(const nn::Loader& loader, const Config& config) 
           Tensor::from(rates), loader.read_floats("linear_attn.dt_bias")};
 }
 
-Layer::Layer(const nn::Loader& loader, const Config& config, int64_t index)
+Layer::Layer(const nn::Loader& loader, const Config& config, int64_t index,
+             const std::shared_ptr<nn::ExpertCache>& experts)
     : eps_(config.eps),
       mixer_norm_(loader.floats("input_layernorm.weight")),
       mixer_(load_mixer(loader, config, index)),
-      mlp_norm_(loader.floats("post_attention_layernorm.weight")),
-      gate_up_(loader.linear("fc1")),
-      down_(loader.linear("fc2")) {}
+      mlp_norm_(loader.floats("post_attention_layernorm.weight")) {
+  if (config.has_experts(index)) {
+    moe_ = load_moe(loader.under("mlp."), config, experts);
+  } else {
+    gate_up_ = loader.linear("fc1");
+    down_ = loader.linear("fc2");
+  }
+}
 
 Tensor Layer::forward(Context& ctx, const Tensor& h, const LayerInputs& inputs, const nn::Probe& probe) const {
   const Tensor mixed =
       mixer_->add_to(ctx, h, nn::stage(ctx, probe, "norm1", RowSource::norm(h, mixer_norm_, eps_)), inputs, probe);
   if (!mixed) return {};
   const RowSource x = nn::stage(ctx, probe, "norm2", RowSource::norm(mixed, mlp_norm_, eps_));
+  if (moe_)
+    return probe(ctx, "out", ops::add_residual(ctx, {mixed}, moe_->forward(ctx, ops::materialize(ctx, x), {}, probe)));
   return probe(ctx, "out", nn::add_layer(ctx, probe, "fc2", {mixed}, down_, nn::swiglu(ctx, probe, gate_up_, x)));
 }
 

@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "models/qwen/config.h"
 #include "nn/loader.h"
+#include "nn/moe.h"
 #include "nn/probe.h"
 
 namespace halfbyte::models::qwen {
@@ -35,10 +37,13 @@ class Mixer {
 /// The weights that `ops::delta_net` takes, on the host.
 DeltaNetWeights read_delta_rule(const nn::Loader& loader, const Config& config);
 
-/// One decoder layer: a mixer and a SwiGLU MLP, each behind a norm and added to the residual stream.
+/// One decoder layer: a mixer and a SwiGLU MLP or a mixture of experts, each behind a norm and added to the residual
+/// stream.
 class Layer {
  public:
-  Layer(const nn::Loader& loader, const Config& config, int64_t index);
+  /// Routed experts stream through `experts`, if it is given.
+  Layer(const nn::Loader& loader, const Config& config, int64_t index,
+        const std::shared_ptr<nn::ExpertCache>& experts = {});
 
   /// The residual stream after the layer, for the wanted tokens of h; absent if there are none.
   Tensor forward(Context& ctx, const Tensor& h, const LayerInputs& inputs, const nn::Probe& probe) const;
@@ -50,6 +55,7 @@ class Layer {
   Tensor mlp_norm_;
   nn::Linear gate_up_;
   nn::Linear down_;
+  std::optional<nn::Moe> moe_;  ///< in place of those two
 };
 
 }  // namespace halfbyte::models::qwen

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "models/qwen/family.h"
 #include "models/qwen/layer.h"
+#include "models/qwen/moe.h"
 #include "nn/fusion.h"
 #include "ops/attention.h"
 
@@ -74,14 +75,18 @@ class Model final : public LanguageModel {
       : LanguageModel({config.vocabulary, config.hidden, config.rope.max_positions}),
         config_(config.with_layers(part.layers)),
         numbers_(part.layers),
-        frequencies_(Tensor::from(config.rope.frequencies).to(loader.context().device())) {
+        frequencies_(Tensor::from(config.rope.frequencies).to(loader.context().device())),
+        experts_(make_expert_cache(loader, config, part)) {
+    if (experts_) loader.count({experts_->bytes()});
     for (const int64_t number : numbers_)
-      layers_.emplace_back(loader.under(cat("layers.", number, ".")), config, number);
+      layers_.emplace_back(loader.under(cat("layers.", number, ".")), config, number, experts_);
     if (part.has_embedding) embedding_ = loader.embedding();
     if (!part.has_head) return;
     norm_ = loader.floats("norm.weight");
     head_ = loader.head();
   }
+
+  bool can_record_steps() const override { return !experts_; }
 
   std::unique_ptr<nn::Cache> make_cache(int64_t sequences) const override {
     return std::make_unique<Cache>(config_, sequences);
@@ -108,6 +113,7 @@ class Model final : public LanguageModel {
   Config config_;                 ///< of the layers that were loaded
   std::vector<int64_t> numbers_;  ///< theirs in the whole model
   Tensor frequencies_;
+  std::shared_ptr<nn::ExpertCache> experts_;  ///< null unless they stream
   QuantMatrix embedding_;
   std::vector<Layer> layers_;
   Tensor norm_;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "models/qwen/family.h"
 
 namespace halfbyte::models::qwen {
@@ -70,8 +72,58 @@ Json qwen3_5_config(const Qwen35Sizes& sizes, int64_t layers) {
                       {"text_config", text}};
 }
 
+/// `config` with some keys added or replaced.
+Json changed(Json config, const Json::Object& changes) {
+  for (const auto& [key, value] : changes) config.set(key, value);
+  return config;
+}
+
+Json with_experts(const Json& config, const char* count_key, int64_t experts, int64_t per_token) {
+  return changed(config, {{count_key, experts}, {"num_experts_per_tok", std::min(per_token, experts)}});
+}
+
+Json qwen3_30b_config(const PresetOptions& options) {
+  const Json dense = decoder_config({true, 2048, 6144, 32, 4, 128, 151936, false, 40960, 1e6}, options.layers);
+  return changed(with_experts(dense, "num_experts", options.experts, 8),
+                 {{"architectures", Json::Array{"Qwen3MoeForCausalLM"}},
+                  {"model_type", "qwen3_moe"},
+                  {"moe_intermediate_size", 768},
+                  {"norm_topk_prob", true}});
+}
+
+Json qwen_35b_config(const PresetOptions& options) {
+  const Json dense = qwen3_5_config({2048, 0, 16, 2, 16, 32, 248320}, options.layers);
+  Json text = changed(
+      with_experts(dense["text_config"], "num_experts", options.experts, 8),
+      {{"model_type", "qwen3_5_moe_text"}, {"moe_intermediate_size", 512}, {"shared_expert_intermediate_size", 512}});
+  text.erase("intermediate_size");
+  return changed(dense, {{"architectures", Json::Array{"Qwen3_5MoeForConditionalGeneration"}},
+                         {"model_type", "qwen3_5_moe"},
+                         {"text_config", text}});
+}
+
+/// Its windows and YaRN are the defaults of the `model_type`.
+Json gpt_oss_config(const PresetOptions& options) {
+  const Json dense = decoder_config({false, 2880, 2880, 64, 8, 64, 201088, false, 131072, 150000}, options.layers);
+  return changed(
+      with_experts(dense, "num_local_experts", options.experts, 4),
+      {{"architectures", Json::Array{"GptOssForCausalLM"}}, {"model_type", "gpt_oss"}, {"attention_bias", true}});
+}
+
 SynthModel describe(const Json& config, const std::string& root) {
   return {.config = config, .tensors = tensors_of(Config::read(config), root)};
+}
+
+/// In NVFP4 it has nvidia's layout: the mixers are FP8, and the head is quantised too.
+SynthModel describe_qwen_35b(const PresetOptions& options) {
+  SynthModel model = describe(qwen_35b_config(options), "model.language_model.");
+  if (options.format != Format::nvfp4) return model;
+  for (nn::TensorSpec& spec : model.tensors) {
+    if (spec.role == nn::TensorRole::projection && spec.name.find("_attn.") != std::string::npos)
+      spec.init.dtype = DType::e4m3;
+    if (spec.role == nn::TensorRole::head) spec.role = nn::TensorRole::projection;
+  }
+  return model;
 }
 
 }  // namespace
@@ -93,6 +145,21 @@ std::vector<Preset> presets() {
           {"qwen3-8b", 36, decoder({true, 4096, 12288, 32, 8, 128, 151936, false, 40960, 1e6})},
           {"qwen3-32b", 64, decoder({true, 5120, 25600, 64, 8, 128, 151936, false, 40960, 1e6})},
           {"qwen-27b", 64, hybrid({5120, 17408, 24, 4, 16, 48, 248320})}};
+}
+
+std::vector<Preset> moe_presets() {
+  return {{"qwen3-30b-a3b", 48,
+           [](const PresetOptions& options) { return describe(qwen3_30b_config(options), "model."); }, 128},
+          {"qwen-35b-a3b", 40, describe_qwen_35b, 256}};
+}
+
+std::vector<Preset> gpt_oss_presets() {
+  const auto gpt_oss = [](const PresetOptions& options) {
+    SynthModel model = describe(gpt_oss_config(options), "model.");
+    if (options.format == Format::mxfp4) model.dialect = io::Dialect::gpt_oss;
+    return model;
+  };
+  return {{"gpt-oss-20b", 24, gpt_oss, 32}, {"gpt-oss-120b", 36, gpt_oss, 128}};
 }
 
 }  // namespace halfbyte::models::qwen

@@ -1,4 +1,4 @@
-// The stages of Llama and Qwen, and a layer restated as a graph.
+// The stages of Llama and its kin, and a dense layer restated as a graph.
 #include "models/qwen/family.h"
 #include "models/qwen/layer.h"
 #include "ops/attention.h"
@@ -13,7 +13,10 @@ class Runner final : public DecoderRunner {
   explicit Runner(const LayerRequest& request)
       : DecoderRunner(request), config_(Config::read(request.checkpoint.config())) {}
 
+  int64_t candidates(std::string_view /*stage*/, int64_t /*row*/) const override { return config_.experts.count; }
+
   std::optional<Graph> graph(const LayerInput& input) override {
+    if (config_.has_experts(input.layer)) return {};
     const nn::Loader layer = loader(input.layer);
     const auto gain = [&](const char* name) { return layer.read_floats(name); };
     Graph graph{.steps = {{"norm1", norm, {kLayerInput}, 0, gain("input_layernorm.weight"), config_.eps}},
@@ -72,26 +75,33 @@ class Runner final : public DecoderRunner {
 
 }  // namespace
 
-StageTable stages() {
-  return {.inputs = {{"input_ids"}, {"embedded"}},
-          .layer = {{"norm1", {1}, {1}},
-                    {"qkv", {1, 1}, {2, 1}},  // [q | k | v], or in Qwen3.5 [q | gate | k | v]
-                    {"qkvz", {1, 1}, {2, 1}},
-                    {"q", {2}, {3, 1}},  // after the norm and RoPE, as is k
-                    {"k", {2}, {3, 1}},
-                    {"v", {1}, {3, 1}},
-                    {"attention", {2, 0, 1}, {6, 2, 1}},
-                    {"delta", {4}, {6, 2, 1}},
-                    {"gated", {1}, {6, 2, 1}},
-                    {"attention_out", {1, 1}, {6, 3, 1}},
-                    {"post_attention", {1}, {7, 3, 1}, Stage::Kind::diluted},
-                    {"norm2", {2}, {8, 3, 1}, Stage::Kind::diluted},
-                    {"fc1", {1, 1}, {9, 4, 1}},
-                    {"activated", {1}, {10, 4, 1}},
-                    {"fc2", {1, 1}, {11, 5, 1}},
-                    {"out", {2}, {12, 5, 1}}},
-          .outputs = {{"norm"}, {"logits", {1, 1}}},
-          .residual_terms = {"out", "attention_out", "fc2"}};
+StageTable stages(bool has_experts) {
+  StageTable table{.inputs = {{"input_ids"}, {"embedded"}},
+                   .layer = {{"norm1", {1}, {1}},
+                             {"qkv", {1, 1}, {2, 1}},  // [q | k | v], or in Qwen3.5 [q | gate | k | v]
+                             {"qkvz", {1, 1}, {2, 1}},
+                             {"q", {2}, {3, 1}},  // after the norm and RoPE, as is k
+                             {"k", {2}, {3, 1}},
+                             {"v", {1}, {3, 1}},
+                             {"attention", {2, 0, 1}, {6, 2, 1}},
+                             {"delta", {4}, {6, 2, 1}},
+                             {"gated", {1}, {6, 2, 1}},
+                             {"attention_out", {1, 1}, {6, 3, 1}},
+                             {"post_attention", {1}, {7, 3, 1}, Stage::Kind::diluted},
+                             {"norm2", {2}, {8, 3, 1}, Stage::Kind::diluted},
+                             {"fc1", {1, 1}, {9, 4, 1}},
+                             {"activated", {1}, {10, 4, 1}},
+                             {"fc2", {1, 1}, {11, 5, 1}},
+                             {"out", {2}, {12, 5, 1}}},
+                   .outputs = {{"norm"}, {"logits", {1, 1}}},
+                   .residual_terms = {"out", "attention_out", "fc2"}};
+  if (!has_experts) return table;
+  table.layer.insert(std::ranges::find(table.layer, "fc1", &Stage::name),
+                     {{"expert_choices", {}, {9, 3, 1}, Stage::Kind::indices},
+                      {"router", {1}, {9, 3, 1}, Stage::Kind::weights},
+                      {"moe_out", {3, 2}, {11, 5, 1}}});
+  table.residual_terms.emplace_back("moe_out");
+  return table;
 }
 
 std::unique_ptr<LayerRunner> open_layers(const LayerRequest& request) { return std::make_unique<Runner>(request); }

@@ -205,8 +205,34 @@ TEST_P(Experts, TheGateIsClampedFromAboveAlone) {
       const double gate = std::min(row[0], 0.5F);
       wanted.push_back(static_cast<float>(gate / (1 + std::exp(-gate)) * std::clamp(row[width], -0.5F, 0.5F)));
     }
-    EXPECT_LE(relative_error(ctx().download(ops::clamped_swiglu(ctx(), x.to(device()), 0.5F)), Tensor::from(wanted)),
+    EXPECT_LE(relative_error(ctx().download(ops::clamped_swiglu(ctx(), x.to(device()), {0.5F})), Tensor::from(wanted)),
               5e-7);
+  }
+}
+
+TEST_P(Experts, GptOssAlternatesGatesAndValuesAndAddsOne) {
+  for (const int64_t width : {37, 1104}) {
+    const Tensor x = random_normal({3, 2 * width});
+    std::vector<float> wanted;
+    for (int64_t i = 0; i < 3 * width; ++i) {
+      const double gate = std::min(x.data<float>()[2 * i], 0.5F);
+      const double value = std::clamp(x.data<float>()[2 * i + 1], -0.5F, 0.5F);
+      wanted.push_back(static_cast<float>(gate / (1 + std::exp(-1.702 * gate)) * (value + 1)));
+    }
+    const Tensor y = ops::clamped_swiglu(ctx(), x.to(device()), {0.5F, 1.702F, 1, true});
+    EXPECT_LE(relative_error(ctx().download(y), Tensor::from(wanted)), 5e-7);
+  }
+}
+
+TEST_P(Experts, ASoftmaxTakesLogitsWhoseExponentialsOverflowOrVanish) {
+  const Tensor logits = Tensor::from(std::vector<float>{498, 500, -900, 499, -400, -300, 0, -200}, {2, 4});
+  for (const bool renormalizes : {true, false}) {
+    const Routing routing =
+        ops::route(ctx(), logits.to(device()), {.count = 2, .scoring = Scoring::softmax, .renormalizes = renormalizes});
+    EXPECT_EQ(ctx().download(routing.experts).floats(), (std::vector<float>{1, 3, 2, 3}));
+    const float sum = 1 + std::exp(-1.0F) + (renormalizes ? 0 : std::exp(-2.0F));
+    const std::vector<float> wanted{1 / sum, std::exp(-1.0F) / sum, 1, 0};
+    EXPECT_LE(relative_error(ctx().download(routing.weights), Tensor::from(wanted)), 5e-7);
   }
 }
 

@@ -110,8 +110,8 @@ TEST_P(Check, BlamesAFusionThatDiffersFromItsParts) {
 class FaultyDecoder final : public kernels::Reference {
  public:
   void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                        int64_t window, const Tensor& out) const override {
-    Reference::cached_attention(ctx, q, places, cache, window, out);
+                        int64_t window, const Tensor& sinks, const Tensor& out) const override {
+    Reference::cached_attention(ctx, q, places, cache, window, sinks, out);
     enlarge(out);
   }
 };

@@ -19,7 +19,13 @@ struct AttendArgs {
   AttentionView view;
   int lanes_per_key;  ///< a power of two: a head's chunks, rounded up
   int splits;
-  float* parts;  ///< [rows, heads, splits, head_dim + 2]: weighted values, the largest logit, the sum of weights
+  float* parts;        ///< [rows, heads, splits, head_dim + 2]: weighted values, the largest logit, the sum of weights
+  const float* sinks;  ///< [heads], or null
+
+  /// What a head's sink adds to the sum of weights that are relative to the base-2 logit `largest`.
+  __device__ float sink_weight(int head, float largest) const {
+    return sinks != nullptr ? exp2f(sinks[head] * std::numbers::log2e_v<float> - largest) : 0;
+  }
 };
 
 __device__ __forceinline__ Chunk load_channels(const AttentionView& view, const Rows& rows, int64_t row, int64_t first,
@@ -99,7 +105,7 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
     float sum = 0;
     for (int thread = d / kChunk; thread < kThreads; thread += lanes) sum += team_sums[d % kChunk][thread];
     if (args.splits == 1) {
-      view.out.store(row, head * view.head_dim + d, sum / total);
+      view.out.store(row, head * view.head_dim + d, sum / (total + args.sink_weight(head, largest)));
     } else {
       part[d] = sum;
     }
@@ -125,17 +131,17 @@ __global__ void __launch_bounds__(kThreads) join_splits(const __grid_constant__ 
       sum = fmaf(weight, parts[s * stride + d], sum);
       total = fmaf(weight, parts[s * stride + head_dim + 1], total);
     }
-    args.view.out.store(blockIdx.x, blockIdx.y * head_dim + d, sum / total);
+    args.view.out.store(blockIdx.x, blockIdx.y * head_dim + d, sum / (total + args.sink_weight(blockIdx.y, largest)));
   }
 }
 
-void run(Context& ctx, const AttentionView& view, int splits) {
+void run(Context& ctx, const AttentionView& view, int splits, const Tensor& sinks = {}) {
   static_assert(kLargestHead / kChunk <= kWarpSize, "a head must fit one warp");
   ctx.note_use("generic.attention");
   const Tensor parts =
       splits > 1 ? ctx.empty({view.rows, view.heads, splits, view.head_dim + 2}, DType::f32) : Tensor();
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(view.head_dim, kChunk))));
-  const AttendArgs args{view, lanes, splits, parts.data<float>()};
+  const AttendArgs args{view, lanes, splits, parts.data<float>(), sinks.data<float>()};
   launch(ctx, attend, {.blocks_x = view.rows, .blocks_y = view.heads, .blocks_z = splits, .threads = kThreads}, args);
   if (splits > 1) launch(ctx, join_splits, {.blocks_x = view.rows, .blocks_y = view.heads, .threads = kThreads}, args);
 }
@@ -143,8 +149,8 @@ void run(Context& ctx, const AttentionView& view, int splits) {
 }  // namespace
 
 void Generic::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                               int64_t window, const Tensor& out) const {
-  run(ctx, {q, places, cache, window, out}, q.rows() <= kMostDecodeRows ? kDecodeSplits : 1);
+                               int64_t window, const Tensor& sinks, const Tensor& out) const {
+  run(ctx, {q, places, cache, window, out}, q.rows() <= kMostDecodeRows ? kDecodeSplits : 1, sinks);
 }
 
 void Generic::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {

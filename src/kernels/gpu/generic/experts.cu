@@ -22,6 +22,8 @@ struct RouteArgs {
   float scale;
   int32_t* chosen;
   float* weights;
+  Scoring scoring;
+  bool renormalizes;
 };
 
 // Each lane keeps to its own entries of `ranks`.
@@ -49,14 +51,25 @@ __global__ void __launch_bounds__(kWarpSize) route_rows(const RouteArgs args) {
     for (int i = threadIdx.x; i < args.count; i += kWarpSize) chosen[i] = entry[i];
   } else {
 #pragma unroll 4
-    for (int i = threadIdx.x; i < args.experts; i += kWarpSize) ranks[i] = expert_rank(logits[i], args.bias[i]);
+    for (int i = threadIdx.x; i < args.experts; i += kWarpSize)
+      ranks[i] = expert_rank(args.scoring, logits[i], args.bias != nullptr ? args.bias[i] : 0);
     for (int i = 0; i < args.count; ++i) {
       const int expert = take_best(ranks, args.experts);
       if (i % kWarpSize == threadIdx.x) chosen[i] = expert;
     }
   }
+  float largest = -INFINITY;
+  if (args.scoring == Scoring::softmax) {
+    for (int i = threadIdx.x; i < args.experts; i += kWarpSize) largest = fmaxf(largest, logits[i]);
+    largest = reduce_lanes<Max>(largest);
+  }
   float sum = 0;
-  for (int i = threadIdx.x; i < args.count; i += kWarpSize) sum += ranks[i] = expert_score(logits[chosen[i]]);
+  for (int i = threadIdx.x; i < args.count; i += kWarpSize)
+    sum += ranks[i] = expert_score(args.scoring, logits[chosen[i]], largest);
+  if (!args.renormalizes) {
+    sum = 0;
+    for (int i = threadIdx.x; i < args.experts; i += kWarpSize) sum += expert_score(args.scoring, logits[i], largest);
+  }
   sum = reduce_lanes<Sum>(sum);
   for (int i = threadIdx.x; i < args.count; i += kWarpSize)
     args.weights[row * args.count + i] = expert_weight(ranks[i], sum, args.scale);
@@ -155,7 +168,7 @@ __global__ void __launch_bounds__(kThreads) multiply_pieces(const MultiplyArgs a
 struct ActivateArgs {
   Rows x, out;
   int width;
-  float limit;
+  ExpertSwiglu rule;
 };
 
 template <int kRun>
@@ -163,15 +176,16 @@ __global__ void __launch_bounds__(kThreads) activate_rows(const ActivateArgs arg
   await_earlier_kernels();
   const int col = (blockIdx.y * kThreads + threadIdx.x) * kRun;
   if (col >= args.width) return;
-  Run<kRun> gate(args.x, blockIdx.x, col);
-  const Run<kRun> value(args.x, blockIdx.x, args.width + col);
+  const bool alternates = kRun == 1 && args.rule.interleaved;
+  Run<kRun> gate(args.x, blockIdx.x, alternates ? 2 * col : col);
+  const Run<kRun> value(args.x, blockIdx.x, alternates ? 2 * col + 1 : args.width + col);
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) gate.values[i] = clamped_swiglu(gate.values[i], value.values[i], args.limit, args.out);
+  for (int i = 0; i < kRun; ++i) gate.values[i] = clamped_swiglu(gate.values[i], value.values[i], args.rule, args.out);
   gate.store(args.out, blockIdx.x, col);
 }
 
 struct CombineArgs {
-  Rows outputs, weights, shared, out;
+  Rows outputs, weights, shared, shared_gate, out;
   int count, width;
 };
 
@@ -182,6 +196,11 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const CombineArgs args)
   const int col = (blockIdx.y * kThreads + threadIdx.x) * kRun;
   if (col >= args.width) return;
   Run<kRun> sum(args.shared, row, col);
+  if (args.shared_gate.data != nullptr) {
+    const float share = sigmoid(*args.shared_gate.at<float>(row, 0));
+#pragma unroll
+    for (float& value : sum.values) value *= share;
+  }
 #pragma unroll 2
   for (int i = 0; i < args.count; ++i)
     sum.add(*args.weights.at<float>(row, i), Run<kRun>(args.outputs, row * args.count + i, col));
@@ -201,7 +220,7 @@ void Generic::route(Context& ctx, const Tensor& logits, const Router& router, co
   launch(ctx, route_rows, {.blocks_x = logits.rows(), .threads = kWarpSize},
          RouteArgs{logits, router.bias.data<float>(), router.table.data<int32_t>(), ids.data<int32_t>(),
                    static_cast<int>(logits.cols()), static_cast<int>(router.count), router.scale,
-                   out.experts.data<int32_t>(), out.weights.data<float>()});
+                   out.experts.data<int32_t>(), out.weights.data<float>(), router.scoring, router.renormalizes});
 }
 
 void Generic::group_by_expert(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const {
@@ -219,17 +238,18 @@ void Generic::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
          MultiplyArgs{{gemm, wide}, w.cols % kChunk == 0, x.recipe == Recipe::e4m3_token});
 }
 
-void Generic::expert_swiglu(Context& ctx, const Tensor& x, float limit, const Tensor& out) const {
-  const bool is_long = takes_long_runs(out.cols(), {&x, &out});
+void Generic::expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const {
+  const bool is_long = !rule.interleaved && takes_long_runs(out.cols(), {&x, &out});
   launch(ctx, is_long ? activate_rows<kLongRun> : activate_rows<1>, grid_over(out, is_long),
-         ActivateArgs{x, out, static_cast<int>(out.cols()), limit});
+         ActivateArgs{x, out, static_cast<int>(out.cols()), rule});
 }
 
 void Generic::combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
-                              const Tensor& out) const {
+                              const Tensor& shared_gate, const Tensor& out) const {
   const bool is_long = takes_long_runs(out.cols(), {&outputs, &shared, &out});
   launch(ctx, is_long ? combine_rows<kLongRun> : combine_rows<1>, grid_over(out, is_long),
-         CombineArgs{outputs, weights, shared, out, static_cast<int>(weights.cols()), static_cast<int>(out.cols())});
+         CombineArgs{outputs, weights, shared, shared_gate, out, static_cast<int>(weights.cols()),
+                     static_cast<int>(out.cols())});
 }
 
 }  // namespace halfbyte::kernels

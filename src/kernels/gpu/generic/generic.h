@@ -48,7 +48,7 @@ class Generic : public Backend {
   bool try_transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform,
                                 const TokenPositions& places, const KvCache& cache) const override;
   void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                        int64_t window, const Tensor& out) const override;
+                        int64_t window, const Tensor& sinks, const Tensor& out) const override;
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
   void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
                               const Tensor& out) const override;
@@ -63,9 +63,9 @@ class Generic : public Backend {
              const Routing& out) const override;
   void group_by_expert(Context& ctx, const Tensor& chosen, int64_t experts, const ExpertGroups& out) const override;
   void expert_gemm(Context& ctx, const ExpertGemm& gemm) const override;
-  void expert_swiglu(Context& ctx, const Tensor& x, float limit, const Tensor& out) const override;
+  void expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const override;
   void combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
-                       const Tensor& out) const override;
+                       const Tensor& shared_gate, const Tensor& out) const override;
   void hyper_collapse(Context& ctx, const Tensor& streams, const HyperConnection& connection, const Tensor& out,
                       const Tensor& mixing) const override;
   void hyper_spread(Context& ctx, const Tensor& streams, const Tensor& y, const Tensor& mixing,

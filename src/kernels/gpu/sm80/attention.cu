@@ -161,11 +161,11 @@ bool try_tiled(Context& ctx, const AttentionView& view) {
 }  // namespace
 
 void Sm80::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                            int64_t window, const Tensor& out) const {
+                            int64_t window, const Tensor& sinks, const Tensor& out) const {
   const AttentionView view(q, places, cache, window, out);
   const bool shares_keys = places.one_run && q.rows() >= kFewestCachedRows;
-  if (shares_keys ? try_tiled(ctx, view) : sm80::try_decode_attention(ctx, view)) return;
-  Generic::cached_attention(ctx, q, places, cache, window, out);
+  if (!sinks && (shares_keys ? try_tiled(ctx, view) : sm80::try_decode_attention(ctx, view))) return;
+  Generic::cached_attention(ctx, q, places, cache, window, sinks, out);
 }
 
 void Sm80::attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const {

@@ -21,7 +21,7 @@ class Sm80 : public Generic {
                          const Epilogue& epilogue) const override;
   void linear(Context& ctx, const Gemm& gemm) const override;
   void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
-                        int64_t window, const Tensor& out) const override;
+                        int64_t window, const Tensor& sinks, const Tensor& out) const override;
   bool offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const override;
   void attention(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) const override;
   void block_sparse_attention(Context& ctx, const Heads& heads, const AttentionOptions& options,
