@@ -9,6 +9,7 @@ import pytest
 import halfbyte
 import tiny_deepseek
 import tiny_language as tiny
+import tiny_moe
 import tiny_rotated
 from checkpoint_files import f32, read_tensors
 
@@ -82,6 +83,42 @@ def test_a_missing_or_stray_tensor_is_refused(transformers, tmp_path, changes, w
     tiny.edit_weights(tiny.write_model(tmp_path), changes)
     with pytest.raises(halfbyte.Error, match=words):
         hb.load(tmp_path)
+
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+RENAMED = {
+    "gemma3": {"text_config": tiny_moe.SIZES, "vision_config": TOWER | {"patch_size": 14}, "mm_tokens_per_image": 4},
+    "mistral3": {"text_config": tiny_moe.SIZES, "vision_config": TOWER | {"head_dim": 16}},
+    "mixtral": tiny_moe.SIZES | {"num_local_experts": 4},
+    "nemotron_h": {key: value for key, value in tiny_moe.SIZES.items() if key != "num_hidden_layers"}
+    | {"layers_block_type": ["mamba", "attention", "moe"], "mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2}
+    | {"ssm_state_size": 16, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("model_type", RENAMED)
+def test_names_are_those_that_transformers_gives_on_loading(transformers, command, tmp_path, model_type):
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(RENAMED[model_type]))
+    kind = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+    theirs = tiny_moe.randomise(kind.from_config(config))
+    theirs.save_pretrained(tmp_path / "dense")
+    assert not set(read_tensors(tmp_path / "dense")) <= set(theirs.state_dict())
+    assert tiny.relative_error(logits_of(hb.load(tmp_path / "dense")), logits_of(theirs)) <= 2e-5
+
+    command("convert", tmp_path / "dense", "-o", tmp_path / "packed", "--json").json()
+    ours = hb.load(tmp_path / "packed")
+    assert any(isinstance(module, hb.Linear) for module in ours.modules())
+    twin = kind.from_pretrained(tiny_moe.write_dequantised(tmp_path / "dense", tmp_path / "packed"))
+    assert tiny.relative_error(logits_of(ours), logits_of(twin)) <= 2e-5
+
+
+def test_a_rule_that_reorders_values_is_refused(transformers, nvfp4, monkeypatch):
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    rule = WeightConverter("o_proj.weight", "o_proj.weight", operations=[Transpose(0, 1)])
+    monkeypatch.setattr("halfbyte.torch._renaming.get_model_conversion_mapping", lambda model: [rule])
+    with pytest.raises(halfbyte.Error, match=r"o_proj\.weight by Transpose, which is not supported"):
+        hb.load(nvfp4)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Where each family's stages lie among its PyTorch modules. A new family is a function and a case in `attach_to`."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from halfbyte import Error
 from halfbyte.torch._taps import Taps
 
 INPUTS = ("input_ids", "position_ids", "timesteps", "adaln_rows", "segments", "hidden")
+_DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe", "GptOss")
 
 
 def attach_to(model: torch.nn.Module) -> Callable[[Taps], None]:
@@ -18,15 +20,19 @@ def attach_to(model: torch.nn.Module) -> Callable[[Taps], None]:
         raise Error(f"a {type(model).__name__} is not a torch module; of a pipeline, capture its transformer")
     for module in model.modules():
         classes = {base.__name__ for base in type(module).__mro__}
-        if classes & {"LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForCausalLM"}:
+        if classes & {f"{name}ForCausalLM" for name in _DECODERS}:
             return partial(_language, module.model, module.lm_head)
-        if "Qwen3_5ForConditionalGeneration" in classes:
+        if classes & {"Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"}:
             return partial(_language, module.model.language_model, module.lm_head)
-        if classes & {"LlamaModel", "Qwen3Model", "Qwen3_5TextModel"}:
+        if classes & {f"{name}{kind}" for name in _DECODERS for kind in ("Model", "TextModel")} and hasattr(
+            module, "layers"
+        ):
             return partial(_language, module, None)
         if "MiniMaxH3Transformer3DModel" in classes:
             return partial(_h3, module)
-    raise Error(f"cannot capture a {type(model).__name__}: it holds no Llama, Qwen3, Qwen3.5 or MiniMax-H3 transformer")
+    raise Error(
+        f"cannot capture a {type(model).__name__}: it holds no Llama, Mistral, Qwen, gpt-oss or MiniMax-H3 transformer"
+    )
 
 
 def _language(model: Any, head: Any, taps: Taps) -> None:
@@ -40,9 +46,14 @@ def _language(model: Any, head: Any, taps: Taps) -> None:
         else:
             _attention(scope, layer.self_attn, taps)
         taps.output(scope + "norm2", layer.post_attention_layernorm)
-        taps.output(scope + "fc1", mlp.gate_proj, mlp.up_proj)
-        taps.argument(scope + "activated", mlp.down_proj)
-        taps.output(scope + "fc2", mlp)
+        if hasattr(mlp, "experts"):
+            _, _, choices, *_ = inspect.signature(type(mlp.experts).forward).parameters
+            taps.argument(scope + "expert_choices", mlp.experts, choices)
+            taps.output(scope + "moe_out", mlp)
+        else:
+            taps.output(scope + "fc1", mlp.gate_proj, mlp.up_proj)
+            taps.argument(scope + "activated", mlp.down_proj)
+            taps.output(scope + "fc2", mlp)
         taps.output(scope + "out", layer)
     taps.output("norm", model.norm)
     if head is not None:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from halfbyte import _core, _hub
 from halfbyte._core import Error
+from halfbyte.torch import _experts
 from halfbyte.torch._h3_engine import Engine
 from halfbyte.torch._linear import Embedding, Linear, open_weights, own
 
@@ -111,6 +113,14 @@ class _Filler:
         self._is_transformers = hasattr(model, "all_tied_weights_keys")
         if dtype == torch.float16 or not self._is_transformers:
             self._precise |= set(getattr(model, "_keep_in_fp32_modules", None) or ())
+        self._is_deepseek = self._is_transformers and model.config.model_type == "deepseek_v4"
+        self._tensors: set[str] = set()
+        self._expert_parts: dict[str, list[str]] = {}
+        # DeepSeek's names are settled by its family, which knows more of them.
+        if self._is_transformers and not self._is_deepseek:
+            from halfbyte.torch import _renaming
+
+            self._tensors, self._expert_parts = _renaming.rename(weights, name, model)
 
     def fill(self) -> None:
         sources = self._unstored_tied_layers()
@@ -127,17 +137,50 @@ class _Filler:
         for name, source in sources.items():
             self._tie(name, self._model.get_submodule(source))
 
-    def _adapted(self, name: str, module: torch.nn.Module) -> torch.nn.Module | None:
-        if not self._is_transformers or self._model.config.model_type != "deepseek_v4":
-            return None
-        from halfbyte.torch import _deepseek
+    def _adapted(self, name: str, module: Any) -> torch.nn.Module | None:
+        if self._is_deepseek:
+            from halfbyte.torch import _deepseek
 
-        return _deepseek.adapt(name, module, self._weights, self._unbiased, self._dtype)
+            if (adapted := _deepseek.adapt(name, module, self._unbiased)) is not None:
+                return adapted
+        if _experts.is_stack(module) and self._has_expert_layers(name):
+            return _experts.unstack(f"{self._name}: {name}", module, partial(self._expert, name, module.has_bias))
+        if self._weights.is_packed(name) and _experts.is_router(module):
+            # It reads its small matrix itself, and its input must never be quantised.
+            packed, bias = self._weights.packed([name], *module.weight.shape)
+            # In DeepSeek's names, the bias of a router's choice looks like the layer's own.
+            if bias is not None and not any(hasattr(module, leaf) for leaf in ("bias", "e_score_correction_bias")):
+                raise Error(f"{self._name}: {name} has a bias, but the model gives it none")
+            module.weight = torch.nn.Parameter(Linear(own(packed, self._device)).dequantize().to(self._dtype))
+            return module
+        return None
+
+    def _has_expert_layers(self, name: str) -> bool:
+        """False for dense stacks in the library's own form, which stay as they are."""
+        stack = f"{name}.down_proj"
+        if self._weights.has_layer(stack):
+            return self._weights.is_packed(stack) or f"{stack}.weight" in self._tensors
+        return stack in self._expert_parts or self._weights.has_layer(f"{name}.0.down_proj")
+
+    def _expert(self, name: str, has_bias: bool, matrix: str, index: int, rows: int, cols: int) -> Linear:
+        stack = f"{name}.{matrix}"
+        if self._weights.has_layer(stack):
+            names, expert = [stack], index
+        else:
+            usual = [f"{name}.{{}}.{part}" for part in _experts.USUAL_PARTS[matrix]]
+            parts = self._expert_parts.get(stack, usual)
+            if not all(parts):
+                raise self._missing(stack)
+            names, expert = [part.replace("{}", str(index)) for part in parts], None
+        packed, bias = self._weights.packed(names, rows // len(names), cols, expert=expert)
+        if (bias is not None) != has_bias:
+            state = "has no bias, but the model needs one" if has_bias else "has a bias, but the model gives it none"
+            raise Error(f"{self._name}: {' or '.join(names)} {state}")
+        return Linear(own(packed, self._device), None if bias is None else own(bias, self._device, self._dtype))
 
     def _unbiased(self, names: list[str], rows: int, cols: int, rank: int = 0, ranks: int = 1) -> Linear:
         packed, bias = self._weights.packed(names, rows, cols, rank, ranks)
-        # In DeepSeek's names, the bias of a router's choice looks like the layer's own.
-        if bias is not None and self._weights.tensor(f"{names[0]}.e_score_correction_bias", [rows]) is None:
+        if bias is not None:
             raise Error(f"{self._name}: {' or '.join(names)} has a bias, but the model gives it none")
         return Linear(own(packed, self._device))
 
@@ -198,8 +241,7 @@ class _Filler:
         return torch.nn.Parameter(own(stored, self._device, dtype), requires_grad=empty.requires_grad)
 
     def _missing(self, name: str) -> Error:
-        hint = " Of the mixtures of experts that the library stacks, only DeepSeek-V4 loads." * (".experts." in name)
-        return Error(f"{self._name} has no tensor for {name} of {type(self._model).__name__}.{hint}")
+        return Error(f"{self._name} has no tensor for {name} of {type(self._model).__name__}")
 
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if self._precise & set(name.split(".")) else self._dtype
