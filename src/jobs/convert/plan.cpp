@@ -56,9 +56,10 @@ class Planner {
     require(!plan_.borrowed || std::ranges::any_of(plan_.layers, &LayerStep::gains_rotation), options_.rotations,
             " has a rotation for no layer of ", source_.path(), "; it was made from another model");
     const auto gains = [](const LayerStep& step) { return step.is_solved() || step.gains_input_scale(); };
-    require(
-        !options_.calibrates() || std::ranges::any_of(plan_.layers, gains), source_.path(),
-        " keeps all its values in this conversion, so there is nothing to calibrate. Start from the unquantised model");
+    require(!options_.calibrates() || std::ranges::any_of(plan_.layers, gains), source_.path(),
+            " has nothing to calibrate: its layers keep their values in this conversion, or are stacks of experts, "
+            "which are "
+            "rounded plainly. Start from an unquantised model, or leave out --calibrate");
     if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
     for (const auto& [what, names] : remarks_)
       plan_.notes.push_back(cat(names.size(), " ", what, ", such as ", names[0]));
