@@ -83,8 +83,10 @@ void define_decoder(nb::module_& module) {
            })
       .def(
           "sound",
-          [](LoneDecoder& self, const h3::Latents& latents) { return self.decoder.start_sound(latents, false); },
-          ReleaseGil())
+          [](LoneDecoder& self, const h3::Latents& latents, const Progress& progress) {
+            return self.decoder.start_sound(latents, false, progress);
+          },
+          "latents"_a, "progress"_a.none(), ReleaseGil())
       .def(
           "frames",
           [](LoneDecoder& self, const h3::Latents& latents, const Sink& sink, const Progress& progress) {
@@ -124,7 +126,7 @@ void define_pipeline(nb::module_& module) {
           "clip"_a, "settings"_a, "progress"_a.none(), "on_estimate"_a.none(), ReleaseGil())
       .def("check", [](Pipeline& self, const h3::Latents& latents,
                        const std::string& what) { return describe_clip(self.decoder(), latents, what); })
-      .def("sound", &Pipeline::sound, nb::keep_alive<0, 1>(), ReleaseGil())
+      .def("sound", &Pipeline::sound, "latents"_a, "progress"_a.none(), nb::keep_alive<0, 1>(), ReleaseGil())
       .def(
           "frames",
           [](Pipeline& self, const h3::Latents& latents, const Sink& sink, const Progress& progress) {

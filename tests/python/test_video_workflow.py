@@ -53,6 +53,12 @@ def test_a_run_that_is_stopped_leaves_its_preview_alone(models):
     assert np.asarray(Image.open("s.png")).std() > 0
 
 
+def test_the_workspace_bound_never_falls_as_rows_grow(models):
+    denoiser = halfbyte.load(models).denoiser
+    bounds = [denoiser.memory(rows, 100)["work_bytes"] for rows in (60_000, 65_536, 65_537, 200_000)]
+    assert bounds == sorted(bounds)
+
+
 def test_a_preview_replaces_no_input_or_output(video):
     Image.fromarray(noise(32, 64)).save("a.png")
     assert video("--first-frame", "a.png", "--preview", "a.png").refused("is an input")

@@ -4,6 +4,7 @@ import functools
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,23 +98,27 @@ def render(
     if output is not None:
         media.check(output, shape, [source, *found.paths.values()])
         outputs.require_own_sound(output)
-    coming = decoder.sound(latents)
+    coming = decoder.sound(latents, None)
     sound_seconds = time.monotonic() - start
     sound = functools.cache(lambda: finish.sound(coming.get(), size["frames"], shape.sample_rate))
     report = {**size, "frames": finish.count(size["frames"]), "output": output and str(output)}
     tags = {**settings, **{part: Path(found.paths[part]).name for part in DECODERS}}
-    if output is None:
-        import numpy as np
+    try:
+        if output is None:
+            import numpy as np
 
-        chunks: list[Array] = []
-        finish.frames(decoder, latents, chunks.append, progress)
-        report.update(pixels=np.concatenate(chunks), waveform=sound()[0])
-    elif media.is_still(output):
-        with media.writing_still(output, tags, shows_last=finish.shows_last) as sink:
-            finish.frames(decoder, latents, sink, progress)
-        report.update(frames=1, sound=sound()[1] | {"problems": []})
-    else:
-        with media.writing(output, shape, lambda: sound()[0], tags) as sink:
-            finish.frames(decoder, latents, sink, progress)
+            chunks: list[Array] = []
+            finish.frames(decoder, latents, chunks.append, progress)
+            report.update(pixels=np.concatenate(chunks), waveform=sound()[0])
+        elif media.is_still(output):
+            with media.writing_still(output, tags, shows_last=finish.shows_last) as sink:
+                finish.frames(decoder, latents, sink, progress)
+                report.update(frames=1, sound=sound()[1] | {"problems": []})
+        else:
+            with media.writing(output, shape, lambda: sound()[0], tags) as sink:
+                finish.frames(decoder, latents, sink, progress)
+    finally:
+        with suppress(_core.Error):  # so that its thread ends with this call; the first failure is the one to report
+            coming.get()
     report.setdefault("sound", sound()[1])
     return {**report, "sound_seconds": sound_seconds, "frames_seconds": time.monotonic() - start - sound_seconds}

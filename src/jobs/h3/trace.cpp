@@ -96,7 +96,7 @@ h3::Latents forward(ResidentDenoiser& resident, const SampleJob& job, const Json
   const Json& next = resident.model().bank_heads() > 0 ? options.at("next_sigma") : options["next_sigma"];
   const models::DiffusionCall call{runtime::sigmas_at(options.at("sigma").number(), shifts),
                                    runtime::sigmas_at(next.number_or(0), shifts), shifts};
-  h3::Denoiser denoiser = make_denoiser(resident, job, plan_job(resident, job), poll);
+  h3::Denoiser denoiser = make_denoiser(resident, job, plan_job(resident, job, probe), poll);
   const models::LatentRows velocity = denoiser.velocity(h3::to_rows(job.noise), call, probe);
   return h3::from_rows({resident.ctx().download(velocity.video), resident.ctx().download(velocity.audio)},
                        h3::size_of(job.noise));
@@ -170,7 +170,7 @@ void trace_h3(const TraceCase& job, const Progress& progress, Trace& trace) {
     sparse = run.sampling.sparse.method;
     trace.stages = {{"velocity.video", velocity.video}, {"velocity.audio", velocity.audio}};
   } else {
-    const h3::Latents latents = sample(resident, run, plan_job(resident, run), progress, probe).latents;
+    const h3::Latents latents = sample(resident, run, plan_job(resident, run, probe), progress, probe).latents;
     sparse = run.sampling.sparse.method;
     trace.stages = {{"video", latents.video}, {"audio", latents.audio}};
   }

@@ -38,13 +38,15 @@ struct BlockParams {
 };
 
 /// How much of a sequence runs at once, if not all: heads in attention, and rows after it. That takes a third less
-/// memory, and changes no operation.
+/// memory. Only an activation scale that spans all rows comes out differently.
 struct Parts {
   int64_t heads = 0;
   int64_t rows = 0;
 
   /// Only long sequences are split, so that the parts still fill a GPU.
-  static Parts of(int64_t all_rows) { return all_rows > 65536 ? Parts{8, 16384} : Parts{}; }
+  static constexpr int64_t kMostWholeRows = 65536;
+
+  static Parts of(int64_t all_rows) { return all_rows > kMostWholeRows ? Parts{8, 16384} : Parts{}; }
   explicit operator bool() const { return rows > 0; }
 };
 

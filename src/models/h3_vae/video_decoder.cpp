@@ -162,7 +162,8 @@ class Decoding {
     const auto* lines = faults.data<int32_t>();
     const int64_t line = std::find(lines, lines + faults.size(), 1) - lines;
     require(line == faults.size(), "frame ", delivery.first + line / plan_.height,
-            " decodes to NaN or infinity: ", model_path, " may be damaged, or the latents far too large");
+            " decodes to NaN or infinity: ", model_path,
+            " may be damaged, or the latents far too large. If it ran in f16, try --dtype f32");
     sink(delivery.first, delivery.pixels.fetch());
   }
 

@@ -19,7 +19,7 @@ using models::h3::Role;
 constexpr int64_t kRunsPerModality = 4;
 constexpr int64_t kRowsPerRun = 8;
 /// Exact attention needs transformed copies of q and k; this bounds them.
-constexpr int64_t kHeadsAtOnce = 8;
+constexpr int64_t kHeadsAtOnce = 4;
 
 /// E4M3 costs a GEMM about 3.5% whatever its outliers.
 constexpr double kGuardBound = 0.04;

@@ -33,7 +33,7 @@ class WorkBound {
 
   int64_t bytes() const {
     int64_t transient = tables_of_step() + std::max(adaln_scratch(), hidden(workload_.rows) + projections());
-    const Parts parts = workload_.training ? Parts{} : Parts::of(workload_.rows);
+    const Parts parts = workload_.training || !workload_.takes_parts ? Parts{} : Parts::of(workload_.rows);
     for (int64_t index = 0; index < config_.blocks; ++index) {
       transient = std::max(
           transient, tables_of_step() + hidden(workload_.rows) + block(block_prefix(index), workload_.rows, parts));

@@ -24,6 +24,7 @@ struct Workload {
   AttentionMode attention = AttentionMode::exact;
   int64_t sparse_blocks = 0;  ///< of 64 rows, in block-sparse attention; 0 if all attention is dense
   bool has_step_cache = false;
+  bool takes_parts = true;  ///< see `Parts`; a trace does not
 };
 
 /// Follows the context's present options and the model's present adapters. `leaving_bytes` are held by another model

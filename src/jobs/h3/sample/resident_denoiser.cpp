@@ -118,16 +118,22 @@ void ResidentDenoiser::release(bool keeps_weights) {
 Json ResidentDenoiser::memory(int64_t rows, int64_t text_rows) const {
   require(text_rows >= 0 && text_rows <= rows && rows <= INT32_MAX, "a call cannot have ", text_rows,
           " tokens of text among ", rows);
-  Workload dense{.rows = rows, .text_rows = text_rows, .refines_text = text_rows > 0, .attention = AttentionMode::int8};
-  Workload sparse = dense;
-  sparse.sparse_blocks = ceil_div(rows + rows / 4, kSparseBlock);  // VSA pads the default clip by 13%
+  int64_t work = 0;
+  // `rows` may be an overestimate, and a sequence that just runs whole needs more than a longer one in parts.
+  for (const int64_t count : {rows, std::min(rows, h3::Parts::kMostWholeRows)}) {
+    const Workload dense{
+        .rows = count, .text_rows = text_rows, .refines_text = text_rows > 0, .attention = AttentionMode::int8};
+    Workload sparse = dense;
+    sparse.sparse_blocks = ceil_div(count + count / 4, kSparseBlock);  // VSA pads the default clip by 13%
+    if (count > 0) work = std::max({work, work_bytes(model_, dense), work_bytes(model_, sparse)});
+  }
   const std::optional<int64_t> resident = model_.resident_blocks();
   return Json::Object{{"weight_bytes", weight_bytes(model_.config().blocks)},
                       {"least_weight_bytes", weight_bytes(fewest_resident_blocks())},
                       {"placed_weight_bytes", resident ? weight_bytes(*resident) : 0},
                       {"resident_blocks", resident.value_or(0)},
                       {"held_bytes", bytes_held(model_)},
-                      {"work_bytes", rows == 0 ? 0 : std::max(work_bytes(model_, dense), work_bytes(model_, sparse))}};
+                      {"work_bytes", work}};
 }
 
 void ResidentDenoiser::set_attention(std::string_view mode) {

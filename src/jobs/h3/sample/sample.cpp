@@ -224,7 +224,7 @@ SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request) {
 }
 
 MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text,
-                    const Sampling& sampling, int64_t leaving_bytes) {
+                    const Sampling& sampling, int64_t leaving_bytes, bool takes_parts) {
   const h3::Model& model = resident.model();
   const BlockSparsity sparsity = h3::sparsity_of(packing, sampling.sparse);
   return plan_memory(model,
@@ -234,13 +234,14 @@ MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, cons
                       .steps = sampling.steps(),
                       .attention = sampling.attention,
                       .sparse_blocks = sparsity ? sparsity.blocks(packing.rows()) : 0,
-                      .has_step_cache = sampling.step_cache.has_value()},
+                      .has_step_cache = sampling.step_cache.has_value(),
+                      .takes_parts = takes_parts},
                      resident.max_memory(), leaving_bytes);
 }
 
-MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job) {
+MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job, const nn::Probe& probe) {
   const h3::Packing packing(job.prompt.text_tags, job.prompt.conditions, h3::size_of(job.noise));
-  return plan_run(resident, packing, job.prompt.text, job.sampling);
+  return plan_run(resident, packing, job.prompt.text, job.sampling, 0, probe.takes_parts());
 }
 
 MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request, int64_t leaving_bytes) {

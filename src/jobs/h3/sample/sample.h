@@ -99,8 +99,8 @@ h3::Prompt make_prompt(const Tensor& text, const Tensor& text_tags, const std::v
 SampleJob make_job(ResidentDenoiser& resident, const SampleRequest& request);
 /// An absent `text` counts as the text encoder's. `leaving_bytes` is `plan_memory`'s.
 MemoryPlan plan_run(ResidentDenoiser& resident, const h3::Packing& packing, const Tensor& text,
-                    const Sampling& sampling, int64_t leaving_bytes = 0);
-MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job);
+                    const Sampling& sampling, int64_t leaving_bytes = 0, bool takes_parts = true);
+MemoryPlan plan_job(ResidentDenoiser& resident, const SampleJob& job, const nn::Probe& probe = {});
 /// Before there is a job, for `text_tokens` rows from the text encoder.
 MemoryPlan plan_request(ResidentDenoiser& resident, const SampleRequest& request, int64_t leaving_bytes);
 

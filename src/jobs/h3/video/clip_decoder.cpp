@@ -126,30 +126,28 @@ Sound ClipDecoder::sound(const h3::Latents& latents, const Progress& progress) c
                       rate);
 }
 
-std::shared_future<Sound> ClipDecoder::start_sound(const h3::Latents& latents, bool is_aside) const {
-  const auto policy = is_aside ? std::launch::async | std::launch::deferred : std::launch::deferred;
-  std::shared_future<Sound> coming = std::async(policy, [this, latents] { return sound(latents); });
-  if (!is_aside) coming.get();
-  return coming;
-}
-
-void ClipDecoder::load(const h3::LatentSize& size) try {
-  if (!ctx_) ctx_ = std::make_unique<Context>(options_);
-  if (!decoder_) decoder_ = std::make_unique<h3_vae::VideoDecoder>(*ctx_, video_vae_);
-  bytes_held_ = video_vae_.least_decoder_bytes(options_, size_of(size));
-} catch (...) {
-  release();
-  throw;
+std::shared_future<Sound> ClipDecoder::start_sound(const h3::Latents& latents, bool is_aside,
+                                                   const Progress& progress) const {
+  if (is_aside)
+    return std::async(std::launch::async | std::launch::deferred, [this, latents] { return sound(latents); });
+  std::promise<Sound> ready;
+  ready.set_value(sound(latents, progress));
+  return ready.get_future();
 }
 
 void ClipDecoder::frames(const h3::Latents& latents, const h3_vae::FrameSink& sink,
                          const h3_vae::VideoDecodeOptions& how) try {
-  load(h3::size_of(latents));
+  if (!ctx_) ctx_ = std::make_unique<Context>(options_);
+  if (!decoder_) decoder_ = std::make_unique<h3_vae::VideoDecoder>(*ctx_, video_vae_);
+  bytes_held_ = video_vae_.least_decoder_bytes(options_, size_of(h3::size_of(latents)));
   decoder_->decode(without_batch(latents.video), sink, how);
   ctx_->arena().trim();
 } catch (const OutOfMemory& shortage) {
   release();
   shortage.advise("Decode fewer tiles at once with --max-memory, or ask for a smaller clip");
+} catch (...) {
+  release();
+  throw;
 }
 
 void ClipDecoder::release() {

@@ -47,10 +47,8 @@ class ClipDecoder {
   Tensor waveform(const h3::Latents& latents, const Progress& progress = {}) const;
   /// That, made exactly as long as the frames.
   Sound sound(const h3::Latents& latents, const Progress& progress = {}) const;
-  /// The same, which `is_aside` on a thread while the frames are decoded, or else is ready on return.
-  std::shared_future<Sound> start_sound(const h3::Latents& latents, bool is_aside) const;
-  /// Puts the video decoder on the device, as `frames` would for a clip of this size.
-  void load(const h3::LatentSize& size);
+  /// The same, which `is_aside` on a thread while the frames are decoded, or else reports and is ready on return.
+  std::shared_future<Sound> start_sound(const h3::Latents& latents, bool is_aside, const Progress& progress) const;
   void frames(const h3::Latents& latents, const h3_vae::FrameSink& sink, const h3_vae::VideoDecodeOptions& how);
 
   /// A bound on the device memory that is held between calls.

@@ -184,17 +184,14 @@ SampleJob Pipeline::job(const Clip& clip) {
 }
 
 SampleResult Pipeline::sample(const Clip& clip, const SampleJob& job, const Progress& progress) {
-  const MemoryPlan plan = plan_job(denoiser_, job);
   std::optional<EarlyLoad> decoders;
   if (denoiser_.ctx().device().is_gpu() && decoder_.bytes_held() == 0) {
-    decoders.emplace([&, has_room = holds_both(plan, clip.joined_size())](const models::Poll& poll) {
+    decoders.emplace([&](const models::Poll& poll) {
       read_ahead(decoder_.audio_vae().checkpoint(), "dec", poll);
       read_ahead(decoder_.video_vae().checkpoint(), "decoder.", poll);
-      denoiser_.select_device();
-      if (has_room) decoder_.load(clip.joined_size());
     });
   }
-  SampleResult result = jobs::sample(denoiser_, job, plan, progress);
+  SampleResult result = jobs::sample(denoiser_, job, plan_job(denoiser_, job), progress);
   result.latents = clip.edit.joined(result.latents);
   result.settings.set("frames", h3::frames_in(clip.joined_size().frames));
   return result;
@@ -205,12 +202,12 @@ void Pipeline::release() {
   denoiser_.release(/*keeps_weights=*/false);
 }
 
-std::shared_future<Sound> Pipeline::sound(const h3::Latents& latents) {
+std::shared_future<Sound> Pipeline::sound(const h3::Latents& latents, const Progress& progress) {
   const h3::LatentSize size = h3::size_of(latents);
   const bool is_aside =
       denoiser_.ctx().device().is_gpu() && make_room(decoder_.bytes(size), true) >= decoder_.bytes(size);
   if (!is_aside) make_room(decoder_.audio_vae().decoder_bytes(size.audio_steps), false);
-  return decoder_.start_sound(latents, is_aside);
+  return decoder_.start_sound(latents, is_aside, progress);
 }
 
 void Pipeline::frames(const h3::Latents& latents, const h3_vae::FrameSink& sink, h3_vae::VideoDecodeOptions how) {

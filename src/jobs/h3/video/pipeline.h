@@ -40,7 +40,7 @@ class Pipeline {
   void release();
 
   /// `ClipDecoder`'s, after making room. If there is room for both, the sound is decoded beside the frames.
-  std::shared_future<Sound> sound(const h3::Latents& latents);
+  std::shared_future<Sound> sound(const h3::Latents& latents, const Progress& progress = {});
   void frames(const h3::Latents& latents, const h3_vae::FrameSink& sink, h3_vae::VideoDecodeOptions how);
 
  private:
