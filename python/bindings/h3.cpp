@@ -61,7 +61,9 @@ void define_request(nb::module_& module) {
       .def("read_text", [](SampleRequest& self, const std::string& path) { jobs::read_text(path, self); })
       .def("read_condition",
            [](SampleRequest& self, std::string_view kind, const std::string& path) {
-             self.conditions.push_back(h3::make_condition(kind, jobs::read_latents(path)));
+             h3::Condition condition = h3::make_condition(kind, {});
+             condition.latents = jobs::read_latents(path);
+             self.conditions.push_back(condition);
            })
       .def(
           "add_condition",

@@ -162,15 +162,18 @@ Config Config::read(const Json& config, const Json& preprocessor) {
   const auto token = [&](const char* key) {
     return static_cast<int32_t>(size_setting(config.at(key), text.vocabulary - 1, 0));
   };
-  return {text,
-          read_sections(config.at("text_config")),
-          token("image_token_id"),
-          config["video_token_id"].is_null() ? token("image_token_id") + 1 : token("video_token_id"),
-          token("vision_start_token_id"),
-          token("vision_end_token_id"),
-          read_vision(config.at("vision_config"), preprocessor),
-          "model.",
-          "visual."};
+  // Only a prompt with a clip needs it to be in the vocabulary.
+  const Json& clip_token = config["video_token_id"];
+  return {
+      text,
+      read_sections(config.at("text_config")),
+      token("image_token_id"),
+      clip_token.is_null() ? token("image_token_id") + 1 : static_cast<int32_t>(size_setting(clip_token, INT32_MAX, 0)),
+      token("vision_start_token_id"),
+      token("vision_end_token_id"),
+      read_vision(config.at("vision_config"), preprocessor),
+      "model.",
+      "visual."};
 }
 
 Config Config::of(const io::Checkpoint& checkpoint) {
