@@ -115,6 +115,8 @@ def test_extra_model_paths_are_searched_and_passed_over_files_are_named(video, o
 
 
 def test_a_clip_has_124_frames_unless_it_is_a_still(command, models):
-    usual = ("video", models, "--prompt", "a", "--width", 32, "--height", 32, "--steps", 1, "--json")
-    assert command(*usual, "-o", "a.y4m").json()["frames"] == 124
-    assert load_file(command(*usual, "-o", "a.png").json()["latents"])["video"].shape[2] == 2
+    Path("p.json").write_text('[{"prompt": "a", "name": "still.png"}, "a"]')
+    flags = ("--prompts", "p.json", "--width", 32, "--height", 32, "--steps", 1, "-o", "a.y4m", "--json")
+    still, clip = command("video", models, *flags).json()["clips"]
+    assert clip["frames"] == 124
+    assert load_file(still["latents"])["video"].shape[2] == 2

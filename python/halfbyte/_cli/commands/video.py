@@ -243,8 +243,9 @@ class _Queue:
     def _prepare(self, entry: Entry, output: Path) -> Clip:
         options: Any = entry.options
         with naming(entry):
-            if self._read is None or self._read[0] != _unseeded(entry):  # a sweep reads its files once
-                self._read = _unseeded(entry), self._pipeline._read(options, output)
+            wanted = _unseeded(entry), media.is_still(output)
+            if self._read is None or self._read[0] != wanted:  # a sweep reads its files once
+                self._read = wanted, self._pipeline._read(options, output)
             clip = self._pipeline._prepare(entry.prompt, output, options, self._read[1], self._args.prompts)
         clip.identity, clip.is_numbered = self._identify(clip, options), entry.is_numbered
         return clip
