@@ -169,9 +169,9 @@ class H3Model:
                 return dict(receipt)
             file = self._find_lora(path)
             name = Path(file).stem if name is None else name
-            folders = [str(Path(file).expanduser().absolute().parent), *self._grid_folders()]
-            self._receipts[name] = self._native.load_lora(name, file, strength, alpha, qkv_order, grid, folders)
             whole = Path(file).expanduser().absolute()
+            folders = [str(whole.parent), *self._grid_folders()]
+            self._receipts[name] = self._native.load_lora(name, file, strength, alpha, qkv_order, grid, folders)
             self._lora_sources[name] = {"path": whole, "alpha": alpha, "qkv_order": qkv_order, "time_grid": grid}
             return dict(self._receipts[name])
 
@@ -314,7 +314,7 @@ class H3Model:
 
     def _unused_lora_name(self, path: FilePath) -> str:
         name = Path(self._find_lora(path)).stem
-        while name in self.loras or name in self._receipts:
+        while name in self._receipts:
             name += "+"
         return name
 

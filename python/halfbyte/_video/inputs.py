@@ -89,7 +89,7 @@ def check(options: Mapping[str, Any]) -> None:
 
 
 def read(options: Mapping[str, Any], found: Found, decoder: _core.Pipeline, *, is_still: bool) -> Inputs:
-    check(options)
+    """`options` have passed `check`."""
     return _Reader(_given(options), found, decoder, is_still).read()
 
 

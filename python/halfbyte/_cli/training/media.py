@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from halfbyte._calls import Array
-from halfbyte._core import FRAMES_PER_SECOND, Error
+from halfbyte._core import FRAMES_PER_SECOND, Error, align_frames, whole_frames
 from halfbyte._media import clips, pictures
 
 _GRID = 32
-_FIRST_FRAMES, _CHUNK_FRAMES = 5, 17
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Media:
 
 def read(path: Path, limits: Limits) -> Media:
     """A track that holds only zeros counts as no sound."""
-    wanted = limits.frames + (_FIRST_FRAMES - limits.frames) % _CHUNK_FRAMES if limits.frames > 1 else 1
+    wanted = align_frames(limits.frames) if limits.frames > 1 else 1
     frames: list[Array] = []
     canvas = None
     with closing(clips.frames(path)) as shown:
@@ -41,7 +40,7 @@ def read(path: Path, limits: Limits) -> Media:
             frames.append(pictures.fit(image, canvas, cover=True))
     if not frames:
         raise Error(f"{path} has no frames")
-    whole = len(frames) - (len(frames) - _FIRST_FRAMES) % _CHUNK_FRAMES if len(frames) >= _FIRST_FRAMES else 1
+    whole = whole_frames(len(frames))
     if whole > 1:
         gc.collect()  # av's filter graphs hold their frames in cycles, which are too few to set the collector off
     sound = clips.sound(path, limits.sample_rate, whole / FRAMES_PER_SECOND) if whole > 1 else None

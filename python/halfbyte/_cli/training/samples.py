@@ -10,6 +10,7 @@ from halfbyte._cli import flags
 from halfbyte._cli.console import note, noting_warnings
 from halfbyte._core import Error
 from halfbyte._h3 import lora_strengths
+from halfbyte._video import inputs
 from halfbyte._video.parts import Found
 from halfbyte._video.pipeline import H3Pipeline
 from halfbyte._video.prompt_file import Entry, naming
@@ -25,6 +26,7 @@ class Samples:
         for entry in entries:
             with naming(entry):
                 options, path = self._options(entry), self._path(entry, 0)
+                inputs.check(options)
                 maker = self._pipeline._for(options)
                 maker._prepare(entry.prompt, path, options, maker._read(options, path))
         self._pipeline.release()
