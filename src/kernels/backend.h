@@ -18,6 +18,7 @@ struct CacheUpdate;
 struct Convolution;
 struct ExpertGemm;
 struct ExpertGroups;
+struct ExpertMix;
 struct ExpertSwiglu;
 struct Gather;
 struct GroupNorm;
@@ -31,6 +32,7 @@ struct Router;
 struct Routing;
 struct Snake;
 struct TileGrid;
+struct TokenChoice;
 struct Update;
 struct VisibleRows;
 struct Window;
@@ -55,6 +57,7 @@ class Backend {
                                  const Epilogue& epilogue) const = 0;
   /// Gets several partitions, SwiGLU or a residual only where its plan allows.
   virtual void linear(Context& ctx, const Gemm& gemm) const = 0;
+  virtual bool try_linear_from(Context& /*ctx*/, const SourceGemm& /*gemm*/) const { return false; }
 
   // Weight layouts: `ops/repack.h`, `kernels/block_scaled.h`
   virtual void repack(Context& ctx, const Repacking& work) const = 0;
@@ -71,6 +74,9 @@ class Backend {
   virtual void l1_distances(Context& ctx, const Tensor& x, const Tensor& y, const Tensor& out) const = 0;
   virtual void argmax(Context& ctx, const Tensor& logits, const Tensor& ids) const = 0;
 
+  // `ops/sampling.h`
+  virtual void choose_tokens(Context& /*ctx*/, const TokenChoice& /*choice*/) const {}
+
   // `ops/attention.h`
   virtual void rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude,
                           const Tensor& out) const = 0;
@@ -83,6 +89,9 @@ class Backend {
   }
   virtual void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                                 int64_t window, const Tensor& sinks, const Tensor& out) const = 0;
+  virtual bool try_attention_step(Context& /*ctx*/, const AttentionStep& /*step*/, const Tensor& /*out*/) const {
+    return false;
+  }
   virtual bool offers(Context& /*ctx*/, AttentionMode mode, DType /*dtype*/, int64_t /*head_dim*/) const {
     return mode == AttentionMode::exact;
   }
@@ -130,6 +139,7 @@ class Backend {
   virtual void expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const = 0;
   virtual void combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
                                const Tensor& shared_gate, const Tensor& out) const = 0;
+  virtual bool try_mix_experts(Context& /*ctx*/, const ExpertMix& /*mix*/) const { return false; }
 
   // `ops/hyper_connections.h`
   /// `mixing` is absent unless the connection mixes.

@@ -139,6 +139,7 @@ struct Epilogue {
 enum class GemmKernel : uint8_t {
   plain,          ///< the CPU's kernels; on a GPU a GEMV, or a dense GEMM on the weight expanded into scratch
   plain_e4m3,     ///< that dense GEMM, with both operands in E4M3
+  strips,         ///< streams FP4, 8-bit or bf16 weights past a few rows that it holds in shared memory
   packed_mma,     ///< decodes FP4 weights in registers, for `mma.sync`
   packed_wgmma,   ///< likewise, for `wgmma`
   eight_bit_mma,  ///< decodes INT8 or FP8 weights in registers, for `mma.sync`
@@ -159,6 +160,15 @@ struct Gemm {
   const QuantMatrix& w;  ///< as stored: x has had its `rotation_group` applied
   const Epilogue& epilogue;
   const Tensor& out;  ///< [rows, outputs], in x's dtype or f32. It may be the residual's base.
+};
+
+/// A GEMM in the `wide` recipe that computes its own input, with the bits that preparing it would give.
+struct SourceGemm {
+  const RowSource& x;
+  const QuantMatrix& w;
+  const Epilogue& epilogue;
+  const Tensor& out;
+  const Tensor& kept;  ///< receives the rows of x, unless it is absent
 };
 
 /// Attention's operands, each [rows, heads * head_dim]. Query head h reads key head h / (query heads / key heads).
@@ -198,17 +208,32 @@ struct AttentionOutput {
   Tensor log_sums{};  ///< f32 [heads, rows]: log(sum(exp(logits))) of each query
 };
 
-/// The sequence and position of each token of a step. Lengths follow from these, so the host holds none.
+/// The sequence and position of each token of a step. Lengths follow from these, so the host holds none. Only copies
+/// write them, so a kernel that starts early may read them at once.
 struct TokenPositions {
   Tensor sequences;      ///< i32 [rows]
   Tensor positions;      ///< i32 [rows]
   bool one_run = false;  ///< the rows are consecutive positions of one sequence, as in prefill
+
+  /// True if each row is of another sequence.
+  bool has_single_rows() const { return !one_run || positions.size() == 1; }
 };
 
 /// One layer's keys and values, each [sequences, key heads, capacity, head_dim] in the activations' dtype.
 struct KvCache {
   Tensor keys;
   Tensor values;
+  Tensor first_slots{};
+};
+
+/// One step of attention over a cache, from the heads as their GEMM leaves them.
+struct AttentionStep {
+  const Heads& heads;
+  const HeadTransform& transform;
+  const TokenPositions& places;
+  const KvCache& cache;
+  int64_t window;
+  const Tensor& sinks;
 };
 
 enum class Unary : uint8_t { identity, silu };

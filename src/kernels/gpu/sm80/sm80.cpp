@@ -88,6 +88,10 @@ void Sm80::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor
   Generic::multiply(ctx, a, b, sums);
 }
 
+bool Sm80::try_linear_from(Context& /*ctx*/, const SourceGemm& /*gemm*/) const { return false; }
+bool Sm80::try_mix_experts(Context& /*ctx*/, const ExpertMix& /*mix*/) const { return false; }
+bool Sm80::try_attention_step(Context& /*ctx*/, const AttentionStep& /*step*/, const Tensor& /*out*/) const { return false; }
+
 bool Sm80::offers_f16(Context& ctx) const { return prefers_own_gemm(ctx); }
 
 void Sm80::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {

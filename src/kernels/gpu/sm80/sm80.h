@@ -20,6 +20,8 @@ class Sm80 : public Generic {
   LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w,
                          const Epilogue& epilogue) const override;
   void linear(Context& ctx, const Gemm& gemm) const override;
+  bool try_linear_from(Context& ctx, const SourceGemm& gemm) const override;
+  bool try_attention_step(Context& ctx, const AttentionStep& step, const Tensor& out) const override;
   void cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                         int64_t window, const Tensor& sinks, const Tensor& out) const override;
   bool offers(Context& ctx, AttentionMode mode, DType dtype, int64_t head_dim) const override;
@@ -33,6 +35,7 @@ class Sm80 : public Generic {
   void delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override;
   bool try_delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x) const override;
   void expert_gemm(Context& ctx, const ExpertGemm& gemm) const override;
+  bool try_mix_experts(Context& ctx, const ExpertMix& mix) const override;
   bool offers_f16(Context& ctx) const override;
   void convolve_f16(Context& ctx, const Convolution& work) const override;
   void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,

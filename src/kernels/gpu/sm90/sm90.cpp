@@ -91,6 +91,8 @@ void Sm90::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w
   Sm80::dense_gemm(ctx, x, w, epilogue, out);
 }
 
+void Sm90::expert_gemm(Context& ctx, const ExpertGemm& gemm) const { Sm80::expert_gemm(ctx, gemm); }
+
 void Sm90::convolve_f16(Context& ctx, const Convolution& work) const {
   if (!work.window.is_pointwise() || work.epilogue.residual.base) return Sm80::convolve_f16(ctx, work);
   sm90::gemm(ctx, {work.x, {}}, {work.w.codes, work.w.global_scales}, work.epilogue, work.out);

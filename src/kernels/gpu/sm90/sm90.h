@@ -18,6 +18,7 @@ class Sm90 : public Sm80 {
                               const Tensor& out) const override;
   bool try_batched_attention(Context& ctx, const Heads& heads, int64_t sequences, const Tensor& out) const override;
   void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
+  void expert_gemm(Context& ctx, const ExpertGemm& gemm) const override;
   void convolve_f16(Context& ctx, const Convolution& work) const override;
   bool try_grouped_linear(Context& ctx, const Tensor& x, const QuantMatrix& w, const Tensor& out) const override;
 
