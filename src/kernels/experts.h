@@ -42,7 +42,7 @@ struct Routing {
 
 /// At most `kMostPairs` pairs of one expert, which are `count` entries of `ExpertGroups::pairs` from `first`.
 struct ExpertPiece {
-  static constexpr int kMostPairs = 64;
+  static constexpr int kMostPairs = 128;
 
   int32_t expert;
   int32_t first;
@@ -63,6 +63,7 @@ struct ExpertMatrices {
   Format format = Format::dense;        ///< FP4 only if all have that format
   std::vector<QuantMatrix> matrices{};  ///< [experts * parts]; an expert whose matrices are empty is passed over
   Tensor views{};                       ///< the `MatrixView` of each, on the device: see `ops::publish`
+  Tensor biases{};                      ///< f32 [experts, parts * rows], or absent
 
   int64_t experts() const { return std::ssize(matrices) / parts; }
 };
@@ -74,6 +75,20 @@ struct ExpertGemm {
   const Tensor& out;  ///< [pairs, parts * rows], in x's dtype
 
   int64_t pairs_per_row() const { return out.rows() / x.rows; }
+};
+
+/// A whole mixture whose experts are all present and read x as it is.
+struct ExpertMix {
+  const Tensor& x;
+  const Tensor& logits;  ///< f32 [rows, experts]. One more column gates the shared expert.
+  const Router& router;
+  const ExpertMatrices& gate_up;
+  const ExpertMatrices& down;
+  const QuantMatrix* shared_gate_up;  ///< null without a shared expert
+  const QuantMatrix* shared_down;
+  const ExpertSwiglu& rule;
+  const Tensor& base;
+  const Tensor& out;  ///< base plus the mixture
 };
 
 namespace kernels {

@@ -1,7 +1,6 @@
 #include "nn/cache.h"
 
 #include "core/error.h"
-#include "ops/attention.h"
 
 namespace halfbyte::nn {
 
@@ -23,19 +22,6 @@ void AttentionCache::grow(Context& ctx, int64_t capacity) {
   };
   layers_.clear();
   for (int64_t layer = 0; layer < sizes_.layers; ++layer) layers_.push_back({part(2 * layer), part(2 * layer + 1)});
-}
-
-Tensor cache_heads(Context& ctx, const Probe& probe, Heads heads, const HeadTransform& transform,
-                   const TokenPositions& places, const KvCache& cache) {
-  if (probe.wants("k")) {
-    ops::transform_heads(ctx, heads, transform);
-    heads.q = probe(ctx, "q", heads.q);
-    heads.k = probe(ctx, "k", heads.k);
-    ops::append_to_cache(ctx, heads, places, cache);
-    return heads.q;
-  }
-  ops::transform_and_append(ctx, heads, transform, places, cache);
-  return probe(ctx, "q", heads.q);
 }
 
 }  // namespace halfbyte::nn

@@ -58,8 +58,4 @@ class AttentionCache final : public Cache {
   std::vector<KvCache> layers_;
 };
 
-/// Transforms q and k, as the stages "q" and "k", appends k and v to `cache`, and returns q. It overwrites `heads`.
-Tensor cache_heads(Context& ctx, const Probe& probe, Heads heads, const HeadTransform& transform,
-                   const TokenPositions& places, const KvCache& cache);
-
 }  // namespace halfbyte::nn

@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "nn/linear.h"
-#include "ops/elementwise.h"
 #include "ops/experts.h"
 #include "ops/prepare.h"
 
@@ -33,8 +32,8 @@ ExpertLinear::ExpertLinear(Context& ctx, ExpertSource source, std::shared_ptr<Ex
   } else {
     read_all(ctx);
   }
-  if (source_.biases) biases_ = QuantMatrix::dense(source_.biases).to(ctx.device());
-  bytes_ += source_.biases ? biases_.bytes() : 0;
+  if (source_.biases) matrices_.biases = source_.biases.to(ctx.device());
+  bytes_ += source_.biases ? source_.biases.bytes() : 0;
   ops::publish(ctx, matrices_);
   ctx.synchronize();
 }
@@ -71,7 +70,7 @@ Tensor ExpertLinear::operator()(Context& ctx, const Tensor& x, const Dispatch& d
   } else {
     ops::expert_gemm(ctx, {prepared, dispatch.groups, matrices_, out});
   }
-  return source_.biases ? ops::add_residual(ctx, {out}, ops::embed(ctx, dispatch.experts, biases_), out) : out;
+  return out;
 }
 
 void ExpertLinear::stream(Context& ctx, const Prepared& x, const Dispatch& dispatch, const Tensor& out) const {

@@ -23,7 +23,7 @@ struct ExpertSource {
   int64_t matrix_bytes = 0;  ///< of the largest
   /// A matrix on any device.
   std::function<QuantMatrix(Context&, int64_t expert, int64_t part)> read{};
-  Tensor biases{};  ///< host f32 [experts, parts * rows], or absent. They are added to the rounded GEMM.
+  Tensor biases{};                   ///< host f32 [experts, parts * rows], or absent
   std::vector<std::string> names{};  ///< of the stored layers, `parts` for each expert in turn
 };
 
@@ -46,6 +46,9 @@ class ExpertLinear {
   /// On the device, without the cache.
   int64_t bytes() const { return bytes_; }
 
+  /// Null if they stream.
+  const ExpertMatrices* resident() const { return cache_ ? nullptr : &matrices_; }
+
   Dispatch dispatch(Context& ctx, const Routing& routing) const;
   /// [pairs, parts * rows] for x, which has a row for each row that was routed or for each pair.
   Tensor operator()(Context& ctx, const Tensor& x, const Dispatch& dispatch) const;
@@ -56,7 +59,6 @@ class ExpertLinear {
 
   ExpertSource source_;
   InputForm form_;
-  QuantMatrix biases_;
   ExpertMatrices matrices_;  ///< all empty if they stream
   std::shared_ptr<ExpertCache> cache_;
   std::unique_ptr<ExpertCache> home_;  ///< on a GPU, the slots of those that do not stream

@@ -151,19 +151,48 @@ void Linear::move_to(Device device) {
   for (Tensor* tensor : tensors()) *tensor = tensor->to(device);
 }
 
+bool Linear::reads_rows_as_they_are() const {
+  if (!is_one_gemm() || has_lora()) return false;
+  const InputForm& form = groups_[0].form;
+  return form.recipe == Recipe::wide && !form.channel_scales && !form.rotations;
+}
+
+const QuantMatrix* Linear::bare_matrix() const {
+  return reads_rows_as_they_are() && !groups_[0].bias ? &groups_[0].matrix : nullptr;
+}
+
+LayerOutput Linear::try_one_launch(Context& ctx, const RowSource& x, Epilogue epilogue, const Tensor& out,
+                                   bool keeps_input) const {
+  if (!ctx.device().is_gpu() || !reads_rows_as_they_are()) return {};
+  const QuantMatrix& w = groups_[0].matrix;
+  const DType dtype = x.x.dtype();
+  const bool is_plain = x.kind == RowSource::Kind::plain;
+  epilogue.bias = groups_[0].bias;
+  const LinearPlan plan = ops::plan_linear(ctx, {Recipe::wide, dtype, x.rows(), x.cols()}, w, epilogue);
+  if (plan.kernel != GemmKernel::strips || !plan.fuses_epilogue || (!is_plain && !take_fusion(ctx, x.kind, false)) ||
+      (epilogue.swiglu && !take_fusion(ctx, RowSource::Kind::swiglu, false)))
+    return {};
+  const Tensor y = out ? out : ctx.empty({x.rows(), epilogue.swiglu ? w.rows / 2 : w.rows}, dtype);
+  const Tensor kept = keeps_input && !is_plain ? ctx.empty({x.rows(), x.cols()}, dtype) : Tensor();
+  if (!ops::try_linear_from(ctx, {x, w, epilogue, y, kept})) return {};
+  return {y, is_plain ? x.x : kept};
+}
+
 Tensor Linear::operator()(Context& ctx, const RowSource& x, const Tensor& out) const {
+  if (Tensor y = try_one_launch(ctx, x, {}, out).y) return y;
   if (!is_one_gemm()) return run_groups(ctx, ops::materialize(ctx, x), out);
   const Call call = begin_gemm(ctx, x);
   return ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue, out);
 }
 
-LayerOutput Linear::keeping_input(Context& ctx, const RowSource& x) const {
+LayerOutput Linear::keeping_input(Context& ctx, const RowSource& x, const Tensor& out) const {
+  if (LayerOutput both = try_one_launch(ctx, x, {}, out, /*keeps_input=*/true); both.y) return both;
   if (!is_one_gemm()) {
     const Tensor rows = ops::materialize(ctx, x);
-    return {run_groups(ctx, rows, {}), rows};
+    return {run_groups(ctx, rows, out), rows};
   }
   const Call call = begin_gemm(ctx, x, /*keeps_input=*/true);
-  return {ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue), call.x.source};
+  return {ops::linear(ctx, call.x, groups_[0].matrix, call.epilogue, out), call.x.source};
 }
 
 std::array<Tensor, 2> Linear::beside(Context& ctx, const Linear& other, const RowSource& x) const {
@@ -185,6 +214,7 @@ std::array<Tensor, 2> Linear::beside(Context& ctx, const Linear& other, const Ro
 }
 
 Tensor Linear::add_to(Context& ctx, const Residual& residual, const RowSource& x, const Tensor& out) const {
+  if (Tensor y = try_one_launch(ctx, x, {.residual = residual}, out).y) return y;
   if (!is_one_gemm()) return ops::add_residual(ctx, residual, (*this)(ctx, x), out);
   Call call = begin_gemm(ctx, x);
   call.epilogue.residual = residual;
@@ -192,6 +222,7 @@ Tensor Linear::add_to(Context& ctx, const Residual& residual, const RowSource& x
 }
 
 RowSource Linear::swiglu(Context& ctx, const RowSource& x) const {
+  if (const Tensor y = try_one_launch(ctx, x, {.swiglu = true}, {}).y) return RowSource::plain(y);
   if (!is_one_gemm()) return RowSource::swiglu((*this)(ctx, x));
   Call call = begin_gemm(ctx, x);
   call.epilogue.swiglu = true;

@@ -69,6 +69,8 @@ class Linear {
   const std::vector<TensorSpec>* specs() const { return specs_.get(); }
   void set_specs(std::shared_ptr<const std::vector<TensorSpec>> specs) { specs_ = std::move(specs); }
   bool has_lora() const { return static_cast<bool>(lora_.up); }
+  /// The layer's one matrix if there is no more to it and its input stays as it is, and otherwise null.
+  const QuantMatrix* bare_matrix() const;
   /// `lora` is on the device that the layer runs on. An empty one removes it.
   void set_lora(const Lora& lora);
 
@@ -80,7 +82,7 @@ class Linear {
   /// The layer's output in x's dtype, or in `out` if that is given.
   Tensor operator()(Context& ctx, const RowSource& x, const Tensor& out = {}) const;
   /// The output, and the rows of x from the pass that prepares them, for a layer that reads them as they are.
-  LayerOutput keeping_input(Context& ctx, const RowSource& x) const;
+  LayerOutput keeping_input(Context& ctx, const RowSource& x, const Tensor& out = {}) const;
   /// The outputs of this layer and of `other`, from one pass over x where both take their input alike.
   std::array<Tensor, 2> beside(Context& ctx, const Linear& other, const RowSource& x) const;
   /// `residual` applied to the output. `out` may be the residual's base.
@@ -116,6 +118,10 @@ class Linear {
   };
 
   bool is_one_gemm() const { return groups_.size() == 1 && !groups_[0].rotates_apart() && lora_.kroneckers.empty(); }
+  bool reads_rows_as_they_are() const;
+  /// The layer in one launch that computes x too. y is absent, with nothing done, unless there is a kernel for that.
+  LayerOutput try_one_launch(Context& ctx, const RowSource& x, Epilogue epilogue, const Tensor& out,
+                             bool keeps_input = false) const;
   /// The group's form for an input that goes straight to its GEMM.
   InputForm gemm_form(const Group& group, bool keeps_input = false) const;
   Prepared prepare_for(Context& ctx, const Group& group, const RowSource& x, const InputForm& form) const;

@@ -6,6 +6,7 @@
 #include "io/layer_reader.h"
 #include "nn/direct_upload.h"
 #include "nn/fusion.h"
+#include "ops/elementwise.h"
 #include "ops/experts.h"
 
 namespace halfbyte::nn {
@@ -87,6 +88,32 @@ Tensor shared_expert(Context& ctx, const Moe& moe, const Tensor& x, const Probe&
   return project(ctx, probe, moe.shared_down, ops::clamped_swiglu(ctx, both, moe.swiglu));
 }
 
+Tensor mix_in_steps(Context& ctx, const Moe& moe, const Tensor& x, const Tensor& logits, const Tensor& ids,
+                    const Probe& probe) {
+  const int64_t experts = logits.cols() - (moe.gates_shared ? 1 : 0);
+  const Routing routing = route(ctx, moe.router, logits.slice_cols(0, experts), ids, probe);
+  const Dispatch dispatch = moe.gate_up.dispatch(ctx, routing);
+  const auto apply = [&](const ExpertLinear& layer, const Tensor& rows, bool is_per_pair) {
+    return probe.choose(layer, {rows, routing.experts, is_per_pair})(ctx, rows, dispatch);
+  };
+  const Tensor both = apply(moe.gate_up, x, false);
+  if (moe.gate_up_lora) moe.gate_up_lora->add_to(ctx, both, x, dispatch);
+  const Tensor activated = ops::clamped_swiglu(ctx, both, moe.swiglu);
+  const Tensor routed = apply(moe.down, activated, true);
+  if (moe.down_lora) moe.down_lora->add_to(ctx, routed, activated, dispatch);
+  const Tensor shared_gate = moe.gates_shared ? logits.slice_cols(experts, experts + 1) : Tensor();
+  return probe(ctx, "moe_out",
+               ops::combine_experts(ctx, routed, routing, shared_expert(ctx, moe, x, probe), shared_gate));
+}
+
+/// True if every expert is on the device, and is only matrices that read their input as it is.
+bool is_bare(const Context& ctx, const Moe& moe) {
+  const bool has_bare_shared = moe.shared_gate_up.bare_matrix() != nullptr && moe.shared_down.bare_matrix() != nullptr;
+  return ctx.options().precision == Precision::w4a16 && moe.gate_up.resident() != nullptr &&
+         moe.down.resident() != nullptr && !moe.gate_up_lora && !moe.down_lora &&
+         (has_bare_shared || moe.shared_down.outputs() == 0);
+}
+
 }  // namespace
 
 ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint,
@@ -111,20 +138,17 @@ ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint,
 
 Tensor Moe::forward(Context& ctx, const Tensor& x, const Tensor& ids, const Probe& probe) const {
   const Tensor logits = gate(ctx, RowSource::plain(x), ctx.empty({x.rows(), gate.outputs()}, DType::f32));
-  const int64_t experts = logits.cols() - (gates_shared ? 1 : 0);
-  const Routing routing = route(ctx, router, logits.slice_cols(0, experts), ids, probe);
-  const Dispatch dispatch = gate_up.dispatch(ctx, routing);
-  const auto apply = [&](const ExpertLinear& layer, const Tensor& rows, bool is_per_pair) {
-    return probe.choose(layer, {rows, routing.experts, is_per_pair})(ctx, rows, dispatch);
-  };
-  const Tensor both = apply(gate_up, x, false);
-  if (gate_up_lora) gate_up_lora->add_to(ctx, both, x, dispatch);
-  const Tensor activated = ops::clamped_swiglu(ctx, both, swiglu);
-  const Tensor routed = apply(down, activated, true);
-  if (down_lora) down_lora->add_to(ctx, routed, activated, dispatch);
-  const Tensor shared_gate = gates_shared ? logits.slice_cols(experts, experts + 1) : Tensor();
-  return probe(ctx, "moe_out",
-               ops::combine_experts(ctx, routed, routing, shared_expert(ctx, *this, x, probe), shared_gate));
+  return mix_in_steps(ctx, *this, x, logits, ids, probe);
+}
+
+Tensor Moe::add_to(Context& ctx, const Tensor& base, const RowSource& x, const Probe& probe) const {
+  const auto [logits, rows] = gate.keeping_input(ctx, x, ctx.empty({x.rows(), gate.outputs()}, DType::f32));
+  Tensor out = ctx.empty(base.shape(), base.dtype());
+  if (!probe.is_on() && is_bare(ctx, *this) &&
+      ops::try_mix_experts(ctx, {rows, logits, router, *gate_up.resident(), *down.resident(),
+                                 shared_gate_up.bare_matrix(), shared_down.bare_matrix(), swiglu, base, out}))
+    return out;
+  return ops::add_residual(ctx, {base}, mix_in_steps(ctx, *this, rows, logits, {}, probe), out);
 }
 
 }  // namespace halfbyte::nn

@@ -34,6 +34,8 @@ struct Moe {
 
   /// x: [tokens, hidden].  ids: i32 [tokens], read only by a router with a table.
   Tensor forward(Context& ctx, const Tensor& x, const Tensor& ids, const Probe& probe) const;
+  /// base + y, for a router without a table.
+  Tensor add_to(Context& ctx, const Tensor& base, const RowSource& x, const Probe& probe) const;
 };
 
 }  // namespace halfbyte::nn

@@ -73,6 +73,14 @@ void check_cache(const Checks& check, const Tensor& x, const TokenPositions& pla
   check.vector("the value cache", cache.values, x.dtype(), cache.keys.size());
 }
 
+void check_append(const Checks& check, const Heads& heads, const HeadTransform& transform, const TokenPositions& places,
+                  const KvCache& cache) {
+  check_heads(check, heads);
+  check_transform(check, heads, transform);
+  check_cache(check, heads.k, places, cache);
+  HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
+}
+
 void attend_in_sequences(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) {
   const int64_t length = options.sequence_rows;
   require(length > 0 && out.rows() % length == 0 && heads.k.rows() == out.rows(), "attention: ", out.rows(),
@@ -116,11 +124,7 @@ void append_to_cache(Context& ctx, const Heads& heads, const TokenPositions& pla
 
 void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform& transform,
                           const TokenPositions& places, const KvCache& cache) {
-  const Checks check(ctx, "transform_and_append");
-  check_heads(check, heads);
-  check_transform(check, heads, transform);
-  check_cache(check, heads.k, places, cache);
-  HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
+  check_append(Checks(ctx, "transform_and_append"), heads, transform, places, cache);
   if (heads.k.rows() == 0 || kernels::backend(ctx).try_transform_and_append(ctx, heads, transform, places, cache))
     return;
   transform_heads(ctx, heads, transform);
@@ -138,6 +142,20 @@ Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& pla
   Tensor out = ctx.empty(q.shape(), q.dtype());
   if (out.size() > 0) kernels::backend(ctx).cached_attention(ctx, q, places, cache, window, sinks, out);
   return out;
+}
+
+Tensor attention_step(Context& ctx, const AttentionStep& step) {
+  const auto& [heads, transform, places, cache, window, sinks] = step;
+  if (places.has_single_rows() && heads.q.rows() > 0) {
+    const Checks check(ctx, "attention_step");
+    check_append(check, heads, transform, places, cache);
+    HB_ASSERT(window >= 0);
+    if (sinks) check.vector("sinks", sinks, DType::f32, heads.query_heads());
+    Tensor out = ctx.empty(heads.q.shape(), heads.q.dtype());
+    if (kernels::backend(ctx).try_attention_step(ctx, step, out)) return out;
+  }
+  transform_and_append(ctx, heads, transform, places, cache);
+  return cached_attention(ctx, heads.q, places, cache, window, sinks);
 }
 
 Tensor attention(Context& ctx, const Heads& heads, const AttentionOptions& options, Tensor out) {

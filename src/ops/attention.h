@@ -28,6 +28,9 @@ void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform&
 Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                         int64_t window = 0, const Tensor& sinks = {});
 
+/// `transform_and_append` and `cached_attention` with their bits, in fewer launches where the kernels can.
+Tensor attention_step(Context& ctx, const AttentionStep& step);
+
 /// The transform, then softmax(q k^T / sqrt(head_dim)) v with no mask, in memory linear in the rows. The result has q's
 /// shape, and goes to `out` if that is given. Without a transform, sequences or `log_sums`, q may have fewer rows than
 /// k. `log_sums` needs one sequence, the exact mode and heads that are not grouped. Throws for a mode not offered.

@@ -57,6 +57,7 @@ void expert_gemm(Context& ctx, const ExpertGemm& gemm) {
   require(x.recipe == Recipe::wide || (is_fp4(w.format) && x.recipe != Recipe::int8_hadamard),
           "multiply_by_experts: ", name_of(w.format), " experts cannot take ", name_of(x.recipe), " inputs");
   check.matrix("out", out, x.dtype, groups.pairs.size(), w.parts * w.rows);
+  if (w.biases) check.vector("biases", w.biases, DType::f32, w.experts() * out.cols());
   HB_ASSERT(x.rows > 0 && out.rows() % x.rows == 0);
   kernels::backend(ctx).expert_gemm(ctx, gemm);
 }
@@ -79,6 +80,20 @@ Tensor combine_experts(Context& ctx, const Tensor& outputs, const Routing& routi
   Tensor out = ctx.empty({shared.rows(), shared.cols()}, shared.dtype());
   if (out.rows() > 0) kernels::backend(ctx).combine_experts(ctx, outputs, routing.weights, shared, shared_gate, out);
   return out;
+}
+
+bool try_mix_experts(Context& ctx, const ExpertMix& mix) {
+  const Checks check(ctx, "mix_experts");
+  const int64_t rows = mix.x.rows();
+  const int64_t experts = mix.gate_up.experts();
+  check.activations("x", mix.x);
+  for (const Tensor* each : {&mix.x, &mix.base, &mix.out})
+    check.matrix("the rows", *each, mix.x.dtype(), rows, mix.gate_up.cols);
+  check.matrix("logits", mix.logits, DType::f32, rows, mix.logits.cols() > experts ? experts + 1 : experts);
+  HB_ASSERT(mix.router.count >= 1 && mix.router.count <= experts && mix.down.experts() == experts);
+  HB_ASSERT(mix.gate_up.parts * mix.gate_up.rows == 2 * mix.down.cols &&
+            mix.down.parts * mix.down.rows == mix.x.cols());
+  return rows > 0 && kernels::backend(ctx).try_mix_experts(ctx, mix);
 }
 
 }  // namespace halfbyte::ops

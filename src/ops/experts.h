@@ -14,7 +14,7 @@ ExpertGroups group_by_expert(Context& ctx, const Routing& routing, int64_t exper
 /// Fills `w.views`, after any change to its matrices. It may be allocated already.
 void publish(Context& ctx, ExpertMatrices& w);
 
-/// Row p of `out` becomes `ops::linear` of pair p's row of x with the matrices of its expert, side by side.
+/// Row p of `out` becomes `ops::linear` of pair p's row of x with the matrices and biases of its expert, side by side.
 /// Any recipe but int8-hadamard will do. A pair's bits do not depend on which other experts are present.
 void expert_gemm(Context& ctx, const ExpertGemm& gemm);
 
@@ -25,5 +25,9 @@ Tensor clamped_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule);
 /// With `shared_gate`, f32 [rows, 1], `shared` is first multiplied by its sigmoid.
 Tensor combine_experts(Context& ctx, const Tensor& outputs, const Routing& routing, const Tensor& shared,
                        const Tensor& shared_gate = {});
+
+/// All of the above and the residual, with their bits, in fewer launches. Returns false, having done nothing, unless
+/// there are kernels for these operands, which need few rows.
+bool try_mix_experts(Context& ctx, const ExpertMix& mix);
 
 }  // namespace halfbyte::ops

@@ -4,6 +4,7 @@
 #include "kernels/backend.h"
 #include "ops/checks.h"
 #include "ops/elementwise.h"
+#include "ops/prepare.h"
 #include "ops/vae.h"
 
 namespace halfbyte::ops {
@@ -65,6 +66,13 @@ void check_operands(const Checks& check, const Prepared& x, const QuantMatrix& w
   check.matrix("branch_weight", epilogue.lora_weight, x.dtype, w.rows, epilogue.lora_input.cols());
 }
 
+void check_result(Context& ctx, DType dtype, std::array<int64_t, 2> shape, const Epilogue& epilogue,
+                  const Tensor& out) {
+  Checks(ctx, "linear")
+      .matrix("out", out, out.dtype() == DType::f32 && epilogue.is_plain() ? DType::f32 : dtype, shape[0], shape[1]);
+  if (epilogue.residual.base) check_residual(ctx, epilogue.residual, out);
+}
+
 }  // namespace
 
 Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue, Tensor out) {
@@ -73,8 +81,7 @@ Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
   check_operands(check, x, w, epilogue);
   const int64_t cols = epilogue.swiglu ? w.rows / 2 : w.rows;
   if (!out) out = ctx.empty({x.rows, cols}, x.dtype);
-  check.matrix("out", out, out.dtype() == DType::f32 && epilogue.is_plain() ? DType::f32 : x.dtype, x.rows, cols);
-  if (epilogue.residual.base) check_residual(ctx, epilogue.residual, out);
+  check_result(ctx, x.dtype, {x.rows, cols}, epilogue, out);
   if (x.rows == 0) return out;
 
   if (epilogue.is_plain()) {
@@ -94,6 +101,18 @@ Tensor linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilo
     kernels.add_residual(ctx, epilogue.residual, y, out);
   }
   return out;
+}
+
+bool try_linear_from(Context& ctx, const SourceGemm& gemm) {
+  const auto& [x, w, epilogue, out, kept] = gemm;
+  const Checks check(ctx, "linear");
+  check_source(check, x);
+  check_operands(check, {Recipe::wide, x.x.dtype(), x.rows(), x.cols(), x.x}, w, epilogue);
+  check_result(ctx, x.x.dtype(), {x.rows(), epilogue.swiglu ? w.rows / 2 : w.rows}, epilogue, out);
+  if (kept) check.matrix("the kept rows", kept, x.x.dtype(), x.rows(), x.cols());
+  // Every block reads all of x.
+  const bool overwrites_x = out.data() == x.x.data() || out.data() == x.other.data();
+  return x.rows() > 0 && !overwrites_x && kernels::backend(ctx).try_linear_from(ctx, gemm);
 }
 
 LinearPlan plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {

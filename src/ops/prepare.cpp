@@ -35,21 +35,6 @@ void check_rotations(const Checks& check, const InputForm& form, int64_t cols) {
   if (rotations.shuffles) check.on_device("the rotations' routes", rotations.shuffles);
 }
 
-void check_source(const Checks& check, const RowSource& source) {
-  check.activations("x", source.x);
-  require(source.kind != RowSource::Kind::swiglu || source.x.cols() % 2 == 0, "swiglu: x is ", source.x.shape(),
-          ", which has no two equal halves");
-  check_second_operands(check, source);
-  if (source.kind == RowSource::Kind::norm || source.kind == RowSource::Kind::add_norm)
-    check.vector("gain", source.gain, DType::f32, source.cols());
-  const Modulation& modulation = source.modulation;
-  if (!modulation.scale) return;
-  HB_ASSERT(source.kind == RowSource::Kind::norm);
-  check.matrix("scale", modulation.scale, source.x.dtype(), Checks::kAny, source.cols());
-  check.matrix("shift", modulation.shift, source.x.dtype(), modulation.scale.rows(), source.cols());
-  check.vector("table_rows", modulation.table_rows, DType::i32, source.rows());
-}
-
 void allocate_results(Context& ctx, Prepared& out) {
   const int64_t rows = out.partitions.count * out.rows;
   const auto matrix = [&](int64_t cols, DType dtype) { return ctx.empty({rows, cols}, dtype); };
@@ -97,6 +82,21 @@ Prepared rotate_then_quantize(Context& ctx, const RowSource& source, const Input
 }
 
 }  // namespace
+
+void check_source(const Checks& check, const RowSource& source) {
+  check.activations("x", source.x);
+  require(source.kind != RowSource::Kind::swiglu || source.x.cols() % 2 == 0, "swiglu: x is ", source.x.shape(),
+          ", which has no two equal halves");
+  check_second_operands(check, source);
+  if (source.kind == RowSource::Kind::norm || source.kind == RowSource::Kind::add_norm)
+    check.vector("gain", source.gain, DType::f32, source.cols());
+  const Modulation& modulation = source.modulation;
+  if (!modulation.scale) return;
+  HB_ASSERT(source.kind == RowSource::Kind::norm);
+  check.matrix("scale", modulation.scale, source.x.dtype(), Checks::kAny, source.cols());
+  check.matrix("shift", modulation.shift, source.x.dtype(), modulation.scale.rows(), source.cols());
+  check.vector("table_rows", modulation.table_rows, DType::i32, source.rows());
+}
 
 Prepared prepare(Context& ctx, const RowSource& source, const InputForm& form) {
   const Checks check(ctx, "prepare");

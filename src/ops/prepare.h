@@ -5,6 +5,10 @@
 
 namespace halfbyte::ops {
 
+class Checks;
+
+void check_source(const Checks& check, const RowSource& source);
+
 /// Computes the rows of `source` and puts them in `form`, in one pass. The bits equal those of `materialize` followed
 /// by `prepare` of the plain rows. Rows that need no work are not copied.
 ///

@@ -1,3 +1,4 @@
+#include "ops/elementwise.h"
 #include "ops/experts.h"
 #include "ops/prepare.h"
 #include "selftest/trial.h"
@@ -25,12 +26,43 @@ Step route_by_softmax(const Side& side) {
   };
 }
 
+ExpertMatrices random_experts(const Side& side, Format format, int64_t experts, int64_t parts, int64_t rows,
+                              int64_t cols) {
+  ExpertMatrices w{.parts = parts, .rows = rows, .cols = cols, .format = format};
+  for (int64_t index = 0; index < experts * parts; ++index)
+    w.matrices.push_back(side.put(decode_matrix(format, rows, cols, index)));
+  w.biases = side.floats({experts, parts * rows}, 4);
+  ops::publish(side.ctx, w);
+  return w;
+}
+
+/// In fewer launches where there are kernels for that, or else in steps.
+Step mix(const Side& side, Format format, bool is_fused) {
+  constexpr int64_t kExperts = 5;
+  const ExpertMatrices gate_up = random_experts(side, format, kExperts, 2, 64, 160);
+  const ExpertMatrices down = random_experts(side, format, kExperts, 1, 160, 64);
+  const Tensor x = side.activations({2, 160});
+  return [=, logits = side.floats({2, kExperts}, 1)](Context& ctx) {
+    const Router router{.count = kChoices, .scoring = Scoring::softmax};
+    const Tensor out = ctx.empty(x.shape(), x.dtype());
+    if (is_fused && ops::try_mix_experts(ctx, {x, logits, router, gate_up, down, nullptr, nullptr, {}, x, out}))
+      return Results{out};
+    const Routing routing = ops::route(ctx, logits, router);
+    const ExpertGroups groups = ops::group_by_expert(ctx, routing, kExperts);
+    const auto apply = [&](const ExpertMatrices& w, const Tensor& rows) {
+      Tensor y = ctx.empty({groups.pairs.size(), w.parts * w.rows}, x.dtype());
+      ops::expert_gemm(ctx, {ops::prepare(ctx, RowSource::plain(rows)), groups, w, y});
+      return y;
+    };
+    ctx.fill_zero(out);
+    const Tensor routed = apply(down, ops::clamped_swiglu(ctx, apply(gate_up, x), {}));
+    return Results{ctx.download(ops::add_residual(ctx, {x}, ops::combine_experts(ctx, routed, routing, out)))};
+  };
+}
+
 Step multiply(const Side& side, Format format, Recipe recipe, int64_t rows) {
   constexpr int64_t kExperts = 3;
-  ExpertMatrices w{.parts = 2, .rows = 136, .cols = 160, .format = format};
-  for (int64_t index = 0; index < kExperts * w.parts; ++index)
-    w.matrices.push_back(side.put(random_matrix(format, w.rows, w.cols, index)));
-  ops::publish(side.ctx, w);
+  const ExpertMatrices w = random_experts(side, format, kExperts, 2, 136, 160);
   const Routing routing{side.put(random_indices(rows * kChoices, kExperts, 3).reshape({rows, kChoices})), {}};
   const Tensor input = side.activations({rows, w.cols});
   return [=](Context& ctx) {
@@ -71,6 +103,15 @@ void add_expert_trials(Plan& plan) {
                                    [=](const Side& side) { return multiply(side, format, recipe, rows); }));
       }
     }
+  }
+  for (const Format format : kDecodeFormats) {
+    if (!is_fp4(format)) {
+      plan.add(against_unrounded(cat("experts ", name_of(format)), bound,
+                                 [=](const Side& side) { return multiply(side, format, Recipe::wide, 9); }));
+    }
+    plan.add({cat("a whole mixture of experts, ", name_of(format)), 0,
+              [=](const Side& side) { return mix(side, format, true); },
+              [=](const Side& side) { return mix(side, format, false)(side.ctx); }});
   }
   plan.add({"clamped swiglu", 5e-7, activate});
   plan.add(against_unrounded("combine experts", bound, combine));

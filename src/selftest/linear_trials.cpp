@@ -84,6 +84,25 @@ Step with_epilogues(const Side& side, Recipe recipe, const Size& size, bool is_f
   };
 }
 
+/// A norm with SwiGLU, and a gated norm with a residual: in one launch each where there is one, or else in steps.
+Step from_sources(const Side& side, const QuantMatrix& matrix, bool is_fused) {
+  const Tensor x = side.activations({3, matrix.cols});
+  const RowSource norm = RowSource::norm(x, side.floats({matrix.cols}, 1), 1e-6F);
+  const RowSource gated = RowSource::gated_norm(x, side.activations(x.shape(), 2), side.floats({64}, 3), 1e-6F);
+  const Residual residual{side.activations({3, matrix.rows}, 4)};
+  return [=, w = side.put(matrix)](Context& ctx) {
+    const auto run = [&](const RowSource& source, const Epilogue& epilogue) {
+      const Prepared rows = ops::prepare(ctx, source);
+      const Tensor out = ctx.empty({3, epilogue.swiglu ? w.rows / 2 : w.rows}, x.dtype());
+      if (!is_fused || ops::plan_linear(ctx, rows, w, epilogue).kernel != GemmKernel::strips ||
+          !ops::try_linear_from(ctx, {source, w, epilogue, out, {}}))
+        ops::linear(ctx, rows, w, epilogue, out);
+      return ctx.download(out);
+    };
+    return Results{run(norm, {.swiglu = true}), run(gated, {.residual = residual})};
+  };
+}
+
 /// Merged layers that each read their own input, in the order of columns that the kernels like best.
 Step partitioned(const Side& side, Recipe recipe, const Size& size) {
   const Tensor copies = side.activations({3 * size.rows, size.inputs});
@@ -161,6 +180,12 @@ void add_linear_trials(Plan& plan) {
   const auto matrices = std::make_shared<Matrices>();
   for (const Size& size : plan.is_large ? std::span<const Size>(kLargeSizes) : std::span<const Size>(kSmallSizes))
     add_gemms(plan, matrices, size);
+  for (const Format format : kDecodeFormats) {
+    const QuantMatrix w = decode_matrix(format, 96, 2368);
+    plan.add({cat("linear with its input, ", name_of(format)), 0,
+              [=](const Side& side) { return from_sources(side, w, true); },
+              [=](const Side& side) { return from_sources(side, w, false)(side.ctx); }});
+  }
   for (const int64_t rows : {3, 13, 35, 133}) add_eight_bit_gemms(plan, rows);
   for (const Recipe recipe : plan.recipes) {
     if (recipe != Recipe::mxfp4) add_epilogues(plan, recipe);

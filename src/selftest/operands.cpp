@@ -84,6 +84,12 @@ QuantMatrix without_block_scales(const QuantMatrix& fp8) {
   return QuantMatrix::eight_bit(fp8.format, fp8.codes, fp8.global_scales);
 }
 
+QuantMatrix decode_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed) {
+  if (format == Format::dense) return QuantMatrix::dense(random_normal({rows, cols}, DType::bf16, seed));
+  const QuantMatrix matrix = random_matrix(format, rows, cols, seed);
+  return format == Format::fp8 ? without_block_scales(matrix) : matrix;
+}
+
 Tensor random_indices(int64_t count, int64_t limit, uint64_t seed) {
   std::vector<int32_t> indices(count);
   for (int64_t i = 0; i < count; ++i) indices[i] = static_cast<int32_t>(Random(seed).bits(i) % limit);

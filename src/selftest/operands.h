@@ -12,6 +12,9 @@ QuantMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t se
 /// The same codes, taken as rotated in groups of 256.
 QuantMatrix as_convrot(QuantMatrix matrix);
 QuantMatrix without_block_scales(const QuantMatrix& fp8);
+/// The formats that a decode step's fused kernels read: FP8 without block scales, and dense in bf16.
+constexpr Format kDecodeFormats[] = {Format::nvfp4, Format::mxfp4, Format::fp8, Format::dense};
+QuantMatrix decode_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed = 0);
 /// i32 [count] below `limit`.
 Tensor random_indices(int64_t count, int64_t limit, uint64_t seed = 0);
 HeadTransform random_transform(int64_t rows, int64_t head_dim, int64_t pairs, bool has_norm, Device device);

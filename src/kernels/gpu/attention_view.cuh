@@ -23,8 +23,9 @@ struct AttentionView {
   const int32_t* sequences = nullptr;  ///< null without a cache
   const int32_t* positions = nullptr;
   int rows, heads, heads_per_key, head_dim;
-  float* log_sums = nullptr;  ///< `AttentionOutput::log_sums`, if they are wanted
-  int key_count = 0;          ///< without a cache
+  float* log_sums = nullptr;     ///< `AttentionOutput::log_sums`, if they are wanted
+  const float* sinks = nullptr;  ///< [heads], or null
+  int key_count = 0;             ///< without a cache
   int window = 0;
   float score_scale;
   bool is_aligned;  ///< heads are whole chunks, and all can be read with 16-byte loads
@@ -51,6 +52,11 @@ struct AttentionView {
     return positions != nullptr ? positions[row] + 1 : key_count;
   }
   __device__ __forceinline__ int first_key(int row) const { return window > 0 ? max(0, end_key(row) - window) : 0; }
+
+  /// The base-2 logit of the head's sink.
+  __device__ __forceinline__ float sink(int head) const {
+    return sinks != nullptr ? sinks[head] * std::numbers::log2e_v<float> : -INFINITY;
+  }
 
   /// `total` is the sum of the row's weights, each 2^(its base-2 logit - `offset`).
   __device__ __forceinline__ void keep_log_sum(int row, int head, float offset, float total) const {

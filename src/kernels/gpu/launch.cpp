@@ -9,6 +9,7 @@
 #include "core/gpu_api.h"
 #include "kernels/backend.h"
 #include "kernels/borrowed_stream.h"
+#include "kernels/gpu/sm80/overlap.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -21,6 +22,7 @@ struct KernelFacts {
   int capability = 0;
   int shared_limit_bytes = 0;
   int static_shared_bytes = 0;
+  bool shares_multiprocessors = false;
   std::map<std::array<int, 3>, int> resident_clusters{};  ///< by threads, shared bytes and cluster size
 };
 
@@ -93,6 +95,14 @@ int resident_clusters(Context& ctx, const void* kernel, const Grid& grid) {
     gpu::check(cudaOccupancyMaxActiveClusters(&count, kernel, &config), "sizing a launch");
   });
   return count;
+}
+
+void share_multiprocessors(Context& ctx, const void* kernel) {
+  // 132 KB. Copies in flight take room in L1, so on an H100 both 196 and 228 KB were slower.
+  constexpr int kSharedPercent = 57;
+  if (ctx.gpu().capability != 90 || std::exchange(facts_of(ctx, kernel).shares_multiprocessors, true)) return;
+  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
+             "dividing shared memory");
 }
 
 void launch_erased(Context& ctx, const void* kernel, const Grid& grid, const void* args) {

@@ -89,8 +89,11 @@ void Reference::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
     const std::span<const int32_t> pairs(groups.pairs.data<int32_t>() + piece.first, piece.count);
     const Prepared rows = rows_of_pairs(ctx, gemm, pairs);
     const Tensor y = ctx.empty({rows.rows, out.cols()}, out.dtype());
-    for (int64_t part = 0; part < w.parts; ++part)
-      linear(ctx, {rows, matrices[part], {}, y.slice_cols(part * w.rows, (part + 1) * w.rows)});
+    for (int64_t part = 0; part < w.parts; ++part) {
+      const int64_t first = piece.expert * out.cols() + part * w.rows;
+      const Tensor bias = w.biases ? w.biases.reshape({w.biases.size()}).slice_rows(first, first + w.rows) : Tensor();
+      linear(ctx, {rows, matrices[part], {bias}, y.slice_cols(part * w.rows, (part + 1) * w.rows)});
+    }
     for (int64_t row = 0; row < rows.rows; ++row) copy_row(y, row, out, pairs[row]);
   }
 }

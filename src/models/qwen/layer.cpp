@@ -3,11 +3,9 @@
 #include <cmath>
 
 #include "models/qwen/moe.h"
-#include "nn/cache.h"
+#include "nn/attention.h"
 #include "nn/fusion.h"
-#include "ops/attention.h"
 #include "ops/delta_net.h"
-#include "ops/prepare.h"
 
 namespace halfbyte::models::qwen {
 namespace {
@@ -33,14 +31,12 @@ class Attention final : public Mixer {
     const int64_t first_key = qkv.cols() - 2 * keys_;  // any gates lie between the queries and the keys
     const Heads heads{qkv.slice_cols(0, queries_), qkv.slice_cols(first_key, first_key + keys_),
                       qkv.slice_cols(first_key + keys_, qkv.cols()), head_dim_};
-    const Tensor q =
-        nn::cache_heads(ctx, probe, heads, {q_norm_, k_norm_, eps_, inputs.rotation}, inputs.places, inputs.past);
+    const HeadTransform transform{q_norm_, k_norm_, eps_, inputs.rotation};
+    const Tensor attended =
+        nn::attend_to_cache(ctx, probe, {heads, transform, inputs.places, inputs.past, window_, sinks_}, inputs.wanted);
     if (inputs.wanted == 0) return {};
 
-    const TokenPositions places{inputs.wanted_rows(inputs.places.sequences),
-                                inputs.wanted_rows(inputs.places.positions), inputs.places.one_run};
-    RowSource mixed = RowSource::plain(probe(
-        ctx, "attention", ops::cached_attention(ctx, inputs.wanted_rows(q), places, inputs.past, window_, sinks_)));
+    RowSource mixed = RowSource::plain(probe(ctx, "attention", attended));
     if (first_key > queries_) {
       const Tensor gates = inputs.wanted_rows(qkv).slice_cols(queries_, first_key);
       mixed = nn::stage(ctx, probe, "gated", RowSource::gate(mixed.x, gates));
@@ -140,8 +136,7 @@ Tensor Layer::forward(Context& ctx, const Tensor& h, const LayerInputs& inputs, 
       mixer_->add_to(ctx, h, nn::stage(ctx, probe, "norm1", RowSource::norm(h, mixer_norm_, eps_)), inputs, probe);
   if (!mixed) return {};
   const RowSource x = nn::stage(ctx, probe, "norm2", RowSource::norm(mixed, mlp_norm_, eps_));
-  if (moe_)
-    return probe(ctx, "out", ops::add_residual(ctx, {mixed}, moe_->forward(ctx, ops::materialize(ctx, x), {}, probe)));
+  if (moe_) return probe(ctx, "out", moe_->add_to(ctx, mixed, x, probe));
   return probe(ctx, "out", nn::add_layer(ctx, probe, "fc2", {mixed}, down_, nn::swiglu(ctx, probe, gate_up_, x)));
 }
 

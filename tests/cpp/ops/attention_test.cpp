@@ -89,7 +89,8 @@ TEST_P(AttentionOp, CachedAttentionMatchesTheReferenceInPrefillAndDecode) {
           const TokenPositions places{Tensor::from(sequences).to(place), positions.to(place), one_run};
           const Heads heads = split_heads(random_normal({positions.size(), 8L * head_dim}, dtype).to(place), 4, 2);
           ops::append_to_cache(context, heads, places, cache);
-          outputs.push_back(context.download(ops::cached_attention(context, heads.q, places, cache, window)));
+          for (const Tensor& sinks : {Tensor(), random_normal({4}, DType::f32, 1, 3).to(place)})
+            outputs.push_back(context.download(ops::cached_attention(context, heads.q, places, cache, window, sinks)));
         };
         step(std::vector<int32_t>(150, 1), counting(0, 150), true);
         step(std::vector<int32_t>(3, 0), counting(0, 3), true);
@@ -149,6 +150,29 @@ TEST_P(AttentionOp, TransformingOnTheWayToTheCacheChangesNoBit) {
       return std::vector{ctx().download(heads.q), ctx().download(cache.keys), ctx().download(cache.values)};
     };
     EXPECT_TRUE(std::ranges::equal(run(true), run(false), same_bits)) << head_dim;
+  }
+}
+
+// The new key is the first of all, the last or the first of a tile, and in a split of two tiles.
+TEST_P(AttentionOp, AWholeStepHasTheBitsOfItsParts) {
+  for (const auto& [head_dim, heads, window] : {std::tuple{256, 12, 0}, {128, 3, 0}, {64, 8, 128}}) {
+    for (const int32_t position : {0, 63, 64, 2300}) {
+      const TokenPositions places{counting(0, 1).to(device()), counting(position, 1).to(device()), true};
+      const HeadTransform transform = random_transform(1, head_dim, 32, head_dim > 64, device());
+      const Tensor sinks = window > 0 ? random_normal({2L * heads}).to(device()) : Tensor();
+      const auto run = [&, head_dim = head_dim, heads = heads, window = window](bool is_fused) {
+        const Heads qkv =
+            split_heads(random_normal({1, (2L * heads + 4) * head_dim}, DType::bf16).to(device()), 2L * heads, 2);
+        const Shape shape{1, 2, position + 1, head_dim};
+        const KvCache cache{random_normal(shape, DType::bf16, 1).to(device()),
+                            random_normal(shape, DType::bf16, 2).to(device())};
+        if (!is_fused) ops::transform_and_append(ctx(), qkv, transform, places, cache);
+        const Tensor out = is_fused ? ops::attention_step(ctx(), {qkv, transform, places, cache, window, sinks})
+                                    : ops::cached_attention(ctx(), qkv.q, places, cache, window, sinks);
+        return std::vector{ctx().download(out), ctx().download(cache.keys), ctx().download(cache.values)};
+      };
+      EXPECT_TRUE(std::ranges::equal(run(true), run(false), same_bits)) << head_dim << " at " << position;
+    }
   }
 }
 

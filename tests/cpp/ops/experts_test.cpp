@@ -112,6 +112,13 @@ TEST_P(Experts, SizesNeedNotFillATileOrAStage) {
   }
 }
 
+// Expert 0 has several pieces, the others pieces of every width, and there are more tiles than a GPU takes at once.
+TEST_P(Experts, TakeAPromptsPairs) {
+  expect_match({Format::nvfp4, Recipe::wide, DType::bf16, 330, 7, 264, 208});
+  expect_match({Format::mxfp4, Recipe::wide, DType::bf16, 150, 7, 72, 736});
+  expect_match({Format::nvfp4, Recipe::wide, DType::bf16, 70, 40, 2824, 32});
+}
+
 TEST_P(Experts, NeedNotBeFp4) {
   for (const Format format : {Format::fp8, Format::mxfp8, Format::dense})
     expect_match({format, Recipe::wide, DType::f32, 5, 3, 24, 128});

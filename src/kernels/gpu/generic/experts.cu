@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kGroupThreads = 1024;
+constexpr int kPieceStep = 32;  // of the widths that the grouped GEMM's MMAs have
 
 struct RouteArgs {
   Rows logits;
@@ -97,8 +98,13 @@ __global__ void __launch_bounds__(kGroupThreads) group_pairs(const GroupArgs arg
     const int count = places[expert];
     if (count == 0) continue;
     const int first = places[expert] = atomicAdd(&pairs_placed, count);
-    ExpertPiece* piece = args.pieces + atomicAdd(&pieces_placed, (count + kMost - 1) / kMost);
-    for (int done = 0; done < count; done += kMost) *piece++ = {expert, first + done, min(kMost, count - done)};
+    const int pieces = (count + kMost - 1) / kMost;
+    ExpertPiece* piece = args.pieces + atomicAdd(&pieces_placed, pieces);
+    // Decoding the weights costs a small piece nearly as much as a full one, so the pieces are about equal.
+    for (int done = 0, left = pieces; left > 0; --left, done += piece++->count) {
+      const int share = ((count - done - 1) / (left * kPieceStep) + 1) * kPieceStep;
+      *piece = {expert, first + done, min(share, count - done)};
+    }
   }
   __syncthreads();
   for (int pair = threadIdx.x; pair < args.pair_count; pair += kGroupThreads)
@@ -176,12 +182,17 @@ __global__ void __launch_bounds__(kThreads) activate_rows(const ActivateArgs arg
   await_earlier_kernels();
   const int col = (blockIdx.y * kThreads + threadIdx.x) * kRun;
   if (col >= args.width) return;
-  const bool alternates = kRun == 1 && args.rule.interleaved;
-  Run<kRun> gate(args.x, blockIdx.x, alternates ? 2 * col : col);
-  const Run<kRun> value(args.x, blockIdx.x, alternates ? 2 * col + 1 : args.width + col);
+  const bool alternates = args.rule.interleaved;
+  const Run<kRun> first(args.x, blockIdx.x, alternates ? 2 * col : col);
+  const Run<kRun> second(args.x, blockIdx.x, alternates ? 2 * col + kRun : args.width + col);
+  const auto loaded = [&](int i) { return (i < kRun ? first : second).values[i % kRun]; };
+  Run<kRun> activated;
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) gate.values[i] = clamped_swiglu(gate.values[i], value.values[i], args.rule, args.out);
-  gate.store(args.out, blockIdx.x, col);
+  for (int i = 0; i < kRun; ++i) {
+    activated.values[i] = clamped_swiglu(alternates ? loaded(2 * i) : loaded(i),
+                                         alternates ? loaded(2 * i + 1) : loaded(kRun + i), args.rule, args.out);
+  }
+  activated.store(args.out, blockIdx.x, col);
 }
 
 struct CombineArgs {
@@ -239,7 +250,7 @@ void Generic::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
 }
 
 void Generic::expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const {
-  const bool is_long = !rule.interleaved && takes_long_runs(out.cols(), {&x, &out});
+  const bool is_long = takes_long_runs(out.cols(), {&x, &out});
   launch(ctx, is_long ? activate_rows<kLongRun> : activate_rows<1>, grid_over(out, is_long),
          ActivateArgs{x, out, static_cast<int>(out.cols()), rule});
 }

@@ -13,7 +13,8 @@ struct ExpertGemmView {
   const int32_t* pairs;
   const ExpertPiece* pieces;
   const MatrixView* views;
-  int parts, pairs_per_row;
+  const float* biases;
+  int parts, pairs_per_row, outputs;
   Rows out;
 
   ExpertGemmView(const ExpertGemm& gemm, const DenseOperand& wide)
@@ -22,17 +23,24 @@ struct ExpertGemmView {
         pairs(gemm.groups.pairs.data<int32_t>()),
         pieces(gemm.groups.pieces.data<ExpertPiece>()),
         views(gemm.w.views.data<MatrixView>()),
+        biases(gemm.w.biases.data<float>()),
         parts(static_cast<int>(gemm.w.parts)),
         pairs_per_row(static_cast<int>(gemm.pairs_per_row())),
+        outputs(static_cast<int>(gemm.w.rows)),
         out(gemm.out) {}
 
   __device__ const MatrixView& matrix(const ExpertPiece& piece) const {
     return views[piece.expert * parts + blockIdx.z];
   }
+  __device__ float bias(const ExpertPiece& piece, int part, int64_t output) const {
+    return biases != nullptr ? biases[int64_t{piece.expert * parts + part} * outputs + output] : 0;
+  }
   /// `sum` is of the unscaled operands.
   __device__ void store(const MatrixView& w, int pair, int64_t output, float sum) const {
     const float x_scale = x_scales != nullptr ? x_scales[pair / pairs_per_row] : 1;
-    out.store(pair, blockIdx.z * w.rows + output, sum * x_scale * w.global_scales[output]);
+    out.store(pair, blockIdx.z * w.rows + output,
+              sum * x_scale * w.global_scales[output] +
+                  (biases != nullptr ? bias(pieces[blockIdx.y], blockIdx.z, output) : 0));
   }
 };
 

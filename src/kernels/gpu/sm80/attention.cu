@@ -35,13 +35,15 @@ struct WarpAttention {
 
   float sums[kSlabs][kHeadDim / 8][4] = {};
   float largest[kSlabs * 2];
-  float totals[kSlabs * 2] = {};
+  float totals[kSlabs * 2];
   const int lane = threadIdx.x % kWarpSize;
   const int first_query = threadIdx.x / kWarpSize * kSlabs * 16;
 
-  __device__ WarpAttention() {
+  /// A sink is a first key, whose weight one thread of each row holds.
+  __device__ explicit WarpAttention(float sink) {
 #pragma unroll
-    for (float& top : largest) top = -INFINITY;
+    for (int line = 0; line < kSlabs * 2; ++line)
+      largest[line] = sink, totals[line] = sink > -INFINITY && lane % 4 == 0;
   }
 
   __device__ int query_of(int line) const { return first_query + line * 8 + lane / 4; }
@@ -124,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_in_tiles(const __grid_cons
 
   shared.q.start_copy(view.q, first_row, view.rows, head * kHeadDim);
   shared.k.start_copy(keys, begin, end, 0);
-  WarpAttention<kHeadDim, kType> warp;
+  WarpAttention<kHeadDim, kType> warp(view.sink(head));
   for (int key = begin; key < end; key += kKeys) {
     await_copies<0>();
     __syncthreads();
@@ -162,9 +164,10 @@ bool try_tiled(Context& ctx, const AttentionView& view) {
 
 void Sm80::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                             int64_t window, const Tensor& sinks, const Tensor& out) const {
-  const AttentionView view(q, places, cache, window, out);
+  AttentionView view(q, places, cache, window, out);
+  view.sinks = sinks.data<float>();
   const bool shares_keys = places.one_run && q.rows() >= kFewestCachedRows;
-  if (!sinks && (shares_keys ? try_tiled(ctx, view) : sm80::try_decode_attention(ctx, view))) return;
+  if (shares_keys ? try_tiled(ctx, view) : sm80::try_decode_attention(ctx, view)) return;
   Generic::cached_attention(ctx, q, places, cache, window, sinks, out);
 }
 

@@ -1,10 +1,14 @@
 // Cached bf16 attention for rows that share no keys. Bound by reading the cache, so the query heads of one key head are
 // the 16 rows of an MMA and read it once. A row's keys are split over blocks by its own length alone, so it gets the
-// same bits in any batch. A second kernel joins the parts in order.
-#include "kernels/gpu/launch.h"
+// same bits in any batch. A second kernel joins the parts in order. In a decode step the first also transforms the
+// heads and appends to the cache.
+#include "kernels/gpu/head_transform.cuh"
 #include "kernels/gpu/sm80/attention.cuh"
+#include "kernels/gpu/sm80/overlap.h"
+#include "kernels/gpu/sm80/sm80.h"
 
-namespace halfbyte::kernels::sm80 {
+namespace halfbyte::kernels {
+namespace sm80 {
 namespace {
 
 constexpr int kWarps = 4;
@@ -14,8 +18,15 @@ constexpr int kMostHeads = 16;
 constexpr int kSplits = 32;  // with Qwen3.5-27B's four key heads, one block for each SM of an H100
 constexpr int kMostPrefetchedKeys = 2 * kKeys;
 
+/// The heads of a step before their transform, with a k and v that the cache does not hold yet. Absent when `k` is.
+struct NewHeads {
+  Rows k, v;
+  HeadTransformView transform;
+};
+
 struct DecodeArgs {
   AttentionView view;
+  NewHeads heads;
   float* sums;      ///< [rows, heads, kSplits, head_dim]
   float2* weights;  ///< [rows, heads, kSplits]: the largest logit and the sum of weights
 
@@ -36,20 +47,55 @@ struct SharedStorage {
 };
 
 template <int kHeadDim>
-__device__ void prefetch_share(const AttentionView& view) {
-  constexpr int kLineBytes = 128;
-  const int end = guess_before_awaiting(view.positions + blockIdx.z) + 1;
-  const int first = view.window > 0 ? max(0, end - view.window) : 0;
-  const int share = share_of(end - first);
-  const int begin = first + blockIdx.x * share;
-  const int bytes = min(min(share, kMostPrefetchedKeys), end - begin) * kHeadDim * 2;
-  const int64_t start = guess_before_awaiting(view.sequences + blockIdx.z) * view.sequence_stride_bytes +
-                        blockIdx.y * view.head_stride_bytes + int64_t{begin} * kHeadDim * 2;
-  for (int offset = threadIdx.x * kLineBytes; offset < bytes; offset += kThreads * kLineBytes) {
-    prefetch_to_l2(view.keys.data + start + offset);
-    prefetch_to_l2(view.values.data + start + offset);
+__device__ void prefetch_keys(const Rows& keys, const Rows& values, int begin, int end) {
+  constexpr int kLineCols = 64;
+  for (int col = threadIdx.x * kLineCols; col < min(end - begin, kMostPrefetchedKeys) * kHeadDim;
+       col += kThreads * kLineCols) {
+    prefetch_to_l2(keys.at<uint16_t>(begin, col));
+    prefetch_to_l2(values.at<uint16_t>(begin, col));
   }
 }
+
+/// The first threads each hold a chunk of the row's own key and value.
+template <int kHeadDim>
+class NewKey {
+ public:
+  /// Also leaves the transformed queries in shared memory.
+  __device__ __forceinline__ void transform(const AttentionView& view, const NewHeads& heads,
+                                            SharedStorage<kHeadDim>& shared) {
+    const int row = blockIdx.z, chunks = view.heads_per_key * kChunks;
+#pragma unroll 1
+    for (int chunk = threadIdx.x; chunk / kWarpSize * kWarpSize < chunks; chunk += kThreads) {
+      const int channel = chunk % kChunks * kChunk, col = blockIdx.y * kHeadDim + channel;
+      Chunk q = load_bf16_chunk(view.q.at<uint16_t>(row, (blockIdx.y * chunks + min(chunk, chunks - 1)) * kChunk));
+      Chunk k = load_bf16_chunk(heads.k.at<uint16_t>(row, col));
+      value_[0] = *heads.v.at<uint4>(row, col / 8), value_[1] = *heads.v.at<uint4>(row, col / 8 + 1);
+      heads.transform.apply(q, k, row, channel);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        *shared.q.at(chunk / kChunks, channel / 8 + i) = pack_bf16x8(q.values + 8 * i);
+        key_[i] = pack_bf16x8(k.values + 8 * i);
+      }
+    }
+  }
+
+  /// Writes them to the cache at `position`, and over row `in_tile` of the tiles, whose copies have landed.
+  __device__ __forceinline__ void append(const Rows& keys, const Rows& values, int position, int in_tile,
+                                         SharedStorage<kHeadDim>& shared) const {
+    if (threadIdx.x >= kChunks) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int piece = 2 * threadIdx.x + i;
+      *keys.at<uint4>(position, piece) = *shared.k.at(in_tile, piece) = key_[i];
+      *values.at<uint4>(position, piece) = *shared.v.at(in_tile, piece) = value_[i];
+    }
+  }
+
+ private:
+  static constexpr int kChunks = kHeadDim / kChunk;
+
+  uint4 key_[2], value_[2];
+};
 
 /// Each warp scores 16 of a tile's keys, and sums a quarter of the channels over all of them.
 template <int kHeadDim>
@@ -120,22 +166,37 @@ template <int kHeadDim>
 __global__ void __launch_bounds__(kThreads, 3) attend_to_split(const __grid_constant__ DecodeArgs args) {
   auto& shared = shared_storage<SharedStorage<kHeadDim>>();
   const AttentionView& view = args.view;
-  prefetch_share<kHeadDim>(view);
-  await_earlier_kernels();
   const int row = blockIdx.z, first_head = blockIdx.y * view.heads_per_key;
   const Rows keys = view.keys_of(row, first_head), values = view.values_of(row, first_head);
   const int share = share_of(view.end_key(row) - view.first_key(row));
   const int begin = view.first_key(row) + blockIdx.x * share, end = min(view.end_key(row), begin + share);
+  // The first split always has keys, so the launch does not end before the earlier ones.
   if (begin >= end) return;
+  const bool appends = args.heads.k && end == view.end_key(row);
+  prefetch_keys<kHeadDim>(keys, values, begin, end);
+  if (const HeadTransformView& transform = args.heads.transform;
+      transform.q_gain != nullptr && threadIdx.x < kHeadDim / 16)
+    prefetch_to_l2(transform.q_gain + threadIdx.x * 16), prefetch_to_l2(transform.k_gain + threadIdx.x * 16);
+  await_earlier_kernels_then_start_next();
 
-  Rows queries = view.q;  // a row for each head
-  queries.data += row * view.q.stride_bytes;
-  queries.stride_bytes = kHeadDim * 2;
-  shared.q.start_copy(queries, first_head, first_head + view.heads_per_key, 0);
+  if (!args.heads.k) {
+    Rows queries = view.q;  // a row for each head
+    queries.data += row * view.q.stride_bytes;
+    queries.stride_bytes = kHeadDim * 2;
+    shared.q.start_copy(queries, first_head, first_head + view.heads_per_key, 0);
+  }
   shared.k.start_copy(keys, begin, end, 0);
+  shared.v.start_copy(values, begin, end, 0);
+  NewKey<kHeadDim> new_key;
+  if (args.heads.k) new_key.transform(view, args.heads, shared);
   WarpDecode<kHeadDim> warp;
   for (int key = begin; key < end; key += kKeys) {
-    shared.v.start_copy(values, key, end, 0);
+    if (key > begin) shared.v.start_copy(values, key, end, 0);
+    if (appends && key + kKeys >= end) {
+      await_copies<0>();
+      __syncthreads();
+      new_key.append(keys, values, end - 1, end - 1 - key, shared);
+    }
     await_copies<1>();
     __syncthreads();
     warp.score(shared, end - key, view.score_scale);
@@ -156,47 +217,63 @@ __global__ void __launch_bounds__(kThreads, 3) attend_to_split(const __grid_cons
 // A thread takes one channel, and lane s of each warp also the weight of split s.
 __global__ void join_parts(const __grid_constant__ DecodeArgs args) {
   static_assert(kSplits == kWarpSize);
-  await_earlier_kernels();
   const AttentionView& view = args.view;
   const int row = blockIdx.y, head = blockIdx.x, lane = threadIdx.x % kWarpSize;
   const int keys = view.end_key(row) - view.first_key(row);
   const int share = share_of(keys);
   const int64_t first = args.part(row, head, 0);
+  const float sink = view.sink(head);
+  await_earlier_kernels();
   float sums[kSplits];
 #pragma unroll
   for (int split = 0; split < kSplits; ++split)
     sums[split] = split * share < keys ? args.sums[(first + split) * view.head_dim + threadIdx.x] : 0;
   const float2 own = lane * share < keys ? args.weights[first + lane] : float2{-INFINITY, 0};
-  const float weight = fast_exp2(own.x - reduce_lanes<Max>(own.x));
+  const float largest = fmaxf(sink, reduce_lanes<Max>(own.x)), weight = fast_exp2(own.x - largest);
   float sum = 0;
 #pragma unroll
   for (int split = 0; split < kSplits; ++split) sum = fmaf(shuffle_from(weight, split), sums[split], sum);
-  view.out.store(row, head * view.head_dim + threadIdx.x, sum / reduce_lanes<Sum>(weight * own.y));
+  view.out.store(row, head * view.head_dim + threadIdx.x,
+                 sum / (reduce_lanes<Sum>(weight * own.y) + fast_exp2(sink - largest)));
 }
 
 template <int kHeadDim>
 void launch_splits(Context& ctx, const DecodeArgs& args) {
-  launch(ctx, attend_to_split<kHeadDim>,
-         {.blocks_x = kSplits,
-          .blocks_y = args.view.heads / args.view.heads_per_key,
-          .blocks_z = args.view.rows,
-          .threads = kThreads,
-          .shared_bytes = sizeof(SharedStorage<kHeadDim>)},
-         args);
+  launch_overlapping(ctx, attend_to_split<kHeadDim>,
+                     {.blocks_x = kSplits,
+                      .blocks_y = args.view.heads / args.view.heads_per_key,
+                      .blocks_z = args.view.rows,
+                      .threads = kThreads,
+                      .shared_bytes = sizeof(SharedStorage<kHeadDim>)},
+                     args);
 }
 
-}  // namespace
-
-bool try_decode_attention(Context& ctx, const AttentionView& view) {
+bool try_splits(Context& ctx, const AttentionView& view, const NewHeads& heads) {
   constexpr int kMostRows = 512;  // bounds the parts' memory
   if (!has_tiled_heads(view) || view.heads_per_key > kMostHeads || view.rows > kMostRows) return false;
   ctx.note_use("sm80.decode_attention");
   const Tensor sums = ctx.empty({view.rows, view.heads, kSplits, view.head_dim}, DType::f32);
   const Tensor weights = ctx.empty({view.rows, view.heads, kSplits, 2}, DType::f32);
-  const DecodeArgs args{view, sums.data<float>(), weights.data<float2>()};
+  const DecodeArgs args{view, heads, sums.data<float>(), weights.data<float2>()};
   (view.head_dim == 64 ? launch_splits<64> : view.head_dim == 128 ? launch_splits<128> : launch_splits<256>)(ctx, args);
-  launch(ctx, join_parts, {.blocks_x = view.heads, .blocks_y = view.rows, .threads = view.head_dim}, args);
+  launch_overlapping(ctx, join_parts, {.blocks_x = view.heads, .blocks_y = view.rows, .threads = view.head_dim}, args);
   return true;
 }
 
-}  // namespace halfbyte::kernels::sm80
+}  // namespace
+
+bool try_decode_attention(Context& ctx, const AttentionView& view) {
+  return try_splits(ctx, view, {{}, {}, {{}, view.head_dim}});
+}
+
+}  // namespace sm80
+
+bool Sm80::try_attention_step(Context& ctx, const AttentionStep& step, const Tensor& out) const {
+  const auto& [heads, transform, places, cache, window, sinks] = step;
+  if (!HeadTransformView::fits(heads, transform) || !is_aligned(heads.v)) return false;
+  AttentionView view(heads.q, places, cache, window, out);
+  view.sinks = sinks.data<float>();
+  return sm80::try_splits(ctx, view, {heads.k, heads.v, {transform, heads.head_dim}});
+}
+
+}  // namespace halfbyte::kernels

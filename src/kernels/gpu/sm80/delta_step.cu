@@ -1,8 +1,8 @@
 // One token of the delta net in one launch: convolution, norms, gates and the update. For one sequence it is bound by
 // latency, so the state is fetched to L2 while the GEMM before it runs, and there are only two barriers: the result
 // is read from the old matrix, as exp(g) S^T q + (k . q) delta. A block takes half the columns of one head.
-#include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/delta_convolve.cuh"
+#include "kernels/gpu/sm80/overlap.h"
 #include "kernels/gpu/sm80/shared_tile.cuh"
 
 namespace halfbyte::kernels::sm80 {
@@ -198,9 +198,9 @@ __global__ void __launch_bounds__(kThreads, 2) step_delta_net(const __grid_const
 
 void delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x) {
   ctx.note_use("sm80.delta_step");
-  launch(ctx, step_delta_net,
-         {.blocks_x = 2 * call.weights.sizes.value_heads, .blocks_y = x.rows(), .threads = kThreads},
-         StepArgs{DeltaView(call), x, call.weights.gates.codes, static_cast<int>(x.cols())});
+  launch_overlapping(ctx, step_delta_net,
+                     {.blocks_x = 2 * call.weights.sizes.value_heads, .blocks_y = x.rows(), .threads = kThreads},
+                     StepArgs{DeltaView(call), x, call.weights.gates.codes, static_cast<int>(x.cols())});
 }
 
 }  // namespace halfbyte::kernels::sm80

@@ -10,6 +10,7 @@
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/fp4_decoder.cuh"
 #include "kernels/gpu/sm80/sm80.h"
+#include "kernels/gpu/sm80/strips.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -259,14 +260,15 @@ void launch_plan(Context& ctx, const ExpertGemm& gemm, const DenseOperand& wide)
 
 void Sm80::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
   const auto& [x, groups, w, out] = gemm;
+  const bool has_few = sm80::has_few_pairs(out.rows(), w.experts());
+  const bool is_wide = x.recipe == Recipe::wide && x.dtype == DType::bf16;
+  if (is_wide && (has_few || !is_fp4(w.format)) && sm80::try_strip_experts(ctx, gemm)) return;
   if (!is_fp4(w.format) || x.dtype != DType::bf16 || x.recipe == Recipe::int8_block)
     return Generic::expert_gemm(ctx, gemm);
   ctx.note_use("sm80.expert_product");
   DenseOperand wide = generic::widen(ctx, x, 0, x.rows, DType::bf16);
   wide.values = aligned(ctx, wide.values);
-  // Up to this mean, few experts have more pairs than one group holds.
-  constexpr int64_t kFewPairs = 4;
-  if (out.rows() <= kFewPairs * w.experts()) return launch_plan<FewPairs>(ctx, gemm, wide);
+  if (has_few) return launch_plan<FewPairs>(ctx, gemm, wide);
   launch_plan<ManyPairs>(ctx, gemm, wide);
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/gpu/pieces.h"
 #include "kernels/gpu/sm80/cublas.h"
 #include "kernels/gpu/sm80/delta_net.h"
+#include "kernels/gpu/sm80/strips.h"
 
 namespace halfbyte::kernels {
 namespace {
@@ -11,6 +12,8 @@ namespace {
 // Above this, decoding the weight once for every 32 rows costs more than expanding it. Measured on an H100 with FP4,
 // and assumed for 8-bit weights.
 constexpr int64_t kMostPackedRows = 128;
+constexpr int64_t kMostPaddedOutputs = 1024;
+constexpr int64_t kFewestPaddedRows = 1024;
 // Multiply-adds. The library declines some small ragged shapes, where the generic GEMM costs nothing worth a
 // message.
 constexpr int64_t kNoticeableGemm = int64_t{1} << 32;
@@ -20,6 +23,13 @@ bool is_read_as_stored(const Prepared& x, const QuantMatrix& w) {
   const bool has_type = w.codes.dtype() == DType::i8 || w.codes.dtype() == DType::e4m3;
   return has_type && w.block_cols == 0 && w.cols % 16 == 0 &&
          (x.recipe != Recipe::int8_hadamard || shares_rotation(w, x.recipe));
+}
+
+bool takes_strips(const Prepared& x, const QuantMatrix& w) {
+  // On an H100 larger FP4 layers gain less from fusion than they lose to the packed GEMM's wider tiles.
+  constexpr int64_t kMostFp4Weights = int64_t{1} << 25;
+  return x.recipe == Recipe::wide && x.dtype == DType::bf16 && x.rows <= sm80::kMostStagedRows &&
+         sm80::strip_format(w) && (!is_fp4(w.format) || w.rows * w.cols <= kMostFp4Weights);
 }
 
 /// Data-centre Blackwell has much faster instructions than `mma.sync`, which cuBLASLt uses.
@@ -34,6 +44,11 @@ bool is_tuned_for(const DeltaNetCall& call) {
 }  // namespace
 
 LinearPlan Sm80::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) const {
+  if (takes_strips(x, w)) {
+    return {.kernel = GemmKernel::strips,
+            .fuses_epilogue = !epilogue.swiglu || w.rows / 2 % sm80::kStripRows == 0,
+            .scratch_bytes = kGemmScratchBytes};
+  }
   if (is_fp4(w.format) && x.rows <= kMostPackedRows && operand_dtype(x) == DType::bf16) {
     return {.kernel = GemmKernel::packed_mma,
             .fuses_epilogue = !epilogue.swiglu || w.rows / 2 % kTileRows == 0,
@@ -62,9 +77,20 @@ bool Sm80::suits_tiles(const DenseOperand& x, const DenseOperand& w, const Epilo
 
 void Sm80::linear(Context& ctx, const Gemm& gemm) const {
   const GemmKernel kernel = plan_linear(ctx, gemm.x, gemm.w, gemm.epilogue).kernel;
+  if (kernel == GemmKernel::strips) {
+    const RowSource rows = RowSource::plain(aligned(ctx, gemm.x.values));
+    // A backward pass makes dense weights just before their GEMM.
+    return sm80::strip_gemm(ctx, {rows, gemm.w, gemm.epilogue, gemm.out, {}}, is_fp4(gemm.w.format));
+  }
   if (kernel == GemmKernel::packed_mma) return sm80::packed_gemm(ctx, gemm);
   if (kernel == GemmKernel::eight_bit_mma) return sm80::eight_bit_gemm(ctx, gemm);
   Generic::linear(ctx, gemm);
+}
+
+bool Sm80::try_linear_from(Context& ctx, const SourceGemm& gemm) const {
+  if (!sm80::can_stage(gemm.x)) return false;
+  sm80::strip_gemm(ctx, gemm, /*are_stored=*/true);
+  return true;
 }
 
 void Sm80::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w, const Epilogue& epilogue,
@@ -78,6 +104,16 @@ void Sm80::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w
 }
 
 void Sm80::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const {
+  // cuBLASLt is several times slower for a ragged width, such as that of a router with a shared expert's gate.
+  if (b.rows() % 8 != 0 && b.rows() <= kMostPaddedOutputs && a.rows() >= kFewestPaddedRows &&
+      b.dtype() == DType::bf16) {
+    const Tensor padded = ctx.empty({round_up(b.rows(), 8), b.cols()}, b.dtype());
+    const Tensor all_sums = ctx.empty({a.rows(), padded.rows()}, sums.dtype());
+    ctx.fill_zero(padded.slice_rows(b.rows(), padded.rows()));
+    ctx.copy(b, padded.slice_rows(0, b.rows()));
+    multiply(ctx, a, padded, all_sums);
+    return ctx.copy(all_sums.slice_cols(0, b.rows()), sums);
+  }
   if (cublas::try_multiply(ctx, a, b, sums)) return;
   if (sums.size() * a.cols() >= kNoticeableGemm) {
     fall_back(ctx, "a dense GEMM",
@@ -87,10 +123,6 @@ void Sm80::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor
   }
   Generic::multiply(ctx, a, b, sums);
 }
-
-bool Sm80::try_linear_from(Context& /*ctx*/, const SourceGemm& /*gemm*/) const { return false; }
-bool Sm80::try_mix_experts(Context& /*ctx*/, const ExpertMix& /*mix*/) const { return false; }
-bool Sm80::try_attention_step(Context& /*ctx*/, const AttentionStep& /*step*/, const Tensor& /*out*/) const { return false; }
 
 bool Sm80::offers_f16(Context& ctx) const { return prefers_own_gemm(ctx); }
 

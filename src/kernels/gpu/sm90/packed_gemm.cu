@@ -133,7 +133,7 @@ __device__ __forceinline__ void collect_in_batches(const PackedGemmArgs& args, c
 // Each round of reads takes a microsecond or two, so these shapes let one round do for most numbers of sharers.
 template <class T>
 __device__ __forceinline__ void collect_and_store(const PackedGemmArgs& args, const Task<T>& task, int warp) {
-  if constexpr (T::kHasSlabs) {
+  if constexpr (T::kRows >= 64) {
     if (task.sharers <= 2) return collect_in_batches<T, 2>(args, task, warp);
     if (task.sharers == 3) return collect_in_batches<T, 3>(args, task, warp);
   }
@@ -236,9 +236,9 @@ template <Format kFormat>
 std::span<const PackedVariant> variants_of(Recipe recipe) {
   using Bf16 = Bf16Decoder<kFormat>;
   using E4m3 = E4m3Decoder<kFormat>;
-  static const std::array kWide{variant_of<Tile<Bf16, 32, 4, 1, 7, 96>>(5600),
-                                variant_of<Tile<Bf16, 64, 2, 1, 8, 128>>(3400),
-                                variant_of<Tile<Bf16, 128, 2, 2, 4, 144>>(5000)};
+  static const std::array kWide{
+      variant_of<Tile<Bf16, 32, 4, 1, 7, 96>>(5600), variant_of<Tile<Bf16, 64, 2, 1, 8, 128>>(3400),
+      variant_of<Tile<Bf16, 128, 2, 2, 4, 144>>(4900), variant_of<Tile<Bf16, 256, 2, 2, 3, 168>>(8600)};
   static const std::array kNarrow{
       variant_of<Tile<E4m3, 16, 4, 1, 10, 88>>(3600), variant_of<Tile<E4m3, 32, 4, 1, 9, 96>>(3900),
       variant_of<Tile<E4m3, 64, 2, 1, 11, 104>>(2200), variant_of<Tile<E4m3, 128, 2, 2, 7, 128>>(3200),

@@ -14,7 +14,7 @@ constexpr int kWindowCols = 512;
 /// The outputs of a warpgroup.
 constexpr int kGroupOutputs = 64;
 /// The most sums that a block holds.
-constexpr int kMostBlockSums = 192 * 128;
+constexpr int kMostBlockSums = 256 * 128;
 
 struct PackedGemmArgs {
   CUtensorMap x, codes, scales, out, residual;  ///< the last two for tiles with slabs

@@ -69,6 +69,7 @@ __device__ __forceinline__ void load_x(const PackedGemmArgs& args, SharedStorage
 template <class T>
 __device__ __forceinline__ void load_weights(const PackedGemmArgs& args, SharedStorage<T>& shared) {
   constexpr int kScaleBytes = kTileRows * kStageCols / T::Decoder::kBlock;
+  constexpr bool kIsPaced = T::kStages > kStagesInFlight + 1;
   Cursor<T::kStages> newest, oldest;
   int in_flight = 0;
   const auto pass_on_oldest = [&] {
@@ -79,14 +80,14 @@ __device__ __forceinline__ void load_weights(const PackedGemmArgs& args, SharedS
   };
   for_each_stage<T>(args, [&](const TilePlace& place, int depth) {
     auto& w = shared.stages[newest.stage].w;
-    Barrier& landed = shared.weights_landed[newest.stage];
+    Barrier& landed = kIsPaced ? shared.weights_landed[newest.stage] : shared.ring.filled[newest.stage];
     const int tile = place.output / kTileRows;
     shared.ring.drained[newest.stage].wait(newest.parity ^ 1);
     landed.arrive_expecting(sizeof(w.codes) + T::kOutputs / kTileRows * kScaleBytes);
     load_lines(w.codes, args.codes, 0, depth * kStageWords, tile, landed, args.weight_policy);
     load_lines(w.scales, args.scales, depth * kScaleBytes, 0, tile, landed, args.weight_policy);
     newest.advance();
-    if (++in_flight == kStagesInFlight) pass_on_oldest();
+    if (kIsPaced && ++in_flight == kStagesInFlight) pass_on_oldest();
   });
   while (in_flight > 0) pass_on_oldest();
 }

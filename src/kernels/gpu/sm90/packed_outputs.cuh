@@ -91,11 +91,15 @@ class QuadWriter {
 
   template <int kRows>
   __device__ __forceinline__ void store_all(const Sums<float, kRows>& sums) const {
-    uint2 residuals[kRows / kOctetRows];
+    constexpr int kBatch = std::min(kRows / kOctetRows, 8);
 #pragma unroll
-    for (int octet = 0; octet < kRows / kOctetRows; ++octet) residuals[octet] = load_residual(octet);
+    for (int first = 0; first < kRows / kOctetRows; first += kBatch) {
+      uint2 residuals[kBatch];
 #pragma unroll
-    for (int octet = 0; octet < kRows / kOctetRows; ++octet) store(octet, quad_of(sums, octet), residuals[octet]);
+      for (int i = 0; i < kBatch; ++i) residuals[i] = load_residual(first + i);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) store(first + i, quad_of(sums, first + i), residuals[i]);
+    }
   }
 
  private:

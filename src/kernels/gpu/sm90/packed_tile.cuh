@@ -24,7 +24,7 @@ struct Tile {
   static constexpr int kOutputs = kGroupOutputs * kGroups, kOctets = kRows / kOctetRows;
   static constexpr int kMathsThreads = kGroups * kWarpgroupSize, kMathsWarps = kMathsThreads / kWarpSize;
   static constexpr int kThreads = kMathsThreads + kWarpgroupSize;
-  static constexpr bool kMovesRegisters = kRows >= 64, kHasSlabs = kRows >= 64;
+  static constexpr bool kMovesRegisters = kRows >= 64, kHasSlabs = kRows >= 64 && kRows < 256;
   static_assert(kRows * kOutputs <= kMostBlockSums);
 };
 
@@ -46,7 +46,7 @@ struct SharedStorage {
     PackedStage<T::kOutputs / kTileRows> w;
   };
   Stage stages[T::kStages];
-  Box<T::kRows> slabs[T::kHasSlabs ? T::kGroups : 1];
+  Box<T::kHasSlabs ? T::kRows : kOctetRows> slabs[T::kHasSlabs ? T::kGroups : 1];
   typename T::Decoder::Table table;
   Task<T> tasks[kTasks];
   Ring<T::kStages, T::kCluster> ring;

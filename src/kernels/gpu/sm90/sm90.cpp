@@ -29,10 +29,10 @@ bool can_interleave(const Prepared& x) {
 
 // It must not depend on what follows the GEMM, or fusing that would change the order of the sums.
 bool takes_packed_gemm(const Prepared& x, const QuantMatrix& w, const Epilogue& epilogue) {
-  // On an H100 this wins from 32 to 1,024 bf16 rows. The limits lie around that range, and the one on the layer's size
+  // On an H100 this wins from 32 to 2,048 bf16 rows. The limits lie around that range, and the one on the layer's size
   // is an estimate: none of them is a measured crossover.
   const bool gains_in_bf16 =
-      x.recipe == Recipe::wide && x.dtype == DType::bf16 && x.rows > 16 && x.rows <= 1024 && w.rows * w.cols >= 1 << 22;
+      x.recipe == Recipe::wide && x.dtype == DType::bf16 && x.rows > 16 && x.rows <= 2048 && w.rows * w.cols >= 1 << 22;
   return is_fp4(w.format) && (can_interleave(x) || gains_in_bf16) && w.rows % 2 == 0 && !epilogue.lora_input &&
          is_aligned(x.values);
 }
@@ -68,7 +68,7 @@ LinearPlan Sm90::plan_linear(Context& ctx, const Prepared& x, const QuantMatrix&
 void Sm90::linear(Context& ctx, const Gemm& gemm) const {
   const auto& [given, w, epilogue, out] = gemm;
   const LinearPlan plan = plan_linear(ctx, given, w, epilogue);
-  if (plan.kernel == GemmKernel::eight_bit_mma) return sm80::eight_bit_gemm(ctx, gemm);
+  if (plan.kernel == GemmKernel::strips || plan.kernel == GemmKernel::eight_bit_mma) return Sm80::linear(ctx, gemm);
   const bool is_packed = plan.kernel == GemmKernel::packed_wgmma;
   const Prepared x = generic::in_order(ctx, given, is_packed && plan.interleaved);
   if (is_packed) {
@@ -90,8 +90,6 @@ void Sm90::dense_gemm(Context& ctx, const DenseOperand& x, const DenseOperand& w
     return sm90::gemm(ctx, x, w, epilogue, out);
   Sm80::dense_gemm(ctx, x, w, epilogue, out);
 }
-
-void Sm90::expert_gemm(Context& ctx, const ExpertGemm& gemm) const { Sm80::expert_gemm(ctx, gemm); }
 
 void Sm90::convolve_f16(Context& ctx, const Convolution& work) const {
   if (!work.window.is_pointwise() || work.epilogue.residual.base) return Sm80::convolve_f16(ctx, work);

@@ -48,6 +48,7 @@ __device__ __forceinline__ void await_mmas() {
 #define HB_SUMS_8(c, i) HB_SUMS_4(c, i), HB_SUMS_4(c, (i) + 4)
 #define HB_SUMS_16(c, i) HB_SUMS_8(c, i), HB_SUMS_8(c, (i) + 8)
 #define HB_SUMS_32(c, i) HB_SUMS_16(c, i), HB_SUMS_16(c, (i) + 16)
+#define HB_SUMS_48(c, i) HB_SUMS_32(c, i), HB_SUMS_16(c, (i) + 32)
 #define HB_SUMS_64(c, i) HB_SUMS_32(c, i), HB_SUMS_32(c, (i) + 32)
 #define HB_SUMS_96(c, i) HB_SUMS_64(c, i), HB_SUMS_32(c, (i) + 64)
 #define HB_SUMS_128(c, i) HB_SUMS_64(c, i), HB_SUMS_64(c, (i) + 64)
@@ -55,8 +56,8 @@ __device__ __forceinline__ void await_mmas() {
 #define HB_NAMES_8 HB_NAMES_4 ", %4, %5, %6, %7"
 #define HB_NAMES_16 HB_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define HB_NAMES_32 HB_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define HB_NAMES_64 HB_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define HB_NAMES_48 HB_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define HB_NAMES_64 HB_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define HB_NAMES_96 HB_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
                                 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define HB_NAMES_128 HB_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109" \
@@ -67,6 +68,7 @@ __device__ __forceinline__ void await_mmas() {
 #define HB_N16 16, 8, 9, 10, 11, 12, 13
 #define HB_N32 32, 16, 17, 18, 19, 20, 21
 #define HB_N64 64, 32, 33, 34, 35, 36, 37
+#define HB_N96 96, 48, 49, 50, 51, 52, 53
 #define HB_N128 128, 64, 65, 66, 67, 68, 69
 #define HB_N192 192, 96, 97, 98, 99, 100, 101
 #define HB_N256 256, 128, 129, 130, 131, 132, 133
@@ -99,7 +101,10 @@ HB_MMA(HB_A_SHARED, mma_bf16, HB_BF16, HB_N256, ", 1, 1, 0, 0")
 HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N8, ", 1, 1, 0")
 HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N32, ", 1, 1, 0")
 HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N64, ", 1, 1, 0")
+HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N96, ", 1, 1, 0")
 HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N128, ", 1, 1, 0")
+HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N192, ", 1, 1, 0")
+HB_MMA(HB_A_IN_REGISTERS, mma_bf16, HB_BF16, HB_N256, ", 1, 1, 0")
 
 // b is stored transposed, as [16, N].
 HB_MMA(HB_A_SHARED, mma_bf16_transposed, HB_BF16, HB_N256, ", 1, 1, 0, 1")

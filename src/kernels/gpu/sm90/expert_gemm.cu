@@ -1,0 +1,232 @@
+// The grouped GEMM of FP4 experts that have many pairs each, in bf16. The tensor cores and shared memory bound it.
+//
+// Persistent blocks take one piece by 256 outputs at a time. A warpgroup gathers the piece's rows and copies the packed
+// weights. Four others each decode 64 outputs as the MMA's register operand, so that one's decoding runs under the
+// others' MMAs, which are only as wide as the piece needs.
+#include "kernels/gpu/alignment.h"
+#include "kernels/gpu/generic/experts.cuh"
+#include "kernels/gpu/launch.h"
+#include "kernels/gpu/sm80/strips.h"
+#include "kernels/gpu/sm90/bf16_decoder.cuh"
+#include "kernels/gpu/sm90/packed_outputs.cuh"
+#include "kernels/gpu/sm90/sm90.h"
+
+namespace halfbyte::kernels {
+namespace sm90 {
+namespace {
+
+constexpr int kGroups = 4;
+constexpr int kOutputs = 64 * kGroups;
+constexpr int kTiles = kOutputs / kTileRows;
+constexpr int kRows = ExpertPiece::kMostPairs;
+constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
+constexpr int kRowCopies = kRows * 8 / kWarpgroupSize;
+constexpr int kStages = 4;
+// A task is written once a stage of it has been claimed, which puts every reader at most `kStages` tasks behind.
+constexpr int kTasks = kStages + 1;
+
+struct alignas(16) Task {
+  float scales[kOutputs], biases[kOutputs];
+  int pairs[kRows];
+  int count;  ///< 0 ends the block
+  int out_col, outputs;
+};
+
+struct SharedStorage {
+  struct alignas(1024) Stage {
+    Box<kRows> x[2];
+    PackedStage<kTiles> w;
+  };
+  Stage stages[kStages];
+  Task tasks[kTasks];
+  Ring<kStages, 1> ring;
+  int x_rows[kRowCopies][kWarpgroupSize];  ///< each loading thread's own, for which it has no registers
+};
+static_assert(sizeof(SharedStorage) <= kMostSharedBytes && kRows == kWarpgroupSize);
+
+struct GemmArgs {
+  ExpertGemmView gemm;
+  int pieces, outputs, cols;
+  int spans;  ///< of `kOutputs`, in one matrix
+};
+
+/// A thread's share of the copies for one task. Rows of x past the last pair keep whatever they held, which reaches
+/// only their own sums.
+template <Format kFormat>
+class Loader {
+ public:
+  __device__ Loader(const GemmArgs& args, const ExpertPiece& piece, const MatrixView& w, int first_output)
+      : args_(args), tile_values_(kTileRows * static_cast<int>(round_up(args.cols, kTileCols))) {
+    const int64_t before = int64_t{first_output / kTileRows} * tile_values_;
+    tiles_ = (args.outputs - first_output + kTileRows - 1) / kTileRows;
+    codes_ = static_cast<const char*>(w.codes) + before / 2 + own() * 16;
+    scales_ = static_cast<const char*>(w.block_scales) + (before + own() / kScaleCopies * tile_values_) / kBlock +
+              own() % kScaleCopies * 16;
+#pragma unroll
+    for (int i = 0; i < kRowCopies; ++i)
+      source_row(i) = x_row(i) < piece.count ? args.gemm.pairs[piece.first + x_row(i)] / args.gemm.pairs_per_row : -1;
+  }
+
+  __device__ __forceinline__ void start_copies(SharedStorage::Stage& stage, int col) const {
+    const int piece = own() % 8, word = own() / 8, cols_left = args_.cols - col;
+#pragma unroll 2
+    for (int tile = 0; tile < kTiles; ++tile) {
+      copy_async(stage.w.codes[tile].at(word, piece), codes_ + (tile * tile_values_ + col * kTileRows) / 2,
+                 tile < tiles_ && word * kCodesPerWord < cols_left);
+    }
+    if (own() < kTiles * kScaleCopies) {
+      copy_async(stage.w.scales + own() * 16, scales_ + col * kTileRows / kBlock,
+                 own() / kScaleCopies < tiles_ && own() % kScaleCopies / 2 * kBlock < cols_left);
+    }
+#pragma unroll 2
+    for (int i = 0; i < kRowCopies; ++i) {
+      const int row = source_row(i);
+      if (row < 0) break;
+      const uint16_t* x = args_.gemm.x.at<uint16_t>(row, col + piece * 8);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        copy_async(stage.x[half].at(x_row(i), piece), x + half * 64, half * 64 + piece * 8 < cols_left);
+    }
+  }
+
+ private:
+  static constexpr int kBlock = Decoder<kFormat>::kBlock;
+  static constexpr int kScaleCopies = kTileRows * kStageCols / kBlock / 16;  // for one tile
+
+  __device__ static int own() { return threadIdx.x % kWarpgroupSize; }
+  __device__ static int& source_row(int copy) { return shared_storage<SharedStorage>().x_rows[copy][own()]; }
+  __device__ static int x_row(int copy) { return copy * (kWarpgroupSize / 8) + own() / 8; }
+
+  const GemmArgs& args_;
+  int tile_values_, tiles_;
+  const char* codes_;
+  const char* scales_;
+};
+
+template <Format kFormat>
+__device__ __forceinline__ void load_tasks(const GemmArgs& args, SharedStorage& shared) {
+  const ExpertGemmView& gemm = args.gemm;
+  const int own = threadIdx.x % kWarpgroupSize, piece_tasks = gemm.parts * args.spans;
+  Cursor<kStages> cursor;
+  Cursor<kTasks> written;
+#pragma unroll 1
+  for (int index = blockIdx.x; index < args.pieces * piece_tasks; index += gridDim.x) {
+    const ExpertPiece piece = gemm.pieces[index / piece_tasks];
+    if (piece.count == 0) break;
+    const int part = index % piece_tasks / args.spans, first_output = index % args.spans * kOutputs;
+    const MatrixView& w = gemm.views[piece.expert * gemm.parts + part];
+    if (w.codes == nullptr) continue;
+    const Loader<kFormat> loader(args, piece, w, first_output);
+    const int pair = gemm.pairs[piece.first + min(own, piece.count - 1)];
+    const int n[] = {min(first_output + 2 * own, args.outputs - 1), min(first_output + 2 * own + 1, args.outputs - 1)};
+    const float2 scales{w.global_scales[n[0]], w.global_scales[n[1]]};
+    const float2 biases{gemm.bias(piece, part, n[0]), gemm.bias(piece, part, n[1])};
+#pragma unroll 1
+    for (int col = 0; col < args.cols; col += kStageCols, cursor.advance()) {
+      shared.ring.drained[cursor.stage].wait(cursor.parity ^ 1);
+      loader.start_copies(shared.stages[cursor.stage], col);
+      if (col == 0) {
+        Task& task = shared.tasks[written.stage];
+        reinterpret_cast<float2*>(task.scales)[own] = scales;
+        reinterpret_cast<float2*>(task.biases)[own] = biases;
+        task.pairs[own] = pair;
+        if (own == 0)
+          task.count = piece.count, task.out_col = part * args.outputs + first_output,
+          task.outputs = args.outputs - first_output;
+        written.advance();
+      }
+      shared.ring.filled[cursor.stage].expect_copies();
+      shared.ring.filled[cursor.stage].arrive();
+    }
+  }
+  shared.ring.drained[cursor.stage].wait(cursor.parity ^ 1);
+  if (own == 0) shared.tasks[written.stage].count = 0;
+  shared.ring.filled[cursor.stage].arrive();
+  commit_copies();
+  await_copies<0>();
+}
+
+template <Format kFormat, int kPairs>
+__device__ __forceinline__ void run_task(const GemmArgs& args, SharedStorage& shared, const Task& task,
+                                         Cursor<kStages>& cursor, int warp) {
+  const Bf16Decoder<kFormat> decoder{ThreadRows(warp)};
+  Sums<float, kPairs> sums{};
+#pragma unroll 1
+  for (int col = 0; col < args.cols; col += kStageCols, cursor.advance()) {
+    shared.ring.await(cursor);
+    publish_to_tma();
+    const SharedStorage::Stage& stage = shared.stages[cursor.stage];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) decoder.multiply_half(sums, stage.w, half, describe(&stage.x[half]));
+    shared.ring.release(cursor.stage);
+  }
+  const int output = quad_output(warp);
+  if (output >= task.outputs) return;
+  const float2 scales = *reinterpret_cast<const float2*>(task.scales + output);
+  const float2 biases = *reinterpret_cast<const float2*>(task.biases + output);
+  const float factor = Decoder<kFormat>::kFactor;
+  const int count = task.count, out_col = task.out_col + output;
+#pragma unroll
+  for (int i = 0; i < kPairs / 4; ++i) {
+    const int row = i / 2 * kOctetRows + quad_row() + i % 2, first = i / 2 * 4 + i % 2;
+    if (row >= count) continue;
+    *reinterpret_cast<uint32_t*>(args.gemm.out.at<uint16_t>(task.pairs[row], out_col)) =
+        pack_bf16(fmaf(sums[first], factor * scales.x, biases.x), fmaf(sums[first + 2], factor * scales.y, biases.y));
+  }
+}
+
+template <Format kFormat>
+__global__ void __maxnreg__(96) multiply_expert_tiles(const __grid_constant__ GemmArgs args) {
+  auto& shared = shared_storage<SharedStorage>();
+  if (threadIdx.x == 0) shared.ring.init(4 * kGroups, kWarpgroupSize);
+  publish_barriers();
+  await_earlier_kernels();
+  const int warp = shuffle_from(static_cast<int>(threadIdx.x) / kWarpSize, 0);
+  if (warpgroup_index() == kGroups) {
+    give_up_registers<32>();
+    load_tasks<kFormat>(args, shared);
+  } else {
+    claim_registers<112>();
+    Cursor<kStages> cursor;
+#pragma unroll 1
+    for (Cursor<kTasks> read;; read.advance()) {
+      shared.ring.await(cursor);
+      const Task& task = shared.tasks[read.stage];
+      const int count = shuffle_from(task.count, 0);
+      if (count == 0) break;
+      if (count <= 64) {
+        run_task<kFormat, 64>(args, shared, task, cursor, warp);
+      } else if (count <= 96) {
+        run_task<kFormat, 96>(args, shared, task, cursor, warp);
+      } else {
+        run_task<kFormat, kRows>(args, shared, task, cursor, warp);
+      }
+      __syncwarp();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sm90
+
+void Sm90::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
+  using namespace sm90;
+  const auto& [x, groups, w, out] = gemm;
+  if (!is_fp4(w.format) || x.recipe != Recipe::wide || x.dtype != DType::bf16 || w.rows % 8 != 0 || !is_aligned(out) ||
+      sm80::has_few_pairs(out.rows(), w.experts()))
+    return Sm80::expert_gemm(ctx, gemm);
+  ctx.note_use("sm90.expert_gemm");
+  const Tensor rows = aligned(ctx, x.values);
+  const GemmArgs args{{gemm, {rows, {}}},
+                      static_cast<int>(groups.pieces.rows()),
+                      static_cast<int>(w.rows),
+                      static_cast<int>(w.cols),
+                      static_cast<int>(ceil_div(w.rows, kOutputs))};
+  launch(ctx, w.format == Format::nvfp4 ? multiply_expert_tiles<Format::nvfp4> : multiply_expert_tiles<Format::mxfp4>,
+         {.blocks_x = std::min<int64_t>(ctx.gpu().multiprocessors, args.pieces * w.parts * args.spans),
+          .threads = kThreads,
+          .shared_bytes = sizeof(SharedStorage)},
+         args);
+}
+
+}  // namespace halfbyte::kernels
