@@ -90,6 +90,10 @@ def time_node(server: Server) -> None:
             alone = run_command("sample", server.base / "models/diffusion_models" / name, "-o", output, *words)
             line += f"{alone['step_seconds'][-1]:8.3f}  density {alone['density']:.1%}"
         print(line, flush=True)
+        if sparse == "sol":
+            model = probed(loader(name, attention=attention), "sol node like kitchen_sol")
+            seconds = server.run(workflow(model, DEFAULT_CLIP))["step_seconds"][-1]
+            print(f"{'  in every block, as the sparse node asks':44}{seconds:8.3f}", flush=True)
 
 
 def time_stock(server: Server) -> None:
@@ -98,7 +102,9 @@ def time_stock(server: Server) -> None:
         ours, theirs = (server.run(workflow(model, SMALL_CLIPS[0])) for model in (loader(name), stock_loader(name)))
         errors.append(video_error(ours, theirs))
         print(f"ComfyUI's loader, {Path(name).stem}: halfbyte's latents differ by {errors[-1]:.2%}", flush=True)
-        for label, model in {"dense": stock_loader(name), "Sol": probed(stock_loader(name), "kitchen_sol")}.items():
+        stock = stock_loader(name)
+        eight_bit = Node("ModelAttentionBackend", model=stock, attention="comfy kitchen attention")
+        for label, model in {"dense": stock, "dense, 8-bit": eight_bit, "Sol": probed(stock, "kitchen_sol")}.items():
             print(f"  {label:42}{server.run(workflow(model, DEFAULT_CLIP))['step_seconds'][-1]:8.3f}", flush=True)
     # Each side rounds its activations to 8 bits or to bf16, which moves one block's update by 2 to 3%.
     require(max(errors), 0.1, "halfbyte's loader")

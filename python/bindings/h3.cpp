@@ -57,6 +57,11 @@ void define_request(nb::module_& module) {
            [](SampleRequest& self, std::string_view name) { self.sampler = runtime::parse_sampler(name); })
       .def("set_schedule",
            [](SampleRequest& self, std::string_view name) { self.schedule = runtime::parse_schedule(name); })
+      .def("set_sol_dense_blocks",
+           [](SampleRequest& self, int64_t blocks) {
+             require(blocks >= 0, "sol_dense_blocks must be 0 or more, not ", blocks);
+             self.sol.dense_blocks = blocks;
+           })
       .def("set_sparse", [](SampleRequest& self, std::string_view name) { self.sparse = h3::parse_sparse(name); })
       .def("read_text", [](SampleRequest& self, const std::string& path) { jobs::read_text(path, self); })
       .def("read_condition",

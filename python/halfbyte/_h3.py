@@ -261,6 +261,7 @@ class H3Model:
         text_tags: Array | None = None,
         conditions: Sequence[Array] | None = (),
         stream: int | None = None,
+        sol_dense_blocks: int | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> Velocity:
         """The whole model as a function, for a caller that packs the tokens and runs the sampler itself.
@@ -269,11 +270,13 @@ class H3Model:
         "video". `conditions` has the rows of each condition's run, with their noise. With None, each call's
         `video` and `audio` start with those rows, as in diffusers, and so do its results. `latent_shape` is the video's
         (frames, height, width). The arrays are copied, after the work on the CUDA `stream` has ended. The options are
-        `sample`'s, and decide the shifts and the attention.
+        `sample`'s, and decide the shifts and the attention. Sol leaves the first `sol_dense_blocks` dense, by default 2.
         """
         refuse_unknown(options, ScheduleOptions)
         given: Any = {"text": text, "text_tags": text_tags, **options}
         request = _request(given)
+        if sol_dense_blocks is not None:
+            request.set_sol_dense_blocks(sol_dense_blocks)
         rows = None if conditions is None else [as_array(condition) for condition in conditions]
         with self._lock:
             native = _core.H3Call(self._native, request, as_array(position_ids), segments, latent_shape, rows, stream)

@@ -203,15 +203,16 @@ def kitchen_sol(model):
 class SparseAttnPatch:
     """Has the name and the fields of the settings of that node."""
 
-    def __init__(self, vsa):
-        self.vsa, self.topk_ratio, self.tau, self.dense_blocks = vsa, 0.4 * vsa, 1.3, set()
+    def __init__(self, vsa, tau=1.3, first_sigma=0.95):
+        self.vsa, self.topk_ratio, self.tau, self.dense_blocks = vsa, 0.4 * vsa, tau, set()
+        self._first_sigma = first_sigma
 
     def dense_reason(self, options, tokens, block):
-        return "too early" if options["sigmas"][0] > 0.95 else None
+        return "too early" if options["sigmas"][0] > self._first_sigma else None
 
 
-def sparse_node(model, vsa):
-    options, patch = model.model_options["transformer_options"], SparseAttnPatch(vsa)
+def sparse_node(model, **settings):
+    options, patch = model.model_options["transformer_options"], SparseAttnPatch(**settings)
     previous = options.get("optimized_attention_override")
     options["optimized_attention_override"] = lambda: (patch, previous)
     around_block(model, 0, lambda: patch)
@@ -259,6 +260,7 @@ PATCHES = {
     ),
     "vsa node": lambda model: sparse_node(model, vsa=True),
     "sol node": lambda model: sparse_node(model, vsa=False),
+    "sol node like kitchen_sol": lambda model: sparse_node(model, vsa=False, tau=1.0, first_sigma=1),
     "rope": lambda model: around_block(model, 1, other_rope),
     "attn1": lambda model: model.set_model_attn1_patch(foreign_attention),
     "object": lambda model: model.add_object_patch("diffusion_model.blocks.1.mlp.forward", foreign_attention),

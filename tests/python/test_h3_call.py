@@ -185,3 +185,23 @@ def test_the_fastest_attention_is_8_bit_only_on_a_gpu(model, device):
     model.set_attention("exact")
     model.set_attention("fastest")
     assert (velocity_of(model).report["attention"] == "exact") == (device != "cuda")
+
+
+def test_sol_leaves_as_many_leading_blocks_dense_as_it_is_asked_to(tmp_path, device):
+    assert _cli.main(["synth", "h3-tiny", "-o", str(tmp_path / "model.safetensors"), "--layers", "1"]) == 0
+    model, rows = halfbyte.load(tmp_path / "model.safetensors", device=device), 12288  # from where Sol starts
+    layout = {
+        "text": draw(6, model.info["text_width"]),
+        "position_ids": draw(10 + rows, 3),
+        "segments": [(0, 6, "text"), (6, 10, "audio"), (10, 10 + rows, "video")],
+        "latent_shape": (3, 128, 128),
+    }
+
+    def result(**options):
+        return joined(model.velocity(**layout, steps=4, **options)(draw(rows, 96), draw(4, 32), 0.5, step=3))
+
+    dense = result(sparse="none")
+    assert torch.equal(result(sparse="sol", sol_dense_blocks=1), dense)
+    assert not torch.equal(result(sparse="sol", sol_dense_blocks=0), dense)
+    with pytest.raises(halfbyte.Error, match="sol_dense_blocks must be 0 or more"):
+        result(sparse="sol", sol_dense_blocks=-1)

@@ -5,13 +5,12 @@ is refused.
 """
 
 import inspect
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from halfbyte._core import Error
-
-_SOL_DENSE_BLOCKS = {0, 1}
 
 
 @dataclass(frozen=True)
@@ -88,13 +87,15 @@ def _served(node: Any, mode: str, notes: list[str]) -> Attention:
         return Attention(mode, {"sparse": "vsa", "vsa_sparsity": 1 - node.topk_ratio}, [*notes, note])
     if node.topk_ratio:
         raise Error("halfbyte cannot run the sparse attention node's method sla. Choose sol-attn, or remove the node")
-    if others := sorted(set(node.dense_blocks) - _SOL_DENSE_BLOCKS):
-        raise Error(f"halfbyte's Sol keeps only blocks 0 and 1 dense, but the node's dense_blocks also has {others}")
+    dense = set(node.dense_blocks)
+    leading = next(index for index in itertools.count() if index not in dense)
+    if others := sorted(dense - set(range(leading))):
+        raise Error(f"halfbyte's Sol keeps only leading blocks dense, but the node's dense_blocks also has {others}")
     note = (
-        "the sparse attention node gives Sol's tau and steps; the first two blocks and the tokens before the video "
-        "stay dense, and there are no extra tokens"
+        "the sparse attention node gives Sol's tau, steps and dense blocks; the tokens before the video stay dense, "
+        "and there are no extra tokens"
     )
-    return Attention(mode, {"sparse": "sol", "sol_tau": node.tau}, [*notes, note], node)
+    return Attention(mode, {"sparse": "sol", "sol_tau": node.tau, "sol_dense_blocks": leading}, [*notes, note], node)
 
 
 def _closure(function: object) -> Mapping[str, Any]:
