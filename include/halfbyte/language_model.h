@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,6 +21,11 @@ struct GenerateOptions {
   std::function<bool(int32_t id)> on_token{};
   /// A JSON object whose keys replace that file's, such as {"min_p": 0.05, "num_beams": null}; or empty.
   std::string generation_config{};
+  /// Tokens to guess ahead and verify in one step, 0 to 7. If left open, as many as pay.
+  std::optional<int64_t> drafts{};
+  /// Gets each new token's log-probability, with those of the `top_logprobs` likeliest, which may be 0 to 20.
+  std::function<void(const TokenLogprobs&)> on_logprobs{};
+  int64_t top_logprobs = 0;
 };
 
 struct BatchOptions {

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
+#include <vector>
 
 namespace halfbyte {
 
@@ -13,9 +15,23 @@ struct Sampling {
   std::optional<int64_t> top_k{};       ///< 0 keeps all
   std::optional<double> top_p{};
   uint64_t seed = 0;
-  /// Before all else, the logit of each token in the prompt or the answer so far is divided by this, or multiplied if
-  /// it is negative.
+  /// Before the temperature, the logit of each token in the prompt or the answer so far is divided by this, or
+  /// multiplied if it is negative.
   std::optional<double> repetition_penalty{};
+  std::optional<double> min_p{};  ///< after top-p, drops the tokens less likely than this share of the likeliest
+  /// -2 to 2. Subtracted from the logit of each token in the answer so far: once, and once for each time it stands
+  /// there.
+  double presence_penalty = 0;
+  double frequency_penalty = 0;
+  /// Token ids, each with what is added to its logit before the penalties. Minus infinity bans it.
+  std::vector<std::pair<int32_t, double>> logit_bias{};
+};
+
+/// Natural logarithms of the model's own probabilities, before any bias, penalty or temperature.
+struct TokenLogprobs {
+  int32_t id = 0;
+  float logprob = 0;
+  std::vector<std::pair<int32_t, float>> top{};  ///< the likeliest tokens at that place, in order
 };
 
 }  // namespace halfbyte

@@ -27,18 +27,24 @@ jobs::OnToken calling(const nb::callable& on_token, Labels... labels) {
 Json report_of(const jobs::Generation& generation, const jobs::GenerateSettings& settings) {
   const runtime::SamplerSettings& sampling = settings.sampling;
   Json report = generation.report();
-  report.set("sampling", Json::Object{{"temperature", sampling.temperature},
-                                      {"top_k", sampling.top_k},
-                                      {"top_p", sampling.top_p},
-                                      {"repetition_penalty", settings.rules.repetition_penalty},
-                                      {"seed", sampling.seed}});
+  Json chosen = Json::Object{{"temperature", sampling.temperature},
+                             {"top_k", sampling.top_k},
+                             {"top_p", sampling.top_p},
+                             {"repetition_penalty", settings.penalties.repetition},
+                             {"seed", sampling.seed}};
+  for (const auto& [key, value] : {std::pair{"min_p", sampling.min_p},
+                                   {"presence_penalty", settings.penalties.presence},
+                                   {"frequency_penalty", settings.penalties.frequency}}) {
+    if (value != 0) chosen.set(key, value);
+  }
+  report.set("sampling", chosen);
   return report;
 }
 
 Json generate(jobs::Generator& generator, const Ids& prompt, const jobs::GenerateSettings& settings,
               const nb::callable& on_token, const Progress& progress) {
   const nb::gil_scoped_release released;
-  return report_of(generator.generate(prompt, settings, calling(on_token), progress), settings);
+  return report_of(generator.generate({prompt, settings, calling(on_token)}, progress), settings);
 }
 
 Json generate_batch(ResidentModel& model, const std::vector<Ids>& prompts,
@@ -55,19 +61,37 @@ Json generate_batch(ResidentModel& model, const std::vector<Ids>& prompts,
 }
 
 void define_generator(nb::module_& module) {
+  module.attr("MOST_DRAFTS") = runtime::kMostDrafts;
+  module.attr("MOST_TOP_TOKENS") = kMostTopTokens;
   nb::class_<jobs::GenerateSettings>(module, "GenerateSettings")
       .def(
           "__init__",
           [](jobs::GenerateSettings* self, const ResidentModel& model, std::optional<double> temperature,
              std::optional<int64_t> top_k, std::optional<double> top_p, int64_t seed,
              std::optional<double> repetition_penalty, const std::string& generation_config,
-             std::optional<int64_t> max_tokens) {
-            const Sampling asked{temperature, top_k, top_p, static_cast<uint64_t>(seed), repetition_penalty};
+             std::optional<int64_t> max_tokens, std::optional<double> min_p, double presence_penalty,
+             double frequency_penalty, const std::vector<std::pair<int32_t, double>>& logit_bias,
+             std::optional<int64_t> logprobs, bool prompt_logprobs, std::optional<int64_t> drafts) {
+            const Sampling asked{temperature,
+                                 top_k,
+                                 top_p,
+                                 static_cast<uint64_t>(seed),
+                                 repetition_penalty,
+                                 min_p,
+                                 presence_penalty,
+                                 frequency_penalty,
+                                 logit_bias};
             new (self) jobs::GenerateSettings(jobs::generate_settings(model, asked, max_tokens, generation_config));
+            self->logprobs = logprobs;
+            self->prompt_logprobs = prompt_logprobs;
+            self->drafts = drafts;
           },
-          nb::arg("model"), nb::arg("temperature").none(), nb::arg("top_k").none(), nb::arg("top_p").none(),
-          nb::arg("seed"), nb::arg("repetition_penalty").none(), nb::arg("generation_config"),
-          nb::arg("max_tokens").none())
+          nb::arg("model"), nb::arg("temperature") = nb::none(), nb::arg("top_k") = nb::none(),
+          nb::arg("top_p") = nb::none(), nb::arg("seed") = 0, nb::arg("repetition_penalty") = nb::none(),
+          nb::arg("generation_config") = "", nb::arg("max_tokens") = nb::none(), nb::arg("min_p") = nb::none(),
+          nb::arg("presence_penalty") = 0.0, nb::arg("frequency_penalty") = 0.0,
+          nb::arg("logit_bias") = std::vector<std::pair<int32_t, double>>(), nb::arg("logprobs") = nb::none(),
+          nb::arg("prompt_logprobs") = false, nb::arg("drafts") = nb::none())
       .def_ro("stop_strings", &jobs::GenerateSettings::stop_strings)
       .def_rw("stop_ids", &jobs::GenerateSettings::stop_ids);
   nb::class_<jobs::Generator>(module, "Generator")
@@ -107,11 +131,11 @@ void define_model(nb::module_& module) {
       .def(
           "bench",
           [](ResidentModel& self, int64_t prompt_tokens, int64_t new_tokens, int64_t repeats, int64_t batch,
-             const Progress& report) {
-            return jobs::bench(self, {prompt_tokens, new_tokens, repeats, batch}, report);
+             int64_t drafts, const Progress& report) {
+            return jobs::bench(self, {prompt_tokens, new_tokens, repeats, batch, drafts}, report);
           },
-          nb::arg("prompt_tokens"), nb::arg("new_tokens"), nb::arg("repeats"), nb::arg("batch"), progress,
-          ReleaseGil());
+          nb::arg("prompt_tokens"), nb::arg("new_tokens"), nb::arg("repeats"), nb::arg("batch"), nb::arg("drafts"),
+          progress, ReleaseGil());
 }
 
 void define_layer(nb::module_& module) {

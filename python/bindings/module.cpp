@@ -74,5 +74,7 @@ NB_MODULE(_core, module) {
   module.def("gpu_kind", [] { return gpu::platform() == gpu::Platform::hip ? "hip" : "cuda"; });
   module.def("why_no_gpu", &gpu::why_absent);
   module.def("format_bytes", &format_bytes);
+  module.def(
+      "parse_bytes", [](const std::string& text) { return parse_bytes(text); }, nb::arg("text"));
   for (const auto define : python::Bindings::all()) define(module);
 }

@@ -28,7 +28,13 @@ class BatchOptions(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    drafts: int | None
     seed: int
     generation_config: Mapping[str, Any] | None
     template_variables: Mapping[str, Any] | None
@@ -74,6 +80,10 @@ class LanguageModel:
         The model's generation_config.json applies, under the keys of `generation_config` and then the named options.
         `seed` defaults to 0. `on_text` gets the answer piece by piece. `template_variables` go to the chat template,
         such as Qwen3's `enable_thinking`.
+
+        `logit_bias` maps token ids to what is added to their logits. With `logprobs=n`, "logprobs" has each new token's
+        log-probability and those of the n likeliest. `drafts` is how many guessed tokens a step verifies; by default,
+        as many as pay.
         """
         with self._lock:
             return self._generate(_core.Generator(self._native), prompt, raw, options)[0]
@@ -151,11 +161,12 @@ class LanguageModel:
         new_tokens: int = 128,
         repeats: int = 3,
         batch: int = 1,
+        drafts: int = 0,
         progress: Progress | None = None,
     ) -> Report:
-        """Measures prefill and decode speed, summed over `batch` sequences, and memory."""
+        """Measures prefill and decode speed, summed over `batch` sequences, and memory. Each step verifies `drafts`."""
         with self._lock:
-            return dict(self._native.bench(prompt_tokens, new_tokens, repeats, batch, progress))
+            return dict(self._native.bench(prompt_tokens, new_tokens, repeats, batch, drafts, progress))
 
     def logits(self, token_ids: Iterable[int]) -> "NDArray[np.float32]":
         """[tokens, vocabulary]: row i predicts the token after `token_ids[i]`."""
@@ -211,12 +222,24 @@ class _Answer:
         options: BatchOptions,
         on_text: Callable[[str], object] | None = None,
     ) -> None:
+        self._model = model
         self.prompt_ids, is_chat = model._encode(prompt, raw, options.get("template_variables"))
-        temperature, top_k, top_p = options.get("temperature"), options.get("top_k"), options.get("top_p")
-        seed, penalty = options.get("seed", 0), options.get("repetition_penalty")
-        overrides = json.dumps(dict(options.get("generation_config") or {}))
+        biases = options.get("logit_bias") or {}
         self.settings = _core.GenerateSettings(
-            model._native, temperature, top_k, top_p, seed, penalty, overrides, options.get("max_tokens")
+            model._native,
+            temperature=options.get("temperature"),
+            top_k=options.get("top_k"),
+            top_p=options.get("top_p"),
+            min_p=options.get("min_p"),
+            seed=options.get("seed", 0),
+            repetition_penalty=options.get("repetition_penalty"),
+            presence_penalty=options.get("presence_penalty") or 0,
+            frequency_penalty=options.get("frequency_penalty") or 0,
+            logit_bias=list(zip(_token_ids(biases), biases.values(), strict=True)),
+            generation_config=json.dumps(dict(options.get("generation_config") or {})),
+            max_tokens=options.get("max_tokens"),
+            logprobs=options.get("logprobs"),
+            drafts=options.get("drafts"),
         )
         stops = self.settings.stop_strings
         self._stops = StopStrings(model._tokenizer, stops, self.prompt_ids) if stops else None
@@ -242,7 +265,13 @@ class _Answer:
             self._emit(self._stream.finish())
         if report["finish_reason"] == "caller":
             report["finish_reason"] = "stop"
+        for token in report.get("logprobs", ()):
+            for entry in (token, *token["top"]):
+                entry["text"] = self._text_of(entry["id"])
         return {"text": "".join(self._pieces) if self._stream else None, **report}
+
+    def _text_of(self, token_id: int) -> str | None:
+        return self._model._tokenizer.decode([token_id], keep_special=True) if self._model._has_tokenizer else None
 
     def _emit(self, piece: str) -> None:
         self._pieces.append(piece)

@@ -42,8 +42,11 @@ std::string LanguageModel::describe_run() const {
 
 std::vector<int32_t> LanguageModel::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
   const std::lock_guard lock(state_->turn);
-  const jobs::GenerateSettings settings = state_->settings(options);
-  return jobs::Generator(state_->resident).generate(prompt, settings, options.on_token).ids;
+  jobs::Request request{
+      {prompt.begin(), prompt.end()}, state_->settings(options), options.on_token, options.on_logprobs};
+  request.settings.drafts = options.drafts;
+  if (options.on_logprobs) request.settings.logprobs = options.top_logprobs;
+  return jobs::Generator(state_->resident).generate(request).ids;
 }
 
 std::vector<std::vector<int32_t>> LanguageModel::generate_batch(std::span<const std::vector<int32_t>> prompts,

@@ -112,6 +112,21 @@ std::vector<int64_t> chunk_ends(const Json& asked, int64_t tokens) {
   return ends;
 }
 
+/// The logits of a step's greedy drafts after all of `ids`.
+Tensor trace_drafts(runtime::ResidentModel& resident, const models::DraftHead& head, std::span<const int32_t> ids,
+                    const Json& asked) {
+  const int64_t drafts = asked.integer_or(1);
+  require(drafts >= 1 && drafts <= runtime::kMostDrafts, asked.where(), " must be 1 to ", runtime::kMostDrafts);
+  const std::string stage(models::kDraftLogitsStage);
+  nn::Recorder recorder({stage});
+  runtime::Decoder decoder(resident, {}, {}, &head);
+  decoder.add_prompt(ids);
+  decoder.set_probe(nn::Probe(recorder));
+  decoder.launch(std::vector(1 + drafts, runtime::StepRow{0, decoder.chosen(0).id}), runtime::StepKind::head_drafts);
+  decoder.await();
+  return recorder.result(stage).slice_rows(0, drafts);
+}
+
 /// The first options.prefill of input_ids run as a prompt, and the rest as decoded tokens.
 void trace_language(const TraceCase& job, const Progress& progress, Trace& trace) {
   const std::vector<int32_t> ids =
@@ -122,8 +137,18 @@ void trace_language(const TraceCase& job, const Progress& progress, Trace& trace
   std::vector<std::string> inner = job.order;
   std::erase(inner, "logits");
   trace.recorder = nn::Recorder(inner);
-  trace.stages["logits"] = runtime::all_logits(resident, ids, cuts.back(),
-                                               inner.empty() ? nn::Probe() : nn::Probe(trace.recorder), progress, cuts);
+  const auto is_of_head = [](const std::string& stage) { return stage.starts_with("mtp."); };
+  std::unique_ptr<models::DraftHead> head;
+  if (std::ranges::any_of(inner, is_of_head))
+    head = resident.model().load_draft_head(resident.ctx(), resident.checkpoint(), /*quantizes=*/false);
+  trace.stages["logits"] = runtime::all_logits(
+      resident, ids, cuts.back(), inner.empty() ? nn::Probe() : nn::Probe(trace.recorder), progress, cuts, head.get());
+  for (const std::string& stage : inner) {
+    if (head == nullptr || !is_of_head(stage)) continue;
+    // The head's last row would need a token after the last.
+    trace.stages[stage] = stage == "mtp.draft_logits" ? trace_drafts(resident, *head, ids, job.options()["drafts"])
+                                                      : trace.recorder.result(stage).slice_rows(0, std::ssize(ids) - 1);
+  }
   trace.run = resident.describe_run();
 }
 

@@ -39,6 +39,10 @@ struct DeltaNetState {
   /// [sequences, taps, channels] in the activations' dtype: the row of position p, before the convolution, is in slot
   /// p % taps. One slot is spare, so a step writes none that it reads.
   Tensor history;
+  /// Both again, with an entry for each row of a tentative run; or absent. If they are given, the state after row i
+  /// goes to their entry i, and the sequence's own stays as it is.
+  Tensor matrix_trail{};
+  Tensor history_trail{};
 };
 
 namespace kernels {
@@ -62,6 +66,10 @@ struct DeltaNetCall {
   /// The rows are `runs` runs of `run_rows` consecutive positions, each of another sequence.
   int64_t run_rows() const { return places.one_run ? qkv.rows() : 1; }
   int64_t runs() const { return qkv.rows() / run_rows(); }
+  bool is_tentative() const { return static_cast<bool>(state.matrix_trail); }
+  float* matrix_after(int64_t row, int head) const {
+    return state.matrix_trail.row<float>(row) + int64_t{head} * weights.sizes.key_dim * weights.sizes.value_dim;
+  }
 };
 
 }  // namespace kernels

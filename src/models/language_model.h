@@ -15,8 +15,9 @@ namespace halfbyte::models {
 struct TokenRows {
   Tensor ids;  ///< i32 [tokens], all inside the vocabulary
   TokenPositions places;
-  int64_t wanted;   ///< how many of the last tokens need a result; the others only fill the cache
-  Tensor hidden{};  ///< if given, the first layer's input, in place of the embedding's
+  int64_t wanted;             ///< how many of the last tokens need a result; the others only fill the cache
+  Tensor hidden{};            ///< if given, the first layer's input, in place of the embedding's
+  bool is_tentative = false;  ///< see `nn::Cache::takes_tentative_rows`
 };
 
 /// What to load of a model. `check` and `diff` run one layer at a time, from checkpoints that may lack shards.
@@ -25,6 +26,23 @@ struct ModelPart {
   bool has_embedding = false;     ///< without it the stage "embedded" is zeros, for a probe to replace
   bool has_head = false;          ///< with all that follows the last layer; without it there are no `logits`
   bool is_whole = false;
+};
+
+constexpr std::string_view kDraftLogitsStage = "mtp.logits";
+
+/// A small model that guesses further tokens from what its language model has worked out. It has to see every position.
+class DraftHead {
+ public:
+  virtual ~DraftHead() = default;
+
+  /// A cache for the model and the head together.
+  virtual std::unique_ptr<nn::Cache> make_cache(int64_t sequences) const = 0;
+  /// The `hidden` that `forward` takes, from rows that the model's `forward` gave.
+  virtual Tensor input_for(Context& ctx, const Tensor& output) const = 0;
+  /// Each row has the `hidden` of its position and the id of the next. Its result predicts the token after that one,
+  /// and can stand for the next position's `hidden`.
+  virtual Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const = 0;
+  virtual void logits(Context& ctx, const Tensor& y, const Tensor& out, const nn::Probe& probe) const = 0;
 };
 
 /// What the jobs need of a decoder, whatever its family. A model holds weights only, so any number of caches share it.
@@ -55,6 +73,13 @@ class LanguageModel {
   virtual Tensor forward(Context& ctx, const TokenRows& rows, nn::Cache& cache, const nn::Probe& probe) const = 0;
   /// The logits f32 [tokens, vocabulary] of any rows that `forward` gave, written to `out`.
   virtual void logits(Context& ctx, const Tensor& hidden, const Tensor& out, const nn::Probe& probe) const = 0;
+
+  /// Null if the checkpoint has none. With `quantizes` its dense layers become NVFP4, which changes only its guesses.
+  /// It must not outlive the model.
+  virtual std::unique_ptr<DraftHead> load_draft_head(Context& /*ctx*/, const io::Checkpoint& /*checkpoint*/,
+                                                     bool /*quantizes*/) const {
+    return nullptr;
+  }
 
  protected:
   /// The stage "embedded": the rows of `embedding`, or zeros if it was not loaded.

@@ -113,7 +113,7 @@ std::vector<Recipe> DecoderRunner::run(Context& ctx, const LayerInput& input, st
   const Tensor ids = input.ids.empty() ? Tensor::zeros({input.rows()}, DType::i32) : Tensor::from(input.ids);
   for (const nn::Probe& probe : probes) {
     const std::unique_ptr<nn::Cache> cache = model->make_cache(1);
-    cache->grow(ctx, round_up(input.rows(), nn::kCacheGranule));
+    cache->reserve(ctx, input.rows());
     Tensor hidden;
     int64_t begin = 0;
     for (const int64_t end : input.call_ends) {

@@ -55,6 +55,18 @@ int64_t other_weight_bytes(const io::Checkpoint& checkpoint, const RoutedSizes& 
   return bytes;
 }
 
+nn::ExpertSource quantized(nn::ExpertSource source) {
+  if (is_fp4(source.format) || !nn::has_whole_tiles(source.rows, source.cols)) return source;
+  source.format = Format::nvfp4;
+  source.matrix_bytes = source.rows * (source.cols / 2 + source.cols / kNvfp4Block + 2 * int64_t{sizeof(float)});
+  source.read = [read = source.read](Context& ctx, int64_t expert, int64_t part) {
+    // On a GPU the layer copies each matrix to a place of its own.
+    const nn::Storage storage = ctx.device().is_gpu() ? nn::Storage::arena : nn::Storage::resident;
+    return nn::quantize_on_device(ctx, read(ctx, expert, part), storage);
+  };
+  return source;
+}
+
 }  // namespace
 
 ExpertSpecs expert_specs(const nn::Loader& loader, int64_t experts, std::initializer_list<const char*> parts) {
@@ -96,7 +108,8 @@ std::shared_ptr<nn::ExpertCache> plan_expert_cache(const nn::Loader& loader, con
 nn::ExpertLinear load_experts(const nn::Loader& loader, const ExpertSpecs& specs, int64_t parts,
                               const std::shared_ptr<nn::ExpertCache>& cache) {
   Context& ctx = loader.context();
-  nn::ExpertLinear layer(ctx, nn::describe_experts(ctx, loader.checkpoint(), specs, parts), cache);
+  const nn::ExpertSource source = nn::describe_experts(ctx, loader.checkpoint(), specs, parts);
+  nn::ExpertLinear layer(ctx, loader.quantizes() ? quantized(source) : source, cache);
   loader.count({layer.bytes(), {layer.recipe()}});
   return layer;
 }

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 
+#include "core/error.h"
 #include "core/transfer.h"
 #include "io/layer_reader.h"
 #include "io/mapped_file.h"
+#include "ops/prepare.h"
 #include "ops/repack.h"
 
 namespace halfbyte::nn {
@@ -19,10 +21,10 @@ bool is_plain_matrix(const io::StoredLayer& layer, int64_t rows, int64_t cols) {
     return name == layer.codes || name == layer.block_scales || name == layer.global_scales || name == layer.codebook ||
            name == layer.input_scale || name == layer.pre_quant_scale || std::ranges::count(layer.others, name) > 0;
   };
-  const bool has_whole_tiles = rows % kTileRows == 0 && cols % kTileCols == 0;
   return layer.stored_rows == rows && layer.stored_cols == cols && layer.info.rows == rows && layer.info.cols == cols &&
          layer.info.experts == 0 && layer.info.rotation_rounds == 0 && !layer.transposed &&
-         (has_whole_tiles || !is_fp4(layer.info.format)) && std::ranges::all_of(layer.tensors(), is_scale_or_marker);
+         (has_whole_tiles(rows, cols) || !is_fp4(layer.info.format)) &&
+         std::ranges::all_of(layer.tensors(), is_scale_or_marker);
 }
 
 bool can_share_a_gemm(const Context& ctx, const io::StoredLayer& a, const io::StoredLayer& b) {
@@ -48,23 +50,24 @@ bool has_nan(const Tensor& scales, Format format, ThreadPool& threads) {
   return found;
 }
 
-QuantMatrix empty_fp4(Context& ctx, const io::StoredLayer& like, int64_t rows, Storage storage) {
+QuantMatrix empty_fp4(Context& ctx, Format format, int64_t rows, int64_t cols, Storage storage) {
   const auto empty = [&](const Shape& shape, DType dtype) { return allocate_weight(ctx, shape, dtype, storage); };
-  const int64_t cols = like.stored_cols;
-  return {.format = like.info.format,
+  const int64_t block_cols = format == Format::nvfp4 ? kNvfp4Block : kMxBlock;
+  return {.format = format,
           .rows = rows,
           .cols = cols,
-          .block_cols = like.block_cols,
-          .rotation_group = like.info.rotation_group,
+          .block_cols = block_cols,
           .codes = empty({rows / kTileRows, cols / kCodesPerWord, kTileRows}, DType::i32),
-          .block_scales = empty({rows / kTileRows, cols / like.block_cols, kTileRows}, DType::u8),
+          .block_scales = empty({rows / kTileRows, cols / block_cols, kTileRows}, DType::u8),
           .global_scales = empty({rows}, DType::f32),
           .e4m3_units = empty({rows}, DType::f32)};
 }
 
 std::optional<LinearWeights> read_fp4(Context& ctx, const io::Checkpoint& checkpoint,
                                       const std::vector<StoredPart>& parts, int64_t rows, Storage storage) {
-  LinearWeights joined{empty_fp4(ctx, checkpoint.stored(parts[0].name), rows, storage)};
+  const io::StoredLayer& first = checkpoint.stored(parts[0].name);
+  LinearWeights joined{empty_fp4(ctx, first.info.format, rows, first.stored_cols, storage)};
+  joined.matrix.rotation_group = first.info.rotation_group;
   int64_t begin = 0;
   for (const StoredPart& part : parts) {
     const io::StoredLayer& layer = checkpoint.stored(part.name);
@@ -158,6 +161,25 @@ Tensor upload_codes(Context& ctx, const Tensor& codes) {
   Tensor uploaded = ctx.empty(codes.shape(), codes.dtype());
   upload(ctx, codes, uploaded, io::release_pages);
   return uploaded;
+}
+
+QuantMatrix quantize_on_device(Context& ctx, const QuantMatrix& matrix, Storage storage) {
+  constexpr int64_t kBandValues = int64_t{1} << 24;
+  HB_ASSERT(has_whole_tiles(matrix.rows, matrix.cols));
+  const bool is_usable = matrix.format == Format::dense && matrix.codes.dtype() != DType::f16;
+  const Tensor values = is_usable ? matrix.codes : matrix.to(Device::cpu()).dequantize(ctx.threads());
+  QuantMatrix packed = empty_fp4(ctx, Format::nvfp4, matrix.rows, matrix.cols, storage);
+  const int64_t band = round_up(ceil_div(kBandValues, matrix.cols), kTileRows);
+  for (int64_t begin = 0; begin < matrix.rows; begin += band) {
+    const int64_t end = std::min(begin + band, matrix.rows);
+    const Prepared rounded =
+        ops::prepare(ctx, RowSource::plain(upload(ctx, values.slice_rows(begin, end))), {Recipe::nvfp4});
+    const QuantMatrix target = packed.slice_rows(begin, end);
+    ops::repack(ctx, {rounded.values, rounded.block_scales.reinterpret(DType::u8, rounded.block_scales.shape())},
+                target);
+    ctx.copy(rounded.row_scales, target.global_scales);  // last, as `repack` asks
+  }
+  return packed;
 }
 
 }  // namespace halfbyte::nn

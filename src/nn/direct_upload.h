@@ -39,4 +39,10 @@ LinearWeights read_for_upload(Context& ctx, const io::Checkpoint& checkpoint, co
 /// Such codes on the context's device: in its arena, or themselves. The file's pages are let go.
 Tensor upload_codes(Context& ctx, const Tensor& codes);
 
+inline bool has_whole_tiles(int64_t rows, int64_t cols) { return rows % kTileRows == 0 && cols % kTileCols == 0; }
+
+/// `matrix`, which has whole tiles and lies anywhere, as NVFP4 on the context's device. It is rounded as activations
+/// are, without the search for scales that `quantize` makes, so a GPU takes no longer than the upload does.
+QuantMatrix quantize_on_device(Context& ctx, const QuantMatrix& matrix, Storage storage = Storage::resident);
+
 }  // namespace halfbyte::nn

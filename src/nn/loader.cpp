@@ -75,6 +75,7 @@ Loader Loader::under(std::string_view prefix) const {
 Context& Loader::context() const { return state_->ctx; }
 const io::Checkpoint& Loader::checkpoint() const { return state_->checkpoint; }
 const Footprint& Loader::footprint() const { return state_->footprint; }
+bool Loader::quantizes() const { return state_->options.quantizes; }
 
 bool Loader::has(std::string_view name) const { return state_->by_name.contains(cat(prefix_, name)); }
 
@@ -133,7 +134,8 @@ std::vector<LinearWeights> Loader::fetch(const Specs& specs) const {
   const auto runs_as_stored = [&](const TensorSpec* spec) {
     return spec->row_order.empty() && !spec->full_precision && !state_->rounds(*spec);
   };
-  if (context().device().is_gpu() && std::ranges::all_of(specs, runs_as_stored)) {
+  const bool may_quantize = quantizes() && specs[0]->role == TensorRole::projection;
+  if (context().device().is_gpu() && !may_quantize && std::ranges::all_of(specs, runs_as_stored)) {
     std::vector<StoredPart> parts;
     for (const TensorSpec* spec : specs) parts.push_back({spec->stored_name(), spec->shape[0]});
     if (auto joined = read_to_device(context(), checkpoint(), parts, specs[0]->shape[1], state_->options.storage)) {
@@ -143,7 +145,21 @@ std::vector<LinearWeights> Loader::fetch(const Specs& specs) const {
   }
   std::vector<LinearWeights> layers;
   for (const TensorSpec* spec : specs) layers.push_back(read(*spec));
-  return layers;
+  const auto is_bare = [&](const LinearWeights& layer) {
+    return layer.matrix.format == Format::dense && can_join(layers[0].matrix, layer.matrix) && !layer.bias &&
+           !layer.pre_quant_scale && !layer.rotation;
+  };
+  if (!may_quantize || !std::ranges::all_of(layers, is_bare)) return layers;
+  std::vector<RowRange> ranges;
+  ranges.reserve(layers.size());
+  for (const LinearWeights& layer : layers) ranges.push_back({&layer.matrix, 0, layer.matrix.rows});
+  return {quantize_if_asked({gather_rows(ranges, context().threads())})};
+}
+
+LinearWeights Loader::quantize_if_asked(LinearWeights layer) const {
+  if (quantizes() && layer.matrix.format == Format::dense && has_whole_tiles(layer.matrix.rows, layer.matrix.cols))
+    layer.matrix = quantize_on_device(context(), layer.matrix, state_->options.storage);
+  return layer;
 }
 
 Linear Loader::linear_of(const std::vector<std::string_view>& names) const {

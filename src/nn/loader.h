@@ -25,6 +25,7 @@ struct LoaderOptions {
   Storage storage = Storage::resident;
   LoraSet* loras = nullptr;  ///< added to the layers that they name
   Progress progress{};       ///< through the table
+  bool quantizes = false;    ///< dense projections and experts go through `quantize_on_device`
 };
 
 /// Reads the tensors of a table from a checkpoint: `loader.under("layers.3.").linear("qkv")`. One that is missing or
@@ -40,6 +41,7 @@ class Loader {
   bool has(std::string_view name) const;
   const TensorSpec& spec(std::string_view name) const;
   const Footprint& footprint() const;
+  bool quantizes() const;
 
   // On the device.
 
@@ -64,6 +66,8 @@ class Loader {
 
   // From the host to the device.
 
+  /// What `LoaderOptions::quantizes` does to a projection.
+  LinearWeights quantize_if_asked(LinearWeights layer) const;
   Tensor place(Tensor tensor) const;
   QuantMatrix place(QuantMatrix matrix) const;
   Linear place(Linear layer) const;

@@ -68,9 +68,10 @@ void check_cache(const Checks& check, const Tensor& x, const TokenPositions& pla
   check.activations("the new rows", x);
   check.vector("sequences", places.sequences, DType::i32, x.rows());
   check.vector("positions", places.positions, DType::i32, x.rows());
-  HB_ASSERT(cache.keys.rank() == 4 && cache.keys.shape() == cache.values.shape());
+  HB_ASSERT(cache.keys.rank() == 3 && cache.keys.shape() == cache.values.shape());
   check.vector("the key cache", cache.keys, x.dtype(), cache.keys.size());
   check.vector("the value cache", cache.values, x.dtype(), cache.keys.size());
+  if (cache.first_slots) check.vector("first_slots", cache.first_slots, DType::i32, cache.first_slots.size());
 }
 
 void attend_in_sequences(Context& ctx, const Heads& heads, const AttentionOptions& options, const Tensor& out) {
@@ -110,7 +111,7 @@ void append_to_cache(Context& ctx, const Heads& heads, const TokenPositions& pla
   const Checks check(ctx, "append_to_cache");
   check_heads(check, heads);
   check_cache(check, heads.k, places, cache);
-  HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
+  HB_ASSERT(cache.keys.dim(0) == heads.key_heads() && cache.keys.dim(2) == heads.head_dim);
   if (heads.k.rows() > 0) kernels::backend(ctx).append_to_cache(ctx, heads, places, cache);
 }
 
@@ -120,7 +121,7 @@ void transform_and_append(Context& ctx, const Heads& heads, const HeadTransform&
   check_heads(check, heads);
   check_transform(check, heads, transform);
   check_cache(check, heads.k, places, cache);
-  HB_ASSERT(cache.keys.dim(1) == heads.key_heads() && cache.keys.dim(3) == heads.head_dim);
+  HB_ASSERT(cache.keys.dim(0) == heads.key_heads() && cache.keys.dim(2) == heads.head_dim);
   if (heads.k.rows() == 0 || kernels::backend(ctx).try_transform_and_append(ctx, heads, transform, places, cache))
     return;
   transform_heads(ctx, heads, transform);
@@ -132,9 +133,9 @@ Tensor cached_attention(Context& ctx, const Tensor& q, const TokenPositions& pla
   const Checks check(ctx, "cached_attention");
   check.activations("q", q);
   check_cache(check, q, places, cache);
-  check_head_counts(q.cols(), cache.keys.dim(1) * cache.keys.dim(3), cache.keys.dim(3));
+  check_head_counts(q.cols(), cache.keys.dim(0) * cache.keys.dim(2), cache.keys.dim(2));
   HB_ASSERT(window >= 0);
-  if (sinks) check.vector("sinks", sinks, DType::f32, q.cols() / cache.keys.dim(3));
+  if (sinks) check.vector("sinks", sinks, DType::f32, q.cols() / cache.keys.dim(2));
   Tensor out = ctx.empty(q.shape(), q.dtype());
   if (out.size() > 0) kernels::backend(ctx).cached_attention(ctx, q, places, cache, window, sinks, out);
   return out;

@@ -24,10 +24,10 @@ void check_weights(const Checks& check, const DeltaNetWeights& weights) {
   check.on_device("gates", weights.gates.codes);
 }
 
-void check_state(const Checks& check, const DeltaNetState& state, const DeltaNetSizes& sizes, DType dtype) {
-  const int64_t sequences = state.matrices.rows();
-  check.vector("the matrices", state.matrices, DType::f32, sequences * sizes.value_channels() * sizes.key_dim);
-  check.vector("the history", state.history, dtype, sequences * sizes.taps * sizes.channels());
+void check_state(const Checks& check, const Tensor& matrices, const Tensor& history, const DeltaNetSizes& sizes,
+                 DType dtype) {
+  check.vector("the matrices", matrices, DType::f32, matrices.rows() * sizes.value_channels() * sizes.key_dim);
+  check.vector("the history", history, dtype, matrices.rows() * sizes.taps * sizes.channels());
 }
 
 }  // namespace
@@ -43,7 +43,11 @@ Tensor delta_net(Context& ctx, const Tensor& qkv, const Tensor& x, const DeltaNe
   check.matrix("x", x, qkv.dtype(), rows, weights.gates.cols);
   check.vector("sequences", places.sequences, DType::i32, rows);
   check.vector("positions", places.positions, DType::i32, rows);
-  check_state(check, state, sizes, qkv.dtype());
+  check_state(check, state.matrices, state.history, sizes, qkv.dtype());
+  if (state.matrix_trail) {
+    HB_ASSERT(places.one_run && rows <= state.matrix_trail.rows());
+    check_state(check, state.matrix_trail, state.history_trail, sizes, qkv.dtype());
+  }
 
   Tensor out = ctx.empty({rows, sizes.value_channels()}, qkv.dtype());
   const auto& kernels = kernels::backend(ctx);

@@ -15,7 +15,8 @@ constexpr int64_t kMaxDeltaHeadDim = 256;
 ///   for each value head and row:  S = exp(g) S;   S += k (beta (v - S^T k))^T;   result = S^T q / sqrt(key_dim)
 ///
 /// The rows are one run of one sequence, or one row each of different sequences. Each goes on where `state` left its
-/// sequence, or starts at position 0.
+/// sequence, or starts at position 0. Up to 8 tentative rows have the bits of as many single steps, in the tuned
+/// kernels and on the CPU.
 Tensor delta_net(Context& ctx, const Tensor& qkv, const Tensor& x, const DeltaNetWeights& weights,
                  const TokenPositions& places, const DeltaNetState& state);
 

@@ -89,12 +89,4 @@ Tensor l1_distances(Context& ctx, const Tensor& x, const Tensor& y) {
   return out;
 }
 
-void argmax(Context& ctx, const Tensor& logits, const Tensor& ids) {
-  const Checks check(ctx, "argmax");
-  check.activations("logits", logits);
-  check.matrix("logits", logits, DType::f32, Checks::kAny, logits.cols());
-  check.vector("ids", ids, DType::i32, logits.rows());
-  if (logits.rows() > 0) kernels::backend(ctx).argmax(ctx, logits, ids);
-}
-
 }  // namespace halfbyte::ops

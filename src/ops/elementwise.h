@@ -33,8 +33,4 @@ Tensor layer_norm(Context& ctx, const Tensor& x, const Tensor& gain, const Tenso
 /// x * Phi(x), through erf or by the tanh approximation.
 Tensor gelu(Context& ctx, const Tensor& x, Gelu kind);
 
-/// Writes the index of each row's largest logit, the lowest of equals, or -1 for a row that is not all finite.
-/// logits: f32 [rows, vocabulary]  ids: i32 [rows]
-void argmax(Context& ctx, const Tensor& logits, const Tensor& ids);
-
 }  // namespace halfbyte::ops

@@ -23,8 +23,9 @@ Step transform_and_append(const Side& side, bool one_run) {
   const HeadTransform transform = random_transform(kRows, kHeadDim, 32, true, side.ctx.device());
   const TokenPositions places =
       one_run ? side.run_of(0, kRows) : TokenPositions{side.counting(0, kRows), side.counting(1, kRows, 0)};
-  const Shape shape = one_run ? Shape{1, 2, kRows, kHeadDim} : Shape{kRows, 2, 2, kHeadDim};
-  const KvCache cache{side.activations(shape, 1), side.activations(shape, 2)};
+  const Shape shape{2, 2 * kRows, kHeadDim};
+  const KvCache cache{side.activations(shape, 1), side.activations(shape, 2),
+                      one_run ? side.counting(3, 1) : side.counting(2 * kRows - 2, kRows, -2)};
   return [=](Context& ctx) {
     ops::transform_and_append(ctx, heads, transform, places, cache);
     return Results{heads.q, cache.keys, cache.values};
@@ -33,8 +34,8 @@ Step transform_and_append(const Side& side, bool one_run) {
 
 /// The last query stands at the end of the cache.
 Step cached(const Side& side, int64_t head_dim, int64_t capacity, int64_t rows, bool one_run, bool has_sinks = false) {
-  const Shape shape{1, 1, capacity, head_dim};
-  const KvCache cache{side.activations(shape, 1), side.activations(shape, 2)};
+  const Shape shape{1, capacity + 5, head_dim};
+  const KvCache cache{side.activations(shape, 1), side.activations(shape, 2), side.counting(5, 1)};
   const Tensor q = side.activations({rows, 4 * head_dim});
   const TokenPositions places =
       one_run ? side.run_of(capacity - rows, rows)

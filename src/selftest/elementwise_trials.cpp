@@ -40,14 +40,6 @@ Step l1_distances(const Side& side) {
   };
 }
 
-Step argmax(const Side& side) {
-  return [logits = side.floats({6, 5003})](Context& ctx) {
-    const Tensor ids = ctx.empty({logits.rows()}, DType::i32);
-    ops::argmax(ctx, logits, ids);
-    return Results{ids};
-  };
-}
-
 }  // namespace
 
 void add_elementwise_trials(Plan& plan) {
@@ -59,7 +51,6 @@ void add_elementwise_trials(Plan& plan) {
   plan.add({"gated residual", 0, add_residual});
   plan.add({"layer norm", 1e-5, layer_norm});
   plan.add({"L1 distances", 1e-6, l1_distances});
-  plan.add({"argmax", 0, argmax});
 }
 
 }  // namespace halfbyte::selftest

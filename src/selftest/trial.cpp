@@ -62,9 +62,10 @@ double error_of(const Trial& trial, const Step& step, const Side& side) {
 }
 
 void add_all_trials(Plan& plan) {
-  for (const auto add_trials : {add_linear_trials, add_prepare_trials, add_elementwise_trials, add_attention_trials,
-                                add_delta_net_trials, add_indexed_attention_trials, add_expert_trials,
-                                add_hyper_connection_trials, add_vae_trials, add_solver_trials, add_backward_trials})
+  for (const auto add_trials :
+       {add_linear_trials, add_prepare_trials, add_elementwise_trials, add_sampling_trials, add_attention_trials,
+        add_delta_net_trials, add_indexed_attention_trials, add_expert_trials, add_hyper_connection_trials,
+        add_vae_trials, add_solver_trials, add_backward_trials})
     add_trials(plan);
 }
 

@@ -67,6 +67,7 @@ void add_all_trials(Plan& plan);
 void add_linear_trials(Plan& plan);
 void add_prepare_trials(Plan& plan);
 void add_elementwise_trials(Plan& plan);
+void add_sampling_trials(Plan& plan);
 void add_attention_trials(Plan& plan);
 /// One trial, if the context offers the 8-bit `mode`.
 void add_quantized_attention_trial(Plan& plan, AttentionMode mode);

@@ -9,7 +9,6 @@
 #include "kernels/reference/rows.h"
 #include "kernels/rotations.h"
 #include "models/layer_runner.h"
-#include "nn/cache.h"
 #include "nn/linear.h"
 #include "ops/attention.h"
 #include "ops/delta_net.h"
@@ -86,10 +85,10 @@ class Computation {
     options.sparsity.gate = qkv[3];
     if (!graph_.is_causal) return rounded(ctx_.download(ops::attention(ctx_, heads, options)));
     const TokenPositions places = one_run();
-    nn::AttentionCache cache({1, 1, graph_.key_heads, graph_.head_dim});
-    cache.grow(ctx_, round_up(heads.q.rows(), nn::kCacheGranule));
-    ops::append_to_cache(ctx_, heads, places, cache.layer(0));
-    return rounded(ctx_.download(ops::cached_attention(ctx_, heads.q, places, cache.layer(0), graph_.window)));
+    const Shape slots{graph_.key_heads, heads.k.rows(), graph_.head_dim};
+    const KvCache cache{ctx_.empty(slots, heads.k.dtype()), ctx_.empty(slots, heads.k.dtype())};
+    ops::append_to_cache(ctx_, heads, places, cache);
+    return rounded(ctx_.download(ops::cached_attention(ctx_, heads.q, places, cache, graph_.window)));
   }
 
   Tensor delta(const Tensor& qkvz, const Tensor& x) const {

@@ -150,7 +150,7 @@ TEST_P(KernelProperty, AttentionOfAnySizeMatchesTheReference) {
     const auto run = [&](Context& context) {
       const Device place = context.device();
       const Heads parts = split_heads(qkv.to(place), heads, key_heads);
-      const Shape room{1, key_heads, rows, head_dim};
+      const Shape room{key_heads, rows, head_dim};
       const KvCache cache{Tensor::zeros(room, DType::f32, place), Tensor::zeros(room, DType::f32, place)};
       const TokenPositions places{Tensor::zeros({rows}, DType::i32, place), Tensor::from(positions).to(place), true};
       ops::append_to_cache(context, parts, places, cache);

@@ -14,6 +14,8 @@ struct BenchSettings {
   int64_t new_tokens = 128;
   int64_t repeats = 3;
   int64_t batch = 1;
+  /// Every step verifies so many: the draft head's, or else repeats of the last token, which show only the cost.
+  int64_t drafts = 0;
 };
 
 /// Times `batch` prompts of random ids and then greedy decoding of them together, as `generate` runs them. Reports

@@ -4,191 +4,118 @@
 
 #include "core/error.h"
 #include "core/out_of_memory.h"
-#include "runtime/measure.h"
 
 namespace halfbyte::jobs {
 namespace {
-
-/// Room that a generation takes at once; most answers then never wait for the cache to grow.
-constexpr int64_t kUsualAnswerTokens = 512;
-/// A chat template rewrites the opening of an answer once it is history. Qwen's is 7 tokens long.
-constexpr int64_t kTokensAfterMark = 16;
 
 double rate(int64_t tokens, double seconds) {
   return tokens > 0 && seconds > 0 ? static_cast<double>(tokens) / seconds : 0;
 }
 
-/// One prompt's way from its first token to its last.
-class Continuation {
- public:
-  /// Throws if the prompt or the settings are wrong. The arguments must outlive it.
-  Continuation(const runtime::ResidentModel& resident, std::span<const int32_t> prompt,
-               const GenerateSettings& settings, const OnToken& on_token)
-      : prompt_(prompt),
-        settings_(settings),
-        on_token_(on_token),
-        limit_(resident.model().max_positions()),
-        max_tokens_(std::min(settings.max_tokens, settings.max_length - std::ssize(prompt))),
-        sampler_(settings.sampling),
-        result_{.ids = {}, .finish = settings.max_tokens == 0 ? "length" : "", .prompt_tokens = std::ssize(prompt)} {
-    require(!prompt.empty(), "the prompt has no tokens");
-    require(result_.prompt_tokens <= limit_, "the prompt has ", prompt.size(), " tokens, but ",
-            resident.checkpoint().path(), " takes at most ", limit_);
-    require(settings.max_tokens >= 0, "the most tokens to generate must be 0 or more, not ", settings.max_tokens);
-    require(result_.prompt_tokens < settings.max_length, "the prompt has ", prompt.size(),
-            " tokens, but the generation config has a max_length of ", settings.max_length, "; give --max-tokens");
-    resident.check_ids(prompt);
-    runtime::check_rules(settings.rules, resident.model().vocabulary());
-  }
-
-  bool has_ended() const { return !result_.finish.empty(); }
-  const Generation& result() const { return result_; }
-  int64_t usual_length() const {
-    return std::min(limit_, result_.prompt_tokens + std::min(max_tokens_, kUsualAnswerTokens));
-  }
-  runtime::Decoder::Token last_token() const { return {sequence_, result_.ids.back()}; }
-
-  /// Runs what `sequence` lacks of the prompt, whose first tokens it holds, and chooses the first new token.
-  void start(runtime::Decoder& decoder, int64_t sequence, bool keeps_mark, const Progress& progress) {
-    sequence_ = sequence;
-    text_.assign(prompt_.begin(), prompt_.end());
-    result_.reused_tokens = decoder.length(sequence);
-    const std::span<const int32_t> rest = prompt_.subspan(result_.reused_tokens);
-    const int64_t before_mark = keeps_mark ? std::max<int64_t>(std::ssize(rest) - kTokensAfterMark, 0) : 0;
-    const auto add = [&](int64_t first, int64_t end) {
-      decoder.add_prompt(rest.subspan(first, end - first), sequence, [&](int64_t done, int64_t /*total*/) {
-        if (progress) progress(first + done, std::ssize(rest));
-      });
-    };
-    const runtime::Stopwatch prefill;
-    if (before_mark > 0) {
-      add(0, before_mark);
-      decoder.snapshot(sequence);
-    }
-    add(before_mark, std::ssize(rest));
-    result_.prefill_seconds = prefill.seconds();
-    decoding_ = runtime::Stopwatch();
-    choose(decoder, 0);
-  }
-
-  /// Takes the next token from the decoder's prediction `row`.
-  void choose(runtime::Decoder& decoder, int64_t row) {
-    const int64_t position = decoder.length(sequence_);
-    result_.ids.push_back(pick(decoder, row, position));
-    text_.push_back(result_.ids.back());
-    result_.finish = finish_at(result_.ids.back(), position);
-    result_.decode_seconds = decoding_.seconds();
-    if (has_ended()) sampler_ = runtime::TokenSampler({});  // frees a buffer as large as the vocabulary
-  }
-
- private:
-  int32_t pick(runtime::Decoder& decoder, int64_t row, int64_t position) {
-    const runtime::History history{text_, result_.prompt_tokens, std::ssize(result_.ids) + 1 == max_tokens_,
-                                   settings_.stop_ids};
-    if (!runtime::rules_apply(settings_.rules, history))
-      return sampler_.is_greedy() ? decoder.argmax(row) : sampler_.pick(decoder.next_logits(row), position);
-    return sampler_.pick(decoder.next_logits(row), position,
-                         [&](std::span<float> logits) { runtime::apply_rules(settings_.rules, history, logits); });
-  }
-
-  std::string_view finish_at(int32_t id, int64_t position) const {
-    if (std::ranges::find(settings_.stop_ids, id) != settings_.stop_ids.end()) return "stop";
-    if (on_token_ && !on_token_(id)) return "caller";
-    if (std::ssize(result_.ids) == max_tokens_) return "length";
-    if (result_.prefill_seconds + decoding_.seconds() > settings_.max_seconds) return "time";
-    return position == limit_ ? "context" : "";
-  }
-
-  std::span<const int32_t> prompt_;
-  const GenerateSettings& settings_;
-  const OnToken& on_token_;
-  int64_t limit_;
-  int64_t max_tokens_;
-  runtime::TokenSampler sampler_;
-  std::vector<int32_t> text_;  ///< the prompt and the answer
-  Generation result_;
-  int64_t sequence_ = 0;
-  runtime::Stopwatch decoding_;
-};
-
-bool is_running(const Continuation* continuation) { return continuation != nullptr && !continuation->has_ended(); }
-
-/// One step for those that are running. Returns how many they were.
-int64_t advance(runtime::Decoder& decoder, std::vector<Continuation*> places) {
-  std::erase_if(places, [](const Continuation* place) { return !is_running(place); });
-  if (places.empty()) return 0;
-  std::vector<runtime::Decoder::Token> tokens(places.size());
-  std::ranges::transform(places, tokens.begin(), &Continuation::last_token);
-  decoder.advance(tokens);
-  for (int64_t row = 0; row < std::ssize(places); ++row) places[row]->choose(decoder, row);
-  return std::ssize(places);
+Json describe(const TokenLogprobs& token) {
+  Json::Array top;
+  for (const auto& [id, logprob] : token.top) top.emplace_back(Json::Object{{"id", id}, {"logprob", double{logprob}}});
+  return Json::Object{{"id", token.id}, {"logprob", double{token.logprob}}, {"top", top}};
 }
 
-std::vector<Continuation> check_requests(const runtime::ResidentModel& resident, std::span<const Request> requests) {
-  std::vector<Continuation> all;
-  for (const Request& request : requests) {
-    try {
-      all.emplace_back(resident, request.prompt, request.settings, request.on_token);
-    } catch (const Error& error) {
-      fail("prompt ", all.size() + 1, " of ", requests.size(), ": ", error.what());
-    }
+bool wants_head(runtime::ResidentModel& resident, const GenerateSettings& settings) {
+  return settings.drafts ? *settings.drafts > 0 : runtime::drafts_by_default(resident);
+}
+
+/// Adds an event to its request's generation, and throws its error if it has one.
+void follow(runtime::Scheduler& scheduler, const runtime::Event& event, const Request& request, Generation& result) {
+  if (event.error) std::rethrow_exception(event.error);
+  result.reused_tokens = event.reused_tokens;
+  result.drafted_tokens = event.drafted_tokens;
+  result.accepted_drafts = event.accepted_drafts;
+  result.prefill_seconds = event.prefill_seconds;
+  result.decode_seconds = event.decode_seconds;
+  result.finish = event.finish;
+  for (size_t i = 0; i < event.ids.size(); ++i) {
+    result.ids.push_back(event.ids[i]);
+    if (!event.logprobs.empty()) result.logprobs.push_back(event.logprobs[i]);
+    if (request.on_logprobs) request.on_logprobs(event.logprobs.at(i));
+    const bool is_stop_id = event.finish == "stop" && i + 1 == event.ids.size();
+    if (is_stop_id || !request.on_token || request.on_token(event.ids[i])) continue;
+    result.finish = "caller";
+    return scheduler.cancel(event.request);
   }
-  return all;
 }
 
 }  // namespace
 
 Json Generation::report() const {
-  return Json::Object{{"token_ids", Json::Array(ids.begin(), ids.end())},
-                      {"finish_reason", finish},
-                      {"prompt_tokens", prompt_tokens},
-                      {"reused_tokens", reused_tokens},
-                      {"prefill_tokens_per_second", rate(prompt_tokens - reused_tokens, prefill_seconds)},
-                      {"decode_tokens_per_second", rate(std::ssize(ids) - 1, decode_seconds)}};
+  Json report = Json::Object{{"token_ids", Json::Array(ids.begin(), ids.end())},
+                             {"finish_reason", finish},
+                             {"prompt_tokens", prompt_tokens},
+                             {"reused_tokens", reused_tokens},
+                             {"drafted_tokens", drafted_tokens},
+                             {"accepted_drafts", accepted_drafts},
+                             {"prefill_tokens_per_second", rate(prompt_tokens - reused_tokens, prefill_seconds)},
+                             {"decode_tokens_per_second", rate(std::ssize(ids) - 1, decode_seconds)}};
+  Json::Array described(logprobs.size());
+  std::ranges::transform(logprobs, described.begin(), describe);
+  if (!logprobs.empty()) report.set("logprobs", described);
+  return report;
 }
 
-Generation Generator::generate(std::span<const int32_t> prompt, const GenerateSettings& settings,
-                               const OnToken& on_token, const Progress& prefill_progress) try {
-  Continuation continuation(resident_, prompt, settings, on_token);
-  if (continuation.has_ended()) return continuation.result();
-  // The last token runs even if it is cached, for its logits.
-  const std::vector<int32_t>& cached = decoder_.tokens();
-  decoder_.rewind(std::mismatch(prompt.begin(), prompt.end() - 1, cached.begin(), cached.end()).first - prompt.begin());
-  decoder_.reserve(continuation.usual_length());
-  continuation.start(decoder_, 0, is_chat_ && decoder_.needs_snapshots(), prefill_progress);
-  while (!continuation.has_ended()) advance(decoder_, {&continuation});
-  return continuation.result();
+Generation Generator::generate(const Request& request, const Progress& prefill_progress) try {
+  // A draft head has to see the whole text, so the cache begins again when one is first wanted.
+  if (const bool wants = wants_head(resident_, request.settings); !scheduler_ || (wants && !asked_for_head_)) {
+    scheduler_.reset();
+    scheduler_ = std::make_unique<runtime::Scheduler>(
+        resident_,
+        runtime::SchedulerSettings{.cache_bytes = INT64_MAX, .serves_chats = is_chat_, .uses_draft_head = wants});
+    asked_for_head_ = wants;
+  }
+  const runtime::Counters before = scheduler_->counters();
+  const int64_t number = scheduler_->submit(request.prompt, request.settings);
+  Generation result{.prompt_tokens = std::ssize(request.prompt)};
+  try {
+    for (int64_t fed = 0; scheduler_->has_work();) {
+      const std::vector<runtime::Event> events = scheduler_->step();
+      const runtime::Counters now = scheduler_->counters();
+      if (prefill_progress && fed < now.prompt_tokens - before.prompt_tokens) {
+        fed = now.prompt_tokens - before.prompt_tokens;
+        prefill_progress(fed, result.prompt_tokens - (now.reused_tokens - before.reused_tokens));
+      }
+      for (const runtime::Event& event : events) follow(*scheduler_, event, request, result);
+    }
+  } catch (...) {
+    scheduler_->cancel(number);
+    throw;
+  }
+  return result;
 } catch (const OutOfMemory& shortage) {
-  decoder_.release();
+  scheduler_.reset();
   shortage.advise(resident_.ctx().arena(), "Shorten the prompt or the chat, or lower --max-tokens");
 }
 
 std::vector<Generation> generate_batch(runtime::ResidentModel& resident, std::span<const Request> requests,
                                        int64_t batch, const Progress& progress) try {
-  require(batch >= 1, "a batch needs at least 1 sequence, not ", batch);
-  std::vector<Continuation> all = check_requests(resident, requests);
-  if (all.empty()) return {};
-  std::vector<Continuation*> places(std::min(static_cast<size_t>(batch), all.size()));
-  runtime::Decoder decoder(resident, {}, std::ssize(places));
-  decoder.reserve(std::ranges::max_element(all, {}, &Continuation::usual_length)->usual_length());
-
-  auto waiting = all.begin();
-  const auto report = [&](int64_t /*done*/ = 0, int64_t /*total*/ = 0) {
-    if (progress) progress(waiting - all.begin() - std::ranges::count_if(places, is_running), std::ssize(all));
-  };
-  do {
-    for (int64_t sequence = 0; sequence < std::ssize(places); ++sequence) {
-      while (!is_running(places[sequence]) && waiting != all.end()) {
-        places[sequence] = &*waiting++;
-        decoder.rewind(0, sequence);
-        if (is_running(places[sequence])) places[sequence]->start(decoder, sequence, /*keeps_mark=*/false, report);
-      }
+  // Only a sequence that decodes alone has drafts, so in a larger batch a head is not worth running unasked.
+  const int64_t sequences = std::min(batch, std::max<int64_t>(std::ssize(requests), 1));
+  const bool uses_head = std::ranges::any_of(requests, [&](const Request& request) {
+    return (sequences == 1 || request.settings.drafts) && wants_head(resident, request.settings);
+  });
+  runtime::Scheduler scheduler(resident,
+                               {.sequences = sequences, .may_exceed_budget = true, .uses_draft_head = uses_head});
+  std::vector<Generation> results;
+  for (const Request& request : requests) {
+    try {
+      scheduler.submit(request.prompt, request.settings);
+    } catch (const Error& error) {
+      fail("prompt ", results.size() + 1, " of ", requests.size(), ": ", error.what());
     }
-    report();
-  } while (advance(decoder, places) > 0);
-
-  std::vector<Generation> results(all.size());
-  std::ranges::transform(all, results.begin(), &Continuation::result);
+    results.push_back({.prompt_tokens = std::ssize(request.prompt)});
+  }
+  for (int64_t ended = 0; scheduler.has_work();) {
+    for (const runtime::Event& event : scheduler.step()) {
+      follow(scheduler, event, requests[event.request], results[event.request]);
+      if (!results[event.request].finish.empty()) ++ended;
+    }
+    if (progress) progress(ended, std::ssize(requests));
+  }
   return results;
 } catch (const OutOfMemory& shortage) {
   shortage.advise(resident.ctx().arena(), "Lower --batch or --max-tokens, or shorten the longest prompt");

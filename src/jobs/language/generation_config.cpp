@@ -1,6 +1,7 @@
 #include "jobs/language/generation_config.h"
 
 #include <algorithm>
+#include <limits>
 #include <set>
 
 #include "core/error.h"
@@ -100,20 +101,18 @@ std::vector<runtime::SequenceBias> read_biases(Settings& config, const std::vect
   return biases;
 }
 
-runtime::LogitRules read_rules(Settings& config, const Sampling& choices, const std::vector<int32_t>& stop_ids) {
+runtime::LogitRules read_rules(Settings& config, const std::vector<int32_t>& stop_ids) {
   const int64_t min_length = read_count(config["min_length"], 0);
-  runtime::LogitRules rules{
-      .sequence_bias = read_biases(config, stop_ids),
-      .encoder_repetition_penalty = config["encoder_repetition_penalty"].number_or(1),
-      .repetition_penalty = choices.repetition_penalty.value_or(config["repetition_penalty"].number_or(1)),
-      .no_repeat_ngram_size = config["no_repeat_ngram_size"].integer_or(0),
-      .encoder_no_repeat_ngram_size = config["encoder_no_repeat_ngram_size"].integer_or(0),
-      .min_length = config["min_new_tokens"].is_null() ? min_length : 0,
-      .min_new_tokens = read_count(config["min_new_tokens"], 0),
-      .forced_bos_token_id = read_ids(config["forced_bos_token_id"]),
-      .forced_eos_token_id = read_ids(config["forced_eos_token_id"]),
-      .suppress_tokens = read_ids(config["suppress_tokens"]),
-      .begin_suppress_tokens = read_ids(config["begin_suppress_tokens"])};
+  runtime::LogitRules rules{.sequence_bias = read_biases(config, stop_ids),
+                            .encoder_repetition_penalty = config["encoder_repetition_penalty"].number_or(1),
+                            .no_repeat_ngram_size = config["no_repeat_ngram_size"].integer_or(0),
+                            .encoder_no_repeat_ngram_size = config["encoder_no_repeat_ngram_size"].integer_or(0),
+                            .min_length = config["min_new_tokens"].is_null() ? min_length : 0,
+                            .min_new_tokens = read_count(config["min_new_tokens"], 0),
+                            .forced_bos_token_id = read_ids(config["forced_bos_token_id"]),
+                            .forced_eos_token_id = read_ids(config["forced_eos_token_id"]),
+                            .suppress_tokens = read_ids(config["suppress_tokens"]),
+                            .begin_suppress_tokens = read_ids(config["begin_suppress_tokens"])};
   if (const Json& decay = config["exponential_decay_length_penalty"]; !decay.is_null()) {
     rules.decay_start = read_count(pair_of(decay)[0], 0);
     rules.decay_factor = models::number_setting(&pair_of(decay)[1], 1, 0, 1e6);
@@ -122,7 +121,7 @@ runtime::LogitRules read_rules(Settings& config, const Sampling& choices, const 
 }
 
 runtime::SamplerSettings read_sampling(Settings& config, const Sampling& choices) {
-  const bool is_asked_for = choices.top_k || choices.top_p || config.is_given("temperature");
+  const bool is_asked_for = choices.top_k || choices.top_p || choices.min_p || config.is_given("temperature");
   const bool samples = config["do_sample"].boolean_or(false) || (is_asked_for && !config.is_given("do_sample"));
   const double own_temperature = config["temperature"].number_or(1);
   const double temperature = choices.temperature.value_or(samples ? own_temperature : 0);
@@ -137,7 +136,7 @@ runtime::SamplerSettings read_sampling(Settings& config, const Sampling& choices
           .top_p = choices.top_p.value_or(std::min(config["top_p"].number_or(1), 1.0)),
           .seed = choices.seed,
           .top_h = read_share(config["top_h"], 0),
-          .min_p = read_share(config["min_p"], 0),
+          .min_p = choices.min_p.value_or(read_share(config["min_p"], 0)),
           .typical_p = cutoff("typical_p", 1),
           .epsilon_cutoff = cutoff("epsilon_cutoff", 0),
           .eta_cutoff = cutoff("eta_cutoff", 0)};
@@ -176,7 +175,9 @@ GenerateSettings generate_settings(const runtime::ResidentModel& model, const Sa
                           &config["eos_token_id"]}) {
     if (!ids->is_null()) settings.stop_ids = read_ids(*ids);
   }
-  settings.rules = read_rules(config, choices, settings.stop_ids);
+  settings.rules = read_rules(config, settings.stop_ids);
+  settings.penalties = {choices.repetition_penalty.value_or(config["repetition_penalty"].number_or(1)),
+                        choices.presence_penalty, choices.frequency_penalty, choices.logit_bias};
   const int64_t max_length = read_count(config["max_length"], INT64_MAX);
   settings.max_tokens = max_tokens.value_or(read_count(config["max_new_tokens"], INT64_MAX));
   if (!max_tokens && config["max_new_tokens"].is_null()) settings.max_length = max_length;

@@ -1,4 +1,5 @@
 #include "kernels/cpu/cpu.h"
+#include "kernels/kv_cache.h"
 
 namespace halfbyte::kernels::cpu {
 namespace {
@@ -51,13 +52,11 @@ void attend(Context& ctx, const Job& job, const SetKeys& set_keys) {
 
 void Cpu::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                            int64_t window, const Tensor& sinks, const Tensor& out) const {
-  const int64_t capacity = cache.keys.dim(2);
-  const int64_t head_dim = cache.keys.dim(3);
-  const Job job{q, out, cache.keys.dim(1), head_dim, places.one_run, sinks.data<float>()};
+  const int64_t head_dim = cache.keys.dim(2);
+  const Job job{q, out, cache.keys.dim(0), head_dim, places.one_run, sinks.data<float>()};
   attend(ctx, job, [&](AttentionArgs& args, int64_t first_row, int64_t key_head) {
-    const int64_t sequence = places.sequences.data<int32_t>()[first_row];
-    args.keys = rows_of(cache.keys, sequence, key_head * capacity * head_dim);
-    args.values = rows_of(cache.values, sequence, key_head * capacity * head_dim);
+    args.keys = rows_of(cache.keys, key_head, first_slot(cache, places, first_row) * head_dim);
+    args.values = rows_of(cache.values, key_head, first_slot(cache, places, first_row) * head_dim);
     args.keys.stride_bytes = args.values.stride_bytes = head_dim * element_bytes(q.dtype());
     args.positions = places.positions.data<int32_t>() + first_row;
     args.window = window;

@@ -18,22 +18,20 @@ bool has_whole_tiles(const DeltaNetSizes& sizes) {
   return sizes.key_dim % kTileRows == 0 && sizes.value_dim % kTileRows == 0;
 }
 
-DeltaChunkArgs chunk_of(const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates, Range rows, int head) {
+DeltaRowArgs row_of(const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates, int64_t row, int head) {
   const DeltaNetSizes& sizes = call.weights.sizes;
-  DeltaChunkArgs args{};
-  args.q = rows_of(convolved, rows.begin, sizes.query_col(head));
-  args.k = rows_of(convolved, rows.begin, sizes.key_col(head));
-  args.v = rows_of(convolved, rows.begin, sizes.value_col(head));
-  args.out = rows_of(call.out, rows.begin, int64_t{head} * sizes.value_dim);
-  args.rows = rows.size();
+  const float* b = gates.row<float>(row) + head;
+  DeltaRowArgs args{};
+  args.q = rows_of(convolved, row, sizes.query_col(head)).data;
+  args.k = rows_of(convolved, row, sizes.key_col(head)).data;
+  args.v = rows_of(convolved, row, sizes.value_col(head)).data;
+  args.out = rows_of(call.out, row, int64_t{head} * sizes.value_dim).data;
+  args.dtype = convolved.dtype();
   args.key_dim = sizes.key_dim;
   args.value_dim = sizes.value_dim;
-  for (int64_t i = 0; i < rows.size(); ++i) {
-    const float* b = gates.row<float>(rows.begin + i) + head;
-    args.strengths[i] = write_strength(*b);
-    args.log_decays[i] = log_decay(b[sizes.value_heads], call.weights.decay_rates.data<float>()[head],
-                                   call.weights.step_biases.data<float>()[head]);
-  }
+  args.strength = write_strength(*b);
+  args.log_decay = log_decay(b[sizes.value_heads], call.weights.decay_rates.data<float>()[head],
+                             call.weights.step_biases.data<float>()[head]);
   return args;
 }
 
@@ -62,16 +60,17 @@ void Cpu::delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convo
   if (!has_whole_tiles(sizes)) return Reference::delta_rule(ctx, call, convolved, gates);
   HB_NOTE_CPU_KERNEL(ctx, "delta_net");
   const DeltaRoutines& simd = delta_routines(ctx);
-  const Scratch scratch(ctx, delta_scratch_floats(sizes.key_dim, sizes.value_dim));
+  const Scratch scratch(ctx, int64_t{2} * sizes.key_dim);
   ctx.threads().run(call.runs() * sizes.value_heads, [&](int64_t task, int worker) {
     const auto head = static_cast<int>(task % sizes.value_heads);
     const int64_t first = task / sizes.value_heads * call.run_rows();
     const int64_t end = first + call.run_rows();
     float* matrix = open_matrix(call, first, head);
-    for (int64_t row = first; row < end; row += kDeltaChunk) {
-      DeltaChunkArgs args = chunk_of(call, convolved, gates, {row, std::min(row + kDeltaChunk, end)}, head);
-      args.matrix = matrix;
-      simd.advance_chunk(args, scratch.of(worker));
+    for (int64_t row = first; row < end; ++row) {
+      DeltaRowArgs args = row_of(call, convolved, gates, row, head);
+      args.before = matrix;
+      args.after = matrix = call.is_tentative() ? call.matrix_after(row, head) : matrix;
+      simd.advance_row(args, scratch.of(worker));
     }
   });
 }

@@ -5,10 +5,6 @@
 
 namespace halfbyte::kernels::cpu {
 
-/// Rows that the rule takes at once. The matrix is passed twice for each chunk, and the work inside one grows with
-/// the square of this.
-constexpr int64_t kDeltaChunk = 12;
-
 /// One row of the convolution. Heads are whole tiles.
 struct ConvolveArgs {
   const void* const* sources;  ///< for each tap, a row or null
@@ -22,28 +18,26 @@ struct ConvolveArgs {
   void* out;
 };
 
-/// Up to `kDeltaChunk` rows of one value head. Heads are whole tiles.
-struct DeltaChunkArgs {
-  Rows q;
-  Rows k;
-  Rows v;
-  Rows out;
-  int64_t rows;
+/// One row of one value head. Heads are whole tiles.
+struct DeltaRowArgs {
+  const void* q;
+  const void* k;
+  const void* v;
+  void* out;
+  DType dtype;
   int64_t key_dim;
   int64_t value_dim;
-  float strengths[kDeltaChunk];
-  float log_decays[kDeltaChunk];
-  float* matrix;
+  float strength;
+  float log_decay;
+  const float* before;  ///< the matrix
+  float* after;         ///< it may be the same
 };
-
-HB_HD constexpr int64_t delta_scratch_floats(int64_t key_dim, int64_t value_dim) {
-  return kDeltaChunk * (3 * key_dim + value_dim + 2 * int64_t{kTileRows});
-}
 
 struct DeltaRoutines {
   /// Scratch holds `channels` floats.
   void (*convolve_row)(const ConvolveArgs& args, float* scratch);
-  void (*advance_chunk)(const DeltaChunkArgs& args, float* scratch);
+  /// Scratch holds `2 * key_dim` floats.
+  void (*advance_row)(const DeltaRowArgs& args, float* scratch);
 };
 
 namespace portable {

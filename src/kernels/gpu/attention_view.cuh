@@ -17,11 +17,11 @@ inline float log2_score_scale(int64_t head_dim) {
 /// Cached or unmasked attention in one form, so that one kernel serves both.
 struct AttentionView {
   Rows q, out;
-  Rows keys, values;  ///< a row is one key of the first sequence's first head
-  int64_t sequence_stride_bytes = 0;
+  Rows keys, values;  ///< a row is one slot of the first head
   int64_t head_stride_bytes = 0;
   const int32_t* sequences = nullptr;  ///< null without a cache
   const int32_t* positions = nullptr;
+  const int32_t* first_slots = nullptr;  ///< null if all rows are of one sequence that begins at slot 0
   int rows, heads, heads_per_key, head_dim;
   float* log_sums = nullptr;  ///< `AttentionOutput::log_sums`, if they are wanted
   int key_count = 0;          ///< without a cache
@@ -37,10 +37,10 @@ struct AttentionView {
   }
 
   AttentionView(const Tensor& q, const TokenPositions& places, const KvCache& cache, int64_t window, const Tensor& out)
-      : AttentionView(q, cache.keys, cache.values, cache.keys.dim(1), cache.keys.dim(3), out) {
-    sequence_stride_bytes = keys.stride_bytes;
+      : AttentionView(q, cache.keys, cache.values, cache.keys.dim(0), cache.keys.dim(2), out) {
+    head_stride_bytes = keys.stride_bytes;
     keys.stride_bytes = values.stride_bytes = head_dim * element_bytes(out.dtype());
-    head_stride_bytes = cache.keys.dim(2) * keys.stride_bytes;
+    first_slots = cache.first_slots.data<int32_t>();
     sequences = places.sequences.data<int32_t>();
     positions = places.positions.data<int32_t>();
     this->window = static_cast<int>(window < INT32_MAX ? window : 0);
@@ -77,8 +77,8 @@ struct AttentionView {
                    kernels::is_aligned(v)) {}
 
   __device__ __forceinline__ Rows select(Rows all, int row, int head) const {
-    all.data +=
-        head / heads_per_key * head_stride_bytes + (sequences != nullptr ? sequences[row] * sequence_stride_bytes : 0);
+    all.data += head / heads_per_key * head_stride_bytes +
+                (first_slots != nullptr ? first_slots[sequences[row]] * all.stride_bytes : 0);
     return all;
   }
 };

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/kv_cache.h"
 #include "kernels/reference/block_sparse.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/rows.h"
@@ -40,20 +41,18 @@ Tensor head_of(const Tensor& x, int64_t head, int64_t head_dim) {
 void Reference::cached_attention(Context& ctx, const Tensor& q, const TokenPositions& places, const KvCache& cache,
                                  int64_t window, const Tensor& sinks, const Tensor& out) const {
   ctx.note_use("reference.attention");
-  const int64_t key_heads = cache.keys.dim(1);
-  const int64_t capacity = cache.keys.dim(2);
-  const int64_t head_dim = cache.keys.dim(3);
+  const int64_t key_heads = cache.keys.dim(0);
+  const int64_t head_dim = cache.keys.dim(2);
   const int64_t heads = q.cols() / head_dim;
   const Shape slots{cache.keys.size() / head_dim, head_dim};
   ctx.threads().run(q.rows() * heads, [&](int64_t task, int /*worker*/) {
     const int64_t row = task / heads;
     const int64_t head = task % heads;
-    const int64_t first_slot =
-        (places.sequences.data<int32_t>()[row] * key_heads + head / (heads / key_heads)) * capacity;
+    const int64_t first = head / (heads / key_heads) * cache.keys.dim(1) + first_slot(cache, places, row);
     const int64_t end = places.positions.data<int32_t>()[row] + 1;
     const int64_t begin = window == 0 ? 0 : std::max<int64_t>(0, end - window);
     const auto visible = [&](const Tensor& all) {
-      return all.reshape(slots).slice_rows(first_slot + begin, first_slot + end).floats();
+      return all.reshape(slots).slice_rows(first + begin, first + end).floats();
     };
     attend(load_row(head_of(q, head, head_dim), row), visible(cache.keys), visible(cache.values),
            head_of(out, head, head_dim).slice_rows(row, row + 1), sinks ? sinks.data<float>()[head] : -INFINITY);

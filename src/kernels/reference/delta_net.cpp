@@ -11,10 +11,14 @@ namespace {
 
 using namespace reference;
 
+int64_t slot_bytes(const DeltaNetCall& call) { return call.qkv.cols() * element_bytes(call.qkv.dtype()); }
+
+void* slot_in(std::byte* history, const DeltaNetCall& call, int position) {
+  return history + position % call.weights.sizes.taps * slot_bytes(call);
+}
+
 void* history_slot(const DeltaNetCall& call, int64_t row, int position) {
-  const DeltaNetSizes& sizes = call.weights.sizes;
-  return call.state.history.row<std::byte>(call.places.sequences.data<int32_t>()[row]) +
-         int64_t{position % sizes.taps} * sizes.channels() * element_bytes(call.qkv.dtype());
+  return slot_in(call.state.history.row<std::byte>(call.places.sequences.data<int32_t>()[row]), call, position);
 }
 
 void normalize_keys(const DeltaNetSizes& sizes, float* row) {
@@ -24,17 +28,17 @@ void normalize_keys(const DeltaNetSizes& sizes, float* row) {
   }
 }
 
-/// One column of the matrix meets one row. Returns its element of S^T q.
-double advance_column(const DeltaNetSizes& sizes, float* column, const float* q, const float* k, double value,
-                      double strength, double decay) {
+/// One column of the matrix meets one row, and goes to `after`. Returns its element of S^T q.
+double advance_column(const DeltaNetSizes& sizes, const float* before, float* after, const float* q, const float* k,
+                      double value, double strength, double decay) {
   const int64_t stride = sizes.value_dim;
   double remembered = 0;
-  for (int i = 0; i < sizes.key_dim; ++i) remembered += decay * column[i * stride] * k[i];
+  for (int i = 0; i < sizes.key_dim; ++i) remembered += decay * before[i * stride] * k[i];
   const double delta = strength * (value - remembered);
   double read = 0;
   for (int i = 0; i < sizes.key_dim; ++i) {
-    column[i * stride] = static_cast<float>(decay * column[i * stride] + k[i] * delta);
-    read += static_cast<double>(column[i * stride]) * q[i];
+    after[i * stride] = static_cast<float>(decay * before[i * stride] + k[i] * delta);
+    read += static_cast<double>(after[i * stride]) * q[i];
   }
   return read;
 }
@@ -49,10 +53,18 @@ const void* Reference::earlier_row(const DeltaNetCall& call, int64_t row, int ba
 
 void Reference::update_history(const DeltaNetCall& call) {
   const int64_t rows = call.qkv.rows();
-  const int64_t first = call.places.one_run ? std::max<int64_t>(rows - call.weights.sizes.taps, 0) : 0;
-  for (int64_t row = first; row < rows; ++row) {
-    std::memcpy(history_slot(call, row, call.places.positions.data<int32_t>()[row]), call.qkv.row(row),
-                static_cast<size_t>(call.qkv.cols() * element_bytes(call.qkv.dtype())));
+  const int taps = call.weights.sizes.taps;
+  const int32_t* positions = call.places.positions.data<int32_t>();
+  if (!call.is_tentative()) {
+    for (int64_t row = call.places.one_run ? std::max<int64_t>(rows - taps, 0) : 0; row < rows; ++row)
+      std::memcpy(history_slot(call, row, positions[row]), call.qkv.row(row), slot_bytes(call));
+    return;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int back = 0; back < taps && back <= positions[row]; ++back) {
+      std::memcpy(slot_in(call.state.history_trail.row<std::byte>(row), call, positions[row] - back),
+                  earlier_row(call, row, back), slot_bytes(call));
+    }
   }
 }
 
@@ -96,12 +108,15 @@ void Reference::delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor&
       const double decay = std::exp(static_cast<double>(log_decay(gates.row<float>(row)[sizes.value_heads + head],
                                                                   call.weights.decay_rates.data<float>()[head],
                                                                   call.weights.step_biases.data<float>()[head])));
+      float* after = call.is_tentative() ? call.matrix_after(row, head) : matrix;
       for (int col = 0; col < sizes.value_dim; ++col) {
-        const double read = advance_column(sizes, matrix + col, &qkv[sizes.query_col(head)], &qkv[sizes.key_col(head)],
-                                           qkv[sizes.value_col(head) + col], strength, decay);
+        const double read =
+            advance_column(sizes, matrix + col, after + col, &qkv[sizes.query_col(head)], &qkv[sizes.key_col(head)],
+                           qkv[sizes.value_col(head) + col], strength, decay);
         result[col] = static_cast<float>(read / std::sqrt(sizes.key_dim));
       }
       store_row(result, out, row);
+      matrix = after;
     }
   });
 }

@@ -82,8 +82,6 @@ void Reference::l1_distances(Context& ctx, const Tensor& x, const Tensor& y, con
   });
 }
 
-void Reference::choose_tokens(Context& /*ctx*/, const TokenChoice& /*choice*/) const {}
-
 void Reference::argmax(Context& ctx, const Tensor& logits, const Tensor& ids) const {
   ctx.threads().run(logits.rows(), [&](int64_t row, int /*worker*/) {
     const float* begin = logits.row<float>(row);

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "kernels/kv_cache.h"
 #include "kernels/reference/reference.h"
 #include "kernels/reference/rows.h"
 
@@ -52,12 +53,10 @@ void Reference::append_to_cache(Context& /*ctx*/, const Heads& heads, const Toke
                                 const KvCache& cache) const {
   const int64_t head_bytes = heads.head_dim * element_bytes(heads.k.dtype());
   for (int64_t row = 0; row < heads.k.rows(); ++row) {
-    const int32_t sequence = places.sequences.data<int32_t>()[row];
+    const int64_t slot = (first_slot(cache, places, row) + places.positions.data<int32_t>()[row]) * head_bytes;
     for (int64_t head = 0; head < heads.key_heads(); ++head) {
-      const int64_t slot = (head * cache.keys.dim(2) + places.positions.data<int32_t>()[row]) * head_bytes;
-      std::memcpy(cache.keys.row<std::byte>(sequence) + slot, heads.k.row<std::byte>(row) + head * head_bytes,
-                  head_bytes);
-      std::memcpy(cache.values.row<std::byte>(sequence) + slot, heads.v.row<std::byte>(row) + head * head_bytes,
+      std::memcpy(cache.keys.row<std::byte>(head) + slot, heads.k.row<std::byte>(row) + head * head_bytes, head_bytes);
+      std::memcpy(cache.values.row<std::byte>(head) + slot, heads.v.row<std::byte>(row) + head * head_bytes,
                   head_bytes);
     }
   }

@@ -6,7 +6,6 @@
 
 #include "kernels/indexed_attention.h"
 #include "models/deepseek_v4/config.h"
-#include "nn/cache.h"
 #include "nn/probe.h"
 
 namespace halfbyte::models::deepseek_v4 {
@@ -14,7 +13,7 @@ namespace halfbyte::models::deepseek_v4 {
 /// What one attention layer remembers of several sequences, in the context's dtype or, with `fp8_cache`, in FP8.
 ///
 /// Only the compressed rows and the indexer's keys grow. The window is a ring and the open blocks are running sums.
-class AttentionCache final : public nn::Cache {
+class AttentionCache {
  public:
   /// What one compressor keeps.
   struct Compressed {
@@ -25,11 +24,15 @@ class AttentionCache final : public nn::Cache {
   /// It holds nothing until it grows.
   AttentionCache(Config config, LayerConfig layer, int64_t sequences);
 
-  int64_t capacity() const override { return capacity_; }
-  void grow(Context& ctx, int64_t capacity) override;
-  int64_t bytes() const override;
-  bool can_rewind() const override { return false; }
-  std::vector<Tensor> running_state(int64_t sequence) const override;
+  /// Positions that each sequence has room for.
+  int64_t capacity() const { return capacity_; }
+  /// Makes room for `capacity` positions and keeps the contents, also if that fails.
+  void grow(Context& ctx, int64_t capacity);
+  int64_t bytes() const;
+  int64_t bytes_for(const Context& ctx, int64_t capacity) const;
+  /// These are as in `nn::Cache`.
+  void copy_prefix(Context& ctx, int64_t source, int64_t target, int64_t length) const;
+  std::vector<Tensor> running_state(int64_t sequence) const;
 
   int64_t sequences() const { return sequences_; }
   /// `Config::window` rows for each sequence in turn; position p is at p % window.
@@ -38,7 +41,11 @@ class AttentionCache final : public nn::Cache {
   const Compressed& index_keys() const { return index_keys_; }
 
  private:
-  void grow_rows(Context& ctx, const RowFormat& format, int64_t capacity, Compressed& part) const;
+  RowFormat row_format(const Context& ctx) const;
+  RowFormat key_format(const Context& ctx) const;
+  Shape open_shape(const RowFormat& format) const;
+  int64_t rows_for(int64_t capacity) const;
+  Compressed grown(Context& ctx, const RowFormat& format, int64_t capacity, const Compressed& part) const;
 
   Config config_;
   LayerConfig layer_;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "core/error.h"
 #include "models/deepseek_v4/attention.h"
 #include "models/deepseek_v4/family.h"
@@ -27,28 +29,52 @@ struct Head {
   nn::Linear linear;
 };
 
+/// Every sequence has the room of the longest.
 class Cache final : public nn::Cache {
  public:
-  std::vector<std::unique_ptr<AttentionCache>> layers;
+  std::vector<AttentionCache> layers;
 
-  int64_t capacity() const override { return layers.front()->capacity(); }
-  void grow(Context& ctx, int64_t capacity) override {
-    for (const auto& layer : layers) layer->grow(ctx, capacity);
-  }
   int64_t bytes() const override {
     int64_t total = 0;
-    for (const auto& layer : layers) total += layer->bytes();
+    for (const AttentionCache& layer : layers) total += layer.bytes();
     return total;
   }
+
+  int64_t bytes_for(const Context& ctx, std::span<const nn::Extent> extents) const override {
+    return bytes_at(ctx, most_room(extents));
+  }
+
+  void arrange(Context& ctx, std::span<const nn::Extent> extents, int64_t most_bytes) override {
+    const int64_t needed = most_room(extents);
+    if (needed <= layers.back().capacity()) return;
+    const int64_t capacity = extents.size() > 1 && bytes_at(ctx, 2 * needed) <= most_bytes ? 2 * needed : needed;
+    for (AttentionCache& layer : layers) layer.grow(ctx, capacity);
+  }
+
+  void copy_prefix(Context& ctx, int64_t source, int64_t target, int64_t length) override {
+    for (const AttentionCache& layer : layers) layer.copy_prefix(ctx, source, target, length);
+  }
+
   bool can_rewind() const override { return false; }
+
   std::vector<Tensor> running_state(int64_t sequence) const override {
     std::vector<Tensor> all;
-    for (const auto& layer : layers) {
-      const std::vector<Tensor> state = layer->running_state(sequence);
-      if (state.empty()) return {};
+    for (const AttentionCache& layer : layers) {
+      const std::vector<Tensor> state = layer.running_state(sequence);
       all.insert(all.end(), state.begin(), state.end());
     }
     return all;
+  }
+
+ private:
+  static int64_t most_room(std::span<const nn::Extent> extents) {
+    return std::ranges::max(extents, {}, &nn::Extent::room).room;
+  }
+
+  int64_t bytes_at(const Context& ctx, int64_t capacity) const {
+    int64_t total = 0;
+    for (const AttentionCache& layer : layers) total += layer.bytes_for(ctx, capacity);
+    return total;
   }
 };
 
@@ -78,8 +104,7 @@ class Model final : public LanguageModel {
 
   std::unique_ptr<nn::Cache> make_cache(int64_t sequences) const override {
     auto cache = std::make_unique<Cache>();
-    for (const Layer& layer : layers_)
-      cache->layers.push_back(std::make_unique<AttentionCache>(config_, config_.layers[layer.index], sequences));
+    for (const Layer& layer : layers_) cache->layers.emplace_back(config_, config_.layers[layer.index], sequences);
     return cache;
   }
 
@@ -90,7 +115,7 @@ class Model final : public LanguageModel {
     for (size_t i = 0; i < layers_.size(); ++i) {
       const Layer& layer = layers_[i];
       const nn::Probe inner = probe.scope("layers", layer.index);
-      AttentionCache& past = *dynamic_cast<Cache&>(cache).layers[i];
+      AttentionCache& past = dynamic_cast<Cache&>(cache).layers[i];
       streams = add_block(ctx, inner, "attn_in", layer.attention_site, streams,
                           [&](const Tensor& x) { return layer.attention.forward(ctx, x, rows.places, past, inner); });
       if (i + 1 == layers_.size()) {

@@ -52,8 +52,9 @@ Tensor causal_attention(Context& ctx, const Tensor& qkv, int64_t tracks, int64_t
                     width / head_count};
   const TokenPositions places{indices(ctx, qkv.rows(), [&](int64_t row) { return row / length; }),
                               indices(ctx, qkv.rows(), [&](int64_t row) { return row % length; })};
-  const Shape cache_shape{tracks, head_count, length, heads.head_dim};
-  const KvCache cache{ctx.empty(cache_shape, DType::f32), ctx.empty(cache_shape, DType::f32)};
+  const Shape cache_shape{head_count, qkv.rows(), heads.head_dim};
+  const KvCache cache{ctx.empty(cache_shape, DType::f32), ctx.empty(cache_shape, DType::f32),
+                      indices(ctx, tracks, [&](int64_t track) { return track * length; })};
   ops::append_to_cache(ctx, heads, places, cache);
   return ops::cached_attention(ctx, heads.q, places, cache);
 }

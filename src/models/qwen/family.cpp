@@ -101,7 +101,8 @@ Family describe(std::string_view name, std::vector<std::string_view> model_types
 
 }  // namespace
 
-TensorTable tensors_of(const Config& config, const std::string& root, const io::Checkpoint* stored) {
+TensorTable tensors_of(const Config& config, const std::string& root,
+                       const std::function<bool(const std::string&)>& is_stacked) {
   TensorTable table;
   for (int64_t index = 0; index < config.layers(); ++index) {
     const std::string layer = cat("layers.", index, ".");
@@ -109,8 +110,7 @@ TensorTable tensors_of(const Config& config, const std::string& root, const io::
     nn::append(table, layer, config.is_delta_layer(index) ? delta_net_tensors(config) : attention_tensors(config));
     nn::append(table, layer, {norm(config, "post_attention_layernorm", config.hidden)});
     if (config.has_experts(index)) {
-      nn::append(table, layer + "mlp.",
-                 moe_tensors(config, stored != nullptr && has_stacks(*stored, root + layer + "mlp.")));
+      nn::append(table, layer + "mlp.", moe_tensors(config, is_stacked && is_stacked(root + layer + "mlp.")));
     } else {
       nn::append(table, layer, mlp_tensors(config));
     }
@@ -125,7 +125,8 @@ TensorTable tensors_of(const Config& config, const std::string& root, const io::
 TensorTable tensors_in(const io::Checkpoint& checkpoint) {
   Config config = Config::read(checkpoint.config());
   if (has_mlx_norms(checkpoint)) config.gain_offset = 0;
-  TensorTable table = tensors_of(config, text_root(checkpoint), &checkpoint);
+  TensorTable table = tensors_of(config, text_root(checkpoint),
+                                 [&](const std::string& prefix) { return has_stacks(checkpoint, prefix); });
   for (TensorSpec& spec : table) spec.shape = stored_shape(checkpoint, spec.stored, spec.shape);
   table.back().stored = head_name(checkpoint);
   return table;

@@ -8,8 +8,9 @@
 namespace halfbyte::models::qwen {
 
 /// Names are transformers' without `root`, under which the files hold all but the head. Groups are named for stages.
-/// Qwen's experts are layers of their own, except where `stored` holds them as stacks.
-nn::TensorTable tensors_of(const Config& config, const std::string& root, const io::Checkpoint* stored = nullptr);
+/// Qwen's experts are layers of their own, except under a stored prefix that `is_stacked`.
+nn::TensorTable tensors_of(const Config& config, const std::string& root,
+                           const std::function<bool(const std::string& prefix)>& is_stacked = {});
 nn::TensorTable tensors_in(const io::Checkpoint& checkpoint);
 
 std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part);
@@ -31,7 +32,8 @@ struct Qwen35Sizes {
   int64_t vocabulary;
 };
 
-/// Qwen3.5's text model under its multimodal names. Every fourth layer has attention, and the others a delta net.
+/// Qwen3.5's text model under its multimodal names, with its draft head. Every fourth layer has attention, and the
+/// others a delta net.
 SynthModel describe_qwen3_5(const Qwen35Sizes& sizes, int64_t layers);
 
 }  // namespace halfbyte::models::qwen

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "models/qwen/draft_head.h"
 #include "models/qwen/family.h"
 
 namespace halfbyte::models::qwen {
@@ -59,6 +60,7 @@ Json qwen3_5_config(const Qwen35Sizes& sizes, int64_t layers) {
                                  {"linear_key_head_dim", 128},
                                  {"linear_value_head_dim", 128},
                                  {"linear_conv_kernel_dim", 4},
+                                 {"mtp_num_hidden_layers", 1},
                                  {"hidden_act", "silu"},
                                  {"vocab_size", sizes.vocabulary},
                                  {"max_position_embeddings", 262144},
@@ -114,9 +116,15 @@ SynthModel describe(const Json& config, const std::string& root) {
   return {.config = config, .tensors = tensors_of(Config::read(config), root)};
 }
 
+SynthModel describe_with_draft_head(const Json& config) {
+  SynthModel model = describe(config, "model.language_model.");
+  nn::append(model.tensors, "", released_draft_tensors(Config::read(config)));
+  return model;
+}
+
 /// In NVFP4 it has nvidia's layout: the mixers are FP8, and the head is quantised too.
 SynthModel describe_qwen_35b(const PresetOptions& options) {
-  SynthModel model = describe(qwen_35b_config(options), "model.language_model.");
+  SynthModel model = describe_with_draft_head(qwen_35b_config(options));
   if (options.format != Format::nvfp4) return model;
   for (nn::TensorSpec& spec : model.tensors) {
     if (spec.role == nn::TensorRole::projection && spec.name.find("_attn.") != std::string::npos)
@@ -129,7 +137,7 @@ SynthModel describe_qwen_35b(const PresetOptions& options) {
 }  // namespace
 
 SynthModel describe_qwen3_5(const Qwen35Sizes& sizes, int64_t layers) {
-  return describe(qwen3_5_config(sizes, layers), "model.language_model.");
+  return describe_with_draft_head(qwen3_5_config(sizes, layers));
 }
 
 std::vector<Preset> presets() {

@@ -81,7 +81,7 @@ class Sequence {
   }
 
   void pass(const qwen::Layer& layer, int64_t index, const nn::Probe& probe) {
-    const Shape cache{1, config_.text.key_heads, h_.rows(), config_.text.head_dim};
+    const Shape cache{config_.text.key_heads, h_.rows(), config_.text.head_dim};
     const KvCache past{ctx_.empty(cache, h_.dtype()), ctx_.empty(cache, h_.dtype())};
     const Tensor h = probe(ctx_, cat("hidden.", index), h_);
     for (int64_t first = 0; first < h.rows(); first += kChunkRows) {

@@ -1,13 +1,13 @@
 #include "runtime/language/decoder.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
+#include "core/arena.h"
 #include "core/error.h"
 #include "core/out_of_memory.h"
 #include "core/scalar.h"
-#include "ops/elementwise.h"
-#include "runtime/language/token_sampler.h"
 
 namespace halfbyte::runtime {
 namespace {
@@ -17,219 +17,289 @@ namespace {
 constexpr int64_t kCpuChunkRows = 256;
 constexpr int64_t kGpuChunkRows = 4096;
 
-/// The rows of a step's input, an i32 matrix with a column for each token.
-enum InputRow : uint8_t { kIds, kSequences, kPositions, kInputRows };
-
-void write_input(const Tensor& input, int64_t column, Decoder::Token token, int64_t position) {
-  input.row<int32_t>(kIds)[column] = token.id;
-  input.row<int32_t>(kSequences)[column] = static_cast<int32_t>(token.sequence);
-  input.row<int32_t>(kPositions)[column] = static_cast<int32_t>(position);
-}
-
-Tensor input_of(const Tensor& memory, int64_t tokens) { return memory.reinterpret(DType::i32, {kInputRows, tokens}); }
-
-models::TokenRows rows_of(const Tensor& input, bool one_run, int64_t wanted) {
-  const auto row = [&](int64_t index) { return input.slice_rows(index, index + 1).reshape({input.cols()}); };
-  return {row(kIds), {row(kSequences), row(kPositions), one_run}, wanted};
-}
+Tensor last_rows(const Tensor& all, int64_t count) { return all.slice_rows(all.rows() - count, all.rows()); }
 
 }  // namespace
 
-Decoder::MirroredTensor::MirroredTensor(const Shape& shape, DType dtype, Device device)
-    : device(Tensor::empty(shape, dtype, device)), host(this->device) {
-  if (!device.is_gpu()) return;
-  // Page-locked, so that copies between the two need no staging.
-  const std::shared_ptr<void> memory = gpu::allocate_pinned(host.bytes());
-  host = Tensor::wrap(memory.get(), shape, dtype, Device::cpu(), memory);
-}
-
-Decoder::Decoder(ResidentModel& resident, nn::Probe probe, int64_t sequences)
+Decoder::Decoder(ResidentModel& resident, nn::Probe probe, const DecoderSizes& sizes, const models::DraftHead* head)
     : resident_(resident),
       ctx_(resident.ctx()),
       probe_(std::move(probe)),
-      cache_(resident.model().make_cache(sequences)),
-      sequences_(static_cast<size_t>(sequences)),
-      step_input_({kInputRows, sequences}, DType::i32, ctx_.device()),
-      next_logits_({sequences, resident.model().vocabulary()}, DType::f32, ctx_.device()),
-      argmax_({sequences}, DType::i32, ctx_.device()) {}
+      head_(head),
+      tokens_(sizes.sequences + sizes.idle_sequences),
+      extents_(tokens_.size()),
+      buffers_(ctx_, std::max(sizes.sequences, kMostDrafts + 1), resident.model().vocabulary()),
+      graph_scratch_(std::make_shared<Arena>(ctx_.device())) {
+  const int64_t sequences = std::ssize(tokens_);
+  cache_ = head != nullptr ? head->make_cache(sequences) : resident.model().make_cache(sequences);
+  if (head != nullptr) draft_input_ = Tensor::empty({1, resident.model().hidden_size()}, ctx_.dtype(), ctx_.device());
+}
+
+// A step may still be writing to the buffers.
+Decoder::~Decoder() {
+  try {
+    ctx_.synchronize();
+  } catch (const Error&) {
+    return;  // a device that has failed runs nothing more
+  }
+}
+
+void Decoder::drop_graphs() {
+  for (auto& [key, step] : steps_) step = {};
+}
+
+void Decoder::arrange(const std::vector<nn::Extent>& extents, int64_t most_bytes) {
+  const int64_t bytes_before = cache_->bytes();
+  try {
+    cache_->arrange(ctx_, extents, most_bytes);
+  } catch (...) {
+    drop_graphs();
+    throw;
+  }
+  if (cache_->bytes() != bytes_before) drop_graphs();
+  extents_ = extents;
+}
+
+void Decoder::reserve(int64_t positions) {
+  std::vector<nn::Extent> extents = extents_;
+  for (nn::Extent& extent : extents) extent.room = std::max(extent.room, round_up(positions, nn::kCacheGranule));
+  arrange(extents, 0);
+}
+
+void Decoder::set_room(int64_t sequence, int64_t positions, int64_t most_bytes) {
+  HB_ASSERT(positions >= length(sequence));
+  const int64_t room = round_up(positions, nn::kCacheGranule);
+  if (room <= extents_[sequence].room) {
+    extents_[sequence].room = room;  // the cache need not know until another wants the space
+    return;
+  }
+  std::vector<nn::Extent> extents = extents_;
+  extents[sequence].room = room;
+  arrange(extents, most_bytes);
+}
+
+void Decoder::make_room(int64_t sequence, int64_t more) {
+  const auto [length, room] = extents_.at(sequence);
+  if (length + more > room) set_room(sequence, std::max(length + more, room * 3 / 2));
+}
+
+void Decoder::rewind(int64_t length, int64_t sequence) {
+  HB_ASSERT(length >= 0 && length <= this->length(sequence));
+  tokens_[sequence].resize(length);
+  extents_[sequence].length = length;
+  if (can_draft(sequence)) drafted_sequence_ = -1;
+}
+
+void Decoder::copy_prefix(int64_t source, int64_t target, int64_t length) {
+  HB_ASSERT(source != target && length <= this->length(source));
+  rewind(0, target);
+  cache_->copy_prefix(ctx_, source, target, length);
+  add_tokens(target, std::span(tokens_[source]).first(length));
+}
+
+void Decoder::add_tokens(int64_t sequence, std::span<const int32_t> ids) {
+  tokens_[sequence].insert(tokens_[sequence].end(), ids.begin(), ids.end());
+  extents_[sequence].length += std::ssize(ids);
+  if (can_draft(sequence)) drafted_sequence_ = -1;
+}
 
 int64_t Decoder::chunk_rows() const { return ctx_.device().is_gpu() ? kGpuChunkRows : kCpuChunkRows; }
 
-void Decoder::reserve(int64_t positions) {
-  if (positions <= cache_->capacity()) return;
-  for (auto& [rows, step] : recorded_steps_) step = nullptr;
-  cache_->grow(ctx_, round_up(positions, nn::kCacheGranule));
-}
-
-void Decoder::release() {
-  recorded_steps_.clear();
-  std::ranges::fill(sequences_, Sequence{});
-  cache_ = resident_.model().make_cache(std::ssize(sequences_));
-}
-
-void Decoder::make_room(int64_t positions) {
-  if (positions > cache_->capacity()) reserve(std::max(positions, cache_->capacity() * 3 / 2));
-}
-
-int64_t Decoder::rewind(int64_t length, int64_t sequence) {
-  HB_ASSERT(length >= 0 && length <= this->length(sequence));
-  Sequence& own = sequences_.at(sequence);
-  if (length < own.snapshot_length) own.snapshot_length = 0;
-  if (length < this->length(sequence) && !cache_->can_rewind()) {
-    length = own.snapshot_length;
-    const std::vector<Tensor> state = length > 0 ? cache_->running_state(sequence) : std::vector<Tensor>();
-    for (size_t i = 0; i < state.size(); ++i) ctx_.copy(own.snapshot_state.at(i), state[i]);
-  }
-  own.tokens.resize(static_cast<size_t>(length));
-  return length;
-}
-
-bool Decoder::needs_snapshots() const { return !cache_->can_rewind() && !cache_->running_state(0).empty(); }
-
-void Decoder::snapshot(int64_t sequence) {
-  if (!needs_snapshots()) return;
-  Sequence& own = sequences_.at(sequence);
-  own.snapshot_length = 0;
-  own.snapshot_state.clear();
-  for (const Tensor& part : cache_->running_state(sequence)) own.snapshot_state.push_back(ctx_.upload(part));
-  own.snapshot_length = length(sequence);
-}
-
-// Some layers' running state would be ahead of the tokens.
-void Decoder::forget_all_on_failure(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (...) {
-    std::ranges::fill(sequences_, Sequence{});
-    throw;
-  }
-}
-
-Tensor Decoder::feed(std::span<const int32_t> ids, int64_t wanted, int64_t sequence) {
-  HB_ASSERT(!ids.empty() && wanted <= std::ssize(ids));
+Tensor Decoder::feed(std::span<const int32_t> ids, int64_t wanted, int64_t sequence, int32_t next_id) {
+  const int64_t count = std::ssize(ids);
+  HB_ASSERT(count > 0 && wanted <= count);
   resident_.check_ids(ids);
-  make_room(length(sequence) + std::ssize(ids));
-  const Tensor input = Tensor::empty({kInputRows, std::ssize(ids)}, DType::i32);
-  for (int64_t i = 0; i < input.cols(); ++i) write_input(input, i, {sequence, ids[i]}, length(sequence) + i);
-  Tensor hidden;
-  forget_all_on_failure([&] {
-    hidden = resident_.model().forward(ctx_, rows_of(ctx_.upload(input), /*one_run=*/true, wanted), *cache_, probe_);
-    ctx_.synchronize();  // so that progress and timings follow the device
-  });
-  std::vector<int32_t>& tokens = sequences_.at(sequence).tokens;
-  tokens.insert(tokens.end(), ids.begin(), ids.end());
-  return hidden;
+  resident_.check_ids({&next_id, 1});
+  make_room(sequence, count);
+  // The sequences, the positions, the ids and the next id.
+  std::vector<int32_t> values(2 * count, static_cast<int32_t>(sequence));
+  for (int64_t i = 0; i < count; ++i) values[count + i] = static_cast<int32_t>(length(sequence) + i);
+  values.insert(values.end(), ids.begin(), ids.end());
+  values.push_back(next_id);
+  const Tensor input = ctx_.upload(Tensor::from(values));
+  const auto from = [&](int64_t first) { return input.slice_rows(first, first + count); };
+  const TokenPositions places{from(0), from(count), /*one_run=*/true};
+
+  const Tensor output =
+      resident_.model().forward(ctx_, {from(2 * count), places, head_ != nullptr ? count : wanted}, *cache_, probe_);
+  if (head_ != nullptr) show_head({from(2 * count + 1), places, 0}, output);
+  ctx_.synchronize();  // so that progress and timings follow the device
+  add_tokens(sequence, ids);
+  return wanted > 0 ? last_rows(output, wanted) : Tensor();
 }
 
-Tensor Decoder::logits(const Tensor& hidden) {
-  Tensor out = ctx_.empty({hidden.rows(), resident_.model().vocabulary()}, DType::f32);
-  resident_.model().logits(ctx_, hidden, out, probe_);
+/// Fills the head's cache, and returns its inputs. `rows` has the ids that follow those of `output`.
+Tensor Decoder::show_head(models::TokenRows rows, const Tensor& output) {
+  rows.hidden = head_->input_for(ctx_, output);
+  rows.wanted = probe_.wants(models::kDraftLogitsStage) ? output.rows() : 0;
+  if (const Tensor y = head_->forward(ctx_, rows, *cache_, probe_))
+    head_->logits(ctx_, y, ctx_.empty({y.rows(), resident_.model().vocabulary()}, DType::f32), probe_);
+  return rows.hidden;
+}
+
+Tensor Decoder::logits(const Tensor& output) {
+  Tensor out = ctx_.empty({output.rows(), resident_.model().vocabulary()}, DType::f32);
+  resident_.model().logits(ctx_, output, out, probe_);
   return ctx_.device().is_gpu() ? ctx_.download(out) : out;
+}
+
+void Decoder::choose(const Tensor& output, std::span<const SamplingRow> sampling) {
+  std::vector<StepRow> rows;
+  for (const SamplingRow& row : sampling) rows.push_back({0, 0, row});
+  buffers_.write(rows, std::vector<int64_t>(rows.size()));
+  buffers_.upload();
+  resident_.model().logits(ctx_, output, buffers_.logits(output.rows()), probe_);
+  buffers_.choose();
+  buffers_.download(/*with_drafts=*/false);
+  ctx_.synchronize();
+}
+
+/// Chooses what follows each of the buffers' `rows`. Returns the draft head's inputs, if there is one.
+Tensor Decoder::predict(models::TokenRows rows, const Tensor& output, bool has_head_drafts) {
+  resident_.model().logits(ctx_, output, buffers_.logits(output.rows()), probe_);
+  rows.ids = buffers_.choose();
+  Tensor draft_inputs = head_ != nullptr ? show_head(rows, output) : Tensor();
+  buffers_.download(has_head_drafts);
+  return draft_inputs;
+}
+
+void Decoder::prepare_drafting(int64_t sequence, const Tensor& draft_inputs, int64_t row) {
+  if (!draft_inputs) return;
+  ctx_.copy(draft_inputs.slice_rows(row, row + 1), draft_input_);
+  drafted_sequence_ = sequence;
+}
+
+void Decoder::end_prompt(int64_t sequence, const Tensor& output, const SamplingRow& sampling) {
+  const StepRow row{sequence, tokens(sequence).back(), sampling};
+  const int64_t position = length(sequence) - 1;
+  buffers_.write({&row, 1}, {&position, 1});
+  buffers_.upload();
+  prepare_drafting(sequence, predict(buffers_.rows(/*one_run=*/true), last_rows(output, 1), false), 0);
+  ctx_.synchronize();
 }
 
 void Decoder::add_prompt(std::span<const int32_t> ids, int64_t sequence, const Progress& progress) {
   const int64_t total = std::ssize(ids);
   HB_ASSERT(total > 0);
-  make_room(length(sequence) + total);
-  // Chunks of equal size: a short last one would read every weight for a few rows.
-  const int64_t chunk = std::min(chunk_rows(), round_up(ceil_div(total, ceil_div(total, chunk_rows())), 64));
-  Tensor hidden;
+  make_room(sequence, total);
+  Tensor output;
   for (int64_t done = 0; done < total;) {
-    const int64_t rows = std::min(chunk, total - done);
-    hidden = feed(ids.subspan(done, rows), done + rows == total ? 1 : 0, sequence);
-    done += rows;
+    const int64_t end = done + next_chunk(total - done, chunk_rows());
+    output = feed(ids.subspan(done, end - done), end == total ? 1 : 0, sequence, end == total ? 0 : ids[end]);
+    done = end;
     if (progress) progress(done, total);
   }
-  predict(hidden);
-  await_predictions(1);
+  end_prompt(sequence, output);
 }
 
-void Decoder::advance(std::span<const Token> tokens) {
-  const int64_t rows = std::ssize(tokens);
-  HB_ASSERT(rows > 0 && tokens.size() <= sequences_.size());
-  const Tensor input = input_of(step_input_.host, rows);
-  for (int64_t row = 0; row < rows; ++row) {
-    resident_.check_ids({&tokens[row].id, 1});
-    make_room(length(tokens[row].sequence) + 1);
-    write_input(input, row, tokens[row], length(tokens[row].sequence));
+Tensor Decoder::run_step(StepKey key) {
+  buffers_.upload();
+  const bool has_head_drafts = key.kind == StepKind::head_drafts;
+  Tensor hidden = draft_input_;
+  for (int64_t index = 0; has_head_drafts && index + 1 < key.rows; ++index) {
+    models::TokenRows row = buffers_.draft_row(index);
+    row.hidden = hidden;
+    hidden = head_->forward(ctx_, row, *cache_, probe_);
+    head_->logits(ctx_, hidden, buffers_.logits(1), probe_);
+    buffers_.choose_draft(index);
   }
-  forget_all_on_failure([&] {
-    if (ctx_.device().is_gpu()) ctx_.copy(step_input_.host, step_input_.device);
-    // The first step of each size runs unrecorded, so that whatever a kernel sets up on first use stays out of the
-    // graph.
-    const auto [recorded, is_first] = recorded_steps_.try_emplace(rows);
-    if (probe_.is_on() || is_first || !resident_.model().can_record_steps()) {
-      run_step(rows);
-    } else {
-      if (!recorded->second) recorded->second = ctx_.record([this, rows] { run_step(rows); });
-      recorded->second();
-    }
-    await_predictions(rows);
+  models::TokenRows rows = buffers_.rows(/*one_run=*/key.rows == 1 || key.kind != StepKind::plain);
+  rows.is_tentative = key.kind != StepKind::plain;
+  const Tensor draft_inputs = predict(rows, resident_.model().forward(ctx_, rows, *cache_, probe_), has_head_drafts);
+  return rows.places.one_run ? draft_inputs : Tensor();
+}
+
+// Graphs run one at a time, so all take their scratch from one arena. With pieces of few sizes, that does not grow
+// with the number of graphs.
+std::function<void()> Decoder::record(const std::function<void()>& step) {
+  if (!ctx_.device().is_gpu()) return step;
+  return ctx_.record([this, step] {
+    ctx_.arena().borrow_from([this](int64_t bytes) {
+      return graph_scratch_->take(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes))));
+    });
+    const std::unique_ptr<Arena, void (*)(Arena*)> loan(&ctx_.arena(), [](Arena* arena) { arena->borrow_from({}); });
+    step();
   });
-  for (const Token& token : tokens) sequences_.at(token.sequence).tokens.push_back(token.id);
 }
 
-void Decoder::run_step(int64_t rows) {
-  const models::TokenRows input = rows_of(input_of(step_input_.device, rows), /*one_run=*/rows == 1, rows);
-  predict(resident_.model().forward(ctx_, input, *cache_, probe_));
-}
-
-void Decoder::predict(const Tensor& hidden) {
-  const Tensor logits = next_logits_.device.slice_rows(0, hidden.rows());
-  resident_.model().logits(ctx_, hidden, logits, probe_);
-  ops::argmax(ctx_, logits, argmax_.device.slice_rows(0, hidden.rows()));
-}
-
-void Decoder::await_predictions(int64_t rows) {
-  if (ctx_.device().is_gpu()) ctx_.copy(argmax_.device, argmax_.host);
-  ctx_.synchronize();
-  predictions_ = rows;
-  has_host_logits_ = !ctx_.device().is_gpu();
-}
-
-std::span<const float> Decoder::next_logits(int64_t row) {
-  HB_ASSERT(row < predictions_);
-  if (!std::exchange(has_host_logits_, true)) {
-    ctx_.copy(next_logits_.device.slice_rows(0, predictions_), next_logits_.host.slice_rows(0, predictions_));
-    ctx_.synchronize();
+void Decoder::launch(std::span<const StepRow> rows, StepKind kind) {
+  const bool is_run = kind != StepKind::plain;
+  HB_ASSERT(!is_run || (cache_->takes_tentative_rows() && std::ssize(rows) <= kMostDrafts + 1));
+  HB_ASSERT(kind != StepKind::head_drafts || can_draft(rows[0].sequence));
+  std::vector<int64_t> positions;
+  for (const StepRow& row : rows) {
+    const int64_t earlier = is_run ? std::ssize(positions) : 0;
+    resident_.check_ids({&row.id, 1});
+    make_room(row.sequence, earlier + 1);
+    positions.push_back(length(row.sequence) + earlier);
   }
-  return {next_logits_.host.row<float>(row), static_cast<size_t>(next_logits_.host.cols())};
+  if (is_run && cache_->reserve_tentative_rows(ctx_, std::ssize(rows))) {
+    for (auto& [key, step] : steps_) {
+      if (key.kind != StepKind::plain) step = {};
+    }
+  }
+  buffers_.write(rows, positions);
+  launched_rows_.assign(rows.begin(), rows.end());
+  launched_ = {std::ssize(rows), kind, buffers_.draws()};
+
+  const auto [place, is_first] = steps_.try_emplace(launched_);
+  const auto run = [this, key = launched_, &step = place->second] { step.draft_inputs = run_step(key); };
+  // The first step of each kind runs unrecorded, so that whatever a kernel sets up on first use stays out of the graph.
+  if (is_first || probe_.is_on() || !resident_.model().can_record_steps()) {
+    place->second.replay = nullptr;
+    return run();
+  }
+  if (!place->second.replay) {
+    place->second.replay = record(run);
+    ++recorded_graphs_;
+  }
+  place->second.replay();
 }
 
-int32_t Decoder::argmax(int64_t row) {
-  HB_ASSERT(row < predictions_);
-  const int32_t id = argmax_.host.data<int32_t>()[row];
-  require_finite_logits(id >= 0);
-  return id;
+void Decoder::await() {
+  ctx_.synchronize();
+  if (launched_.kind == StepKind::plain) {
+    for (const StepRow& row : launched_rows_) add_tokens(row.sequence, {&row.id, 1});
+    prepare_drafting(launched_rows_[0].sequence, steps_.at(launched_).draft_inputs, 0);
+  } else if (launched_.kind == StepKind::head_drafts) {
+    for (int64_t row = 1; row < launched_.rows; ++row) launched_rows_[row].id = buffers_.chosen_draft(row - 1);
+  }
 }
 
-std::span<const float> Decoder::prefill(std::span<const int32_t> ids, const Progress& progress) {
-  add_prompt(ids, 0, progress);
-  return next_logits(0);
+void Decoder::keep(int64_t rows) {
+  HB_ASSERT(launched_.kind != StepKind::plain && rows >= 1 && rows <= launched_.rows);
+  const int64_t sequence = launched_rows_[0].sequence;
+  cache_->keep_tentative_rows(ctx_, sequence, rows);
+  for (const StepRow& row : std::span(launched_rows_).first(rows)) add_tokens(sequence, {&row.id, 1});
+  prepare_drafting(sequence, steps_.at(launched_).draft_inputs, rows - 1);
 }
 
-std::span<const float> Decoder::step(int32_t id) {
-  const Token token{0, id};
-  advance({&token, 1});
-  return next_logits(0);
+int64_t next_chunk(int64_t left, int64_t most) {
+  constexpr int64_t kTileRows = 64;
+  return std::min({left, most, round_up(ceil_div(left, ceil_div(left, most)), kTileRows)});
 }
 
 Tensor all_logits(ResidentModel& resident, std::span<const int32_t> ids, int64_t prefill, const nn::Probe& probe,
-                  const Progress& progress, std::span<const int64_t> cuts) try {
+                  const Progress& progress, std::span<const int64_t> cuts, const models::DraftHead* head) try {
   const int64_t total = std::ssize(ids);
   HB_ASSERT(prefill >= 0 && prefill <= total);
+  resident.check_ids(ids);
   Tensor all = Tensor::empty({total, resident.model().vocabulary()}, DType::f32);
-  Decoder decoder(resident, probe);
+  Decoder decoder(resident, probe, {}, head);
   decoder.reserve(total);
+  const auto id_at = [&](int64_t position) { return position < total ? ids[position] : 0; };
   while (decoder.length() < total) {
     const int64_t begin = decoder.length();
     if (begin < prefill) {
       const auto cut = std::ranges::upper_bound(cuts, begin);
       const int64_t rows = std::min(decoder.chunk_rows(), (cut != cuts.end() ? *cut : prefill) - begin);
-      copy(decoder.logits(decoder.feed(ids.subspan(begin, rows), rows)), all.slice_rows(begin, begin + rows));
+      const Tensor output = decoder.feed(ids.subspan(begin, rows), rows, 0, id_at(begin + rows));
+      copy(decoder.logits(output), all.slice_rows(begin, begin + rows));
     } else {
-      const std::span<const float> row = decoder.step(ids[begin]);
-      std::copy(row.begin(), row.end(), all.row<float>(begin));
+      const StepRow row{0, ids[begin], {.given_id = id_at(begin + 1)}};
+      decoder.launch({&row, 1});
+      decoder.await();
+      std::ranges::copy(decoder.next_logits(0), all.row<float>(begin));
     }
     if (progress) progress(decoder.length(), total);
   }

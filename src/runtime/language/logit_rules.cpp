@@ -5,13 +5,13 @@
 #include <limits>
 
 #include "core/error.h"
+#include "runtime/language/penalties.h"
 
 namespace halfbyte::runtime {
 namespace {
 
 using Ids = std::span<const int32_t>;
 
-constexpr double kLargestPenalty = 1000;
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
 
 int64_t new_tokens(const History& history) { return std::ssize(history.ids) - history.prompt_tokens; }
@@ -43,15 +43,11 @@ void add_bias(const SequenceBias& sequence, Ids text, std::span<float> logits) {
     logits[sequence.ids.back()] += sequence.bias;
 }
 
-/// Once for each token, however often it was seen.
-void penalise(Ids seen, double penalty, std::span<float> logits) {
+/// The inverse of a repetition penalty, once for each token of the prompt.
+void favour_the_prompt(Ids prompt, double penalty, std::span<float> logits) {
   if (penalty == 1) return;
-  const auto factor = static_cast<float>(penalty);
-  std::vector<bool> is_done(logits.size());
-  for (const int32_t id : seen) {
-    if (!is_done[id]) logits[id] = logits[id] < 0 ? logits[id] * factor : logits[id] / factor;
-    is_done[id] = true;
-  }
+  const Penalties inverse({.repetition = 1 / penalty}, prompt, std::ssize(logits));
+  kernels::apply_edits(inverse.with_edits({}), {}, logits);
 }
 
 /// Bans each token that would end `text` with `size` tokens that stand in a row in `source`.
@@ -79,10 +75,7 @@ void favour_the_end(const LogitRules& rules, const History& history, std::span<f
 }  // namespace
 
 void check_rules(const LogitRules& rules, int64_t vocabulary) {
-  for (const double penalty : {rules.repetition_penalty, rules.encoder_repetition_penalty}) {
-    require(penalty >= 1 / kLargestPenalty && penalty <= kLargestPenalty, "the repetition penalty must be ",
-            1 / kLargestPenalty, " to ", kLargestPenalty, ", where 1 is none, not ", penalty);
-  }
+  check_repetition_penalty(rules.encoder_repetition_penalty);
   const auto check = [&](Ids ids, std::string_view key) {
     for (const int32_t id : ids)
       require(id < vocabulary, key, " names the token ", id, ", but the vocabulary ends at ", vocabulary - 1);
@@ -93,17 +86,17 @@ void check_rules(const LogitRules& rules, int64_t vocabulary) {
 }
 
 bool rules_apply(const LogitRules& rules, const History& history) {
-  return !rules.sequence_bias.empty() || rules.encoder_repetition_penalty != 1 || rules.repetition_penalty != 1 ||
-         rules.no_repeat_ngram_size > 0 || rules.encoder_no_repeat_ngram_size > 0 || is_too_short(rules, history) ||
+  return !rules.sequence_bias.empty() || rules.encoder_repetition_penalty != 1 || rules.no_repeat_ngram_size > 0 ||
+         rules.encoder_no_repeat_ngram_size > 0 || is_too_short(rules, history) ||
          !forced_ids(rules, history).empty() || rules.decay_factor != 1 || !rules.suppress_tokens.empty() ||
          (is_beginning(rules, history) && !rules.begin_suppress_tokens.empty());
 }
 
-void apply_rules(const LogitRules& rules, const History& history, std::span<float> logits) {
+void apply_rules(const LogitRules& rules, const History& history, const SamplingRow& edits, std::span<float> logits) {
   const Ids prompt = history.ids.first(history.prompt_tokens);
   for (const SequenceBias& sequence : rules.sequence_bias) add_bias(sequence, history.ids, logits);
-  penalise(prompt, 1 / rules.encoder_repetition_penalty, logits);
-  penalise(history.ids, rules.repetition_penalty, logits);
+  favour_the_prompt(prompt, rules.encoder_repetition_penalty, logits);
+  kernels::apply_edits(edits, {}, logits);
   ban_repeats(history.ids, rules.no_repeat_ngram_size, history.ids, logits);
   ban_repeats(prompt, rules.encoder_no_repeat_ngram_size, history.ids, logits);
   if (is_too_short(rules, history)) ban(history.stop_ids, logits);

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "kernels/sampling.h"
+
 namespace halfbyte::runtime {
 
 /// Added to the last id's logit when the text ends with the others. Minus infinity bans it.
@@ -17,7 +19,7 @@ struct SequenceBias {
 struct LogitRules {
   std::vector<SequenceBias> sequence_bias{};  ///< with `bad_words_ids`
   double encoder_repetition_penalty = 1;
-  double repetition_penalty = 1;
+  // Here come the `Penalties`.
   int64_t no_repeat_ngram_size = 0;
   int64_t encoder_no_repeat_ngram_size = 0;
   int64_t min_length = 0;
@@ -40,9 +42,9 @@ struct History {
 
 /// Throws if a setting is out of range, or a token that must be possible is outside the vocabulary.
 void check_rules(const LogitRules& rules, int64_t vocabulary);
-/// False if `apply_rules` would certainly change nothing, so that the logits need not leave the GPU.
+/// False if `apply_rules` would certainly make only the edits, so that the logits need not leave the GPU.
 bool rules_apply(const LogitRules& rules, const History& history);
-/// A banned token's logit becomes minus infinity.
-void apply_rules(const LogitRules& rules, const History& history, std::span<float> logits);
+/// A banned token's logit becomes minus infinity. `edits` has the penalties.
+void apply_rules(const LogitRules& rules, const History& history, const SamplingRow& edits, std::span<float> logits);
 
 }  // namespace halfbyte::runtime

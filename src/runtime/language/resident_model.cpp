@@ -1,5 +1,8 @@
 #include "runtime/language/resident_model.h"
 
+#include <cstdio>
+
+#include "core/arena.h"
 #include "core/error.h"
 #include "core/out_of_memory.h"
 #include "io/tensor_files.h"
@@ -37,6 +40,21 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const LoadOptions
           models::family_of(checkpoint).takes("max_memory")
               ? "; a lower --max-memory streams more of its experts"
               : "; use a smaller model, or quantise more of this one with `halfbyte convert --quantize-embedding`"));
+}
+
+const models::DraftHead* ResidentModel::draft_head() {
+  if (draft_head_) return draft_head_->get();
+  draft_head_.emplace();
+  if (!model_->can_record_steps()) return nullptr;
+  try {
+    draft_head_ = model_->load_draft_head(ctx_, checkpoint_, /*quantizes=*/true);
+  } catch (const Error& error) {
+    static_cast<void>(
+        std::fputs(cat("halfbyte: going on without the draft head: ", error.what(), "\n").c_str(), stderr));
+  }
+  ctx_.synchronize();
+  if (*draft_head_ != nullptr) ctx_.arena().trim();
+  return draft_head_->get();
 }
 
 const Json& ResidentModel::generation_config() const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,6 +24,9 @@ class ResidentModel {
   const io::Checkpoint& checkpoint() const { return checkpoint_; }
   Context& ctx() { return ctx_; }
   const models::LanguageModel& model() const { return *model_; }
+  /// The model's draft head, quantised, which the first call loads. Null without one, and while experts stream. If it
+  /// cannot be loaded that is said on stderr, since the model answers the same without it.
+  const models::DraftHead* draft_head();
   double load_seconds() const { return load_seconds_; }
 
   /// generation_config.json as it was at loading, or null. Throws if it was damaged, which only generating minds.
@@ -37,6 +41,7 @@ class ResidentModel {
   io::Checkpoint checkpoint_;
   Context ctx_;
   std::unique_ptr<models::LanguageModel> model_;
+  std::optional<std::unique_ptr<models::DraftHead>> draft_head_;
   double load_seconds_ = 0;
   Json generation_config_;
   std::string generation_config_fault_;

@@ -4,34 +4,82 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "core/scalar.h"
 
 namespace halfbyte::runtime {
 namespace {
 
-constexpr int64_t kTopHCandidates = 100;
+using kernels::Candidate;
+using Candidates = std::vector<Candidate>;
 
-/// Between a float's bits and an integer that sorts as the float does. It is its own inverse.
-int32_t sortable(int32_t bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
+constexpr int32_t kTopHCandidates = 100;
+/// So that 1 / temperature is a normal float.
+constexpr double kWidestTemperature = 1e30;
+
+double total_of(const Candidates& candidates) {
+  double total = 0;
+  for (const Candidate& candidate : candidates) total += static_cast<double>(candidate.weight);
+  return total;
+}
+
+double entropy_term(const Candidate& candidate, double total) {
+  const double share = static_cast<double>(candidate.weight) / total;
+  return -share * std::log(share);
+}
+
+double entropy_of(const Candidates& candidates) {
+  const double total = total_of(candidates);
+  double sum = 0;
+  for (const Candidate& candidate : candidates) sum += entropy_term(candidate, total);
+  return sum;
+}
+
+/// The most likely always stays, here and below.
+void keep_from(double least_share, Candidates& candidates) {
+  const auto largest = static_cast<double>(std::ranges::max(candidates, {}, &Candidate::weight).weight);
+  const double least = std::min(least_share * total_of(candidates), largest);
+  std::erase_if(candidates, [&](const Candidate& each) { return static_cast<double>(each.weight) < least; });
+}
+
+void ban_beyond_top_h(double top_h, float sharpness, float largest, std::span<float> logits) {
+  Candidates first = kernels::keep_likeliest({.sharpness = sharpness, .top_k = kTopHCandidates}, logits, largest);
+  std::ranges::stable_sort(first, std::greater<>(), &Candidate::logit);
+  const double total = total_of(first), allowed = top_h * entropy_of(first);
+  std::ranges::fill(logits, -INFINITY);
+  for (double sum = 0; const Candidate& candidate : first) {
+    sum += entropy_term(candidate, total);
+    if (sum > allowed && candidate.id != first[0].id) break;
+    logits[candidate.id] = candidate.logit;
+  }
+}
+
+void keep_typical(double typical_p, Candidates& candidates) {
+  // |-log p - H| grows with the ratio between a weight and this one.
+  const double total = total_of(candidates), typical = total * std::exp(-entropy_of(candidates));
+  const auto distance = [&](const Candidate& candidate) {
+    const double ratio = static_cast<double>(candidate.weight) / typical;
+    return std::max(ratio, 1 / ratio);
+  };
+  std::ranges::sort(candidates, {}, distance);
+  auto last = candidates.begin();
+  for (uint64_t mass = last->weight; static_cast<double>(mass) < typical_p * total && last + 1 != candidates.end();)
+    mass += (++last)->weight;
+  candidates.erase(std::ranges::upper_bound(candidates, distance(*last), {}, distance), candidates.end());
+}
 
 }  // namespace
 
-void require_finite_logits(bool are_finite) {
-  require(are_finite, "the model gave logits that are not finite; `halfbyte inspect --verify` tells whether its ",
-          "weights are damaged");
+void require_no_fault(ChosenToken::Fault fault) {
+  require(fault != ChosenToken::Fault::not_finite,
+          "the model gave logits that are not finite; `halfbyte inspect --verify` tells whether its weights are "
+          "damaged");
+  require(fault != ChosenToken::Fault::all_banned,
+          "the logit bias or the rules of the generation config leave no token to choose");
 }
 
-// On integers, because the compiler will not vectorise a maximum of floats.
 float largest_logit(std::span<const float> logits) {
-  int32_t largest = INT32_MIN;
-  int32_t largest_size = 0;
-  for (const float logit : logits) {
-    const auto bits = static_cast<int32_t>(to_bits(logit));
-    largest = std::max(largest, sortable(bits));
-    largest_size = std::max(largest_size, bits & INT32_MAX);
-  }
-  require_finite_logits(std::isfinite(from_bits(largest_size)));
-  return from_bits(sortable(largest));
+  const float largest = kernels::largest_if_finite(logits);
+  if (std::isnan(largest)) require_no_fault(ChosenToken::Fault::not_finite);
+  return largest;
 }
 
 TokenSampler::TokenSampler(const SamplerSettings& sampling) : sampling_(sampling), random_(sampling.seed) {
@@ -39,135 +87,44 @@ TokenSampler::TokenSampler(const SamplerSettings& sampling) : sampling_(sampling
           sampling.temperature);
   require(sampling.top_k >= 0, "top-k must be 0 (no limit) or more, not ", sampling.top_k);
   require(sampling.top_p >= 0 && sampling.top_p <= 1, "top-p must be 0 to 1, not ", sampling.top_p);
+  require(sampling.min_p >= 0 && sampling.min_p <= 1, "min-p must be 0 to 1, not ", sampling.min_p);
+}
+
+bool TokenSampler::is_greedy() const { return sampling_.temperature < 1 / kWidestTemperature || sampling_.top_k == 1; }
+
+bool TokenSampler::needs_host() const {
+  return !is_greedy() &&
+         (sampling_.top_h > 0 || sampling_.typical_p < 1 || sampling_.epsilon_cutoff > 0 || sampling_.eta_cutoff > 0);
+}
+
+SamplingRow TokenSampler::row(int64_t position) const {
+  if (is_greedy()) return {};
+  return {.key = random_.bits(static_cast<uint64_t>(position)),
+          .sharpness = static_cast<float>(1 / std::min(sampling_.temperature, kWidestTemperature)),
+          .top_k = sampling_.top_k <= INT32_MAX ? static_cast<int32_t>(sampling_.top_k) : 0,
+          .top_p = static_cast<float>(sampling_.top_p),
+          .min_p = static_cast<float>(sampling_.min_p)};
 }
 
 int32_t TokenSampler::pick(std::span<const float> logits, int64_t position,
-                           const std::function<void(std::span<float>)>& edit) {
+                           const std::function<void(std::span<float>)>& edit) const {
   float largest = largest_logit(logits);
+  std::vector<float> edited(logits.begin(), logits.end());
   if (edit) {
-    edited_.assign(logits.begin(), logits.end());
-    edit(edited_);
-    logits = edited_;
-    largest = std::ranges::max(logits);
-    require(std::isfinite(largest), "the rules of the generation config leave no token to choose");
+    edit(edited);
+    largest = std::ranges::max(edited);
+    if (!std::isfinite(largest)) require_no_fault(ChosenToken::Fault::all_banned);
   }
-  if (sampling_.temperature == 0) {
-    return static_cast<int32_t>(std::find(logits.begin(), logits.end(), largest) - logits.begin());
-  }
-  keep_top_k(logits, sampling_.top_h > 0 ? kTopHCandidates : sampling_.top_k);
-  double total = weigh(largest);
-  if (sampling_.top_h > 0) total = keep_top_h(total);
-  if (sampling_.top_p < 1) total = keep_top_p(total);
-  if (sampling_.min_p > 0) total = keep_from(sampling_.min_p);  // the most likely weighs 1
-  if (sampling_.typical_p < 1) total = keep_typical(total);
-  if (sampling_.epsilon_cutoff > 0) total = keep_from(sampling_.epsilon_cutoff * total);
+  if (is_greedy()) return static_cast<int32_t>(std::ranges::find(edited, largest) - edited.begin());
+
+  const SamplingRow settings = row(position);
+  if (sampling_.top_h > 0) ban_beyond_top_h(sampling_.top_h, settings.sharpness, largest, edited);
+  Candidates candidates = kernels::keep_likeliest(settings, edited, largest);
+  if (sampling_.typical_p < 1) keep_typical(sampling_.typical_p, candidates);
+  if (sampling_.epsilon_cutoff > 0) keep_from(sampling_.epsilon_cutoff, candidates);
   if (const double eta = sampling_.eta_cutoff; eta > 0)
-    total = keep_from(std::min(eta, std::sqrt(eta) * std::exp(-entropy(total))) * total);
-
-  const double draw = random_.uniform(static_cast<uint64_t>(position)) * total;
-  double sum = 0;
-  for (const Candidate& candidate : candidates_) {
-    sum += candidate.weight;
-    if (draw < sum) return candidate.id;
-  }
-  return std::min_element(candidates_.begin(), candidates_.end())->id;
-}
-
-void TokenSampler::keep_top_k(std::span<const float> logits, int64_t top_k) {
-  const size_t count = top_k == 0 ? logits.size() : std::min<size_t>(top_k, logits.size());
-  candidates_.resize(count);
-  for (size_t id = 0; id < count; ++id) candidates_[id] = {logits[id], static_cast<int32_t>(id)};
-  if (count == logits.size()) return;
-  // A heap with the worst candidate in front: nearly every token costs one comparison.
-  std::make_heap(candidates_.begin(), candidates_.end());
-  for (size_t id = count; id < logits.size(); ++id) {
-    if (logits[id] <= candidates_.front().weight) continue;
-    std::pop_heap(candidates_.begin(), candidates_.end());
-    candidates_.back() = {logits[id], static_cast<int32_t>(id)};
-    std::push_heap(candidates_.begin(), candidates_.end());
-  }
-  std::sort(candidates_.begin(), candidates_.end());
-  // As in transformers, a tie for the last place keeps all. One alone means greedy, and so the lowest id.
-  const Candidate last = candidates_.back();
-  if (count == 1 || std::isinf(last.weight)) return;
-  for (auto id = static_cast<size_t>(last.id) + 1; id < logits.size(); ++id) {
-    if (logits[id] == last.weight) candidates_.push_back({last.weight, static_cast<int32_t>(id)});
-  }
-}
-
-double TokenSampler::entropy(double total) const {
-  double sum = 0;
-  for (const Candidate& candidate : candidates_) {
-    if (candidate.weight > 0) sum -= candidate.weight / total * std::log(candidate.weight / total);
-  }
-  return sum;
-}
-
-/// The most likely always stays.
-double TokenSampler::keep_from(double least_weight) {
-  least_weight = std::min<double>(least_weight, std::min_element(candidates_.begin(), candidates_.end())->weight);
-  std::erase_if(candidates_, [&](const Candidate& candidate) { return candidate.weight < least_weight; });
-  double total = 0;
-  for (const Candidate& candidate : candidates_) total += candidate.weight;
-  return total;
-}
-
-// Top-k follows, and both keep the most likely.
-double TokenSampler::keep_top_h(double total) {
-  std::sort(candidates_.begin(), candidates_.end());
-  const double allowed = sampling_.top_h * entropy(total);
-  const int64_t most = sampling_.top_k == 0 ? kTopHCandidates : sampling_.top_k;
-  int64_t count = 0;
-  for (double sum = 0; count < std::min(most, std::ssize(candidates_)) && candidates_[count].weight > 0; ++count) {
-    sum -= candidates_[count].weight / total * std::log(candidates_[count].weight / total);
-    if (sum > allowed) break;
-  }
-  candidates_.resize(std::max<int64_t>(count, 1));
-  return keep_from(0);
-}
-
-double TokenSampler::keep_typical(double total) {
-  std::erase_if(candidates_, [](const Candidate& candidate) { return candidate.weight == 0; });
-  // |-log p - H| grows with the ratio between a weight and this one.
-  const double typical = total * std::exp(-entropy(total));
-  const auto distance = [&](const Candidate& c) { return std::max(c.weight / typical, typical / c.weight); };
-  std::ranges::stable_sort(candidates_, {}, distance);
-  auto last = candidates_.begin();
-  for (double mass = last->weight; mass < sampling_.typical_p * total && last + 1 != candidates_.end();)
-    mass += (++last)->weight;
-  candidates_.erase(std::ranges::upper_bound(candidates_, distance(*last), {}, distance), candidates_.end());
-  return keep_from(0);
-}
-
-double TokenSampler::weigh(float largest) {
-  constexpr double kUnderflow = -80;
-  const double sharpness = 1 / std::max(sampling_.temperature, 1e-300);
-  double total = 0;
-  for (Candidate& candidate : candidates_) {
-    const double exponent = (candidate.weight - largest) * sharpness;
-    candidate.weight = exponent < kUnderflow ? 0 : std::exp(static_cast<float>(exponent));
-    total += candidate.weight;
-  }
-  return total;
-}
-
-// The tokens kept are usually a handful, so they are sorted band by band of weight until there are enough.
-double TokenSampler::keep_top_p(double total) {
-  constexpr float kBand = 1.0F / 16;
-  double kept = 0;
-  auto next = candidates_.begin();
-  for (float floor = kBand; next != candidates_.end(); floor *= kBand) {
-    const auto band_end =
-        std::partition(next, candidates_.end(), [&](const Candidate& c) { return c.weight >= floor; });
-    std::sort(next, band_end);
-    while (next != band_end) {
-      kept += next++->weight;
-      if (kept < sampling_.top_p * total) continue;
-      candidates_.erase(next, candidates_.end());
-      return kept;
-    }
-  }
-  return kept;
+    keep_from(std::min(eta, std::sqrt(eta) * std::exp(-entropy_of(candidates))), candidates);
+  return kernels::draw(settings, candidates, largest);
 }
 
 }  // namespace halfbyte::runtime

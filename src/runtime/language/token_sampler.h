@@ -3,14 +3,14 @@
 #include <cstdint>
 #include <functional>
 #include <span>
-#include <vector>
 
 #include "core/random.h"
+#include "kernels/sampling.h"
 
 namespace halfbyte::runtime {
 
-/// Throws unless `are_finite`, since no token chosen from such logits would mean anything.
-void require_finite_logits(bool are_finite);
+/// Throws for any fault, since the token would mean nothing.
+void require_no_fault(ChosenToken::Fault fault);
 /// The largest of `logits`, which must be finite.
 float largest_logit(std::span<const float> logits);
 
@@ -28,41 +28,25 @@ struct SamplerSettings {
   double eta_cutoff = 0;      ///< drops p < min(eta, sqrt(eta) exp(-H))
 };
 
+/// A draw depends on the seed, the position and the logits alone.
 class TokenSampler {
  public:
   /// Throws if a setting is out of range.
   explicit TokenSampler(const SamplerSettings& sampling);
 
-  /// True if `pick` would give the largest of the logits as they are.
-  bool is_greedy() const { return sampling_.temperature == 0; }
-  /// The token for `position`. The random draw depends on the seed and the position alone. Ties go to the lower id.
-  /// `edit` changes a copy of the logits first, and bans a token with minus infinity.
-  int32_t pick(std::span<const float> logits, int64_t position, const std::function<void(std::span<float>)>& edit = {});
+  /// How `ops::choose_tokens` picks the token for `position`, unless that `needs_host`.
+  SamplingRow row(int64_t position) const;
+  bool needs_host() const;
+  /// The same choice on the host, with every setting. `edit` changes a copy of the logits first, and bans a token with
+  /// minus infinity.
+  int32_t pick(std::span<const float> logits, int64_t position,
+               const std::function<void(std::span<float>)>& edit = {}) const;
 
  private:
-  struct Candidate {
-    float weight;  ///< a logit at first, then a probability times a common factor
-    int32_t id;
-
-    /// The likelier comes first.
-    bool operator<(const Candidate& other) const {
-      return weight != other.weight ? weight > other.weight : id < other.id;
-    }
-  };
-
-  void keep_top_k(std::span<const float> logits, int64_t top_k);
-  double entropy(double total) const;
-  /// These return the sum of the weights that they leave.
-  double weigh(float largest);
-  double keep_top_h(double total);
-  double keep_top_p(double total);
-  double keep_typical(double total);
-  double keep_from(double least_weight);
+  bool is_greedy() const;
 
   SamplerSettings sampling_;
   Random random_;
-  std::vector<Candidate> candidates_;
-  std::vector<float> edited_;
 };
 
 }  // namespace halfbyte::runtime

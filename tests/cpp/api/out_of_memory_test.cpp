@@ -128,7 +128,7 @@ TEST_P(Starved, AChatGoesOn) {
   };
   expect_recovery([] { return std::make_unique<Chat>(); },
                   [](Chat& chat) {
-                    return chat.generator.generate(Ids{1, 2, 3}, {.max_tokens = 4}).ids;
+                    return chat.generator.generate({{1, 2, 3}, {.max_tokens = 4}}).ids;
                   },
                   "--max-tokens");
 }

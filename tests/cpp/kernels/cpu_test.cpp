@@ -177,7 +177,7 @@ TEST_P(CpuKernels, SiluHoldsOverTheWholeRangeOfExp) {
 TEST_P(CpuKernels, PrefillChunksAndDecodeStepsAttendWithTheSameBits) {
   for (const auto& [head_dim, window] : {std::pair{64, 0}, {20, 70}}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
-      const Shape slots{1, 2, 300, head_dim};
+      const Shape slots{2, 300, head_dim};
       const KvCache cache{random_normal(slots, dtype, 1), random_normal(slots, dtype, 2)};
       const Tensor q = random_normal({300, int64_t{6} * head_dim}, dtype);
       const Tensor all = ops::cached_attention(one_thread, q, run_of(0, 300), cache, window);
@@ -191,7 +191,7 @@ TEST_P(CpuKernels, PrefillChunksAndDecodeStepsAttendWithTheSameBits) {
 }
 
 TEST_P(CpuKernels, AttentionReadsNoSlotBeyondItsRows) {
-  const KvCache cache{filled(40, 16, NAN).reshape({1, 1, 40, 16}), filled(40, 16, NAN).reshape({1, 1, 40, 16})};
+  const KvCache cache{filled(40, 16, NAN).reshape({1, 40, 16}), filled(40, 16, NAN).reshape({1, 40, 16})};
   const Tensor x = random_normal({9, 16});
   ops::append_to_cache(one_thread, {x, x, x, 16}, run_of(0, 9), cache);
   EXPECT_LE(relative_error(ops::cached_attention(one_thread, x, run_of(0, 9), cache),

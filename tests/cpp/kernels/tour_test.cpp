@@ -88,6 +88,7 @@ TEST_P(Tour, Products) {
 
 TEST_P(Tour, Producers) { pass_trials(add_prepare_trials); }
 TEST_P(Tour, Elementwise) { pass_trials(add_elementwise_trials); }
+TEST_P(Tour, Sampling) { pass_trials(add_sampling_trials); }
 TEST_P(Tour, Attention) { pass_trials(add_attention_trials, /*is_large=*/true); }
 TEST_P(Tour, DeltaNet) { pass_trials(add_delta_net_trials, /*is_large=*/true); }
 TEST_P(Tour, IndexedAttention) { pass_trials(add_indexed_attention_trials, false, /*multiprocessors=*/2); }

@@ -12,6 +12,7 @@ double cache_bytes(const Config& config, int64_t tokens, bool fp8) {
   for (const LayerConfig& layer : config.layers) {
     AttentionCache cache(config, layer, 1);
     cache.grow(ctx, tokens);
+    EXPECT_EQ(cache.bytes_for(ctx, tokens), cache.bytes());
     total += cache.bytes();
   }
   return static_cast<double>(total);

@@ -22,6 +22,7 @@ int64_t count_weights(std::string_view name) {
   const models::Preset& preset = preset_named(name);
   int64_t count = 0;
   for (const nn::TensorSpec& spec : preset.describe({preset.layers, preset.experts}).tensors) {
+    if (spec.name.starts_with("mtp.")) continue;  // transformers has no draft head
     count += element_count(spec.shape);
     if (spec.bias == nn::Bias::required) count += element_count(spec.shape) / spec.shape.back();
   }

@@ -81,9 +81,10 @@ TEST_P(AttentionOp, CachedAttentionMatchesTheReferenceInPrefillAndDecode) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       const auto run = [&, head_dim = head_dim, window = window](Context& context) {
         const Device place = context.device();
-        const Shape shape{2, 2, 300, head_dim};
+        const Shape shape{2, 600, head_dim};
         const Tensor unwritten = Tensor::from(std::vector<float>(element_count(shape), NAN), shape).to(dtype);
-        const KvCache cache{unwritten.clone().to(place), unwritten.clone().to(place)};
+        const KvCache cache{unwritten.clone().to(place), unwritten.clone().to(place),
+                            Tensor::from(std::vector<int32_t>{300, 7}).to(place)};
         std::vector<Tensor> outputs;
         const auto step = [&](const std::vector<int32_t>& sequences, const Tensor& positions, bool one_run) {
           const TokenPositions places{Tensor::from(sequences).to(place), positions.to(place), one_run};
@@ -111,7 +112,7 @@ TEST_P(AttentionOp, CachedAttentionMatchesTheReferenceInPrefillAndDecode) {
 TEST_P(AttentionOp, DecodedRowsMatchTheReferenceAndThemselvesAlone) {
   const std::vector<int32_t> positions{0, 63, 64, 2047, 2048, 2700};
   for (const auto& [head_dim, heads, window] : {std::tuple{256, 6, 0}, {128, 11, 2100}, {64, 1, 70}}) {
-    const Shape shape{1, 1, 2701, head_dim};
+    const Shape shape{1, 2701, head_dim};
     const KvCache cache{random_normal(shape, DType::bf16, 1), random_normal(shape, DType::bf16, 2)};
     const Tensor q = random_normal({6, 1L * heads * head_dim}, DType::bf16);
     const auto run = [&, window = window](Context& context, int64_t first, int64_t end) {
@@ -138,8 +139,9 @@ TEST_P(AttentionOp, TransformingOnTheWayToTheCacheChangesNoBit) {
     const auto run = [&, head_dim = head_dim, pairs = pairs](bool is_fused) {
       const Heads heads = split_heads(random_normal({3, 16L * head_dim}, DType::bf16).to(device()), 12, 2);
       const HeadTransform transform = random_transform(3, head_dim, pairs, true, device());
-      const Tensor empty = Tensor::zeros({3, 2, 7, head_dim}, DType::bf16);
-      const KvCache cache{empty.clone().to(device()), empty.clone().to(device())};
+      const Tensor empty = Tensor::zeros({2, 21, head_dim}, DType::bf16);
+      const KvCache cache{empty.clone().to(device()), empty.clone().to(device()),
+                          Tensor::from(std::vector<int32_t>{14, 0, 7}).to(device())};
       if (is_fused) {
         ops::transform_and_append(ctx(), heads, transform, places, cache);
       } else {

@@ -6,7 +6,7 @@ Runs a prompt of random tokens and then decodes greedily, so it needs no tokeniz
 import argparse
 
 from halfbyte._cli import console, flags
-from halfbyte._core import format_bytes
+from halfbyte._core import MOST_DRAFTS, format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_integer(parser, "--new-tokens", "N", "to decode", 128)
     flags.add_integer(parser, "--repeats", "R", "passes, for a median", 3)
     flags.add_integer(parser, "--batch", "B", "sequences decoded together", 1)
+    flags.add_integer(parser, "--drafts", "N", "guessed tokens that every step verifies", 0, least=0, most=MOST_DRAFTS)
     flags.add_options(parser, "language", "memory")
 
 
 def run(args: argparse.Namespace) -> int:
     model = flags.language_model(flags.model_path(args), flags.load_options(args))
     with console.progress("measuring") as progress:
-        report = model.bench(**flags.given(args, "prompt_tokens", "new_tokens", "repeats", "batch"), progress=progress)
+        sizes = flags.given(args, "prompt_tokens", "new_tokens", "repeats", "batch", "drafts")
+        report = model.bench(**sizes, progress=progress)
     console.note_run(report["run"])
     if args.json:
         console.print_json(report)
@@ -32,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
     each = f" in each of {args.batch} sequences" if args.batch > 1 else ""
     print(f"prefill  {report['prefill_tokens_per_second']:.1f} tokens/s over {report['prompt_tokens']} tokens{each}")
     print(f"decode   {report['decode_tokens_per_second']:.1f} tokens/s over {report['new_tokens']} tokens{each}")
+    print(f"step     {1000 * report['step_seconds']:.2f} ms" + (f" with {args.drafts} drafts" if args.drafts else ""))
     print(f"load     {report['load_seconds']:.2f} s for a checkpoint of {size['checkpoint']}")
     print(f"memory   weights {size['weight']}, cache {size['cache']}, scratch {size['scratch']}")
     print(f"host     {size['peak_resident']} resident at the peak")

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from halfbyte import _core
 from halfbyte._calls import Report
 from halfbyte._cli import console, flags
 from halfbyte._core import Error
@@ -24,12 +25,12 @@ _ENDINGS = {
     "time": "; cut off by the generation config's max_time",
     "context": "; cut off at the model's longest sequence",
 }
-_KINDS: dict[str, type] = {
-    "messages": list,
-    **dict.fromkeys(("name", "system"), str),
+_NUMBERS: dict[str, type] = {
     **dict.fromkeys(("max_tokens", "top_k", "seed"), int),
-    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), float),
+    **dict.fromkeys(("temperature", "top_p", "min_p"), float),
+    **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), float),
 }
+_KINDS: dict[str, type] = {"messages": list, "name": str, "system": str, **_NUMBERS}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,15 +46,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "for the chat template, such as enable_thinking=false"
     flags.add_repeated(parser, "--template-variable", "NAME=VALUE", about, type=_assignment)
     flags.add_integer(parser, "--max-tokens", "N", "default: the model's limit, if it has one", least=0)
+    about = "guessed tokens that a step verifies; 0 for none; default: as many as pay"
+    flags.add_integer(parser, "--drafts", "N", about, least=0, most=_core.MOST_DRAFTS)
+    about = "report each token's log-probability, and the N likeliest tokens'"
+    flags.add_integer(parser, "--logprobs", "N", about, least=0, most=_core.MOST_TOP_TOKENS)
     about = "a LoRA file, or a folder that PEFT saved; may be repeated"
     flags.add_repeated(parser, "--lora", "FILE[:STRENGTH]", about, type=flags.lora)
     group = parser.add_argument_group("sampling (defaults come from the model's generation_config.json)")
     group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy decoding")
     flags.add_integer(group, "--top-k", "K", "draw from the K most probable tokens; 0 for all", least=0)
     group.add_argument("--top-p", type=float, metavar="P", help="nucleus sampling: the fewest that reach P")
+    group.add_argument("--min-p", type=float, metavar="P", help="drop tokens below this share of the likeliest")
     group.add_argument("--repetition-penalty", type=float, metavar="X", help="on tokens seen so far; 1 for none")
+    group.add_argument("--presence-penalty", type=float, metavar="X", help="on tokens in the answer so far; -2 to 2")
+    group.add_argument("--frequency-penalty", type=float, metavar="X", help="the same, for each time; -2 to 2")
     flags.add_seed(group, "of the draws")
-    about = "replaces any key of that file, such as min_p=0.05; null gives the default"
+    about = "replaces any key of that file, such as typical_p=0.9; null gives the default"
     flags.add_repeated(group, "--generation-config", "NAME=VALUE", about, type=_assignment)
     flags.add_options(parser, "language", "memory")
 
@@ -65,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     if not entries and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
     model = flags.language_model(flags.model_path(args), flags.load_options(args), args.lora)
-    options: Any = flags.given(args, "max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    options: Any = flags.given(args, *_NUMBERS, "drafts", "logprobs")
     options |= {"generation_config": dict(args.generation_config), "template_variables": dict(args.template_variable)}
     if not entries:
         _chat(model, args.system, options)
@@ -99,6 +107,7 @@ def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, 
         console.print_json(report)
     else:
         _show("\n")
+        _show_logprobs(report)
     _note_speed(report)
     return report
 
@@ -118,6 +127,7 @@ def _answer_batch(model: LanguageModel, entries: Sequence[Entry], args: argparse
         return report
     for number, generation in enumerate(report["generations"], 1):
         _show(f"[{generation.get('name', number)}] {generation['text']}\n")
+        _show_logprobs(generation)
         _note_speed(generation)
     return report
 
@@ -134,6 +144,7 @@ def _chat(model: LanguageModel, system: str | None, options: BatchOptions) -> No
             console.note("\n(interrupted; this turn is forgotten)")
             continue
         _show("\n")
+        _show_logprobs(report)
         _note_speed(report)
         if is_first:
             console.note_run(report["run"])
@@ -164,6 +175,14 @@ def _show(piece: str) -> None:
     sys.stdout.flush()
 
 
+def _show_logprobs(report: Report) -> None:
+    def describe(token: Report) -> str:
+        return f"{token['logprob']:8.4f} {token['text']!r}"
+
+    for token in report.get("logprobs", ()):
+        _show("  ".join([f"{describe(token):<28}", *map(describe, token["top"])]).rstrip() + "\n")
+
+
 def _note_speed(report: Report) -> None:
     prompt = f"{report['prompt_tokens'] - report['reused_tokens']} prompt tokens"
     answer = f"{len(report['token_ids'])} new tokens"
@@ -171,6 +190,8 @@ def _note_speed(report: Report) -> None:
         prompt += f" at {report['prefill_tokens_per_second']:.1f} tokens/s"
     if report["decode_tokens_per_second"]:
         answer += f" at {report['decode_tokens_per_second']:.1f} tokens/s"
+    if report["drafted_tokens"]:
+        answer += f" ({report['accepted_drafts']} of {report['drafted_tokens']} drafts accepted)"
     console.note(f"{prompt}, {answer}{_ENDINGS.get(report['finish_reason'], '')}")
 
 

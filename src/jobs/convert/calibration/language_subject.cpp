@@ -56,7 +56,7 @@ class Blocks {
   Tensor run(std::span<const int32_t> ids, const Tensor& input, const nn::Probe& probe) const {
     const int64_t rows = std::ssize(ids);
     const std::unique_ptr<nn::Cache> cache = model_->make_cache(1);
-    cache->grow(ctx_, round_up(rows, nn::kCacheGranule));
+    cache->reserve(ctx_, rows);
     const models::TokenRows tokens{ctx_.upload(Tensor::from(Ids(ids.begin(), ids.end()))),
                                    models::consecutive_positions(0, rows, ctx_.device()), rows, input};
     Tensor output = model_->forward(ctx_, tokens, *cache, probe);

@@ -52,7 +52,7 @@ std::vector<int32_t> write_own_text(runtime::ResidentModel& writer, const Calibr
                                     int64_t length, const Progress& progress) {
   const int64_t at_once = ceil_div(passages, ceil_div(passages, kMostSequences));
   ThreadPool& threads = writer.ctx().threads();
-  runtime::Decoder decoder(writer, {}, at_once);
+  runtime::Decoder decoder(writer, {}, {at_once});
   decoder.reserve(length);
   std::vector<int32_t> written;
   for (int64_t first = 0; first < passages; first += at_once) {
@@ -62,14 +62,15 @@ std::vector<int32_t> write_own_text(runtime::ResidentModel& writer, const Calibr
       scripts.push_back(script_of(text, first + i, length, writer.model().vocabulary()));
     std::vector<runtime::TokenSampler> samplers;
     for (const Script& script : scripts) samplers.emplace_back(runtime::SamplerSettings{script.temperature});
-    std::vector<runtime::Decoder::Token> tokens(count);
+    std::vector<runtime::StepRow> tokens(count);
     std::vector<std::span<const float>> logits(count);
     for (int64_t place = 0; place + 1 < length; ++place) {
       for (int64_t i = 0; i < count; ++i) {
         if (place == 0 || place == scripts[i].restart) decoder.rewind(0, i);
         tokens[i] = {i, scripts[i].ids[place]};
       }
-      decoder.advance(tokens);
+      decoder.launch(tokens);
+      decoder.await();
       for (int64_t i = 0; i < count; ++i) logits[i] = decoder.next_logits(i);
       threads.run(count, [&](int64_t i, int /*worker*/) {
         int32_t& next = scripts[i].ids[place + 1];

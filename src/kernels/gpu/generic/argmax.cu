@@ -60,8 +60,6 @@ __global__ void __launch_bounds__(kThreads) argmax_of_parts(const ArgmaxArgs arg
 
 }  // namespace
 
-void Generic::choose_tokens(Context& /*ctx*/, const TokenChoice& /*choice*/) const {}
-
 void Generic::argmax(Context& ctx, const Tensor& logits, const Tensor& ids) const {
   const Tensor ranks = ctx.empty({logits.rows(), ceil_div(logits.cols(), kThreads * kPerThread)}, DType::i64);
   const ArgmaxArgs args{logits, static_cast<int>(logits.cols()), ranks.data<Rank>(), static_cast<int>(ranks.cols()),

@@ -15,6 +15,12 @@ constexpr int kThreads = kLargestHead;
 constexpr int kLanesPerColumn = 16;
 constexpr int kColumnShare = kLargestHead / kLanesPerColumn;
 
+/// The input `back` positions before `row`, of which there is one.
+__device__ __forceinline__ float earlier_input(const DeltaView& view, int row, int back, int col) {
+  const int slot = view.sequences[row] * view.sizes.taps + (view.positions[row] - back) % view.sizes.taps;
+  return back <= row % view.run_rows ? view.qkv.load(row - back, col) : view.history.load(slot, col);
+}
+
 // A block takes one head of q, k or v in one row.
 __global__ void __launch_bounds__(kThreads) convolve_heads(const __grid_constant__ DeltaView view) {
   await_earlier_kernels();
@@ -24,11 +30,9 @@ __global__ void __launch_bounds__(kThreads) convolve_heads(const __grid_constant
   const int col = (value_head < 0 ? blockIdx.y * sizes.key_dim : sizes.value_col(value_head)) + threadIdx.x;
   const bool is_inside = threadIdx.x < (value_head < 0 ? sizes.key_dim : sizes.value_dim);
   float sum = 0;
-  for (int back = min(sizes.taps - 1, view.positions[row]); is_inside && back >= 0; --back) {
-    const int slot = view.sequences[row] * sizes.taps + (view.positions[row] - back) % sizes.taps;
-    const float value = back <= row % view.run_rows ? view.qkv.load(row - back, col) : view.history.load(slot, col);
-    sum = fmaf(view.filters[(sizes.taps - 1 - back) * sizes.channels() + col], value, sum);
-  }
+  for (int back = min(sizes.taps - 1, view.positions[row]); is_inside && back >= 0; --back)
+    sum =
+        fmaf(view.filters[(sizes.taps - 1 - back) * sizes.channels() + col], earlier_input(view, row, back, col), sum);
   float value = silu(sum);
   if (value_head < 0) value /= sqrtf(reduce_block<Sum>(value * value) + kDeltaNormEps);
   if (is_inside) view.convolved.store(row, col, value);
@@ -43,6 +47,15 @@ __global__ void __launch_bounds__(kThreads) update_history(const __grid_constant
   if (col < view.sizes.channels()) view.history.store(slot, col, view.qkv.load(row, col));
 }
 
+__global__ void __launch_bounds__(kThreads) fill_history_trail(const __grid_constant__ DeltaView view) {
+  await_earlier_kernels();
+  const int row = blockIdx.x, col = blockIdx.y * kThreads + threadIdx.x, back = blockIdx.z;
+  const int position = view.positions[row] - back;
+  if (col >= view.sizes.channels() || position < 0) return;
+  view.history_trail.store(row * view.sizes.taps + position % view.sizes.taps, col,
+                           earlier_input(view, row, back, col));
+}
+
 // A team of lanes keeps one column of the matrix in its registers.
 __global__ void __launch_bounds__(kThreads) advance_columns(const __grid_constant__ DeltaView view) {
   await_earlier_kernels();
@@ -53,11 +66,19 @@ __global__ void __launch_bounds__(kThreads) advance_columns(const __grid_constan
   const int col = (blockIdx.z * kThreads + threadIdx.x) / kLanesPerColumn;
   const bool has_column = col < sizes.value_dim;
   const auto holds = [&](int i) { return has_column && lane + i * kLanesPerColumn < sizes.key_dim; };
-  float* stored = view.matrix(view.sequences[first], head) + lane * sizes.value_dim + col;
+  float* stored = view.matrix(view.sequences[first], head);
+  const int start = lane * sizes.value_dim + col;
   const int stride = kLanesPerColumn * sizes.value_dim;
   float column[kColumnShare];
 #pragma unroll
-  for (int i = 0; i < kColumnShare; ++i) column[i] = holds(i) && view.positions[first] > 0 ? stored[i * stride] : 0;
+  for (int i = 0; i < kColumnShare; ++i)
+    column[i] = holds(i) && view.positions[first] > 0 ? stored[start + i * stride] : 0;
+  const auto store = [&](float* matrix) {
+#pragma unroll
+    for (int i = 0; i < kColumnShare; ++i) {
+      if (holds(i)) matrix[start + i * stride] = column[i];
+    }
+  };
 
   for (int row = first; row < first + view.run_rows; ++row) {
     const auto load = [&](int first_col, int i) {
@@ -82,11 +103,9 @@ __global__ void __launch_bounds__(kThreads) advance_columns(const __grid_constan
     }
     read = reduce_lanes<Sum>(read, kLanesPerColumn) / sqrtf(sizes.key_dim);
     if (has_column && lane == 0) view.out.store(row, head * sizes.value_dim + col, read);
+    if (view.matrix_trail != nullptr) store(view.matrix_after(row, head));
   }
-#pragma unroll
-  for (int i = 0; i < kColumnShare; ++i) {
-    if (holds(i)) stored[i * stride] = column[i];
-  }
+  if (view.matrix_trail == nullptr) store(stored);
 }
 
 }  // namespace
@@ -96,10 +115,11 @@ void Generic::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tenso
   const DeltaNetSizes& sizes = view.sizes;
   launch(ctx, convolve_heads,
          {.blocks_x = call.qkv.rows(), .blocks_y = 2 * sizes.key_heads + sizes.value_heads, .threads = kThreads}, view);
-  launch(ctx, update_history,
-         {.blocks_x = call.runs(),
+  const bool is_tentative = call.is_tentative();
+  launch(ctx, is_tentative ? fill_history_trail : update_history,
+         {.blocks_x = is_tentative ? call.qkv.rows() : call.runs(),
           .blocks_y = ceil_div(sizes.channels(), kThreads),
-          .blocks_z = std::min(view.run_rows, sizes.taps),
+          .blocks_z = is_tentative ? sizes.taps : std::min(view.run_rows, sizes.taps),
           .threads = kThreads},
          view);
 }

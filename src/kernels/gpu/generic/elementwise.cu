@@ -91,14 +91,14 @@ struct AppendToCache {
   Rows k, v, keys, values;
   const int32_t* sequences;
   const int32_t* positions;
-  int64_t capacity;
+  const int32_t* first_slots;
   int head_dim;
 
   __device__ void operator()(int64_t row, int64_t col) const {
     const int channel = static_cast<int>(col);
-    const int64_t slot = (channel / head_dim * capacity + positions[row]) * head_dim + channel % head_dim;
-    keys.store(sequences[row], slot, k.load(row, col));
-    values.store(sequences[row], slot, v.load(row, col));
+    const int64_t slot = positions[row] + (first_slots != nullptr ? first_slots[sequences[row]] : 0);
+    keys.store(channel / head_dim, slot * head_dim + channel % head_dim, k.load(row, col));
+    values.store(channel / head_dim, slot * head_dim + channel % head_dim, v.load(row, col));
   }
 };
 
@@ -162,10 +162,10 @@ void Generic::rope_table(Context& ctx, const Tensor& positions, const Tensor& fr
 
 void Generic::append_to_cache(Context& ctx, const Heads& heads, const TokenPositions& places,
                               const KvCache& cache) const {
-  launch_for_each(
-      ctx, heads.k.rows(),
-      AppendToCache{heads.k.cols(), heads.k, heads.v, cache.keys, cache.values, places.sequences.data<int32_t>(),
-                    places.positions.data<int32_t>(), cache.keys.dim(2), static_cast<int>(heads.head_dim)});
+  launch_for_each(ctx, heads.k.rows(),
+                  AppendToCache{heads.k.cols(), heads.k, heads.v, cache.keys, cache.values,
+                                places.sequences.data<int32_t>(), places.positions.data<int32_t>(),
+                                cache.first_slots.data<int32_t>(), static_cast<int>(heads.head_dim)});
 }
 
 }  // namespace halfbyte::kernels

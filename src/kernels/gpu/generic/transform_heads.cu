@@ -17,7 +17,7 @@ struct TransformArgs {
   Rows v{}, cached_keys{}, cached_values{};
   const int32_t* sequences = nullptr;
   const int32_t* positions = nullptr;
-  int64_t capacity = 0;
+  const int32_t* first_slots = nullptr;
 };
 
 TransformArgs args_of(const Heads& heads, const HeadTransform& transform) {
@@ -56,13 +56,14 @@ __global__ void __launch_bounds__(kThreads) transform_chunks(const TransformArgs
   Chunk k = col < args.k_cols ? load(args.k) : Chunk{};
   const bool appends = args.v && col < args.k_cols;
   const Chunk v = appends ? args.v.load_chunk(row, col) : Chunk{};
-  const int sequence = appends ? args.sequences[row] : 0, position = appends ? args.positions[row] : 0;
+  const int first_slot = appends && args.first_slots != nullptr ? args.first_slots[args.sequences[row]] : 0;
+  const int64_t slot = appends ? first_slot + args.positions[row] : 0;
   args.transform.apply(q, k, row, channel);
   if (col < args.q_cols) store(args.q, q);
   if (appends) {
-    const int64_t place = (col - channel) * args.capacity + int64_t{position} * args.transform.head_dim + channel;
-    args.cached_keys.store_chunk(sequence, place, k);
-    args.cached_values.store_chunk(sequence, place, v);
+    const int head_dim = args.transform.head_dim;
+    args.cached_keys.store_chunk(col / head_dim, slot * head_dim + channel, k);
+    args.cached_values.store_chunk(col / head_dim, slot * head_dim + channel, v);
   } else if (col < args.k_cols) {
     store(args.k, k);
   }
@@ -125,7 +126,7 @@ bool Generic::try_transform_and_append(Context& ctx, const Heads& heads, const H
   args.cached_values = cache.values;
   args.sequences = places.sequences.data<int32_t>();
   args.positions = places.positions.data<int32_t>();
-  args.capacity = cache.keys.dim(2);
+  args.first_slots = cache.first_slots.data<int32_t>();
   launch_chunks(ctx, heads.q, args);
   return true;
 }

@@ -43,11 +43,12 @@ __device__ void prefetch_share(const AttentionView& view) {
   const int share = share_of(end - first);
   const int begin = first + blockIdx.x * share;
   const int bytes = min(min(share, kMostPrefetchedKeys), end - begin) * kHeadDim * 2;
-  const int64_t start = guess_before_awaiting(view.sequences + blockIdx.z) * view.sequence_stride_bytes +
-                        blockIdx.y * view.head_stride_bytes + int64_t{begin} * kHeadDim * 2;
+  const int head = blockIdx.y * view.heads_per_key;
+  const char* keys = view.keys_of(blockIdx.z, head).at<char>(begin, 0);
+  const char* values = view.values_of(blockIdx.z, head).at<char>(begin, 0);
   for (int offset = threadIdx.x * kLineBytes; offset < bytes; offset += kThreads * kLineBytes) {
-    prefetch_to_l2(view.keys.data + start + offset);
-    prefetch_to_l2(view.values.data + start + offset);
+    prefetch_to_l2(keys + offset);
+    prefetch_to_l2(values + offset);
   }
 }
 

@@ -9,8 +9,9 @@ namespace halfbyte::kernels::sm80 {
 
 constexpr int kDeltaHeadDim = 128;
 constexpr int kDeltaTaps = 4;
+constexpr int kMostTentativeRows = 8;
 
-/// Each row is of another sequence. The gates are bf16, and x has whole 16-byte pieces.
+/// Each row is of another sequence, or all are tentative. The gates are bf16, and x has whole 16-byte pieces.
 void delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x);
 
 /// The rows are one run.

@@ -1,6 +1,8 @@
 // One token of the delta net in one launch: convolution, norms, gates and the update. For one sequence it is bound by
 // latency, so the state is fetched to L2 while the GEMM before it runs, and there are only two barriers: the result
 // is read from the old matrix, as exp(g) S^T q + (k . q) delta. A block takes half the columns of one head.
+//
+// A few tentative rows of one sequence run through the same arithmetic in turn, with the matrix held in registers.
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/sm80/delta_convolve.cuh"
 #include "kernels/gpu/sm80/shared_tile.cuh"
@@ -23,7 +25,8 @@ struct StepArgs {
   int hidden;
 };
 
-struct SharedStorage {
+/// What the block works out for one row.
+struct SharedRow {
   uint4 qkv[3][PieceFilter::kLanes];
   float2 gates[kWarps - kFilterWarps];
   float4 key_reads[kWarps][kQuads];
@@ -32,7 +35,7 @@ struct SharedStorage {
 };
 
 struct Place {
-  const int row = blockIdx.y;
+  const int row = blockIdx.y;  // the first of the run
   const int head = blockIdx.x / 2;
   const int half = blockIdx.x % 2;
   const int warp = threadIdx.x / kWarpSize;
@@ -40,9 +43,11 @@ struct Place {
   const int depth = threadIdx.x / kQuads;
   const int col = half * kCols + quad * 4;
 
-  __device__ float4* state(const DeltaView& view, int sequence, int i) const {
-    return reinterpret_cast<float4*>(view.matrix(sequence, head) + (depth * kDepth + i) * kDeltaHeadDim + col);
+  __device__ float4* in(float* matrix, int i) const {
+    return reinterpret_cast<float4*>(matrix + (depth * kDepth + i) * kDeltaHeadDim + col);
   }
+  /// A kernel for more rows than the run has repeats the last.
+  __device__ int row_of(const DeltaView& view, int step) const { return row + min(step, view.run_rows - 1); }
   /// Sixteen lanes each take q, k and v. The rest of the second warp repeats v.
   __device__ int part() const { return min(static_cast<int>(threadIdx.x) / PieceFilter::kLanes, 2); }
   __device__ int filter_col(const DeltaNetSizes& sizes) const {
@@ -57,7 +62,7 @@ __device__ void prefetch_operands(const StepArgs& args, const Place& at) {
   const DeltaView& view = args.view;
   const int sequence = guess_before_awaiting(view.sequences + at.row);
   static_assert(kDepth * 4 * sizeof(float) == kLineBytes, "the threads that share a line each fetch it for one row");
-  prefetch_to_l2(at.state(view, sequence, at.quad % kDepth));
+  prefetch_to_l2(at.in(view.matrix(sequence, at.head), at.quad % kDepth));
   for (int col = threadIdx.x * kLineBytes / 2; col < args.hidden; col += kThreads * kLineBytes / 2)
     prefetch_to_l2(args.gate_weights.at<uint16_t>(at.half * view.sizes.value_heads + at.head, col));
   if (at.warp >= kFilterWarps) return;
@@ -67,18 +72,37 @@ __device__ void prefetch_operands(const StepArgs& args, const Place& at) {
   }
 }
 
-__device__ void convolve(const DeltaView& view, const Place& at, int sequence, int position, SharedStorage& shared) {
+template <int kRows>
+__device__ __forceinline__ void convolve(const DeltaView& view, const Place& at, int sequence, int position,
+                                         SharedRow (&shared)[kRows]) {
+  constexpr int kEarlier = kDeltaTaps - 1;
   const PieceFilter filter(view, at.filter_col(view.sizes));
-  uint4 window[kDeltaTaps];
-  window[kDeltaTaps - 1] = filter.input(at.row);
+  uint4 window[kEarlier + kRows];
 #pragma unroll
-  for (int back = 1; back < kDeltaTaps; ++back)
-    window[kDeltaTaps - 1 - back] = filter.remembered(sequence, position - back);
-  const uint4 result = filter(window);
-  if (threadIdx.x >= 3 * PieceFilter::kLanes) return;
-  shared.qkv[at.part()][threadIdx.x % PieceFilter::kLanes] = result;
+  for (int step = 0; step < kRows; ++step) window[kEarlier + step] = filter.input(at.row_of(view, step));
+#pragma unroll
+  for (int back = 1; back <= kEarlier; ++back) window[kEarlier - back] = filter.remembered(sequence, position - back);
+  const bool has_piece = threadIdx.x < 3 * PieceFilter::kLanes;
+#pragma unroll
+  for (int step = 0; step < kRows; ++step) {
+    const uint4 result = filter(window + step);
+    if (has_piece) shared[step].qkv[at.part()][threadIdx.x % PieceFilter::kLanes] = result;
+  }
   const bool is_first_reader = at.head % (view.sizes.value_heads / view.sizes.key_heads) == 0;
-  if (at.half == 0 && (at.part() == 2 || is_first_reader)) *filter.slot(sequence, position) = window[kDeltaTaps - 1];
+  if (!has_piece || at.half != 0 || (at.part() != 2 && !is_first_reader)) return;
+  if constexpr (kRows == 1) {
+    *filter.slot(sequence, position) = window[kEarlier];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kRows * kDeltaTaps; ++i) {
+      const int step = i / kDeltaTaps, tap = i % kDeltaTaps;
+      // The oldest tap is three positions back, which is the slot of the next position.
+      const int slot = step * kDeltaTaps + (position + step + tap + 1) % kDeltaTaps;
+      if (step < view.run_rows)
+        *reinterpret_cast<uint4*>(view.history_trail.at<uint16_t>(slot, at.filter_col(view.sizes))) =
+            window[step + tap];
+    }
+  }
 }
 
 __device__ __forceinline__ float add_dot(float sum, const uint4& a, const uint4& b) {
@@ -89,27 +113,38 @@ __device__ __forceinline__ float add_dot(float sum, const uint4& a, const uint4&
   return sum;
 }
 
-__device__ void multiply_gates(const StepArgs& args, const Place& at, SharedStorage& shared) {
-  constexpr int kInFlight = 4;
+template <int kRows>
+__device__ __forceinline__ void multiply_gates(const StepArgs& args, const Place& at, SharedRow (&shared)[kRows]) {
+  constexpr int kInFlight = kRows > 4 ? 2 : 4;
   constexpr int kStride = (kWarps - kFilterWarps) * kWarpSize * 8;
-  float b = 0, a = 0;
+  float b[kRows] = {}, a[kRows] = {};
   for (int first = (threadIdx.x - kFilterWarps * kWarpSize) * 8; first < args.hidden; first += kInFlight * kStride) {
-    uint4 x[kInFlight], weights[kInFlight][2];
+    uint4 x[kInFlight][kRows], weights[kInFlight][2];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int col = first + i * kStride;
       const auto load = [&](const Rows& rows, int row) {
         return col < args.hidden ? *reinterpret_cast<const uint4*>(rows.at<uint16_t>(row, col)) : uint4{};
       };
-      x[i] = load(args.x, at.row);
+#pragma unroll
+      for (int step = 0; step < kRows; ++step) x[i][step] = load(args.x, at.row_of(args.view, step));
       weights[i][0] = load(args.gate_weights, at.head);
       weights[i][1] = load(args.gate_weights, args.view.sizes.value_heads + at.head);
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) b = add_dot(b, x[i], weights[i][0]), a = add_dot(a, x[i], weights[i][1]);
+    for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+      for (int step = 0; step < kRows; ++step) {
+        b[step] = add_dot(b[step], x[i][step], weights[i][0]);
+        a[step] = add_dot(a[step], x[i][step], weights[i][1]);
+      }
+    }
   }
-  const float2 sums{reduce_lanes<Sum>(b), reduce_lanes<Sum>(a)};
-  if (threadIdx.x % kWarpSize == 0) shared.gates[at.warp - kFilterWarps] = sums;
+#pragma unroll
+  for (int step = 0; step < kRows; ++step) {
+    const float2 sums{reduce_lanes<Sum>(b[step]), reduce_lanes<Sum>(a[step])};
+    if (threadIdx.x % kWarpSize == 0) shared[step].gates[at.warp - kFilterWarps] = sums;
+  }
 }
 
 __device__ __forceinline__ float element(const uint4& piece, int i) {
@@ -125,7 +160,7 @@ __device__ __forceinline__ float4 scaled(float factor, const float4& x) {
 }
 
 /// This warp's share of S^T k, S^T q and k . q.
-__device__ void read_matrix(const float4 (&matrix)[kDepth], const Place& at, SharedStorage& shared) {
+__device__ __forceinline__ void read_matrix(const float4 (&matrix)[kDepth], const Place& at, SharedRow& shared) {
   const uint4 q = shared.qkv[0][at.depth], k = shared.qkv[1][at.depth];
   float4 by_key{}, by_query{};
 #pragma unroll
@@ -149,34 +184,20 @@ __device__ __forceinline__ float4 sum_warps(const float4 (&shares)[kWarps][kQuad
   return sum;
 }
 
-__device__ void store_result(const DeltaView& view, const Place& at, const SharedStorage& shared, float decay,
-                             const float4& delta) {
+__device__ __forceinline__ void store_result(const DeltaView& view, const Place& at, int row, const SharedRow& shared,
+                                             float decay, const float4& delta) {
   float overlap = 0;
 #pragma unroll
   for (const float share : shared.overlaps) overlap += share;
   const float4 read = add_scaled(scaled(decay, sum_warps(shared.query_reads, at.quad)), overlap, delta);
   const float4 out = scaled(1 / sqrtf(kDeltaHeadDim), read);
-  *reinterpret_cast<uint2*>(view.out.at<uint16_t>(at.row, at.head * kDeltaHeadDim + at.col)) = {
-      pack_bf16(out.x, out.y), pack_bf16(out.z, out.w)};
+  *reinterpret_cast<uint2*>(view.out.at<uint16_t>(row, at.head * kDeltaHeadDim + at.col)) = {pack_bf16(out.x, out.y),
+                                                                                             pack_bf16(out.z, out.w)};
 }
 
-__global__ void __launch_bounds__(kThreads, 2) step_delta_net(const __grid_constant__ StepArgs args) {
-  __shared__ SharedStorage shared;
-  const DeltaView& view = args.view;
-  const Place at;
-  prefetch_operands(args, at);
-  const float rate = view.decay_rates[at.head], bias = view.step_biases[at.head];
-  await_earlier_kernels();
-  const int sequence = view.sequences[at.row], position = view.positions[at.row];
-  float4 matrix[kDepth];
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) matrix[i] = position > 0 ? *at.state(view, sequence, i) : float4{};
-  if (at.warp < kFilterWarps) {
-    convolve(view, at, sequence, position, shared);
-  } else {
-    multiply_gates(args, at, shared);
-  }
-  __syncthreads();
+/// One row of the rule. It holds a barrier.
+__device__ __forceinline__ void advance(const DeltaView& view, const Place& at, int row, float rate, float bias,
+                                        SharedRow& shared, float4 (&matrix)[kDepth]) {
   read_matrix(matrix, at, shared);
   float b = 0, a = 0;
 #pragma unroll
@@ -187,19 +208,48 @@ __global__ void __launch_bounds__(kThreads, 2) step_delta_net(const __grid_const
   const uint2 v = reinterpret_cast<const uint2*>(shared.qkv[2])[at.col / 4];
   const float4 value{low_bf16(v.x), high_bf16(v.x), low_bf16(v.y), high_bf16(v.y)};
   const float4 delta = scaled(strength, add_scaled(value, -decay, sum_warps(shared.key_reads, at.quad)));
-  if (at.depth == 0) store_result(view, at, shared, decay, delta);
+  if (at.depth == 0) store_result(view, at, row, shared, decay, delta);
   const uint4 k = shared.qkv[1][at.depth];
 #pragma unroll
-  for (int i = 0; i < kDepth; ++i)
-    *at.state(view, sequence, i) = add_scaled(scaled(decay, matrix[i]), element(k, i), delta);
+  for (int i = 0; i < kDepth; ++i) matrix[i] = add_scaled(scaled(decay, matrix[i]), element(k, i), delta);
+}
+
+/// With `kRows` above 1, for up to that many tentative rows.
+template <int kRows>
+__global__ void __launch_bounds__(kThreads, kRows == 1 ? 2 : 1) step_delta_net(const __grid_constant__ StepArgs args) {
+  __shared__ SharedRow shared[kRows];
+  const DeltaView& view = args.view;
+  const Place at;
+  prefetch_operands(args, at);
+  const float rate = view.decay_rates[at.head], bias = view.step_biases[at.head];
+  await_earlier_kernels();
+  const int sequence = view.sequences[at.row], position = view.positions[at.row];
+  float* stored = view.matrix(sequence, at.head);
+  float4 matrix[kDepth];
+#pragma unroll
+  for (int i = 0; i < kDepth; ++i) matrix[i] = position > 0 ? *at.in(stored, i) : float4{};
+  if (at.warp < kFilterWarps) {
+    convolve(view, at, sequence, position, shared);
+  } else {
+    multiply_gates(args, at, shared);
+  }
+  __syncthreads();
+  for (int step = 0; step < (kRows == 1 ? 1 : view.run_rows); ++step) {
+    advance(view, at, at.row + step, rate, bias, shared[step], matrix);
+    float* target = kRows == 1 ? stored : view.matrix_after(step, at.head);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) *at.in(target, i) = matrix[i];
+  }
 }
 
 }  // namespace
 
 void delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x) {
   ctx.note_use("sm80.delta_step");
-  launch(ctx, step_delta_net,
-         {.blocks_x = 2 * call.weights.sizes.value_heads, .blocks_y = x.rows(), .threads = kThreads},
+  const auto kernel = !call.is_tentative() ? step_delta_net<1>
+                      : x.rows() <= 4      ? step_delta_net<4>
+                                           : step_delta_net<kMostTentativeRows>;
+  launch(ctx, kernel, {.blocks_x = 2 * call.weights.sizes.value_heads, .blocks_y = call.runs(), .threads = kThreads},
          StepArgs{DeltaView(call), x, call.weights.gates.codes, static_cast<int>(x.cols())});
 }
 

@@ -90,23 +90,27 @@ void Sm80::multiply(Context& ctx, const Tensor& a, const Tensor& b, const Tensor
 
 bool Sm80::try_linear_from(Context& /*ctx*/, const SourceGemm& /*gemm*/) const { return false; }
 bool Sm80::try_mix_experts(Context& /*ctx*/, const ExpertMix& /*mix*/) const { return false; }
-bool Sm80::try_attention_step(Context& /*ctx*/, const AttentionStep& /*step*/, const Tensor& /*out*/) const { return false; }
+bool Sm80::try_attention_step(Context& /*ctx*/, const AttentionStep& /*step*/, const Tensor& /*out*/) const {
+  return false;
+}
 
 bool Sm80::offers_f16(Context& ctx) const { return prefers_own_gemm(ctx); }
 
 void Sm80::delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const {
-  if (is_tuned_for(call) && call.runs() == 1) return sm80::convolve_run(ctx, call, convolved);
+  if (is_tuned_for(call) && call.runs() == 1 && !call.is_tentative()) return sm80::convolve_run(ctx, call, convolved);
   Generic::delta_convolve(ctx, call, convolved);
 }
 
 void Sm80::delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const {
-  if (!is_tuned_for(call) || call.runs() > 1) return Generic::delta_rule(ctx, call, convolved, gates);
+  if (!is_tuned_for(call) || call.runs() > 1 || call.is_tentative())
+    return Generic::delta_rule(ctx, call, convolved, gates);
   delta_scan(ctx, call, convolved, sm80::relate_chunks(ctx, call, convolved, gates));
 }
 
 bool Sm80::try_delta_step(Context& ctx, const DeltaNetCall& call, const Tensor& x) const {
   const Tensor& gates = call.weights.gates.codes;
-  if (!is_tuned_for(call) || call.run_rows() > 1 || gates.dtype() != DType::bf16 || !is_aligned(gates) ||
+  const int64_t most_rows = call.is_tentative() ? sm80::kMostTentativeRows : 1;
+  if (!is_tuned_for(call) || call.run_rows() > most_rows || gates.dtype() != DType::bf16 || !is_aligned(gates) ||
       !is_aligned(x))
     return false;
   sm80::delta_step(ctx, call, x);

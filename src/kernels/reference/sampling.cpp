@@ -1,0 +1,68 @@
+#include "kernels/sampling.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/reference/reference.h"
+
+namespace halfbyte::kernels {
+namespace {
+
+using Logits = std::span<const float>;
+
+void describe_distribution(Logits logits, int64_t top_count, ChosenToken& result) {
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - result.largest);
+  result.log_sum = static_cast<float>(std::log(sum));
+  std::vector<int32_t> ids(logits.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  std::ranges::partial_sort(ids, ids.begin() + top_count, [&](int32_t a, int32_t b) {
+    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+  });
+  for (int64_t i = 0; i < top_count; ++i) {
+    result.top_ids[i] = ids[i];
+    result.top_logits[i] = logits[ids[i]];
+  }
+}
+
+ChosenToken choose(const Logits own, const SamplingRow& row, std::span<const int32_t> drafts) {
+  ChosenToken result{};
+  result.largest = largest_if_finite(own);
+  if (std::isnan(result.largest)) {
+    result.fault = ChosenToken::Fault::not_finite;
+    return result;
+  }
+  std::vector<float> edited;
+  if (row.edit_count > 0 || !drafts.empty()) {
+    edited.assign(own.begin(), own.end());
+    apply_edits(row, drafts, edited);
+  }
+  const Logits logits = edited.empty() ? own : Logits(edited);
+  const float largest = edited.empty() ? result.largest : std::ranges::max(edited);
+  if (!std::isfinite(largest)) {
+    result.fault = ChosenToken::Fault::all_banned;
+  } else if (row.given_id >= 0) {
+    result.id = row.given_id;
+  } else if (row.sharpness == 0) {
+    result.id = static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
+  } else {
+    result.id = draw(row, keep_likeliest(row, logits, largest), largest);
+  }
+  result.logit = own[result.id];
+  if (row.top_count >= 0) describe_distribution(own, row.top_count, result);
+  return result;
+}
+
+}  // namespace
+
+void Reference::choose_tokens(Context& ctx, const TokenChoice& choice) const {
+  ctx.threads().run(choice.logits.rows(), [&](int64_t index, int /*worker*/) {
+    const SamplingRow& row = *choice.settings.row<SamplingRow>(index);
+    ChosenToken& result = *choice.results.row<ChosenToken>(index);
+    result = choose({choice.logits.row<float>(index), static_cast<size_t>(choice.logits.cols())}, row,
+                    {choice.drafts.data<int32_t>(), static_cast<size_t>(row.drafts)});
+    choice.ids.data<int32_t>()[index] = result.id;
+  });
+}
+
+}  // namespace halfbyte::kernels
