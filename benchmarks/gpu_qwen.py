@@ -50,9 +50,9 @@ def print_shares(title: str, kernels: list[tuple[str, float]], repeats: int = 1)
 
 
 def profile(model: halfbyte.LanguageModel) -> None:
-    kernels = kernels_of(lambda: model.generate(prompt(PROMPT_TOKENS), max_tokens=PROFILED_STEPS + 4))
+    kernels = kernels_of(lambda: model.generate(prompt(PROMPT_TOKENS), max_tokens=PROFILED_STEPS + 4, drafts=0))
     first = next(i for i, (name, _) in enumerate(kernels) if "RopeTable" in name)
-    ends = [i + 1 for i, (name, _) in enumerate(kernels) if name == "argmax_of_parts"]
+    ends = [i + 1 for i, (name, _) in enumerate(kernels) if name == "finish_choices"]
     print_shares("prefill", kernels[first + 1 : ends[0]])
     print_shares("decode step", kernels[ends[-1 - PROFILED_STEPS] : ends[-1]], PROFILED_STEPS)
     print("A step's first kernel, RopeTable, is charged with the graph's launch, which the profiler slows.")

@@ -42,6 +42,22 @@ class Net {
     return add(std::vector(rows, sequence), positions, true);
   }
 
+  /// A tentative run, after which the sequence goes on from its first `kept` rows.
+  Tensor try_run(int32_t sequence, int32_t first_position, int64_t rows, int64_t kept) {
+    const auto trail_for = [&](const Tensor& state) {
+      return filled({rows, state.cols()}, NAN).to(state.dtype()).to(ctx_.device());
+    };
+    state_.matrix_trail = trail_for(state_.matrices);
+    state_.history_trail = trail_for(state_.history);
+    const Tensor out = run(sequence, first_position, rows);
+    if (kept > 0) {
+      copy(state_.matrix_trail.slice_rows(kept - 1, kept), state_.matrices.slice_rows(sequence, sequence + 1));
+      copy(state_.history_trail.slice_rows(kept - 1, kept), state_.history.slice_rows(sequence, sequence + 1));
+    }
+    state_ = {state_.matrices, state_.history};
+    return out;
+  }
+
   /// A row's inputs depend on its sequence and position alone.
   Tensor add(const std::vector<int32_t>& sequences, const std::vector<int32_t>& positions, bool one_run = false) {
     const Device place = ctx_.device();
@@ -99,6 +115,22 @@ TEST_P(DeltaNetOp, SequencesInOneStepGiveWhatTheyGiveAlone) {
     EXPECT_LE(relative_error(actual, plain.add(sequences, positions)), tolerance(DType::bf16)) << step;
     for (int row = 0; row < 3; ++row)
       EXPECT_TRUE(same_bits(alone.run(sequences[row], positions[row], 1), actual.slice_rows(row, row + 1))) << step;
+  }
+}
+
+TEST_P(DeltaNetOp, TentativeRowsHaveTheBitsOfSingleStepsAndCanBeTakenBack) {
+  for (const auto& [sizes, hidden] : {std::pair{DeltaNetSizes{2, 4, 128, 128, 4}, 6400}, {{2, 2, 20, 12, 5}, 40}}) {
+    Net single(ctx(), sizes, DType::bf16, hidden), tentative(ctx(), sizes, DType::bf16, hidden);
+    std::vector<Tensor> steps(20);
+    for (int32_t position = 0; position < 20; ++position) steps[position] = single.run(1, position, 1);
+    const Tensor expected = join_rows(steps);
+    int32_t begin = 0;
+    for (const auto& [rows, kept] : {std::pair{3, 1}, {4, 0}, {8, 5}, {2, 2}, {1, 1}, {5, 1}, {4, 4}, {4, 1}}) {
+      EXPECT_TRUE(same_bits(tentative.try_run(1, begin, rows, kept), expected.slice_rows(begin, begin + rows)))
+          << cat(rows, " rows from ", begin, ", keys of ", sizes.key_dim);
+      begin += kept;
+    }
+    EXPECT_TRUE(same_bits(tentative.run(1, begin, 1), steps[begin]));
   }
 }
 

@@ -20,7 +20,16 @@ std::vector<int32_t> random_ids(int64_t count, uint64_t seed = 0) {
   return {ids.data<int32_t>(), ids.data<int32_t>() + count};
 }
 
-Tensor copy_of(std::span<const float> logits) { return Tensor::from(std::vector(logits.begin(), logits.end())); }
+Tensor next_logits(Decoder& decoder) {
+  const std::span<const float> logits = decoder.next_logits(0);
+  return Tensor::from(std::vector(logits.begin(), logits.end()));
+}
+
+Tensor step(Decoder& decoder, int32_t id) {
+  decoder.launch(std::array{StepRow{0, id}});
+  decoder.await();
+  return next_logits(decoder);
+}
 
 class Decoding : public test::BackendTest {
  protected:
@@ -52,23 +61,23 @@ TEST_P(Decoding, RecordedStepsMatchOnePassWhileTheCacheGrows) {
   static const Tensor kExpected = reference_logits(ids);
   ResidentModel resident = load();
   Decoder decoder(resident);
-  EXPECT_LE(test::relative_error(copy_of(decoder.prefill(std::span(ids).first(250))), kExpected.slice_rows(249, 250)),
-            kF32Bound);
-  const int64_t first_bytes = decoder.cache_bytes();
+  decoder.add_prompt(std::span(ids).first(250));
+  EXPECT_LE(test::relative_error(next_logits(decoder), kExpected.slice_rows(249, 250)), kF32Bound);
+  const int64_t first_bytes = decoder.cache().bytes();
   for (int64_t i = 250; i < 262; ++i) {
-    EXPECT_LE(test::relative_error(copy_of(decoder.step(ids[i])), kExpected.slice_rows(i, i + 1)), kF32Bound) << i;
+    EXPECT_LE(test::relative_error(step(decoder, ids[i]), kExpected.slice_rows(i, i + 1)), kF32Bound) << i;
   }
-  EXPECT_GT(decoder.cache_bytes(), first_bytes);
+  EXPECT_GT(decoder.cache().bytes(), first_bytes);
 }
 
 TEST_P(Decoding, RewindingForgetsLaterTokens) {
   ResidentModel resident = load("bf16", "w4a8");
   Decoder decoder(resident);
-  decoder.prefill(random_ids(20));
-  const Tensor unrecorded = copy_of(decoder.step(7));
-  for (const int32_t id : random_ids(5, 1)) decoder.step(id);
+  decoder.add_prompt(random_ids(20));
+  const Tensor unrecorded = step(decoder, 7);
+  for (const int32_t id : random_ids(5, 1)) step(decoder, id);
   decoder.rewind(20);
-  EXPECT_TRUE(test::same_bits(copy_of(decoder.step(7)), unrecorded));
+  EXPECT_TRUE(test::same_bits(step(decoder, 7), unrecorded));
 }
 
 TEST_P(Decoding, TheFastPathsStayNearTheReference) {
@@ -89,7 +98,7 @@ TEST_P(Decoding, SequencesShareACacheAndAStepWithoutMixing) {
   const auto upload = [&](const std::vector<int32_t>& values) { return ctx.upload(Tensor::from(values)); };
   const Tensor logits = ctx.empty({3, test::kTinyVocabulary}, DType::f32);
   for (int32_t position = 0; position < 6; ++position) {
-    if (position % 4 == 0) cache->grow(ctx, position + 4);
+    if (position % 4 == 0) cache->arrange(ctx, std::vector(3, nn::Extent{position, position + 4}), 0);
     const models::TokenRows rows{upload({sequences[2][position], sequences[0][position], sequences[1][position]}),
                                  {upload({2, 0, 1}), upload({position, position, position})},
                                  3};
@@ -126,6 +135,12 @@ TEST_P(Decoding, ThePublicModelGeneratesWhatItsLogitsName) {
     EXPECT_EQ(std::max_element(last_row, logits.end()) - last_row, id);
     ids.push_back(id);
   }
+  std::vector<TokenLogprobs> tokens;
+  model.generate(random_ids(5), {.max_tokens = 4,
+                                 .on_logprobs = [&](const TokenLogprobs& token) { tokens.push_back(token); },
+                                 .top_logprobs = 2});
+  ASSERT_EQ(tokens.size(), 4);
+  EXPECT_EQ(tokens[3].top.at(0), std::pair(answer[3], tokens[3].logprob));
   EXPECT_EQ(Json::parse(model.describe_run(), "run")["precision"].string(), "w4a16");
   EXPECT_TRUE(test::fails_with([&] { model.generate(std::vector{150}); }, {"150", "vocabulary"}));
 }

@@ -36,25 +36,41 @@ class Hybrid : public test::BackendTest {
   std::string path_;
 };
 
-TEST_P(Hybrid, RewindingReturnsToTheMarkOrToTheStart) {
-  ResidentModel resident = load("bf16");
-  Decoder decoder(resident);
-  const auto step = [&](int32_t id) {
-    const std::span<const float> logits = decoder.step(id);
-    return std::vector(logits.begin(), logits.end());
+TEST_P(Hybrid, AHeadDraftsAfterAnyStepsWhatItDraftsAfterOnePrompt) {
+  ResidentModel resident = load();
+  const auto exact = resident.model().load_draft_head(resident.ctx(), resident.checkpoint(), /*quantizes=*/false);
+  const auto draft_logits = [](Decoder& decoder, int32_t id) {
+    nn::Recorder recorder({"mtp.logits"});
+    decoder.set_probe(nn::Probe(recorder));
+    decoder.launch(std::vector(4, StepRow{0, id}), StepKind::head_drafts);
+    decoder.await();
+    return recorder.result("mtp.logits").slice_rows(0, 3);
   };
-  decoder.prefill(prompt_of(20));
-  decoder.snapshot();
-  const std::vector<float> after_mark = step(7);
-  decoder.prefill(prompt_of(250, 1));  // the cache grows
-  EXPECT_EQ(decoder.rewind(271), 271);
-  for (const int64_t length : {25, 20}) {
-    EXPECT_EQ(decoder.rewind(length), 20);
-    EXPECT_EQ(step(7), after_mark);
+  const std::vector<int32_t> text = prompt_of(40);
+  Decoder stepped(resident, {}, {}, exact.get());
+  stepped.feed(std::span(text).first(7), 0, 0, text[7]);
+  stepped.end_prompt(0, stepped.feed(std::span(text).subspan(7, 3), 1), {.given_id = text[10]});
+  for (const int64_t kept : {1, 0, 3, 2, 0, 4, 1, 2}) {
+    std::vector<StepRow> rows;
+    for (int64_t i = 0, at = stepped.length(); i < (kept == 0 ? 1 : 4); ++i)
+      rows.push_back({0, i < std::max<int64_t>(kept, 1) ? text[at + i] : 0, {.given_id = text[at + i + 1]}});
+    stepped.launch(rows, kept == 0 ? StepKind::plain : StepKind::given_drafts);
+    stepped.await();
+    if (kept > 0) stepped.keep(kept);
   }
-  EXPECT_EQ(decoder.rewind(19), 0);
-  decoder.prefill(prompt_of(30, 2));
-  EXPECT_EQ(decoder.rewind(25), 0) << "the mark was of other tokens";
+  const int64_t length = stepped.length();
+  const auto afresh = [&](const models::DraftHead* head) {
+    Decoder decoder(resident, {}, {}, head);
+    decoder.add_prompt(std::span(text).first(length));
+    return draft_logits(decoder, text[length]);
+  };
+  const Tensor expected = afresh(exact.get());
+  // Only the order of f32 sums differs.
+  EXPECT_LE(test::relative_error(draft_logits(stepped, text[length]), expected), 2e-5);
+  // A weight loses a tenth in NVFP4, and a draft passes through six such layers in a row.
+  const double error = test::relative_error(afresh(resident.draft_head()).slice_rows(0, 1), expected.slice_rows(0, 1));
+  EXPECT_LE(error, 0.3);
+  EXPECT_GE(error, 0.03);
 }
 
 TEST_P(Hybrid, AChatReusesWhatItCanAndAnswersAsAFreshRunDoes) {
@@ -64,9 +80,9 @@ TEST_P(Hybrid, AChatReusesWhatItCanAndAnswersAsAFreshRunDoes) {
   std::vector<int32_t> prompt = prompt_of(40);
   std::vector<int32_t> answer;
   const auto reused = [&] {
-    const jobs::Generation turn = chat.generate(prompt, settings);
+    const jobs::Generation turn = chat.generate({prompt, settings});
     answer = turn.ids;
-    EXPECT_EQ(answer, jobs::Generator(resident).generate(prompt, settings).ids);
+    EXPECT_EQ(answer, jobs::Generator(resident).generate({prompt, settings}).ids);
     return turn.reused_tokens;
   };
   EXPECT_EQ(reused(), 0);

@@ -1,0 +1,66 @@
+#include "runtime/language/drafter.h"
+
+#include "support/support.h"
+
+namespace halfbyte::runtime {
+namespace {
+
+using Ids = std::vector<int32_t>;
+
+const DraftCosts kFixedCosts(Device::gpu());
+
+TEST(Drafter, CopiesWhatFollowedTheLongestMatchAndGoesOnAroundALoop) {
+  const auto drafts = [](const Ids& text) { return Drafter(4, kMostDrafts).propose(text, false, kFixedCosts).ids; };
+  EXPECT_EQ(drafts({1, 2, 3, 4, 5, 6, 7, 9, 2, 3, 8, 1, 2, 3}), (Ids{4, 5, 6, 7}));
+  EXPECT_EQ(drafts({2, 3, 4, 0, 2, 3, 5, 6, 7, 8, 2, 3}), (Ids{5, 6, 7, 8})) << "of equals, the latest";
+  EXPECT_EQ(drafts({7, 1, 2, 3, 1, 2}), (Ids{3, 1, 2, 3}));
+  EXPECT_EQ(drafts({1, 2, 3, 2}), Ids{});
+  EXPECT_EQ(drafts({1}), Ids{});
+}
+
+TEST(Drafter, LooksUpManyInACopiedPassageAndSoonNoneInNoise) {
+  const auto drafted = [](int64_t vocabulary, bool copies) {
+    const Tensor noise = test::random_indices(600, vocabulary);
+    Ids text(noise.data<int32_t>(), noise.data<int32_t>() + 600);
+    if (copies) std::copy_n(text.begin(), 300, text.begin() + 300);
+    Drafter drafter({}, kMostDrafts);
+    int64_t total = 0;
+    for (size_t length = 300; length < 600; ++length) {
+      const Drafts drafts = drafter.propose(std::span(text).first(length), false, kFixedCosts);
+      if (length >= 400) total += std::ssize(drafts.ids);
+    }
+    return total;
+  };
+  EXPECT_EQ(drafted(1000, true), 200 * kMostDrafts);
+  EXPECT_LE(drafted(20, false), 30) << "two thirds of these have a match, which is right once in 20";
+}
+
+TEST(Drafter, KeepsAHeadThatIsRightAndOnlyTriesOneThatIsNot) {
+  const auto drafted = [](bool is_right) {
+    Drafter drafter({}, 3);
+    Ids text;
+    int64_t total = 0;
+    for (int32_t step = 0; step < 400; ++step) {
+      text.push_back(step);
+      const Drafts drafts = drafter.propose(text, true, kFixedCosts);
+      drafter.learn(drafts, is_right ? std::ssize(drafts.ids) : 0);
+      if (step >= 100) total += std::ssize(drafts.ids);
+    }
+    return total;
+  };
+  EXPECT_EQ(drafted(true), 300 * 3);
+  EXPECT_GE(drafted(false), 1);
+  EXPECT_LE(drafted(false), 45) << "which costs 2% of the time";
+}
+
+TEST(DraftCosts, OnTheCpuFollowWhatStepsTake) {
+  DraftCosts costs(Device::cpu());
+  EXPECT_TRUE(costs.wants_plain_step());
+  for (const double seconds : {9.0, 1.0}) costs.observe({}, seconds);
+  EXPECT_FALSE(costs.wants_plain_step());
+  for (int step = 0; step < 30; ++step) costs.observe({StepKind::given_drafts, {1, 2, 3}}, 3.4);
+  EXPECT_NEAR(costs.of(StepKind::given_drafts), 0.8, 0.01);
+}
+
+}  // namespace
+}  // namespace halfbyte::runtime
