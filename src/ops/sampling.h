@@ -10,7 +10,7 @@ namespace halfbyte::ops {
 ///   edits        the bias, the repetition penalty, then the presence and frequency penalties (`edited_logit`)
 ///   temperature  without one the largest logit is taken, the lowest id of equals
 ///   top-k        keeps the k largest
-///   top-p        keeps the fewest that hold more than this share of what is left
+///   top-p        keeps the fewest that reach this share of what is left
 ///   min-p        drops those less likely than this share of the likeliest
 ///   the draw     depends only on the row's key and logits (`score_of`)
 ///

@@ -125,13 +125,17 @@ int64_t PrefixCache::open(const Match& match, int64_t room) {
   places_[sequence].is_lent = true;
   try {
     give_room(sequence, room, is_worth_a_copy ? match.sequence : -1);
+    if (is_in_place || is_worth_a_copy) resume(match, sequence);
   } catch (...) {
     decoder_.rewind(0, sequence);
     close(sequence);
     throw;
   }
-  if (!is_in_place && !is_worth_a_copy) return sequence;
+  return sequence;
+}
 
+void PrefixCache::resume(const Match& match, int64_t sequence) {
+  const bool is_in_place = sequence == match.sequence;
   if (!is_in_place) decoder_.copy_prefix(match.sequence, sequence, match.length);
   places_[match.sequence].last_use = ++clock_;
   if (match.snapshot >= 0) {
@@ -141,7 +145,6 @@ int64_t PrefixCache::open(const Match& match, int64_t room) {
   } else if (!is_in_place) {
     copy_state(decoder_.cache().running_state(match.sequence), decoder_.cache().running_state(sequence));
   }
-  return sequence;
 }
 
 bool PrefixCache::try_grow(int64_t sequence, int64_t room) {

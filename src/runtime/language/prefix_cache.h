@@ -65,6 +65,7 @@ class PrefixCache {
   /// The idle sequence that has been so for longest, or -1. Empty ones come first, unless it `must_have_room`.
   int64_t oldest_idle(int64_t spared, bool must_have_room) const;
   void give_room(int64_t sequence, int64_t room, int64_t spared);
+  void resume(const Match& match, int64_t sequence);
   void copy_state(const std::vector<Tensor>& source, const std::vector<Tensor>& target) const;
 
   Decoder& decoder_;

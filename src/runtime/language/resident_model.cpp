@@ -45,7 +45,7 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const LoadOptions
 const models::DraftHead* ResidentModel::draft_head() {
   if (draft_head_) return draft_head_->get();
   draft_head_.emplace();
-  if (!model_->can_record_steps()) return nullptr;
+  if (!model_->can_record_steps() || ctx_.options().max_memory_bytes > 0) return nullptr;
   try {
     draft_head_ = model_->load_draft_head(ctx_, checkpoint_, /*quantizes=*/true);
   } catch (const Error& error) {
@@ -53,7 +53,7 @@ const models::DraftHead* ResidentModel::draft_head() {
         std::fputs(cat("halfbyte: going on without the draft head: ", error.what(), "\n").c_str(), stderr));
   }
   ctx_.synchronize();
-  if (*draft_head_ != nullptr) ctx_.arena().trim();
+  ctx_.arena().trim();
   return draft_head_->get();
 }
 

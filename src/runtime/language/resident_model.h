@@ -24,8 +24,8 @@ class ResidentModel {
   const io::Checkpoint& checkpoint() const { return checkpoint_; }
   Context& ctx() { return ctx_; }
   const models::LanguageModel& model() const { return *model_; }
-  /// The model's draft head, quantised, which the first call loads. Null without one, and while experts stream. If it
-  /// cannot be loaded that is said on stderr, since the model answers the same without it.
+  /// The model's draft head, quantised, which the first call loads. Null without one, or if memory for weights is
+  /// limited. If it cannot be loaded that is said on stderr, since the model answers the same without it.
   const models::DraftHead* draft_head();
   double load_seconds() const { return load_seconds_; }
 

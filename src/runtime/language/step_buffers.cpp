@@ -47,7 +47,6 @@ void StepBuffers::write(std::span<const StepRow> rows, std::span<const int64_t> 
   HB_ASSERT(!rows.empty() && std::ssize(rows) <= most_rows() && positions.size() == rows.size());
   rows_ = std::ssize(rows);
   draws_ = std::ranges::any_of(rows, [](const StepRow& row) { return row.sampling.sharpness > 0; });
-  has_host_logits_ = false;
   const auto part = [&](Part which) { return input_.host.row<int32_t>(offset_of(which)); };
   const std::span<SamplingRow> sampling(input_.host.data<SamplingRow>(), rows.size());
   for (int64_t row = 0; row < rows_; ++row) {
@@ -114,8 +113,8 @@ std::span<const float> StepBuffers::host_logits(int64_t row) {
   HB_ASSERT(row < rows_);
   if (!host_logits_)
     host_logits_ = ctx_.device().is_gpu() ? host_tensor_for(ctx_.device(), logits_.shape(), DType::f32) : logits_;
-  if (ctx_.device().is_gpu() && !std::exchange(has_host_logits_, true)) {
-    ctx_.copy(logits(rows_), host_logits_.slice_rows(0, rows_));
+  if (ctx_.device().is_gpu()) {
+    ctx_.copy(logits_.slice_rows(row, row + 1), host_logits_.slice_rows(row, row + 1));
     ctx_.synchronize();
   }
   return {host_logits_.row<float>(row), static_cast<size_t>(logits_.cols())};

@@ -45,7 +45,6 @@ class StepBuffers {
 
   const ChosenToken& chosen(int64_t row) const { return *results_.host.row<ChosenToken>(row); }
   int32_t chosen_draft(int64_t index) const { return chosen(rows_ + index).id; }
-  /// The first call after a step brings all its rows to the host.
   std::span<const float> host_logits(int64_t row);
 
  private:
@@ -74,7 +73,6 @@ class StepBuffers {
   Tensor host_logits_;
   int64_t rows_ = 0;
   bool draws_ = false;
-  bool has_host_logits_ = false;
 };
 
 }  // namespace halfbyte::runtime
