@@ -270,7 +270,7 @@ class H3Model:
         "video". `conditions` has the rows of each condition's run, with their noise. With None, each call's
         `video` and `audio` start with those rows, as in diffusers, and so do its results. `latent_shape` is the video's
         (frames, height, width). The arrays are copied, after the work on the CUDA `stream` has ended. The options are
-        `sample`'s, and decide the shifts and the attention. Sol leaves the first `sol_dense_blocks` dense, by default 2.
+        `sample`'s, and decide the shifts and the attention. Sol leaves the first `sol_dense_blocks` dense, or 2.
         """
         refuse_unknown(options, ScheduleOptions)
         given: Any = {"text": text, "text_tags": text_tags, **options}
