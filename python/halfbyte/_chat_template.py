@@ -9,7 +9,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,21 +27,30 @@ class ChatTemplate:
     def __init__(self, source: str, longest: int) -> None:
         """`longest` is the most characters that it may write."""
         self._source, self._longest = source, longest
-        self._lock = threading.Lock()
-        self._worker: _Worker | None = None
+        self._idle: list[_Worker] = []  # threads that render at the same time each get their own
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        return str(self._ask(variables)["text"])
+
+    def variables(self) -> frozenset[str]:
+        """The names that it reads."""
+        return frozenset(self._ask(None)["names"])
+
+    def _ask(self, variables: Mapping[str, Any] | None) -> Any:
         request = json.dumps((self._source, variables, SECONDS, self._longest), default=_plain).encode() + b"\n"
-        with self._lock:
-            # Put back only after a whole answer, so that no later call reads the rest of an interrupted one.
-            worker, self._worker = self._worker, None
-            if worker is None or worker.parent != os.getpid():
-                worker = _Worker()
-            answer = worker.ask(request)
-            self._worker = worker
+        worker = self._take_worker()
+        answer = worker.ask(request)
+        # Put back only after a whole answer, so that no later call reads the rest of an interrupted one.
+        self._idle.append(worker)
         if "error" in answer:
             raise TemplateError(answer["error"])
-        return str(answer["text"])
+        return answer
+
+    def _take_worker(self) -> "_Worker":
+        with suppress(IndexError):
+            if (worker := self._idle.pop()).parent == os.getpid():
+                return worker
+        return _Worker()
 
 
 def _plain(value: object) -> object:

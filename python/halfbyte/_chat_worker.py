@@ -1,7 +1,7 @@
 """The process in which chat templates run: a script, which does not import halfbyte.
 
 Its arguments are a limit on its memory and where to find modules. Each request and each answer is a line of JSON, which
-cannot carry code.
+cannot carry code. A request without variables asks for the names of those that the template reads.
 """
 
 import json
@@ -63,6 +63,13 @@ def _render(source: str, variables: dict[str, Any], longest: int) -> str:
     return "".join(pieces)
 
 
+def _variables(source: str) -> list[str]:
+    from jinja2.meta import find_undeclared_variables
+
+    names = find_undeclared_variables(_sandbox().parse(source))
+    return [*names, "fixed_date"] if "strftime_now" in source else [*names]
+
+
 def _serve(memory_bytes: int) -> None:
     inherited, _ = resource.getrlimit(resource.RLIMIT_AS)
     if inherited != resource.RLIM_INFINITY:
@@ -73,8 +80,11 @@ def _serve(memory_bytes: int) -> None:
     for request in sys.stdin.buffer:
         source, variables, seconds, longest = json.loads(request)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # which ends the process, even inside a library call
+        answer: dict[str, object]
         try:
-            answer = {"text": _render(source, variables, longest)}
+            answer = (
+                {"names": _variables(source)} if variables is None else {"text": _render(source, variables, longest)}
+            )
         except MemoryError:
             answer = {"error": f"it was stopped at the limit of {memory_bytes // 10**6:,} MB of memory"}
         except Exception as error:  # a template is a program, and can fail in any way

@@ -9,7 +9,7 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
-from halfbyte._chat_template import ChatTemplate
+from halfbyte._chat_template import ChatTemplate, TemplateError
 from halfbyte._core import Error
 from halfbyte._pieces import encode_in_pieces
 
@@ -74,10 +74,18 @@ def parse_tokenizer(source: str) -> Any:
     return tokenizer
 
 
-def encode_text(tokenizer: Any, text: str, most: int | None = None) -> list[int]:
-    """The first `most` ids, with no special tokens around them. Only as much text as they need is tokenised."""
-    runs = encode_in_pieces(lambda piece: list(tokenizer.encode(piece, add_special_tokens=False).ids), text)
-    return list(islice(chain.from_iterable(runs), most))
+def encode_text(tokenizer: Any, text: str, most: int | None = None, *, frees_gil: bool = False) -> list[int]:
+    """The first `most` ids, with no special tokens around them. Only as much text as they need is tokenised.
+
+    The library frees the GIL only for a batch, but then also starts threads, which a later fork does not survive.
+    """
+
+    def encode(piece: str) -> list[int]:
+        if frees_gil:
+            return list(tokenizer.encode_batch([piece], add_special_tokens=False)[0].ids)
+        return list(tokenizer.encode(piece, add_special_tokens=False).ids)
+
+    return list(islice(chain.from_iterable(encode_in_pieces(encode, text)), most))
 
 
 class Tokenizer:
@@ -92,12 +100,9 @@ class Tokenizer:
         self._settings = self._read_settings("special_tokens_map.json") | self._read_settings("tokenizer_config.json")
         try:
             self._tokenizer = parse_tokenizer(source)
-            if missing := [
-                token for token in self._declared_tokens() if self._tokenizer.token_to_id(token["content"]) is None
-            ]:
-                description = json.loads(source)
-                description["added_tokens"] = [*description.get("added_tokens", ()), *missing]
-                self._tokenizer = parse_tokenizer(json.dumps(description))
+            self._missing = [token for token in self._declared_tokens() if self.token_id(token["content"]) is None]
+            if self._missing:
+                self._tokenizer = parse_tokenizer(json.dumps(self.description()))
         except Exception as error:  # the library has no narrower type
             raise Error(f"{path} is not a tokenizer: {error}") from None
 
@@ -121,12 +126,27 @@ class Tokenizer:
         declared = {int(index): token for index, token in (self._settings.get("added_tokens_decoder") or {}).items()}
         return [usual | declared[index] | {"id": index} for index in sorted(declared)]
 
-    def encode(self, text: str, *, add_special: bool = True, most: int | None = None) -> list[int]:
+    def description(self) -> dict[str, Any]:
+        """What tokenizer.json holds, with all added tokens."""
+        description: dict[str, Any] = json.loads(self._text("tokenizer.json"))
+        return description | {"added_tokens": [*description.get("added_tokens", ()), *self._missing]}
+
+    def token_id(self, spelling: str) -> int | None:
+        token_id: int | None = self._tokenizer.token_to_id(spelling)
+        return token_id
+
+    def spelling(self, token_id: int) -> str:
+        """As in the vocabulary, which may write a byte as `Ġ` or `<0x20>`."""
+        return str(self._tokenizer.id_to_token(token_id) or "")
+
+    def encode(
+        self, text: str, *, add_special: bool = True, most: int | None = None, frees_gil: bool = False
+    ) -> list[int]:
         """With `most`, only that many ids."""
         if surrogate := re.search("[\ud800-\udfff]", text):
             raise Error(f"the text is not valid Unicode at character {surrogate.start()}")
         opening, closing = self._frame if add_special else ([], [])
-        return [*opening, *encode_text(self._tokenizer, text, most), *closing][:most]
+        return [*opening, *encode_text(self._tokenizer, text, most, frees_gil=frees_gil), *closing][:most]
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -143,24 +163,32 @@ class Tokenizer:
         return next(iter(self._frame[0]), None)
 
     def end_id(self) -> int | None:
-        token = self._special_tokens().get("eos_token")
-        return None if token is None else self._tokenizer.token_to_id(token)
+        token = self.special_tokens().get("eos_token")
+        return None if token is None else self.token_id(token)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template_source is not None
+        return self.template_source is not None
 
     def require_chat_template(self) -> None:
-        if self._template_source is None:
+        if self.template_source is None:
             raise Error(f"{self._folder} has no chat template, so it can only continue a plain prompt")
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         """The conversation as the model was trained to see it, up to the start of its next answer."""
         self.require_chat_template()
-        given = {"tools": None, "documents": None, **self._special_tokens(), **(variables or {})}
+        given = {"tools": None, "documents": None, **self.special_tokens(), **(variables or {})}
         try:
             return self._template.render(given | {"messages": list(messages), "add_generation_prompt": True})
         except Exception as error:  # also a variable that cannot be sent to the template's process
+            raise Error(f"the chat template of {self._folder} failed: {error}") from None
+
+    @cached_property
+    def template_variables(self) -> frozenset[str]:
+        """The names of those that the chat template reads."""
+        try:
+            return self._template.variables()
+        except TemplateError as error:
             raise Error(f"the chat template of {self._folder} failed: {error}") from None
 
     def answer_message(self, prompt_ids: Sequence[int], ids: Sequence[int]) -> Message:
@@ -180,16 +208,16 @@ class Tokenizer:
 
     @cached_property
     def _reasoning_field(self) -> str | None:
-        source = self._template_source or ""
+        source = self.template_source or ""
         return next((name for name in _REASONING_FIELDS if re.search(rf"""(\.|\[["']|\(["']){name}\b""", source)), None)
 
-    def _special_tokens(self) -> dict[str, str]:
+    def special_tokens(self) -> dict[str, str]:
         named = {name: token for name, token in self._settings.items() if name.endswith("_token")}
         spelled = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
         return {name: token for name, token in spelled.items() if isinstance(token, str)}
 
     @cached_property
-    def _template_source(self) -> str | None:
+    def template_source(self) -> str | None:
         if "chat_template.jinja" in self._files:
             return self._text("chat_template.jinja")
         source = self._settings.get("chat_template") or self._read_settings("chat_template.json").get("chat_template")
@@ -205,7 +233,7 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._template_source or "", LONGEST_PROMPT)
+        return ChatTemplate(self.template_source or "", LONGEST_PROMPT)
 
 
 class TextStream:
