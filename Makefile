@@ -7,8 +7,8 @@ DIST ?= dist
 # AUTO compiles the GPU kernels for this machine's GPUs, if it has any; ON for every GPU; OFF for none. $(BUILD) starts
 # with AUTO, and remembers another choice.
 CUDA =
-# With "dev reference", the tests also compare with transformers, diffusers and others: a download of several GB.
-EXTRAS ?= dev
+# With "dev serve reference", the tests also compare with transformers, diffusers and others: a download of several GB.
+EXTRAS ?= dev serve
 CMAKE_FLAGS ?=
 # From version 21 it skips the system headers, which halves its time.
 CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
@@ -52,7 +52,7 @@ include tests/instrumented.mk
 
 lint: style tidy
 
-style: $(VENV)/.has-dev package
+style: $(VENV)/.has-dev $(VENV)/.has-serve package
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check .
 	ruff check .

@@ -14,7 +14,8 @@ import torch
 from checks import relative_error
 from common import synthesize
 from cpu_common import MemoryReader, check, interleave, parser_for, processor_name, run_in_folder
-from llama_cpp_peer import LlamaCpp, Settings, build_description, write_gguf
+from gguf_twin import write_gguf
+from llama_cpp_peer import LlamaCpp, Settings, build_description
 
 import halfbyte
 

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,6 +41,17 @@ def text(word: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
     # The shell drops a file's last newlines, but not the carriage returns between them.
     return decoded.rstrip("\n") if word.endswith("\r") else decoded
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """NAME=VALUE, where a VALUE that is not JSON is a string. Python's True and False count as JSON."""
+    name, equals, value = text.partition("=")
+    if not (name.isidentifier() and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text}")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value
 
 
 def add_integer(
@@ -122,6 +134,31 @@ def spelled(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 lora = spelled(spellings.lora)
+
+
+def add_language_loras(parser: Container) -> None:
+    about = "a LoRA file, or a folder that PEFT saved; may be repeated"
+    add_repeated(parser, "--lora", "FILE[:STRENGTH]", about, type=lora)
+
+
+def add_template_variables(parser: Container) -> None:
+    about = "for the chat template, such as enable_thinking=false"
+    add_repeated(parser, "--template-variable", "NAME=VALUE", about, type=assignment)
+
+
+def add_generation_config(parser: Container) -> None:
+    about = "replaces any key of generation_config.json, such as typical_p=0.9; null gives the default"
+    add_repeated(parser, "--generation-config", "NAME=VALUE", about, type=assignment)
+
+
+def template_variables(args: argparse.Namespace, model: LanguageModel, *, raw: bool = False) -> dict[str, Any]:
+    """Those of `add_template_variables`, with a warning for each that has no effect."""
+    for name, _ in args.template_variable:
+        if raw or not model._tokenizer.has_chat_template:
+            console.note(f"warning: --template-variable {name} is unused, as no chat template is applied")
+        elif name not in model._tokenizer.template_variables:
+            console.note(f"warning: --template-variable {name} is unused: the chat template does not read it")
+    return dict(args.template_variable)
 
 
 def model_path(args: argparse.Namespace) -> Path:

@@ -1,0 +1,1 @@
+"""`halfbyte serve`: the OpenAI API over the native scheduler. It needs the extra [serve]."""
