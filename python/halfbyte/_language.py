@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from halfbyte import _core
+from halfbyte._answers.parts import Parser, Part, Text, text_of
+from halfbyte._answers.reader import AnswerReader
+from halfbyte._answers.syntax import Syntax
 from halfbyte._calls import Layer, Progress, Report, folder_of, refuse_unknown
 from halfbyte._core import Error
-from halfbyte._text import Message, StopStrings, TextStream, Tokenizer, limit_prompt, read_tokenizer_files
+from halfbyte._text import Message, Tokenizer, limit_prompt, read_tokenizer_files
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,6 +39,7 @@ class BatchOptions(TypedDict, total=False):
     logprobs: int | None
     drafts: int | None
     seed: int
+    stop: str | Sequence[str] | None
     generation_config: Mapping[str, Any] | None
     template_variables: Mapping[str, Any] | None
     progress: Progress | None
@@ -45,6 +49,7 @@ class GenerateOptions(BatchOptions, total=False):
     """See `LanguageModel.generate`."""
 
     on_text: Callable[[str], object] | None
+    on_reasoning: Callable[[str], object] | None
 
 
 class LanguageModel:
@@ -79,7 +84,8 @@ class LanguageModel:
 
         The model's generation_config.json applies, under the keys of `generation_config` and then the named options.
         `seed` defaults to 0. `on_text` gets the answer piece by piece. `template_variables` go to the chat template,
-        such as Qwen3's `enable_thinking`.
+        such as Qwen3's `enable_thinking`. The text ends before the first of the strings `stop`. gpt-oss's reasoning is
+        no part of it, and goes to "reasoning" and `on_reasoning`.
 
         `logit_bias` maps token ids to what is added to their logits. With `logprobs=n`, "logprobs" has each new token's
         log-probability and those of the n likeliest. `drafts` is how many guessed tokens a step verifies; by default,
@@ -191,6 +197,10 @@ class LanguageModel:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._folder, self._tokenizer_files)
 
+    @cached_property
+    def _syntax(self) -> Syntax:
+        return Syntax(self._tokenizer)
+
     def _encode(self, prompt: Any, raw: bool, variables: Mapping[str, Any] | None) -> tuple[list[int], bool]:
         """The prompt's ids, and whether it went through the chat template."""
         if isinstance(prompt, str):
@@ -206,7 +216,7 @@ class LanguageModel:
         self, generator: _core.Generator, prompt: Any, raw: bool, options: GenerateOptions
     ) -> "tuple[Report, _Answer]":
         refuse_unknown(options, GenerateOptions)
-        answer = _Answer(self, prompt, raw, options, options.get("on_text"))
+        answer = _Answer(self, prompt, raw, options, options.get("on_text"), options.get("on_reasoning"))
         report = generator.generate(answer.prompt_ids, answer.settings, answer.push, options.get("progress"))
         return {**answer.finish(report), "run": self._native.describe_run()}, answer
 
@@ -221,6 +231,7 @@ class _Answer:
         raw: bool,
         options: BatchOptions,
         on_text: Callable[[str], object] | None = None,
+        on_reasoning: Callable[[str], object] | None = None,
     ) -> None:
         self._model = model
         self.prompt_ids, is_chat = model._encode(prompt, raw, options.get("template_variables"))
@@ -241,42 +252,52 @@ class _Answer:
             logprobs=options.get("logprobs"),
             drafts=options.get("drafts"),
         )
-        stops = self.settings.stop_strings
-        self._stops = StopStrings(model._tokenizer, stops, self.prompt_ids) if stops else None
-        # Some chat models name the end of a turn only in their tokenizer's settings.
-        if is_chat and (end_id := model._tokenizer.end_id()) is not None:
-            self.settings.stop_ids = [*self.settings.stop_ids, end_id]
-        self._stream = (
-            TextStream(model._tokenizer, () if is_chat else self.prompt_ids) if model._has_tokenizer else None
-        )
+        if is_chat:
+            self.settings.stop_ids = [*self.settings.stop_ids, *model._syntax.stop_ids]
+        stop = options.get("stop")
+        self.stop = [stop] if isinstance(stop, str) else list(stop or ())
+        self._has_channels = is_chat and model._syntax.has_channels
+        self._reader = None
+        if model._has_tokenizer or self.stop or self.settings.stop_strings:
+            self._reader = AnswerReader(
+                model._tokenizer,
+                model._syntax.parser(self.prompt_ids) if self._has_channels else Parser(),
+                self.prompt_ids,
+                continues_prompt=not is_chat,
+                stop=self.stop,
+                config_stops=self.settings.stop_strings,
+            )
         self.ids: list[int] = []  # without a stop token
-        self._pieces: list[str] = []
-        self._on_text = on_text
+        self._parts: list[Part] = []
+        self._listeners = {"content": on_text, "reasoning": on_reasoning}
 
     def push(self, token_id: int) -> bool:
         """Returns whether to go on."""
         self.ids.append(token_id)
-        if self._stream:
-            self._emit(self._stream.push(token_id))
-        return not (self._stops and self._stops.completes(token_id))
+        if not self._reader:
+            return True
+        self._emit(self._reader.push(token_id))
+        return not self._reader.is_stopped
 
     def finish(self, report: Report) -> Report:
-        if self._stream:
-            self._emit(self._stream.finish())
+        if self._reader:
+            self._emit(self._reader.finish())
         if report["finish_reason"] == "caller":
             report["finish_reason"] = "stop"
         for token in report.get("logprobs", ()):
             for entry in (token, *token["top"]):
                 entry["text"] = self._text_of(entry["id"])
-        return {"text": "".join(self._pieces) if self._stream else None, **report}
+        reasoning = {"reasoning": text_of(self._parts, "reasoning")} if self._has_channels else {}
+        return {"text": text_of(self._parts, "content") if self._reader else None, **reasoning, **report}
 
     def _text_of(self, token_id: int) -> str | None:
         return self._model._tokenizer.decode([token_id], keep_special=True) if self._model._has_tokenizer else None
 
-    def _emit(self, piece: str) -> None:
-        self._pieces.append(piece)
-        if piece and self._on_text:
-            self._on_text(piece)
+    def _emit(self, parts: list[Part]) -> None:
+        self._parts += parts
+        for part in parts:
+            if isinstance(part, Text) and (listener := self._listeners[part.field]):
+                listener(part.text)
 
 
 class Chat:
@@ -296,7 +317,7 @@ class Chat:
         with self._model._lock:
             asked = [*self.messages, {"role": "user", "content": text}]
             report, answer = self._model._generate(self._generator, asked, False, options)
-            self.messages = [*asked, self._model._tokenizer.answer_message(answer.prompt_ids, answer.ids)]
+            self.messages = [*asked, self._model._syntax.answer_message(answer.prompt_ids, answer.ids, answer.stop)]
         return report
 
 

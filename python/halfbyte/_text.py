@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,6 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "config.json"),
 )
-_THINK, _END_THINK = "<think>", "</think>"
-# Where templates look for a message's reasoning.
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def decode_text(data: bytes, origin: object) -> str:
@@ -190,26 +187,6 @@ class Tokenizer:
             return self._template.variables()
         except TemplateError as error:
             raise Error(f"the chat template of {self._folder} failed: {error}") from None
-
-    def answer_message(self, prompt_ids: Sequence[int], ids: Sequence[int]) -> Message:
-        """An answer as history: its reasoning goes to the field that the template reads, or else stays in place."""
-        tags = {self._tokenizer.token_to_id(tag): tag for tag in (_THINK, _END_THINK)}
-        # Run by run, since decoding drops the tags if they are special tokens.
-        text = "".join(
-            "".join(map(tags.__getitem__, run)) if is_tag else self.decode(list(run))
-            for is_tag, run in groupby(ids, tags.__contains__)
-        )
-        opening = self.decode(prompt_ids[-16:], keep_special=True)
-        field = self._reasoning_field
-        if field is None or not (opening.rstrip().endswith(_THINK) or text.lstrip().startswith(_THINK)):
-            return {"role": "assistant", "content": text}
-        reasoning, _, content = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
-        return {"role": "assistant", "content": content.lstrip("\n"), field: reasoning.strip("\n")}
-
-    @cached_property
-    def _reasoning_field(self) -> str | None:
-        source = self.template_source or ""
-        return next((name for name in _REASONING_FIELDS if re.search(rf"""(\.|\[["']|\(["']){name}\b""", source)), None)
 
     def special_tokens(self) -> dict[str, str]:
         named = {name: token for name, token in self._settings.items() if name.endswith("_token")}

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 import halfbyte
 from halfbyte._cli.console import plain
+from tiny_chat import write_chat_model
 from tiny_language import END, edit_json, random_ids, write_model, write_tokenizer
 
 PROMPT = random_ids(9)
@@ -247,3 +249,46 @@ def test_a_chat_keeps_reasoning_where_its_template_reads_it(endless, field, is_s
         else ({"content": "R</think>A"}, {"content": "R"})
     )
     assert chat.messages[1::2] == [{"role": "assistant", **whole}, {"role": "assistant", **cut}]
+
+
+def test_the_text_ends_before_a_stop_string_and_so_does_a_chats_history(tmp_path, command):
+    folder = write_chat_model(tmp_path, "qwen3", {"?": "One, two; three.<|im_end|>"})
+    report = command("generate", folder, "--prompt", "?", "--stop", "e.", "--stop", "o;", "--json").json()
+    assert (report["text"], report["finish_reason"], len(report["token_ids"])) == ("One, tw", "stop", 9)
+    assert command("generate", folder, "--prompt", "?", "--stop", ".!").stdout == "One, two; three.\n"
+    assert command("generate", folder, "--prompt", "?", "--stop", "").refused("stop string", "empty")
+    chat = halfbyte.load(folder).chat()
+    assert chat.send("?", stop=", ")["text"] == chat.messages[-1]["content"] == "One"
+
+
+def test_a_piped_document_is_one_prompt(endless, command, monkeypatch):
+    def piped(data, *flags):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return command("generate", endless, "--prompt", "-", "--max-tokens", 8, "--json", *flags)
+
+    model = halfbyte.load(endless)
+    for flags, prompt in (((), "é\n\nb"), (("--raw",), "é\n\nb\n")):
+        report = piped("\ufeffé\r\n\r\nb\r\n".encode(), *flags).json()
+        expected = model.generate(prompt, raw=bool(flags), max_tokens=8)
+        assert (report["prompt_tokens"], report["token_ids"]) == (expected["prompt_tokens"], expected["token_ids"])
+    assert piped(b"\n").refused("standard input", "empty")
+    assert piped("a".encode("utf-16")).refused("UTF-16")
+
+
+def test_a_template_variable_that_has_no_effect_is_named(tmp_path, command):
+    words = ["generate", write_chat_model(tmp_path, "qwen3"), "--prompt", "a", "--max-tokens", 1]
+    words += ["--template-variable", "enable_thinking=false", "--template-variable", "think=false"]
+    for flags, unused in (((), ["think"]), (("--raw",), ["enable_thinking", "think"])):
+        outcome = command(*words, *flags)
+        assert (outcome.status, re.findall(r"--template-variable (\w+) is unused", outcome.stderr)) == (0, unused)
+
+
+def test_gpt_oss_reasons_on_stderr_and_answers_on_stdout(tmp_path, command):
+    answer = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
+    folder = write_chat_model(tmp_path, "gpt-oss", {"?": answer})
+    outcome = command("generate", folder, "--prompt", "?")
+    assert (outcome.stdout, outcome.stderr.splitlines()[0]) == ("Four.\n", "Hm.")
+    chat = halfbyte.load(folder).chat()
+    report = chat.send("?")
+    assert (report["text"], report["reasoning"], report["finish_reason"]) == ("Four.", "Hm.", "stop")
+    assert chat.messages[-1] == {"role": "assistant", "content": "Four.", "thinking": "Hm."}

@@ -12,26 +12,28 @@ class AnswerReader:
     """Decodes, parses, and ends the answer before the first of the strings `stop` in its content.
 
     A tag that the vocabulary has as one token counts only as that token, so a model can quote it from a document.
-    `context` is the text that the answer continues. `config_stops` are the generation config's, which stay in the text.
+    `config_stops` are the generation config's stop strings, which stay in the text.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         parser: Parser,
+        prompt_ids: Sequence[int] = (),
         *,
-        context: Sequence[int] = (),
+        continues_prompt: bool = False,
         stop: Sequence[str] = (),
-        config_stops: StopStrings | None = None,
+        config_stops: Sequence[str] = (),
         stops_at_call: bool = False,
     ) -> None:
         if not all(stop):
             raise Error("a stop string must not be empty")
         ids = {string: tokenizer.token_id(string) for string in (*parser.tags, *stop)}
-        self._stream, self._parser = TextStream(tokenizer, context), parser
+        self._stream, self._parser = TextStream(tokenizer, prompt_ids if continues_prompt else ()), parser
         self._tags = {ids[tag]: tag for tag in parser.tags}
         self._spelled_tags = Scanner([tag for tag in parser.tags if ids[tag] is None])
-        self._stops, self._config_stops, self._stops_at_call = Scanner(stop), config_stops, stops_at_call
+        self._stops, self._stops_at_call = Scanner(stop), stops_at_call
+        self._config_stops = StopStrings(tokenizer, config_stops, prompt_ids) if config_stops else None
         # Tags and special tokens never reach the content.
         tokens = (token_id for string in stop if (token_id := ids[string]) is not None)
         self._stop_ids = {token_id for token_id in tokens if token_id in self._tags or not tokenizer.decode([token_id])}

@@ -19,6 +19,10 @@ class _In(Enum):
 class ThinkParser(Parser):
     """A tag out of place is text, and so is a malformed call. The newlines around the tags belong to no part."""
 
+    _state: _In
+    _follows_tag: bool
+    _held: str  # white space that a tag may follow
+
     def __init__(self, is_reasoning: bool, read_call: Callable[[str], ToolCall | None] | None = None) -> None:
         """`is_reasoning` if the prompt has opened the reasoning. Without `read_call`, there are no calls."""
         super().__init__((THINK, END_THINK, CALL, END_CALL) if read_call else (THINK, END_THINK))
@@ -71,7 +75,7 @@ class ThinkParser(Parser):
     def _enter(self, state: _In) -> None:
         self._state = state
         self._follows_tag = state is not _In.NOTHING_YET
-        self._held = ""  # white space that a tag may follow
+        self._held = ""
 
     def _whole_call(self) -> ToolCall | None:
         return self._read_call("".join(self._call)) if self._read_call else None

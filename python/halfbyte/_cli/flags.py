@@ -141,6 +141,11 @@ def add_language_loras(parser: Container) -> None:
     add_repeated(parser, "--lora", "FILE[:STRENGTH]", about, type=lora)
 
 
+def add_drafts(parser: Container) -> None:
+    about = "guessed tokens that a step verifies; 0 for none; default: as many as pay"
+    add_integer(parser, "--drafts", "N", about, least=0, most=_core.MOST_DRAFTS)
+
+
 def add_template_variables(parser: Container) -> None:
     about = "for the chat template, such as enable_thinking=false"
     add_repeated(parser, "--template-variable", "NAME=VALUE", about, type=assignment)

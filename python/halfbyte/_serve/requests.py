@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from halfbyte._core import MOST_TOP_TOKENS
 from halfbyte._serve.errors import ApiError, bad
 
 MOST_CHOICES = 128
@@ -13,7 +14,7 @@ List = Annotated[list[Item], Field(fail_fast=True)]  # otherwise a million bad i
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-TopCount = Annotated[int, Field(ge=0, le=20)]
+TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_TOKENS)]
 
 
 class _UnsupportedError(ValueError):

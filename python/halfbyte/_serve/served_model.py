@@ -9,7 +9,6 @@ from typing import Any
 from halfbyte import _core
 from halfbyte._answers.parts import Parser
 from halfbyte._answers.reader import AnswerReader
-from halfbyte._answers.syntax import Syntax
 from halfbyte._core import Error
 from halfbyte._language import LanguageModel
 from halfbyte._serve import conversation
@@ -19,7 +18,6 @@ from halfbyte._serve.errors import ApiError, bad
 from halfbyte._serve.logprobs import TokenTexts
 from halfbyte._serve.replies import ChatReply, CompletionReply, Reply
 from halfbyte._serve.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request
-from halfbyte._text import StopStrings
 
 MOST_ECHOED_SCORES = 1_000_000
 
@@ -39,7 +37,7 @@ class ServedModel:
         self.name, self.max_context = names[0], max_context
         self._model, self._names, self._defaults = model, names, defaults
         self._tokenizer = model._tokenizer
-        self._texts, self._syntax = TokenTexts(self._tokenizer), Syntax(self._tokenizer)
+        self._texts, self._syntax = TokenTexts(self._tokenizer), model._syntax
         self._settings(Request(), 0)  # a generation config that cannot be served fails now
         self._encoder: ChatEncoder | None = None
         self.why_no_chat = "this model has no chat template"
@@ -102,7 +100,7 @@ class ServedModel:
         for ids in prompts:
             for draw in range(request.n):
                 settings = self._settings(request, draw, logprobs=request.logprobs, prompt_logprobs=scores_prompt)
-                reader = self._reader(request, ids, settings, Parser(), context=ids)
+                reader = self._reader(request, ids, settings, Parser(), continues_prompt=True)
                 choices.append(Choice(len(choices), ids, settings, reader, scores_stop_token=True))
         each_text = [text for text in texts for _ in range(request.n)]
         return CompletionReply(request, self.name, choices, self._texts, each_text)
@@ -138,5 +136,6 @@ class ServedModel:
     def _reader(
         self, request: Request, ids: list[int], settings: _core.GenerateSettings, parser: Parser, **options: Any
     ) -> AnswerReader:
-        config_stops = StopStrings(self._tokenizer, settings.stop_strings, ids) if settings.stop_strings else None
-        return AnswerReader(self._tokenizer, parser, stop=request.stop, config_stops=config_stops, **options)
+        return AnswerReader(
+            self._tokenizer, parser, ids, stop=request.stop, config_stops=settings.stop_strings, **options
+        )

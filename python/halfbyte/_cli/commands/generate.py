@@ -6,7 +6,6 @@ In a chat, Ctrl-C drops the answer under way and Ctrl-D leaves. Input that is pi
 
 import argparse
 import contextlib
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from halfbyte._cli import console, flags
 from halfbyte._core import Error
 from halfbyte._language import BatchOptions, LanguageModel, Prompt
 from halfbyte._prompt_file import Entry, read_entries
-from halfbyte._text import decode_text, filled_lines
+from halfbyte._text import LONGEST_PROMPT, decode_text, filled_lines
 
 _ENDINGS = {
     "length": "; cut off by --max-tokens or the generation config",
@@ -36,22 +35,21 @@ _KINDS: dict[str, type] = {"messages": list, "name": str, "system": str, **_NUMB
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     source = parser.add_mutually_exclusive_group()
-    about = "the user's message; repeat it for a batch"
+    about = "the user's message, or - for standard input; repeat it for a batch"
     source.add_argument("--prompt", type=flags.text, action="append", metavar="TEXT", help=about)
     source.add_argument("--prompts", type=Path, metavar="FILE", help="a batch of prompts: text, .jsonl or .json")
     flags.add_integer(parser, "--batch", "B", "the most prompts that decode together", 16)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", type=flags.text, metavar="TEXT", help="the system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    about = "for the chat template, such as enable_thinking=false"
-    flags.add_repeated(parser, "--template-variable", "NAME=VALUE", about, type=_assignment)
+    flags.add_template_variables(parser)
     flags.add_integer(parser, "--max-tokens", "N", "default: the model's limit, if it has one", least=0)
-    about = "guessed tokens that a step verifies; 0 for none; default: as many as pay"
-    flags.add_integer(parser, "--drafts", "N", about, least=0, most=_core.MOST_DRAFTS)
+    about = "end the answer before this text; may be repeated"
+    flags.add_repeated(parser, "--stop", "TEXT", about)
+    flags.add_drafts(parser)
     about = "report each token's log-probability, and the N likeliest tokens'"
     flags.add_integer(parser, "--logprobs", "N", about, least=0, most=_core.MOST_TOP_TOKENS)
-    about = "a LoRA file, or a folder that PEFT saved; may be repeated"
-    flags.add_repeated(parser, "--lora", "FILE[:STRENGTH]", about, type=flags.lora)
+    flags.add_language_loras(parser)
     group = parser.add_argument_group("sampling (defaults come from the model's generation_config.json)")
     group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy decoding")
     flags.add_integer(group, "--top-k", "K", "draw from the K most probable tokens; 0 for all", least=0)
@@ -61,20 +59,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--presence-penalty", type=float, metavar="X", help="on tokens in the answer so far; -2 to 2")
     group.add_argument("--frequency-penalty", type=float, metavar="X", help="the same, for each time; -2 to 2")
     flags.add_seed(group, "of the draws")
-    about = "replaces any key of that file, such as typical_p=0.9; null gives the default"
-    flags.add_repeated(group, "--generation-config", "NAME=VALUE", about, type=_assignment)
+    flags.add_generation_config(group)
     flags.add_options(parser, "language", "memory")
 
 
 def run(args: argparse.Namespace) -> int:
-    entries = [Entry("--prompt", prompt) for prompt in args.prompt or ()]
+    entries = [Entry("--prompt", prompt) for prompt in _prompts(args)]
     if args.prompts is not None:
         entries = read_entries(args.prompts, _KINDS, strip=not args.raw)
     if not entries and (args.json or args.raw):
         raise Error(f"{'--json' if args.json else '--raw'} needs --prompt")
     model = flags.language_model(flags.model_path(args), flags.load_options(args), args.lora)
-    options: Any = flags.given(args, *_NUMBERS, "drafts", "logprobs")
-    options |= {"generation_config": dict(args.generation_config), "template_variables": dict(args.template_variable)}
+    options: Any = flags.given(args, *_NUMBERS, "drafts", "logprobs", "stop")
+    options["generation_config"] = dict(args.generation_config)
+    options["template_variables"] = flags.template_variables(args, model, raw=args.raw)
     if not entries:
         _chat(model, args.system, options)
         return 0
@@ -84,6 +82,18 @@ def run(args: argparse.Namespace) -> int:
         report = _answer_batch(model, entries, args, options)
     console.note_run(report["run"])
     return 0
+
+
+def _prompts(args: argparse.Namespace) -> list[str]:
+    given: list[str] = args.prompt or []
+    if "-" not in given:
+        return given
+    most_bytes = 4 * LONGEST_PROMPT
+    if len(data := sys.stdin.buffer.read(most_bytes + 1)) > most_bytes:
+        raise Error(f"the input is longer than the limit of {LONGEST_PROMPT:,} characters")
+    if not (piped := decode_text(data, "the input")).strip():
+        raise Error("--prompt - reads standard input, which is empty")
+    return [(piped if args.raw else piped.rstrip("\n")) if prompt == "-" else prompt for prompt in given]
 
 
 def _prompt(entry: Entry, args: argparse.Namespace) -> Prompt:
@@ -102,7 +112,7 @@ def _prompt(entry: Entry, args: argparse.Namespace) -> Prompt:
 
 
 def _answer_one(model: LanguageModel, prompt: Prompt, args: argparse.Namespace, options: BatchOptions) -> Report:
-    report = model.generate(prompt, raw=args.raw, on_text=None if args.json else _show, **options)
+    report = model.generate(prompt, raw=args.raw, **options, **({} if args.json else _streaming()))
     if args.json:
         console.print_json(report)
     else:
@@ -126,6 +136,8 @@ def _answer_batch(model: LanguageModel, entries: Sequence[Entry], args: argparse
         console.print_json(report)
         return report
     for number, generation in enumerate(report["generations"], 1):
+        if generation.get("reasoning"):
+            console.note(generation["reasoning"])
         _show(f"[{generation.get('name', number)}] {generation['text']}\n")
         _show_logprobs(generation)
         _note_speed(generation)
@@ -137,7 +149,7 @@ def _chat(model: LanguageModel, system: str | None, options: BatchOptions) -> No
     is_first = True
     for line in _turns():
         try:
-            report = chat.send(line, on_text=_show, **options)
+            report = chat.send(line, **options, **_streaming())
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
@@ -170,6 +182,25 @@ def _turns() -> Iterator[str]:
             yield line
 
 
+def _streaming() -> Any:
+    """Callbacks that show an answer on stdout, and reasoning that comes apart from it on stderr."""
+    is_reasoning = False
+
+    def on_reasoning(piece: str) -> None:
+        nonlocal is_reasoning
+        is_reasoning = True
+        print(console.plain(piece), end="", file=sys.stderr, flush=True)
+
+    def on_text(piece: str) -> None:
+        nonlocal is_reasoning
+        if is_reasoning:
+            console.note("\n")
+        is_reasoning = False
+        _show(piece)
+
+    return {"on_text": on_text, "on_reasoning": on_reasoning}
+
+
 def _show(piece: str) -> None:
     sys.stdout.write(piece)
     sys.stdout.flush()
@@ -193,14 +224,3 @@ def _note_speed(report: Report) -> None:
     if report["drafted_tokens"]:
         answer += f" ({report['accepted_drafts']} of {report['drafted_tokens']} drafts accepted)"
     console.note(f"{prompt}, {answer}{_ENDINGS.get(report['finish_reason'], '')}")
-
-
-def _assignment(text: str) -> tuple[str, Any]:
-    """NAME=VALUE, where a VALUE that is not JSON is a string. Python's True and False count as JSON."""
-    name, equals, value = text.partition("=")
-    if not (name.isidentifier() and equals):
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text}")
-    try:
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name, value
