@@ -15,27 +15,27 @@ from lm_eval.tasks import TaskManager
 from serving_common import serving
 
 FACTS = {
-    "What is the capital of France?": ["Paris", "Lyon", "Rome"],
-    "What is the capital of Australia?": ["Canberra", "Sydney", "Melbourne"],
-    "Which planet is the largest?": ["Jupiter", "Saturn", "the Earth"],
-    "How many legs has a spider?": ["eight", "six", "four"],
-    "What do bees make?": ["honey", "milk", "silk"],
-    "What is 17 + 26?": ["43", "33", "42"],
-    "Which gas do plants take in?": ["carbon dioxide", "oxygen", "helium"],
-    "Who wrote Hamlet?": ["William Shakespeare", "Charles Dickens", "Jane Austen"],
-    "What is the German word for cheese?": ["Käse", "Brötchen", "Gemüse"],
-    "Which metal is liquid in a room?": ["mercury", "iron", "gold"],
-    "What is the longest river in Africa?": ["The Nile", "The Congo", "The Niger"],
-    "What is frozen water called?": ["Ice", "Steam", "Fog"],
+    "The capital of France is": ["Paris", "Lyon", "Rome"],
+    "The capital of Australia is": ["Canberra", "Sydney", "Melbourne"],
+    "The largest planet is": ["Jupiter", "Saturn", "the Earth"],
+    "A spider walks on": ["eight legs", "six legs", "four legs"],
+    "Bees turn nectar into": ["honey", "milk", "silk"],
+    "17 + 26 =": ["43", "33", "42"],
+    "Plants take in the gas": ["carbon dioxide", "oxygen", "helium"],
+    "Hamlet was written by": ["William Shakespeare", "Charles Dickens", "Jane Austen"],
+    "The German word for cheese is": ["Käse", "Brötchen", "Gemüse"],
+    "The only liquid metal is": ["mercury", "iron", "gold"],
+    "The longest river in Africa is": ["the Nile", "the Congo", "the Niger"],
+    "Frozen water is called": ["ice", "steam", "fog"],
 }
-_QUESTION = {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_target": "{{choices[0]}}"}
+_QUESTION = {"doc_to_text": "{{question}}", "doc_to_target": "{{choices[0]}}"}
 TASKS = {
     "choose": {"output_type": "multiple_choice", "doc_to_choice": "choices", **_QUESTION, "doc_to_target": 0},
     "score": {"output_type": "loglikelihood", **_QUESTION, "doc_to_target": " {{choices[0]}}"},
     "write": {
         "output_type": "generate_until",
         **_QUESTION,
-        "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 12, "do_sample": False},
+        "generation_kwargs": {"until": ["\n", ".", ","], "max_gen_toks": 12, "do_sample": False},
         "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^ "]}],
     },
 }

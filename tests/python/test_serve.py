@@ -64,7 +64,9 @@ def scripted(request, tmp_path_factory):
 
 def streamed_chat(server, content, **options):
     """The reply that the client puts together from the chunks."""
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+
+    state = ChatCompletionStreamState()
     for chunk in server.chat(content, stream=True, stream_options={"include_usage": True}, **options):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
