@@ -1,11 +1,12 @@
 """What clients see of an MXFP4 Llama of 500 M weights on the CPU: `halfbyte serve` beside llama.cpp's server.
 
-Needs the extra [serve], `gguf`, `safetensors`, `torch`, and `llama-server`.
+Needs the extra [serve], `gguf`, `safetensors`, `torch`, and a `llama-server` that was built for this CPU.
 """
 
 import argparse
 import json
 import random
+import re
 import socket
 import subprocess
 import tempfile
@@ -51,7 +52,16 @@ def llama_server(gguf: Path, args: argparse.Namespace, *flags: str) -> Iterator[
                     log.seek(0)
                     raise SystemExit(f"llama-server did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.1)
+            log.seek(0)
+            require_vector_kernels(log.read())
             yield client
+
+
+def require_vector_kernels(log: str) -> None:
+    """Packages are often built for the oldest x86-64, and then run at a tenth of llama.cpp's speed."""
+    features = "".join(re.findall(r"CPU : (.*)", log)[:1])
+    if not re.search("(AVX2|NEON) = 1", features):
+        raise SystemExit(f"this llama-server has neither AVX2 nor NEON, so it is no fair peer: {features}")
 
 
 def is_healthy(client: Client) -> bool:

@@ -54,6 +54,7 @@ def assistant(**members):
         (CHAT, assistant(content=[{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages.0.content"),
         (CHAT, assistant(function_call={"name": "f"}), "messages.0.function_call"),
         (CHAT, assistant(tool_calls=[TOOL]), "messages.0.tool_calls"),
+        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
         (COMPLETIONS, {"suffix": "b"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
@@ -97,6 +98,7 @@ def test_a_bad_body_is_refused_and_leaves_nothing_running(body, words, server):
 def test_a_large_body_is_refused_before_it_is_sent_or_once_it_passes_the_limit(server):
     assert server.ask(COMPLETIONS, b"", {"Content-Length": str(8 * 2**20 + 1)})[0] == 413
     assert server.ask(COMPLETIONS, iter([b" " * 2**20] * 9))[0] == 413
+    assert server.ask(COMPLETIONS, {"prompt": "a", "metadata": [[]] * 250_000})[0] == 413
     assert server.ask(COMPLETIONS, b'{"prompt": "a"}'.ljust(8 * 2**20))[0] == 200
 
 

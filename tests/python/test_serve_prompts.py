@@ -14,7 +14,7 @@ pytest.importorskip("fastapi", reason="needs the [serve] extra")
 from halfbyte._serve import conversation
 from halfbyte._serve.chat_encoder import ChatEncoder
 from halfbyte._serve.errors import ApiError
-from halfbyte._serve.logprobs import TokenTexts
+from halfbyte._serve.logprobs import CompletionLogprobs, TokenTexts
 from halfbyte._serve.requests import ChatRequest
 from test_text import SAMPLE, write_sentencepiece_tokenizer
 
@@ -153,3 +153,12 @@ def test_the_bytes_of_tokens_join_to_their_text(write, opening, tmp_path):
     texts = [TokenTexts(tokenizer)[token_id] for token_id in tokenizer.encode(SAMPLE, add_special=False)]
     assert b"".join(data for _, data in texts).decode() == opening + SAMPLE
     assert ("bytes:\\xe5", b"\xe5") in texts
+
+
+def test_what_a_tokenizer_puts_before_a_prompt_moves_no_offset(tmp_path):
+    write_sentencepiece_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    described = CompletionLogprobs(TokenTexts(tokenizer), "ok a").describe_prompt(
+        tokenizer.encode("ok a"), [(0, [])] * 5
+    )
+    assert (described["tokens"], described["text_offset"]) == (["<s>", *" ok a"], [0, 0, 0, 1, 2, 3])

@@ -61,6 +61,8 @@ def _tool(tool: Tool, syntax: Syntax) -> Json:
 def _message(given: ChatMessage, syntax: Syntax, where: str) -> Json:
     message: Json = {"role": "system" if given.role == "developer" else given.role, "content": given.content}
     message |= {key: value for key in ("name", "tool_call_id") if (value := getattr(given, key)) is not None}
+    if given.role == "tool" and not syntax.has_tool_calls:
+        raise bad(f"{where}.role", _NO_TOOLS)
     if given.role != "assistant":
         return message
     reasoning = next(filter(None, (getattr(given, field) for field in REASONING_FIELDS)), "")

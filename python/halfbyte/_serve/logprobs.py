@@ -56,17 +56,26 @@ def chat_logprobs(texts: TokenTexts, ids: Sequence[int], scores: Sequence[Score]
 
 
 class CompletionLogprobs:
-    """One choice's, piece by piece. `offset` is where the next token begins, in characters of prompt and answer."""
+    """One choice's, piece by piece. Offsets count the characters of the prompt and then of the answer."""
 
-    def __init__(self, texts: TokenTexts, offset: int = 0) -> None:
-        self._texts, self.offset = texts, offset
+    def __init__(self, texts: TokenTexts, prompt: str) -> None:
+        self._texts, self._offset = texts, len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def describe_prompt(self, ids: Sequence[int], scores: Sequence[Score]) -> dict[str, list[Any]]:
+        """It comes before any of the answer. The first token has no score."""
+        end = self._offset
+        described = self.describe(ids, [None, *scores])
+        # Counted back from the end, since the tokenizer may have put a start token or a space before the text.
+        described["text_offset"] = [max(0, end + offset - self._offset) for offset in described["text_offset"]]
+        self._offset = end
+        return described
 
     def describe(self, ids: Sequence[int], scores: Sequence[Score | None]) -> dict[str, list[Any]]:
         offsets = []
         for token_id in ids:
-            offsets.append(self.offset)
-            self.offset += len(self._decoder.decode(self._texts[token_id][1]))
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self._texts[token_id][1]))
         return {
             "tokens": [self._texts[token_id][0] for token_id in ids],
             "token_logprobs": [score and score[0] for score in scores],

@@ -112,16 +112,14 @@ class CompletionReply(Reply):
     ) -> None:
         """`prompts` has the text of each choice's prompt."""
         super().__init__(request, model, choices)
-        self._texts, self._prompts, self._echoes = texts, prompts, request.echo
-        self._logprobs = (
-            None if request.logprobs is None else [CompletionLogprobs(texts, len(prompt)) for prompt in prompts]
-        )
+        self._prompts, self._echoes = prompts, request.echo
+        self._logprobs = [] if request.logprobs is None else [CompletionLogprobs(texts, prompt) for prompt in prompts]
 
     def _members(self, choice: Choice, is_first: bool) -> Json:
-        delta, echoes = choice.take_delta(), is_first and self._echoes
-        logprobs = self._logprobs[choice.index].describe(delta.ids, delta.scores) if self._logprobs else None
-        if echoes and logprobs:
-            before = CompletionLogprobs(self._texts).describe(choice.prompt_ids, [None, *delta.prompt_scores])
-            logprobs = {key: before[key] + values for key, values in logprobs.items()}
+        delta, echoes, logprobs = choice.take_delta(), is_first and self._echoes, None
+        if self._logprobs:
+            own = self._logprobs[choice.index]
+            before = own.describe_prompt(choice.prompt_ids, delta.prompt_scores) if echoes else {}
+            logprobs = {key: before.get(key, []) + new for key, new in own.describe(delta.ids, delta.scores).items()}
         prompt = self._prompts[choice.index] if echoes else ""
         return {"text": prompt + text_of(delta.parts, "content"), "logprobs": logprobs}

@@ -9,6 +9,7 @@ from halfbyte._core import MOST_TOP_TOKENS
 from halfbyte._serve.errors import ApiError, bad
 
 MOST_CHOICES = 128
+_MOST_BRACKETS = 250_000  # parsing holds the GIL, and a million tokens of JSON in a prompt have fewer
 Item = TypeVar("Item")
 List = Annotated[list[Item], Field(fail_fast=True)]  # otherwise a million bad items would make a million errors
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -90,6 +91,8 @@ class Request(_Object):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        if body.count(b"{") + body.count(b"[") > _MOST_BRACKETS:
+            raise ApiError(413, f"the body has more than {_MOST_BRACKETS:,} opening brackets")
         try:
             document = from_json(body, allow_inf_nan=False)
         except ValueError as error:

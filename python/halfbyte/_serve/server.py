@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
@@ -16,6 +17,8 @@ from halfbyte._serve.engine import Engine
 from halfbyte._serve.served_model import ServedModel
 
 _WORKERS = 4
+# While a worker runs Python, the event loop waits this long for the GIL after each write to a stream.
+_SWITCH_SECONDS = 0.0005
 _UNREAD_MILLISECONDS = 60_000
 # Longer than the 5 seconds for which clients keep a connection, or both could act on it at the same moment.
 _KEEP_ALIVE_SECONDS = 75
@@ -56,6 +59,7 @@ def serve(
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests under way have ended."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its batches hold one text each
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with ThreadPoolExecutor(_WORKERS) as workers:
         config = uvicorn.Config(
             create_app(model, engine, workers, api_key),
