@@ -152,7 +152,7 @@ def add_template_variables(parser: Container) -> None:
 
 
 def add_generation_config(parser: Container) -> None:
-    about = "replaces any key of generation_config.json, such as typical_p=0.9; null gives the default"
+    about = "replaces a key of generation_config.json, such as typical_p=0.9; null gives the default"
     add_repeated(parser, "--generation-config", "NAME=VALUE", about, type=assignment)
 
 

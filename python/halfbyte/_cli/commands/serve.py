@@ -31,9 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_integer(parser, "--drain-seconds", "S", "how long requests may go on after SIGTERM", 30, least=0)
     flags.add_drafts(parser)
     flags.add_language_loras(parser)
-    group = parser.add_argument_group("defaults, which a request overrules")
-    flags.add_template_variables(group)
-    flags.add_generation_config(group)
+    flags.add_template_variables(parser)
+    flags.add_generation_config(parser)
     flags.add_options(parser, "language", "memory")
 
 
