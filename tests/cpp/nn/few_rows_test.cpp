@@ -26,8 +26,6 @@ class FewRows : public BackendTest {
   static Tensor rows(int64_t cols, uint64_t seed) {
     return random_normal({kRows, cols}, DType::bf16, seed).to(device());
   }
-  /// The generic kernels change at five rows.
-  static bool keeps_bits_in_a_batch() { return options().kernels != KernelSet::generic; }
 };
 
 TEST_P(FewRows, MatchTheReferenceAndThemselvesAlone) {
@@ -45,7 +43,7 @@ TEST_P(FewRows, MatchTheReferenceAndThemselvesAlone) {
       for (const int64_t count : {1, 3}) {
         const Tensor some =
             linear(ctx(), RowSource::plain(x.slice_rows(5, 5 + count)), ctx().empty({count, outputs}, DType::f32));
-        EXPECT_TRUE(!keeps_bits_in_a_batch() || same_bits(ctx().download(some), y.slice_rows(5, 5 + count)));
+        EXPECT_TRUE(same_bits(ctx().download(some), y.slice_rows(5, 5 + count)));
       }
     }
   }
@@ -121,7 +119,7 @@ TEST_P(FewRows, AWholeMixtureOfExpertsHasTheBitsOfItsSteps) {
       const Tensor gain = random_normal({kHidden}, DType::f32, 3).to(device());
       const Tensor x = ops::materialize(ctx(), RowSource::norm(h, gain, 1e-6F));
       const Tensor in_steps = ctx().download(ops::add_residual(ctx(), {h}, moe.forward(ctx(), x, {}, {})));
-      for (const int64_t first : {int64_t{0}, keeps_bits_in_a_batch() ? kRows - 1 : 0}) {
+      for (const int64_t first : {int64_t{0}, kRows - 1}) {
         const Tensor some = h.slice_rows(first, kRows);
         EXPECT_TRUE(same_bits(ctx().download(moe.add_to(ctx(), some, RowSource::norm(some, gain, 1e-6F), {})),
                               in_steps.slice_rows(first, kRows)))

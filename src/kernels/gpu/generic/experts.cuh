@@ -32,15 +32,15 @@ struct ExpertGemmView {
   __device__ const MatrixView& matrix(const ExpertPiece& piece) const {
     return views[piece.expert * parts + blockIdx.z];
   }
-  __device__ float bias(const ExpertPiece& piece, int part, int64_t output) const {
-    return biases != nullptr ? biases[int64_t{piece.expert * parts + part} * outputs + output] : 0;
+  /// `col` counts the outputs of all parts.
+  __device__ float bias(int expert, int64_t col) const {
+    return biases != nullptr ? biases[int64_t{expert} * parts * outputs + col] : 0;
   }
   /// `sum` is of the unscaled operands.
   __device__ void store(const MatrixView& w, int pair, int64_t output, float sum) const {
     const float x_scale = x_scales != nullptr ? x_scales[pair / pairs_per_row] : 1;
-    out.store(pair, blockIdx.z * w.rows + output,
-              sum * x_scale * w.global_scales[output] +
-                  (biases != nullptr ? bias(pieces[blockIdx.y], blockIdx.z, output) : 0));
+    const int64_t col = blockIdx.z * w.rows + output;
+    out.store(pair, col, sum * x_scale * w.global_scales[output] + bias(pieces[blockIdx.y].expert, col));
   }
 };
 

@@ -9,7 +9,7 @@
 namespace halfbyte::kernels {
 namespace {
 
-constexpr int kMostRows = 4;
+constexpr int kMostRows = 8;
 constexpr int kThreads = 256;
 
 struct GemvArgs {

@@ -262,7 +262,9 @@ void Sm80::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
   const auto& [x, groups, w, out] = gemm;
   const bool has_few = sm80::has_few_pairs(out.rows(), w.experts());
   const bool is_wide = x.recipe == Recipe::wide && x.dtype == DType::bf16;
-  if (is_wide && (has_few || !is_fp4(w.format)) && sm80::try_strip_experts(ctx, gemm)) return;
+  if (is_wide && ((has_few && out.rows() <= sm80::kMostStripPairs) || !is_fp4(w.format)) &&
+      sm80::try_strip_experts(ctx, gemm))
+    return;
   if (!is_fp4(w.format) || x.dtype != DType::bf16 || x.recipe == Recipe::int8_block)
     return Generic::expert_gemm(ctx, gemm);
   ctx.note_use("sm80.expert_product");

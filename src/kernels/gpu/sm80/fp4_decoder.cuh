@@ -39,6 +39,25 @@ struct Decoder<Format::mxfp4> {
   }
 };
 
+/// A word of each of two rows, whose scales are `scales`, as the weights of two MMAs. Codes decode in pairs of columns
+/// j and j + 4, so x must be paired likewise.
+template <class Decode>
+__device__ __forceinline__ void decode_words(uint2 words, Pair scales, const Decode& decode, uint32_t (&first)[4],
+                                             uint32_t (&second)[4]) {
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    uint32_t* rows = (pair < 2 ? first : second) + pair % 2 * 2;
+    rows[0] = as_bits(decode(spread_e2m1_pair(words.x, pair), __low2bfloat162(scales)));
+    rows[1] = as_bits(decode(spread_e2m1_pair(words.y, pair), __high2bfloat162(scales)));
+  }
+}
+
+/// Eight bf16 in those pairs.
+__device__ __forceinline__ uint4 in_decoded_order(uint4 x) {
+  return {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632), __byte_perm(x.y, x.w, 0x5410),
+          __byte_perm(x.y, x.w, 0x7632)};
+}
+
 /// Rounds to E4M3's four significant bits, with subnormals below `smallest_normal`: adding 24 times a value's leading
 /// power of two pushes the other bits out of a bf16.
 __device__ __forceinline__ Pair round_to_e4m3(Pair value, Pair smallest_normal) {

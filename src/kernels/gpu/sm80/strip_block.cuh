@@ -18,7 +18,7 @@ constexpr int kStripThreads = kStripWarps * kWarpSize;
 /// A thread finishes one output.
 constexpr int kMostStrips = kStripThreads / kStripRows;
 /// Blocks that a multiprocessor's registers hold.
-constexpr int kResidentStripBlocks = 4;
+constexpr int kResidentStripBlocks = 3;
 
 /// The start of a block's shared memory. The rows of x follow, and then each warp's sums.
 template <class Codec>
@@ -149,8 +149,8 @@ class StripBlock {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (2 * t + i >= rows) break;
-        *reinterpret_cast<float2*>(warp_sums(strip, rank(), 2 * t + i) + 2 * g) = {sums[0][i] + sums[1][i],
-                                                                                   sums[0][2 + i] + sums[1][2 + i]};
+        *reinterpret_cast<float2*>(warp_sums(strip, rank(), 2 * t + i) + 2 * g) = {sums.total(i, Codec::kFactor),
+                                                                                   sums.total(2 + i, Codec::kFactor)};
       }
     }
     await_copies<0>();
@@ -165,7 +165,7 @@ class StripBlock {
       if (rank < min(plan_.team_warps, plan_.units))
         sum += warp_sums(output / kStripRows, rank, row)[output % kStripRows];
     }
-    return __fmul_rn(sum * Codec::kFactor, scale);
+    return __fmul_rn(sum, scale);
   }
 
  private:

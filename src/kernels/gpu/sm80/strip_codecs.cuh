@@ -17,8 +17,15 @@ struct Strip {
   int x_row;
 };
 
-/// Two chains of MMAs, which hide each other's latency.
-using StripSums = float[2][4];
+/// Two chains of MMAs, which hide each other's latency, on the weights over their codec's `kFactor`.
+struct StripSums {
+  float chains[2][4];
+  float unscaled[4];  ///< of any weights that `kFactor` does not suit
+
+  __device__ __forceinline__ float total(int i, float factor) const {
+    return fmaf(chains[0][i] + chains[1][i], factor, unscaled[i]);
+  }
+};
 
 /// Where a lane copies from next, and how many columns and rows exist from there on.
 struct StripReader {
@@ -27,12 +34,12 @@ struct StripReader {
   int cols, rows;
 };
 
-/// Decoding is one multiplication for each pair, which keeps up with memory where two would not. It gives the weight
-/// over `kFactor`: in MXFP4 exactly for scales from 2^-96 to 2^31, and infinity beyond.
+/// Decoding is one multiplication for each pair, which keeps up with memory where two would not. In MXFP4 that is exact
+/// for scales from 2^-31 to 2^32, and a unit with others takes two.
 template <Format kFormat>
 struct Fp4Codec {
   static constexpr int kUnitCols = 128, kStages = 4, kBlock = Decoder<kFormat>::kBlock;
-  static constexpr float kFactor = kFormat == Format::nvfp4 ? Decoder<kFormat>::kFactor : 0x1p30F;
+  static constexpr float kFactor = kFormat == Format::nvfp4 ? Decoder<kFormat>::kFactor : 0x1p31F;
 
   /// The scales put neighbouring quarters into different banks.
   struct Unit {
@@ -85,36 +92,44 @@ struct Fp4Codec {
     return fetched;
   }
 
-  /// Stages eight columns. Codes decode in pairs of columns j and j + 4, so x is paired likewise.
+  /// Stages eight columns.
   __device__ __forceinline__ static void stage(uint4* row, unsigned piece, uint4 x) {
-    row[(piece & ~15) + piece % 4 * 4 + piece / 4 % 4] = {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
-                                                          __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)};
+    row[(piece & ~15) + piece % 4 * 4 + piece / 4 % 4] = in_decoded_order(x);
   }
 
   /// The thread's pieces of x are every fourth from `x` on.
   __device__ __forceinline__ static void multiply(const Fetched& fetched, const uint4* x, StripSums& sums) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Pair scales = decode_scales(fetched.scales[i * kCodesPerWord / kBlock]);
-      uint32_t weights[2][4];
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        uint32_t* rows = &weights[pair / 2][pair % 2 * 2];
-        rows[0] = as_bits(__hmul2(as_pair(spread_e2m1_pair(fetched.words[i].x, pair)), __low2bfloat162(scales)));
-        rows[1] = as_bits(__hmul2(as_pair(spread_e2m1_pair(fetched.words[i].y, pair)), __high2bfloat162(scales)));
-      }
-      const uint4 eight = x[4 * i];
-      mma_bf16(sums[0], weights[0], eight.x, eight.y);
-      mma_bf16(sums[1], weights[1], eight.z, eight.w);
+    const auto once = [](uint32_t spread, Pair scale) { return __hmul2(as_pair(spread), scale); };
+    if constexpr (kFormat == Format::nvfp4) {
+      const Pair scales[] = {Decoder<kFormat>::scales(fetched.scales[0], 0),
+                             Decoder<kFormat>::scales(fetched.scales[1], 0)};
+      add_words(fetched, scales, once, x, sums.chains[0], sums.chains[1]);
+    } else if (const uint32_t bytes = __byte_perm(fetched.scales[0], 0, 0x4140), kBoth = 0x00010001;
+               __all_sync(0xFFFFFFFFU, ((bytes + 160 * kBoth) & 0x1C0 * kBoth) == 0x100 * kBoth)) {
+      const Pair scales = as_pair((bytes + 95 * kBoth) << 7);
+      add_words(fetched, &scales, once, x, sums.chains[0], sums.chains[1]);
+    } else {
+      const Pair scales = Decoder<kFormat>::scales(fetched.scales[0], 0);
+      const auto twice = [](uint32_t spread, Pair scale) { return Decoder<kFormat>::weights(spread, scale); };
+      add_words(fetched, &scales, twice, x, sums.unscaled, sums.unscaled);
     }
   }
 
  private:
   static constexpr int kBlockLanes = kBlock / kCodesPerWord * 4;
 
-  __device__ __forceinline__ static Pair decode_scales(uint32_t bytes) {
-    if constexpr (kFormat == Format::nvfp4) return Decoder<kFormat>::scales(bytes, 0);
-    return as_pair(__vminu2(__byte_perm(bytes, 0, 0x4140) + 96 * 0x00010001U, 0x00FF00FFU) << 7);
+  template <class Decode>
+  __device__ __forceinline__ static void add_words(const Fetched& fetched, const Pair* block_scales,
+                                                   const Decode& decode, const uint4* x, float (&first)[4],
+                                                   float (&second)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t weights[2][4];
+      decode_words(fetched.words[i], block_scales[i * kCodesPerWord / kBlock], decode, weights[0], weights[1]);
+      const uint4 eight = x[4 * i];
+      mma_bf16(first, weights[0], eight.x, eight.y);
+      mma_bf16(second, weights[1], eight.z, eight.w);
+    }
   }
 };
 
@@ -167,8 +182,8 @@ struct RowMajorCodec {
     for (int i = 0; i < 4 / kBytes; ++i) {
       const auto& rows = fetched.pieces[i * kBytes / 2];
       const uint4 even = widened(rows[0], i % 2), odd = widened(rows[1], i % 2), eight = x[4 * i];
-      mma_bf16(sums[0], {even.x, odd.x, even.y, odd.y}, eight.x, eight.y);
-      mma_bf16(sums[1], {even.z, odd.z, even.w, odd.w}, eight.z, eight.w);
+      mma_bf16(sums.chains[0], {even.x, odd.x, even.y, odd.y}, eight.x, eight.y);
+      mma_bf16(sums.chains[1], {even.z, odd.z, even.w, odd.w}, eight.z, eight.w);
     }
   }
 

@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kStripThreads, kResidentStripBlocks)
   const int strips = min(plan.strips, (outputs - first_output + kStripRows - 1) / kStripRows);
   const int n = first_output + threadIdx.x;
   const bool has_output = threadIdx.x < strips * kStripRows && n < outputs;
-  const float scale = has_output ? w.global_scales[n] : 0, bias = has_output ? gemm.bias(piece, blockIdx.z, n) : 0;
+  const float scale = has_output ? w.global_scales[n] : 0,
+              bias = has_output ? gemm.bias(piece.expert, blockIdx.z * outputs + n) : 0;
 #pragma unroll 1
   for (int first = 0; first < piece.count; first += plan.rows) {
     const int32_t* pairs = gemm.pairs + piece.first + first;
@@ -194,9 +195,9 @@ bool suits_two_launches(const ExpertMix& mix, int64_t slots) {
   const Router& router = mix.router;
   const int64_t rows = mix.x.rows(), experts = mix.gate_up.experts();
   return mix.x.dtype() == DType::bf16 && is_aligned(mix.x) && rows <= kMostStagedRows &&
-         has_few_pairs(rows * router.count, experts) && experts <= kLaneExperts * kWarpSize && slots <= kMostStrips &&
-         router.scoring == Scoring::softmax && router.renormalizes && !router.bias && !router.table &&
-         mix.gate_up.parts <= 2 && mix.down.parts == 1;
+         rows * router.count <= kMostStripPairs && has_few_pairs(rows * router.count, experts) &&
+         experts <= kLaneExperts * kWarpSize && slots <= kMostStrips && router.scoring == Scoring::softmax &&
+         router.renormalizes && !router.bias && !router.table && mix.gate_up.parts <= 2 && mix.down.parts == 1;
 }
 
 }  // namespace

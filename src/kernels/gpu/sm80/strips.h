@@ -28,6 +28,9 @@ bool can_stage(const RowSource& source);
 /// Up to this mean, few experts have more pairs than one MMA takes.
 inline bool has_few_pairs(int64_t pairs, int64_t experts) { return pairs <= 4 * experts; }
 
+/// Beyond this many, a block's start costs more than in `expert_gemm.cu`, whose blocks are smaller.
+constexpr int kMostStripPairs = 64;
+
 /// Returns false, having done nothing, for experts that the kernels cannot read.
 bool try_strip_experts(Context& ctx, const ExpertGemm& gemm);
 

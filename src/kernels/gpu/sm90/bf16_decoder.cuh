@@ -62,22 +62,6 @@ class Bf16Decoder {
     mma_bf16(sums, w, x, adds);
   }
 
-  /// Adds half a stage, whose box of x is `x`, and waits for it. Other warpgroups must keep the tensor cores busy.
-  template <int kRows, int kTiles>
-  __device__ __forceinline__ void multiply_half(Sums<float, kRows>& sums, const PackedStage<kTiles>& stage, int half,
-                                                uint64_t x) const {
-    Operands w = decode(fetch(stage, {}, half));
-#pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(w.steps[i / 4][i % 4])::"memory");
-    sums.pin();
-    begin_mmas();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) mma(sums, w.steps[step], advance(x, 32 * step), true);
-    commit_mmas();
-    await_mmas<0>();
-    sums.pin();
-  }
-
  private:
   /// As `spread_e2m1_pair`, for the two codes of the thread's byte: one product places the sizes, another the signs.
   __device__ __forceinline__ uint32_t spread(uint32_t word) const {

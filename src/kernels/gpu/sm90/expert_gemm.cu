@@ -2,13 +2,16 @@
 //
 // Persistent blocks take one piece by 256 outputs at a time. A warpgroup gathers the piece's rows and copies the packed
 // weights. Four others each decode 64 outputs as the MMA's register operand, so that one's decoding runs under the
-// others' MMAs, which are only as wide as the piece needs.
+// others' MMAs, which are only as wide as the piece needs. A first pass reorders x's columns, which halves the
+// decoding.
 #include "kernels/gpu/alignment.h"
 #include "kernels/gpu/generic/experts.cuh"
+#include "kernels/gpu/generic/quantizers.cuh"
 #include "kernels/gpu/launch.h"
+#include "kernels/gpu/sm80/fp4_decoder.cuh"
 #include "kernels/gpu/sm80/strips.h"
-#include "kernels/gpu/sm90/bf16_decoder.cuh"
 #include "kernels/gpu/sm90/packed_outputs.cuh"
+#include "kernels/gpu/sm90/packed_stage.cuh"
 #include "kernels/gpu/sm90/sm90.h"
 
 namespace halfbyte::kernels {
@@ -21,15 +24,17 @@ constexpr int kTiles = kOutputs / kTileRows;
 constexpr int kRows = ExpertPiece::kMostPairs;
 constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
 constexpr int kRowCopies = kRows * 8 / kWarpgroupSize;
-constexpr int kStages = 4;
+constexpr int kHalfCols = kStageCols / 2;
+// Copies in flight take room in L1, which a fourth stage would shrink to 28 KB.
+constexpr int kStages = 3;
 // A task is written once a stage of it has been claimed, which puts every reader at most `kStages` tasks behind.
 constexpr int kTasks = kStages + 1;
 
 struct alignas(16) Task {
-  float scales[kOutputs], biases[kOutputs];
+  float scales[kOutputs];
   int pairs[kRows];
   int count;  ///< 0 ends the block
-  int out_col, outputs;
+  int expert, out_col, outputs;
 };
 
 struct SharedStorage {
@@ -85,7 +90,7 @@ class Loader {
       const uint16_t* x = args_.gemm.x.at<uint16_t>(row, col + piece * 8);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        copy_async(stage.x[half].at(x_row(i), piece), x + half * 64, half * 64 + piece * 8 < cols_left);
+        copy_async(stage.x[half].at(x_row(i), piece), x + half * kHalfCols, half * kHalfCols < cols_left);
     }
   }
 
@@ -120,7 +125,6 @@ __device__ __forceinline__ void load_tasks(const GemmArgs& args, SharedStorage& 
     const int pair = gemm.pairs[piece.first + min(own, piece.count - 1)];
     const int n[] = {min(first_output + 2 * own, args.outputs - 1), min(first_output + 2 * own + 1, args.outputs - 1)};
     const float2 scales{w.global_scales[n[0]], w.global_scales[n[1]]};
-    const float2 biases{gemm.bias(piece, part, n[0]), gemm.bias(piece, part, n[1])};
 #pragma unroll 1
     for (int col = 0; col < args.cols; col += kStageCols, cursor.advance()) {
       shared.ring.drained[cursor.stage].wait(cursor.parity ^ 1);
@@ -128,10 +132,9 @@ __device__ __forceinline__ void load_tasks(const GemmArgs& args, SharedStorage& 
       if (col == 0) {
         Task& task = shared.tasks[written.stage];
         reinterpret_cast<float2*>(task.scales)[own] = scales;
-        reinterpret_cast<float2*>(task.biases)[own] = biases;
         task.pairs[own] = pair;
         if (own == 0)
-          task.count = piece.count, task.out_col = part * args.outputs + first_output,
+          task.count = piece.count, task.expert = piece.expert, task.out_col = part * args.outputs + first_output,
           task.outputs = args.outputs - first_output;
         written.advance();
       }
@@ -146,10 +149,48 @@ __device__ __forceinline__ void load_tasks(const GemmArgs& args, SharedStorage& 
   await_copies<0>();
 }
 
+/// With t = lane % 4, a thread takes words 2t and 2t + 1 of each half of a stage, for its two rows.
+template <Format kFormat>
+class Multiplier {
+ public:
+  __device__ explicit Multiplier(int warp)
+      : codes_offset_(ThreadRows(warp).codes_offset(threadIdx.x % 4 * 2)),
+        scales_offset_(ThreadRows(warp).scales_offset(kBlock, threadIdx.x % 4 * 2 * kCodesPerWord)) {}
+
+  /// `x` describes the half's box. It waits for its MMAs.
+  template <int kPairs>
+  __device__ __forceinline__ void add_half(Sums<float, kPairs>& sums, const PackedStage<kTiles>& stage, int half,
+                                           uint64_t x) const {
+    const Pair scales = Decoder<kFormat>::scales(
+        read_at<uint16_t>(stage.scales, scales_offset_ + half * kHalfCols / kBlock * kTileRows), 0);
+    const auto decode = [](uint32_t spread, Pair scale) { return Decoder<kFormat>::weights(spread, scale); };
+    uint32_t weights[kStepsPerBox][4];
+#pragma unroll
+    for (int word = 0; word < 2; ++word) {
+      decode_words(read_at<uint2>(stage.codes, ThreadRows::moved(codes_offset_, word, half)), scales, decode,
+                   weights[2 * word], weights[2 * word + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kStepsPerBox; ++i) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
+    sums.pin();
+    begin_mmas();
+#pragma unroll
+    for (int step = 0; step < kStepsPerBox; ++step) mma_bf16(sums, weights[step], advance(x, 32 * step), true);
+    commit_mmas();
+    await_mmas<0>();
+    sums.pin();
+  }
+
+ private:
+  static constexpr int kBlock = Decoder<kFormat>::kBlock;
+
+  int codes_offset_, scales_offset_;
+};
+
 template <Format kFormat, int kPairs>
 __device__ __forceinline__ void run_task(const GemmArgs& args, SharedStorage& shared, const Task& task,
                                          Cursor<kStages>& cursor, int warp) {
-  const Bf16Decoder<kFormat> decoder{ThreadRows(warp)};
+  const Multiplier<kFormat> multiplier(warp);
   Sums<float, kPairs> sums{};
 #pragma unroll 1
   for (int col = 0; col < args.cols; col += kStageCols, cursor.advance()) {
@@ -157,13 +198,14 @@ __device__ __forceinline__ void run_task(const GemmArgs& args, SharedStorage& sh
     publish_to_tma();
     const SharedStorage::Stage& stage = shared.stages[cursor.stage];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) decoder.multiply_half(sums, stage.w, half, describe(&stage.x[half]));
+    for (int half = 0; half < 2; ++half) multiplier.add_half(sums, stage.w, half, describe(&stage.x[half]));
     shared.ring.release(cursor.stage);
   }
   const int output = quad_output(warp);
   if (output >= task.outputs) return;
   const float2 scales = *reinterpret_cast<const float2*>(task.scales + output);
-  const float2 biases = *reinterpret_cast<const float2*>(task.biases + output);
+  const float2 biases{args.gemm.bias(task.expert, task.out_col + output),
+                      args.gemm.bias(task.expert, task.out_col + output + 1)};
   const float factor = Decoder<kFormat>::kFactor;
   const int count = task.count, out_col = task.out_col + output;
 #pragma unroll
@@ -194,7 +236,9 @@ __global__ void __maxnreg__(96) multiply_expert_tiles(const __grid_constant__ Ge
       const Task& task = shared.tasks[read.stage];
       const int count = shuffle_from(task.count, 0);
       if (count == 0) break;
-      if (count <= 64) {
+      if (count <= 32) {
+        run_task<kFormat, 32>(args, shared, task, cursor, warp);
+      } else if (count <= 64) {
         run_task<kFormat, 64>(args, shared, task, cursor, warp);
       } else if (count <= 96) {
         run_task<kFormat, 96>(args, shared, task, cursor, warp);
@@ -203,6 +247,25 @@ __global__ void __maxnreg__(96) multiply_expert_tiles(const __grid_constant__ Ge
       }
       __syncwarp();
     }
+  }
+}
+
+struct ReorderArgs {
+  Rows x, out;
+  int rows, cols, padded_cols;
+};
+
+// Into the order in which `Multiplier` meets each 64 columns. A thread takes 16, and four transpose their words.
+__global__ void reorder_rows(const ReorderArgs args) {
+  await_earlier_kernels();
+  const int item = blockIdx.x * blockDim.x + threadIdx.x, chunks = args.padded_cols / kChunk;
+  const int row = min(item / chunks, args.rows - 1), chunk = item % chunks;
+#pragma unroll
+  for (int word = 0; word < 2; ++word) {
+    uint4 x = in_decoded_order(chunk * kChunk < args.cols ? *args.x.at<uint4>(row, 2 * chunk + word) : uint4{});
+    E4m3Sink::exchange(x.x, x.y, 1), E4m3Sink::exchange(x.z, x.w, 1);
+    E4m3Sink::exchange(x.x, x.z, 2), E4m3Sink::exchange(x.y, x.w, 2);
+    if (item / chunks < args.rows) *args.out.at<uint4>(row, chunk / 4 * 8 + word * 4 + chunk % 4) = x;
   }
 }
 
@@ -216,7 +279,10 @@ void Sm90::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
       sm80::has_few_pairs(out.rows(), w.experts()))
     return Sm80::expert_gemm(ctx, gemm);
   ctx.note_use("sm90.expert_gemm");
-  const Tensor rows = aligned(ctx, x.values);
+  const Tensor given = aligned(ctx, x.values), rows = ctx.empty({x.rows, round_up(x.cols, kHalfCols)}, x.dtype);
+  const Grid chunks{.blocks_x = ceil_div(rows.size() / kChunk, Grid{}.threads)};
+  launch(ctx, reorder_rows, chunks,
+         ReorderArgs{given, rows, static_cast<int>(x.rows), static_cast<int>(x.cols), static_cast<int>(rows.cols())});
   const GemmArgs args{{gemm, {rows, {}}},
                       static_cast<int>(groups.pieces.rows()),
                       static_cast<int>(w.rows),
