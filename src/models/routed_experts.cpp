@@ -60,9 +60,7 @@ nn::ExpertSource quantized(nn::ExpertSource source) {
   source.format = Format::nvfp4;
   source.matrix_bytes = source.rows * (source.cols / 2 + source.cols / kNvfp4Block + 2 * int64_t{sizeof(float)});
   source.read = [read = source.read](Context& ctx, int64_t expert, int64_t part) {
-    // On a GPU the layer copies each matrix to a place of its own.
-    const nn::Storage storage = ctx.device().is_gpu() ? nn::Storage::arena : nn::Storage::resident;
-    return nn::quantize_on_device(ctx, read(ctx, expert, part), storage);
+    return nn::quantize_on_device(ctx, read(ctx, expert, part));
   };
   return source;
 }
