@@ -141,8 +141,11 @@ VisibleRows update_cache(Context& ctx, const CacheUpdate& update) {
                       {window.ring, ctx.empty({rows, 2}, DType::i32), {}, window.length},
                       update.compressors[0] ? ctx.empty({rows, 2}, DType::i32) : Tensor(),
                       update.low_rank};
+  // On the CPU, where a token has the same bits in any step, the ring is read as a run is: from the oldest row on.
+  if (update.places.has_single_rows() && !ctx.device().is_gpu())
+    visible.window.indices = ctx.empty({rows, window.length}, DType::i32);
   // In the ring, a run's later rows would overwrite what its first queries need.
-  if (update.places.one_run && rows > 1) {
+  if (!update.places.has_single_rows()) {
     visible.window.rows = {ctx.empty({window.length + rows, format.row_bytes()}, DType::u8), format};
   } else if (const RowSource& source = update.low_rank; source.x) {
     HB_ASSERT(source.kind == RowSource::Kind::norm && source.eps == update.eps && !source.modulation.scale);

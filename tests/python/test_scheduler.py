@@ -58,6 +58,15 @@ def test_on_the_cpu_sixteen_streams_have_the_very_bits_that_each_has_alone(folde
     assert reused >= 6 * len(system)
 
 
+def test_on_the_cpu_a_token_has_the_same_bits_decoded_as_in_a_prompt(folder):
+    model, prompt = halfbyte.load(folder, device="cpu"), random_ids(20)
+    scheduler = _core.Scheduler(model._native, 1)
+    scheduler.submit(prompt, settings(model, max_tokens=15, logprobs=1))
+    events = drain(scheduler)[0]
+    scheduler.submit(prompt + ids_of(events), settings(model, max_tokens=0, logprobs=1, prompt_logprobs=True))
+    assert drain(scheduler)[1][0].prompt_logprobs[-15:] == [entry for event in events for entry in event.logprobs]
+
+
 @pytest.mark.parametrize("max_tokens", [0, 2])
 def test_a_prompts_log_probabilities_are_those_of_its_logits(folder, device, max_tokens):
     model = halfbyte.load(folder, device=device, **EXACT)

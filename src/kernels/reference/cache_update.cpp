@@ -64,6 +64,8 @@ void update_window(Context& ctx, const CacheUpdate& update, const Run& run, cons
     store_normed(load_row(update.window.x, row), update.window.gain, update.eps, rotation, target, place(position));
     const int count = std::min(position + 1, length);
     set_span(out.window.spans, row, is_in_place ? slot(0) : place(position + 1 - count), count);
+    for (int entry = 0; entry < count && is_in_place; ++entry)
+      out.window.indices.row<int32_t>(row)[entry] = (position + 1 - count + entry) % length;
   });
   for (int position = std::max(run.begin, run.end - length); position < run.end && !is_in_place; ++position)
     copy_row(target, place(position), ring, slot(position));
