@@ -342,7 +342,7 @@ bool Batch::finish_step() {
   }
   for (int64_t row = 0; row < std::ssize(launched_); ++row)
     attempt(*launched_[row], [&] { take_tokens(*launched_[row], row); });
-  if (launched_.size() == 1) draft_costs_.observe(drafts_, step_watch_.seconds());
+  if (launched_.size() == 1 && decoder_.is_routine()) draft_costs_.observe(drafts_, step_watch_.seconds());
   launched_.clear();
   ++counters_.steps;
   stalled_seconds_ = 0;

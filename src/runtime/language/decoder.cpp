@@ -244,6 +244,7 @@ void Decoder::launch(std::span<const StepRow> rows, StepKind kind) {
 
   const auto [place, is_first] = steps_.try_emplace(launched_);
   const auto run = [this, key = launched_, &step = place->second] { step.draft_inputs = run_step(key); };
+  is_routine_ = !is_first;
   // The first step of each kind runs unrecorded, so that whatever a kernel sets up on first use stays out of the graph.
   if (is_first || probe_.is_on() || !resident_.model().can_record_steps()) {
     place->second.replay = nullptr;
@@ -252,6 +253,7 @@ void Decoder::launch(std::span<const StepRow> rows, StepKind kind) {
   if (!place->second.replay) {
     place->second.replay = record(run);
     ++recorded_graphs_;
+    is_routine_ = !ctx_.device().is_gpu();
   }
   place->second.replay();
 }

@@ -81,6 +81,8 @@ class Decoder {
   bool can_draft(int64_t sequence) const { return sequence == drafted_sequence_; }
   /// Starts a step. On a GPU that is one graph launch, unless a probe is on or the model streams its weights.
   void launch(std::span<const StepRow> rows, StepKind kind = StepKind::plain);
+  /// False if that step also set something up, and so takes longer than later ones of its kind.
+  bool is_routine() const { return is_routine_; }
   /// Waits for it. A plain step's tokens have then been added; after drafts, `keep` must follow.
   void await();
   /// The id that a row of that step ran with.
@@ -131,6 +133,7 @@ class Decoder {
   int64_t recorded_graphs_ = 0;
   std::vector<StepRow> launched_rows_;
   StepKey launched_{};
+  bool is_routine_ = false;
 };
 
 /// How many of `left` tokens to feed next, at most `most`. Chunks are even: a short last one would read every weight

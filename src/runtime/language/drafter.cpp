@@ -47,25 +47,25 @@ bool drafts_by_default(ResidentModel& resident) {
          (!options.device.is_gpu() || is_tuned);
 }
 
-DraftCosts::DraftCosts(Device device)
-    : measures_(!device.is_gpu()),
-      guesses_(measures_ ? std::array{0.3, 0.4} : std::array{0.08, 0.14}),
-      costs_(guesses_) {}
+DraftCosts::DraftCosts(Device device) : costs_{{{device.is_gpu() ? 0.08 : 0.3}, {device.is_gpu() ? 0.14 : 0.4}}} {}
 
-bool DraftCosts::wants_plain_step() const { return measures_ && (plain_steps_ < 2 || steps_since_plain_ >= 64); }
+bool DraftCosts::wants_plain_step() const { return plain_seconds_ == 0 || steps_since_plain_ >= 64; }
 
 void DraftCosts::observe(const Drafts& drafts, double seconds) {
-  if (!measures_) return;
+  constexpr double kMostSamples = 5;
   if (drafts.ids.empty()) {
-    // The first step pays for the pages that it touches.
-    plain_seconds_ += (seconds - plain_seconds_) * (plain_steps_++ < 2 ? 1 : 0.25);
+    // Whatever disturbs a step makes it slower.
+    const bool is_better = plain_seconds_ == 0 || seconds < plain_seconds_;
+    plain_seconds_ =
+        is_better ? seconds : plain_seconds_ + std::min(seconds - plain_seconds_, plain_seconds_) / kMostSamples;
     steps_since_plain_ = 0;
     // So that one slow step does not end drafting for good.
-    for (size_t i = 0; i < costs_.size(); ++i) costs_[i] += (guesses_[i] - costs_[i]) * 0.005;
+    for (Cost& cost : costs_) cost.estimate += (cost.guess - cost.estimate) * 0.002;
   } else if (plain_seconds_ > 0) {
-    double& cost = costs_[drafts.kind == StepKind::head_drafts ? 1 : 0];
-    cost +=
-        (std::clamp((seconds / plain_seconds_ - 1) / static_cast<double>(drafts.ids.size()), 0.0, 2.0) - cost) * 0.2;
+    Cost& cost = costs_[drafts.kind == StepKind::head_drafts ? 1 : 0];
+    const double each = (seconds / plain_seconds_ - 1) / static_cast<double>(drafts.ids.size());
+    cost.samples = std::min(cost.samples + 1, kMostSamples);
+    cost.estimate += (std::clamp(each, 0.0, 1.0) - cost.estimate) / cost.samples;
     ++steps_since_plain_;
   }
 }

@@ -24,24 +24,27 @@ void check_drafts(int64_t drafts, const nn::Cache& cache);
 /// False where a token's bits may depend on the other rows of its step, or where more rows fetch more weights.
 bool drafts_by_default(ResidentModel& resident);
 
-/// What a draft adds to the time of a step, in plain steps. On the CPU that is measured. On a GPU it is fixed, so that
-/// the same request always runs the same kernels.
+/// What a draft adds to the time of a step, in plain steps. It is measured: on an H100 it is 0.09 for a dense model,
+/// and five times that where each token wakes other experts.
 class DraftCosts {
  public:
   explicit DraftCosts(Device device);
 
-  double of(StepKind kind) const { return costs_[kind == StepKind::head_drafts ? 1 : 0]; }
+  double of(StepKind kind) const { return costs_[kind == StepKind::head_drafts ? 1 : 0].estimate; }
   /// True if the next step should be a plain one, to time it.
   bool wants_plain_step() const;
   /// A step of one sequence took so long.
   void observe(const Drafts& drafts, double seconds);
 
  private:
-  bool measures_;
-  std::array<double, 2> guesses_;
-  std::array<double, 2> costs_;
+  struct Cost {
+    double guess;
+    double estimate = guess;
+    double samples = 0;
+  };
+
+  std::array<Cost, 2> costs_;  ///< of given drafts, and of the head's
   double plain_seconds_ = 0;
-  int64_t plain_steps_ = 0;
   int64_t steps_since_plain_ = 0;
 };
 

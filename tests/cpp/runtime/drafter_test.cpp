@@ -7,7 +7,11 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 
-const DraftCosts kFixedCosts(Device::gpu());
+const DraftCosts kFixedCosts = [] {
+  DraftCosts costs(Device::gpu());
+  costs.observe({}, 1);
+  return costs;
+}();
 
 TEST(Drafter, CopiesWhatFollowedTheLongestMatchAndGoesOnAroundALoop) {
   const auto drafts = [](const Ids& text) { return Drafter(4, kMostDrafts).propose(text, false, kFixedCosts).ids; };
@@ -53,13 +57,30 @@ TEST(Drafter, KeepsAHeadThatIsRightAndOnlyTriesOneThatIsNot) {
   EXPECT_LE(drafted(false), 45) << "which costs 2% of the time";
 }
 
-TEST(DraftCosts, OnTheCpuFollowWhatStepsTake) {
-  DraftCosts costs(Device::cpu());
-  EXPECT_TRUE(costs.wants_plain_step());
-  for (const double seconds : {9.0, 1.0}) costs.observe({}, seconds);
-  EXPECT_FALSE(costs.wants_plain_step());
-  for (int step = 0; step < 30; ++step) costs.observe({StepKind::given_drafts, {1, 2, 3}}, 3.4);
-  EXPECT_NEAR(costs.of(StepKind::given_drafts), 0.8, 0.01);
+TEST(Drafter, GainsWhereDraftsAreCheapAndLosesLittleWhereTheyAreDear) {
+  const auto speedup = [](double cost) {
+    DraftCosts costs(Device::gpu());
+    Drafter drafter({}, 3);
+    const Tensor luck = test::random_indices(300, 10);
+    Ids text;
+    double tokens = 0, time = 0;
+    for (int32_t step = 0; step < 100; ++step) {
+      text.push_back(step);
+      const Drafts drafts = drafter.propose(text, true, costs);
+      int64_t accepted = 0;
+      while (accepted < std::ssize(drafts.ids) && luck.data<int32_t>()[3L * step + accepted] < 7) ++accepted;
+      drafter.learn(drafts, accepted);
+      const double steps = 1 + cost * static_cast<double>(drafts.ids.size());
+      costs.observe(drafts, 0.002 * steps);
+      tokens += static_cast<double>(1 + accepted);
+      time += steps;
+    }
+    return tokens / time;
+  };
+  // With seven of ten accepted, always taking three would give (1 + 0.7 + 0.49 + 0.34) / (1 + 3 cost): 2.0 and 0.68.
+  // A hundred steps of such luck vary by a twentieth.
+  EXPECT_GE(speedup(0.09), 1.8);
+  EXPECT_GE(speedup(0.9), 0.95);
 }
 
 }  // namespace
