@@ -72,10 +72,9 @@ class Backend {
                           const Tensor& out) const = 0;
   virtual void gelu(Context& ctx, const Tensor& x, Gelu kind, const Tensor& out) const = 0;
   virtual void l1_distances(Context& ctx, const Tensor& x, const Tensor& y, const Tensor& out) const = 0;
-  virtual void argmax(Context& ctx, const Tensor& logits, const Tensor& ids) const = 0;
 
   // `ops/sampling.h`
-  virtual void choose_tokens(Context& /*ctx*/, const TokenChoice& /*choice*/) const {}
+  virtual void choose_tokens(Context& ctx, const TokenChoice& choice) const = 0;
 
   // `ops/attention.h`
   virtual void rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude,

@@ -219,11 +219,12 @@ struct TokenPositions {
   bool has_single_rows() const { return !one_run || positions.size() == 1; }
 };
 
-/// One layer's keys and values, each [sequences, key heads, capacity, head_dim] in the activations' dtype.
+/// One layer's keys and values, each [key heads, slots, head_dim] in the activations' dtype. Position p of sequence s
+/// is in slot first_slots[s] + p. Slots beyond a row's own may hold anything, NaN included.
 struct KvCache {
   Tensor keys;
   Tensor values;
-  Tensor first_slots{};
+  Tensor first_slots{};  ///< i32 [sequences], which only copies write; absent for one sequence at slot 0
 };
 
 /// One step of attention over a cache, from the heads as their GEMM leaves them.

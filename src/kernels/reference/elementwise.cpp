@@ -82,13 +82,4 @@ void Reference::l1_distances(Context& ctx, const Tensor& x, const Tensor& y, con
   });
 }
 
-void Reference::argmax(Context& ctx, const Tensor& logits, const Tensor& ids) const {
-  ctx.threads().run(logits.rows(), [&](int64_t row, int /*worker*/) {
-    const float* begin = logits.row<float>(row);
-    const float* end = begin + logits.cols();
-    const bool is_finite = std::all_of(begin, end, [](float logit) { return std::isfinite(logit); });
-    ids.data<int32_t>()[row] = is_finite ? static_cast<int32_t>(std::max_element(begin, end) - begin) : -1;
-  });
-}
-
 }  // namespace halfbyte::kernels

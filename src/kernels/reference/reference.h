@@ -23,7 +23,6 @@ class Reference : public Backend {
                   const Tensor& out) const override;
   void gelu(Context& ctx, const Tensor& x, Gelu kind, const Tensor& out) const override;
   void l1_distances(Context& ctx, const Tensor& x, const Tensor& y, const Tensor& out) const override;
-  void argmax(Context& ctx, const Tensor& logits, const Tensor& ids) const override;
   void choose_tokens(Context& ctx, const TokenChoice& choice) const override;
   void rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude,
                   const Tensor& out) const override;

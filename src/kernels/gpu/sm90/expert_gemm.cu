@@ -25,7 +25,6 @@ constexpr int kRows = ExpertPiece::kMostPairs;
 constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
 constexpr int kRowCopies = kRows * 8 / kWarpgroupSize;
 constexpr int kHalfCols = kStageCols / 2;
-// Copies in flight take room in L1, which a fourth stage would shrink to 28 KB.
 constexpr int kStages = 3;
 // A task is written once a stage of it has been claimed, which puts every reader at most `kStages` tasks behind.
 constexpr int kTasks = kStages + 1;
@@ -45,7 +44,6 @@ struct SharedStorage {
   Stage stages[kStages];
   Task tasks[kTasks];
   Ring<kStages, 1> ring;
-  int x_rows[kRowCopies][kWarpgroupSize];  ///< each loading thread's own, for which it has no registers
 };
 static_assert(sizeof(SharedStorage) <= kMostSharedBytes && kRows == kWarpgroupSize);
 
@@ -61,20 +59,22 @@ template <Format kFormat>
 class Loader {
  public:
   __device__ Loader(const GemmArgs& args, const ExpertPiece& piece, const MatrixView& w, int first_output)
-      : args_(args), tile_values_(kTileRows * static_cast<int>(round_up(args.cols, kTileCols))) {
+      : args_(args), count_(piece.count), tile_values_(kTileRows * static_cast<int>(round_up(args.cols, kTileCols))) {
     const int64_t before = int64_t{first_output / kTileRows} * tile_values_;
     tiles_ = (args.outputs - first_output + kTileRows - 1) / kTileRows;
     codes_ = static_cast<const char*>(w.codes) + before / 2 + own() * 16;
     scales_ = static_cast<const char*>(w.block_scales) + (before + own() / kScaleCopies * tile_values_) / kBlock +
               own() % kScaleCopies * 16;
 #pragma unroll
-    for (int i = 0; i < kRowCopies; ++i)
-      source_row(i) = x_row(i) < piece.count ? args.gemm.pairs[piece.first + x_row(i)] / args.gemm.pairs_per_row : -1;
+    for (int i = 0; i < kRowCopies; ++i) {
+      const int pair = args.gemm.pairs[piece.first + min(x_row(i), piece.count - 1)];
+      x_pieces_[i] = pair / args.gemm.pairs_per_row * static_cast<uint32_t>(args.gemm.x.stride_bytes / 16) + own() % 8;
+    }
   }
 
   __device__ __forceinline__ void start_copies(SharedStorage::Stage& stage, int col) const {
     const int piece = own() % 8, word = own() / 8, cols_left = args_.cols - col;
-#pragma unroll 2
+#pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       copy_async(stage.w.codes[tile].at(word, piece), codes_ + (tile * tile_values_ + col * kTileRows) / 2,
                  tile < tiles_ && word * kCodesPerWord < cols_left);
@@ -83,14 +83,13 @@ class Loader {
       copy_async(stage.w.scales + own() * 16, scales_ + col * kTileRows / kBlock,
                  own() / kScaleCopies < tiles_ && own() % kScaleCopies / 2 * kBlock < cols_left);
     }
-#pragma unroll 2
-    for (int i = 0; i < kRowCopies; ++i) {
-      const int row = source_row(i);
-      if (row < 0) break;
-      const uint16_t* x = args_.gemm.x.at<uint16_t>(row, col + piece * 8);
+    const uint4* x = args_.gemm.x.at<uint4>(0, col / 8);
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        copy_async(stage.x[half].at(x_row(i), piece), x + half * kHalfCols, half * kHalfCols < cols_left);
+    for (int i = 0; i < kRowCopies; ++i) {
+      if (x_row(i) >= count_) continue;
+      copy_async(stage.x[0].at(word, piece) + i * kWarpgroupSize, x + x_pieces_[i], true);
+      copy_async(stage.x[1].at(word, piece) + i * kWarpgroupSize, x + x_pieces_[i] + kHalfCols / 8,
+                 kHalfCols < cols_left);
     }
   }
 
@@ -99,11 +98,11 @@ class Loader {
   static constexpr int kScaleCopies = kTileRows * kStageCols / kBlock / 16;  // for one tile
 
   __device__ static int own() { return threadIdx.x % kWarpgroupSize; }
-  __device__ static int& source_row(int copy) { return shared_storage<SharedStorage>().x_rows[copy][own()]; }
   __device__ static int x_row(int copy) { return copy * (kWarpgroupSize / 8) + own() / 8; }
 
   const GemmArgs& args_;
-  int tile_values_, tiles_;
+  int count_, tile_values_, tiles_;
+  uint32_t x_pieces_[kRowCopies];
   const char* codes_;
   const char* scales_;
 };
@@ -225,10 +224,10 @@ __global__ void __maxnreg__(96) multiply_expert_tiles(const __grid_constant__ Ge
   await_earlier_kernels();
   const int warp = shuffle_from(static_cast<int>(threadIdx.x) / kWarpSize, 0);
   if (warpgroup_index() == kGroups) {
-    give_up_registers<32>();
+    give_up_registers<64>();
     load_tasks<kFormat>(args, shared);
   } else {
-    claim_registers<112>();
+    claim_registers<104>();
     Cursor<kStages> cursor;
 #pragma unroll 1
     for (Cursor<kTasks> read;; read.advance()) {
