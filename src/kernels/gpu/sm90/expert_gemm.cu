@@ -50,7 +50,8 @@ static_assert(sizeof(SharedStorage) <= kMostSharedBytes && kRows == kWarpgroupSi
 struct GemmArgs {
   ExpertGemmView gemm;
   int pieces, outputs, cols;
-  int spans;  ///< of `kOutputs`, in one matrix
+  int spans;       ///< of `kOutputs`, in one matrix
+  int tile_bytes;  ///< of codes
 };
 
 /// A thread's share of the copies for one task. Rows of x past the last pair keep whatever they held, which reaches
@@ -59,37 +60,42 @@ template <Format kFormat>
 class Loader {
  public:
   __device__ Loader(const GemmArgs& args, const ExpertPiece& piece, const MatrixView& w, int first_output)
-      : args_(args), count_(piece.count), tile_values_(kTileRows * static_cast<int>(round_up(args.cols, kTileCols))) {
-    const int64_t before = int64_t{first_output / kTileRows} * tile_values_;
+      : args_(args), count_(piece.count) {
+    const int tile_values = 2 * args.tile_bytes;
+    const int64_t before = int64_t{first_output / kTileRows} * tile_values;
     tiles_ = (args.outputs - first_output + kTileRows - 1) / kTileRows;
     codes_ = static_cast<const char*>(w.codes) + before / 2 + own() * 16;
-    scales_ = static_cast<const char*>(w.block_scales) + (before + own() / kScaleCopies * tile_values_) / kBlock +
+    scales_ = static_cast<const char*>(w.block_scales) + (before + own() / kScaleCopies * tile_values) / kBlock +
               own() % kScaleCopies * 16;
 #pragma unroll
     for (int i = 0; i < kRowCopies; ++i) {
-      const int pair = args.gemm.pairs[piece.first + min(x_row(i), piece.count - 1)];
+      const int pair = args.gemm.pairs[piece.first + min(x_row(i, own() / 8), piece.count - 1)];
       x_pieces_[i] = pair / args.gemm.pairs_per_row * static_cast<uint32_t>(args.gemm.x.stride_bytes / 16) + own() % 8;
     }
   }
 
+  // The loader's one warp on each scheduler limits the kernel unless this is short, and it has few registers: `opaque`
+  // keeps the compiler from holding each copy's address and condition in one of its own.
   __device__ __forceinline__ void start_copies(SharedStorage::Stage& stage, int col) const {
-    const int piece = own() % 8, word = own() / 8, cols_left = args_.cols - col;
+    const unsigned own = opaque(threadIdx.x % kWarpgroupSize), word = own / 8, in_box = own ^ word % 8;
+    const int cols_left = args_.cols - col, tiles = static_cast<int>(word) * kCodesPerWord < cols_left ? tiles_ : 0;
+    const char* codes = codes_ + col * (kTileRows / 2);
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      copy_async(stage.w.codes[tile].at(word, piece), codes_ + (tile * tile_values_ + col * kTileRows) / 2,
-                 tile < tiles_ && word * kCodesPerWord < cols_left);
-    }
-    if (own() < kTiles * kScaleCopies) {
-      copy_async(stage.w.scales + own() * 16, scales_ + col * kTileRows / kBlock,
-                 own() / kScaleCopies < tiles_ && own() % kScaleCopies / 2 * kBlock < cols_left);
+    for (int tile = 0; tile < kTiles; ++tile, codes += args_.tile_bytes)
+      copy_async(stage.w.codes[tile].pieces[0] + in_box, codes, tile < tiles);
+    if (own < kTiles * kScaleCopies) {
+      copy_async(stage.w.scales + own * 16, scales_ + col * (kTileRows / kBlock),
+                 static_cast<int>(own / kScaleCopies) < tiles_ &&
+                     static_cast<int>(own % kScaleCopies / 2) * kBlock < cols_left);
     }
     const uint4* x = args_.gemm.x.at<uint4>(0, col / 8);
+    const int rows_left = count_ - word;
 #pragma unroll
     for (int i = 0; i < kRowCopies; ++i) {
-      if (x_row(i) >= count_) continue;
-      copy_async(stage.x[0].at(word, piece) + i * kWarpgroupSize, x + x_pieces_[i], true);
-      copy_async(stage.x[1].at(word, piece) + i * kWarpgroupSize, x + x_pieces_[i] + kHalfCols / 8,
-                 kHalfCols < cols_left);
+      const uint4* row = x + opaque(x_pieces_[i]);
+      if (x_row(i, 0) >= rows_left) continue;
+      copy_async(stage.x[0].pieces[x_row(i, 0)] + in_box, row, true);
+      copy_async(stage.x[1].pieces[x_row(i, 0)] + in_box, row + kHalfCols / 8, kHalfCols < cols_left);
     }
   }
 
@@ -98,10 +104,14 @@ class Loader {
   static constexpr int kScaleCopies = kTileRows * kStageCols / kBlock / 16;  // for one tile
 
   __device__ static int own() { return threadIdx.x % kWarpgroupSize; }
-  __device__ static int x_row(int copy) { return copy * (kWarpgroupSize / 8) + own() / 8; }
+  __device__ static int x_row(int copy, int word) { return copy * (kWarpgroupSize / 8) + word; }
+  __device__ static unsigned opaque(unsigned value) {
+    asm volatile("" : "+r"(value));
+    return value;
+  }
 
   const GemmArgs& args_;
-  int count_, tile_values_, tiles_;
+  int count_, tiles_;
   uint32_t x_pieces_[kRowCopies];
   const char* codes_;
   const char* scales_;
@@ -224,10 +234,10 @@ __global__ void __maxnreg__(96) multiply_expert_tiles(const __grid_constant__ Ge
   await_earlier_kernels();
   const int warp = shuffle_from(static_cast<int>(threadIdx.x) / kWarpSize, 0);
   if (warpgroup_index() == kGroups) {
-    give_up_registers<64>();
+    give_up_registers<32>();
     load_tasks<kFormat>(args, shared);
   } else {
-    claim_registers<104>();
+    claim_registers<112>();
     Cursor<kStages> cursor;
 #pragma unroll 1
     for (Cursor<kTasks> read;; read.advance()) {
@@ -286,7 +296,8 @@ void Sm90::expert_gemm(Context& ctx, const ExpertGemm& gemm) const {
                       static_cast<int>(groups.pieces.rows()),
                       static_cast<int>(w.rows),
                       static_cast<int>(w.cols),
-                      static_cast<int>(ceil_div(w.rows, kOutputs))};
+                      static_cast<int>(ceil_div(w.rows, kOutputs)),
+                      static_cast<int>(kTileRows * round_up(w.cols, kTileCols) / 2)};
   launch(ctx, w.format == Format::nvfp4 ? multiply_expert_tiles<Format::nvfp4> : multiply_expert_tiles<Format::mxfp4>,
          {.blocks_x = std::min<int64_t>(ctx.gpu().multiprocessors, args.pieces * w.parts * args.spans),
           .threads = kThreads,
