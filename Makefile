@@ -6,7 +6,7 @@ BUILD ?= build
 DIST ?= dist
 # AUTO compiles the GPU kernels for this machine's GPUs, if it has any; ON for every GPU; OFF for none. $(BUILD) starts
 # with AUTO, and remembers another choice.
-CUDA =
+CUDA = $(if $(filter dist,$(MAKECMDGOALS)),ON)
 # With "dev serve reference", the tests also compare with transformers, diffusers and others: a download of several GB.
 EXTRAS ?= dev serve
 CMAKE_FLAGS ?=
@@ -42,10 +42,13 @@ test: $(EXTRAS:%=$(VENV)/.has-%) package
 benchmarks: package
 	cmake --build $(BUILD) --target testing_in_place
 
-# An sdist, and a wheel of what $(BUILD) holds, so that nothing is compiled twice. Give CUDA=ON for a wheel for others.
+# An sdist, and a manylinux wheel of what $(BUILD) holds, so that nothing is compiled twice.
 dist: configure
-	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check build
-	"$(BIN)/python" -m build --no-isolation --sdist --wheel --outdir "$(DIST)" -Cbuild-dir=$(BUILD)
+	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check auditwheel build patchelf
+	@rm -rf $(BUILD)/dist
+	"$(BIN)/python" -m build --no-isolation --sdist --wheel --outdir $(BUILD)/dist -Cbuild-dir=$(BUILD)
+	"$(BIN)/auditwheel" repair --wheel-dir "$(DIST)" $(BUILD)/dist/*.whl
+	@cp $(BUILD)/dist/*.tar.gz "$(DIST)"
 
 # `make sanitize-address`, `make sanitize-thread` and `make fuzz`.
 include tests/instrumented.mk
