@@ -60,12 +60,13 @@ void AttentionCache::arrange(Context& ctx, std::span<const Extent> extents, int6
   HB_ASSERT(extents.size() == ranges_.size());
   const int64_t sequences = sizes_.sequences, needed = total_room(extents);
   if (sequences > 1 && !first_slots_) first_slots_ = Tensor::empty({sequences}, DType::i32, ctx.device());
-  if (needed > slots_) {
-    const int64_t allowed = sequences > 1 ? most_bytes / std::max<int64_t>(slot_bytes(ctx), 1) : 0;
-    grow(ctx, extents, std::clamp(allowed, needed, 2 * needed));
-  }
+  const int64_t allowed = sequences > 1 ? most_bytes / std::max<int64_t>(slot_bytes(ctx), 1) : 0;
+  const int64_t ample = std::clamp(allowed, needed, 2 * needed);
+  if (needed > slots_) resize(ctx, extents, ample);
   for (int64_t sequence = 0; sequence < sequences; ++sequence)
     ranges_[sequence].room = std::min(ranges_[sequence].room, extents[sequence].room);
+  const bool shrinks = is_oversized(slots_, needed);
+  if (shrinks) close_gaps(ctx, extents);
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     const auto [length, room] = extents[sequence];
     if (room == ranges_[sequence].room) continue;
@@ -76,24 +77,27 @@ void AttentionCache::arrange(Context& ctx, std::span<const Extent> extents, int6
       close_gaps(ctx, extents);
     }
   }
-  if (!first_slots_) return;
-  std::vector<int32_t> firsts(ranges_.size());
-  std::ranges::transform(ranges_, firsts.begin(), &Range::first);
-  ctx.copy(Tensor::from(firsts), first_slots_);
+  if (first_slots_) {
+    std::vector<int32_t> firsts(ranges_.size());
+    std::ranges::transform(ranges_, firsts.begin(), &Range::first);
+    ctx.copy(Tensor::from(firsts), first_slots_);
+  }
+  if (shrinks) resize(ctx, extents, ample);
 }
 
 // A layer at a time, so that only one is held twice. After a failure some are larger than `slots_`, which is harmless.
-void AttentionCache::grow(Context& ctx, std::span<const Extent> extents, int64_t slots) {
+void AttentionCache::resize(Context& ctx, std::span<const Extent> extents, int64_t slots) {
   require(slots <= INT32_MAX, "a cache holds at most ", INT32_MAX, " tokens, not ", slots);
+  slots_ = std::min(slots_, slots);
   for (Tensor& pool : pools_) {
-    if (pool.cols() >= slots * sizes_.head_dim) continue;
-    const Tensor larger = Tensor::empty({2 * sizes_.key_heads, slots * sizes_.head_dim}, ctx.dtype(), ctx.device());
+    if (pool.cols() == slots * sizes_.head_dim) continue;
+    const Tensor resized = Tensor::empty({2 * sizes_.key_heads, slots * sizes_.head_dim}, ctx.dtype(), ctx.device());
     for (int64_t sequence = 0; sequence < sizes_.sequences; ++sequence) {
       const int64_t first = ranges_[sequence].first, length = extents[sequence].length;
-      if (length > 0) ctx.copy(slots_of(pool, first, length), slots_of(larger, first, length));
+      if (length > 0) ctx.copy(slots_of(pool, first, length), slots_of(resized, first, length));
     }
     ctx.synchronize();
-    pool = larger;
+    pool = resized;
   }
   slots_ = slots;
 }

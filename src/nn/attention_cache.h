@@ -7,7 +7,7 @@
 namespace halfbyte::nn {
 
 /// The keys and values of attention layers that all have the same heads, in the context's dtype. Each layer is a pool
-/// of slots, of which each sequence has one range. Ranges move by copies; the pools move only when they grow.
+/// of slots, of which each sequence has one range. Ranges move by copies; the pools move only when their size changes.
 class AttentionCache final : public Cache {
  public:
   struct Sizes {
@@ -36,7 +36,8 @@ class AttentionCache final : public Cache {
   int64_t slot_bytes(const Context& ctx) const;
   Tensor slots_of(const Tensor& pool, int64_t first, int64_t count) const;
   void copy_slots(Context& ctx, int64_t from, int64_t to, int64_t count) const;
-  void grow(Context& ctx, std::span<const Extent> extents, int64_t slots);
+  /// Every range must lie within `slots`.
+  void resize(Context& ctx, std::span<const Extent> extents, int64_t slots);
   /// Where the sequence can have `room` slots while no other moves: where it is, or else clear of that.
   std::optional<int64_t> find_gap(int64_t sequence, int64_t room) const;
   void close_gaps(Context& ctx, std::span<const Extent> extents);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -12,6 +13,11 @@ namespace halfbyte::nn {
 
 /// A sequence's room is a multiple of this many tokens.
 constexpr int64_t kCacheGranule = 256;
+
+/// Whether a cache with room for `held` tokens gives memory back. That costs a copy and every recorded step.
+constexpr bool is_oversized(int64_t held, int64_t needed) {
+  return needed > 0 && held > 4 * std::max(needed, 2 * kCacheGranule);
+}
 
 /// The positions that one sequence holds, and those that it has room for.
 struct Extent {
@@ -31,7 +37,7 @@ class Cache {
   /// The fewest that give every sequence its room.
   virtual int64_t bytes_for(const Context& ctx, std::span<const Extent> extents) const = 0;
   /// Gives every sequence its room and keeps what it holds, also if that fails. To grow less often, it may take more
-  /// than it needs, up to `most_bytes`. It never shrinks.
+  /// than it needs, up to `most_bytes`. It shrinks once it `is_oversized`.
   virtual void arrange(Context& ctx, std::span<const Extent> extents, int64_t most_bytes) = 0;
   /// Makes room in a new cache of one sequence.
   void reserve(Context& ctx, int64_t positions);

@@ -23,7 +23,7 @@ class AttentionCopies {
     const nn::Loader loader(ctx_, checkpoint, v4::tensors_in(checkpoint));
     for (int64_t copy = 0; copy < copies; ++copy) {
       layers_.emplace_back(loader.under("layers.0.attn."), config, config.layers.at(0));
-      caches_.emplace_back(config, config.layers[0], sequences).grow(ctx_, capacity);
+      caches_.emplace_back(config, config.layers[0], sequences).resize(ctx_, capacity);
     }
     ctx_.synchronize();
   }

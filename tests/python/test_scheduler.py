@@ -127,6 +127,26 @@ def test_run_serves_other_threads_until_it_is_stopped(tmp_path, device):
     assert (scheduler.counters()["running"], scheduler.has_work()) == (0, False)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "deepseek_v4"])
+def test_memory_is_given_back_after_a_long_text_and_a_running_answer_is_unchanged(family, tmp_path, device):
+    write = tiny_deepseek.write_model if family == "deepseek_v4" else write_model
+    folder = write(tmp_path, **(HYBRID if family == "qwen3_5" else {}), max_position_embeddings=4096)
+    model = halfbyte.load(folder, device=device, **EXACT)
+    scheduler, prompt = _core.Scheduler(model._native, 2), random_ids(30, seed=1)
+    scheduler.submit(random_ids(2100), settings(model, max_tokens=1))
+    drain(scheduler)
+    running = scheduler.submit(prompt, settings(model, max_tokens=40, drafts=0))
+    first = scheduler.step() + scheduler.step()
+    peak = scheduler.counters()["cache_bytes"]
+    for token_id in range(4):  # they take the long text's place
+        scheduler.submit([token_id], settings(model, max_tokens=2))
+    answer = ids_of(first + drain(scheduler)[running])
+    assert scheduler.counters()["cache_bytes"] < 0.6 * peak
+    alone = _core.Scheduler(model._native, 1)
+    alone.submit(prompt, settings(model, max_tokens=40, drafts=0))
+    assert answer == ids_of(drain(alone)[0])
+
+
 def test_a_budget_bounds_the_context_or_is_refused(folder):
     model = halfbyte.load(folder, device="cpu")
     least = model.bench(prompt_tokens=1, new_tokens=1, repeats=1)["cache_bytes"]

@@ -35,30 +35,31 @@ int64_t AttentionCache::rows_for(int64_t capacity) const {
   return sequences_ * std::max<int64_t>(1, capacity / layer_.ratio);
 }
 
-void AttentionCache::grow(Context& ctx, int64_t capacity) {
-  if (capacity <= capacity_) return;
+void AttentionCache::resize(Context& ctx, int64_t capacity) {
+  if (capacity == capacity_) return;
   if (!window_) window_ = ops::make_row_pages(ctx, row_format(ctx), sequences_ * config_.window);
-  const Compressed rows = layer_.compresses() ? grown(ctx, row_format(ctx), capacity, compressed_) : Compressed{};
-  if (layer_.has_indexer()) index_keys_ = grown(ctx, key_format(ctx), capacity, index_keys_);
+  const Compressed rows = layer_.compresses() ? resized(ctx, row_format(ctx), capacity, compressed_) : Compressed{};
+  if (layer_.has_indexer()) index_keys_ = resized(ctx, key_format(ctx), capacity, index_keys_);
   compressed_ = rows;
   capacity_ = capacity;
 }
 
-AttentionCache::Compressed AttentionCache::grown(Context& ctx, const RowFormat& format, int64_t capacity,
-                                                 const Compressed& part) const {
+AttentionCache::Compressed AttentionCache::resized(Context& ctx, const RowFormat& format, int64_t capacity,
+                                                   const Compressed& part) const {
   const auto by_sequence = [&](const RowPages& rows) {
     return rows.pages.reshape({sequences_, rows.pages.size() / sequences_});
   };
-  Compressed larger{ops::make_row_pages(ctx, format, rows_for(capacity)), part.open};
+  Compressed fresh{ops::make_row_pages(ctx, format, rows_for(capacity)), part.open};
   if (part.rows) {
-    const Tensor kept = by_sequence(part.rows);
-    ctx.copy(kept, by_sequence(larger.rows).slice_cols(0, kept.cols()));
+    const Tensor from = by_sequence(part.rows), to = by_sequence(fresh.rows);
+    const int64_t kept = std::min(from.cols(), to.cols());
+    ctx.copy(from.slice_cols(0, kept), to.slice_cols(0, kept));
   } else {
-    larger.open = Tensor::empty(open_shape(format), DType::f32, ctx.device());
-    ctx.fill_zero(larger.open);
+    fresh.open = Tensor::empty(open_shape(format), DType::f32, ctx.device());
+    ctx.fill_zero(fresh.open);
   }
   ctx.synchronize();
-  return larger;
+  return fresh;
 }
 
 int64_t AttentionCache::bytes_for(const Context& ctx, int64_t capacity) const {

@@ -21,13 +21,13 @@ class AttentionCache {
     Tensor open;    ///< f32 [sequences, open rows, 3, width]: the softmax so far of each row that is not yet closed
   };
 
-  /// It holds nothing until it grows.
+  /// It holds nothing until it is resized.
   AttentionCache(Config config, LayerConfig layer, int64_t sequences);
 
   /// Positions that each sequence has room for.
   int64_t capacity() const { return capacity_; }
-  /// Makes room for `capacity` positions and keeps the contents, also if that fails.
-  void grow(Context& ctx, int64_t capacity);
+  /// Makes room for `capacity` positions and keeps what they hold, also if that fails.
+  void resize(Context& ctx, int64_t capacity);
   int64_t bytes() const;
   int64_t bytes_for(const Context& ctx, int64_t capacity) const;
   /// These are as in `nn::Cache`.
@@ -45,7 +45,7 @@ class AttentionCache {
   RowFormat key_format(const Context& ctx) const;
   Shape open_shape(const RowFormat& format) const;
   int64_t rows_for(int64_t capacity) const;
-  Compressed grown(Context& ctx, const RowFormat& format, int64_t capacity, const Compressed& part) const;
+  Compressed resized(Context& ctx, const RowFormat& format, int64_t capacity, const Compressed& part) const;
 
   Config config_;
   LayerConfig layer_;

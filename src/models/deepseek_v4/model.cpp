@@ -46,9 +46,11 @@ class Cache final : public nn::Cache {
 
   void arrange(Context& ctx, std::span<const nn::Extent> extents, int64_t most_bytes) override {
     const int64_t needed = most_room(extents);
-    if (needed <= layers.back().capacity()) return;
+    // The layers differ only after a failure.
+    const int64_t held = std::ranges::min_element(layers, {}, &AttentionCache::capacity)->capacity();
+    if (needed <= held && !nn::is_oversized(held, needed)) return;
     const int64_t capacity = extents.size() > 1 && bytes_at(ctx, 2 * needed) <= most_bytes ? 2 * needed : needed;
-    for (AttentionCache& layer : layers) layer.grow(ctx, capacity);
+    for (AttentionCache& layer : layers) layer.resize(ctx, capacity);
   }
 
   void copy_prefix(Context& ctx, int64_t source, int64_t target, int64_t length) override {

@@ -69,7 +69,7 @@ void Decoder::reserve(int64_t positions) {
 void Decoder::set_room(int64_t sequence, int64_t positions, int64_t most_bytes) {
   HB_ASSERT(positions >= length(sequence));
   const int64_t room = round_up(positions, nn::kCacheGranule);
-  if (room <= extents_[sequence].room) {
+  if (room <= extents_[sequence].room && most_bytes == 0) {
     extents_[sequence].room = room;  // the cache need not know until another wants the space
     return;
   }

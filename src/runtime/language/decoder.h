@@ -51,6 +51,7 @@ class Decoder {
   /// Makes room for `positions` in every sequence. Without this a sequence's room grows as it fills.
   void reserve(int64_t positions);
   /// Gives one sequence room for `positions`, and no more than the granule makes of it. See `nn::Cache::arrange`.
+  /// Without `most_bytes`, taking room away moves nothing and cannot fail.
   void set_room(int64_t sequence, int64_t positions, int64_t most_bytes = 0);
   /// Keeps the first `length` tokens. If the cache cannot rewind, it is for the caller to put the running state of
   /// that length in place, here and below.

@@ -94,7 +94,7 @@ class DeepSeekAttention : public BackendTest {
   static Tensor tokens(int sequence) { return random_normal({kTokens, kHidden}, DType::f32, 100 + sequence); }
 
   Tensor feed(v4::AttentionCache& cache, int sequence, int begin, int end, const nn::Probe& probe = {}) {
-    if (cache.capacity() < end) cache.grow(ctx(), end);
+    if (cache.capacity() < end) cache.resize(ctx(), end);
     std::vector<int32_t> positions(end - begin);
     std::iota(positions.begin(), positions.end(), begin);
     const TokenPositions places{Tensor::from(std::vector<int32_t>(end - begin, sequence)).to(device()),
@@ -123,7 +123,7 @@ TEST_P(DeepSeekAttention, ARecordedStepOfSeveralSequencesEqualsOnePassOverEach) 
   const std::vector<int32_t> sequences{2, 0, 1};
   std::vector<int32_t> positions{3, 9, 18};
   for (int i = 0; i < 3; ++i) feed(cache, sequences[i], 0, positions[i]);
-  cache.grow(ctx(), kTokens);
+  cache.resize(ctx(), kTokens);
 
   const Tensor x = Tensor::zeros({3, kHidden}, DType::f32, device());
   const Tensor y = Tensor::zeros({3, kHidden}, DType::f32, device());

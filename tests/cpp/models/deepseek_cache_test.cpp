@@ -11,7 +11,7 @@ double cache_bytes(const Config& config, int64_t tokens, bool fp8) {
   int64_t total = 0;
   for (const LayerConfig& layer : config.layers) {
     AttentionCache cache(config, layer, 1);
-    cache.grow(ctx, tokens);
+    cache.resize(ctx, tokens);
     EXPECT_EQ(cache.bytes_for(ctx, tokens), cache.bytes());
     total += cache.bytes();
   }
