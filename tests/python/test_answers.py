@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 import pytest
 
 from halfbyte._answers.harmony import HarmonyParser
+from halfbyte._answers.last_calls import LastCallsParser
 from halfbyte._answers.parts import Parser, Text, ToolCall
 from halfbyte._answers.reader import AnswerReader
 from halfbyte._answers.scanner import Scanner
@@ -31,8 +32,8 @@ SCHEMA = {
     "$defs": {"zip": {"enum": ["10115", "80331"]}},
 }
 PARSERS = {
-    "qwen3": lambda: ThinkParser(False, partial(read_json_call, schemas={})),
-    "qwen3.5": lambda: ThinkParser(True, partial(read_xml_call, schemas={"f": SCHEMA})),
+    "qwen3": lambda: LastCallsParser(False, partial(read_json_call, schemas={})),
+    "qwen3.5": lambda: LastCallsParser(True, partial(read_xml_call, schemas={"f": SCHEMA})),
     "no tools": lambda: ThinkParser(False),
     "gpt-oss": lambda: HarmonyParser(has_tools=True),
 }
@@ -94,6 +95,12 @@ EXAMPLES = [
     ("qwen3", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', [call("f", a=1)]),
     ("no tools", JSON_CALL, [content(JSON_CALL)]),
     ("qwen3.5", f"Hm.\n</think>\n\nSo.\n\n{XML_CALL}", [reasoning("Hm."), content("So."), call("f", text="\n a\nb\n")]),
+    ("qwen3", f"<think>A\n{JSON_CALL}\n{JSON_CALL}\n", [reasoning("A"), *[call("f", city="Köln")] * 2]),
+    ("qwen3", f"<think>{JSON_CALL}</think>{JSON_CALL}", [reasoning(JSON_CALL), call("f", city="Köln")]),
+    ("qwen3", f"<think>{JSON_CALL} No. {JSON_CALL}", [reasoning(f"{JSON_CALL} No. "), call("f", city="Köln")]),
+    ("qwen3", "<think>Use <tool_call>?</think>No.", [reasoning("Use <tool_call>?"), content("No.")]),
+    ("qwen3", '<think><tool_call>{"name": "f"}', [reasoning('<tool_call>{"name": "f"}')]),
+    ("qwen3.5", f"Hm.\n\n{XML_CALL}\n</think>\n\n", [reasoning("Hm."), call("f", text="\n a\nb\n")]),
     ("qwen3.5", "</think><tool_call>\n<function=g>\n</function>\n</tool_call>", [call("g")]),
     ("gpt-oss", f"{ANALYSIS}<|channel|>final<|message|>4.<|return|>", [reasoning("Hm."), content("4.")]),
     (
@@ -137,6 +144,14 @@ def test_an_answer_has_its_parts_wherever_it_is_cut(syntax, text, expected, toke
 )
 def test_a_malformed_call_is_content(body):
     assert read_cut(f"So.\n<tool_call>{body}", [], PARSERS["qwen3"]()) == [content(f"So.\n<tool_call>{body}")]
+
+
+@pytest.mark.parametrize(
+    "middle", ["\n", "\n</parameter>\n</function>\n<function=g>\n", "</function></tool_call><tool_call><function=g>"]
+)
+def test_a_value_that_runs_on_into_the_next_makes_no_call(middle):
+    text = f"<tool_call><function=f><parameter=text>\na{middle}<parameter=b>\n2\n</parameter></function></tool_call>"
+    assert read_cut(f"</think>{text}", [], PARSERS["qwen3.5"]()) == [content(text)]
 
 
 @pytest.mark.parametrize(

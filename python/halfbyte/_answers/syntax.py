@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from halfbyte._answers.harmony import CHANNEL, LAST_TAGS, HarmonyParser
+from halfbyte._answers.last_calls import LastCallsParser
 from halfbyte._answers.parts import Parser, text_of
 from halfbyte._answers.reader import AnswerReader
 from halfbyte._answers.think import CALL, END_THINK, THINK, ThinkParser
@@ -34,7 +35,9 @@ class Syntax:
         if self.has_channels:
             return HarmonyParser(bool(tools))
         is_reasoning = self._tokenizer.decode(prompt_ids[-16:], keep_special=True).rstrip().endswith(THINK)
-        return ThinkParser(is_reasoning, partial(self._read_call, schemas=tools) if tools else None)
+        if tools:
+            return LastCallsParser(is_reasoning, partial(self._read_call, schemas=tools))
+        return ThinkParser(is_reasoning)
 
     def answer_message(self, prompt_ids: Sequence[int], ids: Sequence[int], stop: Sequence[str] = ()) -> Message:
         """An answer as history: its reasoning goes to the field that the template reads, or else stays in place."""

@@ -30,6 +30,14 @@ class ThinkParser(Parser):
         self._call: list[str] = []
         self._enter(_In.REASONING if is_reasoning else _In.NOTHING_YET)
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state is _In.REASONING
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._state is _In.CALL
+
     def text(self, piece: str) -> list[Part]:
         if self._state is _In.CALL:
             self._call.append(piece)

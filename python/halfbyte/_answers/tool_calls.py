@@ -13,6 +13,8 @@ _NOT_JSON = object()
 _FUNCTION = re.compile(r"<function=([^>\n]+)>\s*+(.*)</function>", re.DOTALL)
 # A value may hold the closing tag, so only one before the next parameter or the end counts.
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+# In a value, this shows that a closing tag is missing, and that the value has run on into the next.
+_OPENING = re.compile(r"(?:^|</function>|<tool_call>)<(?:parameter|function)=", re.MULTILINE)
 # The templates print earlier calls' values as Python does, and models follow them.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_NAMES = {
@@ -59,7 +61,7 @@ def read_xml_call(body: str, schemas: Schemas) -> ToolCall | None:
     schema = schemas.get(name, {})
     arguments, position = {}, 0
     while position < len(parameters):
-        if not (parameter := _PARAMETER.match(parameters, position)):
+        if not (parameter := _PARAMETER.match(parameters, position)) or _OPENING.search(parameter[2]):
             return None
         key, text = parameter.groups()
         arguments[key] = _typed(text, set(_type_names(_member(schema, "properties", key), schema)))
