@@ -28,6 +28,7 @@ SCRIPTS = {
     },
     "qwen3.5": {
         "?": f"Hm. So.\n</think>\n\n{_XML}\n{_XML}<|im_end|>",
+        "%": f"Hm. So.\n\n{_XML}<|im_end|>",
         "!": "Hm. So.\n</think>\n\nNein. Schön.<|im_end|>",
     },
     "gpt-oss": {
@@ -196,6 +197,12 @@ def test_text_offsets_count_the_characters_of_prompt_and_answer(echo, server):
     assert choice.logprobs.tokens == ["bytes:\\xc3", "bytes:\\xa9", "!"] * echo + list(choice.text[-2:])
 
 
+def test_a_special_token_moves_offsets_only_where_the_text_shows_it(server):
+    options = {"logit_bias": {str(END): 100}, "extra_body": {"ignore_eos": True}}
+    choice = server.complete("<s>a", echo=True, logprobs=0, max_tokens=2, **options).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("<s>a", [0, 3, 4, 4])
+
+
 @each_way
 def test_a_chats_log_probabilities_are_the_models(chat, server, model, folder):
     choice = chat(server, "Hello", max_tokens=12, logprobs=True, top_logprobs=3).choices[0]
@@ -244,6 +251,14 @@ def test_a_tool_is_called_and_its_result_is_read(chat, scripted):
     results = [{"role": "tool", "tool_call_id": call.id, "content": "dry!"} for call in calls]
     history = [{"role": "user", "content": "?"}, choice.message.model_dump(), *results]
     assert chat(scripted, history, tools=TOOLS, max_tokens=200).choices[0].message.content == "Nein. Schön."
+
+
+@each_way
+@pytest.mark.parametrize("scripted", ["qwen3.5"], indirect=True)
+def test_a_call_that_ends_the_turn_counts_though_the_reasoning_is_open(chat, scripted):
+    choice = chat(scripted, "%", tools=TOOLS, max_tokens=200).choices[0]
+    assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Hm. So.")
+    assert [json.loads(call.function.arguments) for call in choice.message.tool_calls] == [{"zip": "10115", "days": 2}]
 
 
 def test_calls_can_be_limited_to_one_or_none_and_half_of_one_is_no_call(scripted):

@@ -53,6 +53,9 @@ def assistant(**members):
         (CHAT, {"messages": [{"role": "</s>", "content": "a"}]}, "messages.0.role"),
         (CHAT, assistant(content=[{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages.0.content"),
         (CHAT, assistant(function_call={"name": "f"}), "messages.0.function_call"),
+        (CHAT, assistant(content="a", prefix=True), "messages.0.prefix"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["aGk="]}]}, "messages.0.images"),
+        (CHAT, {"messages": [{"role": "user", "tool_calls": [TOOL]}]}, "messages.0.tool_calls"),
         (CHAT, assistant(tool_calls=[TOOL]), "messages.0.tool_calls"),
         (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
         (COMPLETIONS, {"suffix": "b"}, "suffix"),
@@ -126,6 +129,19 @@ def test_a_full_queue_answers_429_until_a_client_leaves(stream, server):
     server.wait_for(running=0, free_places=3)
     after = server.metrics()
     assert [after[status] - before.get(status, 0) for status in ("200", "429", "499")] == [1, 1, 3]
+
+
+def test_a_request_that_fails_in_the_model_is_logged_and_the_server_goes_on(folder, capsys):
+    all_but_three = f"suppress_tokens={list(range(3, 258))}"
+    with serving(
+        folder, "--generation-config", all_but_three, "--generation-config", "no_repeat_ngram_size=1"
+    ) as server:
+        status, reply = server.ask(COMPLETIONS, {"prompt": "a private text"})
+        assert (status, "no token" in reply["error"]["message"]) == (500, True)
+        assert server.complete("a", max_tokens=3).usage.completion_tokens == 3
+    logged = capsys.readouterr().out
+    assert f"a request failed: {reply['error']['message']}" in logged
+    assert "private" not in logged
 
 
 def test_a_client_that_leaves_in_mid_body_frees_its_place(server):

@@ -8,7 +8,7 @@ import halfbyte
 from halfbyte._answers.syntax import Syntax
 from halfbyte._text import Tokenizer
 from tiny_chat import QWEN_TAGS, add_tokens, write_chat_model
-from tiny_language import edit_json, write_tokenizer
+from tiny_language import edit_json, write_model, write_tokenizer
 
 pytest.importorskip("fastapi", reason="needs the [serve] extra")
 from halfbyte._serve import conversation
@@ -16,6 +16,7 @@ from halfbyte._serve.chat_encoder import ChatEncoder
 from halfbyte._serve.errors import ApiError
 from halfbyte._serve.logprobs import CompletionLogprobs, TokenTexts
 from halfbyte._serve.requests import ChatRequest
+from halfbyte._serve.served_model import Defaults, ServedModel
 from test_text import SAMPLE, write_sentencepiece_tokenizer
 
 FIRST_CONTROL = 256
@@ -136,6 +137,14 @@ def test_gpt_oss_gets_every_call_before_its_own_result(tmp_path):
     )
     with pytest.raises(ApiError, match=r"messages\.1: .* system messages only at the start"):
         prompt(tokenizer, [user("a"), {"role": "system", "content": "b"}])
+
+
+def test_no_prompt_is_tokenised_after_one_that_is_too_long(tmp_path, monkeypatch):
+    served, seen = ServedModel(halfbyte.load(write_model(tmp_path), device="cpu"), ["m"], 3, Defaults({}, {}, 0)), []
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text, **options: seen.append(text) or list(text.encode()))
+    with pytest.raises(ApiError, match="maximum context length of 3"):
+        served.completion(b'{"prompt": ["abc", "abcd", "a"]}')
+    assert seen == ["abc", "abcd"]
 
 
 def test_a_templates_refusal_shows_neither_the_mark_nor_the_folder(tmp_path):

@@ -64,6 +64,8 @@ def _message(given: ChatMessage, syntax: Syntax, where: str) -> Json:
     if given.role == "tool" and not syntax.has_tool_calls:
         raise bad(f"{where}.role", _NO_TOOLS)
     if given.role != "assistant":
+        if given.tool_calls:
+            raise bad(f"{where}.tool_calls", "only an assistant's message can have them")
         return message
     reasoning = next(filter(None, (getattr(given, field) for field in REASONING_FIELDS)), "")
     # The template would cut this off itself, were the tags in a message not mere text.

@@ -1,6 +1,7 @@
 """The native scheduler, which steps on a thread of its own and never takes the GIL, as the event loop sees it."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,8 @@ class Engine:
     def _deliver(self, has_events: int) -> None:
         os.eventfd_read(has_events)
         for event in self.scheduler.take_events():
+            if event.finish == "error":
+                logging.getLogger(__name__).error("a request failed: %s", event.error)
             if listener := self.listeners.get(event.request):
                 listener(event)
 

@@ -32,6 +32,10 @@ class TokenTexts(dict[int, tuple[str, bytes]]):
         self[token_id] = text, data
         return text, data
 
+    def is_left_out(self, token_id: int) -> bool:
+        """Of an answer's text, as special tokens are."""
+        return not self._tokenizer.decode([token_id] * 2)
+
     def _bytes(self, token_id: int) -> bytes:
         once, twice = (self._tokenizer.decode([token_id] * count, keep_special=True) for count in (1, 2))
         if _INCOMPLETE in once:
@@ -65,17 +69,20 @@ class CompletionLogprobs:
     def describe_prompt(self, ids: Sequence[int], scores: Sequence[Score]) -> dict[str, list[Any]]:
         """It comes before any of the answer. The first token has no score."""
         end = self._offset
-        described = self.describe(ids, [None, *scores])
+        described = self.describe(ids, [None, *scores], is_prompt=True)
         # Counted back from the end, since the tokenizer may have put a start token or a space before the text.
         described["text_offset"] = [max(0, end + offset - self._offset) for offset in described["text_offset"]]
         self._offset = end
         return described
 
-    def describe(self, ids: Sequence[int], scores: Sequence[Score | None]) -> dict[str, list[Any]]:
+    def describe(
+        self, ids: Sequence[int], scores: Sequence[Score | None], *, is_prompt: bool = False
+    ) -> dict[str, list[Any]]:
         offsets = []
         for token_id in ids:
             offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(self._texts[token_id][1]))
+            if is_prompt or not self._texts.is_left_out(token_id):
+                self._offset += len(self._decoder.decode(self._texts[token_id][1]))
         return {
             "tokens": [self._texts[token_id][0] for token_id in ids],
             "token_logprobs": [score and score[0] for score in scores],

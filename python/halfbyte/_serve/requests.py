@@ -157,7 +157,7 @@ class ChatMessage(_Object):
     """Clients send an answer back with whatever they have noted on it."""
 
     ignores_unknown = True
-    defaults = {"function_call": (None,), "audio": (None,)}
+    defaults = {"function_call": (None,), "audio": (None,), "images": ([],), "prefix": (False,), "partial": (False,)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None

@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from halfbyte import _core
@@ -83,12 +84,11 @@ class ServedModel:
         self.require_name(request.model)
         if len(request.prompt.texts or request.prompt.ids) * request.n > MOST_CHOICES:
             raise bad("n", f"a request may ask for at most {MOST_CHOICES} choices over all its prompts")
-        most = self.max_context + 1
-        prompts = request.prompt.ids or [
-            self._tokenizer.encode(text, most=most, frees_gil=True) for text in request.prompt.texts
-        ]
-        for ids in prompts:
+        encode = partial(self._tokenizer.encode, most=self.max_context + 1, frees_gil=True)
+        prompts = []
+        for ids in request.prompt.ids or map(encode, request.prompt.texts):
             self._require_room(ids, "prompt")
+            prompts.append(ids)
         scores_prompt = request.echo and request.logprobs is not None
         if scores_prompt and sum(map(len, prompts)) * request.n * (1 + (request.logprobs or 0)) > MOST_ECHOED_SCORES:
             raise bad("logprobs", f"a request may echo at most {MOST_ECHOED_SCORES:,} log-probabilities")

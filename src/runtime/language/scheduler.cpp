@@ -1,5 +1,6 @@
 #include "runtime/language/scheduler.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -63,6 +64,9 @@ void Scheduler::run(const std::function<void()>& on_events) {
     if (is_stopped_) return;
     lock.unlock();
     std::vector<Event> events = step();
+    // A GPU that has faulted would fail every later request too. Waiting for it throws, which ends the run.
+    if (std::ranges::any_of(events, [](const Event& event) { return event.error != nullptr; }))
+      resident_.ctx().synchronize();
     lock.lock();
     const bool is_news = gathered_.empty() && !events.empty();
     gathered_.insert(gathered_.end(), std::make_move_iterator(events.begin()), std::make_move_iterator(events.end()));
