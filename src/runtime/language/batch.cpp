@@ -14,8 +14,6 @@ namespace {
 constexpr int64_t kMostSequences = 4096;
 /// Room that an answer has from the start.
 constexpr int64_t kUsualAnswerTokens = 512;
-/// A chat template rewrites the opening of an answer once it is history. Qwen's is 7 tokens long.
-constexpr int64_t kTokensAfterMark = 16;
 /// A snapshot ends a chunk, so it has to spare others at least so many tokens.
 constexpr int64_t kFewestSharedTokens = 32;
 constexpr int64_t kMostComparedPrompts = 16;
@@ -186,7 +184,7 @@ Batch::Request* Batch::admit(Request* feeding) {
   running_.splice(running_.end(), waiting_, waiting_.begin());
   const Stopwatch watch;
   attempt(request, [&] {
-    request.sequence = prefixes_.open(match, room);
+    request.sequence = prefixes_.open(match, continuation.length(), room);
     request.marks = plan_marks(request, match);
     continuation.begin_prompt(decoder_.length(request.sequence));
     counters_.reused_tokens += decoder_.length(request.sequence);
@@ -199,7 +197,7 @@ std::vector<Batch::Mark> Batch::plan_marks(const Request& request, const PrefixC
   std::vector<Mark> marks;
   if (!prefixes_.takes_snapshots()) return marks;
   const std::span<const int32_t> text = request.continuation.text();
-  const int64_t reused = decoder_.length(request.sequence), near_end = std::ssize(text) - kTokensAfterMark;
+  const int64_t reused = decoder_.length(request.sequence), near_end = std::ssize(text) - kRewrittenTokens;
   int64_t fork = match.fork;
   auto next = waiting_.begin();
   for (int64_t i = 0; i < kMostComparedPrompts && next != waiting_.end(); ++i, ++next)

@@ -112,17 +112,25 @@ bool PrefixCache::can_open(int64_t room) const {
   return sequence >= 0 && can_have(sequence, room);
 }
 
-int64_t PrefixCache::open(const Match& match, int64_t room) {
+// A text that parts near the end of the earlier prompt is likely that chat's next turn. One that parts sooner may be
+// another chat with the same system message, and the first will come back for its own turns.
+bool PrefixCache::may_overwrite(const Match& match) const {
+  constexpr int64_t kKeptPerLostToken = 32;
+  const bool is_next_turn = match.length + kRewrittenTokens >= places_[match.sequence].prompt_tokens;
+  return (decoder_.length(match.sequence) - match.length) * (is_next_turn ? 1 : kKeptPerLostToken) <= match.length;
+}
+
+int64_t PrefixCache::open(const Match& match, int64_t prompt_tokens, int64_t room) {
   int64_t sequence = oldest_idle(-1, /*must_have_room=*/false);
   const bool is_worth_a_copy = match.length >= kFewestCopiedTokens;
-  // An idle text that mostly matches is a chat that goes on, and any other may still be wanted whole.
   if (is_worth_a_copy && !places_[match.sequence].is_lent &&
-      (2 * match.length >= decoder_.length(match.sequence) || !fits(sequence, room, match.sequence)))
+      (may_overwrite(match) || !fits(sequence, room, match.sequence)))
     sequence = match.sequence;
   const bool is_in_place = sequence == match.sequence;
   if (!is_in_place && decoder_.length(sequence) > 0) ++evictions_;
   decoder_.rewind(is_in_place ? match.length : 0, sequence);
   places_[sequence].is_lent = true;
+  places_[sequence].prompt_tokens = prompt_tokens;
   try {
     give_room(sequence, room, is_worth_a_copy ? match.sequence : -1);
     if (is_in_place || is_worth_a_copy) resume(match, sequence);
@@ -155,7 +163,7 @@ bool PrefixCache::try_grow(int64_t sequence, int64_t room) {
 
 void PrefixCache::close(int64_t sequence) {
   decoder_.set_room(sequence, decoder_.length(sequence));
-  places_[sequence] = {false, ++clock_};
+  places_[sequence] = {false, ++clock_, places_[sequence].prompt_tokens};
 }
 
 void PrefixCache::copy_state(const std::vector<Tensor>& source, const std::vector<Tensor>& target) const {

@@ -8,6 +8,9 @@
 
 namespace halfbyte::runtime {
 
+/// A chat template rewrites the opening of an answer once it is history. Qwen's is 7 tokens long.
+constexpr int64_t kRewrittenTokens = 16;
+
 /// How many tokens two texts begin with alike.
 int64_t common_prefix(std::span<const int32_t> a, std::span<const int32_t> b);
 
@@ -37,8 +40,8 @@ class PrefixCache {
   /// It leaves out the last token, which must run for its logits.
   Match find(std::span<const int32_t> text) const;
   bool can_open(int64_t room) const;
-  /// Lends a sequence with `room`, and returns it. It holds the match, unless that is too short to be worth a copy.
-  int64_t open(const Match& match, int64_t room);
+  /// Lends a sequence with `room` for a prompt. It holds the match, unless that is too short to be worth a copy.
+  int64_t open(const Match& match, int64_t prompt_tokens, int64_t room);
   /// False, with nothing changed, if the others that are lent leave too little.
   bool try_grow(int64_t sequence, int64_t room);
   void close(int64_t sequence);
@@ -51,6 +54,7 @@ class PrefixCache {
   struct Place {
     bool is_lent = false;
     int64_t last_use = 0;
+    int64_t prompt_tokens = 0;
   };
   struct Snapshot {
     std::vector<int32_t> tokens{};
@@ -64,6 +68,8 @@ class PrefixCache {
   bool can_have(int64_t sequence, int64_t room) const;
   /// The idle sequence that has been so for longest, or -1. Empty ones come first, unless it `must_have_room`.
   int64_t oldest_idle(int64_t spared, bool must_have_room) const;
+  /// Whether what follows the match in its sequence is not worth keeping.
+  bool may_overwrite(const Match& match) const;
   void give_room(int64_t sequence, int64_t room, int64_t spared);
   void resume(const Match& match, int64_t sequence);
   void copy_state(const std::vector<Tensor>& source, const std::vector<Tensor>& target) const;

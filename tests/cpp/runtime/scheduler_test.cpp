@@ -155,6 +155,24 @@ TEST_P(Scheduling, ChatsThatTakeTurnsRunOnlyTheirLatestTurn) {
   });
 }
 
+TEST_P(Scheduling, ChatsThatShareALongBeginningKeepTheirOwnTurns) {
+  on_both_models([](ResidentModel& model, bool is_hybrid) {
+    Clients clients(model, {.sequences = 3, .serves_chats = true});
+    std::vector<Ids> chats;
+    for (int32_t i = 0; i < 3; ++i) chats.push_back(random_ids(100, 99) + Ids{i} + random_ids(39, i));
+    for (const Ids& turn : {Ids{}, random_ids(20)}) {
+      for (const Ids& chat : chats) {
+        const int64_t request = clients.ask(chat + turn + Ids{1, 2, 3}, sampled(3));
+        clients.finish();
+        if (turn.empty()) continue;
+        EXPECT_EQ(clients.last[request].reused_tokens, is_hybrid ? 143 - 16 : 140) << request;
+      }
+    }
+    EXPECT_EQ(clients.scheduler.counters().cached_tokens, 3 * (163 + 2)) << "no earlier turn is kept beside its next";
+    clients.expect_answers_as_alone();
+  });
+}
+
 TEST_P(Scheduling, UnderATightBudgetRequestsWaitOrYieldAndNoneIsLost) {
   on_both_models([](ResidentModel& model, bool /*is_hybrid*/) {
     const int64_t most = 6 * nn::kCacheGranule;
