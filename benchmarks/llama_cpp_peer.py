@@ -1,7 +1,8 @@
-"""llama.cpp as a peer: the GGUF twin of an MXFP4 Llama checkpoint, and a context that runs it."""
+"""llama.cpp as a peer: the GGUF twin of an MXFP4 Llama or Qwen3-MoE checkpoint, and a context that runs it."""
 
 import ctypes
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 MX_BLOCK = 32
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
+EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.(\d+)")
 
 
 def mxfp4_blocks(codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -43,30 +46,47 @@ def describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    if "num_experts" in config:
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+
+
+def read_tensors(checkpoint: Path) -> dict[str, torch.Tensor]:
+    return {name: tensor for file in checkpoint.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def write_gguf(checkpoint: Path, target: Path, dense_dtype: torch.dtype) -> None:
-    """Quantises nothing anew: FP4 layers keep their bits, and the tied embedding stays in 16 bits."""
+    """Quantises nothing anew: FP4 layers keep their bits, and the embedding and head stay in 16 bits."""
     config = json.loads((checkpoint / "config.json").read_text())
-    tensors = {name: tensor for file in checkpoint.glob("*.safetensors") for name, tensor in load_file(file).items()}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    writer = gguf.GGUFWriter(target, "llama")
+    tensors, architecture = read_tensors(checkpoint), ARCHITECTURES[config["model_type"]]
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
+    stacks: dict[str, dict[int, NDArray[np.uint8]]] = {}
     describe(writer, config)
     for key, tensor in tensors.items():
         layer, _, part = key.rpartition(".")
         if part not in ("weight", "weight_packed"):
             continue
-        name = f"{names.get_name(layer)}.weight"
+        name = f"{names.get_name(EXPERT_NUMBER.sub('', layer))}.weight"
         if (scales := tensors.get(f"{layer}.weight_scale")) is not None:
             blocks = mxfp4_blocks(tensor.view(torch.uint8).numpy(), scales.view(torch.uint8).numpy())
-            if layer.endswith(("q_proj", "k_proj")):
+            if architecture == gguf.MODEL_ARCH.LLAMA and layer.endswith(("q_proj", "k_proj")):
                 blocks = pair_adjacent_channels(blocks, config["head_dim"])
-            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.MXFP4)
-        elif tensor.ndim == 1:
+            if expert := EXPERT_NUMBER.search(layer):
+                stacks.setdefault(name, {})[int(expert[1])] = blocks
+            else:
+                writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.MXFP4)
+        elif tensor.ndim == 1 or layer.endswith("mlp.gate"):  # llama.cpp's converter keeps routers in f32 too
             writer.add_tensor(name, tensor.float().numpy())
         else:
             kind = gguf.GGMLQuantizationType["BF16" if dense_dtype == torch.bfloat16 else "F16"]
             writer.add_tensor(name, tensor.to(dense_dtype).view(torch.uint8).numpy(), raw_dtype=kind)
+    for name, experts in stacks.items():
+        stack = np.stack([experts.pop(index) for index in sorted(experts)])
+        writer.add_tensor(name, stack, raw_dtype=gguf.GGMLQuantizationType.MXFP4)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -31,6 +31,10 @@ class Cpu final : public Reference {
   void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
   void delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const override;
   void delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override;
+  void expert_gemm(Context& ctx, const ExpertGemm& gemm) const override;
+  void expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const override;
+  void combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,
+                       const Tensor& shared_gate, const Tensor& out) const override;
   void transpose(Context& ctx, const QuantMatrix& w, int64_t first_col, const QuantMatrix& out) const override;
   void add_outer_products(Context& ctx, const Tensor& a, const Tensor& b, const Tensor& sums) const override;
   void attention_backward(Context& ctx, const Heads& heads, const AttentionOutput& attended, const Tensor& d_out,
@@ -45,6 +49,9 @@ class Cpu final : public Reference {
 inline void note_kernel(Context& ctx, std::initializer_list<std::string_view> name_by_set) {
   ctx.note_use(name_by_set.begin()[static_cast<size_t>(instruction_set(ctx))]);
 }
+
+Method method_for(Recipe recipe, Format format);
+void note_method(Context& ctx, Method method);
 
 /// The rows of `tensor` from `first_row` and `first_col`; absent if it is.
 inline Rows rows_of(const Tensor& tensor, int64_t first_row = 0, int64_t first_col = 0) {

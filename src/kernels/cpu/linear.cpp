@@ -12,21 +12,6 @@ constexpr int64_t kFewRows = 4;
 // Fewer rows than this would not repay the decoding of their weights.
 constexpr int64_t kFewestSplitRows = 24;
 
-Method method_for(Recipe recipe, Format format) {
-  if (!is_fp4(format)) return recipe == Recipe::int8_hadamard ? Method::dense_int8 : Method::dense;
-  // An integer sum must not span two scales of either operand.
-  const bool is_integer =
-      recipe == Recipe::int8_block || recipe == Recipe::mxfp4 || (recipe == Recipe::nvfp4 && format == Format::nvfp4);
-  return is_integer ? Method::fp4_int8 : Method::fp4_wide;
-}
-
-void note_method(Context& ctx, Method method) {
-  if (method == Method::fp4_int8) HB_NOTE_CPU_KERNEL(ctx, "linear_int8");
-  if (method == Method::fp4_wide) HB_NOTE_CPU_KERNEL(ctx, "linear_wide");
-  if (method == Method::dense) HB_NOTE_CPU_KERNEL(ctx, "linear_dense");
-  if (method == Method::dense_int8) HB_NOTE_CPU_KERNEL(ctx, "linear_dense_int8");
-}
-
 struct Packed {
   Tensor memory;
   PackedInput input{};
@@ -98,6 +83,21 @@ void multiply_many_rows(Context& ctx, const CpuGemmArgs& args) {
 }
 
 }  // namespace
+
+Method method_for(Recipe recipe, Format format) {
+  if (!is_fp4(format)) return recipe == Recipe::int8_hadamard ? Method::dense_int8 : Method::dense;
+  // An integer sum must not span two scales of either operand.
+  const bool is_integer =
+      recipe == Recipe::int8_block || recipe == Recipe::mxfp4 || (recipe == Recipe::nvfp4 && format == Format::nvfp4);
+  return is_integer ? Method::fp4_int8 : Method::fp4_wide;
+}
+
+void note_method(Context& ctx, Method method) {
+  if (method == Method::fp4_int8) HB_NOTE_CPU_KERNEL(ctx, "linear_int8");
+  if (method == Method::fp4_wide) HB_NOTE_CPU_KERNEL(ctx, "linear_wide");
+  if (method == Method::dense) HB_NOTE_CPU_KERNEL(ctx, "linear_dense");
+  if (method == Method::dense_int8) HB_NOTE_CPU_KERNEL(ctx, "linear_dense_int8");
+}
 
 void Cpu::linear(Context& ctx, const Gemm& gemm) const {
   const QuantMatrix& w = gemm.w;

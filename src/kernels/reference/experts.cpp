@@ -1,4 +1,4 @@
-// Each piece's rows are gathered and go to the context's own linear kernel, so this serves every CPU.
+// Each piece's rows are gathered and go to the context's own linear kernel, whatever their experts' formats.
 #include "kernels/experts.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
 // What the CPU kernels promise beyond agreeing with the reference, in every instruction set of this processor.
+#include <array>
 #include <cfloat>
 #include <cmath>
 
@@ -7,6 +8,7 @@
 #include "kernels/cpu/instruction_sets.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
+#include "ops/experts.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
 #include "support/support.h"
@@ -98,6 +100,50 @@ TEST_P(CpuKernels, ARowOfAProductHasTheSameBitsInAnyBatchAndOnAnyThreads) {
 }
 
 // Codes of 6 and activations of 127 bring AVX2's 16-bit sums as near to overflow as they can come.
+TEST_P(CpuKernels, APairHasTheBitsOfItsExpertsOwnProductInAnyBatchAndOnAnyThreads) {
+  // Expert 0 gets more pairs than a GEMM takes at once, expert 1 a few, and expert 2 none.
+  std::vector<int32_t> choices(300, 0);
+  choices[1] = choices[7] = choices[298] = 1;
+  const Tensor x = random_normal({150, 544});
+  for (const Recipe recipe : {Recipe::wide, Recipe::int8_block, Recipe::e4m3_token, Recipe::nvfp4}) {
+    ExpertMatrices w{1, 290, 544, Format::nvfp4};
+    for (uint64_t expert = 0; expert < 3; ++expert) w.matrices.push_back(random_matrix(w.format, 290, 544, expert));
+    ops::publish(one_thread, w);
+    const std::array alone{product(one_thread, x, w.matrices[0], recipe),
+                           product(one_thread, x, w.matrices[1], recipe)};
+    for (Context* ctx : {&one_thread, &many_threads}) {
+      for (const int64_t rows : {1, 150}) {
+        const Routing routing{Tensor::from(choices, {150, 2}).slice_rows(0, rows), {}};
+        const Prepared input =
+            ops::prepare(*ctx, RowSource::plain(x.slice_rows(0, rows)), {.recipe = recipe, .global_scale = 0.002F});
+        const Tensor out = Tensor::empty({2 * rows, w.rows}, DType::f32);
+        ops::expert_gemm(*ctx, {input, ops::group_by_expert(*ctx, routing, 3), w, out});
+        for (int64_t pair = 0; pair < 2 * rows; ++pair) {
+          ASSERT_TRUE(
+              same_bits(out.slice_rows(pair, pair + 1), alone.at(choices[pair]).slice_rows(pair / 2, pair / 2 + 1)))
+              << name_of(recipe) << ", pair " << pair << " of " << 2 * rows;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(CpuKernels, TheExpertsActivationAndSumAgreeWithTheReference) {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    // The exponentials differ in their last bits, which moves a rare bf16 result by one step of 2^-8.
+    const double bound = dtype == DType::f32 ? 5e-7 : 5e-4;
+    const Tensor x = random_normal({6, 2 * int64_t{77}}, dtype);
+    for (const ExpertSwiglu& rule : {ExpertSwiglu{}, {0.5F}, {0.5F, 1.702F, 1, true}})
+      EXPECT_LE(relative_error(ops::clamped_swiglu(many_threads, x, rule), ops::clamped_swiglu(reference, x, rule)),
+                bound);
+    const auto combine = [&](Context& ctx) {
+      return ops::combine_experts(ctx, x, {{}, random_normal({2, 3})}, random_normal({2, x.cols()}, dtype, 1),
+                                  random_normal({2, 1}, DType::f32, 2));
+    };
+    EXPECT_LE(relative_error(combine(many_threads), combine(reference)), bound);
+  }
+}
+
 TEST_P(CpuKernels, IntegerSumsAreExactAtTheirExtremes) {
   for (const auto& [format, scale_of_one] : {std::pair{Format::nvfp4, 0x38}, {Format::mxfp4, 127}}) {
     for (const auto& [code, weight] : {std::pair{7, 6.0F}, {15, -6.0F}, {8, 0.0F}}) {
