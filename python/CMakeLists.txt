@@ -28,6 +28,8 @@ function(add_extension name folder)
 endfunction()
 
 add_extension(_core bindings)
+# PyTorch calls this one for every layer of every token.
+set_source_files_properties(bindings/torch.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 target_compile_definitions(_core PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Where the [cuda] extra puts cuBLASLt.

@@ -3,10 +3,12 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
 #include <map>
 
 #include "bindings.h"
 #include "core/choice.h"
+#include "dlpack_exchange.h"
 #include "interop/external_context.h"
 #include "interop/flat_linear.h"
 #include "interop/framework_weights.h"
@@ -23,17 +25,20 @@ using interop::FlatLinear;
 class PythonContext {
  public:
   /// `allocate(bytes)` gives an object that owns so many, and their address.
-  PythonContext(const std::string& device, uintptr_t stream, int threads, const nb::callable& allocate)
-      : external_(device, stream, threads, [this, allocate](int64_t bytes) {
-          const nb::gil_scoped_acquire gil;
-          const auto [owner, address] = nb::cast<std::pair<nb::object, uintptr_t>>(allocate(bytes));
-          auto* memory = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-          owners_[memory] = owner;
-          return std::shared_ptr<void>(memory, [this](void* piece) {
-            const nb::gil_scoped_acquire again;
-            owners_.erase(piece);
-          });
-        }) {}
+  PythonContext(const std::string& device, uintptr_t stream, int threads, uintptr_t parallel,
+                const nb::callable& allocate, nb::handle exchange)
+      : exchange_(exchange),
+        external_(device, stream, threads, std::bit_cast<BorrowedThreads::Parallel>(parallel),
+                  [this, allocate](int64_t bytes) {
+                    const nb::gil_scoped_acquire gil;
+                    const auto [owner, address] = nb::cast<std::pair<nb::object, uintptr_t>>(allocate(bytes));
+                    auto* memory = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+                    owners_[memory] = owner;
+                    return std::shared_ptr<void>(memory, [this](void* piece) {
+                      const nb::gil_scoped_acquire again;
+                      owners_.erase(piece);
+                    });
+                  }) {}
 
   /// For each tensor that `work` returns: None if it is absent, and otherwise what owns it (None for an operand), its
   /// type and its shape.
@@ -54,7 +59,39 @@ class PythonContext {
     return described;
   }
 
+  /// x W^T + bias in a result of `x.new_empty`, for operands that the kernels can read as they lie. None for any
+  /// others.
+  nb::object try_linear(const FlatLinear& flat, nb::handle x, nb::handle weight, nb::handle bias) {
+    const Device device = external_.device();
+    const Tensor input = exchange_.view(x, device);
+    const Tensor bytes = exchange_.view(weight, device);
+    const Tensor biases = bias.is_none() ? Tensor() : exchange_.view(bias, device);
+    if (!input || !bytes || (!biases && !bias.is_none()) || input.dtype() == DType::u8 || input.rank() == 0 ||
+        input.size() == 0 || input.shape().back() != flat.inputs())
+      return nb::none();
+    const nb::object sizes = nb::steal(PyTuple_New(input.rank()));
+    for (int axis = 0; axis < input.rank(); ++axis)
+      PyTuple_SetItem(sizes.ptr(), axis,
+                      PyLong_FromLongLong(axis + 1 < input.rank() ? input.dim(axis) : flat.outputs()));
+    nb::object result = nb::steal(PyObject_CallObject(nb::getattr(x, new_empty_).ptr(), sizes.ptr()));
+    if (!result) throw nb::python_error();
+    const Tensor out = exchange_.view(result, device);
+    if (!out) return nb::none();
+    const int64_t rows = input.size() / flat.inputs();
+    {
+      const nb::gil_scoped_release released;
+      const auto multiply = [&](Context& ctx) {
+        flat.view(bytes, biases)(ctx, RowSource::plain(input.reshape({rows, flat.inputs()})),
+                                 out.reshape({rows, flat.outputs()}));
+      };
+      external_.run(multiply, interop::ExternalContext::Returns::nothing);
+    }
+    return result;
+  }
+
  private:
+  DlpackExchange exchange_;
+  nb::object new_empty_ = nb::steal(PyUnicode_InternFromString("new_empty"));
   std::map<void*, nb::object> owners_;
   interop::ExternalContext external_;
 };
@@ -82,7 +119,9 @@ RowList paged_rows(const Tensor& pages, const Tensor& indices, const Tensor& spa
 void define_operations(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<PythonContext>(module, "ExternalContext")
-      .def(nb::init<const std::string&, uintptr_t, int, const nb::callable&>())
+      .def(nb::init<const std::string&, uintptr_t, int, uintptr_t, const nb::callable&, nb::handle>(), any, any, any,
+           any, any, any)
+      .def("try_linear", &PythonContext::try_linear, any, any, any, any)
       .def(
           "linear",
           [](PythonContext& self, const FlatLinear& flat, const Tensor& bytes, const Tensor& x, const Tensor& bias) {

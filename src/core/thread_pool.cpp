@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/borrowed_threads.h"
 #include "core/error.h"
 #include "core/scalar.h"
 
@@ -20,6 +21,8 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr int kSpinsBeforeSleep = 1 << 13;
+
+thread_local BorrowedThreads::Parallel borrowed = nullptr;
 
 void relax() {
 #if defined(__x86_64__)
@@ -39,6 +42,10 @@ void await_change(const std::atomic<Value>& value, Value seen) {
 }
 
 }  // namespace
+
+BorrowedThreads::BorrowedThreads(Parallel parallel) : outer_(std::exchange(borrowed, parallel)) {}
+
+BorrowedThreads::~BorrowedThreads() { borrowed = outer_; }
 
 int available_cores() {
   int64_t cores = std::max(1U, std::thread::hardware_concurrency());
@@ -66,6 +73,7 @@ struct ThreadPool::State {
   alignas(64) std::atomic<uint32_t> generation = 0;
   alignas(64) std::atomic<int64_t> unclaimed = 0;
   alignas(64) std::atomic<int64_t> unfinished = 0;
+  std::atomic<int> borrowed_workers = 0;
   std::vector<std::thread> workers;
 
   void work(int worker) {
@@ -125,9 +133,15 @@ void ThreadPool::run_erased(int64_t count, const void* task, Call call) {
   state.failed = false;
   state.unfinished = count;
   state.unclaimed = count;
-  ++state.generation;
-  state.generation.notify_all();
-  state.work(0);
+  if (borrowed != nullptr) {
+    const auto join = [](void* job) { static_cast<State*>(job)->work(static_cast<State*>(job)->borrowed_workers++); };
+    state.borrowed_workers = 0;
+    borrowed(join, &state, static_cast<unsigned>(size_), 0);
+  } else {
+    ++state.generation;
+    state.generation.notify_all();
+    state.work(0);
+  }
   for (int64_t left = state.unfinished; left != 0; left = state.unfinished) await_change(state.unfinished, left);
   if (state.failed) std::rethrow_exception(std::exchange(state.failure, nullptr));
 }

@@ -100,22 +100,22 @@ std::pair<int64_t, int64_t> outputs_of(const QuantMatrix& w, const Rotations& ro
 
 }  // namespace
 
-std::vector<std::pair<std::string_view, Tensor*>> FlatLinear::slots_of(Part& part) {
+FlatLinear::Slots FlatLinear::slots_of(Part& part) {
   QuantMatrix& matrix = part.group.matrix;
   Rotations& rotations = part.group.form.rotations;
-  return {{"codes", &matrix.codes},
-          {"block_scales", &matrix.block_scales},
-          {"global_scales", &matrix.global_scales},
-          {"e4m3_units", &matrix.e4m3_units},
-          {"codebooks", &matrix.codebooks},
-          {"pre_quant_scale", &part.group.form.channel_scales},
-          {"channel_scales", &rotations.channel_scales},
-          {"pairs", &rotations.pairs},
-          {"turns", &rotations.turns},
-          {"routes", &rotations.shuffles},
-          {"inverse_scales", &part.inverse.channel_scales},
-          {"inverse_pairs", &part.inverse.pairs},
-          {"inverse_turns", &part.inverse.turns}};
+  return {{{"codes", &matrix.codes},
+           {"block_scales", &matrix.block_scales},
+           {"global_scales", &matrix.global_scales},
+           {"e4m3_units", &matrix.e4m3_units},
+           {"codebooks", &matrix.codebooks},
+           {"pre_quant_scale", &part.group.form.channel_scales},
+           {"channel_scales", &rotations.channel_scales},
+           {"pairs", &rotations.pairs},
+           {"turns", &rotations.turns},
+           {"routes", &rotations.shuffles},
+           {"inverse_scales", &part.inverse.channel_scales},
+           {"inverse_pairs", &part.inverse.pairs},
+           {"inverse_turns", &part.inverse.turns}}};
 }
 
 Tensor FlatLinear::flatten(const nn::Linear& layer) {
@@ -183,11 +183,11 @@ Json FlatLinear::describe() const {
                       {"recipes", Json::Array(recipes.begin(), recipes.end())}};
 }
 
-nn::Linear FlatLinear::layer_of(const std::vector<Part>& parts) {
+nn::Linear FlatLinear::layer_of(std::vector<Part> parts) {
   nn::Linear layer;
-  for (const Part& part : parts) {
-    layer.groups_.push_back(part.group);
+  for (Part& part : parts) {
     layer.outputs_ += part.group.matrix.rows;
+    layer.groups_.push_back(std::move(part.group));
   }
   return layer;
 }
@@ -199,7 +199,7 @@ std::vector<FlatLinear::Part> FlatLinear::parts_in(const Tensor& bytes) const {
           "the packed weight does not start on a multiple of ", kLeastAlignment, " bytes; clone it");
   std::vector<Part> parts = parts_;
   for (const Place& place : places_) {
-    *slots_of(parts[place.part])[place.slot].second =
+    *slots_of(parts[place.part]).at(place.slot).second =
         bytes.slice_rows(place.offset, bytes_).reinterpret(place.dtype, place.shape);
   }
   return parts;

@@ -1,6 +1,7 @@
 // A linear layer whose weights are one run of bytes, for a framework that owns, moves and saves them.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -55,8 +56,10 @@ class FlatLinear {
     Shape shape;
   };
 
-  static std::vector<std::pair<std::string_view, Tensor*>> slots_of(Part& part);
-  static nn::Linear layer_of(const std::vector<Part>& parts);
+  using Slots = std::array<std::pair<std::string_view, Tensor*>, 13>;
+
+  static Slots slots_of(Part& part);
+  static nn::Linear layer_of(std::vector<Part> parts);
   std::vector<Part> parts_in(const Tensor& bytes) const;
 
   std::vector<Part> parts_;  ///< without tensors

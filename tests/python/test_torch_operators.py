@@ -203,6 +203,44 @@ def test_it_compiles_as_one_graph_for_any_number_of_rows(qkv, device):
         assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (actual, expected)))
 
 
+def test_a_plain_call_goes_around_the_operator_with_the_same_bits(qkv, device):
+    x = normal(2, 3, 256, device=device, dtype=torch.bfloat16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y = qkv(x)
+    assert "halfbyte::linear" not in {event.name for event in profile.events()}
+    assert torch.equal(y, qkv(qkv.prepare(x)))
+
+
+def test_tracers_and_transforms_still_see_the_operator(qkv, device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, other = normal(2, 3, 256, device=device), normal(2, 3, 256, device=device, seed=1)
+    with torch.no_grad():
+        for traced in (make_fx(qkv)(x), torch.export.export(qkv, (x,)).module(), torch.vmap(qkv)):
+            assert error(traced(other), qkv(other)) <= 2e-6
+
+
+def test_a_call_reads_the_weight_and_bias_that_the_layer_has_now(nvfp4, device):
+    first, second = (hb.Linear.from_checkpoint(nvfp4, name, device=device) for name in QKV[1:])
+    x = normal(1, 256, device=device)
+    assert not torch.equal(first(x), second(x))
+    first.weight.data, first.layout = second.weight.data.clone(), second.layout
+    first.bias.data.copy_(second.bias)
+    assert torch.equal(first(x), second(x))
+
+
+def test_any_number_of_torchs_threads_gives_the_same_bits(nvfp4):
+    layer, x, usual = hb.Linear.from_checkpoint(nvfp4, QKV), normal(70, 256), torch.get_num_threads()
+    try:
+        results = []
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(layer(x))
+    finally:
+        torch.set_num_threads(usual)
+    assert all(torch.equal(result, results[0]) for result in results[1:])
+
+
 def test_autocast_chooses_the_dtype(qkv, device):
     x = normal(4, 256, device=device).requires_grad_()
     with torch.autocast(device, torch.bfloat16):
@@ -249,6 +287,7 @@ def test_what_cannot_be_right_is_refused(qkv, rotated, device):
         "not the weight of a packed layer": lambda: qkv.load_state_dict({"weight": x}),
         r"packed layer of \[256, 512\]": lambda: qkv.load_state_dict(down.state_dict()),
         "layout needs more": lambda: torch.ops.halfbyte.linear(x, qkv.weight[:256], qkv.layout, None),
+        "the bias is": lambda: torch.ops.halfbyte.linear(x, qkv.weight, qkv.layout, qkv.bias[1:]),
         "with k and v alike": lambda: hb.attention(x, x, x),
         "must be bytes": lambda: hb.sparse_attention(x.view(1, 1, 512), x, x, x),
     }.items():

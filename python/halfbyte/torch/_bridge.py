@@ -1,6 +1,7 @@
 """Calls the library on PyTorch's tensors, on its current stream and with memory from its allocator."""
 
 import atexit
+import ctypes
 import os
 import threading
 from typing import Any
@@ -17,8 +18,8 @@ DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "i8": torch.int8} | dict
 )
 _NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
-# By device, and by stream or number of threads.
-_contexts: dict[tuple[torch.device, int], tuple[_core.ExternalContext, threading.Lock]] = {}
+# By the GPU's index and stream, or by -1 and the number of threads.
+_contexts: dict[tuple[int, int], tuple[_core.ExternalContext, threading.Lock]] = {}
 # A forked child has none of the pools' threads, so it can neither use nor join them.
 _orphans: list[object] = []
 
@@ -34,11 +35,11 @@ atexit.register(_contexts.clear)
 
 def call(method: str, *arguments: Any) -> list[Any]:
     """The tensors that a method of `_core.ExternalContext` gives: None for an absent one, and `...` for an operand."""
-    device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    first = next(argument for argument in arguments if isinstance(argument, torch.Tensor))
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
             return call(method, *arguments)
-    context, lock = _context_for(device)
+    context, lock = context_for(first)
     shared = [share(argument) if isinstance(argument, torch.Tensor) else argument for argument in arguments]
     with lock:
         return [result and _adopt(*result) for result in getattr(context, method)(*shared)]
@@ -67,21 +68,47 @@ def is_hooked(module: torch.nn.Module) -> bool:
     return is_replaced or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def _context_for(device: torch.device) -> tuple[_core.ExternalContext, threading.Lock]:
-    if device.type not in ("cpu", "cuda"):
-        raise Error(f"halfbyte runs on cpu and cuda, not on {device}")
-    on_gpu = is_gpu(device)
-    key = (device, torch.cuda.current_stream(device).cuda_stream if on_gpu else torch.get_num_threads())
-    if key in _contexts:
-        return _contexts[key]
+def context_for(x: torch.Tensor) -> tuple[_core.ExternalContext, threading.Lock]:
+    """The context for work on x, and the lock to hold while using it."""
+    if x.is_cuda:
+        index = x.get_device()
+        # `torch.cuda.current_stream` takes as long as a kernel's launch.
+        key = (index, torch._C._cuda_getCurrentRawStream(index))
+    elif x.is_cpu:
+        key = (-1, torch.get_num_threads())
+    else:
+        raise Error(f"halfbyte runs on cpu and cuda, not on {x.device}")
+    return _contexts.get(key) or _contexts.setdefault(key, (_new_context(x.device, key[1]), threading.Lock()))
 
+
+def _new_context(device: torch.device, stream_or_threads: int) -> _core.ExternalContext:
     def allocate(size: int) -> tuple[torch.Tensor, int]:
         piece = torch.empty(size, dtype=torch.uint8, device=device)
         return piece, piece.data_ptr()
 
-    stream, threads = (key[1], 1) if on_gpu else (0, key[1])
-    context = _core.ExternalContext(str(device) if on_gpu else "cpu", stream, threads, allocate)
-    return _contexts.setdefault(key, (context, threading.Lock()))
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if is_gpu(device):
+        return _core.ExternalContext(str(device), stream_or_threads, 1, 0, allocate, exchange)
+    return _core.ExternalContext("cpu", 0, stream_or_threads, _openmp_entry(), allocate, exchange)
+
+
+def _openmp_entry() -> int:
+    """The address of `GOMP_parallel` in the OpenMP that PyTorch runs on, or 0. It would hang in a forked child."""
+    if _orphans or not torch.backends.openmp.is_available():
+        return 0
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
+
+
+def is_watched() -> bool:
+    """True while something must see each operator: a compiler, a tracer, a mode or a transform such as vmap."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def _adopt(piece: torch.Tensor | None, dtype: str, shape: list[int]) -> Any:
@@ -120,6 +147,6 @@ def floats(vector: torch.Tensor | None) -> torch.Tensor | None:
 
 def autocast(x: torch.Tensor) -> torch.Tensor:
     """x as autocast would hand it to a GEMM."""
-    kind = x.device.type
-    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    kind = "cuda" if x.is_cuda else "cpu"
+    is_on = torch.is_autocast_enabled(kind) and not x.is_meta
     return x.to(torch.get_autocast_dtype(kind)) if is_on else x

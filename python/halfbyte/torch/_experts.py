@@ -1,6 +1,8 @@
 """transformers' stacks of experts, as lists of packed layers."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,32 +38,31 @@ def unstack(name: str, stack: Any, read: ReadExpert) -> "Experts":
         setattr(stack, f"{matrix}_bias", None)
     if stack.state_dict() or getattr(stack, "has_post_expert_norm", False):
         raise Error(f"{name} cannot stay packed: a {type(stack).__name__} is more than two matrices for each expert")
-    return Experts(
-        Expert({matrix: read(matrix, index, *shape) for matrix, shape in shapes.items()}, stack)
-        for index in range(count)
-    )
-
-
-class Expert(torch.nn.Module):
-    """One expert of a stack, with the stack's own activation."""
-
-    def __init__(self, layers: dict[str, Linear], stack: Any) -> None:
-        super().__init__()
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-        self._first = next(iter(layers))
-        self._activate = stack._apply_gate if stack.has_gate else stack.act_fn
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.get_submodule("down_proj")(self._activate(self.get_submodule(self._first)(x)))
+    layers = ({matrix: read(matrix, index, *shape) for matrix, shape in shapes.items()} for index in range(count))
+    return Experts(map(torch.nn.ModuleDict, layers), stack)
 
 
 class Experts(torch.nn.ModuleList):
+    """The layers of each expert of a stack, with the stack's own activation."""
+
+    def __init__(self, experts: Iterable[torch.nn.ModuleDict], stack: Any) -> None:
+        super().__init__(experts)
+        self._first = "gate_up_proj" if stack.has_gate else "up_proj"
+        # A module would count as one more expert.
+        self._activate = partial(stack._apply_gate if stack.has_gate else stack.act_fn)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        total = torch.zeros_like(hidden_states, dtype=torch.float32)
-        for index in top_k_index.unique().tolist():
-            tokens, places = torch.where(top_k_index == index)
-            total.index_add_(
-                0, tokens, self[index](hidden_states[tokens]).float() * top_k_weights[tokens, places, None]
-            )
-        return total.to(hidden_states.dtype)
+        """Sorts the pairs of a token and a choice by expert, so that only the layers run once for each expert."""
+        if top_k_index.numel() == 0:
+            return torch.zeros_like(hidden_states)
+        chosen, pairs = top_k_index.flatten().sort(stable=True)
+        counts = Counter(chosen.tolist())
+        experts: list[Any] = [self._modules[str(index)] for index in counts]
+
+        def project(name: str, rows: Tensor) -> Tensor:
+            shares = rows.split(list(counts.values()))
+            return torch.cat([expert[name](share) for expert, share in zip(experts, shares, strict=True)])
+
+        inner = self._activate(project(self._first, hidden_states[pairs // top_k_index.shape[-1]]))
+        outputs = project("down_proj", inner)[pairs.argsort()].unflatten(0, top_k_index.shape)
+        return (outputs.float() * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)

@@ -111,7 +111,7 @@ class Linear(_Packed, torch.nn.Linear):
     def forward(self, x: "Tensor | Prepared") -> Tensor:
         """x W^T + bias in x's dtype, for rows [..., in_features] or for what one of the `prepare` methods gave."""
         if not isinstance(x, Prepared):
-            return _operators.linear(_bridge.autocast(x), self.weight, self.layout, self.bias)
+            return _operators.apply_linear(_bridge.autocast(x), self.weight, self.layout, self.bias)
         if x.layer is not self:
             raise Error("these rows were prepared by another layer")
         y = _operators.linear_prepared(

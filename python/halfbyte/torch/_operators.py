@@ -13,6 +13,7 @@ from halfbyte._core import Error
 from halfbyte.torch import _bridge
 
 _LENGTH_BYTES = 8
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @cache
@@ -46,9 +47,34 @@ def _empty_output(x: Tensor, weight: Tensor, layout: str, bias: Tensor | None) -
     return x.new_empty((*x.shape[:-1], parsed(layout).outputs()))
 
 
+def _try_linear(x: Tensor, weight: Tensor, layout: str, bias: Tensor | None) -> Tensor | None:
+    """`linear` in one native call, for operands that the kernels can read as they lie. None for any others."""
+    if not (x.get_device() == torch._C._cuda_getDevice() if x.is_cuda else x.is_cpu):
+        return None
+    context, lock = _bridge.context_for(x)
+    with lock:
+        return context.try_linear(parsed(layout), x, weight, None if bias is None else bias.float())
+
+
+def apply_linear(x: Tensor, weight: Tensor, layout: str, bias: Tensor | None) -> Tensor:
+    """`linear`. PyTorch's dispatch takes longer than a token's GEMM, so a call that needs none of it goes around it."""
+    if (
+        not _bridge.is_watched()
+        and type(x) in _PLAIN
+        and type(weight) in _PLAIN
+        and (bias is None or type(bias) in _PLAIN)
+        and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        and (out := _try_linear(x, weight, layout, bias)) is not None
+    ):
+        return out
+    return linear(x, weight, layout, bias)
+
+
 @torch.library.custom_op("halfbyte::linear", mutates_args=())
 def linear(x: Tensor, weight: Tensor, layout: str, bias: Tensor | None) -> Tensor:
     """x W^T + bias."""
+    if (out := _try_linear(x, weight, layout, bias)) is not None:
+        return out
     if x.numel() == 0:
         return _empty_output(x, weight, layout, bias)
     _require_width("x", x, parsed(layout).inputs())

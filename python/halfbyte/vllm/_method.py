@@ -148,4 +148,4 @@ class PackedLinearMethod(LinearMethodBase):
     def apply(self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._layout is None:
             return self._dense.apply(layer, x, bias)
-        return _operators.linear(x, layer.weight, self._layout, bias)
+        return _operators.apply_linear(x, layer.weight, self._layout, bias)
