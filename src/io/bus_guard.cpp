@@ -14,6 +14,7 @@ struct BusGuard::Range {
   std::atomic<char*> end = nullptr;
   std::atomic<bool> has_tripped = false;
   std::atomic<bool> is_taken = true;
+  std::atomic<const MappedFile*> file = nullptr;
   Range* next = nullptr;
 };
 
@@ -53,9 +54,19 @@ BusGuard::Range* take_range() {
   return range;
 }
 
+const BusGuard::Range* find_range(const void* data, int64_t bytes) {
+  const auto* first = static_cast<const char*>(data);
+  for (const BusGuard::Range* range = ranges; range != nullptr; range = range->next) {
+    const char* begin = range->begin;
+    if (first >= begin && first + bytes <= range->end && begin == range->begin) return range;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
-BusGuard::BusGuard(const void* data, int64_t bytes) : range_(take_range()) {
+BusGuard::BusGuard(const void* data, int64_t bytes, const MappedFile* file) : range_(take_range()) {
+  range_->file = file;
   range_->has_tripped = false;
   range_->begin = static_cast<char*>(const_cast<void*>(data));
   range_->end = range_->begin + bytes;
@@ -66,13 +77,11 @@ BusGuard::~BusGuard() {
   range_->is_taken = false;
 }
 
-bool BusGuard::covers(const void* data, int64_t bytes) {
-  const auto* first = static_cast<const char*>(data);
-  for (const Range* range = ranges; range != nullptr; range = range->next) {
-    const char* begin = range->begin;
-    if (first >= begin && first + bytes <= range->end && begin == range->begin) return true;
-  }
-  return false;
+bool BusGuard::covers(const void* data, int64_t bytes) { return find_range(data, bytes) != nullptr; }
+
+const MappedFile* BusGuard::file_of(const void* data, int64_t bytes) {
+  const Range* range = find_range(data, bytes);
+  return range == nullptr ? nullptr : range->file.load();
 }
 
 bool BusGuard::has_tripped() const { return range_->has_tripped; }

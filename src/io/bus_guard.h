@@ -4,12 +4,14 @@
 
 namespace halfbyte::io {
 
+class MappedFile;
+
 /// Reading a mapped page that its file has lost, by truncation or an I/O error, raises SIGBUS. While a guard lives,
 /// such pages of its range read as zeros instead, and `has_tripped` says so. Any other SIGBUS goes where it went
 /// before.
 class BusGuard {
  public:
-  BusGuard(const void* data, int64_t bytes);
+  BusGuard(const void* data, int64_t bytes, const MappedFile* file = nullptr);
   ~BusGuard();
   BusGuard(const BusGuard&) = delete;
   BusGuard& operator=(const BusGuard&) = delete;
@@ -17,6 +19,8 @@ class BusGuard {
   bool has_tripped() const;
   /// True if these bytes, which the caller keeps alive, lie in some guarded mapping.
   static bool covers(const void* data, int64_t bytes);
+  /// The `file` of that mapping's guard, or null.
+  static const MappedFile* file_of(const void* data, int64_t bytes);
 
   struct Range;
 

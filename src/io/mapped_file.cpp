@@ -4,6 +4,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include <algorithm>
 #include <cerrno>
@@ -43,6 +46,25 @@ std::string sample_of(int64_t size, const Read& read) {
   return sample;
 }
 
+/// Ordinary stores would first read each line of the target, which only a GPU's copy engine is going to look at.
+void copy_past_cache(const char* source, int64_t count, char* target) {
+  int64_t done = 0;
+#ifdef __SSE2__
+  constexpr int64_t kLineBytes = 64;
+  constexpr int64_t kAheadBytes = 2048;  // measured on a Xeon, whose own prefetcher stops at each page
+  const int64_t whole = past_boundary(target, sizeof(__m128i)) == 0 ? count / kLineBytes * kLineBytes : 0;
+  for (; done < whole; done += kLineBytes) {
+    __builtin_prefetch(source + std::min(done + kAheadBytes, count - 1), 0, 2);
+    for (int64_t at = done; at < done + kLineBytes; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
+    }
+  }
+  _mm_sfence();
+#endif
+  std::copy_n(source + done, count - done, target + done);
+}
+
 }  // namespace
 
 MappedFile::MappedFile(const std::string& path) {
@@ -66,7 +88,13 @@ MappedFile::MappedFile(const std::string& path) {
   identity_ = identity_of(status);
   modified_ = time_of(status.st_mtim);
   touched_ = time_of(status.st_ctim);
-  guard_.emplace(data_, size_);
+  guard_.emplace(data_, size_, this);
+}
+
+std::shared_ptr<const MappedFile> MappedFile::of(const Tensor& view) {
+  const MappedFile* file = BusGuard::file_of(view.data(), view.bytes());
+  HB_ASSERT(file != nullptr);
+  return file->shared_from_this();
 }
 
 void MappedFile::require_unchanged() const {
@@ -103,6 +131,26 @@ void MappedFile::drop_pages(int64_t offset, int64_t count) const {
   const int64_t last = offset + count;
   const int64_t end = std::min(size_, last + kFaultReachBytes - past_boundary(data_ + last, kFaultReachBytes));
   madvise(data_ + begin, static_cast<size_t>(end - begin), MADV_DONTNEED);
+}
+
+FileReader::FileReader(const MappedFile& file, Pages pages) : file_(file), pages_(pages) {
+  if (pages == Pages::kept) return;
+  descriptor_ = open(file.path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  struct stat status {};
+  if (descriptor_ >= 0 && (fstat(descriptor_, &status) != 0 || identity_of(status) != file.identity_))
+    close(std::exchange(descriptor_, -1));
+}
+
+FileReader::~FileReader() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void FileReader::read(int64_t offset, int64_t count, void* target) const {
+  HB_ASSERT(offset >= 0 && count >= 0 && count <= file_.size_ - offset);
+  if (descriptor_ >= 0 && pread(descriptor_, target, static_cast<size_t>(count), offset) == count) return;
+  // If the file has lost these bytes, the mapping's guard will say so.
+  copy_past_cache(file_.data_ + offset, count, static_cast<char*>(target));
+  if (pages_ == Pages::unmapped) file_.drop_pages(offset, count);
 }
 
 void prefetch(const Tensor& view) {

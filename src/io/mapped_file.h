@@ -21,6 +21,9 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
 
+  /// The file that `view` shows.
+  static std::shared_ptr<const MappedFile> of(const Tensor& view);
+
   std::string_view contents() const { return {data_, static_cast<size_t>(size_)}; }
   int64_t size() const { return size_; }
 
@@ -31,6 +34,8 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   void require_unchanged() const;
 
  private:
+  friend class FileReader;
+
   void drop_pages(int64_t offset, int64_t count) const;
 
   std::string path_;  ///< absolute
@@ -41,6 +46,29 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   std::pair<int64_t, int64_t> touched_;     ///< the ctime, which a new link or mode moves too
   std::string sample_;                      ///< bytes from all over the file
   std::optional<BusGuard> guard_;
+};
+
+/// What a `FileReader` does with the pages that it reads.
+enum class Pages : bool {
+  unmapped,  ///< they never count as this process's memory
+  kept,      ///< they stay mapped, though the system may reclaim them. From then on they are read twice as fast.
+};
+
+/// Copies from a file on many threads at once. Views would be slow at that, since giving their pages back interrupts
+/// every thread. The bytes can be trusted once `require_unchanged` has passed.
+class FileReader {
+ public:
+  FileReader(const MappedFile& file, Pages pages);
+  ~FileReader();
+  FileReader(const FileReader&) = delete;
+  FileReader& operator=(const FileReader&) = delete;
+
+  void read(int64_t offset, int64_t count, void* target) const;
+
+ private:
+  const MappedFile& file_;
+  Pages pages_;
+  int descriptor_ = -1;  ///< stays -1 if only the mapping leads to the file
 };
 
 /// Asks the system to start reading a view that is about to be read whole.

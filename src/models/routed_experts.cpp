@@ -71,7 +71,7 @@ std::shared_ptr<nn::ExpertCache> plan_expert_cache(const nn::Loader& loader, con
   const Context& ctx = loader.context();
   const io::Checkpoint& checkpoint = loader.checkpoint();
   const RoutedSizes sizes = measure(checkpoint, routed);
-  const int64_t slot = nn::ExpertCache::slot_bytes_for(sizes.largest_bytes);
+  const int64_t slot = nn::ExpertSlot::bytes_for(sizes.largest_bytes);
   constexpr int64_t kSlotsOfPart = 48;  // a part runs only a few times
   if (!part.is_whole) return std::make_shared<nn::ExpertCache>(ctx, std::min(kSlotsOfPart, sizes.matrices), slot);
 

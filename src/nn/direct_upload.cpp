@@ -6,24 +6,13 @@
 #include "core/transfer.h"
 #include "io/layer_reader.h"
 #include "io/mapped_file.h"
+#include "nn/stored_fp4.h"
 #include "ops/repack.h"
 
 namespace halfbyte::nn {
 namespace {
 
 constexpr int64_t kScanBytes = int64_t{1} << 18;
-
-/// True if the layer is a matrix of the given size and no more, apart from scales.
-bool is_plain_matrix(const io::StoredLayer& layer, int64_t rows, int64_t cols) {
-  const auto is_scale_or_marker = [&](const std::string& name) {
-    return name == layer.codes || name == layer.block_scales || name == layer.global_scales || name == layer.codebook ||
-           name == layer.input_scale || name == layer.pre_quant_scale || std::ranges::count(layer.others, name) > 0;
-  };
-  const bool has_whole_tiles = rows % kTileRows == 0 && cols % kTileCols == 0;
-  return layer.stored_rows == rows && layer.stored_cols == cols && layer.info.rows == rows && layer.info.cols == cols &&
-         layer.info.experts == 0 && layer.info.rotation_rounds == 0 && !layer.transposed &&
-         (has_whole_tiles || !is_fp4(layer.info.format)) && std::ranges::all_of(layer.tensors(), is_scale_or_marker);
-}
 
 bool can_share_a_gemm(const Context& ctx, const io::StoredLayer& a, const io::StoredLayer& b) {
   const bool reads_input_scales = ctx.options().precision == Precision::w4a4;
@@ -42,37 +31,22 @@ bool has_nan(const Tensor& scales, Format format, ThreadPool& threads) {
   std::atomic<bool> found = false;
   threads.run(ceil_div(scales.size(), kScanBytes), [&](int64_t task, int /*worker*/) {
     const int64_t begin = task * kScanBytes;
-    const DType dtype = format == Format::nvfp4 ? DType::e4m3 : DType::e8m0;
-    if (io::first_not_finite(scales.row(begin), dtype, std::min(kScanBytes, scales.size() - begin)) >= 0) found = true;
+    if (has_nan_scale(format, scales.row(begin), std::min(kScanBytes, scales.size() - begin))) found = true;
   });
   return found;
 }
 
-QuantMatrix empty_fp4(Context& ctx, const io::StoredLayer& like, int64_t rows, Storage storage) {
-  const auto empty = [&](const Shape& shape, DType dtype) { return allocate_weight(ctx, shape, dtype, storage); };
-  const int64_t cols = like.stored_cols;
-  return {.format = like.info.format,
-          .rows = rows,
-          .cols = cols,
-          .block_cols = like.block_cols,
-          .rotation_group = like.info.rotation_group,
-          .codes = empty({rows / kTileRows, cols / kCodesPerWord, kTileRows}, DType::i32),
-          .block_scales = empty({rows / kTileRows, cols / like.block_cols, kTileRows}, DType::u8),
-          .global_scales = empty({rows}, DType::f32),
-          .e4m3_units = empty({rows}, DType::f32)};
-}
-
 std::optional<LinearWeights> read_fp4(Context& ctx, const io::Checkpoint& checkpoint,
                                       const std::vector<StoredPart>& parts, int64_t rows, Storage storage) {
-  LinearWeights joined{empty_fp4(ctx, checkpoint.stored(parts[0].name), rows, storage)};
+  const auto empty = [&](const Shape& shape, DType dtype) { return allocate_weight(ctx, shape, dtype, storage); };
+  LinearWeights joined{empty_fp4(checkpoint.stored(parts[0].name), rows, empty)};
   int64_t begin = 0;
   for (const StoredPart& part : parts) {
     const io::StoredLayer& layer = checkpoint.stored(part.name);
     const io::LayerReader reader(checkpoint.files(), layer, 0, ctx.threads());
     const Tensor codes = stored_bytes(checkpoint, layer.codes);
     const Tensor scales = stored_bytes(checkpoint, layer.block_scales);
-    if (std::ranges::count(reader.part_scales(), 0.0F) > 0 || has_nan(scales, layer.info.format, ctx.threads()))
-      return std::nullopt;
+    if (has_zero_global_scale(reader) || has_nan(scales, layer.info.format, ctx.threads())) return std::nullopt;
 
     const QuantMatrix target = joined.matrix.slice_rows(begin, begin + part.rows);
     const ops::StoredFp4 stored{ctx.empty(codes.shape(), DType::u8), ctx.empty(scales.shape(), DType::u8),
@@ -131,7 +105,8 @@ std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& 
   int64_t rows = 0;
   for (const StoredPart& part : parts) {
     const io::StoredLayer& layer = checkpoint.stored(part.name);
-    if (!is_plain_matrix(layer, part.rows, cols) || (rows > 0 && !can_share_a_gemm(ctx, first, layer)))
+    if (layer.info.experts > 0 || !is_plain_matrix(layer, part.rows, cols) ||
+        (rows > 0 && !can_share_a_gemm(ctx, first, layer)))
       return std::nullopt;
     rows += part.rows;
   }

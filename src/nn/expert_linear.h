@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,8 @@
 #include "nn/expert_cache.h"
 
 namespace halfbyte::nn {
+
+class StoredExperts;
 
 /// The same linear layers of every expert, as headers describe them.
 struct ExpertSource {
@@ -24,7 +27,8 @@ struct ExpertSource {
   /// A matrix on any device.
   std::function<QuantMatrix(Context&, int64_t expert, int64_t part)> read{};
   Tensor biases{};  ///< host f32 [experts, parts * rows], or absent. They are added to the rounded GEMM.
-  std::vector<std::string> names{};  ///< of the stored layers, `parts` for each expert in turn
+  std::vector<std::string> names{};               ///< of the stored layers, `parts` for each expert in turn
+  std::shared_ptr<const StoredExperts> stored{};  ///< a faster way to what `read` gives, or null
 };
 
 /// Where a step's rows go.
@@ -33,6 +37,9 @@ struct Dispatch {
   Tensor experts;               ///< `Routing::experts`
   std::vector<int32_t> needed;  ///< the chosen experts, each once; known only for layers that stream
 };
+
+/// All that this context has read into caches of experts so far, counting each matrix as its layer's largest.
+int64_t streamed_expert_bytes(Context& ctx);
 
 /// A linear layer for each expert, run as one grouped GEMM. Without a cache all are read at once and stay on the
 /// device. With one they stream through it as rows ask for them, which gives the same bits but waits for the routing.
@@ -51,7 +58,12 @@ class ExpertLinear {
   Tensor operator()(Context& ctx, const Tensor& x, const Dispatch& dispatch) const;
 
  private:
+  std::vector<QuantMatrix> read(Context& ctx, const std::vector<ExpertRequest>& requests) const;
   void read_all(Context& ctx);
+  ExpertCache::Use use_for(const Dispatch& dispatch) const;
+  /// Brings all matrices of `experts` into the cache, and gives their indices.
+  std::vector<int64_t> fetch(Context& ctx, std::span<const int32_t> experts, ExpertCache::Use use) const;
+  void read_ahead(Context& ctx) const;
   void stream(Context& ctx, const Prepared& x, const Dispatch& dispatch, const Tensor& out) const;
 
   ExpertSource source_;
@@ -59,7 +71,8 @@ class ExpertLinear {
   QuantMatrix biases_;
   ExpertMatrices matrices_;  ///< all empty if they stream
   std::shared_ptr<ExpertCache> cache_;
-  std::unique_ptr<ExpertCache> home_;  ///< on a GPU, the slots of those that do not stream
+  mutable ExpertMatrices present_;  ///< if they stream, those of the last GEMM
+  Tensor home_;                     ///< the slots of those that do not
   int64_t first_key_ = 0;
   int64_t bytes_ = 0;
 };

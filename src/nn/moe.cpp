@@ -6,6 +6,7 @@
 #include "io/layer_reader.h"
 #include "nn/direct_upload.h"
 #include "nn/fusion.h"
+#include "nn/stored_experts.h"
 #include "ops/experts.h"
 
 namespace halfbyte::nn {
@@ -48,6 +49,8 @@ ExpertSource describe_stack(Context& ctx, const io::Checkpoint& checkpoint, cons
   add_layer(ctx, checkpoint, layer, source);
   if (layer.info.has_bias)
     source.biases = checkpoint.floats(std::exchange(layer.bias, ""), {source.experts, source.rows});
+  if (checkpoint.has_layer(layer.name))
+    source.stored = StoredExperts::find(checkpoint, {&checkpoint.stored(layer.name)}, source.rows, source.cols);
   source.read = [checkpoint, layer, rows = source.rows, cols = source.cols](Context& user, int64_t expert,
                                                                             int64_t /*part*/) {
     const io::LayerReader reader(checkpoint.files(), layer, expert, user.threads(), io::Codes::copied);
@@ -97,12 +100,15 @@ ExpertSource describe_experts(Context& ctx, const io::Checkpoint& checkpoint,
   const int64_t cols = first.shape[1];
   ExpertSource source{std::ssize(specs) / parts, parts, rows, cols, checkpoint.info(first.stored_name()).format};
   std::vector<std::string> names;
+  std::vector<const io::StoredLayer*> layers;
   for (const TensorSpec* spec : specs) {
     const io::StoredLayer& layer = checkpoint.stored(names.emplace_back(spec->stored_name()));
     check_expert(checkpoint, layer, rows, cols);
     add_layer(ctx, checkpoint, layer, source);
+    layers.push_back(&layer);
   }
   source.names = names;
+  source.stored = StoredExperts::find(checkpoint, layers, rows, cols);
   source.read = [checkpoint, names, rows, cols, parts](Context& user, int64_t expert, int64_t part) {
     return read_matrix(user, checkpoint, {names[expert * parts + part], rows}, cols);
   };

@@ -5,6 +5,7 @@
 #include "core/choice.h"
 #include "io/dialect.h"
 #include "models/family.h"
+#include "nn/expert_linear.h"
 #include "selftest/self_check.h"
 
 namespace halfbyte::runtime {
@@ -113,6 +114,7 @@ Json describe_run(Context& ctx, std::vector<Recipe> recipes) {
   if (ctx.options().precision == Precision::w4a8) run.set("recipe", name_of(ctx.options().eight_bit_recipe));
   run.set("recipes", recipe_names);
   if (ctx.options().fp8_cache) run.set("fp8_cache", true);
+  if (const int64_t bytes = nn::streamed_expert_bytes(ctx); bytes > 0) run.set("streamed_bytes", bytes);
   run.set("kernels", name_of(ctx.options().kernels));
   run.set("used", Json::Array(used.begin(), used.end()));
   return run;

@@ -155,6 +155,29 @@ Step repacking(const Side& side, Format format, bool as_comfy) {
   };
 }
 
+/// Two matrices, which go to the halves of one target in reverse order.
+Step repacking_batch(const Side& side) {
+  constexpr int64_t kRows = 64;
+  const auto bytes = [](const Tensor& all) { return all.reinterpret(DType::u8, {all.bytes()}); };
+  const QuantMatrix source = side.put(random_matrix(Format::nvfp4, 2 * kRows, 96));
+  const int64_t half_bytes = source.bytes() / 2;
+  const Tensor offsets = Tensor::zeros({2}, DType::i64);
+  *offsets.data<int64_t>() = half_bytes;
+  const ops::StoredFp4 stored{bytes(source.codes),  bytes(source.block_scales), false, false,
+                              source.global_scales, side.put(offsets)};
+  const Tensor both = side.put(Tensor::zeros({2 * half_bytes}, DType::u8));
+  QuantMatrix target = source.slice_rows(0, kRows);
+  int64_t begin = 0;
+  for (Tensor* tensor : target.tensors()) {
+    *tensor = both.slice_rows(begin, half_bytes).reinterpret(tensor->dtype(), tensor->shape());
+    begin += tensor->bytes();
+  }
+  return [=](Context& ctx) {
+    ops::repack(ctx, stored, target);
+    return Results{both};
+  };
+}
+
 }  // namespace
 
 void add_linear_trials(Plan& plan) {
@@ -171,6 +194,7 @@ void add_linear_trials(Plan& plan) {
                 [=](const Side& side) { return repacking(side, format, as_comfy); }});
     }
   }
+  plan.add({"repack a batch", 0, repacking_batch});
 }
 
 }  // namespace halfbyte::selftest

@@ -1,6 +1,7 @@
 """Qwen's mixtures of experts, gpt-oss, Qwen2 and Mistral against transformers, and the jobs on them."""
 
 import json
+import os
 import re
 import shutil
 
@@ -118,6 +119,42 @@ def test_streamed_experts_give_the_same_bits_within_the_limit_that_is_named(comm
         report = streamed.bench(**sizes)
         assert "streamed_experts" in report["run"]["used"]
         assert report["weight_bytes"] <= limit
+        assert report["run"]["streamed_bytes"] > 0
+        assert "streamed_bytes" not in whole.bench(**sizes)["run"]
+
+
+def streamed_twin(folder, device):
+    whole = halfbyte.load(folder, device=device)
+    limit = whole.bench(prompt_tokens=1, new_tokens=1, repeats=1)["weight_bytes"] - 20_000
+    return whole, halfbyte.load(folder, device=device, max_memory=limit)
+
+
+def test_streamed_experts_come_from_the_file_that_was_opened(packed, tmp_path, device):
+    folder = shutil.copytree(packed, tmp_path / "model")
+    whole, streamed = streamed_twin(folder, device)
+    (folder / "other").write_bytes(bytes((folder / "model.safetensors").stat().st_size))
+    (folder / "other").replace(folder / "model.safetensors")
+    assert np.array_equal(streamed.logits(IDS), whole.logits(IDS))
+
+
+def test_streaming_stops_at_a_file_that_was_cut_short(packed, tmp_path, device):
+    folder = shutil.copytree(packed, tmp_path / "model")
+    _, streamed = streamed_twin(folder, device)
+    os.truncate(folder / "model.safetensors", 100)
+    with pytest.raises(halfbyte.Error, match="has changed since it was opened"):
+        streamed.logits(IDS)
+
+
+def test_a_nan_among_an_experts_scales_is_named(torch, packed, tmp_path, device):
+    import safetensors.torch
+
+    folder = shutil.copytree(packed, tmp_path / "model")
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    name = max(key for key in tensors if re.search(r"\.experts\..*down_proj(\.weight_scale|_scales)$", key))
+    tensors[name].view(torch.uint8)[..., 5, 1] = 0xFF
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(halfbyte.Error, match=f"{name} is NaN at row 5, block 1"):
+        logits(folder, device)
 
 
 def test_sequences_decoded_together_are_transformers(torch, dense, device):
@@ -207,6 +244,19 @@ def test_halfbyte_torch_keeps_experts_packed(torch, packed, expected, device):
     assert isinstance(layer, halfbyte.torch.Linear)
     assert layer.weight.dtype == torch.uint8
     assert model.bfloat16().generate(torch.tensor([IDS], device=device), max_new_tokens=2).shape == (1, len(IDS) + 2)
+
+
+def test_halfbyte_torchs_experts_have_the_dense_models_gradient_and_call_their_hooks(torch, dense, packed, device):
+    ours = halfbyte.torch.load(packed, dtype=torch.float32, device=device)
+    rows = []
+    for expert in ours.model.layers[0].mlp.experts:
+        expert.down_proj.register_forward_hook(lambda _layer, _inputs, y: rows.append(len(y)))
+    gradients = []
+    for model in (ours, upstream(tiny_moe.write_dequantised(dense, packed))):
+        model(torch.tensor([IDS], device=model.device)).logits.square().sum().backward()
+        gradients.append(model.model.layers[0].post_attention_layernorm.weight.grad.cpu().numpy())
+    assert tiny.relative_error(*gradients) <= F32_BOUND
+    assert sum(rows) == len(IDS) * ours.config.num_experts_per_tok
 
 
 def test_halfbyte_torch_loads_dense_experts_in_every_form(command, dense, packed, tmp_path):

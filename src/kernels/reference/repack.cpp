@@ -8,11 +8,14 @@
 namespace halfbyte::kernels {
 
 void Reference::repack(Context& ctx, const Repacking& work) const {
-  ctx.threads().run(work.layout.rows / kTileRows, [&](int64_t tile, int /*worker*/) {
-    for (int64_t row = tile * kTileRows; row < (tile + 1) * kTileRows; ++row) {
+  const int64_t tiles = work.layout.rows / kTileRows;
+  ctx.threads().run(work.count * tiles, [&](int64_t task, int /*worker*/) {
+    const Repacking one = work.of(task / tiles);
+    const int64_t first = task % tiles * kTileRows;
+    for (int64_t row = first; row < first + kTileRows; ++row) {
       uint32_t largest = 0;
-      for (int64_t col = 0; col < work.layout.cols; col += kTileCols) largest = std::max(largest, work.move(row, col));
-      work.units[row] = e4m3_unit(work.layout.format, static_cast<uint8_t>(largest));
+      for (int64_t col = 0; col < work.layout.cols; col += kTileCols) largest = std::max(largest, one.move(row, col));
+      one.finish(row, largest);
     }
   });
 }

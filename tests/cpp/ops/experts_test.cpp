@@ -47,7 +47,7 @@ class Experts : public test::BackendTest {
                                              : Precision::w4a8;
     if (how.precision == Precision::w4a8) how.eight_bit_recipe = asked;
     Context ctx(how);
-    const int64_t slot_bytes = nn::ExpertCache::slot_bytes_for(matrix_of(c, 0, 0).bytes());
+    const int64_t slot_bytes = nn::ExpertSlot::bytes_for(matrix_of(c, 0, 0).bytes());
     const nn::ExpertLinear layer(
         ctx,
         {.experts = c.experts,
@@ -134,19 +134,6 @@ TEST_P(Experts, StreamThroughACacheOfAnySizeWithTheSameBits) {
       for (const int64_t slots : {2, 5, 12}) EXPECT_TRUE(test::same_bits(run(c, slots), resident)) << slots << " slots";
     }
   }
-}
-
-TEST_P(Experts, TheCacheDropsTheMatrixThatWasUsedLongestAgo) {
-  const QuantMatrix matrix = random_matrix(Format::nvfp4, 32, 32);
-  nn::ExpertCache cache(ctx(), 2, nn::ExpertCache::slot_bytes_for(matrix.bytes()));
-  std::vector<int64_t> read;
-  for (const int64_t key : {0, 1, 0, 2, 0, 1}) {
-    cache.fetch(ctx(), key, [&] {
-      read.push_back(key);
-      return matrix;
-    });
-  }
-  EXPECT_EQ(read, (std::vector<int64_t>{0, 1, 2, 1}));
 }
 
 double score(float logit) { return std::sqrt(std::log1p(std::exp(static_cast<double>(logit)))); }

@@ -204,6 +204,7 @@ class BlockPass {
     }
     source.format = matrices[0].format;
     source.matrix_bytes = 0;
+    source.stored = nullptr;
     for (const QuantMatrix& matrix : matrices) {
       if (matrix.format != source.format) source.format = Format::dense;
       source.matrix_bytes = std::max(source.matrix_bytes, matrix.bytes());

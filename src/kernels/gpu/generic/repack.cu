@@ -1,4 +1,4 @@
-// One block for each tile of rows. Neighbouring threads take neighbouring rows, so their writes are contiguous.
+// One block for each tile of each matrix. Neighbouring threads take neighbouring rows, so their writes are contiguous.
 #include "kernels/block_scaled.h"
 #include "kernels/gpu/generic/generic.h"
 #include "kernels/gpu/launch.h"
@@ -11,9 +11,10 @@ namespace {
 constexpr int kTeams = 16;
 constexpr int kThreads = kTeams * kTileRows;
 
-__global__ void __launch_bounds__(kThreads) repack_tiles(const Repacking work) {
+__global__ void __launch_bounds__(kThreads) repack_tiles(const Repacking batch) {
   __shared__ uint32_t largest_of[kTeams][kTileRows];
   await_earlier_kernels();
+  const Repacking work = batch.of(blockIdx.y);
   const int team = threadIdx.x / kTileRows;
   const int place = threadIdx.x % kTileRows;
   const int64_t row = int64_t{blockIdx.x} * kTileRows + place;
@@ -24,7 +25,7 @@ __global__ void __launch_bounds__(kThreads) repack_tiles(const Repacking work) {
   __syncthreads();
   if (team != 0) return;
   for (int other = 1; other < kTeams; ++other) largest = max(largest, largest_of[other][place]);
-  work.units[row] = e4m3_unit(work.layout.format, static_cast<uint8_t>(largest));
+  work.finish(row, largest);
 }
 
 /// One block for each tile of swizzled scales. A thread takes 64 columns of one row, a whole 32-byte sector.
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(io::kSwizzleRows) arrange_tiles(const Arrangem
 }  // namespace
 
 void Generic::repack(Context& ctx, const Repacking& work) const {
-  launch(ctx, repack_tiles, {.blocks_x = work.layout.rows / kTileRows, .threads = kThreads}, work);
+  launch(ctx, repack_tiles, {.blocks_x = work.layout.rows / kTileRows, .blocks_y = work.count, .threads = kThreads},
+         work);
 }
 
 void Generic::arrange(Context& ctx, const Arrangement& work) const {
