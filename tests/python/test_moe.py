@@ -106,6 +106,19 @@ def test_transformers_reads_the_gpt_oss_that_convert_writes(transformers, comman
         assert weight.bfloat16().equal(ours.get_parameter(name).bfloat16())
 
 
+@pytest.mark.parametrize("source", ["dense", "mxfp4", "nvfp4"])
+def test_transformers_reads_gpt_oss_in_bf16(transformers, command, tmp_path, source):
+    folder = tiny_moe.write(tmp_path / "dense", "gpt_oss", intermediate_size=160)
+    if source != "dense":
+        command("convert", folder, "-o", folder := tmp_path / source, "--to", source, "--json").json()
+    report = command("convert", folder, "-o", tmp_path / "wide", "--to", "bf16", "--json").json()
+    assert report["notes"] == []
+    assert tiny.relative_error(logits(tmp_path / "wide"), logits_of(upstream(tmp_path / "wide"))) <= F32_BOUND
+    before = halfbyte.torch.load(folder).model.layers[1].mlp.experts
+    weight = before.down_proj[5].T if source == "dense" else before[5].down_proj.dequantize()
+    assert upstream(tmp_path / "wide").model.layers[1].mlp.experts.down_proj[5].T.equal(weight.bfloat16().float())
+
+
 def test_streamed_experts_give_the_same_bits_within_the_limit_that_is_named(command, dense, packed, device):
     sizes = {"prompt_tokens": 2, "new_tokens": 1, "repeats": 1}
     for folder in (dense, packed):

@@ -192,6 +192,13 @@ class Converter {
   const std::vector<std::string>& uncalibrated() const { return uncalibrated_; }
 
  private:
+  /// Where a band goes.
+  struct Place {
+    const io::StoredLayer& layer;
+    int64_t expert;
+    int64_t begin;
+  };
+
   void advance(int64_t work) {
     done_ += work;
     if (progress_) progress_(done_, total_);
@@ -224,9 +231,23 @@ class Converter {
     return scale;
   }
 
+  void convert_transposed(const Bands& bands, const Place& place, Distance& distance) {
+    const Tensor values = bands.all_values(), turned = Tensor::empty({values.cols(), values.rows()}, DType::f32);
+    threads_.run(turned.rows(), [&](int64_t col, int /*worker*/) {
+      auto* target = turned.row<float>(col);
+      const float* source = values.data<float>() + col;
+      for (int64_t row = 0, rows = values.rows(), cols = values.cols(); row < rows; ++row)
+        target[row] = source[row * cols];
+    });
+    distance.size += sum_of_squares(turned, {}, threads_);
+    distance.error += widen(turned, place);
+    advance(turned.size());
+  }
+
   void convert_matrix(const LayerStep& step, int64_t expert, Distance& distance) {
     const Bands bands(files_, step, expert, threads_);
     const io::StoredLayer& target = step.target;
+    if (target.transposed) return convert_transposed(bands, {target, expert, 0}, distance);
     const bool needs_scale = target.info.format == Format::nvfp4 && !step.keeps_codes();
     const float global_scale = needs_scale ? shared_global_scale(step, expert) : 1;
     std::vector<float> row_scales;
@@ -313,13 +334,6 @@ class Converter {
                    distance);
     });
   }
-
-  /// Where a band goes.
-  struct Place {
-    const io::StoredLayer& layer;
-    int64_t expert;
-    int64_t begin;
-  };
 
   // Channel scales do not keep lengths, so the error is measured back in the basis of the source's `values`.
   void put_measured(const Fp4Rows& rows, const Tensor& values, const WeightRotator* rotator, const Place& place,

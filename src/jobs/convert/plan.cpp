@@ -58,8 +58,7 @@ class Planner {
     const auto gains = [](const LayerStep& step) { return step.is_solved() || step.gains_input_scale(); };
     require(!options_.calibrates() || std::ranges::any_of(plan_.layers, gains), source_.path(),
             " has nothing to calibrate: its layers keep their values in this conversion, or are stacks of experts, "
-            "which are "
-            "rounded plainly. Start from an unquantised model, or leave out --calibrate");
+            "which are rounded plainly. Start from an unquantised model, or leave out --calibrate");
     if (plan_.output.layers.empty()) plan_.output.dialect = Dialect::plain;
     for (const auto& [what, names] : remarks_)
       plan_.notes.push_back(cat(names.size(), " ", what, ", such as ", names[0]));
@@ -266,13 +265,21 @@ class Planner {
   }
 
   static StoredLayer dense(const StoredLayer& layer, const std::string& name, DType dtype) {
-    return {.name = name,
-            .info = {.rows = layer.info.rows, .cols = layer.info.cols, .experts = layer.info.experts},
-            .codes = name + ".weight",
-            .bias = layer.info.has_bias ? name + ".bias" : "",
-            .code_dtype = dtype,
-            .stored_rows = layer.info.rows,
-            .stored_cols = layer.info.cols};
+    StoredLayer target{.name = name,
+                       .info = {.rows = layer.info.rows, .cols = layer.info.cols, .experts = layer.info.experts},
+                       .codes = name + ".weight",
+                       .bias = layer.info.has_bias ? name + ".bias" : "",
+                       .code_dtype = dtype,
+                       .stored_rows = layer.info.rows,
+                       .stored_cols = layer.info.cols};
+    // transformers has gpt-oss's dense stacks as bare parameters, with the inputs first.
+    if (layer.info.experts > 0 && layer.info.has_bias &&
+        (name.ends_with("experts.gate_up_proj") || name.ends_with("experts.down_proj"))) {
+      target.codes = name;
+      target.bias = name + "_bias";
+      target.transposed = true;
+    }
+    return target;
   }
 
   [[noreturn]] void refuse_to_round(const StoredLayer& layer) const {
@@ -376,8 +383,9 @@ class Planner {
   void add_step(const LayerStep& step) {
     const StoredLayer& target = step.target;
     if (target.info.format == Format::dense) {
-      plan_.output.tensors.push_back(
-          io::TensorEntry::of(target.codes, target.code_dtype, target.stacked({target.info.rows, target.info.cols})));
+      Shape shape{target.info.rows, target.info.cols};
+      if (target.transposed) std::swap(shape[0], shape[1]);
+      plan_.output.tensors.push_back(io::TensorEntry::of(target.codes, target.code_dtype, target.stacked(shape)));
     } else {
       refuse_unknown_tensors(*step.source, target.name);
       check_bias(*step.source);
@@ -386,7 +394,8 @@ class Planner {
     if (!target.bias.empty()) add_copy(step.source->bias, target.bias);
     if (!target.pre_quant_scale.empty()) add_copy(step.source->pre_quant_scale, target.pre_quant_scale);
     if (target.info.rotation_rounds > 0) add_rotation(step);
-    if (target.info.experts > 0 && target.info.dialect != Dialect::comfy && target.info.dialect != Dialect::gpt_oss) {
+    if (target.info.experts > 0 && !target.transposed && target.info.dialect != Dialect::comfy &&
+        target.info.dialect != Dialect::gpt_oss) {
       remark("stack(s) of experts were written as [experts, rows, inputs], which only halfbyte reads in this dialect",
              target.name);
     }
