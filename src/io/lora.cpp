@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "io/limits.h"
+#include "io/lora_parameters.h"
 #include "io/lora_scale.h"
 #include "io/lora_variants.h"
 
@@ -273,11 +274,14 @@ LoraFile read_modules(const Source& file, const LoraSettings& settings, std::opt
     if (module.new_shape) module.reshape = shape_in(lora.path, module);
     lora.modules.push_back(static_cast<const LoraModule&>(module));
   }
+  const std::vector<LoraModule> parameters = take_parameter_modules(lora);
   refuse_excluded_modules(lora);
   LoraScales scales(lora, alpha);
   for (LoraModule& module : lora.modules) {
     if (module.up) scales.apply(module);
   }
+  for (const LoraModule& module : parameters)
+    std::ranges::move(as_linear_modules(module, scales, lora.settings), std::back_inserter(lora.modules));
   return lora;
 }
 

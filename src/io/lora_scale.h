@@ -13,6 +13,8 @@ class LoraScales {
 
   /// Sets `scale` and `scale_source` of a module with factors. Throws where the file contradicts itself.
   void apply(LoraModule& module);
+  /// The rank that the settings declare for it.
+  std::optional<LoraSetting> rank_of(const LoraModule& module);
 
  private:
   using Setting = std::optional<LoraSetting>;
@@ -28,7 +30,6 @@ class LoraScales {
   const Declared& declared_for(const LoraModule& module);
   Setting match(const Setting& patterns, const LoraModule& module);
   Setting alpha_of(const LoraModule& module);
-  Setting rank_of(const LoraModule& module);
   void apply_declared(LoraModule& module, const LoraSetting& alpha);
   void apply_to_full_lokr(LoraModule& module) const;
   void apply_own(LoraModule& module);

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "io/lora_parameters.h"
 
 namespace halfbyte::io {
 namespace {
@@ -26,7 +27,6 @@ constexpr auto kVariants = std::to_array<Variant>({
     {"layer_replication", "so it was trained on another stack of layers than the model's"},
     {"modules_to_save", "so it replaces whole modules, which a side branch cannot"},
     {"trainable_token_indices", "so it changes rows of the embedding, which a side branch cannot"},
-    {"target_parameters", "so it adapts bare parameters; only linear layers can be adapted"},
     {"use_qalora", "so it is a QA-LoRA, which pools its input in groups"},
     {"use_bdlora", "so its factors are block-diagonal (BD-LoRA)"},
     {"arrow_config", "so it routes among other adapters (Arrow)"},
@@ -86,6 +86,7 @@ void refuse_variants(const LoraSettings& settings) {
       if (key == variant.key) setting.refuse(variant.reason);
     }
     if (key == "init_lora_weights") check_init(setting);
+    if (key == "target_parameters") check_target_parameters(setting);
     // Python prints the member of an enum as "PeftType.LORA".
     const std::string kind = setting.text().substr(setting.text().find('.') + 1);
     if ((key == "peft_type" || key == "fine_tune_type") && kind != "lora" && kind != "lokr")

@@ -184,6 +184,36 @@ def test_loras_on_single_experts_add_their_updates(torch, dense, tmp_path, devic
         assert tiny.relative_error(adapted, logits_of(theirs)) <= F32_BOUND
 
 
+@pytest.mark.filterwarnings("ignore:.*(target_parameters|Unsupported layer type)")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": "all-linear"},  # PEFT itself adds Qwen3's router and stacks
+        {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj"], "use_rslora": True},
+        {
+            "target_modules": ["q_proj"],
+            "target_parameters": ["0.mlp.experts.down_proj", "gate_up_proj", "gate.weight", "router.weight"],
+            "rank_pattern": {"gate_up_proj": 3},
+            "alpha_pattern": {"down_proj": 7, "weight": 1},
+        },
+    ],
+    ids=["all", "one stack", "patterns"],
+)
+def test_what_peft_trains_on_stacks_runs_natively(torch, dense, tmp_path, device, settings):
+    peft = pytest.importorskip("peft", reason="needs the [reference] extra")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings)
+    model = peft.get_peft_model(upstream(dense), config)
+    model.save_pretrained(tmp_path)
+    assert tiny.relative_error(logits(dense, device, lora={tmp_path: 1.0}), logits_of(model)) <= F32_BOUND
+    assert tiny.relative_error(logits(dense), logits_of(model)) >= 0.01
+    if settings.get("use_rslora"):
+        for change, words in [({"r": 5}, "down_proj has 12 rows in A"), ({"peft_version": "0.19.0"}, "exchanges")]:
+            tiny.edit_json(tmp_path / "adapter_config.json", **change)
+            with pytest.raises(halfbyte.Error, match=words):
+                logits(dense, lora={tmp_path: 1.0})
+
+
 def test_what_peft_trains_on_packed_experts_runs_natively(torch, packed, expected, tmp_path):
     peft = pytest.importorskip("peft", reason="needs the [reference] extra")
     config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=r".*\.experts\.\d+\.\w+_proj", init_lora_weights=False)
