@@ -48,6 +48,7 @@ void Cache::arrange(Context& ctx, std::span<const nn::Extent> extents, int64_t m
 bool Cache::reserve_tentative_rows(Context& ctx, int64_t rows) {
   if (can_rewind() || rows <= trail_.entries) return false;
   ctx.synchronize();
+  trail_ = {};  // so that the two never take memory together
   trail_ = make_states(ctx, rows);
   return true;
 }

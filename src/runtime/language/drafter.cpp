@@ -39,12 +39,22 @@ void check_drafts(int64_t drafts, const nn::Cache& cache) {
           "this model's cache cannot take back a token, so it cannot verify drafts; leave out --drafts");
 }
 
+bool has_room_for_drafts(ResidentModel& resident, int64_t spare_bytes) {
+  const models::LanguageModel& model = resident.model();
+  const std::unique_ptr<nn::Cache> cache = model.make_cache(1);
+  if (cache->can_rewind() || !cache->takes_tentative_rows()) return true;
+  // Each row of a step keeps a state. A head with its copy of `lm_head` is about a byte for each weight of that.
+  const int64_t state_bytes = cache->bytes_for(resident.ctx(), std::array{nn::Extent{}});
+  const int64_t bytes = (kHeadCounts.back() + 1) * state_bytes + model.vocabulary() * model.hidden_size();
+  return 3 * bytes <= spare_bytes;
+}
+
 bool drafts_by_default(ResidentModel& resident) {
   const Options& options = resident.ctx().options();
   const bool is_tuned =
       gpu::platform() == gpu::Platform::cuda && options.dtype == DType::bf16 && options.kernels != KernelSet::generic;
   return resident.model().can_record_steps() && options.precision != Precision::w4a4 &&
-         (!options.device.is_gpu() || is_tuned);
+         (!options.device.is_gpu() || is_tuned) && has_room_for_drafts(resident, resident.spare_bytes());
 }
 
 DraftCosts::DraftCosts(Device device) : costs_{{{device.is_gpu() ? 0.08 : 0.3}, {device.is_gpu() ? 0.14 : 0.4}}} {}

@@ -21,7 +21,12 @@ struct Drafts {
 /// Throws unless `drafts` is a number that a step with this cache can verify.
 void check_drafts(int64_t drafts, const nn::Cache& cache);
 
-/// False where a token's bits may depend on the other rows of its step, or where more rows fetch more weights.
+/// False if drafts could take more than a third of `spare_bytes`, which a long prompt may need. A cache that can rewind
+/// takes nothing for them.
+bool has_room_for_drafts(ResidentModel& resident, int64_t spare_bytes);
+
+/// False where a token's bits may depend on the other rows of its step, where more rows fetch more weights, or where
+/// memory is short.
 bool drafts_by_default(ResidentModel& resident);
 
 /// What a draft adds to the time of a step, in plain steps. It is measured: on an H100 it is 0.09 for a dense model,

@@ -34,6 +34,7 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const LoadOptions
   for (const auto& [path, strength] : loras) set.add(path, strength);
   model_ = models::load_language_model(ctx_, checkpoint_, nn::LoaderOptions{.loras = &set, .progress = progress});
   load_seconds_ = watch.seconds();
+  spare_bytes_ = available_bytes(ctx_.device());
 } catch (const OutOfMemory& shortage) {
   shortage.advise(
       cat("The weights of ", checkpoint.path(), " take about ", format_bytes(checkpoint.files().file_bytes()),

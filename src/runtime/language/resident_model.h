@@ -28,6 +28,8 @@ class ResidentModel {
   /// limited. If it cannot be loaded that is said on stderr, since the model answers the same without it.
   const models::DraftHead* draft_head();
   double load_seconds() const { return load_seconds_; }
+  /// What the device had to spare once the model was loaded.
+  int64_t spare_bytes() const { return spare_bytes_; }
 
   /// generation_config.json as it was at loading, or null. Throws if it was damaged, which only generating minds.
   const Json& generation_config() const;
@@ -43,6 +45,7 @@ class ResidentModel {
   std::unique_ptr<models::LanguageModel> model_;
   std::optional<std::unique_ptr<models::DraftHead>> draft_head_;
   double load_seconds_ = 0;
+  int64_t spare_bytes_ = 0;
   Json generation_config_;
   std::string generation_config_fault_;
 };

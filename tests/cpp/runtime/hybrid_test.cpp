@@ -36,6 +36,17 @@ class Hybrid : public test::BackendTest {
   std::string path_;
 };
 
+TEST_P(Hybrid, TakesNoDraftsUnaskedWhereTheirMemoryWouldBeMissed) {
+  ResidentModel resident = load();
+  const auto cache = resident.model().make_cache(1);
+  cache->reserve(resident.ctx(), 1);
+  int64_t bytes = kTiny.vocabulary * resident.model().hidden_size();
+  for (const Tensor& part : cache->running_state(0)) bytes += 4 * part.bytes();
+  EXPECT_FALSE(has_room_for_drafts(resident, 2 * bytes));
+  EXPECT_TRUE(has_room_for_drafts(resident, 4 * bytes));
+  EXPECT_TRUE(has_room_for_drafts(resident, resident.spare_bytes()));
+}
+
 TEST_P(Hybrid, AHeadDraftsAfterAnyStepsWhatItDraftsAfterOnePrompt) {
   ResidentModel resident = load();
   const auto exact = resident.model().load_draft_head(resident.ctx(), resident.checkpoint(), /*quantizes=*/false);
