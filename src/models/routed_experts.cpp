@@ -7,6 +7,7 @@
 #include "io/stored_layer.h"
 #include "io/tensor_files.h"
 #include "models/naming.h"
+#include "nn/stored_fp4.h"
 
 namespace halfbyte::models {
 namespace {

@@ -10,6 +10,7 @@
 #include "formats/linear_weights.h"
 #include "io/stored_layer.h"
 #include "io/tensor_files.h"
+#include "nn/stored_fp4.h"
 
 namespace halfbyte::nn {
 namespace {

@@ -107,6 +107,19 @@ def test_transformers_reads_the_gpt_oss_that_convert_writes(transformers, comman
         assert weight.bfloat16().equal(ours.get_parameter(name).bfloat16())
 
 
+@pytest.mark.parametrize("source", ["dense", "mxfp4", "nvfp4"])
+def test_transformers_reads_gpt_oss_in_bf16(transformers, command, tmp_path, source):
+    folder = tiny_moe.write(tmp_path / "dense", "gpt_oss", intermediate_size=160)
+    if source != "dense":
+        command("convert", folder, "-o", folder := tmp_path / source, "--to", source, "--json").json()
+    report = command("convert", folder, "-o", tmp_path / "wide", "--to", "bf16", "--json").json()
+    assert report["notes"] == []
+    assert tiny.relative_error(logits(tmp_path / "wide"), logits_of(upstream(tmp_path / "wide"))) <= F32_BOUND
+    before = halfbyte.torch.load(folder).model.layers[1].mlp.experts
+    weight = before.down_proj[5].T if source == "dense" else before[5].down_proj.dequantize()
+    assert upstream(tmp_path / "wide").model.layers[1].mlp.experts.down_proj[5].T.equal(weight.bfloat16().float())
+
+
 def test_streamed_experts_give_the_same_bits_within_the_limit_that_is_named(command, dense, packed, device):
     sizes = {"prompt_tokens": 2, "new_tokens": 1, "repeats": 1}
     for folder in (dense, packed):
@@ -206,6 +219,36 @@ def test_loras_on_single_experts_add_their_updates(torch, dense, tmp_path, devic
     ):
         adapted = logits(dense, device, lora={tmp_path / "a.safetensors": -0.5}, max_memory=limit)
         assert tiny.relative_error(adapted, logits_of(theirs)) <= F32_BOUND
+
+
+@pytest.mark.filterwarnings("ignore:.*(target_parameters|Unsupported layer type)")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": "all-linear"},  # PEFT itself adds Qwen3's router and stacks
+        {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj"], "use_rslora": True},
+        {
+            "target_modules": ["q_proj"],
+            "target_parameters": ["0.mlp.experts.down_proj", "gate_up_proj", "gate.weight", "router.weight"],
+            "rank_pattern": {"gate_up_proj": 3},
+            "alpha_pattern": {"down_proj": 7, "weight": 1},
+        },
+    ],
+    ids=["all", "one stack", "patterns"],
+)
+def test_what_peft_trains_on_stacks_runs_natively(torch, dense, tmp_path, device, settings):
+    peft = pytest.importorskip("peft", reason="needs the [reference] extra")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings)
+    model = peft.get_peft_model(upstream(dense), config)
+    model.save_pretrained(tmp_path)
+    assert tiny.relative_error(logits(dense, device, lora={tmp_path: 1.0}), logits_of(model)) <= F32_BOUND
+    assert tiny.relative_error(logits(dense), logits_of(model)) >= 0.01
+    if settings.get("use_rslora"):
+        for change, words in [({"r": 5}, "down_proj has 12 rows in A"), ({"peft_version": "0.19.0"}, "exchanges")]:
+            tiny.edit_json(tmp_path / "adapter_config.json", **change)
+            with pytest.raises(halfbyte.Error, match=words):
+                logits(dense, lora={tmp_path: 1.0})
 
 
 def test_what_peft_trains_on_packed_experts_runs_natively(torch, packed, expected, tmp_path):

@@ -9,6 +9,7 @@
 #include "models/qwen/family.h"
 #include "models/qwen/layer.h"
 #include "models/qwen/moe.h"
+#include "nn/stored_fp4.h"
 #include "ops/attention.h"
 #include "ops/prepare.h"
 

@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads) multiply_pieces(const MultiplyArgs a
   const MatrixView w = gemm.matrix(piece);
   const int64_t output = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
-  if (output >= w.rows) return;
+  if (output >= w.rows || w.codes == nullptr) return;
   const bool has_chunks = args.has_chunks && w.block_cols % kChunk == 0;
   for (int first = 0; first < piece.count; first += kPairsAtOnce) {
     const int32_t* pairs = gemm.pairs + piece.first + first;
