@@ -33,7 +33,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     """llama.cpp's server needs one: SentencePiece's usual first tokens, and then the word `wID` for each other id."""
     kind = gguf.TokenType
     tokens = {"<unk>": kind.UNKNOWN, "<s>": kind.CONTROL, "</s>": kind.CONTROL}
-    tokens |= {f"<0x{byte:02X}>": kind.BYTE for byte in range(256)}
+    tokens |= {f"<0x{byte:02X}>": kind.BYTE for byte in range(128)}  # its server fails on broken UTF-8
     tokens |= {f"\N{LOWER ONE EIGHTH BLOCK}w{token_id}": kind.NORMAL for token_id in range(len(tokens), size)}
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(tokens))

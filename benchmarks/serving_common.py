@@ -99,6 +99,8 @@ class Client:
 
 
 def _note(stream: Stream, chunk: dict[str, Any]) -> None:
+    if "error" in chunk:
+        raise SystemExit(f"the server ended a stream with {chunk['error']}")
     stream.usage = chunk.get("usage") or stream.usage
     for choice in chunk.get("choices", ()):
         stream.times.append(time.perf_counter())
