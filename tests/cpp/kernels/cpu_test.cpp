@@ -99,7 +99,6 @@ TEST_P(CpuKernels, ARowOfAProductHasTheSameBitsInAnyBatchAndOnAnyThreads) {
   }
 }
 
-// Codes of 6 and activations of 127 bring AVX2's 16-bit sums as near to overflow as they can come.
 TEST_P(CpuKernels, APairHasTheBitsOfItsExpertsOwnProductInAnyBatchAndOnAnyThreads) {
   // Expert 0 gets more pairs than a GEMM takes at once, expert 1 a few, and expert 2 none.
   std::vector<int32_t> choices(300, 0);
@@ -144,6 +143,7 @@ TEST_P(CpuKernels, TheExpertsActivationAndSumAgreeWithTheReference) {
   }
 }
 
+// Codes of 6 and activations of 127 bring AVX2's 16-bit sums as near to overflow as they can come.
 TEST_P(CpuKernels, IntegerSumsAreExactAtTheirExtremes) {
   for (const auto& [format, scale_of_one] : {std::pair{Format::nvfp4, 0x38}, {Format::mxfp4, 127}}) {
     for (const auto& [code, weight] : {std::pair{7, 6.0F}, {15, -6.0F}, {8, 0.0F}}) {
