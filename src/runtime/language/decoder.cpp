@@ -24,6 +24,7 @@ Tensor last_rows(const Tensor& all, int64_t count) { return all.slice_rows(all.r
 Decoder::Decoder(ResidentModel& resident, nn::Probe probe, const DecoderSizes& sizes, const models::DraftHead* head)
     : resident_(resident),
       ctx_(resident.ctx()),
+      stream_(ctx_.stream()),
       probe_(std::move(probe)),
       head_(head),
       tokens_(sizes.sequences + sizes.idle_sequences),
@@ -35,10 +36,11 @@ Decoder::Decoder(ResidentModel& resident, nn::Probe probe, const DecoderSizes& s
   if (head != nullptr) draft_input_ = Tensor::empty({1, resident.model().hidden_size()}, ctx_.dtype(), ctx_.device());
 }
 
-// A step may still be writing to the buffers.
+// A step may still be writing to the buffers. Any thread may drop a chat, even while another records a graph, and the
+// context then has a stream for which no one may wait.
 Decoder::~Decoder() {
   try {
-    ctx_.synchronize();
+    if (stream_) gpu::synchronize(stream_);
   } catch (const Error&) {
     return;  // a device that has failed runs nothing more
   }

@@ -120,6 +120,7 @@ class Decoder {
 
   ResidentModel& resident_;
   Context& ctx_;
+  gpu::Stream stream_;  ///< the context's own; absent on the CPU
   nn::Probe probe_;
   const models::DraftHead* head_;
   std::unique_ptr<nn::Cache> cache_;
