@@ -1,6 +1,7 @@
 // The scheduler, for the server.
 #include "runtime/language/scheduler.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -63,14 +64,14 @@ const Bindings kScheduler([](nb::module_& module) {
       .def(
           "__init__",
           [](Scheduler* self, runtime::ResidentModel& model, int64_t max_sequences, int64_t cache_bytes,
-             bool draft_head) {
+             std::optional<int64_t> drafts) {
             new (self) Scheduler(model, {.sequences = max_sequences,
                                          .cache_bytes = cache_bytes,
                                          .serves_chats = true,
-                                         .uses_draft_head = draft_head && runtime::drafts_by_default(model),
+                                         .uses_draft_head = runtime::wants_draft_head(model, drafts),
                                          .most_stall_seconds = kMostStallSeconds});
           },
-          nb::arg("model"), nb::arg("max_sequences") = 16, nb::arg("cache_bytes") = 0, nb::arg("draft_head") = true,
+          nb::arg("model"), nb::arg("max_sequences") = 16, nb::arg("cache_bytes") = 0, nb::arg("drafts") = nb::none(),
           nb::keep_alive<1, 2>(), ReleaseGil())
       .def_prop_ro("max_context", &Scheduler::max_context)
       .def("submit", &Scheduler::submit, nb::arg("prompt_ids"), nb::arg("settings"))

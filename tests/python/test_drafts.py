@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 import halfbyte
 import tiny_deepseek
 import tiny_moe
+from halfbyte import _core
 from tiny_language import HYBRID, edit_weights, random_ids, read_weights, relative_error, write_case, write_model
 
 EXACT = {"dtype": "f32", "precision": "w4a16"}
@@ -84,6 +85,16 @@ def test_a_stop_token_among_the_drafts_ends_the_answer_and_the_chat_goes_on(tmp_
     second = chat.send("more", max_tokens=5)
     assert second["reused_tokens"] > first["prompt_tokens"]
     assert second["token_ids"] == model.generate(chat.messages[:-1], max_tokens=5, drafts=0)["token_ids"]
+
+
+@pytest.mark.parametrize(("drafts", "drafted"), [(2, 2), (None, 0)])
+def test_a_server_runs_the_head_for_drafts_that_are_asked_for_where_the_default_has_none(tmp_path, drafts, drafted):
+    model = halfbyte.load(add_head(write_model(tmp_path, **HYBRID)), device="cpu", precision="w4a4")
+    scheduler = _core.Scheduler(model._native, drafts=drafts)
+    scheduler.submit([1], _core.GenerateSettings(model._native, max_tokens=3, drafts=drafts))
+    while scheduler.has_work():
+        scheduler.step()
+    assert scheduler.counters()["drafted_tokens"] == drafted
 
 
 def test_a_damaged_head_is_named_and_left_out(tmp_path, command):

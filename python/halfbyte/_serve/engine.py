@@ -16,9 +16,9 @@ Event = _core.SchedulerEvent
 class Engine:
     """At most `batch` sequences run, and `queue` more wait."""
 
-    def __init__(self, model: LanguageModel, batch: int, queue: int, cache_bytes: int, *, drafts: bool) -> None:
+    def __init__(self, model: LanguageModel, batch: int, queue: int, cache_bytes: int, *, drafts: int | None) -> None:
         self._model = model
-        self.scheduler = _core.Scheduler(model._native, max_sequences=batch, cache_bytes=cache_bytes, draft_head=drafts)
+        self.scheduler = _core.Scheduler(model._native, max_sequences=batch, cache_bytes=cache_bytes, drafts=drafts)
         self.places = batch + queue
         self.free_places = self.places
         self.listeners: dict[int, Callable[[Event], None]] = {}  # by the scheduler's id of a sequence

@@ -18,10 +18,6 @@ Json describe(const TokenLogprobs& token) {
   return Json::Object{{"id", token.id}, {"logprob", double{token.logprob}}, {"top", top}};
 }
 
-bool wants_head(runtime::ResidentModel& resident, const GenerateSettings& settings) {
-  return settings.drafts ? *settings.drafts > 0 : runtime::drafts_by_default(resident);
-}
-
 /// Adds an event to its request's generation, and throws its error if it has one.
 void follow(runtime::Scheduler& scheduler, const runtime::Event& event, const Request& request, Generation& result) {
   if (event.error) std::rethrow_exception(event.error);
@@ -61,7 +57,8 @@ Json Generation::report() const {
 
 Generation Generator::generate(const Request& request, const Progress& prefill_progress) try {
   // A draft head has to see the whole text, so the cache begins again when one is first wanted.
-  if (const bool wants = wants_head(resident_, request.settings); !scheduler_ || (wants && !asked_for_head_)) {
+  const bool wants = runtime::wants_draft_head(resident_, request.settings.drafts);
+  if (!scheduler_ || (wants && !asked_for_head_)) {
     scheduler_.reset();
     scheduler_ = std::make_unique<runtime::Scheduler>(
         resident_,
@@ -96,7 +93,7 @@ std::vector<Generation> generate_batch(runtime::ResidentModel& resident, std::sp
   // Only a sequence that decodes alone has drafts, so in a larger batch a head is not worth running unasked.
   const int64_t sequences = std::min(batch, std::max<int64_t>(std::ssize(requests), 1));
   const bool uses_head = std::ranges::any_of(requests, [&](const Request& request) {
-    return (sequences == 1 || request.settings.drafts) && wants_head(resident, request.settings);
+    return (sequences == 1 || request.settings.drafts) && runtime::wants_draft_head(resident, request.settings.drafts);
   });
   runtime::Scheduler scheduler(resident,
                                {.sequences = sequences, .may_exceed_budget = true, .uses_draft_head = uses_head});

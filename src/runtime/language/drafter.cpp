@@ -57,6 +57,10 @@ bool drafts_by_default(ResidentModel& resident) {
          (!options.device.is_gpu() || is_tuned) && has_room_for_drafts(resident, resident.spare_bytes());
 }
 
+bool wants_draft_head(ResidentModel& resident, std::optional<int64_t> drafts) {
+  return drafts ? *drafts > 0 : drafts_by_default(resident);
+}
+
 DraftCosts::DraftCosts(Device device) : costs_{{{device.is_gpu() ? 0.08 : 0.3}, {device.is_gpu() ? 0.14 : 0.4}}} {}
 
 bool DraftCosts::wants_plain_step() const { return plain_seconds_ == 0 || steps_since_plain_ >= 64; }

@@ -29,6 +29,9 @@ bool has_room_for_drafts(ResidentModel& resident, int64_t spare_bytes);
 /// memory is short.
 bool drafts_by_default(ResidentModel& resident);
 
+/// Whether a draft head should run for requests with this `GenerateSettings::drafts`.
+bool wants_draft_head(ResidentModel& resident, std::optional<int64_t> drafts);
+
 /// What a draft adds to the time of a step, in plain steps. It is measured: on an H100 it is 0.09 for a dense model,
 /// and five times that where each token wakes other experts.
 class DraftCosts {
