@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import tiny_deepseek
 from running_server import openai, serving
 from tiny_language import write_model, write_tokenizer
 
@@ -182,6 +183,20 @@ def test_what_cannot_be_served_is_refused_at_the_start(folder, command, monkeypa
     assert command("serve", folder, "--port", 0, "--generation-config", "num_beams=2").refused("beam search")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert command("serve", folder).refused("uvicorn", "[serve]")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--drafts", 2], "cannot verify drafts"),
+        (["--generation-config", "repetition_penalty=0"], "repetition penalty"),
+        (["--generation-config", "forced_eos_token_id=99999"], "vocabulary"),
+    ],
+)
+def test_settings_that_would_fail_every_request_are_refused_at_the_start(tmp_path, command, monkeypatch, flags, words):
+    monkeypatch.setattr("halfbyte._serve.server.serve", lambda *_, **__: pytest.fail("the server started"))
+    write_tokenizer(folder := tiny_deepseek.write_model(tmp_path))
+    assert command("serve", folder, "--port", 0, "--device", "cpu", *flags).refused(words)
 
 
 def wait_until_closed(server):

@@ -24,6 +24,10 @@ class Engine:
         self.listeners: dict[int, Callable[[Event], None]] = {}  # by the scheduler's id of a sequence
         self._tickets: set[Ticket] = set()
 
+    def check(self, settings: _core.GenerateSettings) -> None:
+        """Raises if the scheduler refuses these settings whatever the prompt. Nothing runs."""
+        self.scheduler.cancel(self.scheduler.submit([0], settings))
+
     async def run(self) -> None:
         """Until `stop`, or a failure of the scheduler."""
         loop, has_events = asyncio.get_running_loop(), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)

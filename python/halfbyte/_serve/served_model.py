@@ -39,7 +39,6 @@ class ServedModel:
         self._model, self._names, self._defaults = model, names, defaults
         self._tokenizer = model._tokenizer
         self._texts, self._syntax = TokenTexts(self._tokenizer), model._syntax
-        self._settings(Request(), 0)  # a generation config that cannot be served fails now
         self._encoder: ChatEncoder | None = None
         self.why_no_chat = "this model has no chat template"
         if self._tokenizer.has_chat_template:
@@ -49,6 +48,10 @@ class ServedModel:
                 self.why_no_chat = ""
             except Error as error:
                 self.why_no_chat = str(error)
+
+    def default_settings(self) -> _core.GenerateSettings:
+        """Those of a request that asks for one token and nothing else."""
+        return self._settings(Request(max_tokens=1), 0)
 
     def require_name(self, name: str | None) -> None:
         if name is not None and name not in self._names:

@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
         engine = Engine(model, args.batch, args.queue, args.cache_memory or 0, drafts=args.drafts)
         defaults = Defaults(dict(args.generation_config), flags.template_variables(args, model), args.drafts)
         served = ServedModel(model, _names(args), engine.scheduler.max_context, defaults)
+        engine.check(served.default_settings())
         report = {
             "url": server.url_of(listener),
             "model": served.name,
