@@ -153,3 +153,8 @@ def test_a_budget_bounds_the_context_or_is_refused(folder):
     assert _core.Scheduler(model._native, 1, least).max_context == 256
     with pytest.raises(halfbyte.Error, match="the cache needs at least"):
         _core.Scheduler(model._native, 1, least - 1)
+
+
+def test_a_batch_may_be_larger_than_the_scheduler_runs_together(tmp_path):
+    model = halfbyte.load(write_model(tmp_path), device="cpu")
+    assert len(model.generate_batch([[1]] * 4097, batch=4097, max_tokens=0)["generations"]) == 4097

@@ -90,8 +90,8 @@ Generation Generator::generate(const Request& request, const Progress& prefill_p
 
 std::vector<Generation> generate_batch(runtime::ResidentModel& resident, std::span<const Request> requests,
                                        int64_t batch, const Progress& progress) try {
+  const int64_t sequences = std::min(batch, std::clamp<int64_t>(std::ssize(requests), 1, runtime::kMostSequences));
   // Only a sequence that decodes alone has drafts, so in a larger batch a head is not worth running unasked.
-  const int64_t sequences = std::min(batch, std::max<int64_t>(std::ssize(requests), 1));
   const bool uses_head = std::ranges::any_of(requests, [&](const Request& request) {
     return (sequences == 1 || request.settings.drafts) && runtime::wants_draft_head(resident, request.settings.drafts);
   });

@@ -11,7 +11,6 @@
 namespace halfbyte::runtime {
 namespace {
 
-constexpr int64_t kMostSequences = 4096;
 /// Room that an answer has from the start.
 constexpr int64_t kUsualAnswerTokens = 512;
 /// A snapshot ends a chunk, so it has to spare others at least so many tokens.

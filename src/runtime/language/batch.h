@@ -12,6 +12,8 @@
 
 namespace halfbyte::runtime {
 
+constexpr int64_t kMostSequences = 4096;
+
 struct SchedulerSettings {
   int64_t sequences = 1;           ///< the most requests that run together
   int64_t cache_bytes = 0;         ///< for keys, values, running states and snapshots; 0 for most of the free memory
