@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from running_server import openai, serving
-from tiny_language import write_model, write_tokenizer
+from tiny_language import edit_json, write_model, write_tokenizer
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
@@ -129,6 +129,24 @@ def test_a_full_queue_answers_429_until_a_client_leaves(stream, server):
     server.wait_for(running=0, free_places=3)
     after = server.metrics()
     assert [after[status] - before.get(status, 0) for status in ("200", "429", "499")] == [1, 1, 3]
+
+
+@pytest.mark.parametrize("model", ["private/model", "private/model/model.safetensors"])
+def test_a_refusal_calls_the_model_by_its_name_and_not_by_its_path(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private").mkdir()
+    folder = write_model(tmp_path / "private/model")
+    write_tokenizer(folder, "{% broken %}")
+    edit_json(folder / "generation_config.json", do_sample=True, penalty_alpha=0.5)
+    refused = {
+        "outside the vocabulary of public,": (COMPLETIONS, {"prompt": [1, 258]}),
+        "public/generation_config.json": (COMPLETIONS, {"prompt": "a", "temperature": 0}),
+        "the chat template of public failed": (CHAT, HELLO),
+    }
+    with serving(model, "--name", "public") as server:
+        for cause, request in refused.items():
+            status, reply = server.ask(*request)
+            assert (status, cause in reply["error"]["message"], "private" in str(reply)) == (400, True, False), reply
 
 
 def test_a_request_that_fails_in_the_model_is_logged_and_the_server_goes_on(folder, capsys):

@@ -37,7 +37,7 @@ def create_app(model: ServedModel, engine: Engine, workers: Executor, api_key: s
         status = 500
         try:
             with engine.admit() as ticket:
-                exchange = Exchange(request, ticket, workers, metrics)
+                exchange = Exchange(request, model, ticket, workers, metrics)
                 try:
                     yield exchange
                 finally:

@@ -6,7 +6,6 @@ from halfbyte import _core
 from halfbyte._answers.parts import Part, ToolCall
 from halfbyte._answers.reader import AnswerReader
 from halfbyte._serve.engine import Event
-from halfbyte._serve.errors import ApiError
 from halfbyte._serve.logprobs import Score
 
 
@@ -34,8 +33,6 @@ class Choice:
     delta: Delta = field(default_factory=Delta)
 
     def read(self, event: Event) -> None:
-        if event.finish == "error":
-            raise ApiError(500, event.error)
         ids, scores, parts = event.ids, event.logprobs, []
         self.reused_tokens = event.reused_tokens
         self.delta.prompt_scores += event.prompt_logprobs

@@ -16,6 +16,7 @@ from halfbyte._serve.engine import Ticket
 from halfbyte._serve.errors import CLIENT_LEFT, ApiError
 from halfbyte._serve.metrics import Metrics
 from halfbyte._serve.replies import Reply, server_sent_event
+from halfbyte._serve.served_model import ServedModel
 
 MOST_BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60.0
@@ -27,7 +28,10 @@ Result = TypeVar("Result")
 class Exchange:
     """`workers` do whatever takes long enough to stall other requests' streams."""
 
-    def __init__(self, request: Request, ticket: Ticket, workers: Executor, metrics: Metrics) -> None:
+    def __init__(
+        self, request: Request, model: ServedModel, ticket: Ticket, workers: Executor, metrics: Metrics
+    ) -> None:
+        self._without_paths = model.without_paths
         self._request, self._ticket, self._workers, self._metrics = request, ticket, workers, metrics
         self._arrival = time.monotonic()
         self._watcher: asyncio.Task[None] | None = None
@@ -42,7 +46,7 @@ class Exchange:
             for choice in reply.choices:
                 self._ticket.submit(choice.prompt_ids, choice.settings)
         except Error as error:
-            raise ApiError(400, str(error)) from None
+            raise ApiError(400, self._without_paths(str(error))) from None
         if reply.is_streamed:
             return StreamingResponse(self._stream(reply), media_type="text/event-stream", headers=_STREAM_HEADERS)
         async for _ in self._progress(reply):
@@ -81,6 +85,8 @@ class Exchange:
             changed: dict[int, Choice] = {}
             for index, event in await self._ticket.events():
                 if not (choice := reply.choices[index]).finish_reason:
+                    if event.finish == "error":
+                        raise ApiError(500, self._without_paths(event.error))
                     choice.read(event)
                     changed[index] = choice
                     if choice.finish_reason:

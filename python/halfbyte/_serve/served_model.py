@@ -1,6 +1,7 @@
 """From a request's body to the sequences that it asks of the model. This is slow, and runs off the event loop."""
 
 import json
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -55,11 +56,16 @@ class ServedModel:
             message = f"this server has the model {self.name!r}, not {name[:200]!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
+    def without_paths(self, message: str) -> str:
+        """For a client, who knows the model only by its name. The model's path must be absolute."""
+        paths = "|".join(re.escape(str(path)) for path in (self._model._path, self._model._folder))
+        return re.sub(paths, lambda _: self.name, message)
+
     def chat(self, body: bytes) -> Reply:
         request = ChatRequest.parse(body)
         self.require_name(request.model)
         if self._encoder is None:
-            raise ApiError(400, f"{self.why_no_chat}; use /v1/completions")
+            raise Error(f"{self.why_no_chat}; use /v1/completions")
         if request.top_logprobs and not request.logprobs:
             raise bad("top_logprobs", "needs logprobs to be true")
         if request.max_completion_tokens is not None:

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
     api_key = _api_key(args)
     with server.bind(args.host, args.port, api_key is not None) as listener:
-        model = flags.language_model(flags.model_path(args), flags.load_options(args), args.lora)
+        model = flags.language_model(flags.model_path(args).absolute(), flags.load_options(args), args.lora)
         engine = Engine(model, args.batch, args.queue, args.cache_memory or 0, drafts=args.drafts != 0)
         defaults = Defaults(dict(args.generation_config), flags.template_variables(args, model), args.drafts)
         served = ServedModel(model, _names(args), engine.scheduler.max_context, defaults)
