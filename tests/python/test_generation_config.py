@@ -128,6 +128,14 @@ def test_what_cannot_be_served_is_refused_by_name_until_it_is_replaced(settings,
     assert command(*words, "--generation-config", f"{key}=null", "--generation-config", "minp=1").refused("minp")
 
 
+@pytest.mark.parametrize(
+    "key", ["presence_penalty", "frequency_penalty", "seed", "max_tokens", "stop", "logprobs", "drafts"]
+)
+def test_a_flag_given_as_a_key_is_pointed_to(key, folder, command):
+    result = command("generate", folder, "--prompt", "a", "--generation-config", f"{key}=1")
+    assert result.refused(f"{key} is no key of generation_config.json", f"--{key.replace('_', '-')}")
+
+
 def test_a_loaded_model_keeps_its_settings_and_its_tokenizer(tmp_path):
     expected = halfbyte.load(write_model(tmp_path)).generate("a", max_tokens=9)["text"]
     model = halfbyte.load(tmp_path)

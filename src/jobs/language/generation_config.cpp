@@ -15,6 +15,17 @@ constexpr int64_t kUsualTopK = 50;
 constexpr int64_t kUsualMaxLength = 20;
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
 
+/// What a caller may set although transformers' generation config has no such key, and how to give it instead.
+constexpr std::pair<std::string_view, std::string_view> kOwnOptions[] = {
+    {"drafts", "--drafts"},
+    {"frequency_penalty", "generate's --frequency-penalty, or a request's frequency_penalty"},
+    {"logit_bias", "the key sequence_bias, or a request's logit_bias"},
+    {"logprobs", "generate's --logprobs, or a request's logprobs"},
+    {"max_tokens", "the key max_new_tokens, or generate's --max-tokens"},
+    {"presence_penalty", "generate's --presence-penalty, or a request's presence_penalty"},
+    {"seed", "generate's --seed, or a request's seed"},
+    {"stop", "the key stop_strings, or generate's --stop"}};
+
 /// The caller's settings over the model's.
 class Settings {
  public:
@@ -42,8 +53,11 @@ class Settings {
 
   /// A model's file may hold other programs' keys, but the caller's would be mistakes.
   void refuse_unknown_overrides() const {
-    for (const auto& [key, value] : overrides_.object())
+    for (const auto& [key, value] : overrides_.object()) {
+      for (const auto& [option, instead] : kOwnOptions)
+        require(key != option, value.where(), " is no key of generation_config.json; use ", instead);
       require(known_.contains(key), value.where(), " is no setting that halfbyte applies");
+    }
   }
 
  private:
