@@ -10,6 +10,7 @@ from typing import Any
 from halfbyte._core import Error
 from halfbyte._text import read_text
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SEPARATOR = re.compile(r"\s*-{3,}\s*")
 _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?s:.*)"\s*\]\s*\Z')
 _SPACE = re.compile(r"\s*")
@@ -30,8 +31,8 @@ def read_entries(path: Path, kinds: Mapping[str, type], *, strip: bool = True) -
     if suffix in (".csv", ".tsv", ".yaml", ".yml", ".rtf"):
         raise Error(f"{path}: prompts are read from plain text, .jsonl or .json, not from {suffix}")
     text = read_text(path)
-    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_OPENING.match(text):
-        entries = [_entry(item, where, {"prompt": str, **kinds}) for where, item in _json_items(text, path)]
+    if suffix in JSON_SUFFIXES or _JSON_OPENING.match(text):
+        entries = [_entry(item, where, {"prompt": str, **kinds}) for where, item in json_items(text, path)]
     else:
         entries = _plain_entries(text, path, strip)
     if not entries:
@@ -65,7 +66,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _json_items(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+def json_items(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     """Any run of JSON values, so the suffix need not be right. A list, also under "prompts", stands for its items."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     start, end, line = 0, 0, 1

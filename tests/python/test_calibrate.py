@@ -170,6 +170,16 @@ def test_json_lines_give_their_text_and_not_their_syntax(command, dense, tmp_pat
         assert command(*words, "-o", tmp_path / "other").refused("line 3", cause)
 
 
+@pytest.mark.parametrize("name", ["data.json", "data.jsonl"])
+def test_a_json_list_and_content_in_parts_give_their_text(name, command, dense, tmp_path):
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "Why?"}]
+    messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": "So."}]
+    (tmp_path / name).write_text(json.dumps([{"text": "Grüße"}, {"messages": messages}], indent=2))
+    flags = ("--calibration", tmp_path / name, "--max-tokens", 128, "--json")
+    report = command("convert", dense, "-o", tmp_path / "out", *flags).json()
+    assert Tokenizer(dense).decode(report["calibration"]["token_ids"][-1]) == "Grüße\nWhy?\nSo."
+
+
 def test_it_says_when_only_the_start_of_a_text_is_used(command, dense, tmp_path):
     (tmp_path / "long.txt").write_text("a" * 65)
     flags = ("--calibration", tmp_path / "long.txt", "--max-tokens", 128)

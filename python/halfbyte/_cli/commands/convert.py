@@ -5,7 +5,6 @@ stopped leaves OUTPUT.calibrating, from which the same command goes on.
 """
 
 import argparse
-import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,7 @@ from halfbyte._calls import folder_of
 from halfbyte._cli import console, flags, signals, time_left
 from halfbyte._cli.openers import encode_openers
 from halfbyte._hub_tensors import some_tensors
+from halfbyte._prompt_file import JSON_SUFFIXES, json_items
 from halfbyte._text import Tokenizer, filled_lines, read_text
 
 _ROTATION_TOKENS = 16384
@@ -78,19 +78,23 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise _core.Error("--no-input-scales is for --calibrate, which alone computes them")
 
 
-def _text_of_record(line: str, place: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        raise _core.Error(f"{place} is not valid JSON; a .jsonl file has one record on each line") from None
+def _texts_of_message(message: Any) -> list[str]:
+    match message:
+        case {"content": str(text)}:
+            return [text]
+        case {"content": list(parts)}:
+            return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
+    return []
+
+
+def _text_of_record(record: Any, place: str) -> str:
     match record:
         case {"text": str(text)} | str(text):
             return text
         case {"text": None}:
             return ""
         case {"messages": list(messages)}:
-            contents = [message.get("content") for message in messages if isinstance(message, dict)]
-            if texts := [content for content in contents if isinstance(content, str)]:
+            if texts := [text for message in messages for text in _texts_of_message(message)]:
                 return "\n".join(texts)
     raise _core.Error(f'{place} has no "text", nor "messages" with "content"; rename the field, or give plain text')
 
@@ -100,9 +104,8 @@ def _read_calibration(path: Path | None) -> str:
     if path is None or path.suffix == ".safetensors":
         return ""
     text = read_text(path)
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        lines = enumerate(text.split("\n"), 1)
-        text = "\n".join(_text_of_record(line, f"line {number} of {path}") for number, line in lines if line.strip())
+    if path.suffix.lower() in JSON_SUFFIXES:
+        text = "\n".join(_text_of_record(record, place) for place, record in json_items(text, path))
     composed = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     if text := "\n".join(line.rstrip() for line in filled_lines(composed)):
         return text
