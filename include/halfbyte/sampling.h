@@ -23,8 +23,6 @@ struct Sampling {
   /// there.
   double presence_penalty = 0;
   double frequency_penalty = 0;
-  /// Token ids, each with what is added to its logit before the penalties. Minus infinity bans it.
-  std::vector<std::pair<int32_t, double>> logit_bias{};
 };
 
 /// Natural logarithms of the model's own probabilities, before any bias, penalty or temperature.

@@ -79,9 +79,9 @@ void define_generator(nb::module_& module) {
                                  repetition_penalty,
                                  min_p,
                                  presence_penalty,
-                                 frequency_penalty,
-                                 logit_bias};
+                                 frequency_penalty};
             new (self) jobs::GenerateSettings(jobs::generate_settings(model, asked, max_tokens, generation_config));
+            self->penalties.logit_bias = logit_bias;
             self->logprobs = logprobs;
             self->prompt_logprobs = prompt_logprobs;
             self->drafts = drafts;

@@ -191,7 +191,7 @@ GenerateSettings generate_settings(const runtime::ResidentModel& model, const Sa
   }
   settings.rules = read_rules(config, settings.stop_ids);
   settings.penalties = {choices.repetition_penalty.value_or(config["repetition_penalty"].number_or(1)),
-                        choices.presence_penalty, choices.frequency_penalty, choices.logit_bias};
+                        choices.presence_penalty, choices.frequency_penalty};
   const int64_t max_length = read_count(config["max_length"], INT64_MAX);
   settings.max_tokens = max_tokens.value_or(read_count(config["max_new_tokens"], INT64_MAX));
   if (!max_tokens && config["max_new_tokens"].is_null()) settings.max_length = max_length;

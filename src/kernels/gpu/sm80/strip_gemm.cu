@@ -209,7 +209,6 @@ void strip_gemm(Context& ctx, const SourceGemm& gemm, bool are_stored) {
                                      w.view(),
                                      static_cast<int>(strips),
                                      are_stored,
-
                                      {{}, w.global_scales, epilogue, out}});
   });
 }
