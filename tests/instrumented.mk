@@ -1,7 +1,7 @@
 # The C++ tests under the sanitizers, and the fuzzers. They are built for the CPU, in folders of their own.
 
 CLANG ?= $(shell command -v clang++-22 || echo clang++)
-FUZZ_TARGETS ?= safetensors index dialects adapters case pt
+FUZZ_TARGETS ?= safetensors index dialects adapters case pt answers
 FUZZ_SECONDS ?= 600
 
 instrumented = CMAKE_GENERATOR=Ninja cmake -B $(BUILD)-$(1) -DCMAKE_CXX_COMPILER=$(CLANG) -DPython_EXECUTABLE="$(BIN)/python" \
@@ -14,7 +14,7 @@ fuzz_flags = $(call corpus,$(1)) -artifact_prefix=$(call corpus,$(1))- -max_tota
 	-max_len=$(if $(filter case,$(1)),200000,8192) -len_control=0 -malloc_limit_mb=1000 \
 	-print_final_stats=1
 
-.PHONY: sanitize-address sanitize-thread fuzz fuzz-pt
+.PHONY: sanitize-address sanitize-thread fuzz fuzz-pt fuzz-answers
 
 sanitize-address sanitize-thread: sanitize-%: $(VENV)/.has-base
 	$(call instrumented,$*,halfbyte_tests)
@@ -22,9 +22,11 @@ sanitize-address sanitize-thread: sanitize-%: $(VENV)/.has-base
 
 fuzz: $(FUZZ_TARGETS:%=fuzz-%)
 
-fuzz-pt: $(VENV)/.has-fuzz package
-	mkdir -p $(call corpus,pt)
-	"$(BIN)/python" tests/fuzz/trace_files.py $(call fuzz_flags,pt)
+script_pt := trace_files.py
+script_answers := answers.py
+fuzz-pt fuzz-answers: fuzz-%: $(VENV)/.has-fuzz package
+	mkdir -p $(call corpus,$*)
+	"$(BIN)/python" tests/fuzz/$(script_$*) $(call fuzz_flags,$*)
 
 fuzz-%: $(VENV)/.has-base
 	$(call instrumented,address,halfbyte_fuzz)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from coverage_of import instrument
 
 import halfbyte
 from halfbyte import _traces
@@ -101,10 +102,7 @@ def main() -> None:
     import atheris
 
     for module in (_traces, _traces.members, _traces.npy_file, _traces.pickles, _traces.pt_file, pickle, zipfile):
-        for value in vars(module).values():
-            for function in vars(value).values() if isinstance(value, type) else [value]:
-                if hasattr(function, "__code__") and function.__module__ == module.__name__:
-                    atheris.instrument_func(function)
+        instrument(module)
     for index, seed in enumerate(seeds()):
         Path(sys.argv[1], f"seed-{index}").write_bytes(seed)
 

@@ -5,6 +5,7 @@ import random
 from functools import partial
 from itertools import groupby, pairwise
 
+import answers
 import pytest
 
 from halfbyte._answers.harmony import HarmonyParser
@@ -198,6 +199,14 @@ def test_any_jumble_of_syntax_reads_alike_however_it_is_cut(syntax, tokenizers):
         assert all(isinstance(json.loads(part.arguments), dict) for part in whole if isinstance(part, ToolCall))
         kinds |= {getattr(part, "field", "call") for part in whole}
     assert kinds == {"content", "reasoning"} | (set() if syntax == "no tools" else {"call"})
+
+
+def test_each_seed_of_the_fuzzer_reaches_a_call():
+    assert [answers.read(seed)[-1] for seed in answers.seeds()] == [
+        call("f", a=1),
+        call("f", a="1", b=2),
+        call("f", a=1),
+    ]
 
 
 def test_a_tag_that_the_model_spells_out_is_text(tokenizers):
