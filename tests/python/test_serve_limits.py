@@ -99,6 +99,12 @@ def test_a_bad_body_is_refused_and_leaves_nothing_running(body, words, server):
     server.wait_for(running=0, waiting=0, free_places=3)
 
 
+def test_a_body_saved_with_a_byte_order_mark_gets_the_same_answer(server):
+    text = '{"prompt": "é",\r\n "max_tokens": 3, "temperature": 0}'
+    plain, marked = (server.ask(COMPLETIONS, text.encode(codec))[1]["choices"] for codec in ("utf-8", "utf-8-sig"))
+    assert marked == plain
+
+
 def test_a_large_body_is_refused_before_it_is_sent_or_once_it_passes_the_limit(server):
     assert server.ask(COMPLETIONS, b"", {"Content-Length": str(8 * 2**20 + 1)})[0] == 413
     assert server.ask(COMPLETIONS, iter([b" " * 2**20] * 9))[0] == 413

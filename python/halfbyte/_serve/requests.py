@@ -94,7 +94,7 @@ class Request(_Object):
         if body.count(b"{") + body.count(b"[") > _MOST_BRACKETS:
             raise ApiError(413, f"the body has more than {_MOST_BRACKETS:,} opening brackets")
         try:
-            document = from_json(body, allow_inf_nan=False)
+            document = from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
         try:
