@@ -236,13 +236,15 @@ class _Answer:
         self._model = model
         self.prompt_ids, is_chat = model._encode(prompt, raw, options.get("template_variables"))
         biases = options.get("logit_bias") or {}
+        if not -(2**63) <= (seed := options.get("seed", 0)) < 2**63:
+            raise Error(f"the seed must be from -2^63 to 2^63 - 1, not {seed}")
         self.settings = _core.GenerateSettings(
             model._native,
             temperature=options.get("temperature"),
             top_k=options.get("top_k"),
             top_p=options.get("top_p"),
             min_p=options.get("min_p"),
-            seed=options.get("seed", 0),
+            seed=seed,
             repetition_penalty=options.get("repetition_penalty"),
             presence_penalty=options.get("presence_penalty") or 0,
             frequency_penalty=options.get("frequency_penalty") or 0,

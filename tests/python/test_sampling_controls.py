@@ -87,6 +87,7 @@ def test_the_command_prints_log_probabilities_with_their_text(folder, command):
         ({"logit_bias": dict.fromkeys(range(258), -np.inf)}, "no token to choose"),
         ({"logprobs": 21}, "logprobs must be 0 to 20"),
         ({"drafts": 8}, "drafts must be 0 to 7"),
+        ({"seed": 2**64 - 1}, "the seed must be from"),
     ],
 )
 def test_bad_settings_are_refused(folder, options, words):
