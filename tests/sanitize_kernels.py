@@ -19,12 +19,17 @@ from pathlib import Path
 # The tour, and the tests that reach kernels for odd sizes and layouts.
 SMALL_TESTS = [
     "On/Tour.*",
+    "On/AttentionOp.AWholeStepHasTheBitsOfItsParts/gpu_best",
     "On/AttentionOp.TransformingOnTheWayToTheCacheChangesNoBit/gpu_best",
     "On/Backward.OuterProductsAddToWhatIsThere/gpu_best",
     "On/Backward.TheInputsGradientMatchesTheReferenceAtRaggedSizes/gpu_best",
     "On/BlockScaledOperands.LeaveOutTheRowsAroundASlice/gpu_best",
     "On/DeepSeekAttention.WatchingChangesNoBitAndReplacingAStageTakesEffect/gpu_best",
+    "On/DeltaNetOp.TentativeRowsHaveTheBitsOfSingleStepsAndCanBeTakenBack/gpu_best",
+    "On/Experts.SizesNeedNotFillATileOrAStage/gpu_best",
+    "On/Experts.TakeAPromptsPairs/gpu_best",
     "On/Experts.TheGateIsClampedFromAboveAlone/gpu_best",
+    "On/FewRows.*/gpu_best",
     "On/HyperConnections.MatchTheFormulas/gpu_best",
     "On/LoadLinear.RepackingOnTheDeviceGivesTheBytesOfRepackingOnTheHost/gpu_best",
     "On/ProducerOp.FollowsItsFormula/gpu_best",

@@ -68,7 +68,7 @@ class Tour : public BackendTest {
       expect_product(random_matrix(format, 1096, 160), recipe, 13);
     } else if (options().kernels == KernelSet::best && recipe == Recipe::wide) {
       const QuantMatrix w = random_matrix(format, 2056, 2048);
-      for (const int64_t rows : {29, 61, 125}) expect_product(w, recipe, rows);
+      for (const int64_t rows : {29, 61, 125, 253}) expect_product(w, recipe, rows);
     } else if (options().kernels == KernelSet::best) {
       for (const int64_t rows : {13, 29}) expect_product(random_matrix(format, 1784, 1536), recipe, rows);
       for (const int64_t rows : {61, 125, 189}) expect_product(random_matrix(format, 1288, 1536), recipe, rows);
