@@ -240,3 +240,16 @@ def test_stop_strings_leave_reasoning_alone_and_may_be_special_tokens(tokenizers
     ids = tokenizer.encode("<think>a. b</think>c. d")
     assert read(tokenizer, ids, PARSERS["qwen3"](), stop=["."]) == [reasoning("a. b"), content("c")]
     assert read(tokenizer, tokenizer.encode("a<|im_start|>b"), Parser(), stop=["<|im_start|>"]) == [content("a")]
+
+
+@pytest.mark.parametrize(
+    ("syntax", "form"),
+    [
+        ("qwen3", '<tool_call>{"name": "f", "arguments": {"items": ["%s"]}}</tool_call>'),
+        ("qwen3.5", '</think><tool_call><function=f><parameter=items>["%s"]</parameter></function></tool_call>'),
+        ("gpt-oss", ' to=functions.f<|message|>{"items": ["%s"]}<|call|>'),
+    ],
+)
+def test_unescaped_control_characters_in_a_string_reach_the_client_escaped(syntax, form):
+    expected = ToolCall("f", r'{"items": ["\tif a:\r\n\u001b"]}')
+    assert read_cut(form % "\tif a:\r\n\x1b", [], PARSERS[syntax]()) == [expected]

@@ -29,9 +29,12 @@ _TYPE_NAMES = {
 
 
 def parse_json(text: str) -> Any:
-    """The value, or something of no JSON type if there is none that every client could read."""
+    """The value, or something of no JSON type if there is none that every client could read.
+
+    Models that copy source code often leave its tabs and newlines unescaped, which can mean only themselves.
+    """
     try:
-        value = json.loads(text)
+        value = json.loads(text, strict=False)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return _NOT_JSON
