@@ -19,7 +19,9 @@ from halfbyte._answers.parts import Text, ToolCall
 from halfbyte._answers.reader import AnswerReader
 from halfbyte._answers.tool_calls import read_json_call, read_xml_call
 
-_SCHEMAS = {"f": {"properties": {"a": {"type": "string"}, "b": {"anyOf": [{"type": "integer"}, {"$ref": "#"}]}}}}
+_SCHEMAS = {
+    "f": {"properties": {"a": {"type": "string"}, "b": {"anyOf": [{"type": ["integer", "array"]}, {"$ref": "#"}]}}}
+}
 _PARSERS = [
     partial(LastCallsParser, False, partial(read_json_call, schemas=_SCHEMAS)),
     partial(LastCallsParser, True, partial(read_xml_call, schemas=_SCHEMAS)),

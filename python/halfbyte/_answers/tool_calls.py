@@ -1,7 +1,9 @@
 """The body of a tool call, in each family's syntax. Each reader gives None for one that is malformed."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -75,9 +77,20 @@ def read_xml_call(body: str, schemas: Schemas) -> ToolCall | None:
 def _typed(text: str, allowed: set[str]) -> Any:
     """What the text spells in JSON, unless the schema allows a string and not that."""
     value = parse_json(_PYTHON_WORDS.get(text.strip(), text))
+    if value is _NOT_JSON and "string" not in allowed and allowed & {"array", "object"}:
+        value = _parse_python(text)
     if value is _NOT_JSON or isinstance(value, str):
         return text
     return text if "string" in allowed and not allowed & _TYPE_NAMES[type(value)] else value
+
+
+def _parse_python(text: str) -> Any:
+    """As `parse_json`, for a literal such as `['a', None]`. Nothing in it is run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes, as in '\d'
+            return parse_json(json.dumps(ast.literal_eval(text.strip())))
+    except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError):
+        return _NOT_JSON
 
 
 def _type_names(schema: Any, root: Any) -> Iterator[str]:
