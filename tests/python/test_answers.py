@@ -260,3 +260,11 @@ def test_stop_strings_leave_reasoning_alone_and_may_be_special_tokens(tokenizers
 def test_unescaped_control_characters_in_a_string_reach_the_client_escaped(syntax, form):
     expected = ToolCall("f", r'{"items": ["\tif a:\r\n\u001b"]}')
     assert read_cut(form % "\tif a:\r\n\x1b", [], PARSERS[syntax]()) == [expected]
+
+
+@pytest.mark.parametrize("text", ["", " ", "none"])
+def test_a_blank_value_is_null_or_left_out_where_it_cannot_be_a_string(text):
+    keys = ("count", "flag", "items", "table", "text", "maybe", "undeclared")
+    body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key in keys)
+    expected = call("f", table=None, text=text, maybe=text, undeclared=text)
+    assert read_xml_call(f"<function=f>\n{body}</function>", {"f": SCHEMA}) == expected

@@ -19,6 +19,7 @@ _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<par
 _OPENING = re.compile(r"(?:^|</function>|<tool_call>)<(?:parameter|function)=", re.MULTILINE)
 # The templates print earlier calls' values as Python does, and models follow them.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_NO_VALUE = ("", "none")  # where no string can be meant
 _TYPE_NAMES = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -69,7 +70,11 @@ def read_xml_call(body: str, schemas: Schemas) -> ToolCall | None:
         if not (parameter := _PARAMETER.match(parameters, position)) or _OPENING.search(parameter[2]):
             return None
         key, text = parameter.groups()
-        arguments[key] = _typed(text, set(_type_names(_member(schema, "properties", key), schema)))
+        allowed = set(_type_names(_member(schema, "properties", key), schema))
+        if not allowed or "string" in allowed or text.strip() not in _NO_VALUE:
+            arguments[key] = _typed(text, allowed)
+        elif "null" in allowed:
+            arguments[key] = None
         position = parameter.end()
     return tool_call(name, arguments)
 
