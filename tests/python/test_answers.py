@@ -95,6 +95,10 @@ EXAMPLES = [
         [call("f", a="</tool_call>")],
     ),
     ("qwen3", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', [call("f", a=1)]),
+    *[
+        ("qwen3", f'<tool_call>{{"name": "f", "arguments": {none}}}</tool_call>', [call("f")])
+        for none in ("null", '""')
+    ],
     ("no tools", JSON_CALL, [content(JSON_CALL)]),
     ("qwen3.5", f"Hm.\n</think>\n\nSo.\n\n{XML_CALL}", [reasoning("Hm."), content("So."), call("f", text="\n a\nb\n")]),
     ("qwen3", f"<think>A\n{JSON_CALL}\n{JSON_CALL}\n", [reasoning("A"), *[call("f", city="Köln")] * 2]),

@@ -33,6 +33,7 @@ SCRIPTS = {
     },
     "gpt-oss": {
         "?": _ANALYSIS + 'commentary to=functions.rain <|constrain|>json<|message|>{"zip":"10115","days":2}<|call|>',
+        "%": "<|channel|>commentary to=functions.rain<|message|><|call|>",
         "!": _ANALYSIS + "final<|message|>Nein. Schön.<|return|>",
     },
 }
@@ -259,6 +260,17 @@ def test_a_call_that_ends_the_turn_counts_though_the_reasoning_is_open(chat, scr
     choice = chat(scripted, "%", tools=TOOLS, max_tokens=200).choices[0]
     assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Hm. So.")
     assert [json.loads(call.function.arguments) for call in choice.message.tool_calls] == [{"zip": "10115", "days": 2}]
+
+
+@each_way
+@pytest.mark.parametrize("scripted", ["gpt-oss"], indirect=True)
+def test_a_call_without_arguments_counts_unless_it_was_cut_off(chat, scripted):
+    reply = chat(scripted, "%", tools=TOOLS, max_tokens=200)
+    assert [(call.function.name, call.function.arguments) for call in reply.choices[0].message.tool_calls] == [
+        ("rain", "{}")
+    ]
+    cut = chat(scripted, "%", tools=TOOLS, max_tokens=reply.usage.completion_tokens - 1).choices[0]
+    assert (reply.choices[0].finish_reason, cut.finish_reason, cut.message.tool_calls) == ("tool_calls", "length", None)
 
 
 def test_calls_can_be_limited_to_one_or_none_and_half_of_one_is_no_call(scripted):

@@ -6,7 +6,8 @@ from halfbyte._answers.parts import Field, Parser, Part, Text
 from halfbyte._answers.tool_calls import parse_json, tool_call
 
 CHANNEL = "<|channel|>"
-LAST_TAGS = ("<|return|>", "<|call|>")
+_CALL = "<|call|>"
+LAST_TAGS = ("<|return|>", _CALL)
 _START, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|constrain|>", "<|message|>", "<|end|>"
 _FUNCTION = re.compile(r"\bto=functions\.([^\s<]+)")
 _ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
@@ -36,6 +37,8 @@ class HarmonyParser(Parser):
             header, self._held = "".join(self._held), []
             self._field = "reasoning" if _ANALYSIS.search(header) else "content"
             self._function = found[1] if self._has_tools and (found := _FUNCTION.search(header)) else None
+        if tag == _CALL and self._function and not "".join(self._held).strip():
+            self._held = ["{}"]  # without this tag, the arguments may have been cut off
         parts = [] if tag == _MESSAGE or (tag in (CHANNEL, _CONSTRAIN) and self._field is None) else self.finish()
         self._has_tags = True
         if self._field is None:

@@ -50,6 +50,10 @@ class AnswerReader:
             return self._until_stop(self._flush() + self._parser.tag(tag))
         return self._until_stop(self._parse(self._stream.push(token_id)))
 
+    def push_stop_token(self, token_id: int) -> list[Part]:
+        """It is no text, but may be a tag that closes a part."""
+        return self.push(token_id) if token_id in self._tags else []
+
     def finish(self) -> list[Part]:
         """What is still held back."""
         parts = self._until_stop(self._flush() + self._parser.finish())

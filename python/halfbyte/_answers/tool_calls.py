@@ -55,7 +55,8 @@ def read_json_call(body: str, schemas: Schemas) -> ToolCall | None:
     call = parse_json(body)
     if not isinstance(call, dict) or call.keys() - {"name", "arguments"}:
         return None
-    arguments = call.get("arguments", {})
+    if (arguments := call.get("arguments")) in (None, ""):
+        arguments = {}
     return tool_call(call.get("name"), parse_json(arguments) if isinstance(arguments, str) else arguments)
 
 

@@ -42,8 +42,7 @@ class Choice:
             if scores and (self.scores_stop_token or not is_stop_token):
                 self.delta.ids.append(token_id)
                 self.delta.scores.append(scores[place])
-            if not is_stop_token:
-                parts += self.reader.push(token_id)
+            parts += self.reader.push_stop_token(token_id) if is_stop_token else self.reader.push(token_id)
             if self.reader.is_stopped:
                 break
         has_ended = event.finish or self.reader.is_stopped
