@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 from coverage_of import instrument
 
+from halfbyte._answers.bare_calls import BareCallsParser
 from halfbyte._answers.harmony import HarmonyParser
 from halfbyte._answers.last_calls import LastCallsParser
 from halfbyte._answers.parts import Text, ToolCall
@@ -24,7 +25,7 @@ _SCHEMAS = {
 }
 _PARSERS = [
     partial(LastCallsParser, False, partial(read_json_call, schemas=_SCHEMAS)),
-    partial(LastCallsParser, True, partial(read_xml_call, schemas=_SCHEMAS)),
+    lambda: BareCallsParser(LastCallsParser(True, partial(read_xml_call, schemas=_SCHEMAS)), _SCHEMAS),
     partial(HarmonyParser, has_tools=True),
 ]
 _WORDS = [

@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 import answers
 import pytest
 
+from halfbyte._answers.bare_calls import BareCallsParser
 from halfbyte._answers.harmony import HarmonyParser
 from halfbyte._answers.last_calls import LastCallsParser
 from halfbyte._answers.parts import Parser, Text, ToolCall
@@ -35,7 +36,9 @@ SCHEMA = {
 }
 PARSERS = {
     "qwen3": lambda: LastCallsParser(False, partial(read_json_call, schemas={})),
-    "qwen3.5": lambda: LastCallsParser(True, partial(read_xml_call, schemas={"f": SCHEMA})),
+    "qwen3.5": lambda: BareCallsParser(
+        LastCallsParser(True, partial(read_xml_call, schemas={"f": SCHEMA})), {"f": SCHEMA}
+    ),
     "no tools": lambda: ThinkParser(False),
     "gpt-oss": lambda: HarmonyParser(has_tools=True),
 }
@@ -81,6 +84,7 @@ def tokenizers(tmp_path_factory):
 
 JSON_CALL = '<tool_call>\n{"name": "f", "arguments": {"city": "Köln"}}\n</tool_call>'
 XML_CALL = "<tool_call>\n<function=f>\n<parameter=text>\n\n a\nb\n\n</parameter>\n</function>\n</tool_call>"
+BARE_CALL = "<function=f>\n<parameter=count>\n1\n</parameter>\n</function>\n</tool_call>"
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 EXAMPLES = [
     ("qwen3", "<think>\nA\n\nB\n</think>\n\nC\n", [reasoning("A\n\nB"), content("C\n")]),
@@ -108,6 +112,13 @@ EXAMPLES = [
     ("qwen3", '<think><tool_call>{"name": "f"}', [reasoning('<tool_call>{"name": "f"}')]),
     ("qwen3.5", f"Hm.\n\n{XML_CALL}\n</think>\n\n", [reasoning("Hm."), call("f", text="\n a\nb\n")]),
     ("qwen3.5", "</think><tool_call>\n<function=g>\n</function>\n</tool_call>", [call("g")]),
+    ("qwen3.5", f"</think>So.\n\n{BARE_CALL}\n{BARE_CALL}\n", [content("So."), *[call("f", count=1)] * 2]),
+    ("qwen3.5", f"</think>{BARE_CALL}\n<tool_call>{BARE_CALL}\n{BARE_CALL}", [call("f", count=1)] * 3),
+    ("qwen3.5", f"{BARE_CALL}</think>No.", [reasoning(BARE_CALL), content("No.")]),
+    *[
+        ("qwen3.5", f"</think>{prose}", [content(prose)])
+        for prose in (f"As in {BARE_CALL}", BARE_CALL.replace("=f", "=g"), BARE_CALL.removesuffix("</tool_call>"))
+    ],
     ("gpt-oss", f"{ANALYSIS}<|channel|>final<|message|>4.<|return|>", [reasoning("Hm."), content("4.")]),
     (
         "gpt-oss",
@@ -195,7 +206,7 @@ def test_the_schema_gives_a_bare_value_its_type(key, text, value):
 def test_any_jumble_of_syntax_reads_alike_however_it_is_cut(syntax, tokenizers):
     draws, tokenizer = random.Random(0), tokenizers[syntax]
     words = [*PARSERS[syntax]().tags, "\n", "\n", " ", "a", "b", "é", "<", "</", "{}", '{"name": "f"}', JSON_CALL]
-    words += [XML_CALL, "<function=f>", "</function>", "<|channel|>analysis", " to=functions.f<|message|>{}"]
+    words += [XML_CALL, BARE_CALL, "<function=f>", "</function>", "<|channel|>analysis", " to=functions.f<|message|>{}"]
     known = HARMONY_TAGS | QWEN_TAGS
     words = [word for word in words if all(tag not in word or tag in PARSERS[syntax]().tags for tag in known)]
     kinds = set()

@@ -29,6 +29,7 @@ SCRIPTS = {
     "qwen3.5": {
         "?": f"Hm. So.\n</think>\n\n{_XML}\n{_XML}<|im_end|>",
         "%": f"Hm. So.\n\n{_XML}<|im_end|>",
+        "&": f"Hm. So.\n</think>\n\n{_XML.removeprefix('<tool_call>')}<|im_end|>",
         "!": "Hm. So.\n</think>\n\nNein. Schön.<|im_end|>",
     },
     "gpt-oss": {
@@ -256,8 +257,9 @@ def test_a_tool_is_called_and_its_result_is_read(chat, scripted):
 
 @each_way
 @pytest.mark.parametrize("scripted", ["qwen3.5"], indirect=True)
-def test_a_call_that_ends_the_turn_counts_though_the_reasoning_is_open(chat, scripted):
-    choice = chat(scripted, "%", tools=TOOLS, max_tokens=200).choices[0]
+@pytest.mark.parametrize("question", ["%", "&"])
+def test_a_call_counts_though_the_reasoning_is_open_or_its_first_tag_is_missing(question, chat, scripted):
+    choice = chat(scripted, question, tools=TOOLS, max_tokens=200).choices[0]
     assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Hm. So.")
     assert [json.loads(call.function.arguments) for call in choice.message.tool_calls] == [{"zip": "10115", "days": 2}]
 

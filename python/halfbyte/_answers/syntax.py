@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
+from halfbyte._answers.bare_calls import BareCallsParser
 from halfbyte._answers.harmony import CHANNEL, LAST_TAGS, HarmonyParser
 from halfbyte._answers.last_calls import LastCallsParser
 from halfbyte._answers.parts import Parser, text_of
@@ -36,7 +37,8 @@ class Syntax:
             return HarmonyParser(bool(tools))
         is_reasoning = self._tokenizer.decode(prompt_ids[-16:], keep_special=True).rstrip().endswith(THINK)
         if tools:
-            return LastCallsParser(is_reasoning, partial(self._read_call, schemas=tools))
+            parser = LastCallsParser(is_reasoning, partial(self._read_call, schemas=tools))
+            return BareCallsParser(parser, tools) if self._read_call is read_xml_call else parser
         return ThinkParser(is_reasoning)
 
     def answer_message(self, prompt_ids: Sequence[int], ids: Sequence[int], stop: Sequence[str] = ()) -> Message:
