@@ -139,6 +139,19 @@ def test_gpt_oss_gets_every_call_before_its_own_result(tmp_path):
         prompt(tokenizer, [user("a"), {"role": "system", "content": "b"}])
 
 
+def test_gpt_oss_gets_the_default_of_a_choice_as_text(tmp_path):
+    template = """{# <|channel|> #}
+{% for each in (tools[0].function.parameters.properties.values() if tools else ()) %}
+{% if each.default is defined %}
+{{- " " + (each.default if each.enum or each.oneOf else each.default | tojson) }}{% endif %}
+{% endfor %}"""
+    schemas = [{"enum": [1, 2], "default": 1}, {"enum": ["a", None], "default": None}, {"enum": ["a"], "default": "a"}]
+    schemas += [{"oneOf": [{"type": "boolean"}], "default": False}, {"default": 3}, {"enum": [4]}, True]
+    function = {"name": "f", "parameters": {"properties": dict(zip("abcdefg", schemas, strict=True))}}
+    tools = [{"type": "function", "function": function}]
+    assert prompt(with_template(tmp_path, template), [user("a")], tools=tools) == " 1 null a false 3"
+
+
 def test_no_prompt_is_tokenised_after_one_that_is_too_long(tmp_path, monkeypatch):
     served, seen = ServedModel(halfbyte.load(write_model(tmp_path), device="cpu"), ["m"], 3, Defaults({}, {}, 0)), []
     monkeypatch.setattr(Tokenizer, "encode", lambda self, text, **options: seen.append(text) or list(text.encode()))

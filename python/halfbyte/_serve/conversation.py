@@ -1,5 +1,6 @@
 """From the API's messages and tools to those that chat templates read. What a template would drop is refused."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -55,7 +56,20 @@ def template_messages(given: Sequence[ChatMessage], syntax: Syntax) -> list[Json
 
 def _tool(tool: Tool, syntax: Syntax) -> Json:
     function = {key: value for key, value in tool.function if value is not None}
-    return {"type": tool.type, "function": {"description": ""} | function if syntax.has_channels else function}
+    if syntax.has_channels:
+        function = {"description": ""} | function
+        if isinstance(properties := function.get("parameters", {}).get("properties"), dict):
+            spelled = {name: _with_spelled_default(schema) for name, schema in properties.items()}
+            function["parameters"] = function["parameters"] | {"properties": spelled}
+    return {"type": tool.type, "function": function}
+
+
+def _with_spelled_default(schema: Any) -> Any:
+    """gpt-oss's template fails on the default of a choice unless it is a string."""
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if is_choice and not isinstance(default := schema.get("default", ""), str):
+        return schema | {"default": json.dumps(default, ensure_ascii=False)}
+    return schema
 
 
 def _message(given: ChatMessage, syntax: Syntax, where: str) -> Json:
