@@ -208,7 +208,7 @@ __device__ __forceinline__ void run_task(const GemmArgs& args, SharedStorage& sh
     const SharedStorage::Stage& stage = shared.stages[cursor.stage];
 #pragma unroll
     for (int half = 0; half < 2; ++half) multiplier.add_half(sums, stage.w, half, describe(&stage.x[half]));
-    shared.ring.release(cursor.stage);
+    shared.ring.drained[cursor.stage].arrive();  // every thread, as each has read codes
   }
   const int output = quad_output(warp);
   if (output >= task.outputs) return;
@@ -229,7 +229,7 @@ __device__ __forceinline__ void run_task(const GemmArgs& args, SharedStorage& sh
 template <Format kFormat>
 __global__ void __maxnreg__(96) multiply_expert_tiles(const __grid_constant__ GemmArgs args) {
   auto& shared = shared_storage<SharedStorage>();
-  if (threadIdx.x == 0) shared.ring.init(4 * kGroups, kWarpgroupSize);
+  if (threadIdx.x == 0) shared.ring.init(kGroups * kWarpgroupSize, kWarpgroupSize);
   publish_barriers();
   await_earlier_kernels();
   const int warp = shuffle_from(static_cast<int>(threadIdx.x) / kWarpSize, 0);
