@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 
 import halfbyte
-from tiny_language import edit_json, random_ids, write_model
+from tiny_language import edit_json, random_ids, write_endless_model, write_model
 
 PROMPT = random_ids(9)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("endless")
-    edit_json(write_model(folder, eos_token_id=...) / "tokenizer_config.json", eos_token=None)
-    return folder
+    return write_endless_model(tmp_path_factory.mktemp("endless"))
 
 
 @pytest.fixture

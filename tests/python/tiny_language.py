@@ -193,3 +193,9 @@ def relative_error(actual: Any, expected: Any) -> float:
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def write_endless_model(folder):
+    """It has no token that ends a text."""
+    edit_json(write_model(folder, eos_token_id=...) / "tokenizer_config.json", eos_token=None)
+    return folder
