@@ -67,8 +67,9 @@ struct ThreadPool::State {
   const void* task = nullptr;
   Call call = nullptr;
   int64_t count = 0;
+  std::mutex failing;
   std::exception_ptr failure;
-  std::atomic<bool> failed = false;
+  std::atomic<int64_t> failed_index = 0;  ///< `count` unless a task has thrown
   std::atomic<bool> stopping = false;
   alignas(64) std::atomic<uint32_t> generation = 0;
   alignas(64) std::atomic<int64_t> unclaimed = 0;
@@ -80,10 +81,12 @@ struct ThreadPool::State {
     int64_t finished = 0;
     // A claim holds its job open until `unfinished` falls, so the job's fields cannot change under it.
     for (int64_t left = unclaimed.fetch_sub(1); left > 0; left = unclaimed.fetch_sub(1), ++finished) {
+      const int64_t index = count - left;
       try {
-        if (!failed) call(task, count - left, worker);
+        if (index < failed_index) call(task, index, worker);
       } catch (...) {
-        if (!failed.exchange(true)) failure = std::current_exception();
+        const std::lock_guard lock(failing);
+        if (index < failed_index) failure = std::current_exception(), failed_index = index;
       }
     }
     if (finished > 0 && unfinished.fetch_sub(finished) == finished) unfinished.notify_all();
@@ -130,7 +133,7 @@ void ThreadPool::run_erased(int64_t count, const void* task, Call call) {
   state.task = task;
   state.call = call;
   state.count = count;
-  state.failed = false;
+  state.failed_index = count;
   state.unfinished = count;
   state.unclaimed = count;
   if (borrowed != nullptr) {
@@ -143,7 +146,7 @@ void ThreadPool::run_erased(int64_t count, const void* task, Call call) {
     state.work(0);
   }
   for (int64_t left = state.unfinished; left != 0; left = state.unfinished) await_change(state.unfinished, left);
-  if (state.failed) std::rethrow_exception(std::exchange(state.failure, nullptr));
+  if (state.failed_index < count) std::rethrow_exception(std::exchange(state.failure, nullptr));
 }
 
 }  // namespace halfbyte

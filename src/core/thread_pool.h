@@ -19,8 +19,8 @@ class ThreadPool {
 
   int size() const { return size_; }
 
-  /// Calls `task(index, worker)` for each index below `count`, in no fixed order, and rethrows a task's exception.
-  /// `worker` is below `size()` and may pick scratch memory, never a result. Tasks must not call `run`.
+  /// Calls `task(index, worker)` for each index below `count`, in no fixed order, and rethrows the exception of the
+  /// lowest index. `worker` is below `size()` and may pick scratch memory, never a result. Tasks must not call `run`.
   template <class Task>
   void run(int64_t count, const Task& task) {
     run_erased(count, &task, [](const void* erased, int64_t index, int worker) {

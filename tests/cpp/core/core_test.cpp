@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstdio>
 #include <fstream>
+#include <thread>
 
 #include "core/arena.h"
 #include "core/error.h"
@@ -56,6 +57,15 @@ TEST(Arena, JoinsFreedNeighboursInsteadOfGrowing) {
   pieces[0].reset();
   arena->trim();
   EXPECT_EQ(arena->reserved_bytes(), 0);
+}
+
+TEST(ThreadPool, ThrowsWhatTheFirstFailingTaskThrewThoughItThrewLast) {
+  ThreadPool threads(4);
+  const auto task = [](int64_t index, int /*worker*/) {
+    if (index == 1) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (index > 0) fail("task ", index, ".");
+  };
+  EXPECT_TRUE(fails_with([&] { threads.run(100, task); }, {"task 1."}));
 }
 
 TEST(ThreadPool, RunsEachIndexOnceInManyShortJobs) {
