@@ -1,6 +1,5 @@
 #include "core/device.h"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/gpu.h"
+#include "core/host_memory.h"
 #include "core/out_of_memory.h"
 #include "core/scalar.h"
 
@@ -21,17 +21,6 @@ constexpr int64_t kMappedFromBytes = int64_t{1} << 20;
 
 [[noreturn]] void fail_out_of_memory(int64_t bytes) {
   throw OutOfMemory(Device::cpu(), cat(format_bytes(bytes), " more is needed"));
-}
-
-// Large buffers bypass malloc, so that freeing one returns it to the system at once.
-std::shared_ptr<void> map_memory(int64_t bytes) {
-  const auto length = static_cast<size_t>(bytes);
-  void* memory = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) fail_out_of_memory(bytes);
-#ifdef MADV_HUGEPAGE
-  madvise(memory, length, MADV_HUGEPAGE);
-#endif
-  return {memory, [length](void* mapped) { munmap(mapped, length); }};
 }
 
 std::string_view gpu_kind() { return gpu::platform() == gpu::Platform::hip ? "hip" : "cuda"; }
@@ -101,7 +90,11 @@ std::shared_ptr<void> allocate(Device device, int64_t bytes) {
   bytes = bytes > 0 ? bytes : 1;
   if (device.is_gpu()) return gpu::allocate(device.gpu_index, bytes);
   if (!kAllocatesExactly) bytes = round_up(bytes, kAlignment);
-  if (bytes >= kMappedFromBytes) return map_memory(bytes);
+  if (bytes >= kMappedFromBytes) {
+    std::shared_ptr<void> mapped = map_host_memory(bytes);
+    if (!mapped) fail_out_of_memory(bytes);
+    return mapped;
+  }
   void* memory = nullptr;
   if (posix_memalign(&memory, kAlignment, static_cast<size_t>(bytes)) != 0) fail_out_of_memory(bytes);
   return {memory, [](void* allocated) { std::free(allocated); }};

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/host_memory.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
@@ -99,6 +100,7 @@ AdalnCache::AdalnCache(const Model& model, const std::vector<float>& timesteps, 
   const int64_t count = std::ssize(timesteps);
   const int64_t width = model.config().adaln_width();
   blocks_ = Tensor::empty({count, model.config().blocks, width}, ctx.dtype());
+  const ReusedHostMemory reuse;
   for (int64_t index = 0; index < model.config().blocks; ++index) {
     const Tensor vectors = ctx.download(block_adaln(model, index, time)).reshape({count, width});
     copy(vectors, blocks_.slice_cols(index * width, (index + 1) * width));

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/host_memory.h"
 #include "core/transfer.h"
 #include "ops/attention.h"
 
@@ -198,6 +199,7 @@ void Model::place(int64_t resident, const Poll& poll) {
   resident_blocks_.reset();
   store_->place(resident, after_block);
   resident_blocks_ = resident;
+  const ReusedHostMemory reuse;
   for (int64_t index = 0; index < config().blocks; ++index) {
     params(index);
     after_block(index + 1);
