@@ -24,6 +24,7 @@ SMALL_TESTS = [
     "On/Backward.OuterProductsAddToWhatIsThere/gpu_best",
     "On/Backward.TheInputsGradientMatchesTheReferenceAtRaggedSizes/gpu_best",
     "On/BlockScaledOperands.LeaveOutTheRowsAroundASlice/gpu_best",
+    "On/BlockSparseAttention.TakesHeadsOfAnySize/gpu_generic",
     "On/DeepSeekAttention.WatchingChangesNoBitAndReplacingAStageTakesEffect/gpu_best",
     "On/DeltaNetOp.TentativeRowsHaveTheBitsOfSingleStepsAndCanBeTakenBack/gpu_best",
     "On/Experts.SizesNeedNotFillATileOrAStage/gpu_best",
@@ -33,6 +34,7 @@ SMALL_TESTS = [
     "On/HyperConnections.MatchTheFormulas/gpu_best",
     "On/LoadLinear.RepackingOnTheDeviceGivesTheBytesOfRepackingOnTheHost/gpu_best",
     "On/ProducerOp.FollowsItsFormula/gpu_best",
+    "On/SamplingOp.ScoresFollowTheirDefinitionsAndFlagWhatIsNotFinite/gpu_best",
     "On/VaeOps.TheStreamKeepsUpdatesThatBf16WouldLose/gpu_best",
     "On/VaeOps.UnfoldingInPiecesGivesTheSameRows/gpu_best",
 ]

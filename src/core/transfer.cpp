@@ -51,6 +51,16 @@ class Ring {
   gpu::Stream idle_;
 };
 
+void copy_on_threads(Context& ctx, const std::byte* source, int64_t bytes, std::byte* target,
+                     void (*after_piece)(const void*, int64_t) = nullptr) {
+  ctx.threads().run(ceil_div(bytes, kTaskBytes), [&](int64_t task, int /*worker*/) {
+    const int64_t begin = task * kTaskBytes;
+    const int64_t count = std::min(kTaskBytes, bytes - begin);
+    std::memcpy(target + begin, source + begin, static_cast<size_t>(count));
+    if (after_piece != nullptr) after_piece(source + begin, count);
+  });
+}
+
 }  // namespace
 
 void upload(Context& ctx, const Tensor& source, const Tensor& target, void (*after_piece)(const void*, int64_t)) {
@@ -63,12 +73,7 @@ void upload(Context& ctx, const Tensor& source, const Tensor& target, void (*aft
   const Tensor bytes = target.reinterpret(DType::u8, {target.bytes()});
   for (int64_t done = 0; done < bytes.size();) {
     const Tensor room = ctx.backend_state<Ring>().take(ctx, bytes.size() - done);
-    ctx.threads().run(ceil_div(room.size(), kTaskBytes), [&](int64_t task, int /*worker*/) {
-      const int64_t begin = task * kTaskBytes;
-      const int64_t count = std::min(kTaskBytes, room.size() - begin);
-      std::memcpy(room.data<std::byte>() + begin, source.data<std::byte>() + done + begin, static_cast<size_t>(count));
-      if (after_piece != nullptr) after_piece(source.data<std::byte>() + done + begin, count);
-    });
+    copy_on_threads(ctx, source.data<std::byte>() + done, room.size(), room.data<std::byte>(), after_piece);
     ctx.copy(room, bytes.slice_rows(done, done + room.size()));
     done += room.size();
   }
@@ -83,6 +88,21 @@ Tensor upload(Context& ctx, const Tensor& source) {
 
 void upload_all(Context& ctx, const std::vector<Tensor*>& tensors) {
   for (Tensor* tensor : tensors) *tensor = upload(ctx, *tensor);
+}
+
+void download(Context& ctx, const Tensor& source, const Tensor& target) {
+  HB_ASSERT(source.dtype() == target.dtype() && source.size() == target.size() && target.is_contiguous());
+  const Tensor bytes = source.reinterpret(DType::u8, {source.bytes()});
+  if (!source.device().is_gpu())
+    return copy_on_threads(ctx, bytes.data<std::byte>(), bytes.size(), target.data<std::byte>());
+  gpu::select(ctx.device().gpu_index);
+  for (int64_t done = 0; done < bytes.size();) {
+    const Tensor room = ctx.backend_state<Ring>().take(ctx, bytes.size() - done);
+    ctx.copy(bytes.slice_rows(done, done + room.size()), room);
+    ctx.synchronize();
+    copy_on_threads(ctx, room.data<std::byte>(), room.size(), target.data<std::byte>() + done);
+    done += room.size();
+  }
 }
 
 Tensor host_memory_for(Device device, int64_t bytes) {

@@ -20,6 +20,10 @@ Tensor upload(Context& ctx, const Tensor& source);
 /// Replaces each of `tensors` by the above.
 void upload_all(Context& ctx, const std::vector<Tensor*>& tensors);
 
+/// The way back, for a large contiguous result: every thread empties those buffers into `target`, on the host, whose
+/// fresh pages cost more than the bus does. Waits for the end.
+void download(Context& ctx, const Tensor& source, const Tensor& target);
+
 /// Uninitialised u8 [bytes] on the host, which `device` can copy at full speed.
 Tensor host_memory_for(Device device, int64_t bytes);
 

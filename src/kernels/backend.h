@@ -30,6 +30,7 @@ struct Panel;
 struct PixelScale;
 struct Router;
 struct Routing;
+struct ScoredRows;
 struct Snake;
 struct TileGrid;
 struct TokenChoice;
@@ -75,6 +76,7 @@ class Backend {
 
   // `ops/sampling.h`
   virtual void choose_tokens(Context& ctx, const TokenChoice& choice) const = 0;
+  virtual void score_rows(Context& ctx, const ScoredRows& scoring, const Tensor& scores) const = 0;
 
   // `ops/attention.h`
   virtual void rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude,

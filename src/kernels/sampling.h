@@ -1,4 +1,4 @@
-// The operands of `ops::choose_tokens`, and the formulas that every device shares.
+// The operands of `ops/sampling.h`, and the formulas that every device shares.
 #pragma once
 
 #include <cmath>
@@ -63,7 +63,40 @@ struct TokenChoice {
   bool draws = true;  ///< false promises that every `sharpness` is 0, which saves launches
 };
 
+/// How a row of logits fares, in nats. Without a reference the last three are 0.
+struct RowScore {
+  float surprise;  ///< minus the log-probability of the row's target; NaN if a logit on either side is not finite
+  float reference_surprise;
+  float divergence;  ///< KL(reference || the row)
+  float agreement;   ///< 1 if both have the same likeliest token, the lowest id of equals
+};
+constexpr int64_t kRowScoreFloats = sizeof(RowScore) / sizeof(float);
+
+struct ScoredRows {
+  Tensor logits;       ///< f32 [rows, vocabulary]
+  Tensor targets;      ///< i32 [rows], within the vocabulary
+  Tensor reference{};  ///< logits of the same shape, if any
+};
+
 namespace kernels {
+
+/// A row's softmax: token i has the probability exp(logit i - largest) / total.
+struct Softmax {
+  float largest;
+  int32_t likeliest;
+  double total;
+
+  HB_HD double log_normaliser() const { return largest + log(total); }
+};
+
+/// `weighted_gaps` is the sum of the reference's exp(logit - largest) times its logit less the row's own.
+HB_HD RowScore compare_rows(const Softmax& own, float own_logit, const Softmax& reference, float reference_logit,
+                            double weighted_gaps) {
+  const double divergence = weighted_gaps / reference.total + (own.log_normaliser() - reference.log_normaliser());
+  return {static_cast<float>(own.log_normaliser() - own_logit),
+          static_cast<float>(reference.log_normaliser() - reference_logit), static_cast<float>(fmax(divergence, 0.0)),
+          own.likeliest == reference.likeliest ? 1.0F : 0.0F};
+}
 
 /// The weight of the likeliest token. Weights are integers so that their sums do not depend on the order.
 constexpr float kFullWeight = 0x1p39F;

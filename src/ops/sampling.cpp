@@ -20,4 +20,16 @@ void choose_tokens(Context& ctx, const TokenChoice& choice) {
   if (rows > 0) kernels::backend(ctx).choose_tokens(ctx, choice);
 }
 
+Tensor score_rows(Context& ctx, const ScoredRows& scoring) {
+  const Checks check(ctx, "score_rows");
+  const int64_t rows = scoring.logits.rows(), vocabulary = scoring.logits.cols();
+  HB_ASSERT(vocabulary > 0);
+  check.matrix("logits", scoring.logits, DType::f32, rows, vocabulary);
+  if (scoring.reference) check.matrix("reference", scoring.reference, DType::f32, rows, vocabulary);
+  check.vector("targets", scoring.targets, DType::i32, rows);
+  Tensor scores = ctx.empty({rows, kRowScoreFloats}, DType::f32);
+  if (rows > 0) kernels::backend(ctx).score_rows(ctx, scoring, scores);
+  return scores;
+}
+
 }  // namespace halfbyte::ops

@@ -17,4 +17,7 @@ namespace halfbyte::ops {
 /// Tokens that tie with the last that is kept stay too. Those 2^39 times rarer than the likeliest are never drawn.
 void choose_tokens(Context& ctx, const TokenChoice& choice);
 
+/// A `RowScore` for each row of logits, as f32 [rows, `kRowScoreFloats`].
+Tensor score_rows(Context& ctx, const ScoredRows& scoring);
+
 }  // namespace halfbyte::ops

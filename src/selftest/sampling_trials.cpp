@@ -47,11 +47,21 @@ Step choose(const Side& side, bool gives_ids) {
   };
 }
 
+Step score(const Side& side) {
+  constexpr int64_t kRows = 3;
+  const ScoredRows scoring{side.floats({kRows, kVocabulary}), side.counting(0, kRows, kVocabulary / 2),
+                           side.floats({kRows, kVocabulary}, 1)};
+  return [scoring](Context& ctx) {
+    return Results{ops::score_rows(ctx, scoring), ops::score_rows(ctx, {scoring.logits, scoring.targets})};
+  };
+}
+
 }  // namespace
 
 void add_sampling_trials(Plan& plan) {
   plan.add({"sampling", 0, [](const Side& side) { return choose(side, true); }});
   plan.add({"log-probabilities", 1e-6, [](const Side& side) { return choose(side, false); }});
+  plan.add({"scores of logits", 1e-6, score});
 }
 
 }  // namespace halfbyte::selftest

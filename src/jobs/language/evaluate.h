@@ -22,8 +22,19 @@ struct BenchSettings {
 /// the memory used, and the median rates of the repeats that follow a warm-up, summed over the sequences.
 Json bench(runtime::ResidentModel& resident, const BenchSettings& settings = {}, const Progress& progress = {});
 
-/// The sum of KL(reference || model) in nats, over rows of host f32 logits.
-double total_divergence(const Tensor& reference_logits, const Tensor& logits, ThreadPool& threads);
+/// Sums of `RowScore`s.
+struct ScoreSum {
+  double surprise = 0;
+  double reference_surprise = 0;
+  double divergence = 0;
+  double agreements = 0;
+
+  /// The logits are on the context's device, and the reference's may be absent. Throws if any is not finite.
+  void add(Context& ctx, const Tensor& logits, std::span<const int32_t> targets, const Tensor& reference_logits);
+};
+
+/// How many rows of logits to hold at once.
+int64_t scored_rows(const Context& ctx);
 
 struct PerplexitySettings {
   int64_t context = 0;                  ///< tokens in a window; 0 for 2048, or the model's limit if that is lower

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "core/arena.h"
 #include "core/error.h"
 #include "core/out_of_memory.h"
+#include "core/transfer.h"
+#include "ops/sampling.h"
 #include "runtime/language/decoder.h"
 #include "runtime/language/token_sampler.h"
 
@@ -14,50 +15,10 @@ namespace halfbyte::jobs {
 namespace {
 
 constexpr int64_t kUsualContext = 2048;
-/// Rows of logits held at once: 39 MB for a vocabulary of 150,000.
-constexpr int64_t kLogitRows = 64;
-
-/// The softmax of one row of logits.
-class Distribution {
- public:
-  Distribution(const Tensor& logits, int64_t row) : logits_(logits.row<float>(row), logits.cols()) {
-    largest_ = runtime::largest_logit(logits_);
-    for (const float logit : logits_) total_ += std::exp(logit - largest_);
-  }
-
-  double surprise(int32_t id) const { return log_normaliser() - logits_[id]; }
-  int64_t argmax() const { return std::find(logits_.begin(), logits_.end(), largest_) - logits_.begin(); }
-
-  /// KL(this || other).
-  double divergence(const Distribution& other) const {
-    const double shift = other.log_normaliser() - log_normaliser();
-    double sum = 0;
-    for (size_t id = 0; id < logits_.size(); ++id) {
-      sum += std::exp(logits_[id] - largest_) * (double{logits_[id]} - other.logits_[id] + shift);
-    }
-    return std::max(sum / total_, 0.0);
-  }
-
- private:
-  double log_normaliser() const { return largest_ + std::log(total_); }
-
-  std::span<const float> logits_;
-  float largest_ = 0;
-  double total_ = 0;
-};
-
-/// For one token, or summed over many.
-struct Score {
-  double surprise = 0;
-  double reference_surprise = 0;
-  double divergence = 0;
-  double agreements = 0;
-};
 
 class Scorer {
  public:
-  Scorer(runtime::ResidentModel& model, runtime::ResidentModel* reference, int64_t context)
-      : threads_(model.ctx().threads()), model_(model) {
+  Scorer(runtime::ResidentModel& model, runtime::ResidentModel* reference, int64_t context) : model_(model) {
     model_.reserve(context);
     if (reference != nullptr) reference_.emplace(*reference).reserve(context);
   }
@@ -65,7 +26,7 @@ class Scorer {
   int64_t chunk_rows() const {
     return std::min(model_.chunk_rows(), reference_ ? reference_->chunk_rows() : INT64_MAX);
   }
-  const Score& sum() const { return sum_; }
+  const ScoreSum& sum() const { return sum_; }
 
   void begin_window() {
     model_.rewind(0);
@@ -77,38 +38,23 @@ class Scorer {
     const int64_t rows = std::ssize(inputs);
     const Tensor hidden = model_.feed(inputs, rows);
     const Tensor reference_hidden = reference_ ? reference_->feed(inputs, rows) : Tensor();
-    for (int64_t begin = 0; begin < rows; begin += kLogitRows) {
-      const int64_t end = std::min(begin + kLogitRows, rows);
-      add_rows(model_.logits(hidden.slice_rows(begin, end)),
-               reference_ ? reference_->logits(reference_hidden.slice_rows(begin, end)) : Tensor(),
-               targets.subspan(begin));
+    Context& ctx = model_.ctx();
+    for (int64_t begin = 0, at_once = scored_rows(ctx); begin < rows; begin += at_once) {
+      const int64_t end = std::min(begin + at_once, rows);
+      const Tensor logits = model_.logits(hidden.slice_rows(begin, end));
+      Tensor reference_logits;
+      if (reference_) {
+        reference_logits = reference_->logits(reference_hidden.slice_rows(begin, end));
+        reference_->ctx().synchronize();
+      }
+      sum_.add(ctx, logits, targets.subspan(begin, end - begin), upload(ctx, reference_logits));
     }
   }
 
  private:
-  void add_rows(const Tensor& logits, const Tensor& reference_logits, std::span<const int32_t> targets) {
-    std::vector<Score> scores(static_cast<size_t>(logits.rows()));
-    threads_.run(logits.rows(), [&](int64_t row, int /*worker*/) {
-      const Distribution ours(logits, row);
-      scores[row].surprise = ours.surprise(targets[row]);
-      if (!reference_logits) return;
-      const Distribution theirs(reference_logits, row);
-      scores[row].reference_surprise = theirs.surprise(targets[row]);
-      scores[row].divergence = theirs.divergence(ours);
-      scores[row].agreements = theirs.argmax() == ours.argmax() ? 1 : 0;
-    });
-    for (const Score& score : scores) {
-      sum_.surprise += score.surprise;
-      sum_.reference_surprise += score.reference_surprise;
-      sum_.divergence += score.divergence;
-      sum_.agreements += score.agreements;
-    }
-  }
-
-  ThreadPool& threads_;
   runtime::Decoder model_;
   std::optional<runtime::Decoder> reference_;
-  Score sum_;
+  ScoreSum sum_;
 };
 
 int64_t choose_context(const runtime::ResidentModel& model, const runtime::ResidentModel* reference, int64_t asked) {
@@ -125,12 +71,20 @@ int64_t choose_context(const runtime::ResidentModel& model, const runtime::Resid
 
 }  // namespace
 
-double total_divergence(const Tensor& reference_logits, const Tensor& logits, ThreadPool& threads) {
-  std::vector<double> each(logits.rows());
-  threads.run(logits.rows(), [&](int64_t row, int /*worker*/) {
-    each[row] = Distribution(reference_logits, row).divergence(Distribution(logits, row));
-  });
-  return std::accumulate(each.begin(), each.end(), 0.0);
+// For a vocabulary of 150,000, that is 154 MB or 39 MB of logits.
+int64_t scored_rows(const Context& ctx) { return ctx.device().is_gpu() ? 256 : 64; }
+
+void ScoreSum::add(Context& ctx, const Tensor& logits, std::span<const int32_t> targets,
+                   const Tensor& reference_logits) {
+  const Tensor ids = ctx.upload(Tensor::from(std::vector(targets.begin(), targets.end())));
+  const Tensor scores = ctx.download(ops::score_rows(ctx, {logits, ids, reference_logits}));
+  for (const RowScore& row : std::span(scores.data<RowScore>(), scores.rows())) {
+    if (std::isnan(row.surprise)) runtime::require_no_fault(ChosenToken::Fault::not_finite);
+    surprise += row.surprise;
+    reference_surprise += row.reference_surprise;
+    divergence += row.divergence;
+    agreements += row.agreement;
+  }
 }
 
 Json perplexity(runtime::ResidentModel& model, std::span<const int32_t> ids, const PerplexitySettings& settings,

@@ -24,6 +24,7 @@ class Reference : public Backend {
   void gelu(Context& ctx, const Tensor& x, Gelu kind, const Tensor& out) const override;
   void l1_distances(Context& ctx, const Tensor& x, const Tensor& y, const Tensor& out) const override;
   void choose_tokens(Context& ctx, const TokenChoice& choice) const override;
+  void score_rows(Context& ctx, const ScoredRows& scoring, const Tensor& scores) const override;
   void rope_table(Context& ctx, const Tensor& positions, const Tensor& frequencies, float amplitude,
                   const Tensor& out) const override;
   void transform_heads(Context& ctx, const Heads& heads, const HeadTransform& transform) const override;

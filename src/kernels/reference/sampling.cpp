@@ -10,10 +10,30 @@ namespace {
 
 using Logits = std::span<const float>;
 
+Logits row_of(const Tensor& logits, int64_t row) {
+  return {logits.row<float>(row), static_cast<size_t>(logits.cols())};
+}
+
+Softmax softmax_of(Logits logits) {
+  Softmax softmax{largest_if_finite(logits), 0, 0};
+  softmax.likeliest = static_cast<int32_t>(std::ranges::find(logits, softmax.largest) - logits.begin());
+  for (const float logit : logits) softmax.total += std::exp(logit - softmax.largest);
+  return softmax;
+}
+
+RowScore score(Logits logits, Logits reference, int32_t target) {
+  const Softmax own = softmax_of(logits);
+  if (reference.empty()) return {static_cast<float>(own.log_normaliser() - logits[target]), 0, 0, 0};
+  const Softmax theirs = softmax_of(reference);
+  if (std::isnan(theirs.largest)) return {NAN, 0, 0, 0};
+  double weighted_gaps = 0;
+  for (size_t id = 0; id < logits.size(); ++id)
+    weighted_gaps += std::exp(reference[id] - theirs.largest) * (double{reference[id]} - logits[id]);
+  return compare_rows(own, logits[target], theirs, reference[target], weighted_gaps);
+}
+
 void describe_distribution(Logits logits, int64_t top_count, ChosenToken& result) {
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - result.largest);
-  result.log_sum = static_cast<float>(std::log(sum));
+  result.log_sum = static_cast<float>(std::log(softmax_of(logits).total));
   std::vector<int32_t> ids(logits.size());
   std::iota(ids.begin(), ids.end(), 0);
   std::ranges::partial_sort(ids, ids.begin() + top_count, [&](int32_t a, int32_t b) {
@@ -59,9 +79,17 @@ void Reference::choose_tokens(Context& ctx, const TokenChoice& choice) const {
   ctx.threads().run(choice.logits.rows(), [&](int64_t index, int /*worker*/) {
     const SamplingRow& row = *choice.settings.row<SamplingRow>(index);
     ChosenToken& result = *choice.results.row<ChosenToken>(index);
-    result = choose({choice.logits.row<float>(index), static_cast<size_t>(choice.logits.cols())}, row,
-                    {choice.drafts.data<int32_t>(), static_cast<size_t>(row.drafts)});
+    result =
+        choose(row_of(choice.logits, index), row, {choice.drafts.data<int32_t>(), static_cast<size_t>(row.drafts)});
     choice.ids.data<int32_t>()[index] = result.id;
+  });
+}
+
+void Reference::score_rows(Context& ctx, const ScoredRows& scoring, const Tensor& scores) const {
+  ctx.threads().run(scores.rows(), [&](int64_t row, int /*worker*/) {
+    *scores.row<RowScore>(row) =
+        score(row_of(scoring.logits, row), scoring.reference ? row_of(scoring.reference, row) : Logits(),
+              scoring.targets.data<int32_t>()[row]);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/out_of_memory.h"
 #include "core/scalar.h"
+#include "core/transfer.h"
 
 namespace halfbyte::runtime {
 namespace {
@@ -142,7 +143,7 @@ Tensor Decoder::show_head(models::TokenRows rows, const Tensor& output) {
 Tensor Decoder::logits(const Tensor& output) {
   Tensor out = ctx_.empty({output.rows(), resident_.model().vocabulary()}, DType::f32);
   resident_.model().logits(ctx_, output, out, probe_);
-  return ctx_.device().is_gpu() ? ctx_.download(out) : out;
+  return out;
 }
 
 void Decoder::choose(const Tensor& output, std::span<const SamplingRow> sampling) {
@@ -298,7 +299,7 @@ Tensor all_logits(ResidentModel& resident, std::span<const int32_t> ids, int64_t
       const auto cut = std::ranges::upper_bound(cuts, begin);
       const int64_t rows = std::min(decoder.chunk_rows(), (cut != cuts.end() ? *cut : prefill) - begin);
       const Tensor output = decoder.feed(ids.subspan(begin, rows), rows, 0, id_at(begin + rows));
-      copy(decoder.logits(output), all.slice_rows(begin, begin + rows));
+      download(resident.ctx(), decoder.logits(output), all.slice_rows(begin, begin + rows));
     } else {
       const StepRow row{0, ids[begin], {.given_id = id_at(begin + 1)}};
       decoder.launch({&row, 1});

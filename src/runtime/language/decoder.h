@@ -66,7 +66,7 @@ class Decoder {
   /// Adds `ids` as one batch, and returns the model's output for the last `wanted` of them. A draft head needs the
   /// `next_id`, unless `end_prompt` follows.
   Tensor feed(std::span<const int32_t> ids, int64_t wanted, int64_t sequence = 0, int32_t next_id = 0);
-  /// Host f32 logits for rows that `feed` gave.
+  /// f32 logits on the device, for rows that `feed` gave.
   Tensor logits(const Tensor& output);
   /// Makes a choice for each of up to `most_rows` such rows.
   void choose(const Tensor& output, std::span<const SamplingRow> sampling);

@@ -76,12 +76,6 @@ void require_no_fault(ChosenToken::Fault fault) {
           "the logit bias or the rules of the generation config leave no token to choose");
 }
 
-float largest_logit(std::span<const float> logits) {
-  const float largest = kernels::largest_if_finite(logits);
-  if (std::isnan(largest)) require_no_fault(ChosenToken::Fault::not_finite);
-  return largest;
-}
-
 TokenSampler::TokenSampler(const SamplerSettings& sampling) : sampling_(sampling), random_(sampling.seed) {
   require(sampling.temperature >= 0 && std::isfinite(sampling.temperature), "the temperature must be 0 or more, not ",
           sampling.temperature);
@@ -108,7 +102,8 @@ SamplingRow TokenSampler::row(int64_t position) const {
 
 int32_t TokenSampler::pick(std::span<const float> logits, int64_t position,
                            const std::function<void(std::span<float>)>& edit) const {
-  float largest = largest_logit(logits);
+  float largest = kernels::largest_if_finite(logits);
+  if (std::isnan(largest)) require_no_fault(ChosenToken::Fault::not_finite);
   std::vector<float> edited(logits.begin(), logits.end());
   if (edit) {
     edit(edited);

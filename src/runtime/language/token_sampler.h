@@ -11,8 +11,6 @@ namespace halfbyte::runtime {
 
 /// Throws for any fault, since the token would mean nothing.
 void require_no_fault(ChosenToken::Fault fault);
-/// The largest of `logits`, which must be finite.
-float largest_logit(std::span<const float> logits);
 
 /// As transformers' logits warpers: after the temperature come top-h, top-k, top-p and then the others in this order,
 /// each on the distribution that the ones before it leave.

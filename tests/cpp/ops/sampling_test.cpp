@@ -216,6 +216,47 @@ TEST_P(SamplingOp, LogProbabilitiesAreOfTheLogitsBeforeAnyEdit) {
   }
 }
 
+std::vector<double> log_probabilities(const Logits& logits) {
+  double sum = 0;
+  for (const double logit : logits) sum += std::exp(logit);
+  std::vector<double> all;
+  for (const double logit : logits) all.push_back(logit - std::log(sum));
+  return all;
+}
+
+TEST_P(SamplingOp, ScoresFollowTheirDefinitionsAndFlagWhatIsNotFinite) {
+  std::vector<Logits> own(5, normal_logits(kVocabulary, 4)), theirs = own;
+  theirs[1] = normal_logits(kVocabulary, 3, 1);
+  const Logits noise = normal_logits(kVocabulary, 0.01F, 2);
+  std::ranges::transform(own[2], noise, theirs[2].begin(), std::plus<>());
+  own[3].back() = INFINITY;
+  theirs[4][4100] = NAN;
+  const auto joined = [&](const std::vector<Logits>& rows) {
+    std::vector<Tensor> all;
+    for (const Logits& row : rows) all.push_back(Tensor::from(row, {1, kVocabulary}));
+    return join_rows(all).to(device());
+  };
+  const std::vector<int32_t> targets{0, kVocabulary - 1, 4096, 1, 2};
+  const ScoredRows rows{joined(own), Tensor::from(targets).to(device()), joined(theirs)};
+  const Tensor scores = ctx().download(ops::score_rows(ctx(), rows));
+  const Tensor alone = ctx().download(ops::score_rows(ctx(), {rows.logits, rows.targets}));
+  for (int row = 0; row < 3; ++row) {
+    const RowScore& score = *scores.row<RowScore>(row);
+    const std::vector<double> q = log_probabilities(own[row]), p = log_probabilities(theirs[row]);
+    double divergence = 0;
+    for (int64_t id = 0; id < kVocabulary; ++id) divergence += std::exp(p[id]) * (p[id] - q[id]);
+    EXPECT_NEAR(score.surprise, -q[targets[row]], 4e-6);
+    EXPECT_NEAR(score.reference_surprise, -p[targets[row]], 4e-6);
+    EXPECT_NEAR(score.divergence, divergence, 1e-6 * divergence + 2e-7);
+    EXPECT_EQ(score.agreement, likeliest_first(own[row])[0] == likeliest_first(theirs[row])[0] ? 1 : 0);
+    EXPECT_EQ(alone.row<RowScore>(row)->surprise, score.surprise);
+  }
+  EXPECT_EQ(scores.row<RowScore>(0)->divergence, 0);
+  EXPECT_TRUE(std::isnan(scores.row<RowScore>(3)->surprise));
+  EXPECT_TRUE(std::isnan(scores.row<RowScore>(4)->surprise));
+  EXPECT_TRUE(std::isnan(alone.row<RowScore>(3)->surprise));
+}
+
 HB_TEST_ON_EVERY_BACKEND(SamplingOp);
 
 }  // namespace

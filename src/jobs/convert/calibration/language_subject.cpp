@@ -20,7 +20,6 @@ constexpr int64_t kTokensPerHeldOut = 20;
 constexpr float kFirstTokenWeight = 100;
 /// Far above GPTQ's usual 1%, which on SmolLM2 fits the calibration text at the cost of all other text.
 constexpr float kDamping = 0.25F;
-constexpr int64_t kLogitRows = 64;
 
 using Ids = std::vector<int32_t>;
 
@@ -64,11 +63,10 @@ class Blocks {
     return output;
   }
 
-  /// On the host.
   Tensor logits(const Tensor& hidden) const {
-    const Tensor out = ctx_.empty({hidden.rows(), model_->vocabulary()}, DType::f32);
+    Tensor out = ctx_.empty({hidden.rows(), model_->vocabulary()}, DType::f32);
     model_->logits(ctx_, hidden, out, {});
-    return ctx_.download(out);
+    return out;
   }
 
   std::optional<models::ScoreLayers> score_layers() const {
@@ -167,15 +165,16 @@ class LanguageSubject final : public Subject {
       const double begin = share * static_cast<double>(scores.size() + 1);
       Blocks other(ctx_, checkpoint);
       const std::vector<Tensor> found = run_held_out(other, part_of(progress, begin, begin + share));
-      double sum = 0;
+      ScoreSum sum;
       for (size_t row = 0; row < found.size(); ++row) {
-        for (int64_t first = 0; first < row_tokens_; first += kLogitRows) {
-          const int64_t last = std::min(first + kLogitRows, row_tokens_);
-          sum += total_divergence(blocks_.logits(expected[row].slice_rows(first, last)),
-                                  other.logits(found[row].slice_rows(first, last)), ctx_.threads());
+        for (int64_t first = 0; first < row_tokens_; first += scored_rows(ctx_)) {
+          const int64_t last = std::min(first + scored_rows(ctx_), row_tokens_);
+          const Ids any_targets(last - first);
+          sum.add(ctx_, other.logits(found[row].slice_rows(first, last)), any_targets,
+                  blocks_.logits(expected[row].slice_rows(first, last)));
         }
       }
-      scores.push_back(sum / static_cast<double>(held_out_.size()));
+      scores.push_back(sum.divergence / static_cast<double>(held_out_.size()));
     }
     return scores;
   }

@@ -69,6 +69,13 @@ struct Share {
 
   __device__ __forceinline__ int id(int i) const { return first + i * kThreads; }
 
+  __device__ __forceinline__ bool is_finite(int vocabulary) const {
+    bool are_all = true;
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) are_all &= id(i) >= vocabulary || isfinite(logits[i]);
+    return are_all;
+  }
+
   __device__ __forceinline__ Rank best_below(Rank limit) const {
     Rank best = 0;
 #pragma unroll

@@ -82,11 +82,9 @@ __global__ void __launch_bounds__(kThreads) survey_parts(const __grid_constant__
   await_earlier_kernels();
   Share share(args.own(), blockIdx.y, args.vocabulary);
   const SamplingRow row = args.settings[blockIdx.x];
-  bool is_finite = true;
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) is_finite &= share.id(i) >= args.vocabulary || isfinite(share.logits[i]);
   Part part{};
-  part.best = part.own_best = over_block<Larger>(is_finite ? share.best_below(kNotFinite) : kNotFinite);
+  part.best = part.own_best =
+      over_block<Larger>(share.is_finite(args.vocabulary) ? share.best_below(kNotFinite) : kNotFinite);
   if (row.top_count >= 0) {
 #pragma unroll
     for (const float logit : share.logits) part.sum += expf(logit - value_of(part.own_best));
