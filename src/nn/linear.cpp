@@ -152,13 +152,13 @@ void Linear::move_to(Device device) {
 }
 
 bool Linear::reads_rows_as_they_are() const {
-  if (!is_one_gemm() || has_lora()) return false;
+  if (!is_one_gemm()) return false;
   const InputForm& form = groups_[0].form;
   return form.recipe == Recipe::wide && !form.channel_scales && !form.rotations;
 }
 
 const QuantMatrix* Linear::bare_matrix() const {
-  return reads_rows_as_they_are() && !groups_[0].bias ? &groups_[0].matrix : nullptr;
+  return reads_rows_as_they_are() && !has_lora() && !groups_[0].bias ? &groups_[0].matrix : nullptr;
 }
 
 LayerOutput Linear::try_one_launch(Context& ctx, const RowSource& x, Epilogue epilogue, const Tensor& out,
@@ -167,15 +167,24 @@ LayerOutput Linear::try_one_launch(Context& ctx, const RowSource& x, Epilogue ep
   const QuantMatrix& w = groups_[0].matrix;
   const DType dtype = x.x.dtype();
   const bool is_plain = x.kind == RowSource::Kind::plain;
+  const auto takes_strips = [&](const QuantMatrix& matrix, const Epilogue& after) {
+    const LinearPlan plan = ops::plan_linear(ctx, {Recipe::wide, dtype, x.rows(), x.cols()}, matrix, after);
+    return plan.kernel == GemmKernel::strips && plan.fuses_epilogue;
+  };
   epilogue.bias = groups_[0].bias;
-  const LinearPlan plan = ops::plan_linear(ctx, {Recipe::wide, dtype, x.rows(), x.cols()}, w, epilogue);
-  if (plan.kernel != GemmKernel::strips || !plan.fuses_epilogue || (!is_plain && !take_fusion(ctx, x.kind, false)) ||
-      (epilogue.swiglu && !take_fusion(ctx, RowSource::Kind::swiglu, false)))
+  if (!takes_strips(w, epilogue) || (has_lora() && !takes_strips(lora_.down, {})) ||
+      (!is_plain && !take_fusion(ctx, x.kind, has_lora())) ||
+      (epilogue.swiglu && !take_fusion(ctx, RowSource::Kind::swiglu, has_lora())))
     return {};
   const Tensor y = out ? out : ctx.empty({x.rows(), epilogue.swiglu ? w.rows / 2 : w.rows}, dtype);
-  const Tensor kept = keeps_input && !is_plain ? ctx.empty({x.rows(), x.cols()}, dtype) : Tensor();
-  if (!ops::try_linear_from(ctx, {x, w, epilogue, y, kept})) return {};
-  return {y, is_plain ? x.x : kept};
+  const Tensor kept = (keeps_input || has_lora()) && !is_plain ? ctx.empty({x.rows(), x.cols()}, dtype) : Tensor();
+  const Tensor rows = is_plain ? x.x : kept;
+  if (!has_lora()) return ops::try_linear_from(ctx, {x, w, epilogue, y, kept}) ? LayerOutput{y, rows} : LayerOutput{};
+  epilogue.lora_input = ctx.empty({x.rows(), lora_.down.rows}, dtype);
+  epilogue.lora_weight = lora_.up;
+  const bool is_done = ops::try_linear_from(ctx, {x, lora_.down, {}, epilogue.lora_input, kept}) &&
+                       ops::try_linear_from(ctx, {RowSource::plain(rows), w, epilogue, y, {}});
+  return is_done ? LayerOutput{y, rows} : LayerOutput{};
 }
 
 Tensor Linear::operator()(Context& ctx, const RowSource& x, const Tensor& out) const {

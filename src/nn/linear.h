@@ -119,7 +119,8 @@ class Linear {
 
   bool is_one_gemm() const { return groups_.size() == 1 && !groups_[0].rotates_apart() && lora_.kroneckers.empty(); }
   bool reads_rows_as_they_are() const;
-  /// The layer in one launch that computes x too. y is absent, with nothing done, unless there is a kernel for that.
+  /// The layer in one launch that computes x too; a LoRA's first factor takes another. y is absent, with nothing
+  /// written, unless there is a kernel for that.
   LayerOutput try_one_launch(Context& ctx, const RowSource& x, Epilogue epilogue, const Tensor& out,
                              bool keeps_input = false) const;
   /// The group's form for an input that goes straight to its GEMM.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "kernels/gpu/alignment.h"
+#include "kernels/gpu/halves.cuh"
 #include "kernels/gpu/rows.cuh"
 #include "kernels/operands.h"
 
@@ -13,6 +15,7 @@ struct EpilogueView {
   Rows lora_input;
   Rows lora_weight;
   int rank;
+  bool has_lora_vectors;  ///< both of its operands can be read eight bf16 at a time
   bool swiglu;
   Rows base;
   Rows gate;
@@ -28,6 +31,8 @@ struct EpilogueView {
         lora_input(epilogue.lora_input),
         lora_weight(epilogue.lora_weight),
         rank(static_cast<int>(epilogue.lora_input.cols())),
+        has_lora_vectors(rank % 8 == 0 && epilogue.lora_input.dtype() == DType::bf16 &&
+                         is_aligned(epilogue.lora_input) && is_aligned(epilogue.lora_weight)),
         swiglu(epilogue.swiglu),
         base(epilogue.residual.base),
         gate(epilogue.residual.gate),
@@ -38,7 +43,18 @@ struct EpilogueView {
 
   __device__ __forceinline__ float lora(int64_t m, int64_t n) const {
     float sum = 0;
-    for (int r = 0; r < rank; ++r) sum = fmaf(lora_input.load(m, r), lora_weight.load(n, r), sum);
+    if (!has_lora_vectors) {
+      for (int r = 0; r < rank; ++r) sum = fmaf(lora_input.load(m, r), lora_weight.load(n, r), sum);
+      return sum;
+    }
+#pragma unroll 4
+    for (int piece = 0; piece < rank / 8; ++piece) {
+      float x[8], w[8];
+      load_halves<DType::bf16, 8>(lora_input.at<PackedHalves<8>>(m, piece), x);
+      load_halves<DType::bf16, 8>(lora_weight.at<PackedHalves<8>>(n, piece), w);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum = fmaf(x[i], w[i], sum);
+    }
     return sum;
   }
 

@@ -1,5 +1,6 @@
 // A decode step's layers: each row's bits must not depend on the batch or on fusion, or drafts would change the text.
 #include "core/error.h"
+#include "nn/adapter.h"
 #include "nn/linear.h"
 #include "nn/moe.h"
 #include "ops/elementwise.h"
@@ -74,6 +75,36 @@ TEST_P(FewRows, ComputingTheInputInTheGemmChangesNoBit) {
                       ops::materialize(ctx(), RowSource::swiglu(y)));
         }
       }
+    }
+  }
+}
+
+TEST_P(FewRows, ALoraAddsItsProductWhetherOrNotTheInputIsFused) {
+  constexpr int64_t kOutputs = 96, kRank = 24;
+  for (const Format format : kDecodeFormats) {
+    for (const int64_t inputs : {192, 5152}) {
+      SCOPED_TRACE(cat(name_of(format), ", ", inputs, " inputs"));
+      const QuantMatrix w = decode_matrix(format, kOutputs, inputs);
+      const nn::LowRank update{random_normal({kRank, inputs}, DType::bf16, 5),
+                               random_normal({kOutputs, kRank}, DType::bf16, 6), 0.25F};
+      nn::Lora lora = nn::join_loras({update}, kOutputs, DType::bf16);
+      for (Tensor* tensor : nn::tensors_of(lora)) *tensor = tensor->to(device());
+      nn::Linear linear = layer(w);
+      linear.set_lora(lora);
+      const RowSource source = RowSource::norm(rows(inputs, 1), random_normal({inputs}).to(device()), 1e-6F);
+      const Tensor input = ops::materialize(ctx(), source);
+      const Tensor y = linear(ctx(), RowSource::plain(input));
+
+      const Tensor merged = w.dequantize(reference().threads());
+      nn::merge(update, merged);
+      const Prepared exact = ops::prepare(reference(), RowSource::plain(ctx().download(input).to(DType::f32)));
+      // The LoRA's narrow rows and the result are each rounded to bf16, by 0.17% on average.
+      EXPECT_LE(relative_error(ctx().download(y), ops::linear(reference(), exact, QuantMatrix::dense(merged))), 3e-3);
+      const Residual residual{rows(kOutputs, 4)};
+      EXPECT_TRUE(same_bits(ctx().download(linear.add_to(ctx(), residual, source)),
+                            ctx().download(ops::add_residual(ctx(), residual, y))));
+      EXPECT_TRUE(same_bits(ctx().download(ops::materialize(ctx(), linear.swiglu(ctx(), source))),
+                            ctx().download(ops::materialize(ctx(), RowSource::swiglu(y)))));
     }
   }
 }
