@@ -6,8 +6,11 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <set>
+#include <tuple>
 
 #include "core/error.h"
+#include "io/layer_reader.h"
 #include "io/limits.h"
 #include "io/lora_parameters.h"
 #include "io/lora_scale.h"
@@ -148,6 +151,7 @@ struct Source {
   const std::string& path;
   const std::vector<TensorEntry>& entries;  ///< sorted by name
   std::function<Tensor(const std::string& name)> host_copy;
+  ThreadPool& threads;
 };
 
 Tensor read_tensor(const Source& file, const TensorEntry& entry, Tensor Draft::*member) {
@@ -160,15 +164,17 @@ Tensor read_tensor(const Source& file, const TensorEntry& entry, Tensor Draft::*
   Tensor tensor = file.host_copy(entry.name);
   // A LoKr's unused alpha of 1e10 is infinite in F16.
   if (member == &Draft::alpha) return tensor;
-  const std::vector<float> values = tensor.reshape({1, tensor.size()}).floats();
-  require(std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); }), file.path, ": ",
-          entry.name, " holds NaN or infinity");
-  return dtype == DType::f64 ? tensor.to(DType::f32) : tensor;
+  if (dtype == DType::f64) tensor = tensor.to(DType::f32);
+  require(first_not_finite(tensor.data(), tensor.dtype(), tensor.size()) < 0, file.path, ": ", entry.name,
+          " holds NaN or infinity");
+  return tensor;
 }
 
 std::map<std::string, Draft> read_drafts(const Source& file, LoraFile& lora) {
   std::map<std::string, Draft> drafts;
   std::string_view adapter;
+  std::vector<std::tuple<const TensorEntry*, Draft*, Tensor Draft::*>> reads;
+  std::set<const Tensor*> taken;
   for (const TensorEntry& entry : file.entries) {
     for (const auto& [mark, method] : kOtherMethods) {
       require(entry.name.find(mark) == std::string::npos, lora.path, ": ", entry.name, " belongs to ", method,
@@ -187,12 +193,16 @@ std::map<std::string, Draft> read_drafts(const Source& file, LoraFile& lora) {
     const std::string name = without_wrappers(std::string(key->module));
     Draft& module = drafts[name];
     module.name = name;
-    require(!(module.*key->member), lora.path, ": ", entry.name, " repeats a factor that ", module.name,
-            " already has");
-    module.*key->member = read_tensor(file, entry, key->member);
+    require(taken.insert(&(module.*key->member)).second, lora.path, ": ", entry.name, " repeats a factor that ",
+            module.name, " already has");
+    reads.emplace_back(&entry, &module, key->member);
     module.keys.push_back(entry.name);
     module.has_adapter_name |= key->adapter == ".default";
   }
+  file.threads.run(std::ssize(reads), [&](int64_t index, int /*worker*/) {
+    const auto& [entry, module, member] = reads[index];
+    module->*member = read_tensor(file, *entry, member);
+  });
   return drafts;
 }
 
@@ -292,14 +302,15 @@ int64_t LoraModule::rank() const {
   return outer_down ? outer_down.rows() : 0;
 }
 
-LoraFile read_lora(const std::string& path, std::optional<double> alpha) {
+LoraFile read_lora(const std::string& path, ThreadPool& threads, std::optional<double> alpha) {
   const SafetensorsFile file(weights_file(path));
   require(!file.entries().empty(), file.path(), " holds no tensors");
   const auto host_copy = [&](const std::string& key) { return file.tensor(key); };
-  return read_modules({file.path(), file.entries(), host_copy}, LoraSettings(file), alpha);
+  return read_modules({file.path(), file.entries(), host_copy, threads}, LoraSettings(file), alpha);
 }
 
-LoraFile read_lora(const std::string& name, const std::map<std::string, Tensor>& tensors, std::optional<double> alpha) {
+LoraFile read_lora(const std::string& name, const std::map<std::string, Tensor>& tensors, ThreadPool& threads,
+                   std::optional<double> alpha) {
   require(!tensors.empty(), name, " holds no tensors");
   std::vector<TensorEntry> entries;
   for (const auto& [key, tensor] : tensors) {
@@ -307,7 +318,7 @@ LoraFile read_lora(const std::string& name, const std::map<std::string, Tensor>&
     entries.push_back(TensorEntry::of(key, tensor.dtype(), tensor.shape()));
   }
   const auto host_copy = [&](const std::string& key) { return tensors.at(key).to(Device::cpu()).clone(); };
-  return read_modules({name, entries, host_copy}, {name, std::string(kHeaderSource), Json::Object{}}, alpha);
+  return read_modules({name, entries, host_copy, threads}, {name, std::string(kHeaderSource), Json::Object{}}, alpha);
 }
 
 }  // namespace halfbyte::io

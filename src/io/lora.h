@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "core/thread_pool.h"
 #include "io/lora_settings.h"
 
 namespace halfbyte::io {
@@ -51,9 +52,9 @@ struct LoraFile {
 
 /// `path` is a safetensors file, or a folder with one. `alpha` overrides the file's. Throws, naming the tensor or the
 /// setting, for an adapter that is no side branch.
-LoraFile read_lora(const std::string& path, std::optional<double> alpha = {});
+LoraFile read_lora(const std::string& path, ThreadPool& threads, std::optional<double> alpha = {});
 /// The same from copies of `tensors`, on any device, under the keys that a file would have. `name` stands for its path.
-LoraFile read_lora(const std::string& name, const std::map<std::string, Tensor>& tensors,
+LoraFile read_lora(const std::string& name, const std::map<std::string, Tensor>& tensors, ThreadPool& threads,
                    std::optional<double> alpha = {});
 
 }  // namespace halfbyte::io

@@ -40,9 +40,9 @@ bool is_same_matrix(const Tensor& saved, const QuantMatrix& stored, double toler
 
 }  // namespace
 
-void LoraSet::add(const std::string& path, double strength) {
+void LoraSet::add(const std::string& path, double strength, ThreadPool& threads) {
   require(std::isfinite(strength), path, ": a LoRA's strength must be finite, not ", strength);
-  const io::LoraFile lora = io::read_lora(path);
+  const io::LoraFile lora = io::read_lora(path, threads);
   const auto refuse = [&](const std::string& key) {
     fail(lora.path, ": ", key, " is no LoRA factor of a linear layer. Running without it would not be this adapter");
   };

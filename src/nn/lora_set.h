@@ -13,7 +13,7 @@ namespace halfbyte::nn {
 class LoraSet {
  public:
   /// Reads a LoRA or a LoKr. Refuses any tensor that is not a factor, an alpha or a copy of the head or embedding.
-  void add(const std::string& path, double strength);
+  void add(const std::string& path, double strength, ThreadPool& threads);
 
   /// The updates of the layer `name`, whose weight has this shape.
   std::vector<LowRank> take(std::string_view name, const Shape& shape);

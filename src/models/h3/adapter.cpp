@@ -265,9 +265,6 @@ QkvOrder fused_order_of(const io::LoraFile& file, const io::LoraModule& entry, c
 
 }  // namespace
 
-Adapter::Adapter(const std::string& path, const Reader& model, const AdapterOptions& options)
-    : Adapter(io::read_lora(path, options.alpha), model, options) {}
-
 Adapter::Adapter(const io::LoraFile& file, const Reader& model, const AdapterOptions& options) : path_(file.path) {
   const Targets targets(model);
   refuse_unbound(file, targets, model);

@@ -56,9 +56,8 @@ struct Updates {
 class Adapter {
  public:
   /// Throws, naming it, for any tensor that cannot be bound.
-  Adapter(const std::string& path, const Reader& model, const AdapterOptions& options = {});
   /// The alpha of `options` is that with which `file` was read.
-  Adapter(const io::LoraFile& file, const Reader& model, const AdapterOptions& options);
+  Adapter(const io::LoraFile& file, const Reader& model, const AdapterOptions& options = {});
 
   /// `file`, `dialect`, `tensors_found`, `tensors_bound`, `qkv_order` (of a fused B, else null) and `groups`: for each
   /// distinct `rank`, `scale` and `scale_source`, the number of `modules`.

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/scalar.h"
+#include "io/lora.h"
 #include "models/h3/adaln.h"
 #include "models/h3/denoiser.h"
 #include "models/h3/family.h"
@@ -65,7 +66,8 @@ class Runner final : public LayerRunner {
         config_(model_.config()) {
     std::vector<ActiveAdapter> adapters;
     for (const auto& [path, strength] : request.loras)
-      adapters.push_back({std::make_shared<const Adapter>(path, reader_), static_cast<float>(strength)});
+      adapters.push_back({std::make_shared<const Adapter>(io::read_lora(path, request.ctx.threads()), reader_),
+                          static_cast<float>(strength)});
     model_.set_adapters(adapters);
     method_ = sparse_method(request.sparse, model_.has_gates(), request.checkpoint.path());
     if (request.captures != nullptr) accept_captures(*request.captures);

@@ -31,7 +31,7 @@ ResidentModel::ResidentModel(const io::Checkpoint& checkpoint, const LoadOptions
   const Stopwatch watch;
   if (!loras.empty()) models::require_option(checkpoint, "lora");
   nn::LoraSet set;
-  for (const auto& [path, strength] : loras) set.add(path, strength);
+  for (const auto& [path, strength] : loras) set.add(path, strength, ctx_.threads());
   model_ = models::load_language_model(ctx_, checkpoint_, nn::LoaderOptions{.loras = &set, .progress = progress});
   load_seconds_ = watch.seconds();
   spare_bytes_ = available_bytes(ctx_.device());

@@ -176,14 +176,16 @@ void ResidentDenoiser::set_fusion(std::string_view name, bool is_on) {
 
 Json ResidentDenoiser::load_lora(const std::string& name, const std::string& path, double strength,
                                  const h3::AdapterOptions& options) {
-  return stack_lora(name, strength, {path, options.time_grid},
-                    [&] { return h3::Adapter(path, model_.reader(), options); });
+  return stack_lora(name, strength, {path, options.time_grid}, [&] {
+    return h3::Adapter(io::read_lora(path, ctx_.threads(), options.alpha), model_.reader(), options);
+  });
 }
 
 Json ResidentDenoiser::load_lora(const std::string& name, const std::map<std::string, Tensor>& tensors, double strength,
                                  const h3::AdapterOptions& options) {
-  return stack_lora(name, strength, {options.time_grid},
-                    [&] { return h3::Adapter(io::read_lora(name, tensors, options.alpha), model_.reader(), options); });
+  return stack_lora(name, strength, {options.time_grid}, [&] {
+    return h3::Adapter(io::read_lora(name, tensors, ctx_.threads(), options.alpha), model_.reader(), options);
+  });
 }
 
 Json ResidentDenoiser::stack_lora(const std::string& name, double strength, std::vector<std::string> files,
