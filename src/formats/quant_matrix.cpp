@@ -51,6 +51,30 @@ Tensor gather(const std::vector<RowRange>& ranges, Tensor QuantMatrix::*member) 
   return join_rows(parts);
 }
 
+/// A byte at a time, from a table of the pairs that it can stand for.
+template <int kBlock>
+void dequantize_fp4_row(const MatrixView& source, int64_t row, float* values) {
+  using Pair = float __attribute__((vector_size(8)));
+  static const auto kPairs = [] {
+    std::array<Pair, 256> pairs{};
+    for (uint32_t byte = 0; byte < pairs.size(); ++byte) pairs[byte] = Pair{decode_e2m1(byte), decode_e2m1(byte >> 4)};
+    return pairs;
+  }();
+  const MatrixView w = source;  // which no store can change
+  const uint32_t* words = static_cast<const uint32_t*>(w.codes) + w.word_index(row, 0);
+  const uint8_t* scales = static_cast<const uint8_t*>(w.block_scales) + w.fp4_scale_index(row, 0);
+  for (int64_t block = 0; block < w.cols / kBlock; ++block, scales += kTileRows) {
+    const float scale = (kBlock == kNvfp4Block ? decode_e4m3(*scales) : decode_e8m0(*scales)) * w.global_scales[row];
+    for (int word = 0; word < kBlock / kCodesPerWord; ++word, words += kTileRows) {
+      const uint32_t codes = *words;
+      for (int shift = 0; shift < 32; shift += 8, values += 2) {
+        const Pair pair = kPairs[codes >> shift & 0xFFU] * scale;
+        std::memcpy(values, &pair, sizeof pair);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::string_view name_of(Format format) {
@@ -188,7 +212,9 @@ void QuantMatrix::dequantize_row(int64_t row, float* values) const {
   }
   const MatrixView source = view();
   const int64_t run = block_cols == 0 ? cols : block_cols;
-  for (int64_t begin = 0; begin < cols; begin += run) {
+  if (format == Format::nvfp4) dequantize_fp4_row<kNvfp4Block>(source, row, values);
+  if (format == Format::mxfp4) dequantize_fp4_row<kMxBlock>(source, row, values);
+  for (int64_t begin = 0; begin < cols && !is_fp4(format); begin += run) {
     const float scale = source.block_scale(row, begin) * source.global_scales[row];
     for (int64_t col = begin; col < std::min(cols, begin + run); ++col) values[col] = source.code(row, col) * scale;
   }

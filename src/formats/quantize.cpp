@@ -24,8 +24,6 @@ constexpr int kSmallestE4m3Exponent = -9;
 constexpr int kSmallestGlobalExponent = -126;  // its reciprocal is still finite
 constexpr int kE8m0Bias = 127;
 
-Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-
 template <int kSize>
 class Block {
  public:
@@ -36,7 +34,8 @@ class Block {
   }
 
   float amax() const {
-    const Floats most = std::accumulate(sizes_.begin(), sizes_.end(), Floats{}, larger);
+    const Floats most =
+        std::accumulate(sizes_.begin(), sizes_.end(), Floats{}, [](Floats a, Floats b) { return larger(a, b); });
     return std::max({most[0], most[1], most[2], most[3]});
   }
 
@@ -44,7 +43,7 @@ class Block {
     const float inverse = 1 / scale;
     Floats sum{};
     for (const Floats size : sizes_) {
-      const Floats miss = size * inverse - nearest_e2m1(size * inverse);
+      const Floats miss = size * inverse - nearest_e2m1_size(size * inverse);
       sum += miss * miss;
     }
     return static_cast<double>((sum[0] + sum[1]) + (sum[2] + sum[3])) * scale * scale;
@@ -52,7 +51,7 @@ class Block {
 
   void encode(float scale, uint8_t* codes) const {
     for (int v = 0; v < kSize / kLanes; ++v) {
-      const Floats value = nearest_e2m1(sizes_[v] / scale);
+      const Floats value = nearest_e2m1_size(sizes_[v] / scale);
       // From 1 up, a code is its value's exponent and first fraction bit. Below are 0 and 0.5.
       const Words code = value >= 1 ? (std::bit_cast<Words>(value) >> 22) - 252 : std::bit_cast<Words>(value > 0) & 1;
       Words signs;
@@ -68,7 +67,7 @@ class Block {
     for (int v = 0; v < kSize / kLanes; ++v) {
       Words signs;
       std::memcpy(&signs, weights_ + v * kLanes, sizeof signs);
-      const Words bits = std::bit_cast<Words>(nearest_e2m1(sizes_[v] / scale) * scale) | (signs & 0x80000000U);
+      const Words bits = std::bit_cast<Words>(nearest_e2m1_size(sizes_[v] / scale) * scale) | (signs & 0x80000000U);
       std::memcpy(values + v * kLanes, &bits, sizeof bits);
     }
   }
