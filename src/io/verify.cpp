@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <functional>
 #include <set>
+#include <utility>
 
 #include "io/layer_reader.h"
 #include "io/survey.h"
@@ -12,6 +14,9 @@ namespace halfbyte::io {
 namespace {
 
 constexpr int64_t kChunkBytes = int64_t{16} << 20;
+/// Of codes, so that their copies stay in a core's cache.
+constexpr int64_t kBandBytes = int64_t{1} << 19;
+constexpr int64_t kTasksForEachThread = 64;
 constexpr int64_t kPageBytes = 4096;
 // Quantisers give all their blocks of zeros one scale. This many changes of scale in one run of them is no accident.
 constexpr int64_t kMostScalesOverZeros = 32;
@@ -25,9 +30,10 @@ bool is_zero(const uint8_t* bytes, int64_t count) {
 struct Anomalies {
   int64_t count = 0;
   std::string first;
+  std::string last;
 
   void add(const std::string& name) {
-    if (count++ == 0) first = name;
+    if (std::exchange(last, name) != name && count++ == 0) first = name;
   }
 };
 
@@ -52,29 +58,50 @@ class Verifier {
     for (const std::string& name : files_.names()) {
       if (!scanned.contains(name)) scan(name, !is_calibration_record(name), files_.entry(name).shape.size() >= 2, 0);
     }
+    finish_tasks();
     files_.require_unchanged();
     return notes();
   }
 
  private:
+  /// A part of the work for one thread. If it returns true, `tensor` has the anomaly.
+  struct Task {
+    std::function<bool()> look;
+    Anomalies* anomalies;
+    std::string tensor;
+  };
+
   static int64_t padding_bytes(const StoredLayer& layer, const std::string& tensor) {
     return tensor == layer.codes ? (layer.padded_to - 1) * layer.row_bytes() : 0;
   }
 
-  void report(int64_t bytes) {
-    done_ += bytes;
+  void add(Task task) {
+    tasks_.push_back(std::move(task));
+    if (std::ssize(tasks_) >= kTasksForEachThread * threads_.size()) finish_tasks();
+  }
+
+  void finish_tasks() {
+    std::vector<uint8_t> found(tasks_.size());
+    threads_.run(std::ssize(tasks_),
+                 [&](int64_t index, int /*worker*/) { found[index] = tasks_[index].look() ? 1 : 0; });
+    for (size_t index = 0; index < tasks_.size(); ++index) {
+      if (found[index] != 0) tasks_[index].anomalies->add(tasks_[index].tensor);
+    }
+    tasks_.clear();
     if (progress_) progress_(done_, total_);
   }
 
   void check_matrix(const StoredLayer& layer, int64_t expert) {
-    const LayerReader reader(files_, layer, expert, threads_);
-    reader.rotation();  // reading it checks it
-    if (layer.info.has_input_scale && reader.input_scale() == 0) unset_.add(layer.input_scale);
-    const int64_t band = ceil_div(kChunkBytes, layer.row_bytes());
+    const int64_t band = ceil_div(kBandBytes, layer.row_bytes());
     for (int64_t begin = 0; begin < layer.stored_rows; begin += band) {
-      const QuantMatrix rows = reader.rows(begin, std::min(begin + band, layer.stored_rows));
-      if (is_fp4(rows.format)) check_zeroed_codes(layer, rows.unpack(threads_), begin);
-      report(0);
+      const auto look = [this, &layer, expert, begin, band] {
+        const LayerReader reader(files_, layer, expert, calling_thread_);
+        if (begin == 0) reader.rotation();  // reading it checks it
+        const QuantMatrix rows = reader.rows(begin, std::min(begin + band, layer.stored_rows));
+        if (is_fp4(rows.format)) check_zeroed_codes(layer, rows.unpack(calling_thread_), begin);
+        return begin == 0 && layer.info.has_input_scale && reader.input_scale() == 0;
+      };
+      add({look, &unset_, layer.input_scale});
     }
   }
 
@@ -93,23 +120,25 @@ class Verifier {
 
   void scan(const std::string& name, bool must_be_finite, bool is_matrix, int64_t padding) {
     const TensorEntry& entry = files_.entry(name);
-    bool has_zero_page = false;
-    for (int64_t begin = 0; begin < entry.bytes; begin += kChunkBytes) {
-      const Tensor chunk = files_.bytes(name, begin, std::min(kChunkBytes, entry.bytes - begin));
-      if (must_be_finite && entry.dtype) {
-        const int64_t width = element_bytes(*entry.dtype);
-        const int64_t bad = first_not_finite(chunk.data(), *entry.dtype, chunk.size() / width);
-        if (bad >= 0) files_.refuse(name, " is NaN or infinite at element ", begin / width + bad);
-      }
-      // A failed download or disk leaves zeros in whole pages of the file.
-      const int64_t end = is_matrix ? std::min(chunk.size(), entry.bytes - padding - begin) : 0;
-      const int64_t first_page = round_up(entry.offset, kPageBytes) - entry.offset;
-      for (int64_t page = first_page; page + kPageBytes <= end && !has_zero_page; page += kPageBytes) {
-        has_zero_page = is_zero(chunk.data<uint8_t>() + page, kPageBytes);
-      }
-      report(chunk.size());
+    for (int64_t begin = 0; begin < entry.bytes && (must_be_finite || is_matrix); begin += kChunkBytes) {
+      const auto has_zero_page = [=, this, &entry] {
+        const Tensor chunk = files_.bytes(entry.name, begin, std::min(kChunkBytes, entry.bytes - begin));
+        if (must_be_finite && entry.dtype) {
+          const int64_t width = element_bytes(*entry.dtype);
+          const int64_t bad = first_not_finite(chunk.data(), *entry.dtype, chunk.size() / width);
+          if (bad >= 0) files_.refuse(entry.name, " is NaN or infinite at element ", begin / width + bad);
+        }
+        // A failed download or disk leaves zeros in whole pages of the file.
+        const int64_t end = is_matrix ? std::min(chunk.size(), entry.bytes - padding - begin) : 0;
+        const int64_t first_page = round_up(entry.offset, kPageBytes) - entry.offset;
+        for (int64_t page = first_page; page + kPageBytes <= end; page += kPageBytes) {
+          if (is_zero(chunk.data<uint8_t>() + page, kPageBytes)) return true;
+        }
+        return false;
+      };
+      add({has_zero_page, &zeroed_, name});
     }
-    if (has_zero_page) zeroed_.add(name);
+    done_ += entry.bytes;
   }
 
   std::vector<std::string> notes() const {
@@ -129,7 +158,9 @@ class Verifier {
   const Checkpoint& checkpoint_;
   const TensorFiles& files_;
   ThreadPool& threads_;
+  ThreadPool calling_thread_{1};
   const Progress& progress_;
+  std::vector<Task> tasks_;
   int64_t done_ = 0;
   int64_t total_ = 0;
   Anomalies zeroed_;
