@@ -150,6 +150,8 @@ void trace_language(const TraceCase& job, const Progress& progress, Trace& trace
                                                       : trace.recorder.result(stage).slice_rows(0, std::ssize(ids) - 1);
   }
   trace.run = resident.describe_run();
+  const auto is_expert = [](const std::string& layer) { return layer.find(".experts.") != std::string::npos; };
+  if (std::ranges::any_of(resident.checkpoint().layers(), is_expert)) trace.run.set("experts", true);
 }
 
 CaseFamily case_family(const Json& name) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <charconv>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -65,5 +66,13 @@ inline const Stage* find_stage(const std::vector<Stage>& stages, std::string_vie
 
 /// The last part of a stage's full name, such as "fc1".
 inline std::string_view role_of(std::string_view stage) { return stage.substr(stage.rfind('.') + 1); }
+
+/// N of "blocks.N.fc1", or 0.
+inline int64_t layer_of(std::string_view stage) {
+  int64_t layer = 0;
+  const std::string_view number = role_of(stage.substr(0, stage.rfind('.')));
+  std::from_chars(number.data(), number.data() + number.size(), layer);
+  return layer;
+}
 
 }  // namespace halfbyte::models

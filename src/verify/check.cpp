@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/host_memory.h"
 #include "core/out_of_memory.h"
 #include "kernels/backend.h"
 #include "runtime/options.h"
@@ -52,6 +53,7 @@ Report check(const io::Checkpoint& checkpoint, const LoadOptions& asked, const C
                 {how.dtype, how.precision, how.eight_bit_recipe, how.attention, how.fp8_cache}};
   report.layers = chosen_layers(runner->stored_layers(), options, checkpoint.path());
   std::vector<Recipe> recipes;
+  const ReusedHostMemory reuse;
   for (int64_t done = 0; const int64_t layer : report.layers) {
     const models::LayerInput input = runner->random_input(layer, options.rows, how.dtype);
     const auto [recorded, fused, used] = record_layer(fast, *runner, table, input);

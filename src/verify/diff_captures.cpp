@@ -2,6 +2,7 @@
 
 #include "core/choice.h"
 #include "core/error.h"
+#include "core/host_memory.h"
 #include "runtime/options.h"
 #include "verify/diff.h"
 #include "verify/replay.h"
@@ -52,6 +53,7 @@ Report diff_captures(const io::TraceSource& captures, const io::Checkpoint& chec
                                 .threads = asked.threads}));
   const models::Family& family = models::family_of(checkpoint);
   const models::StageTable& table = family.stages;
+  const ReusedHostMemory reuse;
   const std::set<int64_t> layers = captured_layers(captures, table.stem);
   const Arithmetic run = captured_arithmetic(captures, table.stem, asked, options);
   const auto runner = open_runner(family, {.ctx = ctx,

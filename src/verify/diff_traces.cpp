@@ -1,19 +1,20 @@
 // Compares two traces. Without the model, a stage's noise floor is the error measured at the stages before it, plus
 // what the operations since then can add.
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <deque>
+#include <optional>
 #include <tuple>
 #include <utility>
 
 #include "core/error.h"
 #include "verify/diff.h"
+#include "verify/unseen_routers.h"
 
 namespace halfbyte::verify {
 namespace {
 
-using models::role_of, models::Stage, models::StageTable, models::Work;
+using models::layer_of, models::role_of, models::Stage, models::StageTable, models::Work;
 
 constexpr int64_t kChunkElements = 1 << 20;
 /// A stage reads no further back than this many, unless through the residual stream, which the norms carry on.
@@ -24,14 +25,6 @@ constexpr double kTail = 5;
 
 /// The layers supposed before an output of which the trace shows no layer.
 constexpr double kUsualLayers = 32;
-
-/// N of "blocks.N.fc1", or 0.
-int64_t layer_of(std::string_view name) {
-  int64_t layer = 0;
-  const std::string_view number = role_of(name.substr(0, name.rfind('.')));
-  std::from_chars(number.data(), number.data() + number.size(), layer);
-  return layer;
-}
 
 /// Tells from the table how much work lies between one stage and the next.
 class Walk {
@@ -264,6 +257,8 @@ Report diff_traces(const io::TraceSource& actual, const io::TraceSource& expecte
   const bool follows_expected = !actual.metadata().contains("order") && expected.metadata().contains("order");
   const std::vector<const io::TraceStage*>& order = follows_expected ? wanted.order : got.order;
   Walk walk(table);
+  UnseenRouters unseen_routers(table, actual, expected);
+  ThreadPool threads(asked.threads);
   bool has_other_rows = false;
   std::deque<NoiseFloor> inherited;
   for (int64_t index = 0; index < std::ssize(order); ++index) {
@@ -287,15 +282,25 @@ Report diff_traces(const io::TraceSource& actual, const io::TraceSource& expecte
       if (stage.kind == Stage::Kind::scores) return with_score_noise(pair.expected(begin, end), noise);
       return pair.propagated(table, begin, end);
     };
-    ErrorStats stats(rows, pair.stage().cols(), exact ? NoiseFloor{} : std::move(floor));
     // The statistics are of f32 values, which merge neighbouring integers beyond 2^24.
     const bool needs_equal_bits = exact || (pair.holds_one_integer_type() && !is_choice);
     bool has_unequal_bits = false;
-    for (int64_t begin = 0; begin < rows; begin += pair.chunk_rows()) {
-      const int64_t end = std::min(begin + pair.chunk_rows(), rows);
-      stats.add(pair.actual(begin, end), pair.expected(begin, end), noisy(begin, end));
-      has_unequal_bits = has_unequal_bits || (needs_equal_bits && !pair.has_same_bits(begin, end));
-      if (progress) progress(index, std::ssize(order));
+    const auto compare = [&](NoiseFloor allowed) {
+      ErrorStats all(rows, pair.stage().cols(), std::move(allowed));
+      for (int64_t begin = 0; begin < rows; begin += pair.chunk_rows()) {
+        const int64_t end = std::min(begin + pair.chunk_rows(), rows);
+        all.add(pair.actual(begin, end), pair.expected(begin, end), noisy(begin, end), threads);
+        has_unequal_bits = has_unequal_bits || (needs_equal_bits && !pair.has_same_bits(begin, end));
+        if (progress) progress(index, std::ssize(order));
+      }
+      return all;
+    };
+    ErrorStats stats = compare(exact ? NoiseFloor{} : std::move(floor));
+    if (const int64_t routers = unseen_routers.before(name); routers > 0 && !exact && !is_choice && stats.diverges()) {
+      if (const std::optional<NoiseFloor> raised = excusing_other_experts(stats, routers)) {
+        stats = compare(*raised);
+        has_other_rows = true;
+      }
     }
     const bool has_other_choices = agreement.is_beyond(std::max(stats.floor().relative, step_noise(numbers.dtype)));
     report.add(name, pair.stage().shape, stats, nullptr, has_unequal_bits || has_other_choices || stats.diverges(),

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
-#include <tuple>
 #include <utility>
 
 #include "core/error.h"
@@ -14,6 +13,7 @@ namespace {
 
 constexpr int64_t kBlock = 16;
 constexpr int64_t kMaxRowGroups = 1 << 20;
+constexpr int64_t kSlabRows = 1024;
 constexpr int64_t kHeatRows = 32;
 constexpr int64_t kHeatCols = 64;
 constexpr size_t kMaxRanges = 16;
@@ -30,6 +30,37 @@ double squared_limit(int64_t count, int64_t groups) {
 }
 
 double ratio_of_roots(double top, double bottom) { return top == 0 ? 0 : std::sqrt(top / bottom); }
+
+float row_error(double errors, double sizes) {
+  return sizes > 0 ? static_cast<float>(ratio_of_roots(errors, sizes)) : 0;
+}
+
+int64_t rows_in_group(int64_t rows) { return std::max<int64_t>(ceil_div(rows, kMaxRowGroups), 1); }
+
+/// The relative error of `noisy`, in all and for each row or group of rows, where both sides are finite.
+NoiseFloor floor_of(const Tensor& noisy, const Tensor& expected, double least, ThreadPool& threads) {
+  const int64_t rows = expected.rows(), cols = expected.cols(), group_rows = rows_in_group(rows);
+  std::vector<std::pair<double, double>> squares(ceil_div(rows, group_rows));
+  threads.run(std::ssize(squares), [&](int64_t group, int /*worker*/) {
+    double errors = 0, sizes = 0;
+    for (int64_t row = group * group_rows; row < std::min((group + 1) * group_rows, rows); ++row) {
+      const float *got = noisy.row<float>(row), *wanted = expected.row<float>(row);
+      for (int64_t col = 0; col < cols; ++col) {
+        const double size = wanted[col], error = got[col] - size;
+        if (std::isfinite(error)) errors += error * error, sizes += size * size;
+      }
+    }
+    squares[group] = {errors, sizes};
+  });
+  NoiseFloor floor;
+  double all_errors = 0, all_sizes = 0;
+  for (const auto& [errors, sizes] : squares) {
+    floor.by_row.push_back(row_error(errors, sizes));
+    all_errors += errors, all_sizes += sizes;
+  }
+  floor.relative = std::max(ratio_of_roots(all_errors, all_sizes), least);
+  return floor;
+}
 
 struct Ranges {
   int64_t count = 0;
@@ -79,14 +110,6 @@ double NoiseFloor::tail_variance(double row_floor) const {
   return row_floor > even ? 1 + (tail * tail - 1) * (1 - std::pow(even / row_floor, 2)) : 1;
 }
 
-void ErrorStats::Sums::operator+=(const Sums& other) {
-  error += other.error;
-  expected += other.expected;
-  noise += other.noise;
-  along += other.along;
-  growth += other.growth;
-}
-
 // An outlier alone can make an error look like a factor, so the signs of the other elements must agree as well.
 bool ErrorStats::Sums::is_rescaled(int64_t count) const {
   constexpr int64_t kEnough = 64;
@@ -105,7 +128,7 @@ ErrorStats::ErrorStats(int64_t rows, int64_t cols, NoiseFloor floor)
     : rows_(rows),
       cols_(cols),
       floor_(std::move(floor)),
-      rows_in_group_(std::max<int64_t>(ceil_div(rows, kMaxRowGroups), 1)),
+      rows_in_group_(rows_in_group(rows)),
       rows_per_cell_(std::max<int64_t>(ceil_div(rows, kHeatRows), 1)),
       blocks_per_cell_(std::max<int64_t>(ceil_div(cols, kBlock * kHeatCols), 1)),
       place_limit_(squared_limit(std::min(kBlock, cols), rows * ceil_div(cols, kBlock))),
@@ -119,72 +142,117 @@ ErrorStats::ErrorStats(int64_t rows, int64_t cols, NoiseFloor floor)
 
 ErrorStats ErrorStats::of(const Tensor& actual, const Tensor& expected, NoiseFloor floor) {
   ErrorStats stats(expected.rows(), expected.cols(), std::move(floor));
-  stats.add(actual, expected);
+  ThreadPool calling_thread(1);
+  stats.add(actual, expected, {}, calling_thread);
   return stats;
 }
 
-ErrorStats ErrorStats::of(const Tensor& actual, const Tensor& expected, const Tensor& noisy, double least_floor) {
-  const ErrorStats noise = of(noisy, expected, NoiseFloor{});
-  ErrorStats stats(expected.rows(), expected.cols(), {std::max(noise.relative(), least_floor), noise.error_by_row()});
-  stats.add(actual, expected, noisy);
+ErrorStats ErrorStats::of(const Tensor& actual, const Tensor& expected, const Tensor& noisy, double least_floor,
+                          ThreadPool& threads) {
+  ErrorStats stats(expected.rows(), expected.cols(), floor_of(noisy, expected, least_floor, threads));
+  stats.add(actual, expected, noisy, threads);
   return stats;
 }
 
-void ErrorStats::add(const Tensor& actual, const Tensor& expected, const Tensor& noisy) {
+void ErrorStats::add(const Tensor& actual, const Tensor& expected, const Tensor& noisy, ThreadPool& threads) {
   HB_ASSERT(actual.shape() == expected.shape() && expected.cols() == cols_ && next_row_ + expected.rows() <= rows_);
   double least = 0;
   for (int64_t row = 0; cols_ < kWideRow && row < expected.rows(); ++row)
     least += mean_square(expected.row<float>(row), cols_) / static_cast<double>(expected.rows());
-  for (int64_t row = 0; row < expected.rows(); ++row, ++next_row_) {
-    const auto* wanted = expected.row<float>(row);
-    add_row(actual.row<float>(row), wanted, noisy ? noisy.row<float>(row) : wanted,
-            std::max(least, mean_square(wanted, cols_)));
+  for (int64_t begin = 0; begin < expected.rows(); begin += kSlabRows) {
+    const int64_t end = std::min(begin + kSlabRows, expected.rows());
+    Slab slab{actual.slice_rows(begin, end), expected.slice_rows(begin, end),
+              (noisy ? noisy : expected).slice_rows(begin, end), std::vector<double>(end - begin)};
+    threads.run(end - begin, [&](int64_t row, int /*worker*/) {
+      slab.mean_squares[row] = std::max(least, mean_square(slab.expected.row<float>(row), cols_));
+    });
+    add_slab(slab, threads);
   }
 }
 
-void ErrorStats::add_row(const float* actual, const float* expected, const float* noisy, double mean_square) {
-  const int64_t group = next_row_ / rows_in_group_;
-  const double relative = std::max<double>(floor_.relative, floor_.by_row.empty() ? 0 : floor_.by_row[group]);
-  const double half_variance = relative * relative / 2;
-  const double place_limit = floor_.tail_variance(relative) * place_limit_;
-  for (int64_t block = 0; block * kBlock < cols_; ++block) {
-    Sums place;
-    for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) {
-      const double got = actual[col];
-      const double wanted = expected[col];
-      const double error = std::abs(got - wanted);
-      if (!std::isfinite(error)) {
-        add_non_finite(actual[col], expected[col], col);
-        continue;
-      }
-      const double seen = std::isfinite(noisy[col]) ? noisy[col] - wanted : 0;
-      const double along = (got - wanted) * wanted;
-      const Sums element{error * error, wanted * wanted,
-                         std::max(half_variance * (wanted * wanted + mean_square), seen * seen), along,
-                         int64_t{along > 0} - int64_t{along < 0}};
-      place += element;
-      by_column_[col] += element;
-      actual_squares_ += got * got;
-      products_ += got * wanted;
-      sum_abs_ += error;
-      found_.largest = std::max(found_.largest, std::abs(got));
-      if (error <= found_.max_abs) continue;
-      found_.max_abs = error;
-      if (found_.unmatched_non_finite == 0) std::tie(worst_row_, worst_col_) = std::pair(next_row_, col);
+void ErrorStats::add_slab(const Slab& slab, ThreadPool& threads) {
+  std::vector<Strip> strips(ceil_div(cols_, kBlock * blocks_per_cell_));
+  threads.run(std::ssize(strips), [&](int64_t cell, int /*worker*/) { strips[cell] = add_strip(slab, cell); });
+  for (const Strip& strip : strips) {
+    tally_ += strip.tally;
+    for (int64_t row = 0; row < std::ssize(strip.by_row); ++row) {
+      total_ += strip.by_row[row];
+      by_row_[(next_row_ + row) / rows_in_group_] += strip.by_row[row];
     }
-    total_ += place;
-    by_row_[group] += place;
-    cells_[next_row_ / rows_per_cell_ * kHeatCols + block / blocks_per_cell_] += place;
-    if (place.is_beyond(place_limit)) row_has_bad_place_[group] = block_has_bad_place_[block] = true;
+    for (const int64_t row : strip.rows_with_bad_place) row_has_bad_place_[row / rows_in_group_] = 1;
   }
+  next_row_ += slab.expected.rows();
 }
 
-void ErrorStats::add_non_finite(float actual, float expected, int64_t col) {
-  found_.actual_non_finite += std::isfinite(actual) ? 0 : 1;
-  found_.expected_non_finite += std::isfinite(expected) ? 0 : 1;
+ErrorStats::Strip ErrorStats::add_strip(const Slab& slab, int64_t cell) {
+  const int64_t first_col = cell * blocks_per_cell_ * kBlock;
+  const int64_t end_col = std::min(first_col + blocks_per_cell_ * kBlock, cols_);
+  Tally tally;
+  Strip strip;
+  for (int64_t index = 0; index < slab.expected.rows(); ++index) {
+    const int64_t row = next_row_ + index, group = row / rows_in_group_;
+    const float *actual = slab.actual.row<float>(index), *expected = slab.expected.row<float>(index);
+    const float* noisy = slab.noisy.row<float>(index);
+    const double relative = std::max<double>(floor_.relative, floor_.by_row.empty() ? 0 : floor_.by_row[group]);
+    const double half_variance = relative * relative / 2, usual = slab.mean_squares[index];
+    const double place_limit = floor_.tail_variance(relative) * place_limit_;
+    Sums line;
+    for (int64_t first = first_col; first < end_col; first += kBlock) {
+      const int64_t unmatched_before = tally.found.unmatched_non_finite;
+      Sums place;
+      for (int64_t col = first; col < std::min(first + kBlock, end_col); ++col) {
+        const double got = actual[col], wanted = expected[col], error = std::abs(got - wanted);
+        if (!std::isfinite(error)) [[unlikely]] {
+          tally.add_non_finite(actual[col], expected[col], {row, col});
+          continue;
+        }
+        const double seen = std::isfinite(noisy[col]) ? noisy[col] - wanted : 0;
+        const double along = (got - wanted) * wanted;
+        const Sums element{error * error, wanted * wanted,
+                           std::max(half_variance * (wanted * wanted + usual), seen * seen), along,
+                           int64_t{along > 0} - int64_t{along < 0}};
+        place += element;
+        by_column_[col] += element;
+        tally.actual_squares += got * got;
+        tally.products += got * wanted;
+        tally.sum_abs += error;
+        tally.found.largest = std::max(tally.found.largest, std::abs(got));
+        if (error <= tally.found.max_abs) continue;
+        tally.found.max_abs = error;
+        if (tally.found.unmatched_non_finite == 0) tally.worst = {row, col};
+      }
+      line += place;
+      if (!place.is_beyond(place_limit) && tally.found.unmatched_non_finite == unmatched_before) continue;
+      block_has_bad_place_[first / kBlock] = 1;
+      strip.rows_with_bad_place.push_back(row);
+    }
+    cells_[row / rows_per_cell_ * kHeatCols + cell] += line;
+    strip.by_row.push_back(line);
+  }
+  strip.tally = tally;
+  return strip;
+}
+
+void ErrorStats::Tally::add_non_finite(float actual, float expected, std::pair<int64_t, int64_t> place) {
+  found.actual_non_finite += std::isfinite(actual) ? 0 : 1;
+  found.expected_non_finite += std::isfinite(expected) ? 0 : 1;
   if (actual == expected || (std::isnan(actual) && std::isnan(expected))) return;
-  if (found_.unmatched_non_finite++ == 0) std::tie(worst_row_, worst_col_) = std::pair(next_row_, col);
-  row_has_bad_place_[next_row_ / rows_in_group_] = block_has_bad_place_[col / kBlock] = true;
+  if (found.unmatched_non_finite++ == 0) worst = place;
+}
+
+void ErrorStats::Tally::operator+=(const Tally& other) {
+  const auto badness = [](const Tally& tally) {
+    return tally.found.unmatched_non_finite > 0 ? HUGE_VAL : tally.found.max_abs;
+  };
+  if (badness(other) > badness(*this) || (badness(other) == badness(*this) && other.worst < worst)) worst = other.worst;
+  actual_squares += other.actual_squares;
+  products += other.products;
+  sum_abs += other.sum_abs;
+  found.max_abs = std::max(found.max_abs, other.found.max_abs);
+  found.largest = std::max(found.largest, other.found.largest);
+  found.actual_non_finite += other.found.actual_non_finite;
+  found.expected_non_finite += other.found.expected_non_finite;
+  found.unmatched_non_finite += other.found.unmatched_non_finite;
 }
 
 double ErrorStats::relative() const { return ratio_of_roots(total_.error, total_.expected); }
@@ -194,8 +262,7 @@ double ErrorStats::noise_floor() const { return ratio_of_roots(total_.noise, tot
 std::vector<float> ErrorStats::error_by_row() const {
   std::vector<float> errors;
   errors.reserve(by_row_.size());
-  for (const Sums& row : by_row_)
-    errors.push_back(row.expected > 0 ? static_cast<float>(ratio_of_roots(row.error, row.expected)) : 0);
+  for (const Sums& row : by_row_) errors.push_back(row_error(row.error, row.expected));
   return errors;
 }
 
@@ -204,7 +271,7 @@ std::vector<int64_t> ErrorStats::bad_rows() const {
   std::vector<int64_t> found;
   for (int64_t row = 0; row < std::ssize(by_row_); ++row) {
     const bool is_rescaled = floor_.is_estimate && by_row_[row].is_rescaled(cols_ * rows_in_group_);
-    if (row_has_bad_place_[row] || by_row_[row].is_beyond(limit) || is_rescaled) found.push_back(row);
+    if (row_has_bad_place_[row] != 0 || by_row_[row].is_beyond(limit) || is_rescaled) found.push_back(row);
   }
   return found;
 }
@@ -226,7 +293,7 @@ std::vector<int64_t> ErrorStats::bad_blocks() const {
     Sums sums;
     for (int64_t col = block * kBlock; col < std::min((block + 1) * kBlock, cols_); ++col) sums += by_column_[col];
     const bool is_rescaled = floor_.is_estimate && cols_ >= kBlock && sums.is_rescaled(rows_ * kBlock);
-    if (block_has_bad_place_[block] || is_rescaled ||
+    if (block_has_bad_place_[block] != 0 || is_rescaled ||
         sums.is_beyond(std::min(rows_, kBlock) * std::min(cols_, kBlock), blocks))
       found.push_back(block);
   }
@@ -238,11 +305,11 @@ bool ErrorStats::diverges() const {
 }
 
 Statistics ErrorStats::statistics() const {
-  const double lengths = std::sqrt(actual_squares_) * std::sqrt(total_.expected);
-  Statistics all = found_;
-  all.mean_abs = sum_abs_ / static_cast<double>(std::max<int64_t>(rows_ * cols_, 1));
+  const double lengths = std::sqrt(tally_.actual_squares) * std::sqrt(total_.expected);
+  Statistics all = tally_.found;
+  all.mean_abs = tally_.sum_abs / static_cast<double>(std::max<int64_t>(rows_ * cols_, 1));
   all.relative = relative();
-  all.cosine = lengths > 0 ? std::clamp(products_ / lengths, -1.0, 1.0) : total_.error == 0 ? 1 : 0;
+  all.cosine = lengths > 0 ? std::clamp(tally_.products / lengths, -1.0, 1.0) : total_.error == 0 ? 1 : 0;
   all.noise_floor = noise_floor();
   return all;
 }
@@ -266,7 +333,7 @@ Json ErrorStats::where(const models::Modalities& modalities) const {
                       {"columns", columns.json()},
                       {"scale_blocks", blocks.json()},
                       {"modalities", Json::Array(held.begin(), held.end())},
-                      {"worst", Json::Object{{"row", worst_row_}, {"column", worst_col_}}}};
+                      {"worst", Json::Object{{"row", tally_.worst.first}, {"column", tally_.worst.second}}}};
 }
 
 Json ErrorStats::heat_map() const {

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/json.h"
 #include "core/tensor.h"
+#include "core/thread_pool.h"
 #include "models/stages.h"
 
 namespace halfbyte::verify {
@@ -43,18 +45,20 @@ class ErrorStats {
  public:
   ErrorStats(int64_t rows, int64_t cols, NoiseFloor floor);
   /// Of whole host f32 matrices. `noisy` is `expected` with the error that rounding explains, and sets the floor.
-  static ErrorStats of(const Tensor& actual, const Tensor& expected, const Tensor& noisy, double least_floor = 0);
+  static ErrorStats of(const Tensor& actual, const Tensor& expected, const Tensor& noisy, double least_floor,
+                       ThreadPool& threads);
   static ErrorStats of(const Tensor& actual, const Tensor& expected, NoiseFloor floor);
 
   /// The next rows, as host f32 matrices. Where `noisy` errs by more than the floor, the floor follows it.
-  void add(const Tensor& actual, const Tensor& expected, const Tensor& noisy = {});
+  /// The results do not depend on the number of threads.
+  void add(const Tensor& actual, const Tensor& expected, const Tensor& noisy, ThreadPool& threads);
 
   double relative() const;
   double noise_floor() const;
   const NoiseFloor& floor() const { return floor_; }
   /// Relative, for each row, or each group of rows beyond a million.
   std::vector<float> error_by_row() const;
-  int64_t worst_row() const { return worst_row_; }
+  int64_t worst_row() const { return tally_.worst.first; }
   /// True if the whole, or any row, column or scale block, errs by more than its floor explains.
   bool diverges() const;
 
@@ -71,7 +75,10 @@ class ErrorStats {
     double along = 0;    ///< of error times expected
     int64_t growth = 0;  ///< how many elements came out larger, less how many smaller
 
-    void operator+=(const Sums& other);
+    void operator+=(const Sums& other) {
+      error += other.error, expected += other.expected, noise += other.noise;
+      along += other.along, growth += other.growth;
+    }
     /// `count` elements make this group, which is one of `groups` alike.
     bool is_beyond(int64_t count, int64_t groups) const;
     bool is_beyond(double squared_limit) const { return error > squared_limit * noise; }
@@ -79,8 +86,32 @@ class ErrorStats {
     bool is_rescaled(int64_t count) const;
   };
 
-  void add_row(const float* actual, const float* expected, const float* noisy, double mean_square);
-  void add_non_finite(float actual, float expected, int64_t col);
+  /// What is not kept by row or column.
+  struct Tally {
+    double actual_squares = 0;
+    double products = 0;
+    double sum_abs = 0;
+    Statistics found;  ///< the extremes and the counts
+    /// The first value that is not finite on one side alone, or else the first of the largest errors.
+    std::pair<int64_t, int64_t> worst{};
+
+    void add_non_finite(float actual, float expected, std::pair<int64_t, int64_t> place);
+    void operator+=(const Tally& other);
+  };
+  /// The same rows of the three matrices, with the mean square that stands for each expected one.
+  struct Slab {
+    Tensor actual, expected, noisy;
+    std::vector<double> mean_squares;
+  };
+  /// What a slab adds in the columns of one cell of the heat map, which one thread takes.
+  struct Strip {
+    Tally tally;
+    std::vector<Sums> by_row;
+    std::vector<int64_t> rows_with_bad_place;
+  };
+
+  void add_slab(const Slab& slab, ThreadPool& threads);
+  Strip add_strip(const Slab& slab, int64_t cell);
   std::vector<int64_t> bad_rows() const;
   std::vector<int64_t> bad_columns() const;
   std::vector<int64_t> bad_blocks() const;
@@ -98,14 +129,9 @@ class ErrorStats {
   std::vector<Sums> by_row_;
   std::vector<Sums> by_column_;
   std::vector<Sums> cells_;
-  std::vector<bool> row_has_bad_place_;  ///< a place is one scale block of one row
-  std::vector<bool> block_has_bad_place_;
-  double actual_squares_ = 0;
-  double products_ = 0;
-  double sum_abs_ = 0;
-  Statistics found_;  ///< the extremes and the counts
-  int64_t worst_row_ = 0;
-  int64_t worst_col_ = 0;
+  std::vector<uint8_t> row_has_bad_place_;  ///< a place is one scale block of one row
+  std::vector<uint8_t> block_has_bad_place_;
+  Tally tally_;
 };
 
 /// The mean square of a row's finite values.

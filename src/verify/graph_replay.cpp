@@ -186,12 +186,13 @@ class ReferenceRun {
     Tensor out = Tensor::empty(x.shape(), DType::f32);
     ctx_.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
       const auto* values = x.row<float>(row);
-      const double usual = mean_square(values, x.cols());
-      for (int64_t col = 0; col < x.cols(); ++col) {
+      auto* moved = out.row<float>(row);
+      const int64_t cols = x.cols();
+      const double usual = mean_square(values, cols);
+      for (int64_t col = 0; col < cols; ++col) {
         const double value = values[col];
-        const double error = relative * std::sqrt((value * value + usual) / 2);
-        out.row<float>(row)[col] =
-            static_cast<float>(value + (random.bits(row * x.cols() + col) % 2 == 0 ? error : -error));
+        const double sign = 1 - 2 * static_cast<double>(random.bits(row * cols + col) % 2);
+        moved[col] = static_cast<float>(value + sign * relative * std::sqrt((value * value + usual) / 2));
       }
     });
     return out;
@@ -250,7 +251,7 @@ class GraphReplay {
   ErrorStats measure(const Step& step, const Tensor& expected, const Tensor& noisy) {
     const DType stored = cache_.stage(step.name)->dtype;
     return ErrorStats::of(cache_.captured(step.name), expected, noisy,
-                          is_eight_bit_float(stored) ? step_noise(stored) : 0);
+                          is_eight_bit_float(stored) ? step_noise(stored) : 0, ctx_.threads());
   }
 
   /// The stage against one plan, from its captured inputs.

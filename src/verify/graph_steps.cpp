@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/transfer.h"
 #include "kernels/recipes.h"
 #include "kernels/reference/rows.h"
 #include "kernels/rotations.h"
@@ -136,7 +137,13 @@ class Computation {
     return is_order ? misorder_heads(mistake_, y, graph_.head_dim) : y;
   }
 
-  Tensor swiglu(const Tensor& x) const { return activate(mistake_, x, round_.dtype); }
+  Tensor swiglu(const Tensor& x) const {
+    Tensor out = Tensor::empty({x.rows(), x.cols() / 2}, DType::f32);
+    ctx_.threads().run(x.rows(), [&](int64_t row, int /*worker*/) {
+      copy(activate(mistake_, x.slice_rows(row, row + 1), round_.dtype), out.slice_rows(row, row + 1));
+    });
+    return out;
+  }
 
  private:
   Tensor on_device(const Tensor& x) const { return x.to(ctx_.device()); }
@@ -225,11 +232,13 @@ class Computation {
     const Epilogue epilogue{on_device(part.bias ? rounded(part.bias) : Tensor())};
     for (int64_t begin = 0; begin < x.rows(); begin += kLinearRows) {
       const int64_t end = std::min(begin + kLinearRows, x.rows());
-      Tensor rows = ctx_.upload(x.slice_rows(begin, end));
+      Tensor rows = upload(ctx_, x.slice_rows(begin, end));
       if (matrix.rotation_group != 0 && !shares_rotation(matrix, form.recipe))
         rows = ops::rotate_groups(ctx_, rows, matrix.rotation_group);
-      const Tensor result = ops::linear(ctx_, prepared(rows, form), matrix, epilogue);
-      copy(ctx_.download(result), y.slice_rows(begin, end));
+      const Tensor target = y.slice_rows(begin, end);
+      const bool is_gpu = ctx_.device().is_gpu();
+      const Tensor result = ops::linear(ctx_, prepared(rows, form), matrix, epilogue, is_gpu ? Tensor() : target);
+      if (is_gpu) copy(ctx_.download(result), target);
     }
   }
 

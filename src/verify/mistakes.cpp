@@ -139,8 +139,6 @@ Tensor suppose(Mistake mistake, std::string_view role, const Tensor& expected, c
 
 }  // namespace
 
-float Round::operator()(float value) const { return dtype == DType::bf16 ? RoundToBf16{}(value) : value; }
-
 std::span<const KnownMistake> known_mistakes() { return kKnown; }
 
 bool alters_weights(Mistake mistake, const std::vector<LinearWeights>& parts) {

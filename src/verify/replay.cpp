@@ -234,7 +234,8 @@ class ProbeReplay {
     const Tensor& actual = captured_.at(name);
     const auto measure = [&](const Tensor& expected, const NoiseFloor& floor) {
       ErrorStats stats(expected.rows(), expected.cols(), floor);
-      stats.add(actual, expected, stage.kind == scores ? with_score_noise(expected, floor.relative) : Tensor());
+      stats.add(actual, expected, stage.kind == scores ? with_score_noise(expected, floor.relative) : Tensor(),
+                replay_.verdict_ctx.threads());
       return stats;
     };
     const ErrorStats own = measure(verdict_.at(name), floors.own(stage));

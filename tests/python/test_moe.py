@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import halfbyte
 import tiny_language as tiny
@@ -278,6 +279,34 @@ def test_diff_accepts_transformers_and_finds_a_wrong_expert(torch, command, dens
     with torch.no_grad():
         model.model.layers[1].mlp.experts.down_proj[2] *= 1.05
     assert diff(model)["first_divergence"] == "layers.1.moe_out"
+
+
+def test_diff_allows_for_other_experts_where_traces_leave_the_choices_out(transformers, command, tmp_path):
+    config = {"num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": True}
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+    model = tiny_moe.write(tmp_path / "model", "qwen3_moe", **config | sizes)
+    order = ["embedded", *(f"layers.{layer}.{stage}" for layer in (0, 1) for stage in ("norm2", "out")), "logits"]
+    (tmp_path / "case.json").write_text(json.dumps({"family": "lm", "model": "model", "order": order}))
+    tiny.save_file({"input_ids": np.array(tiny.random_ids(200), np.int32)}, tmp_path / "inputs.safetensors")
+
+    def trace(name, *flags):
+        command("trace", tmp_path, "-o", tmp_path / name, "--json", *flags).json()
+        return tmp_path / name
+
+    def first_divergence(*words):
+        return json.loads(command("diff", *words, "--json").stdout)["first_divergence"]
+
+    exact, rounded = trace("exact.safetensors"), trace("rounded.safetensors", "--dtype", "bf16")
+    stages = [load_file(path)["layers.0.out"] for path in (rounded, exact)]
+    by_token = list(map(tiny.relative_error, *stages))
+    assert max(by_token) > 10 * np.median(by_token)
+    assert first_divergence(rounded, exact) is None
+    assert first_divergence(rounded, "--model", model) is None
+
+    weights = tiny.read_weights(model)
+    wrong = {name: 1.5 * weight for name, weight in weights.items() if re.search(r"layers\.1\..*down_proj", name)}
+    tiny.save_file(weights | wrong, model / "model.safetensors")
+    assert first_divergence(trace("wrong.safetensors", "--dtype", "bf16"), exact) == "layers.1.out"
 
 
 def test_halfbyte_torch_keeps_experts_packed(torch, packed, expected, device):
