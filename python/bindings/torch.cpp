@@ -226,6 +226,7 @@ void define_weights(nb::module_& module) {
       .def("names", [](const FrameworkWeights& self) { return self.checkpoint().names(); })
       .def("layers", [](const FrameworkWeights& self) { return self.checkpoint().layers(); })
       .def("alias", &FrameworkWeights::alias)
+      .def("use_gpu", &FrameworkWeights::use_gpu, ReleaseGil())
       .def("has_layer", &FrameworkWeights::has_layer)
       .def("is_packed", &FrameworkWeights::is_packed)
       .def(

@@ -118,7 +118,7 @@ FlatLinear::Slots FlatLinear::slots_of(Part& part) {
            {"inverse_turns", &part.inverse.turns}}};
 }
 
-Tensor FlatLinear::flatten(const nn::Linear& layer) {
+Tensor FlatLinear::flatten(Context& ctx, const nn::Linear& layer) {
   Json::Array gemms;
   std::vector<std::pair<int64_t, Tensor>> placed;
   int64_t end = 0;
@@ -138,13 +138,15 @@ Tensor FlatLinear::flatten(const nn::Linear& layer) {
     gemms.push_back(describe_gemm(group.matrix, group.form));
     gemms.back().set("tensors", tensors);
   }
-  const std::string text = Json(Json::Object{{"version", kVersion}, {"bytes", end}, {"products", gemms}}).dump();
+  std::string text = Json(Json::Object{{"version", kVersion}, {"bytes", end}, {"products", gemms}}).dump();
   const uint64_t length = text.size();
-  Tensor bytes = Tensor::zeros({end + std::ssize(text) + int64_t{sizeof length}}, DType::u8);
+  text.append(reinterpret_cast<const char*>(&length), sizeof length);
+  placed.emplace_back(end, Tensor::wrap(text.data(), {std::ssize(text)}, DType::u8, Device::cpu(), nullptr));
+  Tensor bytes = ctx.empty({end + std::ssize(text)}, DType::u8);
+  ctx.fill_zero(bytes);
   for (const auto& [offset, tensor] : placed)
-    copy(tensor, bytes.slice_rows(offset, end).reinterpret(tensor.dtype(), tensor.shape()));
-  std::ranges::copy(text, bytes.data<char>() + end);
-  std::memcpy(bytes.data<char>() + end + length, &length, sizeof length);
+    ctx.copy(tensor, bytes.slice_rows(offset, bytes.size()).reinterpret(tensor.dtype(), tensor.shape()));
+  ctx.synchronize();
   return bytes;
 }
 

@@ -8,13 +8,19 @@
 #include "io/rotations.h"
 #include "io/stored_layer.h"
 #include "models/naming.h"
+#include "nn/direct_upload.h"
 
 namespace halfbyte::interop {
 namespace {
 
-Options host_options(const LoadOptions& asked, models::Defaults defaults = {}) {
+models::Defaults with_wide_inputs(const models::Family* family) {
+  models::Defaults defaults = family == nullptr ? models::Defaults{} : family->defaults;
   defaults.cpu.precision = defaults.gpu.precision = Precision::w4a16;
-  Options options = runtime::resolve_as_asked(asked, defaults);
+  return defaults;
+}
+
+Options host_options(const LoadOptions& asked, const models::Family* family = nullptr) {
+  Options options = runtime::resolve_as_asked(asked, with_wide_inputs(family));
   options.device = Device::cpu();
   return options;
 }
@@ -81,8 +87,9 @@ Tensor stored_tensor(const io::Checkpoint& checkpoint, const std::string& name, 
 FrameworkWeights::FrameworkWeights(const std::string& path, const LoadOptions& asked)
     : checkpoint_(runtime::open_checkpoint(path, asked)),
       family_(models::find_family(checkpoint_)),
-      ctx_(host_options(asked, family_ == nullptr ? models::Defaults{} : family_->defaults)),
-      root_(models::text_root(checkpoint_)) {
+      ctx_(host_options(asked, family_)),
+      root_(models::text_root(checkpoint_)),
+      asked_(asked) {
   runtime::require_applicable(asked, checkpoint_);
   if (family_ == nullptr || family_->framework_tensors == nullptr) return;
   for (const nn::TensorSpec& spec :
@@ -133,9 +140,42 @@ LinearWeights FrameworkWeights::layer(const std::string& name, const io::LayerRe
   return nn::reorder_rows(last_read_.second, spec->row_order, ctx_.threads());
 }
 
+std::optional<LinearWeights> FrameworkWeights::layer_on_gpu(const std::vector<std::string>& names,
+                                                            const io::LayerRequest& request) {
+  const nn::TensorSpec* spec = find(names[0]);
+  std::vector<nn::StoredPart> parts;
+  for (const std::string& name : names) {
+    if (!has_layer(name) || (names.size() > 1 && find(name) != nullptr)) return std::nullopt;
+    parts.push_back({stored_name(name), spec != nullptr ? spec->shape[0] : request.rows});
+  }
+  if (spec != nullptr) nn::check_stored(checkpoint_, *spec);
+  if (spec == nullptr || last_uploaded_.first != parts[0].name) {
+    last_uploaded_ = {};
+    const auto whole = nn::read_to_device(*gpu_, checkpoint_, parts, spec != nullptr ? spec->shape[1] : request.cols);
+    if (!whole) return std::nullopt;
+    for (const nn::StoredPart& part : parts) {
+      for (std::string& tensor : checkpoint_.stored(part.name).tensors()) uploaded_.insert(std::move(tensor));
+    }
+    if (spec == nullptr) return whole;
+    last_uploaded_ = {parts[0].name, *whole};
+  }
+  last_uploaded_.second.full_precision |= spec->full_precision;
+  return nn::reorder_on_device(*gpu_, last_uploaded_.second, spec->row_order);
+}
+
+void FrameworkWeights::use_gpu(int64_t least_weights) {
+  least_gpu_weights_ = least_weights;
+  const Options checked = runtime::resolve(asked_, with_wide_inputs(family_));
+  if (checked.device.is_gpu()) gpu_.emplace(checked);
+}
+
 PackedLayer FrameworkWeights::packed(const std::vector<std::string>& names, const io::LayerRequest& request, Rank rank,
                                      bool splits_inputs) {
   require(!names.empty(), "no layer of ", checkpoint_.path(), " was named");
+  if (gpu_ && rank.count == 1 && request.expert == io::kAny && request.rows * request.cols >= least_gpu_weights_) {
+    if (const auto joined = layer_on_gpu(names, request))
+      return {FlatLinear::flatten(*gpu_, nn::Linear(ctx_, {*joined})), {}};
+  }
   std::vector<LinearWeights> parts;
   std::vector<Tensor> biases;
   bool has_bias = false;
@@ -146,7 +186,7 @@ PackedLayer FrameworkWeights::packed(const std::vector<std::string>& names, cons
     has_bias |= static_cast<bool>(part.bias);
     biases.push_back(part.bias ? part.bias : Tensor::zeros({part.matrix.rows}, DType::f32));
   }
-  return {FlatLinear::flatten(nn::Linear(ctx_, parts)), has_bias ? join_rows(biases) : Tensor()};
+  return {FlatLinear::flatten(ctx_, nn::Linear(ctx_, parts)), has_bias ? join_rows(biases) : Tensor()};
 }
 
 Tensor FrameworkWeights::tensor(const std::string& name, const Shape& expected) {
@@ -159,8 +199,9 @@ Tensor FrameworkWeights::tensor(const std::string& name, const Shape& expected) 
 
 void FrameworkWeights::require_all_used() const {
   // A video model's table was held against the files when it was made.
-  if (family_ == nullptr || family_->kind == models::Family::Kind::language)
-    checkpoint_.require_all_used(models::is_unused_by_text);
+  if (family_ != nullptr && family_->kind != models::Family::Kind::language) return;
+  checkpoint_.require_all_used(
+      [&](std::string_view name) { return uploaded_.contains(name) || models::is_unused_by_text(name); });
 }
 
 Tensor pack_projections(Format format, const std::vector<LoadedProjection>& projections, const LoadOptions& asked) {
@@ -169,7 +210,7 @@ Tensor pack_projections(Format format, const std::vector<LoadedProjection>& proj
   parts.reserve(projections.size());
   for (const LoadedProjection& projection : projections)
     parts.push_back(checked_layer(format, projection, ctx.threads()));
-  return FlatLinear::flatten(nn::Linear(ctx, parts));
+  return FlatLinear::flatten(ctx, nn::Linear(ctx, parts));
 }
 
 }  // namespace halfbyte::interop

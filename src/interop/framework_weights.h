@@ -2,6 +2,8 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,6 +33,10 @@ class FrameworkWeights {
   /// Lets the tensor or layer that the files call `stored` answer to `name`, unless the family has given that name.
   void alias(const std::string& name, const std::string& stored);
 
+  /// From here on `packed` gives plain layers of `least_weights` or more on the GPU that was asked for, where their
+  /// bytes are put in order.
+  void use_gpu(int64_t least_weights);
+
   bool has_layer(const std::string& name) const;
   /// True for a layer that is more than a floating-point matrix.
   bool is_packed(const std::string& name) const;
@@ -46,6 +52,8 @@ class FrameworkWeights {
   const nn::TensorSpec* find(const std::string& name) const;
   std::string stored_name(const std::string& name) const;
   LinearWeights layer(const std::string& name, const io::LayerRequest& request);
+  /// Nothing if the layers need work on the host.
+  std::optional<LinearWeights> layer_on_gpu(const std::vector<std::string>& names, const io::LayerRequest& request);
 
   io::Checkpoint checkpoint_;
   const models::Family* family_;  ///< null for a model that cannot run natively
@@ -53,6 +61,11 @@ class FrameworkWeights {
   std::string root_;
   std::map<std::string, nn::TensorSpec> table_;      ///< `Family::framework_tensors`
   std::pair<std::string, LinearWeights> last_read_;  ///< so that q, k and v of one stored layer take one reading
+  LoadOptions asked_;
+  std::optional<Context> gpu_;
+  int64_t least_gpu_weights_ = 0;
+  std::pair<std::string, LinearWeights> last_uploaded_;
+  std::set<std::string, std::less<>> uploaded_;  ///< tensors that the checkpoint does not count as used
 };
 
 /// One FP4 projection as a framework's loader holds it, on the host.

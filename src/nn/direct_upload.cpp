@@ -76,20 +76,22 @@ std::vector<LinearWeights> read_to_host(Context& ctx, const io::Checkpoint& chec
   return layers;
 }
 
-/// Formats whose tensors are all row-major, and which the host therefore holds as views of the file.
-LinearWeights join_row_major(Context& ctx, std::vector<LinearWeights> layers, int64_t rows, Storage storage) {
+/// Layers of one format, as views of the file or on the device. FP4 ones have whole tiles.
+LinearWeights join_on_device(Context& ctx, std::vector<LinearWeights> layers, Storage storage) {
   LinearWeights joined = layers[0];
-  joined.matrix.rows = rows;
+  joined.matrix.rows = 0;
+  for (const LinearWeights& layer : layers) joined.matrix.rows += layer.matrix.rows;
   const std::vector<Tensor*> targets = joined.matrix.tensors();
   for (size_t index = 0; index < targets.size(); ++index) {
     Shape shape = targets[index]->shape();
-    shape[0] = rows;
+    shape[0] = 0;
+    for (LinearWeights& layer : layers) shape[0] += layer.matrix.tensors().at(index)->rows();
     *targets[index] = allocate_weight(ctx, shape, targets[index]->dtype(), storage);
     int64_t begin = 0;
     for (LinearWeights& layer : layers) {
-      upload(ctx, *layer.matrix.tensors().at(index), targets[index]->slice_rows(begin, begin + layer.matrix.rows),
-             io::release_pages);
-      begin += layer.matrix.rows;
+      const Tensor& part = *layer.matrix.tensors().at(index);
+      upload(ctx, part, targets[index]->slice_rows(begin, begin + part.rows()), io::release_pages);
+      begin += part.rows();
     }
   }
   return joined;
@@ -116,9 +118,20 @@ std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& 
   std::vector<LinearWeights> layers = read_to_host(ctx, checkpoint, parts, cols, true);
   const auto joins = [&](const LinearWeights& layer) { return can_join(layers[0].matrix, layer.matrix); };
   if (!std::ranges::all_of(layers, joins)) return std::nullopt;
-  LinearWeights joined = join_row_major(ctx, std::move(layers), rows, storage);
+  LinearWeights joined = join_on_device(ctx, std::move(layers), storage);
   for (const StoredPart& part : parts) checkpoint.require_unchanged(part.name);
   return joined;
+}
+
+std::optional<LinearWeights> reorder_on_device(Context& ctx, const LinearWeights& layer,
+                                               const std::vector<RowRun>& runs) {
+  HB_ASSERT(!layer.bias);
+  std::vector<LinearWeights> parts;
+  for (const RowRun& run : runs) {
+    if (run.begin % kTileRows != 0 || run.end % kTileRows != 0) return std::nullopt;
+    parts.emplace_back(layer).matrix = layer.matrix.slice_rows(run.begin, run.end);
+  }
+  return runs.empty() ? layer : join_on_device(ctx, std::move(parts), Storage::arena);
 }
 
 QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const StoredPart& part, int64_t cols) {

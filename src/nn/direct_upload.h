@@ -29,6 +29,10 @@ std::optional<LinearWeights> read_to_device(Context& ctx, const io::Checkpoint& 
                                             const std::vector<StoredPart>& parts, int64_t cols,
                                             Storage storage = Storage::arena);
 
+/// `reorder_rows` for such a layer, in the arena. Nothing unless the runs are of whole tiles.
+std::optional<LinearWeights> reorder_on_device(Context& ctx, const LinearWeights& layer,
+                                               const std::vector<RowRun>& runs);
+
 /// One matrix by the quickest way to the context's device: in its arena, or else on the host.
 QuantMatrix read_matrix(Context& ctx, const io::Checkpoint& checkpoint, const StoredPart& part, int64_t cols);
 

@@ -298,3 +298,21 @@ def test_an_adapter_of_another_model_is_refused(command, nvfp4, tmp_path, layer,
     factors = {"lora_A": np.ones((2, 256), np.float32), "lora_B": np.ones((rows, 2), np.float32)}
     tiny.save_file({f"model.{layer}.{name}.weight": x for name, x in factors.items()}, tmp_path / "a.safetensors")
     assert command("generate", nvfp4, "--prompt", "a", "--lora", tmp_path / "a.safetensors").refused(layer, words)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "preset", ["h3-tiny", "qwen3-30b-a3b --layers 1 --experts 8", "smollm2-135m --layers 1 --to mxfp4"]
+)
+@pytest.mark.parametrize("precision", ["w4a16", "w4a8"])
+def test_loading_on_a_gpu_packs_the_bytes_that_the_host_does(
+    transformers, command, tmp_path, monkeypatch, preset, precision
+):
+    path = tmp_path / ("model.safetensors" if preset == "h3-tiny" else "model")
+    command("synth", *preset.split(), "-o", path, "--json").json()
+
+    def load(least_weights):
+        monkeypatch.setattr("halfbyte.torch._load._LEAST_WEIGHTS_PACKED_ON_GPU", least_weights)
+        return hb.load(path, device="cuda", precision=precision).state_dict()
+
+    torch.testing.assert_close(load(0), load(2**62), rtol=0, atol=0)

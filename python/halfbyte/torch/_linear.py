@@ -15,15 +15,18 @@ from halfbyte.torch import _bridge, _operators
 def open_weights(
     model: str | os.PathLike[str], revision: str | None, device: torch.device, **asked: Any
 ) -> _core.FrameworkWeights:
-    how = _core.LoadOptions(
-        device="cuda" if _bridge.is_gpu(device) else "cpu", threads=torch.get_num_threads(), **asked
-    )
+    place = f"cuda:{torch.cuda.device(device).idx}" if _bridge.is_gpu(device) else "cpu"
+    how = _core.LoadOptions(device=place, threads=torch.get_num_threads(), **asked)
     return _core.FrameworkWeights(str(_hub.resolve(model, revision)), how)
 
 
 def own(array: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy of one of the library's host tensors, which may be a view of a file."""
-    return torch.from_dlpack(array).to(device, dtype, copy=True)
+    """A copy of one of the library's tensors, which may be a view of a file, or GPU memory that it will use again."""
+    source = torch.from_dlpack(array)
+    copy = source.to(device, dtype, copy=True)
+    if source.is_cuda:
+        torch.cuda.current_stream(device).synchronize()
+    return copy
 
 
 def _frozen(tensor: Tensor) -> torch.nn.Parameter:

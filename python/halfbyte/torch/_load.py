@@ -14,6 +14,8 @@ from halfbyte.torch import _experts
 from halfbyte.torch._h3_engine import Engine
 from halfbyte.torch._linear import Embedding, Linear, open_weights, own
 
+_LEAST_WEIGHTS_PACKED_ON_GPU = 1 << 22  # for a smaller layer the calls take longer than the host does
+
 
 def load(
     model: str | os.PathLike[str],
@@ -56,7 +58,10 @@ def load(
             from halfbyte.torch import _h3
 
             built = _h3.build(h3_config, dtype, attention or "exact")
-    _Filler(weights, str(model), built, device, dtype).fill()
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        if device.type == "cuda":
+            weights.use_gpu(_LEAST_WEIGHTS_PACKED_ON_GPU)
+        _Filler(weights, str(model), built, device, dtype).fill()
     weights.require_all_used()
     built.to(device).eval()
     if engine and h3_config is not None and dtype != torch.float16:
