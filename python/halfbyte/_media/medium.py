@@ -109,7 +109,10 @@ def fitted(images: Iterable[Image.Image], canvas: Size, *, cover: bool = True) -
     """Runs of frames on the canvas, which all cores resize."""
     images = iter(images)
     fit = partial(pictures.fit, canvas=canvas, cover=cover)
+    count = 0
     with ThreadPoolExecutor(_core.available_cores()) as pool:
         while run := list(pool.map(fit, islice(images, _FRAMES_AT_ONCE))):
+            count += len(run)
             yield np.stack(run)
-    gc.collect()  # av's filter graphs hold their frames in cycles, which are too few to set the collector off
+    if count > 1:
+        gc.collect()  # av's filter graphs hold their frames in cycles, which are too few to set the collector off

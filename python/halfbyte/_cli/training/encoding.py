@@ -1,8 +1,12 @@
 """Clips and captions: checked whole, then encoded once into a cache that finds them by content."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
 from halfbyte import __version__, _core
 from halfbyte._calls import Array, Report
@@ -17,6 +21,11 @@ from halfbyte._video.tokens import PromptTokenizer
 
 BLANK_PROMPT = " "
 _MOST_FAULTS_SHOWN = 50
+_MOST_READERS = 8  # each may hold a few hundred MB of a 4K clip's frames
+_MOST_KEPT_BYTES = 10**9
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Encoder:
@@ -50,16 +59,19 @@ class Encoder:
         self._contents: list[str] = []  # a hash of each source's file
         self._tokens: dict[str, str] = {}  # a hash of each caption's tokens
         self._missing: dict[str, Source] = {}  # by content
+        self._kept: dict[str, media.Media] = {}  # the first of those, as `check` read them
+        self._kept_bytes = 0
+        self._readers = min(run["threads"], _MOST_READERS)
 
     def check(self, sources: Sequence[Source], faults: list[str]) -> dict[str, str]:
         """Raises for all `faults` and unreadable files. Returns a digest of each part and of the data to train on."""
         self._sources = sources
         self._tokens[BLANK_PROMPT] = _digest(self._tokenizer(BLANK_PROMPT))
-        with console.progress("checking") as progress:
-            for done, source in enumerate(sources):
+        with console.progress("checking") as progress, closing(self._ahead(self._examine, sources)) as examined:
+            for done, (source, outcome) in enumerate(zip(sources, examined, strict=True)):
                 progress(done, len(sources))
                 try:
-                    self._check(source)
+                    self._admit(source, *outcome.result())
                 except (Error, OSError) as error:
                     faults.append(printable(error))
         if faults:
@@ -85,6 +97,7 @@ class Encoder:
                 self._encode_captions()
             self._ranks.wait_for_all()
         self._encode_clips(clips)
+        self._kept.clear()
         self._encode_captions()
         examples = [
             _core.TrainExample(
@@ -94,14 +107,43 @@ class Encoder:
         ]
         return examples, _core.read_caption(self._caption_place(BLANK_PROMPT))
 
-    def _check(self, source: Source) -> None:
+    def _ahead(
+        self, work: Callable[[_Item], _Result], items: Iterable[_Item]
+    ) -> Generator[Future[_Result], None, None]:
+        """In order, with the next few under way."""
+        pool, started = ThreadPoolExecutor(self._readers), deque[Future[_Result]]()
+        try:
+            for item in items:
+                started.append(pool.submit(work, item))
+                if len(started) > self._readers:
+                    yield started.popleft()
+            yield from started
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _examine(self, source: Source) -> tuple[str, media.Media | None]:
+        """Its content's hash, and the clip unless the cache has it."""
         content = _content_of(source.path)
+        if _core.is_encoded(self._place("clips", content)):
+            return content, None
+        return content, self._read(content, source)
+
+    def _admit(self, source: Source, content: str, clip: media.Media | None) -> None:
         self._contents.append(content)
         if source.caption not in self._tokens:
             self._tokens[source.caption] = _digest(self._tokenizer(source.caption))
-        if content not in self._missing and not _core.is_encoded(self._place("clips", content)):
-            media.read(source.path, self._limits)
-            self._missing[content] = source
+        if clip is None or content in self._missing:
+            return
+        self._missing[content] = source
+        self._kept_bytes += clip.frames.nbytes
+        if self._kept_bytes <= _MOST_KEPT_BYTES:
+            self._kept[content] = clip
+
+    def _read(self, content: str, source: Source) -> media.Media:
+        clip = self._kept.get(content) or media.read(source.path, self._limits)
+        if _content_of(source.path) != content:
+            raise Error(f"{source.name} has changed since it was checked; start the run again")
+        return clip
 
     def _place(self, kind: str, content: str) -> str:
         """In one of 256 folders, because writing a file lists its folder."""
@@ -113,16 +155,14 @@ class Encoder:
 
     def _encode_clips(self, work: Sequence[tuple[str, Source]]) -> None:
         encoder = _core.ClipEncoder(self._found.paths, self._model)
-        with console.progress("encoding clips") as progress:
-            for done, (content, source) in enumerate(work):
+        work = [(content, source) for content, source in work if not _core.is_encoded(self._place("clips", content))]
+        reading = self._ahead(lambda pair: self._read(*pair), work)
+        with console.progress("encoding clips") as progress, closing(reading) as clips:
+            for done, ((content, source), read) in enumerate(zip(work, clips, strict=True)):
                 progress(done, len(work))
-                if _core.is_encoded(place := self._place("clips", content)):
-                    continue
-                clip = media.read(source.path, self._limits)
-                if _content_of(source.path) != content:
-                    raise Error(f"{source.name} has changed since it was checked; start the run again")
+                clip = read.result()
                 try:
-                    encoder.encode(clip.frames, clip.sound, place, None)
+                    encoder.encode(clip.frames, clip.sound, self._place("clips", content), None)
                 except Error as error:
                     raise Error(f"{source.name}: {error}") from None
 

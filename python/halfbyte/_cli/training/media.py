@@ -1,17 +1,17 @@
 """A clip or a still, cut to H3's frame counts and grid."""
 
-import gc
 import math
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from halfbyte._calls import Array
 from halfbyte._core import FRAMES_PER_SECOND, Error, align_frames, whole_frames
-from halfbyte._media import clips, pictures
+from halfbyte._media import clips
+from halfbyte._media.medium import fitted
 
 _GRID = 32
 
@@ -32,19 +32,14 @@ class Media:
 def read(path: Path, limits: Limits) -> Media:
     """A track that holds only zeros counts as no sound."""
     wanted = align_frames(limits.frames) if limits.frames > 1 else 1
-    frames: list[Array] = []
-    canvas = None
     with closing(clips.frames(path)) as shown:
-        for image in islice(shown, wanted):
-            canvas = canvas or _canvas(path, *image.size, limits)
-            frames.append(pictures.fit(image, canvas, cover=True))
-    if not frames:
-        raise Error(f"{path} has no frames")
+        if (first := next(shown, None)) is None:
+            raise Error(f"{path} has no frames")
+        canvas = _canvas(path, *first.size, limits)
+        frames = np.concatenate(list(fitted(chain([first], islice(shown, wanted - 1)), canvas)))
     whole = whole_frames(len(frames))
-    if whole > 1:
-        gc.collect()  # av's filter graphs hold their frames in cycles, which are too few to set the collector off
     sound = clips.sound(path, limits.sample_rate, whole / FRAMES_PER_SECOND) if whole > 1 else None
-    return Media(np.stack(frames[:whole]), sound if sound is not None and sound.any() else None)
+    return Media(frames[:whole], sound if sound is not None and sound.any() else None)
 
 
 def _canvas(path: Path, width: float, height: float, limits: Limits) -> tuple[int, int]:
