@@ -106,6 +106,7 @@ Json bench(runtime::ResidentModel& resident, const BenchSettings& settings, cons
     step_seconds.push_back(decode_seconds / static_cast<double>(steps));
     prefill_rates.push_back(static_cast<double>(settings.batch * settings.prompt_tokens) / prefill_seconds);
   }
+  if (progress) progress(settings.repeats + 1, settings.repeats + 1);
 
   return Json::Object{{"prefill_tokens_per_second", median(prefill_rates)},
                       {"decode_tokens_per_second", median(decode_rates)},
