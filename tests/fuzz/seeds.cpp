@@ -24,12 +24,26 @@ constexpr models::h3::Config kH3{.hidden = 32,
                                  .rope_frequencies = 5,
                                  .time_table_rows = 9};
 
-models::SynthModel llama() {
-  models::SynthModel model{.config = Json::parse(R"({"model_type": "llama", "vocab_size": 20, "hidden_size": 32,
-      "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": true,
-      "max_position_embeddings": 100, "rope_scaling": {"rope_type": "yarn", "factor": 4}})",
-                                                 "llama")};
+models::SynthModel decoder(std::string_view type, std::string_view settings) {
+  constexpr std::string_view kSizes = R"("vocab_size": 20, "hidden_size": 32, "intermediate_size": 64,
+      "num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": true, "max_position_embeddings": 100)";
+  models::SynthModel model{
+      .config = Json::parse(cat(R"({"model_type": ")", type, R"(", )", kSizes, ", ", settings, "}"), "the seed")};
   model.tensors = models::qwen::tensors_of(models::qwen::Config::read(model.config), "model.");
+  return model;
+}
+
+models::SynthModel llama() { return decoder("llama", R"("rope_scaling": {"rope_type": "yarn", "factor": 4})"); }
+
+models::SynthModel qwen_moe() {
+  return decoder("qwen3_moe", R"("head_dim": 16, "num_key_value_heads": 1, "num_experts": 2, "num_experts_per_tok": 1,
+      "moe_intermediate_size": 32, "norm_topk_prob": true, "decoder_sparse_step": 1, "mlp_only_layers": [])");
+}
+
+models::SynthModel gpt_oss() {
+  models::SynthModel model = decoder("gpt_oss", R"("head_dim": 16, "num_key_value_heads": 1, "num_local_experts": 3,
+      "num_experts_per_tok": 2, "sliding_window": 4, "layer_types": ["sliding_attention"], "swiglu_limit": 7)");
+  model.dialect = io::Dialect::gpt_oss;
   return model;
 }
 
@@ -97,20 +111,28 @@ std::vector<std::string> h3_cases(const std::string& scratch) {
                                tensor("text", "F32", {1, 3, 48}), tensor("text_tags", "I64", {3}, "1,0"),
                                tensor("cond.0.video", "F32", {1, 24, 1, 2, 4}));
   const std::string rows = tensor("hidden", "F32", {5, 32}, "1,-2,3") + tensor("position_ids", "F64", {5, 3});
-  return {cat(h3_case(R"("velocity.video","position_ids","blocks.0.out")",
-                      R"("kind":"forward","sigma":0.5,"shift_video":12,"conditions":["image","video","audio"])"),
-              clip, tensor("cond.1.video", "F32", {1, 24, 2, 4, 2}), tensor("cond.1.audio", "F32", {1, 32, 2, 2}),
-              tensor("cond.2.audio", "F32", {1, 32, 2, 1}), model),
-          cat(h3_case(R"("sigmas","step.0.video","audio")",
-                      R"("kind":"sample","sampler":"res_multistep","steps":2,"conditions":["first"],)"
-                      R"("loras":[{"file":"lora.safetensors","strength":0.5,"alpha":4}])"),
-              clip, lora, model),
-          cat(h3_case(R"("blocks.0.fc1")", R"("kind":"capture","block":0)"), rows, tensor("timesteps", "F32", {2}),
-              tensor("segments", "I64", {2, 3}, "0,2,1,2,5,3"), model),
-          cat(h3_case(R"("step.0.loss","step.1.to_q.a")",
-                      R"("kind":"train_block","targets":["to_q"],"scale":2,"steps":2,"lr":0.01,"betas":[0.9,0.99])"),
-              rows, tensor("temb", "F32", {1, 8}), tensor("adaln_rows", "I64", {5}, "0,2"),
-              pair("to_q", ".a", ".b", 64, 32), model)};
+  models::h3::Config gated = kH3;
+  gated.has_gates = true;
+  return {
+      cat(h3_case(R"("video")", R"("kind":"sample","preset":"fasth3-4step","vsa_sparsity":0.5)"), clip,
+          sketch(scratch, models::h3::describe_h3(gated), "h3.safetensors")),
+      cat(h3_case(R"("video")", R"("kind":"sample","sampler":"euler","steps":3,"cache":{"threshold":0.5,"warmup":1},)"
+                                R"("sol":{"tau":1,"dense_steps":0,"dense_blocks":0,"min_rows":0})"),
+          clip, model),
+      cat(h3_case(R"("velocity.video","position_ids","blocks.0.out")",
+                  R"("kind":"forward","sigma":0.5,"shift_video":12,"conditions":["image","video","audio"])"),
+          clip, tensor("cond.1.video", "F32", {1, 24, 2, 4, 2}), tensor("cond.1.audio", "F32", {1, 32, 2, 2}),
+          tensor("cond.2.audio", "F32", {1, 32, 2, 1}), model),
+      cat(h3_case(R"("sigmas","step.0.video","audio")",
+                  R"("kind":"sample","sampler":"res_multistep","steps":2,"conditions":["first"],)"
+                  R"("loras":[{"file":"lora.safetensors","strength":0.5,"alpha":4}])"),
+          clip, lora, model),
+      cat(h3_case(R"("blocks.0.fc1")", R"("kind":"capture","block":0)"), rows, tensor("timesteps", "F32", {2}),
+          tensor("segments", "I64", {2, 3}, "0,2,1,2,5,3"), model),
+      cat(h3_case(R"("step.0.loss","step.1.to_q.a")",
+                  R"("kind":"train_block","targets":["to_q"],"scale":2,"steps":2,"lr":0.01,"betas":[0.9,0.99])"),
+          rows, tensor("temb", "F32", {1, 8}), tensor("adaln_rows", "I64", {5}, "0,2"),
+          pair("to_q", ".a", ".b", 64, 32), model)};
 }
 
 std::vector<std::string> pipeline_cases(const std::string& scratch) {
@@ -202,6 +224,10 @@ std::vector<std::string> dialect_seeds(const std::string& scratch) {
           fc(".weight_scale", "F32", {40})),
       cat(file("model.safetensors"), R"(meta "_quantization_metadata" {"layers":{"fc":{"format":"nvfp4"}}})", "\n", fp4,
           fc(".weight_scale", "F8_E4M3", {128, 4}), fc(".weight_scale_2", "F32", {})),
+      cat(configured(R"("bits":4,"group_size":32,"mode":"mxfp4")"), fc(".weight", "U32", {48, 8}, "18,247"),
+          fc(".scales", "U8", {48, 2}, "127")),
+      cat(configured(R"("quant_method":"auto-round","data_type":"mx_fp","bits":4,"extra_config":{"a":{"bits":16}})"),
+          fc(".weight_packed", "U8", {48, 32}, "18,247"), fc(".weight_scale", "U8", {48, 2}, "127")),
       cat(file("model.safetensors"), tensor("scaled_fp8", "F8_E4M3", {2}), fp8, fc(".scale_weight", "F32", {}))};
   for (const io::Dialect dialect : {modelopt, compressed_tensors, comfy, quark}) {
     for (const Format format : {Format::nvfp4, Format::mxfp4})
@@ -242,7 +268,10 @@ std::vector<std::string> case_seeds(const std::string& scratch) {
   const std::string ids = case_of("lm", "model", R"("logits","layers.0.out")", R"("prefill":[5,3])") +
                           tensor("input_ids", "I32", {9}, "1,19,4");
   std::vector<std::string> seeds{
-      ids + sketch(scratch, llama(), "model"), ids + sketch(scratch, deepseek(), "model"),
+      ids + sketch(scratch, llama(), "model"),
+      ids + sketch(scratch, deepseek(), "model"),
+      ids + sketch(scratch, qwen_moe(), "model"),
+      ids + sketch(scratch, gpt_oss(), "model", {.format = Format::mxfp4}),
       ids + sketch(scratch, models::qwen::describe_qwen3_5({32, 48, 1, 1, 1, 1, 20}, 1), "model"),
       cat(case_of("linear", "model", R"("weight","y","rotated","act_codes")",
                   R"("layer":["layers.0.fc"],"precision":"w4a8")"),
