@@ -31,7 +31,7 @@ class Machine:
         self.start = self.host_start
         self._read = self._load = self._stream = MemoryReader(len(os.sched_getaffinity(0))).bytes_per_second()
         data, file = torch.ones(GB // 2, dtype=torch.uint8, pin_memory=on_gpu), folder / "written"
-        self._write = data.nbytes / self._best(lambda: (file.write_bytes(data.numpy().data), file.unlink()))
+        self._write = data.nbytes / self._best(lambda: write_through(file, data))
         side = 8192 if on_gpu else 2048
         matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
         self._compute = 2 * side**3 / self._best(lambda: matrix @ matrix)
@@ -57,6 +57,9 @@ class Machine:
         """Onto the device."""
         return size_of(*paths) / self._load
 
+    def fetch(self, size_bytes: int) -> float:
+        return size_bytes / self._load
+
     def run(self, flops: float, streamed_bytes: float = 0) -> float:
         return max(flops / self._compute, streamed_bytes / self._stream)
 
@@ -67,6 +70,13 @@ class Machine:
                 torch.cuda.synchronize()
 
         return min(seconds(finished) for _ in range(3))
+
+
+def write_through(path: Path, data: torch.Tensor) -> None:
+    with path.open("wb") as file:
+        file.write(data.numpy().data)
+        os.fsync(file.fileno())
+    path.unlink()
 
 
 def size_of(*paths: Path) -> int:
@@ -87,7 +97,8 @@ class LanguageFloors:
         config = json.loads((model / "config.json").read_text())
         self._chosen = config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)
         self._layers = [layer for layer in run_command("inspect", model)["layers"] if ".layers." in layer["name"]]
-        self._head = config["vocab_size"] * config["hidden_size"]
+        self.vocabulary = config["vocab_size"]
+        self._head = self.vocabulary * config["hidden_size"]
         head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         self._pair_flops = 4 * config["num_hidden_layers"] * config["num_attention_heads"] * head_dim
         self._cached_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 WORST = 20
+MOST_CHARACTERS = 500
 # A job that loses less than this is too short to rank by one run.
 NOTICEABLE_SECONDS = 0.2
 
@@ -47,7 +48,7 @@ class Sheet:
         try:
             yield
         except (Exception, SystemExit) as error:
-            self.failures.append(f"{name}, {size}: {error!r}")
+            self.failures.append(f"{name}, {size}: {error!r:.{MOST_CHARACTERS}}")
             print(self.failures[-1], flush=True)
         gc.collect()
         torch.cuda.empty_cache()
