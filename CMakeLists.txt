@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(halfbyte VERSION 0.1.0 LANGUAGES CXX)
+project(halfbyte VERSION 0.2.0 LANGUAGES CXX)
 
 set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON for every GPU, AUTO for this machine's, or OFF")
 option(HALFBYTE_TESTS "Build the C++ tests and examples" OFF)
