@@ -151,7 +151,8 @@ void trace_language(const TraceCase& job, const Progress& progress, Trace& trace
   }
   trace.run = resident.describe_run();
   const auto is_expert = [](const std::string& layer) { return layer.find(".experts.") != std::string::npos; };
-  if (std::ranges::any_of(resident.checkpoint().layers(), is_expert)) trace.run.set("experts", true);
+  if (std::ranges::any_of(resident.checkpoint().layers(), is_expert))
+    trace.run.set("layers_with_experts", std::ssize(models::stored_part(resident.checkpoint()).layers));
 }
 
 CaseFamily case_family(const Json& name) {

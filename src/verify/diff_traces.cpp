@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
-#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -296,19 +295,19 @@ Report diff_traces(const io::TraceSource& actual, const io::TraceSource& expecte
       return all;
     };
     ErrorStats stats = compare(exact ? NoiseFloor{} : std::move(floor));
+    Excuse excuse;
     if (const int64_t routers = unseen_routers.before(name); routers > 0 && !exact && !is_choice && stats.diverges()) {
-      if (const std::optional<NoiseFloor> raised = excusing_other_experts(stats, routers)) {
-        stats = compare(*raised);
-        has_other_rows = true;
-      }
+      excuse = excuse_other_experts(stats, routers);
+      if (excuse.rows > 0) stats = compare(excuse.floor);
     }
     const bool has_other_choices = agreement.is_beyond(std::max(stats.floor().relative, step_noise(numbers.dtype)));
     report.add(name, pair.stage().shape, stats, nullptr, has_unequal_bits || has_other_choices || stats.diverges(),
                [&] { return has_other_choices ? agreement.cause() : pair.find_cause(stats); });
+    report.stages.back().excused_rows = excuse.rows;
     if (is_choice) report.choices.push_back({name, agreement});
     if (stage.kind == Stage::Kind::indices) continue;
     if (stats.relative() > 0) report.assumed.dtype = coarser(report.assumed.dtype, type);
-    has_other_rows = has_other_rows || agreement.differing_rows > 0;
+    has_other_rows = has_other_rows || agreement.differing_rows + excuse.rows > 0;
     inherited.push_back(measured(stats, has_other_rows));
     if (inherited.size() > kInheritedStages) inherited.pop_front();
   }

@@ -22,6 +22,7 @@ Json stage_json(const StageReport& stage) {
     json.set("own", Json::Object{{"relative", finite_or_null(stage.own->relative)},
                                  {"noise_floor", finite_or_null(stage.own->noise_floor)}});
   }
+  if (stage.excused_rows > 0) json.set("excused_rows", stage.excused_rows);
   json.set("diverges", stage.diverges);
   json.set("where", stage.where);
   return json;

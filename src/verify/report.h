@@ -18,6 +18,7 @@ struct StageReport {
   std::optional<Statistics> own;  ///< from its captured inputs
   bool diverges;
   Json where;
+  int64_t excused_rows = 0;  ///< taken to have gone to other experts
 };
 
 struct TopKReport {

@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import halfbyte
@@ -302,6 +303,15 @@ def test_diff_allows_for_other_experts_where_traces_leave_the_choices_out(transf
     assert max(by_token) > 10 * np.median(by_token)
     assert first_divergence(rounded, exact) is None
     assert first_divergence(rounded, "--model", model) is None
+    assert "rows may have had other experts" in command("diff", rounded, exact).stdout
+    # No choice of experts explains these.
+    damages = [(rounded, "layers.1.out", 0), (rounded, "layers.1.out", 1000), (exact, "layers.1.out", 0.9)]
+    for source, stage, factor in [*damages, (rounded, "logits", 0.5)]:
+        stages = load_file(source)
+        stages[stage][np.argmin(by_token)] *= factor
+        with safe_open(source, "np") as file:
+            tiny.save_file(stages, tmp_path / "damaged.safetensors", file.metadata())
+        assert first_divergence(tmp_path / "damaged.safetensors", exact) == stage
 
     weights = tiny.read_weights(model)
     wrong = {name: 1.5 * weight for name, weight in weights.items() if re.search(r"layers\.1\..*down_proj", name)}

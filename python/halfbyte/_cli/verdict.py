@@ -38,6 +38,7 @@ def _print_stages(report: Mapping[str, Any]) -> None:
             figures += [stage.get("own", stage)[key] for key in ("relative", "noise_floor")]
         remarks = [f"diverges: {stage['where']['summary']}"] if stage["diverges"] else []
         remarks += [f"{count} not finite" for count in [stage["non_finite"]["actual"]] if count]
+        remarks += [f"{count} rows may have had other experts" for count in [stage.get("excused_rows")] if count]
         sizes = [f"{stage['largest']:.4g}", stage["non_finite"]["actual"]] if has_trials else []
         cosine = f"{stage['cosine']:.6f}"
         rows.append([stage["name"], *map(console.figure, figures), cosine, *sizes, "; ".join(remarks)])

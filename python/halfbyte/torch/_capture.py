@@ -36,7 +36,7 @@ class Capture(Mapping[str, torch.Tensor]):
         self._patterns = [stages] if isinstance(stages, str) else list(stages)
         self._parts: dict[str, list[torch.Tensor]] = {}
         self._hooks: ExitStack | None = None
-        self._has_experts = False
+        self._routers = 0
 
     def __enter__(self) -> Self:
         if self._hooks is not None:
@@ -48,7 +48,7 @@ class Capture(Mapping[str, torch.Tensor]):
                 if not any(fnmatchcase(stage, pattern) for stage in taps.offered):
                     examples = ", ".join(taps.offered[:16])
                     raise Error(f"{pattern!r} matches no stage of this model; its stages begin {examples}")
-            self._has_experts = any(stage.endswith(".expert_choices") for stage in taps.offered)
+            self._routers = sum(stage.endswith(".expert_choices") for stage in taps.offered)
             self._hooks = hooks.pop_all()
         return self
 
@@ -76,7 +76,7 @@ class Capture(Mapping[str, torch.Tensor]):
         # Under autocast, the narrowest type is the one that sets the error.
         types = {values.dtype for stage, values in self.items() if stage not in INPUTS}
         dtype = next((name for dtype, name in _NARROWEST_FIRST.items() if dtype in types), "f32")
-        run = {"runtime": f"torch {torch.__version__}", "dtype": dtype, "experts": self._has_experts}
+        run = {"runtime": f"torch {torch.__version__}", "dtype": dtype, "layers_with_experts": self._routers}
         _core.write_trace(os.fspath(path), list(self.items()), json.dumps(run))
 
     def _wants(self, stage: str) -> bool:
