@@ -375,6 +375,12 @@ def test_short_clips_round_down(tmp_path, seconds, count):
     assert len(media.read(write_clip(tmp_path / "a.mp4", seconds=seconds), LIMITS).frames) == count
 
 
+def test_reading_stops_at_the_next_frame_once_a_clip_is_not_wanted(tmp_path):
+    answers = iter([True] * 4)
+    clip = media.read(write_clip(tmp_path / "a.mp4", seconds=1), LIMITS, lambda: next(answers, False))
+    assert len(clip.frames) == 5
+
+
 @pytest.mark.parametrize(
     ("size", "canvas"),
     [((640, 640), (64, 64)), ((1280, 320), (128, 32)), ((40, 70), (32, 64)), ((1920, 1080), (96, 32))],

@@ -21,7 +21,7 @@ from halfbyte._video.tokens import PromptTokenizer
 
 BLANK_PROMPT = " "
 _MOST_FAULTS_SHOWN = 50
-_MOST_READERS = 8  # each may hold a few hundred MB of a 4K clip's frames
+_MOST_READERS = 8  # each holds its clip twice, and some 30 frames at the file's own size
 _MOST_KEPT_BYTES = 10**9
 
 _Item = TypeVar("_Item")
@@ -61,7 +61,9 @@ class Encoder:
         self._missing: dict[str, Source] = {}  # by content
         self._kept: dict[str, media.Media] = {}  # the first of those, as `check` read them
         self._kept_bytes = 0
-        self._readers = min(run["threads"], _MOST_READERS)
+        clip_bytes = 3 * self._limits.pixels * self._limits.frames
+        self._readers = min(run["threads"], _MOST_READERS, max(1, _MOST_KEPT_BYTES // (2 * clip_bytes)))
+        self._is_reading = False
 
     def check(self, sources: Sequence[Source], faults: list[str]) -> dict[str, str]:
         """Raises for all `faults` and unreadable files. Returns a digest of each part and of the data to train on."""
@@ -111,6 +113,7 @@ class Encoder:
         self, work: Callable[[_Item], _Result], items: Iterable[_Item]
     ) -> Generator[Future[_Result], None, None]:
         """In order, with the next few under way."""
+        self._is_reading = True
         pool, started = ThreadPoolExecutor(self._readers), deque[Future[_Result]]()
         try:
             for item in items:
@@ -119,6 +122,7 @@ class Encoder:
                     yield started.popleft()
             yield from started
         finally:
+            self._is_reading = False
             pool.shutdown(cancel_futures=True)
 
     def _examine(self, source: Source) -> tuple[str, media.Media | None]:
@@ -140,7 +144,7 @@ class Encoder:
             self._kept[content] = clip
 
     def _read(self, content: str, source: Source) -> media.Media:
-        clip = self._kept.get(content) or media.read(source.path, self._limits)
+        clip = self._kept.get(content) or media.read(source.path, self._limits, lambda: self._is_reading)
         if _content_of(source.path) != content:
             raise Error(f"{source.name} has changed since it was checked; start the run again")
         return clip

@@ -1,9 +1,10 @@
 """A clip or a still, cut to H3's frame counts and grid."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -29,16 +30,17 @@ class Media:
     sound: Array | None  # float32 [2, samples]
 
 
-def read(path: Path, limits: Limits) -> Media:
-    """A track that holds only zeros counts as no sound."""
+def read(path: Path, limits: Limits, is_wanted: Callable[[], bool] = lambda: True) -> Media:
+    """A track that holds only zeros counts as no sound. Once it no longer `is_wanted`, the clip is cut short."""
     wanted = align_frames(limits.frames) if limits.frames > 1 else 1
     with closing(clips.frames(path)) as shown:
         if (first := next(shown, None)) is None:
             raise Error(f"{path} has no frames")
         canvas = _canvas(path, *first.size, limits)
-        frames = np.concatenate(list(fitted(chain([first], islice(shown, wanted - 1)), canvas)))
+        rest = takewhile(lambda _: is_wanted(), islice(shown, wanted - 1))
+        frames = np.concatenate(list(fitted(chain([first], rest), canvas)))
     whole = whole_frames(len(frames))
-    sound = clips.sound(path, limits.sample_rate, whole / FRAMES_PER_SECOND) if whole > 1 else None
+    sound = clips.sound(path, limits.sample_rate, whole / FRAMES_PER_SECOND) if whole > 1 and is_wanted() else None
     return Media(frames[:whole], sound if sound is not None and sound.any() else None)
 
 
