@@ -97,7 +97,9 @@ class Verifier {
       const auto look = [this, &layer, expert, begin, band] {
         const LayerReader reader(files_, layer, expert, calling_thread_);
         if (begin == 0) reader.rotation();  // reading it checks it
-        const QuantMatrix rows = reader.rows(begin, std::min(begin + band, layer.stored_rows));
+        // Bands overlap, so that none cuts a short run of zeros in two.
+        const int64_t end = begin + band + ceil_div(kPageBytes, layer.row_bytes());
+        const QuantMatrix rows = reader.rows(begin, std::min(end, layer.stored_rows));
         if (is_fp4(rows.format)) check_zeroed_codes(layer, rows.unpack(calling_thread_), begin);
         return begin == 0 && layer.info.has_input_scale && reader.input_scale() == 0;
       };

@@ -87,6 +87,14 @@ def test_a_bad_value_is_found_by_verify(command, tmp_path, name):
     assert outcome.refused("model.safetensors", LAYER, *words), outcome.stderr
 
 
+def test_verify_finds_a_short_run_of_zeroed_codes_anywhere_in_a_large_matrix(command, tmp_path):
+    random = np.random.default_rng(0)
+    codes, scales = (random.integers(8, 120, (1100, cols), np.uint8) for cols in (512, 64))
+    codes.reshape(-1)[2**19 - 200 : 2**19 + 200] = 0
+    sample = files.modelopt().having(weight=("U8", codes), weight_scale=("F8_E4M3", scales))
+    assert command("inspect", sample.write(tmp_path), "--verify").refused(".weight is damaged")
+
+
 def transforms(*locations):
     return {"config_groups": {"R": {"type": "hadamard", "apply": [{"location": place} for place in locations]}}}
 
