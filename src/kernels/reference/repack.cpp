@@ -1,6 +1,7 @@
 #include "kernels/repack.h"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/block_scaled.h"
 #include "kernels/reference/reference.h"
@@ -12,11 +13,12 @@ void Reference::repack(Context& ctx, const Repacking& work) const {
   ctx.threads().run(work.count * tiles, [&](int64_t task, int /*worker*/) {
     const Repacking one = work.of(task / tiles);
     const int64_t first = task % tiles * kTileRows;
-    for (int64_t row = first; row < first + kTileRows; ++row) {
-      uint32_t largest = 0;
-      for (int64_t col = 0; col < work.layout.cols; col += kTileCols) largest = std::max(largest, one.move(row, col));
-      one.finish(row, largest);
+    // A tile's rows lie side by side, so this order fills each cache line at once.
+    std::array<uint32_t, kTileRows> largest{};
+    for (int64_t col = 0; col < one.layout.cols; col += kTileCols) {
+      for (int row = 0; row < kTileRows; ++row) largest[row] = std::max(largest[row], one.move(first + row, col));
     }
+    for (int row = 0; row < kTileRows; ++row) one.finish(first + row, largest[row]);
   });
 }
 
