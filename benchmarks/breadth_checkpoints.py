@@ -73,4 +73,5 @@ def time_verifying(sheet: Sheet, machine: Machine, inputs: Inputs) -> None:
         "diff", "command", partial(run_command, "diff", fast, exact), machine.host_start + machine.read(fast, exact)
     )
     replay = partial(run_command, "diff", fast, "--model", model)
-    sheet.time("diff --model", "command", replay, opening + machine.read(fast) + floors.forward(tokens))
+    replaying = floors.forward(tokens, scored=0) * TRACED_LAYERS / floors.depth
+    sheet.time("diff --model", "command", replay, machine.host_start + machine.read(fast) + replaying)

@@ -97,16 +97,16 @@ class LanguageFloors:
         config = json.loads((model / "config.json").read_text())
         self._chosen = config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)
         self._layers = [layer for layer in run_command("inspect", model)["layers"] if ".layers." in layer["name"]]
-        self.vocabulary = config["vocab_size"]
+        self.vocabulary, self.depth = config["vocab_size"], config["num_hidden_layers"]
         self._head = self.vocabulary * config["hidden_size"]
         head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        self._pair_flops = 4 * config["num_hidden_layers"] * config["num_attention_heads"] * head_dim
-        self._cached_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim
+        self._pair_flops = 4 * self.depth * config["num_attention_heads"] * head_dim
+        self._cached_bytes = 4 * self.depth * config["num_key_value_heads"] * head_dim
 
     def forward(self, tokens: int, *, after: int = 0, sequences: int = 1, scored: int = 1) -> float:
         rows = tokens * sequences
         flops = sequences * (2 * self._head * scored + self._pair_flops * tokens * (after + tokens / 2))
-        size = 2 * self._head + self._cached_bytes * sequences * (after + tokens)
+        size = 2 * self._head * (scored > 0) + self._cached_bytes * sequences * (after + tokens)
         for layer in self._layers:
             share = self._chosen if ".experts." in layer["name"] else 1
             flops += 2 * rows * share * layer["rows"] * layer["cols"]
