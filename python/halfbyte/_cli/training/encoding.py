@@ -144,7 +144,9 @@ class Encoder:
             self._kept[content] = clip
 
     def _read(self, content: str, source: Source) -> media.Media:
-        clip = self._kept.get(content) or media.read(source.path, self._limits, lambda: self._is_reading)
+        if content in self._kept:
+            return self._kept[content]
+        clip = media.read(source.path, self._limits, lambda: self._is_reading)
         if _content_of(source.path) != content:
             raise Error(f"{source.name} has changed since it was checked; start the run again")
         return clip
