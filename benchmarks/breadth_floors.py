@@ -29,15 +29,15 @@ class Machine:
         on_gpu = device == "cuda"
         self.host_start = self._best(lambda: subprocess.run([sys.executable, "-c", "import numpy"], check=True))
         self.start = self.host_start
-        self._read = self._load = self._stream = MemoryReader(len(os.sched_getaffinity(0))).bytes_per_second()
+        self._read = self._stream = MemoryReader(len(os.sched_getaffinity(0))).bytes_per_second()
         data, file = torch.ones(GB // 2, dtype=torch.uint8, pin_memory=on_gpu), folder / "written"
         self._write = data.nbytes / self._best(lambda: write_through(file, data))
+        self._load = data.nbytes / self._best(data.cuda if on_gpu else data.clone)
         side = 8192 if on_gpu else 2048
         matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
         self._compute = 2 * side**3 / self._best(lambda: matrix @ matrix)
         if on_gpu:
             self.start = self._best(lambda: subprocess.run([sys.executable, "-c", OPEN_GPU], check=True))
-            self._load = data.nbytes / self._best(data.cuda)
             values = torch.ones(GB, device=device)
             self._stream = values.nbytes / self._best(values.sum)
 
@@ -54,7 +54,7 @@ class Machine:
         return size_of(*paths) / self._write
 
     def load(self, *paths: Path) -> float:
-        """Onto the device."""
+        """Into memory of the device's own."""
         return size_of(*paths) / self._load
 
     def fetch(self, size_bytes: int) -> float:
