@@ -83,7 +83,7 @@ def size_of(*paths: Path) -> int:
     return sum(file.stat().st_size for path in paths for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def weights_of(model: Path, word: str = "") -> int:
+def weights_of(model: Path, word: str) -> int:
     """In the linear layers whose names hold `word`."""
     layers = run_command("inspect", model)["layers"]
     return sum(layer["rows"] * layer["cols"] for layer in layers if word in layer["name"])
