@@ -17,10 +17,6 @@ namespace {
 
 using Name = const std::optional<std::string>&;
 
-bool is_language_model(const std::string& path, const LoadOptions& asked) {
-  return models::family_of(runtime::open_checkpoint(path, asked)).kind == models::Family::Kind::language;
-}
-
 Json inspect(const std::string& path, const LoadOptions& asked, bool verify, const Progress& progress) {
   const io::Layout layout = runtime::parse_given(asked.layout, io::parse_layout).value_or(io::Layout::automatic);
   return jobs::inspect(path, {layout, verify, asked.threads}, progress);
@@ -63,7 +59,16 @@ bool check_quantization_config(const std::string& text) {
 
 const Bindings kCheckpoints([](nb::module_& module) {
   using namespace nb::literals;
-  module.def("is_language_model", &is_language_model, ReleaseGil());
+  nb::class_<io::Checkpoint>(module, "Checkpoint")
+      .def(
+          "__init__",
+          [](io::Checkpoint* self, const std::string& path, const LoadOptions& asked) {
+            new (self) io::Checkpoint(runtime::open_checkpoint(path, asked));
+          },
+          ReleaseGil())
+      .def("path", &io::Checkpoint::path)
+      .def("is_language_model",
+           [](const io::Checkpoint& self) { return models::family_of(self).kind == models::Family::Kind::language; });
   module.def("inspect", &inspect, "path"_a, "options"_a, "verify"_a, "progress"_a.none(), ReleaseGil());
   module.def("convert", &convert, "path"_a, "output"_a, "options"_a, nb::kw_only(), "to"_a = nb::none(),
              "dialect"_a = nb::none(), "quantize_head"_a = false, "quantize_embedding"_a = false,

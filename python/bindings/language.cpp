@@ -107,11 +107,9 @@ void define_model(nb::module_& module) {
   nb::class_<ResidentModel>(module, "LanguageModel")
       .def(
           "__init__",
-          [](ResidentModel* self, const std::string& path, const LoadOptions& asked, const Progress& report,
-             const runtime::LoraChoices& loras) {
-            new (self) ResidentModel(runtime::open_checkpoint(path, asked), asked, report, loras);
-          },
-          nb::arg("path"), nb::arg("options"), progress, nb::arg("loras") = runtime::LoraChoices(), ReleaseGil())
+          [](ResidentModel* self, const io::Checkpoint& checkpoint, const LoadOptions& asked, const Progress& report,
+             const runtime::LoraChoices& loras) { new (self) ResidentModel(checkpoint, asked, report, loras); },
+          nb::arg("checkpoint"), nb::arg("options"), progress, nb::arg("loras") = runtime::LoraChoices(), ReleaseGil())
       .def("describe_run", &ResidentModel::describe_run)
       .def("layers", [](const ResidentModel& self) { return self.checkpoint().layers(); })
       .def(

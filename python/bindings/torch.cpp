@@ -1,6 +1,7 @@
 // What halfbyte.torch and halfbyte.vllm stand on. Operations run on the framework's stream and in its memory.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
@@ -227,6 +228,7 @@ void define_weights(nb::module_& module) {
       .def("layers", [](const FrameworkWeights& self) { return self.checkpoint().layers(); })
       .def("alias", &FrameworkWeights::alias)
       .def("use_gpu", &FrameworkWeights::use_gpu, ReleaseGil())
+      .def("upload", &FrameworkWeights::upload, ReleaseGil())
       .def("has_layer", &FrameworkWeights::has_layer)
       .def("is_packed", &FrameworkWeights::is_packed)
       .def(
@@ -237,7 +239,7 @@ void define_weights(nb::module_& module) {
             const interop::PackedLayer layer =
                 self.packed(names, {rows.value_or(io::kAny), cols.value_or(io::kAny), expert.value_or(io::kAny)},
                             {rank, ranks}, splits_inputs);
-            return std::pair{layer.bytes, layer.bias};
+            return std::tuple{layer.flat.bytes, layer.flat.layout, layer.bias};
           },
           nb::arg("names"), nb::arg("rows") = nb::none(), nb::arg("cols") = nb::none(), nb::arg("rank") = 0,
           nb::arg("ranks") = 1, nb::arg("splits_inputs") = false, nb::arg("expert") = nb::none(), ReleaseGil())

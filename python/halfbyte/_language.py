@@ -60,14 +60,15 @@ class LanguageModel:
 
     def __init__(
         self,
-        path: Path,
+        checkpoint: _core.Checkpoint,
         asked: _core.LoadOptions,
         progress: Progress | None = None,
         loras: Sequence[tuple[str, float]] = (),
     ) -> None:
-        self._path, self._folder = path, folder_of(path)
+        self._path = Path(checkpoint.path())
+        self._folder = folder_of(self._path)
         self._tokenizer_files = read_tokenizer_files(self._folder)
-        self._native = _core.LanguageModel(str(path), asked, progress, loras)
+        self._native = _core.LanguageModel(checkpoint, asked, progress, loras)
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:

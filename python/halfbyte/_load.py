@@ -47,8 +47,10 @@ def load(
         pipeline = H3Pipeline(_parts.find(model, revision, parts or {}, asked), asked, cache)
         _stack_loras(pipeline.denoiser, strengths)
         return pipeline
-    if _core.is_language_model(str(path), asked):
-        return LanguageModel(path, asked, progress, [(os.fspath(file), value) for file, value in strengths.items()])
+    checkpoint = _core.Checkpoint(str(path), asked)
+    if checkpoint.is_language_model():
+        loras = [(os.fspath(file), value) for file, value in strengths.items()]
+        return LanguageModel(checkpoint, asked, progress, loras)
     denoiser = H3Model(path, asked)
     _stack_loras(denoiser, strengths)
     return denoiser

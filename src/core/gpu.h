@@ -61,6 +61,10 @@ void synchronize(const Stream& stream);
 
 /// Marks the work queued on `stream` so far.
 Event record(const Stream& stream);
+/// Moves the mark of an event that exists, which is quicker than making another.
+void record_again(const Event& event, const Stream& stream);
+/// The host waits until `event` has passed.
+void await(const Event& event);
 /// Holds later work on `stream` until `event` has passed. The host does not wait.
 void wait(const Stream& stream, const Event& event);
 

@@ -21,6 +21,8 @@ Stream make_stream_apart(int /*index*/) { fail(why_absent()); }
 Stream work_stream(int /*index*/) { fail(why_absent()); }
 void synchronize(const Stream& /*stream*/) { fail(why_absent()); }
 Event record(const Stream& /*stream*/) { fail(why_absent()); }
+void record_again(const Event& /*event*/, const Stream& /*stream*/) { fail(why_absent()); }
+void await(const Event& /*event*/) { fail(why_absent()); }
 void wait(const Stream& /*stream*/, const Event& /*event*/) { fail(why_absent()); }
 Graph capture(const Stream& /*stream*/, const std::function<void()>& /*work*/) { fail(why_absent()); }
 void launch(const Graph& /*graph*/, const Stream& /*stream*/) { fail(why_absent()); }

@@ -162,8 +162,16 @@ Event record(const Stream& stream) {
   HB_GPU(Event_t) created = nullptr;
   check(HB_GPU(EventCreateWithFlags)(&created, HB_GPU(EventDisableTiming)), "creating an event");
   Event event(created, HB_GPU(EventDestroy));
-  check(HB_GPU(EventRecord)(created, native(stream)), "recording an event");
+  record_again(event, stream);
   return event;
+}
+
+void record_again(const Event& event, const Stream& stream) {
+  check(HB_GPU(EventRecord)(static_cast<HB_GPU(Event_t)>(event.get()), native(stream)), "recording an event");
+}
+
+void await(const Event& event) {
+  check(HB_GPU(EventSynchronize)(static_cast<HB_GPU(Event_t)>(event.get())), "running queued work");
 }
 
 void wait(const Stream& stream, const Event& event) {

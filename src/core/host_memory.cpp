@@ -57,8 +57,13 @@ struct ReusedHostMemory::Spares {
   }
 };
 
-ReusedHostMemory::ReusedHostMemory() : outer_(current_spares) {
-  if (!outer_ && !kAllocatesExactly) current_spares = std::make_shared<Spares>();
+ReusedHostMemory::ReusedHostMemory()
+    : outer_(current_spares), spares_(outer_ || kAllocatesExactly ? outer_ : std::make_shared<Spares>()) {
+  current_spares = spares_;
+}
+
+ReusedHostMemory::ReusedHostMemory(const ReusedHostMemory* other) : outer_(current_spares), spares_(other->spares_) {
+  current_spares = spares_;
 }
 
 ReusedHostMemory::~ReusedHostMemory() { current_spares = outer_; }

@@ -16,12 +16,15 @@ class ReusedHostMemory {
   struct Spares;
 
   ReusedHostMemory();
+  /// On another thread, with the buffers of `other`.
+  explicit ReusedHostMemory(const ReusedHostMemory* other);
   ReusedHostMemory(const ReusedHostMemory&) = delete;
   ReusedHostMemory& operator=(const ReusedHostMemory&) = delete;
   ~ReusedHostMemory();
 
  private:
   std::shared_ptr<Spares> outer_;
+  std::shared_ptr<Spares> spares_;
 };
 
 }  // namespace halfbyte

@@ -99,16 +99,20 @@ class JsonBuilder {
     }
     Json& parent = *open_.back().value;
     if (auto* array = std::get_if<Json::Array>(&parent.value_)) {
-      value.where_ = place(cat(parent.where_, "[", array->size(), "]"));
+      value.where_ = place(parent, "[", std::to_string(array->size()), "]");
       return &array->emplace_back(std::move(value));
     }
-    value.where_ = place(cat(parent.where_, open_.size() == 1 ? ": " : ".", std::string_view(key_).substr(0, 256)));
+    value.where_ = place(parent, open_.size() == 1 ? ": " : ".", std::string_view(key_).substr(0, 256));
     return &std::get<Json::Object>(parent.value_).emplace_back(std::move(key_), std::move(value)).second;
   }
 
-  std::string place(const std::string& whole) {
-    place_bytes_ += whole.size();
-    return place_bytes_ <= kMostPlaceBytes ? whole : origin_;
+  std::string place(const Json& parent, std::string_view before, std::string_view name, std::string_view after = "") {
+    const size_t bytes = parent.where_.size() + before.size() + name.size() + after.size();
+    if (place_bytes_ += bytes; place_bytes_ > kMostPlaceBytes) return origin_;
+    std::string whole;
+    whole.reserve(bytes);
+    whole.append(parent.where_).append(before).append(name).append(after);
+    return whole;
   }
 
   bool open(Json container) {
@@ -157,7 +161,8 @@ struct JsonWriter {
 Json Json::parse(std::string_view text, const std::string& origin) {
   limit_values(text, origin);
   JsonBuilder builder(origin);
-  nlohmann::json::sax_parse(without_python_numbers(text), &builder);
+  const bool is_plain = text.find("NaN") == std::string_view::npos && text.find("Infinity") == std::string_view::npos;
+  nlohmann::json::sax_parse(is_plain ? std::string(text) : without_python_numbers(text), &builder);
   return builder.take();
 }
 

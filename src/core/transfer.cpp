@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <atomic>
+#include <numeric>
 #include <utility>
 
 #include "core/error.h"
@@ -11,98 +12,132 @@
 namespace halfbyte {
 namespace {
 
-constexpr int64_t kBufferBytes = int64_t{32} << 20;
-constexpr int64_t kTaskBytes = int64_t{1} << 20;
+// Measured on an H100 with 16 cores. A thread's buffers stay in its cache; smaller pieces queue for the driver's lock.
+constexpr int64_t kPieceBytes = int64_t{1} << 20;
+constexpr int64_t kSmallestPieceBytes = kPieceBytes / 4;
+constexpr int kMostLanes = 16;
 constexpr int64_t kAlignment = 256;
 
-/// Page-locked buffers that are filled in turn, each while the device drains the others.
-class Ring {
+/// One thread's way over the bus: two page-locked buffers, of which it fills one while the device drains the other.
+class Lane {
  public:
-  /// Room for up to `wanted` bytes. The caller queues its copy before it asks again.
-  Tensor take(Context& ctx, int64_t wanted) {
-    if (kBufferBytes - used_ < std::min(wanted, kBufferBytes / 2)) turn(ctx);
-    Buffer& buffer = buffers_[current_];
-    if (!buffer.memory) buffer.memory = gpu::allocate_pinned(kBufferBytes);
-    const int64_t bytes = std::min(wanted, kBufferBytes - used_);
-    const std::byte* start = static_cast<std::byte*>(buffer.memory.get()) + used_;
-    used_ += round_up(bytes, kAlignment);
-    return Tensor::wrap(start, {bytes}, DType::u8, Device::cpu(), buffer.memory);
+  static constexpr int64_t kBytes = 2 * kPieceBytes;
+
+  explicit Lane(Tensor memory) : memory_(std::move(memory)) {}
+
+  /// The caller queues its copy before it asks again.
+  Tensor take(Context& ctx, int64_t bytes) {
+    if (used_ + bytes > kPieceBytes) {
+      mark(ctx);
+      current_ = 1 - current_;
+      used_ = 0;
+      if (drained_.at(current_)) gpu::await(drained_.at(current_));
+    }
+    const int64_t begin = current_ * kPieceBytes + std::exchange(used_, used_ + round_up(bytes, kAlignment));
+    return memory_.slice_rows(begin, begin + bytes);
   }
+
+  void await_copies(Context& ctx) { gpu::await(mark(ctx)); }
 
  private:
-  struct Buffer {
-    std::shared_ptr<void> memory;
-    gpu::Event drained;
-  };
-
-  void turn(Context& ctx) {
-    buffers_[current_].drained = gpu::record(ctx.stream());
-    current_ = (current_ + 1) % buffers_.size();
-    used_ = 0;
-    if (!buffers_[current_].drained) return;
-    if (!idle_) idle_ = gpu::make_stream(ctx.device().gpu_index);
-    gpu::wait(idle_, buffers_[current_].drained);
-    gpu::synchronize(idle_);
+  const gpu::Event& mark(Context& ctx) {
+    gpu::Event& event = drained_.at(current_);
+    if (!event) return event = gpu::record(ctx.stream());
+    gpu::record_again(event, ctx.stream());
+    return event;
   }
 
-  std::array<Buffer, 3> buffers_;
-  size_t current_ = 0;
+  Tensor memory_;
+  std::array<gpu::Event, 2> drained_;
+  int64_t current_ = 0;
   int64_t used_ = 0;
-  gpu::Stream idle_;
 };
 
-void copy_on_threads(Context& ctx, const std::byte* source, int64_t bytes, std::byte* target,
-                     void (*after_piece)(const void*, int64_t) = nullptr) {
-  ctx.threads().run(ceil_div(bytes, kTaskBytes), [&](int64_t task, int /*worker*/) {
-    const int64_t begin = task * kTaskBytes;
-    const int64_t count = std::min(kTaskBytes, bytes - begin);
-    std::memcpy(target + begin, source + begin, static_cast<size_t>(count));
-    if (after_piece != nullptr) after_piece(source + begin, count);
+struct Piece {
+  size_t transfer;
+  int64_t offset;
+  int64_t bytes;
+
+  Tensor of(const Tensor& whole) const {
+    return whole.reinterpret(DType::u8, {whole.bytes()}).slice_rows(offset, offset + bytes);
+  }
+};
+
+/// Cuts transfers of these sizes into pieces, and calls `move(lane, piece)` for each on the context's threads.
+template <class Move>
+void for_each_piece(Context& ctx, const std::vector<int64_t>& sizes, const Move& move) {
+  const int64_t total = std::reduce(sizes.begin(), sizes.end());
+  if (total == 0) return;
+  gpu::select(ctx.device().gpu_index);
+  auto& lanes = ctx.backend_state<std::vector<Lane>>();
+  if (lanes.empty()) {
+    const Tensor memory = host_memory_for(ctx.device(), std::min(ctx.threads().size(), kMostLanes) * Lane::kBytes);
+    for (int64_t begin = 0; begin < memory.size(); begin += Lane::kBytes)
+      lanes.emplace_back(memory.slice_rows(begin, begin + Lane::kBytes));
+  }
+  const int64_t most = std::min(round_up(ceil_div(total, std::ssize(lanes)), kSmallestPieceBytes), kPieceBytes);
+  std::vector<Piece> pieces;
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    for (int64_t offset = 0; offset < sizes[index]; offset += most)
+      pieces.push_back({index, offset, std::min(most, sizes[index] - offset)});
+  }
+  std::atomic<size_t> claimed = 0;
+  ctx.threads().run(std::min(ceil_div(total, most), std::ssize(lanes)), [&](int64_t lane, int /*worker*/) {
+    gpu::select(ctx.device().gpu_index);
+    for (size_t index = claimed++; index < pieces.size(); index = claimed++) move(lanes[lane], pieces[index]);
   });
 }
 
 }  // namespace
 
-void upload(Context& ctx, const Tensor& source, const Tensor& target, void (*after_piece)(const void*, int64_t)) {
-  if (source.device().is_gpu() || !target.device().is_gpu() || !source.is_contiguous() || !target.is_contiguous()) {
-    ctx.copy(source, target);
-    return;
+void upload_together(Context& ctx, const std::vector<Upload>& uploads) {
+  std::vector<int64_t> sizes;
+  for (const auto& [source, target, read] : uploads) {
+    HB_ASSERT(source.dtype() == target.dtype() && source.size() == target.size());
+    const bool is_readable = !source.device().is_gpu() && source.is_contiguous() && target.is_contiguous();
+    const bool is_staged = is_readable && target.device().is_gpu();
+    sizes.push_back(is_staged ? source.bytes() : 0);
+    if (is_staged) continue;
+    is_readable&& read ? read(0, source.bytes(), target.data<std::byte>()) : ctx.copy(source, target);
   }
-  HB_ASSERT(source.dtype() == target.dtype() && source.size() == target.size());
-  gpu::select(ctx.device().gpu_index);
-  const Tensor bytes = target.reinterpret(DType::u8, {target.bytes()});
-  for (int64_t done = 0; done < bytes.size();) {
-    const Tensor room = ctx.backend_state<Ring>().take(ctx, bytes.size() - done);
-    copy_on_threads(ctx, source.data<std::byte>() + done, room.size(), room.data<std::byte>(), after_piece);
-    ctx.copy(room, bytes.slice_rows(done, done + room.size()));
-    done += room.size();
-  }
+  for_each_piece(ctx, sizes, [&](Lane& lane, const Piece& piece) {
+    const auto& [source, target, read] = uploads[piece.transfer];
+    const Tensor room = lane.take(ctx, piece.bytes);
+    read ? read(piece.offset, piece.bytes, room.data<std::byte>()) : copy(piece.of(source), room);
+    ctx.copy(room, piece.of(target));
+  });
 }
 
 Tensor upload(Context& ctx, const Tensor& source) {
-  if (!source || source.device() == ctx.device()) return source;
-  Tensor target = ctx.empty(source.shape(), source.dtype());
-  upload(ctx, source, target);
-  return target;
+  Tensor moved = source;
+  upload_all(ctx, {&moved});
+  return moved;
 }
 
-void upload_all(Context& ctx, const std::vector<Tensor*>& tensors) {
-  for (Tensor* tensor : tensors) *tensor = upload(ctx, *tensor);
+void upload_all(Context& ctx, std::vector<Tensor*> tensors) {
+  std::erase_if(tensors, [&](const Tensor* tensor) { return !*tensor || tensor->device() == ctx.device(); });
+  std::vector<Upload> uploads;
+  uploads.reserve(tensors.size());
+  for (const Tensor* tensor : tensors) uploads.push_back({*tensor, ctx.empty(tensor->shape(), tensor->dtype())});
+  upload_together(ctx, uploads);
+  for (size_t index = 0; index < tensors.size(); ++index) *tensors[index] = uploads[index].target;
 }
 
 void download(Context& ctx, const Tensor& source, const Tensor& target) {
   HB_ASSERT(source.dtype() == target.dtype() && source.size() == target.size() && target.is_contiguous());
-  const Tensor bytes = source.reinterpret(DType::u8, {source.bytes()});
-  if (!source.device().is_gpu())
-    return copy_on_threads(ctx, bytes.data<std::byte>(), bytes.size(), target.data<std::byte>());
-  gpu::select(ctx.device().gpu_index);
-  for (int64_t done = 0; done < bytes.size();) {
-    const Tensor room = ctx.backend_state<Ring>().take(ctx, bytes.size() - done);
-    ctx.copy(bytes.slice_rows(done, done + room.size()), room);
-    ctx.synchronize();
-    copy_on_threads(ctx, room.data<std::byte>(), room.size(), target.data<std::byte>() + done);
-    done += room.size();
+  if (!source.device().is_gpu()) {
+    return ctx.threads().run(ceil_div(source.bytes(), kPieceBytes), [&](int64_t index, int /*worker*/) {
+      const Piece piece{0, index * kPieceBytes, std::min(kPieceBytes, source.bytes() - index * kPieceBytes)};
+      copy(piece.of(source), piece.of(target));
+    });
   }
+  ctx.synchronize();  // so that one thread waits for the kernels, and not all
+  for_each_piece(ctx, {source.bytes()}, [&](Lane& lane, const Piece& piece) {
+    const Tensor room = lane.take(ctx, piece.bytes);
+    ctx.copy(piece.of(source), room);
+    lane.await_copies(ctx);
+    copy(room, piece.of(target));
+  });
 }
 
 Tensor host_memory_for(Device device, int64_t bytes) {
@@ -125,17 +160,14 @@ Tensor Download::fetch() const {
   return host;
 }
 
-Pacer::Pacer(Context& ctx) : work_(ctx.stream()) {
-  if (ctx.device().is_gpu()) idle_ = gpu::make_stream(ctx.device().gpu_index);
-}
+Pacer::Pacer(Context& ctx) : work_(ctx.stream()), is_gpu_(ctx.device().is_gpu()) {}
 
 void Pacer::end_block() {
   constexpr size_t kBlocksAhead = 3;
-  if (!idle_) return;
+  if (!is_gpu_) return;
   ends_.push_back(gpu::record(work_));
   if (ends_.size() <= kBlocksAhead) return;
-  gpu::wait(idle_, ends_.front());
-  gpu::synchronize(idle_);
+  gpu::await(ends_.front());
   ends_.pop_front();
 }
 

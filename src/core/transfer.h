@@ -2,23 +2,35 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "core/context.h"
 
 namespace halfbyte {
 
-/// `Context::copy`, with every thread of the context feeding a few page-locked buffers. A plain copy from a mapped
-/// file runs at the speed of one core. `source` is free on return. Those threads call `after_piece`, if
-/// there is one, with each run of its bytes that they are done with.
-void upload(Context& ctx, const Tensor& source, const Tensor& target,
-            void (*after_piece)(const void* data, int64_t bytes) = nullptr);
+struct Upload {
+  /// Puts `bytes` bytes of the source, from `offset` on, in `room`. Many threads call it at once.
+  using Read = std::function<void(int64_t offset, int64_t bytes, std::byte* room)>;
+
+  Tensor source;
+  Tensor target;
+  Read read{};  ///< empty for a plain copy
+};
+
+/// `Context::copy` for each, in no fixed order. From the host to a GPU, contiguous ones pass through page-locked
+/// buffers on many threads, as one core cannot fill the bus. The sources are free on return.
+void upload_together(Context& ctx, const std::vector<Upload>& uploads);
+
+inline void upload(Context& ctx, const Tensor& source, const Tensor& target) {
+  upload_together(ctx, {{source, target}});
+}
 
 /// `source` in the arena; itself if it is absent or on the context's device already.
 Tensor upload(Context& ctx, const Tensor& source);
 
 /// Replaces each of `tensors` by the above.
-void upload_all(Context& ctx, const std::vector<Tensor*>& tensors);
+void upload_all(Context& ctx, std::vector<Tensor*> tensors);
 
 /// The way back, for a large contiguous result: every thread empties those buffers into `target`, on the host, whose
 /// fresh pages cost more than the bus does. Waits for the end.
@@ -52,7 +64,7 @@ class Pacer {
 
  private:
   gpu::Stream work_;
-  gpu::Stream idle_;
+  bool is_gpu_;
   std::deque<gpu::Event> ends_;
 };
 

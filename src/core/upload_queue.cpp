@@ -57,10 +57,7 @@ class UploadQueue::Pass {
   void open_next() {
     Buffer& buffer = buffer_of(opened_);
     const int64_t bytes = batches_[opened_].bytes;
-    if (buffer.copied) {
-      gpu::wait(queue_.idle_, buffer.copied);
-      gpu::synchronize(queue_.idle_);
-    }
+    if (buffer.copied) gpu::await(buffer.copied);
     if (buffer.host.size() < bytes) buffer.host = host_memory_for(ctx_.device(), room_for(bytes));
     if (buffer.device.size() < bytes) {
       buffer.device = ctx_.empty({room_for(bytes)}, DType::u8);
@@ -112,7 +109,6 @@ void UploadQueue::pass(Context& ctx, const std::vector<Batch>& batches, const Fi
   }
   gpu::select(ctx.device().gpu_index);
   if (!copies_) copies_ = gpu::make_stream(ctx.device().gpu_index);
-  if (!idle_) idle_ = gpu::make_stream(ctx.device().gpu_index);
   Pass(*this, ctx, batches, use).run(fill);
 }
 

@@ -43,7 +43,6 @@ class UploadQueue {
   std::array<Buffer, kBuffers> buffers_;
   int64_t batches_passed_ = 0;
   gpu::Stream copies_;
-  gpu::Stream idle_;
 };
 
 }  // namespace halfbyte

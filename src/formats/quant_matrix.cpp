@@ -211,12 +211,16 @@ void QuantMatrix::dequantize_row(int64_t row, float* values) const {
     return;
   }
   const MatrixView source = view();
-  const int64_t run = block_cols == 0 ? cols : block_cols;
-  if (format == Format::nvfp4) dequantize_fp4_row<kNvfp4Block>(source, row, values);
-  if (format == Format::mxfp4) dequantize_fp4_row<kMxBlock>(source, row, values);
-  for (int64_t begin = 0; begin < cols && !is_fp4(format); begin += run) {
-    const float scale = source.block_scale(row, begin) * source.global_scales[row];
-    for (int64_t col = begin; col < std::min(cols, begin + run); ++col) values[col] = source.code(row, col) * scale;
+  if (format == Format::nvfp4) {
+    dequantize_fp4_row<kNvfp4Block>(source, row, values);
+  } else if (format == Format::mxfp4) {
+    dequantize_fp4_row<kMxBlock>(source, row, values);
+  } else {
+    const int64_t run = block_cols == 0 ? cols : block_cols;
+    for (int64_t begin = 0; begin < cols; begin += run) {
+      const float scale = source.block_scale(row, begin) * source.global_scales[row];
+      for (int64_t col = begin; col < std::min(cols, begin + run); ++col) values[col] = source.code(row, col) * scale;
+    }
   }
   if (rotation_group != 0) rotate_groups(values, cols, rotation_group);
 }

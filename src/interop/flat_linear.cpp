@@ -6,6 +6,7 @@
 
 #include "core/choice.h"
 #include "core/scalar.h"
+#include "core/transfer.h"
 #include "io/format_version.h"
 #include "kernels/shuffle_plan.h"
 #include "ops/backward.h"
@@ -118,7 +119,7 @@ FlatLinear::Slots FlatLinear::slots_of(Part& part) {
            {"inverse_turns", &part.inverse.turns}}};
 }
 
-Tensor FlatLinear::flatten(Context& ctx, const nn::Linear& layer) {
+FlatLinear::Flat FlatLinear::flatten(Context& ctx, const nn::Linear& layer) {
   Json::Array gemms;
   std::vector<std::pair<int64_t, Tensor>> placed;
   int64_t end = 0;
@@ -138,16 +139,19 @@ Tensor FlatLinear::flatten(Context& ctx, const nn::Linear& layer) {
     gemms.push_back(describe_gemm(group.matrix, group.form));
     gemms.back().set("tensors", tensors);
   }
-  std::string text = Json(Json::Object{{"version", kVersion}, {"bytes", end}, {"products", gemms}}).dump();
+  const std::string layout = Json(Json::Object{{"version", kVersion}, {"bytes", end}, {"products", gemms}}).dump();
+  std::string text = layout;
   const uint64_t length = text.size();
   text.append(reinterpret_cast<const char*>(&length), sizeof length);
   placed.emplace_back(end, Tensor::wrap(text.data(), {std::ssize(text)}, DType::u8, Device::cpu(), nullptr));
   Tensor bytes = ctx.empty({end + std::ssize(text)}, DType::u8);
   ctx.fill_zero(bytes);
+  std::vector<Upload> copies;
+  copies.reserve(placed.size());
   for (const auto& [offset, tensor] : placed)
-    ctx.copy(tensor, bytes.slice_rows(offset, bytes.size()).reinterpret(tensor.dtype(), tensor.shape()));
-  ctx.synchronize();
-  return bytes;
+    copies.push_back({tensor, bytes.slice_rows(offset, bytes.size()).reinterpret(tensor.dtype(), tensor.shape())});
+  upload_together(ctx, copies);
+  return {bytes, layout};
 }
 
 FlatLinear::FlatLinear(const std::string& layout) {

@@ -16,8 +16,12 @@ namespace halfbyte::interop {
 /// as a little-endian u64. They are the same on every device. The bias stays outside.
 class FlatLinear {
  public:
-  /// u8 [bytes] in the context's arena, once its work has ended. Rotations must be on the host.
-  static Tensor flatten(Context& ctx, const nn::Linear& layer);
+  struct Flat {
+    Tensor bytes;  ///< u8
+    std::string layout;
+  };
+  /// In the context's arena, and in order with its work. Rotations must be on the host.
+  static Flat flatten(Context& ctx, const nn::Linear& layer);
 
   /// Throws for a layout of another version, or one whose tensors leave its bytes.
   explicit FlatLinear(const std::string& layout);

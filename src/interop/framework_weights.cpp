@@ -4,9 +4,10 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "interop/flat_linear.h"
+#include "io/mapped_file.h"
 #include "io/rotations.h"
 #include "io/stored_layer.h"
+#include "io/tensor_files.h"
 #include "models/naming.h"
 #include "nn/direct_upload.h"
 
@@ -163,10 +164,24 @@ std::optional<LinearWeights> FrameworkWeights::layer_on_gpu(const std::vector<st
   return nn::reorder_on_device(*gpu_, last_uploaded_.second, spec->row_order);
 }
 
-void FrameworkWeights::use_gpu(int64_t least_weights) {
+bool FrameworkWeights::use_gpu(int64_t least_weights) {
   least_gpu_weights_ = least_weights;
   const Options checked = runtime::resolve(asked_, with_wide_inputs(family_));
   if (checked.device.is_gpu()) gpu_.emplace(checked);
+  return gpu_.has_value();
+}
+
+void FrameworkWeights::upload(const Tensor& source, const Tensor& target) {
+  upload_together(gpu_.value(), {io::upload_of(source, target)});
+}
+
+Tensor FrameworkWeights::view(const std::string& stored, const Shape& expected) {
+  const io::TensorEntry* entry = checkpoint_.files().find(stored);
+  if (!gpu_ || entry == nullptr || entry->shape != expected || expected.size() < 2 || !entry->dtype ||
+      element_count(expected) < least_gpu_weights_ || entry->offset % element_bytes(*entry->dtype) != 0)
+    return {};
+  uploaded_.insert(stored);
+  return checkpoint_.files().bytes(stored, 0, entry->bytes).reinterpret(*entry->dtype, expected);
 }
 
 PackedLayer FrameworkWeights::packed(const std::vector<std::string>& names, const io::LayerRequest& request, Rank rank,
@@ -192,12 +207,19 @@ PackedLayer FrameworkWeights::packed(const std::vector<std::string>& names, cons
 Tensor FrameworkWeights::tensor(const std::string& name, const Shape& expected) {
   if (const nn::TensorSpec* spec = find(name)) return checkpoint_.floats(spec->stored_name(), spec->shape);
   const std::string owner = name.substr(0, name.rfind('.'));
-  if (find(owner) == nullptr) return stored_tensor(checkpoint_, stored_name(name), expected);
+  if (find(owner) == nullptr) {
+    const Tensor viewed = view(stored_name(name), expected);
+    return viewed ? viewed : stored_tensor(checkpoint_, stored_name(name), expected);
+  }
+  if (gpu_ && name.ends_with(".weight") && element_count(expected) >= least_gpu_weights_) {
+    if (const auto dense = layer_on_gpu({owner}, {})) return dense->matrix.codes;
+  }
   const LinearWeights dense = layer(owner, {});
   return name.ends_with(".bias") ? dense.bias : dense.matrix.codes;
 }
 
 void FrameworkWeights::require_all_used() const {
+  checkpoint_.files().require_unchanged();
   // A video model's table was held against the files when it was made.
   if (family_ != nullptr && family_->kind != models::Family::Kind::language) return;
   checkpoint_.require_all_used(
@@ -210,7 +232,7 @@ Tensor pack_projections(Format format, const std::vector<LoadedProjection>& proj
   parts.reserve(projections.size());
   for (const LoadedProjection& projection : projections)
     parts.push_back(checked_layer(format, projection, ctx.threads()));
-  return FlatLinear::flatten(ctx, nn::Linear(ctx, parts));
+  return FlatLinear::flatten(ctx, nn::Linear(ctx, parts)).bytes;
 }
 
 }  // namespace halfbyte::interop

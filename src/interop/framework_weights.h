@@ -8,14 +8,14 @@
 #include <vector>
 
 #include "formats/linear_weights.h"
+#include "interop/flat_linear.h"
 #include "models/family.h"
 #include "runtime/options.h"
 
 namespace halfbyte::interop {
 
-/// A layer on the host, in the form that `FlatLinear` runs.
 struct PackedLayer {
-  Tensor bytes;
+  FlatLinear::Flat flat;
   Tensor bias;  ///< f32, or absent
 };
 
@@ -33,9 +33,11 @@ class FrameworkWeights {
   /// Lets the tensor or layer that the files call `stored` answer to `name`, unless the family has given that name.
   void alias(const std::string& name, const std::string& stored);
 
-  /// From here on `packed` gives plain layers of `least_weights` or more on the GPU that was asked for, where their
-  /// bytes are put in order.
-  void use_gpu(int64_t least_weights);
+  /// From here on, plain layers of `least_weights` or more come on the GPU that was asked for, in order with its
+  /// default stream. Other tensors of that size may come as views of the files. False if there is no such GPU.
+  bool use_gpu(int64_t least_weights);
+  /// After that, the quick way for a result on the host to `target`, in order with the same stream.
+  void upload(const Tensor& source, const Tensor& target);
 
   bool has_layer(const std::string& name) const;
   /// True for a layer that is more than a floating-point matrix.
@@ -45,13 +47,15 @@ class FrameworkWeights {
                      bool splits_inputs = false);
   /// A tensor of no packed layer, read-only and in its stored type; absent if there is none.
   Tensor tensor(const std::string& name, const Shape& expected);
-  /// Throws if a tensor that matters was never read.
+  /// Throws if a tensor that matters was never read, or if the files have changed.
   void require_all_used() const;
 
  private:
   const nn::TensorSpec* find(const std::string& name) const;
   std::string stored_name(const std::string& name) const;
   LinearWeights layer(const std::string& name, const io::LayerRequest& request);
+  /// Absent unless the tensor is large, and needs no work.
+  Tensor view(const std::string& stored, const Shape& expected);
   /// Nothing if the layers need work on the host.
   std::optional<LinearWeights> layer_on_gpu(const std::vector<std::string>& names, const io::LayerRequest& request);
 

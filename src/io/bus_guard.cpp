@@ -77,8 +77,6 @@ BusGuard::~BusGuard() {
   range_->is_taken = false;
 }
 
-bool BusGuard::covers(const void* data, int64_t bytes) { return find_range(data, bytes) != nullptr; }
-
 const MappedFile* BusGuard::file_of(const void* data, int64_t bytes) {
   const Range* range = find_range(data, bytes);
   return range == nullptr ? nullptr : range->file.load();

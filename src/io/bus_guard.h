@@ -17,9 +17,7 @@ class BusGuard {
   BusGuard& operator=(const BusGuard&) = delete;
 
   bool has_tripped() const;
-  /// True if these bytes, which the caller keeps alive, lie in some guarded mapping.
-  static bool covers(const void* data, int64_t bytes);
-  /// The `file` of that mapping's guard, or null.
+  /// The `file` of the guard over these bytes, which the caller keeps alive; or null.
   static const MappedFile* file_of(const void* data, int64_t bytes);
 
   struct Range;

@@ -117,7 +117,9 @@ LinearWeights Checkpoint::linear(std::string_view layer, ThreadPool& threads, co
 }
 
 void Checkpoint::require_unchanged(std::string_view layer) const {
-  for (const std::string& name : stored(layer).tensors()) files().file_of(name).require_unchanged();
+  std::set<const SafetensorsFile*> shards;
+  for (const std::string& name : stored(layer).tensors()) shards.insert(&files().file_of(name));
+  for (const SafetensorsFile* shard : shards) shard->require_unchanged();
 }
 
 std::vector<std::string> Checkpoint::unused() const {

@@ -158,10 +158,14 @@ void prefetch(const Tensor& view) {
   madvise(view.data<char>() - lead, static_cast<size_t>(view.bytes() + lead), MADV_WILLNEED);
 }
 
-void release_pages(const void* data, int64_t bytes) {
-  if (!BusGuard::covers(data, bytes)) return;
-  const int64_t lead = past_boundary(data, sysconf(_SC_PAGESIZE));
-  madvise(static_cast<char*>(const_cast<void*>(data)) - lead, static_cast<size_t>(bytes + lead), MADV_DONTNEED);
+Upload upload_of(const Tensor& source, const Tensor& target) {
+  const MappedFile* file = source.device().is_gpu() ? nullptr : BusGuard::file_of(source.data(), source.bytes());
+  if (file == nullptr) return {source, target};
+  return {source, target,
+          [reader = std::make_shared<FileReader>(*file, Pages::unmapped),
+           first = source.data<char>() - file->contents().data()](int64_t offset, int64_t bytes, std::byte* room) {
+            reader->read(first + offset, bytes, room);
+          }};
 }
 
 }  // namespace halfbyte::io

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/tensor.h"
+#include "core/transfer.h"
 #include "io/bus_guard.h"
 
 namespace halfbyte::io {
@@ -74,8 +75,7 @@ class FileReader {
 /// Asks the system to start reading a view that is about to be read whole.
 void prefetch(const Tensor& view);
 
-/// Gives back the pages of these bytes early, if they are part of a view. That takes as long as copying them, so
-/// threads that share the copying should share this too.
-void release_pages(const void* data, int64_t bytes);
+/// From any tensor to `target`. A view is read by a `FileReader`, so `require_unchanged` must follow.
+Upload upload_of(const Tensor& source, const Tensor& target);
 
 }  // namespace halfbyte::io

@@ -149,9 +149,10 @@ Tensor SafetensorsFile::tensor(std::string_view name) const {
   const TensorEntry* entry = find(name);
   require(entry != nullptr, path_, ": the tensor ", name, " is missing");
   if (!entry->dtype) fail(path_, ": ", name, " is ", entry->type, ", which is not supported");
-  const Tensor copied = bytes(*entry, 0, entry->bytes).clone();
+  Tensor copied = Tensor::empty(entry->shape, *entry->dtype);
+  FileReader(*mapping_, Pages::unmapped).read(entry->offset, entry->bytes, copied.data());
   require_unchanged();
-  return copied.reinterpret(*entry->dtype, entry->shape);
+  return copied;
 }
 
 void SafetensorsFile::require_unchanged() const { mapping_->require_unchanged(); }

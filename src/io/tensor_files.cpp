@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <optional>
 
-#include "core/json.h"
+#include "core/thread_pool.h"
 #include "formats/codecs.h"
 #include "io/limits.h"
+#include "io/shard_index.h"
 
 namespace halfbyte::io {
 namespace {
@@ -16,6 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
+/// Headers that are parsed at once. Each may take many times its size in memory.
+constexpr int kMostHeadersAtOnce = 8;
 constexpr std::array<std::string_view, 2> kUsualStems{"model", "diffusion_pytorch_model"};
 
 // Hidden files are left out: macOS puts a "._" twin beside each file that it copies.
@@ -38,18 +42,6 @@ std::string choose_index(const std::string& folder, const std::vector<std::strin
   }
   if (indexes.size() > 1) fail(folder, " has several indexes, such as ", indexes[0], " and ", indexes[1], "; name one");
   return indexes[0];
-}
-
-/// The shard of each tensor.
-Json read_weight_map(const std::string& index_path) {
-  Json places = Json::read_file(index_path).at("weight_map");
-  require(std::ssize(places.object()) <= kMostTensors, index_path, " names more tensors than the limit of ",
-          kMostTensors);
-  for (const auto& [tensor, shard] : places.object()) {
-    require(stays_in_folder(shard.string()), index_path, " names the shard '", shard.string(),
-            "', which is not a path inside its folder");
-  }
-  return places;
 }
 
 bool name_matches(const std::string& path, const std::string& pattern) {
@@ -82,15 +74,12 @@ std::vector<std::string> numbered_shards(const std::vector<std::string>& paths) 
 
 /// Saving a model over an older one leaves the older index. transformers prefers model.safetensors to any index, while
 /// diffusers prefers the index.
-bool is_stale(const std::string& index_path, const std::vector<std::string>& paths) {
+bool is_stale(const ShardIndex& index, const std::vector<std::string>& paths) {
   const std::string single = usual_file(paths);
   if (single.empty() && numbered_shards(paths).empty()) return false;
-  const Json places = read_weight_map(index_path);
-  std::set<std::string> named;
-  for (const auto& [tensor, shard] : places.object()) named.insert(fs::path(shard.string()).lexically_normal());
-  if (name_matches(single, "model.safetensors")) return !named.contains("model.safetensors");
+  if (name_matches(single, "model.safetensors")) return std::ranges::count(index.shards, "model.safetensors") == 0;
   return std::ranges::none_of(
-      named, [&](const std::string& shard) { return path_exists(fs::path(index_path).parent_path() / shard); });
+      index.shards, [&](const std::string& shard) { return path_exists(fs::path(index.path).parent_path() / shard); });
 }
 
 /// Such as "model_mtp.safetensors": tools put a draft head or a vision tower beside the model so, and vLLM reads it.
@@ -142,30 +131,36 @@ TensorFiles::TensorFiles(const std::string& path, Shards needed) : path_(path), 
     folder_ = fs::path(path).has_parent_path() ? fs::path(path).parent_path() : ".";
     is_single_file_ = !path.ends_with(kIndexSuffix);
     if (is_single_file_) {
-      add_shard(path);
+      add_shards({path});
     } else {
-      open_index(path);
+      open_index(ShardIndex(path));
     }
   }
   list_tensors();
 }
 
-void TensorFiles::add_shard(const std::string& path) {
-  require(std::ssize(shards_) < kMostShards, path_, " has more shards than the limit of ", kMostShards);
-  tensor_count_ += std::ssize(shards_.emplace_back(path).entries());
-  require(tensor_count_ <= kMostTensors, path_, " has more tensors than the limit of ", kMostTensors);
+void TensorFiles::add_shards(const std::vector<std::string>& paths) {
+  require(std::ssize(shards_) + std::ssize(paths) <= kMostShards, path_, " has more shards than the limit of ",
+          kMostShards);
+  ThreadPool threads(std::clamp(static_cast<int>(paths.size()), 1, std::min(available_cores(), kMostHeadersAtOnce)));
+  for (size_t first = 0; first < paths.size(); first += threads.size()) {
+    std::vector<std::optional<SafetensorsFile>> files(std::min<size_t>(threads.size(), paths.size() - first));
+    threads.run(std::ssize(files), [&](int64_t index, int /*worker*/) { files[index].emplace(paths[first + index]); });
+    for (auto& file : files) tensor_count_ += std::ssize(shards_.emplace_back(std::move(file).value()).entries());
+    require(tensor_count_ <= kMostTensors, path_, " has more tensors than the limit of ", kMostTensors);
+  }
 }
 
 void TensorFiles::open_folder() {
   refuse_fastvideo_export(folder_);
   const std::vector<std::string> paths = list_folder(folder_, ".safetensors");
   if (const std::vector<std::string> indexes = list_folder(folder_, kIndexSuffix); !indexes.empty()) {
-    const std::string index = choose_index(folder_, indexes);
+    const ShardIndex index(choose_index(folder_, indexes));
     if (!is_stale(index, paths)) {
       open_index(index);
       return;
     }
-    notes_.push_back(cat(index, " describes another save of the model, and is not used; name it to use it"));
+    notes_.push_back(cat(index.path, " describes another save of the model, and is not used; name it to use it"));
   }
   if (paths.empty()) fail_no_weights(folder_);
   const std::string single = usual_file(paths);
@@ -174,12 +169,12 @@ void TensorFiles::open_folder() {
     std::ranges::remove_copy_if(paths, std::back_inserter(main),
                                 [](const std::string& path) { return name_matches(path, "adapter*"); });
   }
-  for (const std::string& path : main.empty() ? paths : main) add_shard(path);
+  add_shards(main.empty() ? paths : main);
   if (main.empty()) return;
   for (const std::string& path : paths) {
     if (std::ranges::count(main, path) > 0) continue;
     if (may_supplement(path) && !repeats_a_tensor(SafetensorsFile(path))) {
-      add_shard(path);
+      add_shards({path});
     } else {
       notes_.push_back(cat(path, " is no part of the model, and is not read"));
     }
@@ -192,22 +187,24 @@ bool TensorFiles::repeats_a_tensor(const SafetensorsFile& other) const {
   });
 }
 
-void TensorFiles::open_index(const std::string& index_path) {
-  const Json places = read_weight_map(index_path);
-  std::map<std::string, size_t> opened;
+void TensorFiles::open_index(const ShardIndex& index) {
+  std::vector<std::string> paths;
+  std::vector<std::optional<size_t>> opened;  // where each of the index's shards will be in `shards_`
+  for (const std::string& shard : index.shards) {
+    const std::string path = fs::path(folder_) / shard;
+    const bool exists = path_exists(path);
+    require(exists || needed_ == Shards::some, path, " is missing, although ", index.path, " names it; download it");
+    opened.push_back(exists ? std::optional(paths.size()) : std::nullopt);
+    if (exists) paths.push_back(path);
+  }
+  add_shards(paths);
   std::vector<std::pair<std::string_view, size_t>> misplaced;
-  for (const auto& [tensor, shard] : places.object()) {
-    if (needed_ == Shards::some && !path_exists(fs::path(folder_) / shard.string())) {
+  for (const auto& [tensor, shard] : index.places) {
+    if (const std::optional<size_t> file = opened[shard]; !file) {
       left_out_.emplace(owner_of(tensor));
-      continue;
+    } else if (shards_[*file].find(tensor) == nullptr) {
+      misplaced.emplace_back(tensor, *file);
     }
-    const auto [known, is_new] = opened.emplace(fs::path(shard.string()).lexically_normal(), shards_.size());
-    if (is_new) {
-      const std::string path = fs::path(folder_) / shard.string();
-      require(path_exists(path), path, " is missing, although ", index_path, " names it; download it");
-      add_shard(path);
-    }
-    if (shards_[known->second].find(tensor) == nullptr) misplaced.emplace_back(tensor, known->second);
   }
   if (misplaced.empty()) return;
   // Quantisers and trainers copy the base model's index, of which transformers reads only the shards' names. They
@@ -220,9 +217,9 @@ void TensorFiles::open_index(const std::string& index_path) {
   for (const auto& [tensor, shard] : misplaced) {
     const bool is_optional = tensor.find("mtp.") != std::string::npos || tensor.find("visual.") != std::string::npos;
     require(is_optional || stored.contains(tensor) || stored.contains(cat(tensor, "_packed")), shards_[shard].path(),
-            ": ", tensor, " is missing, although ", index_path, " puts it there");
+            ": ", tensor, " is missing, although ", index.path, " puts it there");
   }
-  notes_.push_back(cat(index_path, " is out of date: ", misplaced.size(), " tensor(s), such as ", misplaced[0].first,
+  notes_.push_back(cat(index.path, " is out of date: ", misplaced.size(), " tensor(s), such as ", misplaced[0].first,
                        ", are not where it says"));
 }
 
@@ -270,16 +267,18 @@ const TensorEntry* TensorFiles::find(std::string_view name) const {
   return place == nullptr ? nullptr : place->entry;
 }
 
-const TensorEntry& TensorFiles::entry(std::string_view name) const { return *file_of(name).find(name); }
+const TensorEntry& TensorFiles::entry(std::string_view name) const { return *known_place(name).entry; }
 
-const SafetensorsFile& TensorFiles::file_of(std::string_view name) const {
+const SafetensorsFile& TensorFiles::file_of(std::string_view name) const { return *known_place(name).file; }
+
+const TensorFiles::Place& TensorFiles::known_place(std::string_view name) const {
   const Place* place = place_of(name);
   if (place == nullptr && left_out_.contains(owner_of(name))) {
     fail(path_, ": ", name, " is missing: the index puts ", owner_of(name),
          " in a shard that is not there; download it");
   }
   if (place == nullptr) refuse(name, " is missing");
-  return *place->file;
+  return *place;
 }
 
 Tensor TensorFiles::bytes(std::string_view name, int64_t begin, int64_t count) const {

@@ -11,6 +11,8 @@
 
 namespace halfbyte::io {
 
+struct ShardIndex;
+
 /// The tensors of one file, or of all the shards in a folder, under one set of names.
 class TensorFiles {
  public:
@@ -57,12 +59,13 @@ class TensorFiles {
     const TensorEntry* entry;
   };
 
-  void open_index(const std::string& index_path);
+  void open_index(const ShardIndex& index);
   void open_folder();
   bool repeats_a_tensor(const SafetensorsFile& other) const;
-  void add_shard(const std::string& path);
+  void add_shards(const std::vector<std::string>& paths);
   void list_tensors();
   const Place* place_of(std::string_view name) const;
+  const Place& known_place(std::string_view name) const;
 
   std::string path_;
   std::string folder_;

@@ -42,14 +42,6 @@ ModelPart whole_of(const nn::TensorTable& table) {
   return whole;
 }
 
-std::unique_ptr<LanguageModel> load(const nn::Loader& loader, const ModelPart& part) {
-  std::unique_ptr<LanguageModel> model = language_family_of(loader.checkpoint()).load(loader, part);
-  model->set_footprint(loader.footprint());
-  loader.context().synchronize();
-  loader.context().arena().trim();  // of the uploads' staging
-  return model;
-}
-
 }  // namespace
 
 bool Family::takes(std::string_view option) const { return std::ranges::count(options, option) > 0; }
@@ -112,20 +104,19 @@ std::unique_ptr<LanguageModel> load_language_model(Context& ctx, const io::Check
   const ModelPart whole = whole_of(table);
   const int64_t tensors = std::ssize(table);
   const nn::Loader loader(ctx, checkpoint, std::move(table), options);
-  std::unique_ptr<LanguageModel> model = load(loader, whole);
+  std::unique_ptr<LanguageModel> model = load_language_model(loader, whole);
   loader.require_no_others(is_unused_by_text);
   if (options.loras != nullptr) options.loras->require_all_taken(checkpoint, ctx.threads());
   if (options.progress) options.progress(tensors, tensors);
   return model;
 }
 
-std::unique_ptr<LanguageModel> load_language_model(Context& ctx, const io::Checkpoint& checkpoint,
-                                                   const ModelPart& part) {
-  nn::TensorTable table = language_family_of(checkpoint).tensors(checkpoint);
-  const int64_t last = whole_of(table).layers.back();
-  for (const int64_t index : part.layers)
-    require(index >= 0 && index <= last, checkpoint.path(), " has no layer ", index, ": its last is ", last);
-  return load(nn::Loader(ctx, checkpoint, std::move(table)), part);
+std::unique_ptr<LanguageModel> load_language_model(const nn::Loader& loader, const ModelPart& part) {
+  std::unique_ptr<LanguageModel> model = language_family_of(loader.checkpoint()).load(loader, part);
+  model->set_footprint(loader.footprint());
+  loader.context().synchronize();
+  loader.context().arena().trim();  // of the uploads' staging
+  return model;
 }
 
 ModelPart stored_part(const io::Checkpoint& checkpoint) {

@@ -111,9 +111,8 @@ Defaults defaults_for(const io::Checkpoint& checkpoint);
 /// The whole model on the context's device. A tensor that is missing, misshapen or left over is an error.
 std::unique_ptr<LanguageModel> load_language_model(Context& ctx, const io::Checkpoint& checkpoint,
                                                    const nn::LoaderOptions& options = {});
-/// Part of it, read from its own tensors alone.
-std::unique_ptr<LanguageModel> load_language_model(Context& ctx, const io::Checkpoint& checkpoint,
-                                                   const ModelPart& part);
+/// Part of it, for which the loader's table and the checkpoint need no more than that part's own tensors.
+std::unique_ptr<LanguageModel> load_language_model(const nn::Loader& loader, const ModelPart& part);
 /// What a checkpoint holds that may lack some of its shards.
 ModelPart stored_part(const io::Checkpoint& checkpoint);
 

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "models/family.h"
+#include "models/naming.h"
 
 namespace halfbyte::models {
 
@@ -31,6 +32,28 @@ Tensor LayerRunner::read_capture(const std::string& stage, int64_t cols, LayerIn
   return request_.captures->rows(stage, 0, found.rows()).reshape({size / cols, cols});
 }
 
+int64_t LayerRunner::host_bytes_of(const nn::TensorTable& table, int64_t rows) const {
+  // The captures, the references and their noisy twins, of each GEMM's output and of the stages between.
+  constexpr int64_t kBytesOfOutput = 8 * sizeof(float);
+  // Routed experts stream, and each row visits few.
+  constexpr int64_t kExpertsForEachHeld = 8;
+  const io::Checkpoint& checkpoint = request_.checkpoint;
+  int64_t total = 0;
+  for (const nn::TensorSpec& spec : table) {
+    if (!spec.is_layer()) continue;
+    const int64_t weights = checkpoint.has_layer(spec.stored_name())
+                                ? checkpoint.info(spec.stored_name()).resident_bytes
+                                : 2 * element_count(spec.shape);
+    if (spec.name.find(".experts.") != std::string::npos) {
+      total += (weights + rows * spec.shape.end()[-2] * kBytesOfOutput) / kExpertsForEachHeld;
+    } else {
+      const bool has_outputs = spec.role != nn::TensorRole::embedding && spec.role != nn::TensorRole::head;
+      total += weights + (has_outputs ? rows * spec.shape[0] * kBytesOfOutput : 0);
+    }
+  }
+  return total;
+}
+
 DecoderRunner::DecoderRunner(const LayerRequest& request, bool takes_tokens)
     : LayerRunner(request),
       stages_(family_of(request.checkpoint).stages),
@@ -42,17 +65,30 @@ DecoderRunner::DecoderRunner(const LayerRequest& request, bool takes_tokens)
   require(takes_tokens || request.token_ids.empty(), path, " is checked on random rows, and takes no tokens");
   stored_.has_embedding &= takes_tokens;
   stored_.has_head &= takes_tokens;
-  nn::TensorTable table = family_of(request.checkpoint).tensors(request.checkpoint);
-  for (const nn::TensorSpec& spec : table) {
-    if (spec.name.starts_with(stages_.prefix(layers_))) ++layers_;
+  for (nn::TensorSpec& spec : family_of(request.checkpoint).tensors(request.checkpoint)) {
     if (spec.role == nn::TensorRole::embedding)
       std::tie(vocabulary_, hidden_size_) = std::pair(spec.shape[0], spec.shape[1]);
+    const std::optional<int64_t> layer = spec.name.starts_with(stages_.stem) ? block_of(spec.name) : std::nullopt;
+    if (layer && *layer >= std::ssize(layer_tables_)) layer_tables_.resize(*layer + 1);
+    (layer ? layer_tables_[*layer] : outer_table_).push_back(std::move(spec));
   }
   width_ = hidden_size_;
-  loader_.emplace(request.ctx, request.checkpoint, std::move(table));
 }
 
-nn::Loader DecoderRunner::loader(int64_t layer) const { return loader_->under(stages_.prefix(layer)); }
+nn::TensorTable DecoderRunner::table_of(int64_t layer) const {
+  nn::TensorTable table = layer_tables_.at(layer);
+  table.insert(table.end(), outer_table_.begin(), outer_table_.end());
+  return table;
+}
+
+nn::Loader DecoderRunner::loader(int64_t layer) const {
+  return nn::Loader(request_.ctx, request_.checkpoint, table_of(layer)).under(stages_.prefix(layer));
+}
+
+std::optional<int64_t> DecoderRunner::host_bytes(int64_t layer, int64_t rows) const {
+  return host_bytes_of(takes_tokens_ ? table_of(layer) : layer_tables_.at(layer),
+                       std::max(rows, std::ssize(request_.token_ids)));
+}
 
 LayerInput DecoderRunner::random_input(int64_t layer, int64_t rows, DType dtype) {
   const std::string& path = request_.checkpoint.path();
@@ -87,8 +123,9 @@ std::vector<int32_t> DecoderRunner::captured_ids(LayerInput& input) const {
 
 std::optional<LayerInput> DecoderRunner::captured_input(int64_t layer) {
   const io::TraceSource& captures = *request_.captures;
-  require(layer < layers_, request_.checkpoint.path(), " has no layer ", layer, ": its last is ", layers_ - 1);
-  LayerInput input{.layer = layer, .has_head = stored_.has_head && layer + 1 == layers_};
+  const int64_t layers = std::ssize(layer_tables_);
+  require(layer < layers, request_.checkpoint.path(), " has no layer ", layer, ": its last is ", layers - 1);
+  LayerInput input{.layer = layer, .has_head = stored_.has_head && layer + 1 == layers};
   input.ids = captured_ids(input);
   const std::string previous = layer > 0 ? stages_.prefix(layer - 1) + "out" : std::string(stages_.inputs.back().name);
   if (captures.has(previous)) {
@@ -108,8 +145,8 @@ std::optional<LayerInput> DecoderRunner::captured_input(int64_t layer) {
 }
 
 std::vector<Recipe> DecoderRunner::run(Context& ctx, const LayerInput& input, std::span<const nn::Probe> probes) {
-  const auto model =
-      load_language_model(ctx, request_.checkpoint, ModelPart{{input.layer}, !input.hidden, input.has_head});
+  const auto model = load_language_model(nn::Loader(ctx, request_.checkpoint, table_of(input.layer)),
+                                         ModelPart{{input.layer}, !input.hidden, input.has_head});
   const Tensor ids = input.ids.empty() ? Tensor::zeros({input.rows()}, DType::i32) : Tensor::from(input.ids);
   for (const nn::Probe& probe : probes) {
     const std::unique_ptr<nn::Cache> cache = model->make_cache(1);

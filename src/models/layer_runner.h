@@ -72,6 +72,9 @@ class LayerRunner {
 
   // The rest is optional.
 
+  /// Roughly the host memory that judging `rows` rows of `layer` takes. With it, `check` opens several runners and
+  /// judges a layer with each at once.
+  virtual std::optional<int64_t> host_bytes(int64_t /*layer*/, int64_t /*rows*/) const { return {}; }
   /// With a graph the verifier measures its noise floors and names causes. Without, it replays `run` in f32.
   virtual std::optional<Graph> graph(const LayerInput& /*input*/) { return {}; }
   /// How many things `row` chooses among at a stage of top-k `indices`. A family that has such a stage must say.
@@ -87,6 +90,8 @@ class LayerRunner {
  protected:
   /// The captured `stage` as a matrix of `cols` columns, which becomes one of the sources of `input`.
   Tensor read_capture(const std::string& stage, int64_t cols, LayerInput& input) const;
+  /// `host_bytes` for a run through the layers of `table`.
+  int64_t host_bytes_of(const nn::TensorTable& table, int64_t rows) const;
 
   LayerRequest request_;
 };
@@ -101,6 +106,7 @@ class DecoderRunner : public LayerRunner {
   LayerInput random_input(int64_t layer, int64_t rows, DType dtype) override;
   std::optional<LayerInput> captured_input(int64_t layer) override;
   std::vector<Recipe> run(Context& ctx, const LayerInput& input, std::span<const nn::Probe> probes) override;
+  std::optional<int64_t> host_bytes(int64_t layer, int64_t rows) const override;
 
  protected:
   /// For reading the tensors of `layer` on the host.
@@ -110,12 +116,14 @@ class DecoderRunner : public LayerRunner {
 
  private:
   std::vector<int32_t> captured_ids(LayerInput& input) const;
+  /// The entries of `layer`, and those outside all layers.
+  nn::TensorTable table_of(int64_t layer) const;
 
   const StageTable& stages_;
   bool takes_tokens_;
   ModelPart stored_;
-  std::optional<nn::Loader> loader_;
-  int64_t layers_ = 0;
+  std::vector<nn::TensorTable> layer_tables_;
+  nn::TensorTable outer_table_;
   int64_t vocabulary_ = 0;
   int64_t hidden_size_ = 0;
 };

@@ -41,13 +41,14 @@ double learning_rate_at(const AdamWSettings& settings, int64_t done) {
   return settings.learning_rate * std::lerp(settings.final_fraction, 1.0, height);
 }
 
-AdamW::AdamW(std::vector<Tensor> parameters, const AdamWSettings& settings)
+AdamW::AdamW(std::vector<Tensor> parameters, const AdamWSettings& settings, ThreadPool* threads)
     : parameters_(std::move(parameters)), settings_(settings) {
   check_fit("parameter", parameters_);
-  for (const Tensor& parameter : parameters_) {
-    state_.first_moments.push_back(Tensor::zeros(parameter.shape(), DType::f32));
-    state_.second_moments.push_back(Tensor::zeros(parameter.shape(), DType::f32));
-  }
+  state_.first_moments = state_.second_moments = parameters_;
+  for_each_index(parameters_.size(), threads, [&](size_t index) {
+    state_.first_moments[index] = Tensor::zeros(parameters_[index].shape(), DType::f32);
+    state_.second_moments[index] = Tensor::zeros(parameters_[index].shape(), DType::f32);
+  });
 }
 
 double AdamW::step(const std::vector<Tensor>& gradients, ThreadPool* threads) {

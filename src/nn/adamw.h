@@ -37,7 +37,7 @@ class AdamW {
   };
 
   /// `parameters` are shared, and changed in place.
-  AdamW(std::vector<Tensor> parameters, const AdamWSettings& settings);
+  AdamW(std::vector<Tensor> parameters, const AdamWSettings& settings, ThreadPool* threads = nullptr);
 
   /// Takes one gradient for each parameter, and returns their norm before clipping. If that is not finite, nothing
   /// changes and the step does not count. `threads` share the parameters out, and change no bit.

@@ -14,8 +14,6 @@
 namespace halfbyte::nn {
 namespace {
 
-constexpr int64_t kScanBytes = int64_t{1} << 18;
-
 bool can_share_a_gemm(const Context& ctx, const io::StoredLayer& a, const io::StoredLayer& b) {
   const bool reads_input_scales = ctx.options().precision == Precision::w4a4;
   return a.info.format == b.info.format && a.code_dtype == b.code_dtype && a.block_cols == b.block_cols &&
@@ -23,46 +21,46 @@ bool can_share_a_gemm(const Context& ctx, const io::StoredLayer& a, const io::St
          !a.info.has_pre_quant_scale && !b.info.has_pre_quant_scale && !reads_input_scales;
 }
 
-Tensor stored_bytes(const io::Checkpoint& checkpoint, const std::string& name) {
-  Tensor bytes = checkpoint.files().bytes(name, 0, checkpoint.entry(name).bytes);
+/// Of a whole stored tensor, to the arena.
+Upload upload_of(Context& ctx, const io::Checkpoint& checkpoint, const std::string& name) {
+  const Tensor bytes = checkpoint.files().bytes(name, 0, checkpoint.entry(name).bytes);
   io::prefetch(bytes);
-  return bytes;
-}
-
-bool has_nan(const Tensor& scales, Format format, ThreadPool& threads) {
-  std::atomic<bool> found = false;
-  threads.run(ceil_div(scales.size(), kScanBytes), [&](int64_t task, int /*worker*/) {
-    const int64_t begin = task * kScanBytes;
-    if (has_nan_scale(format, scales.row(begin), std::min(kScanBytes, scales.size() - begin))) found = true;
-  });
-  return found;
+  return io::upload_of(bytes, ctx.empty(bytes.shape(), DType::u8));
 }
 
 std::optional<LinearWeights> read_fp4(Context& ctx, const io::Checkpoint& checkpoint,
                                       const std::vector<StoredPart>& parts, int64_t rows, Storage storage) {
   const auto empty = [&](const Shape& shape, DType dtype) { return allocate_weight(ctx, shape, dtype, storage); };
   LinearWeights joined{empty_fp4(checkpoint.stored(parts[0].name), rows, empty)};
-  int64_t begin = 0;
+  std::atomic<bool> has_nan = false;
+  std::vector<Upload> uploads;
+  std::vector<ops::StoredFp4> stored;
+  std::vector<Tensor> row_scales;
   for (const StoredPart& part : parts) {
     const io::StoredLayer& layer = checkpoint.stored(part.name);
     const io::LayerReader reader(checkpoint.files(), layer, 0, ctx.threads());
-    const Tensor codes = stored_bytes(checkpoint, layer.codes);
-    const Tensor scales = stored_bytes(checkpoint, layer.block_scales);
-    if (has_zero_global_scale(reader) || has_nan(scales, layer.info.format, ctx.threads())) return std::nullopt;
-
-    const QuantMatrix target = joined.matrix.slice_rows(begin, begin + part.rows);
-    const ops::StoredFp4 stored{ctx.empty(codes.shape(), DType::u8), ctx.empty(scales.shape(), DType::u8),
-                                layer.high_nibble_first, layer.swizzled};
-    upload(ctx, codes, stored.codes, io::release_pages);
-    upload(ctx, scales, stored.scales, io::release_pages);
-    ops::repack(ctx, stored, target);
-    upload(ctx, reader.row_scales(0, part.rows), target.global_scales);  // last, as `repack` asks
+    if (has_zero_global_scale(reader)) return std::nullopt;
+    const Upload codes = upload_of(ctx, checkpoint, layer.codes);
+    Upload scales = upload_of(ctx, checkpoint, layer.block_scales);
+    scales.read = [&, read = scales.read](int64_t offset, int64_t bytes, std::byte* room) {
+      read(offset, bytes, room);
+      if (has_nan_scale(joined.matrix.format, room, bytes)) has_nan = true;
+    };
+    uploads.insert(uploads.end(), {codes, scales});
+    stored.push_back({codes.target, scales.target, layer.high_nibble_first, layer.swizzled});
+    row_scales.push_back(reader.row_scales(0, part.rows));
     joined.pre_quant_scale = reader.pre_quant_scale();
     joined.input_scale = reader.input_scale();
     joined.full_precision = layer.info.full_precision;
-    checkpoint.require_unchanged(part.name);
-    begin += part.rows;
   }
+  upload_together(ctx, uploads);
+  if (has_nan) return std::nullopt;
+  int64_t begin = 0;
+  for (size_t index = 0; index < parts.size(); begin += parts[index++].rows) {
+    checkpoint.require_unchanged(parts[index].name);
+    ops::repack(ctx, stored[index], joined.matrix.slice_rows(begin, begin + parts[index].rows));
+  }
+  upload(ctx, join_rows(row_scales), joined.matrix.global_scales);  // last, as `repack` asks
   return joined;
 }
 
@@ -82,6 +80,7 @@ LinearWeights join_on_device(Context& ctx, std::vector<LinearWeights> layers, St
   joined.matrix.rows = 0;
   for (const LinearWeights& layer : layers) joined.matrix.rows += layer.matrix.rows;
   const std::vector<Tensor*> targets = joined.matrix.tensors();
+  std::vector<Upload> uploads;
   for (size_t index = 0; index < targets.size(); ++index) {
     Shape shape = targets[index]->shape();
     shape[0] = 0;
@@ -90,10 +89,11 @@ LinearWeights join_on_device(Context& ctx, std::vector<LinearWeights> layers, St
     int64_t begin = 0;
     for (LinearWeights& layer : layers) {
       const Tensor& part = *layer.matrix.tensors().at(index);
-      upload(ctx, part, targets[index]->slice_rows(begin, begin + part.rows()), io::release_pages);
+      uploads.push_back(io::upload_of(part, targets[index]->slice_rows(begin, begin + part.rows())));
       begin += part.rows();
     }
   }
+  upload_together(ctx, uploads);
   return joined;
 }
 
@@ -146,7 +146,7 @@ LinearWeights read_for_upload(Context& ctx, const io::Checkpoint& checkpoint, co
 Tensor upload_codes(Context& ctx, const Tensor& codes) {
   if (codes.device() == ctx.device()) return codes;
   Tensor uploaded = ctx.empty(codes.shape(), codes.dtype());
-  upload(ctx, codes, uploaded, io::release_pages);
+  upload_together(ctx, {io::upload_of(codes, uploaded)});
   return uploaded;
 }
 

@@ -11,6 +11,7 @@
 #include "io/stored_layer.h"
 #include "io/tensor_files.h"
 #include "nn/stored_fp4.h"
+#include "nn/weight_store.h"
 
 namespace halfbyte::nn {
 namespace {
@@ -220,13 +221,10 @@ Linear Loader::head() const {
   return with_loras(std::move(layer), {&head});
 }
 
-void Loader::move_to_device(const std::vector<Tensor*>& tensors) const {
-  for (Tensor* tensor : tensors) {
-    if (!*tensor || tensor->device() == context().device()) continue;
-    const Tensor target = allocate_weight(context(), tensor->shape(), tensor->dtype(), state_->options.storage);
-    upload(context(), *tensor, target);
-    *tensor = target;
-  }
+void Loader::move_to_device(std::vector<Tensor*> tensors) const {
+  if (state_->options.storage == Storage::arena) return upload_all(context(), std::move(tensors));
+  std::erase_if(tensors, [&](const Tensor* tensor) { return !*tensor || tensor->device() == context().device(); });
+  move_together(context(), tensors);
 }
 
 Tensor Loader::place(Tensor tensor) const {

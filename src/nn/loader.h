@@ -86,7 +86,7 @@ class Loader {
   LinearWeights read(const TensorSpec& spec) const;
   /// By the fastest way: one matrix on the device, or else each layer on the host.
   std::vector<LinearWeights> fetch(const Specs& specs) const;
-  void move_to_device(const std::vector<Tensor*>& tensors) const;
+  void move_to_device(std::vector<Tensor*> tensors) const;
   Linear with_loras(Linear layer, const Specs& specs) const;
 
   std::shared_ptr<State> state_;

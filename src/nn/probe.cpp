@@ -46,13 +46,14 @@ Recorder::Recorder(const std::vector<std::string>& stages) {
 
 Tensor Recorder::observe(Context& ctx, const std::string& stage, const Tensor& value) {
   // A host value may be a table that the model made itself, whatever the context's device.
-  parts_.at(stage).push_back((value.device().is_gpu() ? ctx.download(value) : value.clone()).to(DType::f32));
+  parts_.at(stage).push_back(value.device().is_gpu() ? ctx.download(value) : value.clone());
   return value;
 }
 
 Tensor Recorder::result(const std::string& stage) const {
   const auto found = parts_.find(stage);
   if (found == parts_.end() || found->second.empty()) return {};
+  for (Tensor& part : found->second) part = part.to(DType::f32);
   std::vector<Tensor> parts = found->second;
   const int64_t cols = std::ranges::max(parts, {}, &Tensor::cols).cols();
   for (Tensor& part : parts) {

@@ -123,7 +123,8 @@ class Recorder final : public Observer {
   Tensor result(const std::string& stage) const;
 
  private:
-  std::map<std::string, std::vector<Tensor>> parts_;
+  mutable std::map<std::string, std::vector<Tensor>>
+      parts_;  ///< `result` widens them, so that a run need not wait for it
 };
 
 }  // namespace halfbyte::nn

@@ -19,18 +19,23 @@ int64_t joint_bytes(const std::vector<Tensor*>& tensors) {
   return bytes;
 }
 
-enum class Bytes : uint8_t { are_there, are_copied };
+using Move = std::function<void(const std::vector<Upload>&)>;
 
-/// Makes `tensors` views of `memory`, one after another.
-void lay_out(const std::vector<Tensor*>& tensors, const Tensor& memory, Bytes bytes) {
+/// Makes `tensors` views of `memory`, one after another, once `move` has brought their bytes there.
+void lay_out(const std::vector<Tensor*>& tensors, const Tensor& memory, const Move& move = {}) {
+  std::vector<Upload> moves;
   int64_t offset = 0;
-  for (Tensor* tensor : tensors) {
-    const Tensor view =
-        memory.slice_rows(offset, offset + tensor->bytes()).reinterpret(tensor->dtype(), tensor->shape());
-    if (bytes == Bytes::are_copied) copy(*tensor, view);
-    *tensor = view;
-    offset += round_up(view.bytes(), WeightStore::kAlignment);
+  for (const Tensor* tensor : tensors) {
+    moves.push_back(
+        {*tensor, memory.slice_rows(offset, offset + tensor->bytes()).reinterpret(tensor->dtype(), tensor->shape())});
+    offset += round_up(tensor->bytes(), WeightStore::kAlignment);
   }
+  if (move) move(moves);
+  for (size_t index = 0; index < tensors.size(); ++index) *tensors[index] = moves[index].target;
+}
+
+void copy_to_host(const std::vector<Upload>& moves) {
+  for (const Upload& one : moves) copy(one.source, one.target);
 }
 
 }  // namespace
@@ -39,9 +44,11 @@ int64_t allocated_bytes(Device device, int64_t bytes) {
   return round_up(bytes, device.is_gpu() && bytes > kGpuPageBytes / 2 ? kGpuPageBytes : WeightStore::kAlignment);
 }
 
-int64_t move_together(const std::vector<Tensor*>& tensors, Device device) {
+int64_t move_together(Context& ctx, const std::vector<Tensor*>& tensors) {
   const int64_t bytes = joint_bytes(tensors);
-  if (bytes > 0) lay_out(tensors, Tensor::empty({bytes}, DType::u8, device), Bytes::are_copied);
+  if (bytes == 0) return 0;
+  lay_out(tensors, Tensor::empty({bytes}, DType::u8, ctx.device()),
+          [&](const std::vector<Upload>& moves) { upload_together(ctx, moves); });
   return bytes;
 }
 
@@ -123,7 +130,7 @@ void WeightStore::release_slots() {
   for (Entry& entry : entries_) {
     if (entry.state != State::streamed) continue;
     if (entry.host_copy) {
-      lay_out(entry.weights->tensors(), entry.host_copy, Bytes::are_there);
+      lay_out(entry.weights->tensors(), entry.host_copy);
     } else {
       entry.weights.reset();
     }
@@ -135,7 +142,7 @@ void WeightStore::make_resident(int64_t index) {
   Entry& entry = entries_[index];
   if (!entry.weights) entry.weights = loader_(index);
   // On the CPU, tensors that are views of a mapped file stay so.
-  if (ctx_.device().is_gpu()) move_together(entry.weights->tensors(), ctx_.device());
+  if (ctx_.device().is_gpu()) move_together(ctx_, entry.weights->tensors());
   entry.host_copy = {};
   entry.state = State::resident;
 }
@@ -147,7 +154,7 @@ void WeightStore::make_streamed(int64_t index) {
     const std::vector<Tensor*> tensors = entry.weights->tensors();
     if (!entry.host_copy) entry.host_copy = host_memory_for(ctx_.device(), entry.bytes);
     entry.host_copy = entry.host_copy.slice_rows(0, joint_bytes(tensors));
-    lay_out(tensors, entry.host_copy, Bytes::are_copied);
+    lay_out(tensors, entry.host_copy, copy_to_host);
   } else {
     entry.weights.reset();
   }
@@ -165,13 +172,13 @@ WeightStore::Slot& WeightStore::fetch(int64_t index, int64_t spared) {
   if (!slot.memory) slot.memory = Tensor::empty({slot_bytes(0)}, DType::u8, ctx_.device());
   if (source_ == Source::loader) {
     entry.weights = loader_(index);
-    lay_out(entry.weights->tensors(), slot.memory, Bytes::are_copied);
+    lay_out(entry.weights->tensors(), slot.memory, copy_to_host);
   } else {
     // All work that reads the slot's last block has been queued by now, and none that reads the borrowed one.
     if (copy_stream_) gpu::wait(copy_stream_, gpu::record(ctx_.stream()));
     copy(entry.host_copy, slot.memory.slice_rows(0, entry.host_copy.bytes()), copy_stream_);
     if (copy_stream_) slot.filled = gpu::record(copy_stream_);
-    lay_out(entry.weights->tensors(), slot.memory, Bytes::are_there);
+    lay_out(entry.weights->tensors(), slot.memory);
   }
   slot.block = index;
   return slot;

@@ -20,8 +20,8 @@ class Weights {
 /// What an allocation of `bytes` takes of `device`.
 int64_t allocated_bytes(Device device, int64_t bytes);
 
-/// Moves `tensors` into one allocation on `device`, and returns its size.
-int64_t move_together(const std::vector<Tensor*>& tensors, Device device);
+/// Moves `tensors` into one allocation on the context's device, in order with its other work. Returns the size.
+int64_t move_together(Context& ctx, const std::vector<Tensor*>& tensors);
 
 /// Lends a model its blocks. The first ones stay on the context's device. The others pass through two slots there,
 /// one of which is filled, on a stream of its own, while the other is in use. No block is read until it is needed.

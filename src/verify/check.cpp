@@ -1,10 +1,15 @@
 #include "verify/check.h"
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <future>
 
 #include "core/error.h"
 #include "core/host_memory.h"
 #include "core/out_of_memory.h"
+#include "core/scalar.h"
 #include "kernels/backend.h"
 #include "runtime/options.h"
 #include "verify/replay.h"
@@ -27,6 +32,97 @@ std::vector<int64_t> chosen_layers(const std::vector<int64_t>& stored, const Che
   return chosen;
 }
 
+struct Task {
+  const io::Checkpoint& checkpoint;
+  const models::Family& family;
+  const LoadOptions& asked;
+  const CheckOptions& options;
+  Options how;
+  Numbers assumed;
+  ReusedHostMemory memory{};
+  mutable std::atomic<bool> is_abandoned = false;
+};
+
+/// Holds one layer after another against the reference, on threads of its own, while the caller runs later layers.
+class Judge {
+ public:
+  // The verdict never rests on the kernels under test; the figures beside it may take the fastest.
+  Judge(const Task& task, int threads)
+      : task_(task),
+        exact_({.kernels = other_kernels(task.how), .threads = threads}),
+        figures_({.threads = threads}),
+        runner_(open_runner(task.family, {exact_, task.checkpoint, task.asked, task.options.token_ids,
+                                          task.options.sparse, task.options.loras})) {}
+  ~Judge() {
+    if (work_.valid()) task_.is_abandoned = true;
+  }
+  Judge(const Judge&) = delete;
+  Judge& operator=(const Judge&) = delete;
+
+  /// These are the caller's between `finish` and `start`.
+  models::LayerRunner& runner() const { return *runner_; }
+  const models::LayerInput& input() const { return input_; }
+
+  /// Judges the run of `input`, and then makes the input of the layer `next`.
+  void start(std::optional<RecordedLayer> recorded, std::optional<int64_t> next, const Report& so_far) {
+    // No cause is sought for a divergence after the first.
+    work_ = std::async(std::launch::async | std::launch::deferred,
+                       [this, recorded = std::move(recorded), next, first = so_far.first_divergence]() mutable {
+                         Report report;
+                         report.first_divergence = first;
+                         if (recorded) judge(*std::exchange(recorded, {}), report);
+                         if (next) input_ = runner_->random_input(*next, task_.options.rows, task_.how.dtype);
+                         return report;
+                       });
+  }
+
+  Report finish(const std::function<void()>& poll) {
+    poll();
+    while (work_.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout) poll();
+    return work_.get();
+  }
+
+ private:
+  void judge(RecordedLayer recorded, Report& report) {
+    const ReusedHostMemory reuse(&task_.memory);
+    const models::StageTable& table = task_.family.stages;
+    const auto stages = io::trace_in_memory("the fast path", std::exchange(recorded.stages, {})());
+    if (table.modalities != nullptr) report.modalities = table.modalities(*stages);
+    Replay replay{table, *stages, exact_, figures_, {task_.assumed}};
+    replay.applies_limits = true;
+    replay.poll = [this] { require(!task_.is_abandoned, "stopped"); };
+    replay_layer(*runner_, input_, replay, report);
+
+    // Fusions change no bit, so their floor is that of one step.
+    const std::string prefix = table.prefix(input_.layer);
+    const Tensor fused = recorded.fused_out();
+    const auto stats = ErrorStats::of(fused, stages->tensor(prefix + "out"), NoiseFloor{step_noise(task_.how.dtype)});
+    report.add(prefix + "fused", fused.shape(), stats, nullptr, stats.diverges(), [] {
+      return Cause{"fusion", "a fused kernel differs from its unfused parts"};
+    });
+  }
+
+  const Task& task_;
+  Context exact_;
+  Context figures_;
+  std::unique_ptr<models::LayerRunner> runner_;
+  models::LayerInput input_;
+  std::future<Report> work_;  ///< last, as its destructor waits for the work
+};
+
+/// The steps of one layer are too short to keep many threads busy.
+int64_t most_judges(const models::LayerRunner& runner, const std::vector<int64_t>& layers, const Task& task,
+                    int threads) {
+  constexpr int64_t kMostJudges = 8;
+  constexpr int64_t kMostBytes = 3'000'000'000;
+  int64_t room = std::min(kMostBytes, reclaimable_host_bytes() / 4);
+  if (task.how.max_memory_bytes > 0) room = std::min(room, task.how.max_memory_bytes);
+  int64_t count = std::min<int64_t>(threads / 2, kMostJudges);
+  for (const int64_t layer : layers)
+    count = std::min(count, room / runner.host_bytes(layer, task.options.rows).value_or(INT64_MAX));
+  return std::max<int64_t>(count, 1);
+}
+
 }  // namespace
 
 KernelSet other_kernels(const Options& tested) {
@@ -40,41 +136,38 @@ Report check(const io::Checkpoint& checkpoint, const LoadOptions& asked, const C
   const models::Family& family = options.family != nullptr ? *options.family : models::family_of(checkpoint);
   runtime::require_applicable(asked, checkpoint);
   const Options how = runtime::resolve(asked, models::defaults_for(checkpoint));
-  Context fast(how);
-  if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
-  // The verdict never rests on the kernels under test; the figures beside it may take the fastest.
-  Context exact({.kernels = other_kernels(how), .threads = how.threads});
-  Context figures({.threads = how.threads});
-  const auto runner = open_runner(family, {exact, checkpoint, asked, options.token_ids, options.sparse, options.loras});
-  const models::StageTable& table = family.stages;
-
   Report report{cat(checkpoint.path(), " on ", name_of(how.device)),
                 "the f32 reference",
                 {how.dtype, how.precision, how.eight_bit_recipe, how.attention, how.fp8_cache}};
-  report.layers = chosen_layers(runner->stored_layers(), options, checkpoint.path());
-  std::vector<Recipe> recipes;
-  const ReusedHostMemory reuse;
-  for (int64_t done = 0; const int64_t layer : report.layers) {
-    const models::LayerInput input = runner->random_input(layer, options.rows, how.dtype);
-    const auto [recorded, fused, used] = record_layer(fast, *runner, table, input);
-    recipes.insert(recipes.end(), used.begin(), used.end());
-    const auto stages = io::trace_in_memory("the fast path", recorded);
-    if (table.modalities != nullptr) report.modalities = table.modalities(*stages);
-    Replay replay{table, *stages, exact, figures, {report.assumed}};
-    replay.applies_limits = true;
-    if (progress) replay.poll = [&] { progress(done, std::ssize(report.layers)); };
-    replay_layer(*runner, input, replay, report);
+  const Task task{checkpoint, family, asked, options, how, report.assumed};
+  const int threads = how.threads > 0 ? how.threads : available_cores();
+  std::deque<Judge> judges;
+  report.layers =
+      chosen_layers(judges.emplace_back(task, threads).runner().stored_layers(), options, checkpoint.path());
+  const int64_t layers = std::ssize(report.layers);
+  const int64_t count = std::min(layers, most_judges(judges[0].runner(), report.layers, task, threads));
+  if (count > 1) judges.clear();
+  while (std::ssize(judges) < count) judges.emplace_back(task, static_cast<int>(ceil_div(threads, count)));
+  const auto layer_at = [&](int64_t index) {
+    return index < layers ? std::optional(report.layers[index]) : std::nullopt;
+  };
+  for (int64_t index = 0; index < count; ++index) judges[index].start({}, layer_at(index), report);
 
-    // Fusions change no bit, so their floor is that of one step.
-    const auto stats =
-        ErrorStats::of(fused, stages->tensor(table.prefix(layer) + "out"), NoiseFloor{step_noise(how.dtype)});
-    report.add(table.prefix(layer) + "fused", fused.shape(), stats, nullptr, stats.diverges(), [] {
-      return Cause{"fusion", "a fused kernel differs from its unfused parts"};
-    });
-    ++done;
+  Context fast(how);
+  if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
+  std::vector<Recipe> recipes;
+  for (int64_t index = 0; index < layers + count; ++index) {
+    Judge& judge = judges[index % count];
+    report.append(judge.finish([&] {
+      if (progress) progress(std::max<int64_t>(index - count, 0), layers);
+    }));
+    if (index >= layers) continue;
+    RecordedLayer recorded = record_layer(fast, judge.runner(), family.stages, judge.input());
+    recipes.insert(recipes.end(), recorded.recipes.begin(), recorded.recipes.end());
+    judge.start(std::move(recorded), layer_at(index + count), report);
   }
   report.run = runtime::describe_run(fast, recipes);
-  runner->describe(how, report.run);
+  judges[0].runner().describe(how, report.run);
   return report;
 } catch (const OutOfMemory& shortage) {
   shortage.advise("Lower --rows");

@@ -25,8 +25,8 @@ struct CheckOptions {
   const models::Family* family = nullptr;     ///< in place of the checkpoint's own
 };
 
-/// Runs each layer as `asked` on seeded random rows, and holds every stage against f32 on the CPU. One layer is in
-/// memory at a time, so the checkpoint may be partial.
+/// Runs each layer as `asked` on seeded random rows, and holds every stage against f32 on the CPU. Each layer is
+/// read by itself, so the checkpoint may be partial.
 Report check(const io::Checkpoint& checkpoint, const LoadOptions& asked, const CheckOptions& options = {},
              const Progress& progress = {});
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "formats/quant_matrix.h"
+#include "kernels/recipes.h"
 #include "verify/error_stats.h"
 
 namespace halfbyte::verify {
@@ -71,7 +72,7 @@ Tensor misorder_heads(Mistake mistake, const Tensor& rows, int64_t head_dim);
 /// Rounds to bf16, or leaves a value as it is for any other type.
 struct Round {
   DType dtype;
-  float operator()(float value) const { return dtype == DType::bf16 ? decode_bf16(encode_bf16(value)) : value; }
+  float operator()(float value) const { return dtype == DType::bf16 ? RoundToBf16{}(value) : value; }
 };
 
 /// True if the error that a supposed mistake leaves is within the floor, and well under the error that it is to

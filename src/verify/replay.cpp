@@ -302,12 +302,15 @@ std::unique_ptr<LayerRunner> open_runner(const models::Family& family, const mod
 RecordedLayer record_layer(Context& ctx, LayerRunner& runner, const StageTable& table, const LayerInput& input) {
   std::vector<std::string> names = names_of(stages_of(table, input));
   std::ranges::copy(names_of(table.inputs), std::back_inserter(names));
-  Feeder watched(runner, table, input, names);
-  Feeder fused(runner, table, input, {"out"});
-  const std::vector<Recipe> recipes = runner.run(ctx, input, std::array{nn::Probe(watched), nn::Probe(fused)});
-  RecordedLayer layer{{}, fused.stages().at("out"), recipes};
-  for (const auto& [name, values] : watched.stages()) layer.stages.push_back({full_name(table, input, name), values});
-  return layer;
+  const auto watched = std::make_shared<Feeder>(runner, table, input, names);
+  const auto fused = std::make_shared<Feeder>(runner, table, input, std::vector<std::string>{"out"});
+  const auto stages = [watched, &table, input] {
+    std::vector<io::NamedTensor> all;
+    for (const auto& [name, values] : watched->stages()) all.push_back({full_name(table, input, name), values});
+    return all;
+  };
+  return {stages, [fused] { return fused->stages().at("out"); },
+          runner.run(ctx, input, std::array{nn::Probe(*watched), nn::Probe(*fused)})};
 }
 
 std::set<std::string> replay_layer(LayerRunner& runner, const LayerInput& input, const Replay& replay, Report& report) {

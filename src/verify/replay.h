@@ -35,9 +35,10 @@ struct Replay {
 /// The family's own, or else a `DecoderRunner`.
 std::unique_ptr<models::LayerRunner> open_runner(const models::Family& family, const models::LayerRequest& request);
 
+/// Both functions only work on the host, so any thread may call them.
 struct RecordedLayer {
-  std::vector<io::NamedTensor> stages;  ///< under their full names
-  Tensor fused_out;                     ///< of a second run, in which no other stage was watched
+  std::function<std::vector<io::NamedTensor>()> stages;  ///< under their full names
+  std::function<Tensor()> fused_out;                     ///< of a second run, in which no other stage was watched
   std::vector<Recipe> recipes;
 };
 

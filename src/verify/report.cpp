@@ -47,6 +47,13 @@ void Report::add(const std::string& name, const Shape& shape, const ErrorStats& 
   if (diverges && !first_divergence) first_divergence = {name, find_cause(), judged.heat_map()};
 }
 
+void Report::append(const Report& later) {
+  stages.insert(stages.end(), later.stages.begin(), later.stages.end());
+  choices.insert(choices.end(), later.choices.begin(), later.choices.end());
+  trials.insert(trials.end(), later.trials.begin(), later.trials.end());
+  if (!first_divergence) first_divergence = later.first_divergence;
+}
+
 Json Report::to_json() const {
   Json::Array all_stages;
   for (const StageReport& stage : stages) all_stages.push_back(stage_json(stage));

@@ -51,6 +51,8 @@ struct Report {
   /// `own` is what the verdict came from, if not from what is `shown`. `find_cause` runs for the first divergence.
   void add(const std::string& name, const Shape& shape, const ErrorStats& shown, const ErrorStats* own, bool diverges,
            const std::function<Cause()>& find_cause);
+  /// Adds what was found in a later layer.
+  void append(const Report& later);
   Json to_json() const;
 };
 

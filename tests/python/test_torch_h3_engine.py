@@ -109,6 +109,8 @@ def shuffled(_, arguments):
     ("change", "words"),
     [
         (lambda model, _: model.transformer_blocks[1].norm2.weight.data.mul_(2), "weights or their types"),
+        (lambda model, _: model.proj_out.bias.data[-1:].add_(1), "weights or their types"),
+        (lambda model, _: model.transformer_blocks[0].attn.to_v.weight.data[7:8].bitwise_xor_(1), "weights or their"),
         (lambda model, _: model.transformer_blocks[0].register_forward_hook(lambda *given: -given[2]), "hooks"),
         (lambda model, _: model.set_submodule("token_refiner.final_norm", torch.nn.Tanh()), "final_norm has been"),
         (lambda model, _: setattr(model.transformer_blocks[0].norm1, "eps", 1.0), "norm1 has been"),

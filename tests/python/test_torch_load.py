@@ -315,4 +315,7 @@ def test_loading_on_a_gpu_packs_the_bytes_that_the_host_does(
         monkeypatch.setattr("halfbyte.torch._load._LEAST_WEIGHTS_PACKED_ON_GPU", least_weights)
         return hb.load(path, device="cuda", precision=precision).state_dict()
 
-    torch.testing.assert_close(load(0), load(2**62), rtol=0, atol=0)
+    expected = load(2**62)
+    torch.testing.assert_close(load(0), expected, rtol=0, atol=0)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.testing.assert_close(load(0), expected, rtol=0, atol=0)

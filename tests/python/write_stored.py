@@ -61,7 +61,7 @@ def write_release(scratch: Path, target: Path) -> None:
     run("trace", scratch / "case", "-o", target / "trace.safetensors")
     for dialect, flags in CHECKPOINTS.items():
         run("convert", scratch / "dense", "-o", target / dialect, *flags)
-    packed, _ = _core.FrameworkWeights(str(target / "paroquant"), _core.LoadOptions(device="cpu")).packed([LAYER])
+    packed, *_ = _core.FrameworkWeights(str(target / "paroquant"), _core.LoadOptions(device="cpu")).packed([LAYER])
     save_file({"weight": np.from_dlpack(packed)}, target / "state_dict.safetensors")
 
 

@@ -228,4 +228,4 @@ def take_rank(args: argparse.Namespace) -> tuple[int, int]:
 def language_model(path: Path, how: _core.LoadOptions, loras: Sequence[tuple[str, float]] = ()) -> LanguageModel:
     """Loads a language model behind a progress bar."""
     with console.progress("loading") as progress:
-        return LanguageModel(path, how, progress, loras)
+        return LanguageModel(_core.Checkpoint(str(path), how), how, progress, loras)

@@ -1,7 +1,6 @@
 """Runs a call to diffusers' H3 transformer in the native engine, for as long as its modules say what the file does."""
 
 import logging
-import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -108,7 +107,7 @@ class Engine:
         videos, audios = zip(*results, strict=True)
         return torch.stack(videos), torch.stack(audios)
 
-    def _survey(self, transformer: Any) -> tuple[list[int], Loras]:
+    def _survey(self, transformer: Any) -> tuple[bytes, Loras]:
         """The weights' checksums, and the LoRAs that PEFT has put on them."""
         weights: list[Tensor] = []
         loras: Loras = {}
@@ -172,20 +171,22 @@ def _named_modules(module: Module, name: str = "") -> Iterator[tuple[str, Any]]:
             yield from _named_modules(child, inner)
 
 
-def _checksums(tensors: list[Tensor]) -> list[int]:
+def _checksums(tensors: list[Tensor]) -> bytes:
     """Sums of the bits, which are the same on every device. A change through `.data` leaves no other trace."""
     sums = []
     for tensor in tensors:
         if tensor.is_meta or (tensor.device != tensors[0].device and tensor.ndim > 0):
             raise UnservedError("its weights are not all on one device")
-        raw = (
-            tensor.detach().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_zeros(8, dtype=torch.uint8)
-        )
-        is_aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
-        words = raw.view(torch.int64) if is_aligned else raw
-        sums.append(words.view(math.gcd(len(words), _CHECKSUM_PARTS), -1).sum(1).to(tensors[0].device))
-    found: list[int] = torch.cat(sums).tolist()
-    return found
+        if not tensor.numel():
+            continue
+        raw = tensor.detach().reshape(-1).view(torch.uint8).to(tensors[0].device)
+        # Words are summed many times faster than bytes. The few bytes after the last whole part are kept as they are.
+        whole = len(raw) - len(raw) % (8 * _CHECKSUM_PARTS)
+        if whole:
+            words = (raw[:whole].clone() if raw.storage_offset() % 8 else raw[:whole]).view(torch.int64)
+            sums.append(words.view(_CHECKSUM_PARTS, -1).sum(1).view(torch.uint8))
+        sums.append(raw[whole:])
+    return torch.cat(sums).cpu().numpy().tobytes()
 
 
 def _add_loras(name: str, layer: Any, loras: Loras) -> None:

@@ -21,12 +21,8 @@ def open_weights(
 
 
 def own(array: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy of one of the library's tensors, which may be a view of a file, or GPU memory that it will use again."""
-    source = torch.from_dlpack(array)
-    copy = source.to(device, dtype, copy=True)
-    if source.is_cuda:
-        torch.cuda.current_stream(device).synchronize()
-    return copy
+    """A copy of one of the library's tensors, which may be a view of a file, or memory that it will use again."""
+    return torch.from_dlpack(array).to(device, dtype, copy=True)
 
 
 def _frozen(tensor: Tensor) -> torch.nn.Parameter:
@@ -47,8 +43,8 @@ class Prepared(NamedTuple):
 class _Packed(torch.nn.Module):
     """A module whose `weight` is the bytes of a layer, which end with their own `layout`."""
 
-    def _hold(self, weight: Tensor) -> _core.FlatLinear:
-        self.layout = _operators.layout_of(weight)
+    def _hold(self, weight: Tensor, layout: str | None = None) -> _core.FlatLinear:
+        self.layout = layout or _operators.layout_of(weight)
         self.weight = weight if isinstance(weight, torch.nn.Parameter) else _frozen(weight)
         return _operators.parsed(self.layout)
 
@@ -74,9 +70,9 @@ class Linear(_Packed, torch.nn.Linear):
     constructor takes that of another `Linear`, or of its `state_dict`; layers come from `from_checkpoint` or `load`.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, _layout: str | None = None) -> None:
         torch.nn.Module.__init__(self)
-        flat = self._hold(weight)
+        flat = self._hold(weight, _layout)  # reading it from the weight waits for a GPU
         self.in_features, self.out_features = flat.inputs(), flat.outputs()
         self.register_parameter("bias", None if bias is None else _frozen(bias))
 
@@ -105,7 +101,7 @@ class Linear(_Packed, torch.nn.Linear):
         device = torch.device(device)
         weights = open_weights(model, revision, device, precision=precision, recipe=recipe, layout=layout)
         names = [layers] if isinstance(layers, str) else list(layers)
-        weight, bias = weights.packed(names, rank=rank, ranks=tp, splits_inputs=split == "inputs")
+        weight, _, bias = weights.packed(names, rank=rank, ranks=tp, splits_inputs=split == "inputs")
         return cls(own(weight, device), None if bias is None else own(bias, device))
 
     def reset_parameters(self) -> None:

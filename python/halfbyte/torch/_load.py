@@ -2,6 +2,8 @@
 
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,11 @@ import torch
 
 from halfbyte import _core, _hub
 from halfbyte._core import Error
-from halfbyte.torch import _experts
+from halfbyte.torch import _bridge, _experts
 from halfbyte.torch._h3_engine import Engine
 from halfbyte.torch._linear import Embedding, Linear, open_weights, own
 
-_LEAST_WEIGHTS_PACKED_ON_GPU = 1 << 22  # for a smaller layer the calls take longer than the host does
+_LEAST_WEIGHTS_PACKED_ON_GPU = 1 << 18  # for a smaller layer the calls take longer than the host does
 
 
 def load(
@@ -58,15 +60,24 @@ def load(
             from halfbyte.torch import _h3
 
             built = _h3.build(h3_config, dtype, attention or "exact")
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        if device.type == "cuda":
-            weights.use_gpu(_LEAST_WEIGHTS_PACKED_ON_GPU)
+    with _on_default_stream(device):
         _Filler(weights, str(model), built, device, dtype).fill()
     weights.require_all_used()
     built.to(device).eval()
     if engine and h3_config is not None and dtype != torch.float16:
         built._engine = Engine(path, asked | {"precision": precision or (None if recipe else "w4a16")}, built)
     return built
+
+
+@contextmanager
+def _on_default_stream(device: torch.device) -> Iterator[None]:
+    """A GPU orders that stream with the library's own, so the host need not wait between their copies."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.default_stream(device)):
+        yield
+        torch.cuda.current_stream().synchronize()
 
 
 def _need(package: str) -> Any:
@@ -113,6 +124,7 @@ class _Filler:
         self, weights: _core.FrameworkWeights, name: str, model: Any, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._weights, self._name, self._model, self._device, self._dtype = weights, name, model, device, dtype
+        self._uses_gpu = device.type == "cuda" and weights.use_gpu(_LEAST_WEIGHTS_PACKED_ON_GPU)
         self._precise = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
         # transformers applies this list to float16 alone, and diffusers to every dtype.
         self._is_transformers = hasattr(model, "all_tied_weights_keys")
@@ -152,11 +164,13 @@ class _Filler:
             return _experts.unstack(f"{self._name}: {name}", module, partial(self._expert, name, module.has_bias))
         if self._weights.is_packed(name) and _experts.is_router(module):
             # It reads its small matrix itself, and its input must never be quantised.
-            packed, bias = self._weights.packed([name], *module.weight.shape)
+            layer = self._linear(name, [name], *module.weight.shape)
             # In DeepSeek's names, the bias of a router's choice looks like the layer's own.
-            if bias is not None and not any(hasattr(module, leaf) for leaf in ("bias", "e_score_correction_bias")):
+            if layer.bias is not None and not any(
+                hasattr(module, leaf) for leaf in ("bias", "e_score_correction_bias")
+            ):
                 raise Error(f"{self._name}: {name} has a bias, but the model gives it none")
-            module.weight = torch.nn.Parameter(Linear(own(packed, self._device)).dequantize().to(self._dtype))
+            module.weight = torch.nn.Parameter(layer.dequantize().to(self._dtype))
             return module
         return None
 
@@ -177,17 +191,32 @@ class _Filler:
             if not all(parts):
                 raise self._missing(stack)
             names, expert = [part.replace("{}", str(index)) for part in parts], None
-        packed, bias = self._weights.packed(names, rows // len(names), cols, expert=expert)
-        if (bias is not None) != has_bias:
+        layer = self._linear("", names, rows // len(names), cols, expert=expert)
+        if (layer.bias is not None) != has_bias:
             state = "has no bias, but the model needs one" if has_bias else "has a bias, but the model gives it none"
             raise Error(f"{self._name}: {' or '.join(names)} {state}")
-        return Linear(own(packed, self._device), None if bias is None else own(bias, self._device, self._dtype))
+        return layer
 
     def _unbiased(self, names: list[str], rows: int, cols: int, rank: int = 0, ranks: int = 1) -> Linear:
-        packed, bias = self._weights.packed(names, rows, cols, rank, ranks)
-        if bias is not None:
+        layer = self._linear("", names, rows, cols, rank, ranks)
+        if layer.bias is not None:
             raise Error(f"{self._name}: {' or '.join(names)} has a bias, but the model gives it none")
-        return Linear(own(packed, self._device))
+        return layer
+
+    def _linear(self, module: str, *request: Any, **more: Any) -> Linear:
+        """`module` decides the type of its bias."""
+        packed, layout, bias = self._weights.packed(*request, **more)
+        bias = None if bias is None else self._own(bias, self._dtype_of(module))
+        return Linear(self._own(packed), bias, _layout=layout)
+
+    def _own(self, array: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """`own`, with all threads feeding the bus."""
+        source = torch.from_dlpack(array)
+        if not self._uses_gpu or source.is_cuda or source.numel() < _LEAST_WEIGHTS_PACKED_ON_GPU:
+            return own(source, self._device, dtype)
+        copy = torch.empty_like(source, device=self._device)
+        self._weights.upload(_bridge.share(source), _bridge.share(copy))
+        return copy.to(self._device, dtype)
 
     def _unstored_tied_layers(self) -> dict[str, str]:
         """Of two tied layers, the one that the checkpoint leaves out, with the other."""
@@ -216,14 +245,11 @@ class _Filler:
                 f"{self._name}: {name} is quantised, but it is a {type(module).__name__}; "
                 "only a plain Linear or Embedding can stay packed"
             )
-        packed, bias = self._weights.packed([name], *module.weight.shape)
-        if (bias is None) != (getattr(module, "bias", None) is None):
-            state = "is missing" if bias is None else "is present, but the model's configuration gives it none"
+        layer = self._linear(name, [name], *module.weight.shape)
+        if (layer.bias is None) != (getattr(module, "bias", None) is None):
+            state = "is missing" if layer.bias is None else "is present, but the model's configuration gives it none"
             raise Error(f"{self._name}: {name}.bias {state}")
-        weight = own(packed, self._device)
-        if isinstance(module, torch.nn.Embedding):
-            return Embedding(weight, self._dtype)
-        return Linear(weight, None if bias is None else own(bias, self._device, self._dtype_of(name)))
+        return Embedding(layer.weight, self._dtype) if isinstance(module, torch.nn.Embedding) else layer
 
     def _fill_own_tensors(self, name: str, module: torch.nn.Module) -> None:
         prefix = f"{name}." if name else ""
@@ -234,7 +260,7 @@ class _Filler:
             if leaf not in module._non_persistent_buffers_set:
                 stored = self._weights.tensor(prefix + leaf, list(buffer.shape))
                 if stored is not None:
-                    setattr(module, leaf, own(stored, self._device, buffer.dtype))
+                    setattr(module, leaf, self._own(stored, buffer.dtype))
                 elif self._is_transformers:
                     raise self._missing(prefix + leaf)
 
@@ -243,7 +269,7 @@ class _Filler:
         if stored is None:
             raise self._missing(name)
         dtype = self._dtype_of(name) if empty.is_floating_point() else empty.dtype
-        return torch.nn.Parameter(own(stored, self._device, dtype), requires_grad=empty.requires_grad)
+        return torch.nn.Parameter(self._own(stored, dtype), requires_grad=empty.requires_grad)
 
     def _missing(self, name: str) -> Error:
         return Error(f"{self._name} has no tensor for {name} of {type(self._model).__name__}")

@@ -14,10 +14,16 @@ Logits row_of(const Tensor& logits, int64_t row) {
   return {logits.row<float>(row), static_cast<size_t>(logits.cols())};
 }
 
+double softmax_total(Logits logits, float largest) {
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - largest);
+  return total;
+}
+
 Softmax softmax_of(Logits logits) {
   Softmax softmax{largest_if_finite(logits), 0, 0};
   softmax.likeliest = static_cast<int32_t>(std::ranges::find(logits, softmax.largest) - logits.begin());
-  for (const float logit : logits) softmax.total += std::exp(logit - softmax.largest);
+  softmax.total = softmax_total(logits, softmax.largest);
   return softmax;
 }
 
@@ -33,7 +39,7 @@ RowScore score(Logits logits, Logits reference, int32_t target) {
 }
 
 void describe_distribution(Logits logits, int64_t top_count, ChosenToken& result) {
-  result.log_sum = static_cast<float>(std::log(softmax_of(logits).total));
+  result.log_sum = static_cast<float>(std::log(softmax_total(logits, result.largest)));
   std::vector<int32_t> ids(logits.size());
   std::iota(ids.begin(), ids.end(), 0);
   std::ranges::partial_sort(ids, ids.begin() + top_count, [&](int32_t a, int32_t b) {

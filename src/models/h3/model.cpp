@@ -14,6 +14,9 @@ namespace {
 
 using nn::WeightStore;
 
+/// Blocks whose LoRAs are joined on the host at once.
+constexpr int kMostParamsAtOnce = 8;
+
 /// The sum of shares[j] * heads[j], as one row of `heads`.
 Tensor blend(const Tensor& heads, const std::vector<double>& shares) {
   Tensor sum = Tensor::zeros({heads.shape().begin() + 1, heads.shape().end()}, DType::f32);
@@ -184,12 +187,21 @@ std::unique_ptr<nn::Weights> Model::load_block(int64_t index) {
   return layers;
 }
 
+void Model::load_params(int64_t begin, int64_t end) {
+  std::vector<BlockParams> made(end - begin);
+  ctx_.threads().run(end - begin, [&](int64_t offset, int /*worker*/) {
+    if (!params_[begin + offset]) made[offset] = read_params(block_prefix(begin + offset));
+  });
+  for (int64_t index = begin; index < end; ++index) {
+    if (params_[index]) continue;
+    param_bytes_held_ += nn::move_together(ctx_, made[index - begin].tensors());
+    params_[index] = std::move(made[index - begin]);
+  }
+}
+
 BlockParams& Model::params(int64_t index) {
-  std::optional<BlockParams>& kept = params_[index];
-  if (kept) return *kept;
-  BlockParams made = read_params(block_prefix(index));
-  param_bytes_held_ += nn::move_together(made.tensors(), ctx_.device());
-  return kept.emplace(std::move(made));
+  if (!params_[index]) load_params(index, index + 1);
+  return params_[index].value();
 }
 
 void Model::place(int64_t resident, const Poll& poll) {
@@ -200,9 +212,10 @@ void Model::place(int64_t resident, const Poll& poll) {
   store_->place(resident, after_block);
   resident_blocks_ = resident;
   const ReusedHostMemory reuse;
-  for (int64_t index = 0; index < config().blocks; ++index) {
-    params(index);
-    after_block(index + 1);
+  const int64_t at_once = std::min(ctx_.threads().size(), kMostParamsAtOnce);
+  for (int64_t begin = 0; begin < config().blocks; begin += at_once) {
+    load_params(begin, std::min(begin + at_once, config().blocks));
+    after_block(begin);
   }
 }
 

@@ -83,6 +83,7 @@ class Model {
   BlockLayers read_layers(const std::string& prefix) const;
   BlockParams read_params(const std::string& prefix) const;
   std::unique_ptr<nn::Weights> load_block(int64_t index);
+  void load_params(int64_t begin, int64_t end);
   BlockParams& params(int64_t index);
 
   Context& ctx_;

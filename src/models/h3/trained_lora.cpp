@@ -12,6 +12,7 @@ namespace halfbyte::models::h3 {
 namespace {
 
 Tensor host_zeros(Device device, int64_t count) {
+  if (device.is_gpu()) gpu::select(device.gpu_index);
   Tensor zeros = host_memory_for(device, 4 * count).reinterpret(DType::f32, {count});
   std::fill_n(zeros.data<float>(), count, 0.0F);
   return zeros;
@@ -56,8 +57,9 @@ TrainedLora::TrainedLora(Model& model, std::vector<LoraTarget> targets, int64_t 
     offsets_.push_back(count);
     count += rank * (reader.module(target.module()).cols + target.rows.end - target.rows.begin);
   }
-  values_ = host_zeros(model.context().device(), count);
-  gradients_ = host_zeros(model.context().device(), count);
+  model.context().threads().run(2, [&](int64_t index, int /*worker*/) {
+    (index == 0 ? values_ : gradients_) = host_zeros(model.context().device(), count);
+  });
   make_layers();
 }
 
@@ -67,19 +69,20 @@ void TrainedLora::make_layers() {
   std::map<std::pair<int64_t, size_t>, std::vector<size_t>> by_layer;
   for (size_t index = 0; index < targets_.size(); ++index)
     by_layer[{targets_[index].block, targets_[index].layer}].push_back(index);
-  for (const auto& [place, members] : by_layer) {
-    Layer& layer = layers_.emplace_back(Layer{members});
-    const int64_t outputs = model_.reader().module(targets_[members[0]].module()).rows;
+  for (const auto& [place, members] : by_layer) layers_.push_back({members});
+  model_.context().threads().run(std::ssize(layers_), [&](int64_t index, int /*worker*/) {
+    Layer& layer = layers_[index];
+    const int64_t outputs = model_.reader().module(targets_[layer.targets[0]].module()).rows;
     layer.lora = nn::join_loras(factors_of(layer, values_), outputs, model_.context().dtype());
     layer.sums = {Tensor::zeros(layer.lora.down.codes.shape(), DType::f32),
                   Tensor::zeros(layer.lora.up.shape(), DType::f32)};
-  }
+  });
   std::vector<Tensor*> tensors;
   for (Layer& layer : layers_) {
     for (Tensor* tensor : nn::tensors_of(layer.lora)) tensors.push_back(tensor);
     tensors.insert(tensors.end(), {&layer.sums.down, &layer.sums.up});
   }
-  nn::move_together(tensors, model_.context().device());
+  nn::move_together(model_.context(), tensors);
   attach();
 }
 
@@ -149,18 +152,21 @@ void TrainedLora::collect_gradients() {
 }
 
 void TrainedLora::save_for_comfyui(const std::string& path, const io::Metadata& metadata) const {
-  std::vector<io::NamedTensor> tensors;
-  for (const Layer& layer : layers_) {
+  constexpr int64_t kTensorsOfLayer = 3;
+  std::vector<io::NamedTensor> tensors(kTensorsOfLayer * layers_.size());
+  model_.context().threads().run(std::ssize(layers_), [&](int64_t index, int /*worker*/) {
+    const Layer& layer = layers_[index];
     const int64_t pairs = std::ssize(layer.targets);
     const Tensor down = Tensor::zeros({pairs * rank_, layer.lora.down.cols}, DType::f32);
     const Tensor up = Tensor::zeros({layer.lora.up.rows(), pairs * rank_}, DType::f32);
     for_each_factor(layer, values_, down, up, [](const Tensor& host, const Tensor& place) { copy(host, place); });
     const std::string name = "diffusion_model." + targets_[layer.targets[0]].module();
     const auto alpha = static_cast<float>(alpha_ * static_cast<double>(pairs));
-    tensors.push_back({name + ".lora_A.weight", down});
-    tensors.push_back({name + ".lora_B.weight", up});
-    tensors.push_back({name + ".alpha", Tensor::from(std::vector{alpha}).reshape({})});
-  }
+    io::NamedTensor* own = &tensors[kTensorsOfLayer * index];
+    own[0] = {name + ".lora_A.weight", down};
+    own[1] = {name + ".lora_B.weight", up};
+    own[2] = {name + ".alpha", Tensor::from(std::vector{alpha}).reshape({})};
+  });
   io::write_safetensors(path, tensors, metadata);
 }
 

@@ -147,6 +147,14 @@ class Runner final : public LayerRunner {
     return model.recipes();
   }
 
+  /// Each runner would hold its own copy of the LoRAs.
+  std::optional<int64_t> host_bytes(int64_t layer, int64_t rows) const override {
+    if (!model_.adapters().empty()) return {};
+    nn::TensorTable table = tensors_of(reader_.layout());
+    std::erase_if(table, [&](const nn::TensorSpec& spec) { return !spec.name.starts_with(block_prefix(layer)); });
+    return host_bytes_of(table, rows);
+  }
+
   void describe(const Options& tested, Json& run) const override {
     run.set("attention", name_of(tested.attention));
     run.set("sparse", sparse_name(method_));

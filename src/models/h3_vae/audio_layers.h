@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/host_memory.h"
 #include "io/checkpoint.h"
 #include "models/h3_vae/inventory.h"
 #include "nn/linear.h"
@@ -41,6 +42,7 @@ class AudioLayers {
   Context& ctx_;
   const io::Checkpoint& checkpoint_;
   int64_t tracks_;
+  ReusedHostMemory reuse_;
 };
 
 /// Host f32 [items, rows, cols] as [items, cols, rows].

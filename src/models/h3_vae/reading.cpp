@@ -125,7 +125,7 @@ QuantMatrix empty_dense(Context& ctx, int64_t rows, int64_t cols, DType dtype) {
 Tensor keep_on_device(Context& ctx, const Tensor& tensor) {
   if (tensor.device() == ctx.device()) return tensor;
   Tensor kept = Tensor::empty(tensor.shape(), tensor.dtype(), ctx.device());
-  upload(ctx, tensor, kept, io::release_pages);
+  upload_together(ctx, {io::upload_of(tensor, kept)});
   return kept;
 }
 
@@ -143,7 +143,7 @@ nn::Linear load_convolution(Context& ctx, const io::Checkpoint& checkpoint, cons
   const int64_t outputs = entry.shape.at(0), stored_inputs = entry.shape.at(1);
   const int64_t stored_taps = element_count(entry.shape) / (outputs * stored_inputs);
   const Tensor stored = ctx.empty({entry.bytes}, DType::u8), tap = ctx.empty({outputs * stored_inputs, 1}, dtype);
-  upload(ctx, checkpoint.files().bytes(name, 0, entry.bytes), stored, io::release_pages);
+  upload_together(ctx, {io::upload_of(checkpoint.files().bytes(name, 0, entry.bytes), stored)});
   const Tensor kernel = stored.reinterpret(entry.dtype.value_or(DType::u8), {tap.rows(), stored_taps});
   const QuantMatrix matrix = empty_dense(ctx, outputs, taps * inputs, dtype);
   if (inputs > stored_inputs) ctx.fill_zero(matrix.codes);

@@ -3,7 +3,6 @@
 #include <fstream>
 
 #include "core/arena.h"
-#include "core/transfer.h"
 #include "jobs/synth/synth.h"
 #include "support/scratch_folder.h"
 #include "support/support.h"
@@ -100,16 +99,6 @@ TEST_P(Loader, AScaleThatIsNanIsRefusedByName) {
   std::fstream(path, std::ios::in | std::ios::out | std::ios::binary).seekp(offset).put(0x7F);
   EXPECT_TRUE(fails_with([&] { nn::Loader(ctx(), io::Checkpoint(path), kTable).linear("ab"); },
                          {"b.weight_scale", "NaN at row 0"}));
-}
-
-TEST_P(Loader, UploadsSurviveSeveralTurnsOfTheBuffers) {
-  if (!device().is_gpu()) GTEST_SKIP() << "only a GPU has buffers";
-  const Tensor source = random_indices(9'000'001, INT32_MAX);
-  std::vector<Tensor> uploaded;
-  for (int64_t first = 0; first < 5; ++first)
-    uploaded.push_back(upload(ctx(), source.slice_rows(first, source.rows())));
-  for (int64_t first = 0; first < 5; ++first)
-    EXPECT_TRUE(same_bits(uploaded[first], source.slice_rows(first, source.rows())));
 }
 
 HB_TEST_ON_EVERY_BACKEND(Loader);

@@ -63,7 +63,7 @@ TEST_P(Backward, ALayersGradientsAreItsAdjoints) {
       const nn::LowRank pair{random_normal({8, 128}, DType::f32, 6), random_normal({layer.outputs(), 8}, DType::f32, 7),
                              0.5F};
       nn::Lora branch = nn::join_loras({pair}, layer.outputs(), DType::f32);
-      nn::move_together(nn::tensors_of(branch), device());
+      nn::move_together(ctx(), nn::tensors_of(branch));
       layer.set_lora(branch);
       const nn::LoraGradient sums{Tensor::zeros({8, 128}, DType::f32, device()),
                                   Tensor::zeros({layer.outputs(), 8}, DType::f32, device())};

@@ -106,6 +106,27 @@ TEST_P(Check, BlamesAFusionThatDiffersFromItsParts) {
   EXPECT_EQ(first_of(report).cause.kind, "fusion");
 }
 
+TEST_P(Check, GivesTheSameReportWhenItJudgesSeveralLayersAtOnce) {
+  const test::ScratchFolder folder;
+  models::h3::Config deeper = kModel;
+  deeper.blocks = 5;
+  jobs::synth(describe_h3(deeper), folder / "model.safetensors");
+  const io::Checkpoint checkpoint(folder / "model.safetensors");
+  const Faulty kernels(Fault::one_scale_block);
+  const auto report_on = [&](int threads, const Progress& progress = {}) {
+    Json report = check(checkpoint, {.device = "cpu", .dtype = GetParam(), .threads = threads},
+                        {.rows = kRows, .kernels = &kernels}, progress)
+                      .to_json();
+    report.erase("run");
+    return report;
+  };
+  const Json alone = report_on(1);
+  EXPECT_EQ(alone["first_divergence"].string(), "blocks.0.fc2");
+  for (const int threads : {4, 16}) EXPECT_EQ(report_on(threads).dump(), alone.dump()) << threads << " threads";
+  const auto stop = [](int64_t done, int64_t /*total*/) { require(done < 1, "interrupted"); };
+  EXPECT_TRUE(test::fails_with([&] { report_on(6, stop); }, {"interrupted"}));
+}
+
 /// The reference, but the prompt's cached attention is 3% too large.
 class FaultyDecoder final : public kernels::Reference {
  public:

@@ -114,7 +114,7 @@ def _read_calibration(path: Path | None) -> str:
 
 def _tokens(args: argparse.Namespace, text: str, model: Path) -> dict[str, Any]:
     """The user's text, and the openers of the model's own. Without a tokenizer that starts from random tokens alone."""
-    if text and not _core.is_language_model(str(model), flags.load_options(args)):
+    if text and not _core.Checkpoint(str(model), flags.load_options(args)).is_language_model():
         raise _core.Error(f"{args.model} is a video model, so --calibration takes text embeddings, as .safetensors")
     if not text and not (args.calibrate and (folder_of(model) / "tokenizer.json").is_file()):
         return {}

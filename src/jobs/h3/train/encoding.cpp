@@ -28,6 +28,17 @@ ClipEncoder::ClipEncoder(const PipelineFiles& files, ResidentDenoiser& denoiser)
   audio_.check_encoder();
 }
 
+Tensor ClipEncoder::encode_sound(const Tensor& sound, int64_t frames, const Progress& progress) {
+  const int64_t hop = audio_.config().hop();
+  const double samples = static_cast<double>(frames * sample_rate()) / kFramesPerSecond;
+  const Tensor waveform = Tensor::zeros({2, std::llround(samples / static_cast<double>(hop)) * hop}, DType::f32);
+  if (sound) {
+    const int64_t heard = std::min(sound.cols(), waveform.cols());
+    copy(sound.slice_cols(0, heard), waveform.slice_cols(0, heard));
+  }
+  return channels_first(audio_.encode(ctx_, waveform, progress));
+}
+
 void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::string& path,
                          const Progress& progress) try {
   const Tensor moments = encoder_.moments(frames, progress);
@@ -39,14 +50,9 @@ void ClipEncoder::encode(const Tensor& frames, const Tensor& sound, const std::s
   const Tensor noise = Random(0).fork(pixels).normal_tensor(shape);
   const Tensor video = h3_vae::sampled_latents(video_.config(), moments, noise).reshape(with_batch(shape));
 
-  const int64_t hop = audio_.config().hop();
-  const double samples = static_cast<double>(frames.rows() * sample_rate()) / kFramesPerSecond;
-  const Tensor waveform = Tensor::zeros({2, std::llround(samples / static_cast<double>(hop)) * hop}, DType::f32);
-  if (sound) {
-    const int64_t heard = std::min(sound.cols(), waveform.cols());
-    copy(sound.slice_cols(0, heard), waveform.slice_cols(0, heard));
-  }
-  const Tensor audio = channels_first(audio_.encode(ctx_, waveform, progress));
+  Tensor& silence = silences_[frames.rows()];
+  if (!sound && !silence) silence = encode_sound({}, frames.rows(), progress);
+  const Tensor audio = sound ? encode_sound(sound, frames.rows(), progress) : silence;
   require(h3::is_finite(video) && h3::is_finite(audio), "the VAEs gave latents that are not finite");
   io::write_safetensors(path, {{"video", video}, {"audio", audio}}, {{"has_sound", sound ? "true" : "false"}});
 } catch (const OutOfMemory& shortage) {

@@ -24,10 +24,13 @@ class ClipEncoder {
   void encode(const Tensor& frames, const Tensor& sound, const std::string& path, const Progress& progress = {});
 
  private:
+  Tensor encode_sound(const Tensor& sound, int64_t frames, const Progress& progress);
+
   Context ctx_;
   models::h3_vae::VideoVae video_;
   models::h3_vae::AudioVae audio_;
   models::h3_vae::VideoEncoder encoder_;
+  std::map<int64_t, Tensor> silences_;  ///< the latents of no sound, by the number of frames
 };
 
 /// Writes the text encoder's rows for each caption to its file. `captions` maps paths to texts.

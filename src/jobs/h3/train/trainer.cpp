@@ -107,7 +107,7 @@ Trainer::Trainer(ResidentDenoiser& resident, const Json& settings, std::vector<E
       validated_(indices_of(examples_, /*held_out=*/trained_.size() < examples_.size())),
       plan_(place_model(resident, survey_, settings_.rank, keeps_attention_, poll)),
       lora_(model_, h3::whole_layers(model_.reader(), 0, model_.config().blocks), settings_.rank, settings_.alpha),
-      optimizer_(lora_.split(lora_.values()), settings_.optimizer) {
+      optimizer_(lora_.split(lora_.values()), settings_.optimizer, &model_.context().threads()) {
   h3::check_prompt(refined_prompt(blank_text), model_.config());
   blank_text_ = model_.context().download(h3::refine_texts(model_, {blank_text}, poll)[0]);
   initialise_lora();
