@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
+#include <vector>
 
 #include "core/error.h"
 #include "core/scalar.h"
@@ -32,6 +33,16 @@ void store_each(const float* values, int64_t count, void* target, Encode encode)
   }
 }
 
+/// Small weights are often subnormal, so the branches of `decode_f16` cannot be predicted.
+const std::vector<float>& f16_values() {
+  static const std::vector<float> kValues = [] {
+    std::vector<float> values(1 << 16);
+    for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = decode_f16(static_cast<uint16_t>(bits));
+    return values;
+  }();
+  return kValues;
+}
+
 }  // namespace
 
 std::string_view name_of(DType dtype) {
@@ -46,7 +57,8 @@ void load_floats(const void* source, DType dtype, int64_t count, float* values) 
     case DType::bf16:
       return load_each<uint16_t>(source, count, values, [](uint16_t bits) { return decode_bf16(bits); });
     case DType::f16:
-      return load_each<uint16_t>(source, count, values, [](uint16_t bits) { return decode_f16(bits); });
+      return load_each<uint16_t>(source, count, values,
+                                 [all = f16_values().data()](uint16_t bits) { return all[bits]; });
     case DType::f64:
       return load_each<double>(source, count, values);
     case DType::i8:

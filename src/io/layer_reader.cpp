@@ -12,7 +12,7 @@ namespace halfbyte::io {
 namespace {
 
 constexpr int64_t kRowsPerTask = 128;
-constexpr int64_t kCopyBytes = int64_t{4} << 20;
+constexpr int64_t kCopyBytes = int64_t{1} << 21;
 
 // The first element with all the bits of `mask` set, or -1. The first loop has no exit, so that it vectorises.
 template <class Bits>
@@ -80,12 +80,11 @@ Tensor LayerReader::byte_rows(const std::string& name, int64_t row_bytes, int64_
     const Tensor view = files_.bytes(name, first, (end - begin) * row_bytes);
     prefetch(view);
     if (codes_ == Codes::borrowed || is_fp4(layer_.info.format)) return view.reshape({end - begin, row_bytes});
-    // Each piece has a view of its own, whose pages leave memory as soon as they are copied.
     Tensor copied = Tensor::empty({end - begin, row_bytes}, DType::u8);
+    const Upload::Read read = upload_of(view, copied).read;
     threads_.run(ceil_div(view.size(), kCopyBytes), [&](int64_t task, int /*worker*/) {
       const int64_t done = task * kCopyBytes;
-      const Tensor piece = files_.bytes(name, first + done, std::min(kCopyBytes, view.size() - done));
-      std::memcpy(copied.data<char>() + done, piece.data(), static_cast<size_t>(piece.size()));
+      read(done, std::min(kCopyBytes, view.size() - done), copied.data<std::byte>() + done);
     });
     return copied;
   }

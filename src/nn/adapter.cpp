@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/scalar.h"
 #include "io/lora.h"
 #include "nn/tensor_table.h"
 
@@ -93,7 +94,16 @@ int64_t joint_rank(const std::vector<LowRank>& updates) {
   return round_up(rank, kRankMultiple);
 }
 
-Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype) {
+Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, ThreadPool* threads) {
+  constexpr int64_t kBandValues = 1 << 15;
+  std::vector<std::pair<Tensor, Tensor>> bands;
+  const auto place = [&](const Tensor& factor, const Tensor& target) {
+    const int64_t band = ceil_div(kBandValues, std::max<int64_t>(factor.cols(), 1));
+    for (int64_t row = 0; row < factor.rows(); row += band) {
+      const int64_t end = std::min(row + band, factor.rows());
+      bands.emplace_back(factor.slice_rows(row, end), target.slice_rows(row, end));
+    }
+  };
   Lora lora;
   if (const int64_t rank = joint_rank(updates); rank > 0) {
     lora.down = QuantMatrix::dense(Tensor::zeros({rank, updates[0].inputs()}, dtype));
@@ -107,11 +117,15 @@ Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtyp
     }
     const int64_t end = begin + update.down.rows();
     const Tensor rows = lora.up.slice_rows(update.first_row, update.first_row + update.up.rows());
-    copy(update.down.to(dtype), lora.down.codes.slice_rows(begin, end));
-    copy(update.up.to(dtype), rows.slice_cols(begin, end));
+    place(update.down, lora.down.codes.slice_rows(begin, end));
+    place(update.up, rows.slice_cols(begin, end));
     std::fill_n(lora.down.global_scales.data<float>() + begin, end - begin, update.scale);
     begin = end;
   }
+  ThreadPool calling_thread(1);
+  (threads != nullptr ? *threads : calling_thread).run(std::ssize(bands), [&](int64_t index, int /*worker*/) {
+    copy(bands[index].first.to(dtype), bands[index].second);
+  });
   return lora;
 }
 

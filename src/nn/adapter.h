@@ -41,7 +41,7 @@ void merge(const LowRank& update, const Tensor& weight);
 int64_t joint_rank(const std::vector<LowRank>& updates);
 
 /// One host LoRA for the sum of `updates`, for activations of `dtype`. Scales stay in f32. Empty if they are.
-Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype);
+Lora join_loras(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, ThreadPool* threads = nullptr);
 
 /// A bound on the memory of that LoRA, if each tensor may waste `alignment` bytes.
 int64_t lora_bytes(const std::vector<LowRank>& updates, int64_t outputs, DType dtype, int64_t alignment);

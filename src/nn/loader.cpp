@@ -189,7 +189,7 @@ Linear Loader::with_loras(Linear layer, const Specs& specs) const {
     first_row += spec->shape[0];
   }
   if (updates.empty()) return layer;
-  Lora lora = join_loras(updates, layer.outputs(), context().dtype());
+  Lora lora = join_loras(updates, layer.outputs(), context().dtype(), &context().threads());
   move_to_device(tensors_of(lora));
   layer.set_lora(lora);
   return layer;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <deque>
 #include <future>
+#include <memory>
 
 #include "core/error.h"
 #include "core/host_memory.h"
@@ -141,23 +141,27 @@ Report check(const io::Checkpoint& checkpoint, const LoadOptions& asked, const C
                 {how.dtype, how.precision, how.eight_bit_recipe, how.attention, how.fp8_cache}};
   const Task task{checkpoint, family, asked, options, how, report.assumed};
   const int threads = how.threads > 0 ? how.threads : available_cores();
-  std::deque<Judge> judges;
-  report.layers =
-      chosen_layers(judges.emplace_back(task, threads).runner().stored_layers(), options, checkpoint.path());
+  std::vector<std::unique_ptr<Judge>> judges;
+  judges.push_back(std::make_unique<Judge>(task, threads));
+  report.layers = chosen_layers(judges[0]->runner().stored_layers(), options, checkpoint.path());
   const int64_t layers = std::ssize(report.layers);
-  const int64_t count = std::min(layers, most_judges(judges[0].runner(), report.layers, task, threads));
-  if (count > 1) judges.clear();
-  while (std::ssize(judges) < count) judges.emplace_back(task, static_cast<int>(ceil_div(threads, count)));
+  const int64_t count = std::min(layers, most_judges(judges[0]->runner(), report.layers, task, threads));
+  if (count > 1) {
+    judges.resize(count);
+    ThreadPool(static_cast<int>(count)).run(count, [&](int64_t index, int /*worker*/) {
+      judges[index] = std::make_unique<Judge>(task, static_cast<int>(ceil_div(threads, count)));
+    });
+  }
   const auto layer_at = [&](int64_t index) {
     return index < layers ? std::optional(report.layers[index]) : std::nullopt;
   };
-  for (int64_t index = 0; index < count; ++index) judges[index].start({}, layer_at(index), report);
+  for (int64_t index = 0; index < count; ++index) judges[index]->start({}, layer_at(index), report);
 
   Context fast(how);
   if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
   std::vector<Recipe> recipes;
   for (int64_t index = 0; index < layers + count; ++index) {
-    Judge& judge = judges[index % count];
+    Judge& judge = *judges[index % count];
     report.append(judge.finish([&] {
       if (progress) progress(std::max<int64_t>(index - count, 0), layers);
     }));
@@ -167,7 +171,7 @@ Report check(const io::Checkpoint& checkpoint, const LoadOptions& asked, const C
     judge.start(std::move(recorded), layer_at(index + count), report);
   }
   report.run = runtime::describe_run(fast, recipes);
-  judges[0].runner().describe(how, report.run);
+  judges[0]->runner().describe(how, report.run);
   return report;
 } catch (const OutOfMemory& shortage) {
   shortage.advise("Lower --rows");

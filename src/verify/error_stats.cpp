@@ -1,17 +1,19 @@
 #include "verify/error_stats.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <set>
 #include <utility>
 
 #include "core/error.h"
 #include "core/scalar.h"
+#include "core/sums.h"
+#include "verify/place.h"
 
 namespace halfbyte::verify {
 namespace {
 
-constexpr int64_t kBlock = 16;
 constexpr int64_t kMaxRowGroups = 1 << 20;
 constexpr int64_t kSlabRows = 1024;
 constexpr int64_t kHeatRows = 32;
@@ -27,6 +29,13 @@ double squared_limit(int64_t count, int64_t groups) {
   const double spread = std::sqrt(2 * std::log(static_cast<double>(std::max<int64_t>(groups, 1))) /
                                   static_cast<double>(std::max<int64_t>(count, 1)));
   return std::pow(kMargin * (1 + spread), 2);
+}
+
+/// `add_squares` without the terms that are not finite.
+template <class Term>
+double finite_squares(int64_t count, const Term& term) {
+  const double all = add_squares(count, term);
+  return std::isfinite(all) ? all : add_squares(count, [&](int64_t i) { return std::isfinite(term(i)) ? term(i) : 0; });
 }
 
 double ratio_of_roots(double top, double bottom) { return top == 0 ? 0 : std::sqrt(top / bottom); }
@@ -45,10 +54,9 @@ NoiseFloor floor_of(const Tensor& noisy, const Tensor& expected, double least, T
     double errors = 0, sizes = 0;
     for (int64_t row = group * group_rows; row < std::min((group + 1) * group_rows, rows); ++row) {
       const float *got = noisy.row<float>(row), *wanted = expected.row<float>(row);
-      for (int64_t col = 0; col < cols; ++col) {
-        const double size = wanted[col], error = got[col] - size;
-        if (std::isfinite(error)) errors += error * error, sizes += size * size;
-      }
+      errors += finite_squares(cols, [=](int64_t col) { return double{got[col]} - wanted[col]; });
+      // The product is NaN where the other side is not finite.
+      sizes += finite_squares(cols, [=](int64_t col) { return double{wanted[col] + 0 * got[col]}; });
     }
     squares[group] = {errors, sizes};
   });
@@ -101,8 +109,7 @@ struct Ranges {
 Json finite_or_null(double value) { return std::isfinite(value) ? Json(value) : Json(); }
 
 double mean_square(const float* values, int64_t count) {
-  double sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += std::isfinite(values[i]) ? static_cast<double>(values[i]) * values[i] : 0;
+  const double sum = finite_squares(count, [=](int64_t i) { return double{values[i]}; });
   return sum / static_cast<double>(std::max<int64_t>(count, 1));
 }
 
@@ -184,52 +191,97 @@ void ErrorStats::add_slab(const Slab& slab, ThreadPool& threads) {
   next_row_ += slab.expected.rows();
 }
 
+/// Sums over the rows of one scale block's columns, two columns to a vector.
+struct ErrorStats::Columns {
+  using Pair = double __attribute__((vector_size(16)));
+  using Pairs = std::array<Pair, kBlock / 2>;
+
+  Pairs error{}, expected{}, noise{}, along{}, growth{};
+  Pair actual_squares{}, products{}, sum_abs{}, largest{};
+
+  static Pair most(Pair a, Pair b) { return a > b ? a : b; }
+
+  /// Returns the sums over `place`, and its largest error.
+  std::pair<Sums, double> add(const Place& place, double half_variance) {
+    Pair errors{}, squares{}, noises{}, alongs{}, signs{}, worst{};
+    for (int i = 0; i < kBlock / 2; ++i) {
+      const auto pair_of = [i](const auto* values) { return Pair{values[2 * i], values[2 * i + 1]}; };
+      const Pair got = pair_of(place.actual), wanted = pair_of(place.expected), seen = pair_of(place.noisy) - wanted;
+      const Pair off = got - wanted, size = most(off, -off), toward = off * wanted;
+      const Pair explained = most(half_variance * (wanted * wanted + pair_of(place.usual)), seen * seen);
+      const Pair sign = (toward > 0 ? Pair{1, 1} : Pair{}) - (toward < 0 ? Pair{1, 1} : Pair{});
+      errors += off * off, error[i] += off * off;
+      squares += wanted * wanted, expected[i] += wanted * wanted;
+      noises += explained, noise[i] += explained;
+      alongs += toward, along[i] += toward;
+      signs += sign, growth[i] += sign;
+      actual_squares += got * got, products += got * wanted, sum_abs += size;
+      largest = most(largest, most(got, -got)), worst = most(worst, size);
+    }
+    const auto sum = [](Pair pair) { return pair[0] + pair[1]; };
+    return {{sum(errors), sum(squares), sum(noises), sum(alongs), static_cast<int64_t>(sum(signs))},
+            std::max(worst[0], worst[1])};
+  }
+
+  Sums of(int64_t col) const {
+    const auto in = [col](const Pairs& sums) { return sums[col / 2][col % 2]; };
+    return {in(error), in(expected), in(noise), in(along), static_cast<int64_t>(in(growth))};
+  }
+
+  void add_to(Tally& tally) const {
+    tally.actual_squares += actual_squares[0] + actual_squares[1];
+    tally.products += products[0] + products[1];
+    tally.sum_abs += sum_abs[0] + sum_abs[1];
+    tally.found.largest = std::max({tally.found.largest, largest[0], largest[1]});
+  }
+};
+
 ErrorStats::Strip ErrorStats::add_strip(const Slab& slab, int64_t cell) {
+  constexpr int64_t kRowsAhead = 4;  // a strip is too narrow for the processor to foresee
   const int64_t first_col = cell * blocks_per_cell_ * kBlock;
   const int64_t end_col = std::min(first_col + blocks_per_cell_ * kBlock, cols_);
-  Tally tally;
+  const int64_t rows = slab.expected.rows();
+  const auto row_of = [&](int64_t index) {
+    return Place{slab.actual.row<float>(index), slab.expected.row<float>(index), slab.noisy.row<float>(index)};
+  };
+  std::vector<Columns> blocks(ceil_div(end_col - first_col, kBlock));
   Strip strip;
-  for (int64_t index = 0; index < slab.expected.rows(); ++index) {
+  Tally& tally = strip.tally;
+  std::array<double, kBlock> usual{};
+  PlaceCopy copy;
+  for (int64_t index = 0; index < rows; ++index) {
     const int64_t row = next_row_ + index, group = row / rows_in_group_;
-    const float *actual = slab.actual.row<float>(index), *expected = slab.expected.row<float>(index);
-    const float* noisy = slab.noisy.row<float>(index);
+    const Place whole = row_of(index), ahead = row_of(std::min(index + kRowsAhead, rows - 1));
     const double relative = std::max<double>(floor_.relative, floor_.by_row.empty() ? 0 : floor_.by_row[group]);
-    const double half_variance = relative * relative / 2, usual = slab.mean_squares[index];
     const double place_limit = floor_.tail_variance(relative) * place_limit_;
+    usual.fill(slab.mean_squares[index]);
     Sums line;
     for (int64_t first = first_col; first < end_col; first += kBlock) {
-      const int64_t unmatched_before = tally.found.unmatched_non_finite;
-      Sums place;
-      for (int64_t col = first; col < std::min(first + kBlock, end_col); ++col) {
-        const double got = actual[col], wanted = expected[col], error = std::abs(got - wanted);
-        if (!std::isfinite(error)) [[unlikely]] {
-          tally.add_non_finite(actual[col], expected[col], {row, col});
-          continue;
+      for (const float* values : {ahead.actual, ahead.expected, ahead.noisy}) __builtin_prefetch(values + first);
+      const int64_t unmatched_before = tally.found.unmatched_non_finite, count = std::min(kBlock, end_col - first);
+      Place place{whole.actual + first, whole.expected + first, whole.noisy + first, usual.data()};
+      if (count < kBlock || !place.is_finite()) [[unlikely]] {
+        for (int64_t i = 0; i < count; ++i) {
+          if (!place.counts(i)) tally.add_non_finite(place.actual[i], place.expected[i], {row, first + i});
         }
-        const double seen = std::isfinite(noisy[col]) ? noisy[col] - wanted : 0;
-        const double along = (got - wanted) * wanted;
-        const Sums element{error * error, wanted * wanted,
-                           std::max(half_variance * (wanted * wanted + usual), seen * seen), along,
-                           int64_t{along > 0} - int64_t{along < 0}};
-        place += element;
-        by_column_[col] += element;
-        tally.actual_squares += got * got;
-        tally.products += got * wanted;
-        tally.sum_abs += error;
-        tally.found.largest = std::max(tally.found.largest, std::abs(got));
-        if (error <= tally.found.max_abs) continue;
-        tally.found.max_abs = error;
-        if (tally.found.unmatched_non_finite == 0) tally.worst = {row, col};
+        place = copy.of(place, count);
       }
-      line += place;
-      if (!place.is_beyond(place_limit) && tally.found.unmatched_non_finite == unmatched_before) continue;
+      const auto [sums, worst] = blocks[(first - first_col) / kBlock].add(place, relative * relative / 2);
+      if (worst > tally.found.max_abs) {
+        tally.found.max_abs = worst;
+        if (tally.found.unmatched_non_finite == 0) tally.worst = {row, first + place.first_with_error(worst)};
+      }
+      line += sums;
+      if (!sums.is_beyond(place_limit) && tally.found.unmatched_non_finite == unmatched_before) continue;
       block_has_bad_place_[first / kBlock] = 1;
       strip.rows_with_bad_place.push_back(row);
     }
     cells_[row / rows_per_cell_ * kHeatCols + cell] += line;
     strip.by_row.push_back(line);
   }
-  strip.tally = tally;
+  for (int64_t col = first_col; col < end_col; ++col)
+    by_column_[col] += blocks[(col - first_col) / kBlock].of(col % kBlock);
+  for (const Columns& block : blocks) block.add_to(tally);
   return strip;
 }
 

@@ -110,6 +110,8 @@ class ErrorStats {
     std::vector<int64_t> rows_with_bad_place;
   };
 
+  struct Columns;
+
   void add_slab(const Slab& slab, ThreadPool& threads);
   Strip add_strip(const Slab& slab, int64_t cell);
   std::vector<int64_t> bad_rows() const;

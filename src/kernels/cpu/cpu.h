@@ -31,6 +31,7 @@ class Cpu final : public Reference {
   void indexed_attention(Context& ctx, const IndexedAttention& attention, const Tensor& out) const override;
   void delta_convolve(Context& ctx, const DeltaNetCall& call, const Tensor& convolved) const override;
   void delta_rule(Context& ctx, const DeltaNetCall& call, const Tensor& convolved, const Tensor& gates) const override;
+  void repack(Context& ctx, const Repacking& work) const override;
   void expert_gemm(Context& ctx, const ExpertGemm& gemm) const override;
   void expert_swiglu(Context& ctx, const Tensor& x, const ExpertSwiglu& rule, const Tensor& out) const override;
   void combine_experts(Context& ctx, const Tensor& outputs, const Tensor& weights, const Tensor& shared,

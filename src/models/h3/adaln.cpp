@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/host_memory.h"
+#include "core/transfer.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/prepare.h"
@@ -101,9 +102,13 @@ AdalnCache::AdalnCache(const Model& model, const std::vector<float>& timesteps, 
   const int64_t width = model.config().adaln_width();
   blocks_ = Tensor::empty({count, model.config().blocks, width}, ctx.dtype());
   const ReusedHostMemory reuse;
+  const Tensor vectors = Tensor::empty({count, width}, ctx.dtype());
   for (int64_t index = 0; index < model.config().blocks; ++index) {
-    const Tensor vectors = ctx.download(block_adaln(model, index, time)).reshape({count, width});
-    copy(vectors, blocks_.slice_cols(index * width, (index + 1) * width));
+    download(ctx, block_adaln(model, index, time), vectors);
+    const Tensor columns = blocks_.slice_cols(index * width, (index + 1) * width);
+    ctx.threads().run(count, [&](int64_t row, int /*worker*/) {
+      copy(vectors.slice_rows(row, row + 1), columns.slice_rows(row, row + 1));
+    });
     if (poll) poll();
   }
   final_ = ctx.download(project(model, cat("final_layer.", kAdaln), time));

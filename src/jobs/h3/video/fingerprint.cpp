@@ -18,7 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kChunkBytes = int64_t{16} << 20;
-constexpr int kMostThreads = 16;
 /// File times are coarse, so a file this young could change again and keep them.
 constexpr std::chrono::seconds kSettled{2};
 
@@ -32,13 +31,10 @@ std::string hash_of(std::string_view bytes) {
 std::string hash_contents(const std::string& path) {
   const auto file = std::make_shared<io::MappedFile>(path);
   std::vector<std::string> hashes(static_cast<size_t>((file->size() + kChunkBytes - 1) / kChunkBytes));
-  const io::FileReader reader(*file, io::Pages::unmapped);
-  ThreadPool threads(std::clamp<int>(static_cast<int>(hashes.size()), 1, std::min(available_cores(), kMostThreads)));
-  const Tensor chunks = Tensor::empty({threads.size(), std::min(kChunkBytes, file->size())}, DType::u8);
-  threads.run(std::ssize(hashes), [&](int64_t index, int worker) {
-    const int64_t bytes = std::min(kChunkBytes, file->size() - index * kChunkBytes);
-    reader.read(index * kChunkBytes, bytes, chunks.row(worker));
-    hashes[index] = hash_of({chunks.row<char>(worker), static_cast<size_t>(bytes)});
+  ThreadPool(hashes.size() > 1 ? 0 : 1).run(std::ssize(hashes), [&](int64_t index, int /*worker*/) {
+    const Tensor chunk = file->view(index * kChunkBytes, std::min(kChunkBytes, file->size() - index * kChunkBytes));
+    io::prefetch(chunk);
+    hashes[index] = hash_of({chunk.data<char>(), static_cast<size_t>(chunk.bytes())});
   });
   file->require_unchanged();
   std::string joined;
