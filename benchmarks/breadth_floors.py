@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from common import run_command, seconds
+from common import layers_of, seconds
 from cpu_common import MemoryReader, processor_name
 from safetensors import safe_open
 from torch.utils.flop_counter import FlopCounterMode
@@ -85,7 +85,7 @@ def size_of(*paths: Path) -> int:
 
 def weights_of(model: Path, word: str) -> int:
     """In the linear layers whose names hold `word`."""
-    layers = run_command("inspect", model)["layers"]
+    layers = layers_of(model)
     return sum(layer["rows"] * layer["cols"] for layer in layers if word in layer["name"])
 
 
@@ -96,7 +96,7 @@ class LanguageFloors:
         self._machine = machine
         config = json.loads((model / "config.json").read_text())
         self._chosen = config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)
-        self._layers = [layer for layer in run_command("inspect", model)["layers"] if ".layers." in layer["name"]]
+        self._layers = [layer for layer in layers_of(model) if ".layers." in layer["name"]]
         self.vocabulary, self.depth = config["vocab_size"], config["num_hidden_layers"]
         self._head = self.vocabulary * config["hidden_size"]
         head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
@@ -121,7 +121,7 @@ class LanguageFloors:
 class DenoiserFloors:
     def __init__(self, machine: Machine, model: Path) -> None:
         self._machine = machine
-        layers = [layer for layer in run_command("inspect", model)["layers"] if layer["name"].startswith("blocks.")]
+        layers = [layer for layer in layers_of(model) if layer["name"].startswith("blocks.")]
         self._weights = sum(layer["rows"] * layer["cols"] for layer in layers if "adaln" not in layer["name"])
         self._head_channels = sum(layer["cols"] for layer in layers if layer["name"].endswith("out_proj"))
         self._bytes = sum(layer["bytes"] for layer in layers)

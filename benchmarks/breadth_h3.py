@@ -76,10 +76,7 @@ def time_diffusers(sheet: Sheet, machine: Machine, inputs: Inputs) -> None:
     call = partial(model, *diffusers_arguments(inputs, model))
     sheet.time("the first step", "PyTorch", call, step)
     velocity = sheet.time("a step", "PyTorch", call, step).sample
-    with (
-        model.register_forward_hook(lambda *_: None),
-        model.transformer_blocks[0].register_forward_hook(lambda *_: None),
-    ):
+    with model.transformer_blocks[0].register_forward_hook(lambda *_: None):
         layered = sheet.time("a step, layer by layer", "PyTorch", call, step).sample
     require(relative_error(velocity, layered), 0.1, "the engine")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import run_command, synthesize
+from common import layers_of, synthesize
 from PIL import Image
 from safetensors.torch import save_file
 from serving_common import FIRST_WORD, with_word_tokenizer
@@ -76,7 +76,7 @@ class Inputs:
         path = self._path(self.size.language, "lora")
         if not path.exists():
             factors = {}
-            for layer in run_command("inspect", self.language_model())["layers"]:
+            for layer in layers_of(self.language_model()):
                 if layer["name"].endswith("_proj") and ".experts." not in layer["name"]:
                     name = f"base_model.model.{layer['name']}"
                     factors[f"{name}.lora_A.weight"] = torch.randn(LORA_RANK, layer["cols"]) / layer["cols"] ** 0.5

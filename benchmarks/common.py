@@ -25,6 +25,10 @@ def run_command(*words: object) -> dict[str, Any]:
     return json.loads(outcome.stdout)
 
 
+def layers_of(model: Path) -> list[dict[str, Any]]:
+    return list(run_command("inspect", model)["layers"])
+
+
 def synthesize(preset: str, path: Path, *flags: object) -> Path:
     """Writes a synthetic checkpoint, unless an earlier run has left it there."""
     if not path.exists():
