@@ -160,7 +160,11 @@ void prefetch(const Tensor& view) {
 
 Upload upload_of(const Tensor& source, const Tensor& target) {
   const MappedFile* file = source.device().is_gpu() ? nullptr : BusGuard::file_of(source.data(), source.bytes());
-  if (file == nullptr) return {source, target};
+  if (file == nullptr) {
+    return {source, target, [first = source.data<std::byte>()](int64_t offset, int64_t bytes, std::byte* room) {
+              std::copy_n(first + offset, bytes, room);
+            }};
+  }
   return {source, target,
           [reader = std::make_shared<FileReader>(*file, Pages::unmapped),
            first = source.data<char>() - file->contents().data()](int64_t offset, int64_t bytes, std::byte* room) {

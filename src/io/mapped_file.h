@@ -75,7 +75,8 @@ class FileReader {
 /// Asks the system to start reading a view that is about to be read whole.
 void prefetch(const Tensor& view);
 
-/// From any tensor to `target`. A view is read by a `FileReader`, so `require_unchanged` must follow.
+/// From any tensor to `target`, always with a `read`. A view is read by a `FileReader`, so `require_unchanged` must
+/// follow.
 Upload upload_of(const Tensor& source, const Tensor& target);
 
 }  // namespace halfbyte::io
