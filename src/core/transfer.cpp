@@ -98,12 +98,20 @@ void upload_together(Context& ctx, const std::vector<Upload>& uploads) {
     const bool is_staged = is_readable && target.device().is_gpu();
     sizes.push_back(is_staged ? source.bytes() : 0);
     if (is_staged) continue;
-    is_readable&& read ? read(0, source.bytes(), target.data<std::byte>()) : ctx.copy(source, target);
+    if (is_readable && read) {
+      read(0, source.bytes(), target.data<std::byte>());
+    } else {
+      ctx.copy(source, target);
+    }
   }
   for_each_piece(ctx, sizes, [&](Lane& lane, const Piece& piece) {
     const auto& [source, target, read] = uploads[piece.transfer];
     const Tensor room = lane.take(ctx, piece.bytes);
-    read ? read(piece.offset, piece.bytes, room.data<std::byte>()) : copy(piece.of(source), room);
+    if (read) {
+      read(piece.offset, piece.bytes, room.data<std::byte>());
+    } else {
+      copy(piece.of(source), room);
+    }
     ctx.copy(room, piece.of(target));
   });
 }
@@ -142,6 +150,7 @@ void download(Context& ctx, const Tensor& source, const Tensor& target) {
 
 Tensor host_memory_for(Device device, int64_t bytes) {
   if (!device.is_gpu()) return Tensor::empty({bytes}, DType::u8);
+  gpu::select(device.gpu_index);
   const std::shared_ptr<void> pinned = gpu::allocate_pinned(bytes);
   return Tensor::wrap(pinned.get(), {bytes}, DType::u8, Device::cpu(), pinned);
 }

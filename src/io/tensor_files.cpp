@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <future>
 #include <optional>
 
-#include "core/thread_pool.h"
 #include "formats/codecs.h"
 #include "io/limits.h"
 #include "io/shard_index.h"
@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
 /// Headers that are parsed at once. Each may take many times its size in memory.
-constexpr int kMostHeadersAtOnce = 8;
+constexpr size_t kMostHeadersAtOnce = 8;
 constexpr std::array<std::string_view, 2> kUsualStems{"model", "diffusion_pytorch_model"};
 
 // Hidden files are left out: macOS puts a "._" twin beside each file that it copies.
@@ -142,11 +142,14 @@ TensorFiles::TensorFiles(const std::string& path, Shards needed) : path_(path), 
 void TensorFiles::add_shards(const std::vector<std::string>& paths) {
   require(std::ssize(shards_) + std::ssize(paths) <= kMostShards, path_, " has more shards than the limit of ",
           kMostShards);
-  ThreadPool threads(std::clamp(static_cast<int>(paths.size()), 1, std::min(available_cores(), kMostHeadersAtOnce)));
-  for (size_t first = 0; first < paths.size(); first += threads.size()) {
-    std::vector<std::optional<SafetensorsFile>> files(std::min<size_t>(threads.size(), paths.size() - first));
-    threads.run(std::ssize(files), [&](int64_t index, int /*worker*/) { files[index].emplace(paths[first + index]); });
-    for (auto& file : files) tensor_count_ += std::ssize(shards_.emplace_back(std::move(file).value()).entries());
+  for (size_t first = 0; first < paths.size(); first += kMostHeadersAtOnce) {
+    std::vector<std::future<SafetensorsFile>> files;
+    for (size_t index = first; index < std::min(first + kMostHeadersAtOnce, paths.size()); ++index) {
+      // One that gets no thread is read by this one.
+      files.push_back(std::async(index == first ? std::launch::deferred : std::launch::async | std::launch::deferred,
+                                 [&paths, index] { return SafetensorsFile(paths[index]); }));
+    }
+    for (auto& file : files) tensor_count_ += std::ssize(shards_.emplace_back(file.get()).entries());
     require(tensor_count_ <= kMostTensors, path_, " has more tensors than the limit of ", kMostTensors);
   }
 }

@@ -56,14 +56,6 @@ int64_t other_weight_bytes(const io::Checkpoint& checkpoint, const RoutedSizes& 
   return bytes;
 }
 
-/// A part runs only a few times. That does not pay for fresh memory on the host, but a GPU's costs nothing.
-int64_t slots_of_part(const Context& ctx, int64_t matrices, int64_t slot_bytes) {
-  constexpr int64_t kFewSlots = 48;
-  const bool holds_all = ctx.device().is_gpu() && ctx.options().max_memory_bytes == 0 &&
-                         matrices * slot_bytes <= available_bytes(ctx.device()) / 8;
-  return holds_all ? matrices : std::min(kFewSlots, matrices);
-}
-
 nn::ExpertSource quantized(nn::ExpertSource source) {
   if (is_fp4(source.format) || !nn::has_whole_tiles(source.rows, source.cols)) return source;
   source.format = Format::nvfp4;
@@ -91,7 +83,8 @@ std::shared_ptr<nn::ExpertCache> plan_expert_cache(const nn::Loader& loader, con
   const io::Checkpoint& checkpoint = loader.checkpoint();
   const RoutedSizes sizes = measure(checkpoint, routed);
   const int64_t slot = nn::ExpertSlot::bytes_for(sizes.largest_bytes);
-  if (!part.is_whole) return std::make_shared<nn::ExpertCache>(ctx, slots_of_part(ctx, sizes.matrices, slot), slot);
+  if (!part.is_whole)
+    return std::make_shared<nn::ExpertCache>(ctx, nn::ExpertCache::slots_for_few_runs(ctx, sizes.matrices, slot), slot);
 
   const int64_t other_bytes = other_weight_bytes(checkpoint, sizes);
   const int64_t available = available_bytes(ctx.device());

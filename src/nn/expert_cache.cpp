@@ -34,6 +34,13 @@ ExpertCache::ExpertCache(const Context& ctx, int64_t slots, int64_t slot_bytes)
   for (int64_t row = 0; row < slots; ++row) by_last_use_.push_back({row});
 }
 
+int64_t ExpertCache::slots_for_few_runs(const Context& ctx, int64_t matrices, int64_t slot_bytes) {
+  constexpr int64_t kFewSlots = 48;
+  const bool holds_all = ctx.device().is_gpu() && ctx.options().max_memory_bytes == 0 &&
+                         matrices * slot_bytes <= available_bytes(ctx.device()) / 8;
+  return holds_all ? matrices : std::min(kFewSlots, matrices);
+}
+
 void ExpertCache::fetch(int64_t first_key, const std::vector<int64_t>& indices, Use use, const Read& read) {
   HB_ASSERT(std::ssize(indices) <= slots());
   const auto renew = [&](auto entry) { by_last_use_.splice(by_last_use_.end(), by_last_use_, entry); };

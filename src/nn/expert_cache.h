@@ -49,6 +49,9 @@ class ExpertCache {
 
   ExpertCache(const Context& ctx, int64_t slots, int64_t slot_bytes);
 
+  /// For a layer that runs only a few times. That does not pay for fresh memory on the host, but a GPU's costs nothing.
+  static int64_t slots_for_few_runs(const Context& ctx, int64_t matrices, int64_t slot_bytes);
+
   int64_t slots() const { return memory_.rows(); }
   int64_t bytes() const { return memory_.bytes(); }
 

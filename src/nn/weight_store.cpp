@@ -114,7 +114,6 @@ void WeightStore::place(int64_t resident, const std::function<void(int64_t)>& af
 void WeightStore::lock_host_memory(int64_t resident) {
   ctx_.threads().run(size() - resident, [&](int64_t offset, int /*worker*/) {
     Entry& entry = entries_[resident + offset];
-    gpu::select(ctx_.device().gpu_index);
     if (!entry.host_copy) entry.host_copy = host_memory_for(ctx_.device(), entry.bytes);
   });
 }

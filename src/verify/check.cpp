@@ -9,7 +9,6 @@
 #include "core/error.h"
 #include "core/host_memory.h"
 #include "core/out_of_memory.h"
-#include "core/scalar.h"
 #include "kernels/backend.h"
 #include "runtime/options.h"
 #include "verify/replay.h"
@@ -63,23 +62,25 @@ class Judge {
   models::LayerRunner& runner() const { return *runner_; }
   const models::LayerInput& input() const { return input_; }
 
-  /// Judges the run of `input`, and then makes the input of the layer `next`.
-  void start(std::optional<RecordedLayer> recorded, std::optional<int64_t> next, const Report& so_far) {
-    // No cause is sought for a divergence after the first.
-    work_ = std::async(std::launch::async | std::launch::deferred,
-                       [this, recorded = std::move(recorded), next, first = so_far.first_divergence]() mutable {
-                         Report report;
-                         report.first_divergence = first;
-                         if (recorded) judge(*std::exchange(recorded, {}), report);
-                         if (next) input_ = runner_->random_input(*next, task_.options.rows, task_.how.dtype);
-                         return report;
-                       });
+  /// Judges the run of `input`, and then makes the input of the layer `next`. A lone judge works in `finish`, as does
+  /// one for which the system has no thread.
+  void start(std::optional<RecordedLayer> recorded, std::optional<int64_t> next, const Report& so_far, bool is_alone) {
+    recorded_ = std::move(recorded);
+    found_ = {};
+    found_.first_divergence = so_far.first_divergence;  // no cause is sought for a later one
+    poll_ = [this] { require(!task_.is_abandoned, "stopped"); };
+    work_ = std::async(is_alone ? std::launch::deferred : std::launch::async | std::launch::deferred, [this, next] {
+      if (recorded_) judge(*std::exchange(recorded_, {}), found_);
+      if (next) input_ = runner_->random_input(*next, task_.options.rows, task_.how.dtype);
+    });
   }
 
-  Report finish(const std::function<void()>& poll) {
+  const Report& finish(const std::function<void()>& poll) {
     poll();
+    if (work_.wait_for(std::chrono::seconds(0)) == std::future_status::deferred) poll_ = poll;
     while (work_.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout) poll();
-    return work_.get();
+    work_.get();
+    return found_;
   }
 
  private:
@@ -90,7 +91,7 @@ class Judge {
     if (table.modalities != nullptr) report.modalities = table.modalities(*stages);
     Replay replay{table, *stages, exact_, figures_, {task_.assumed}};
     replay.applies_limits = true;
-    replay.poll = [this] { require(!task_.is_abandoned, "stopped"); };
+    replay.poll = poll_;
     replay_layer(*runner_, input_, replay, report);
 
     // Fusions change no bit, so their floor is that of one step.
@@ -107,7 +108,10 @@ class Judge {
   Context figures_;
   std::unique_ptr<models::LayerRunner> runner_;
   models::LayerInput input_;
-  std::future<Report> work_;  ///< last, as its destructor waits for the work
+  std::optional<RecordedLayer> recorded_;
+  Report found_;
+  std::function<void()> poll_;
+  std::future<void> work_;  ///< last, as its destructor waits for the work
 };
 
 /// The steps of one layer are too short to keep many threads busy.
@@ -149,26 +153,36 @@ Report check(const io::Checkpoint& checkpoint, const LoadOptions& asked, const C
   if (count > 1) {
     judges.resize(count);
     ThreadPool(static_cast<int>(count)).run(count, [&](int64_t index, int /*worker*/) {
-      judges[index] = std::make_unique<Judge>(task, static_cast<int>(ceil_div(threads, count)));
+      judges[index] = std::make_unique<Judge>(task, static_cast<int>((threads + index) / count));
     });
   }
   const auto layer_at = [&](int64_t index) {
     return index < layers ? std::optional(report.layers[index]) : std::nullopt;
   };
-  for (int64_t index = 0; index < count; ++index) judges[index]->start({}, layer_at(index), report);
+  for (int64_t index = 0; index < count; ++index) judges[index]->start({}, layer_at(index), report, count == 1);
 
   Context fast(how);
   if (options.kernels != nullptr) kernels::substitute(fast, *options.kernels);
   std::vector<Recipe> recipes;
-  for (int64_t index = 0; index < layers + count; ++index) {
-    Judge& judge = *judges[index % count];
-    report.append(judge.finish([&] {
-      if (progress) progress(std::max<int64_t>(index - count, 0), layers);
-    }));
-    if (index >= layers) continue;
-    RecordedLayer recorded = record_layer(fast, judge.runner(), family.stages, judge.input());
-    recipes.insert(recipes.end(), recorded.recipes.begin(), recorded.recipes.end());
-    judge.start(std::move(recorded), layer_at(index + count), report);
+  // On the CPU the fast path takes every thread, so it takes turns with all judges at once.
+  const int64_t wave = how.device.is_gpu() ? 1 : count;
+  for (int64_t first = 0; first < layers + count; first += wave) {
+    for (int64_t index = first; index < std::min(first + wave, layers + count); ++index) {
+      report.append(judges[index % count]->finish([&] {
+        if (progress) progress(std::max<int64_t>(index - count, 0), layers);
+      }));
+    }
+    std::vector<RecordedLayer> runs;
+    for (int64_t index = first; index < std::min(first + wave, layers); ++index) {
+      const Judge& judge = *judges[index % count];
+      runs.push_back(record_layer(fast, judge.runner(), family.stages, judge.input()));
+      recipes.insert(recipes.end(), runs.back().recipes.begin(), runs.back().recipes.end());
+      if (progress) progress(std::max<int64_t>(first + wave - count, 0), layers);
+    }
+    for (int64_t index = first; RecordedLayer & run : runs) {
+      judges[index % count]->start(std::move(run), layer_at(index + count), report, count == 1);
+      ++index;
+    }
   }
   report.run = runtime::describe_run(fast, recipes);
   judges[0]->runner().describe(how, report.run);

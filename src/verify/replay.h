@@ -35,7 +35,7 @@ struct Replay {
 /// The family's own, or else a `DecoderRunner`.
 std::unique_ptr<models::LayerRunner> open_runner(const models::Family& family, const models::LayerRequest& request);
 
-/// Both functions only work on the host, so any thread may call them.
+/// Both functions only work on the host, so another thread may take them over.
 struct RecordedLayer {
   std::function<std::vector<io::NamedTensor>()> stages;  ///< under their full names
   std::function<Tensor()> fused_out;                     ///< of a second run, in which no other stage was watched

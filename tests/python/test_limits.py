@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trace_files
+from safetensors.numpy import load_file, save_file
 
 import halfbyte
 from checkpoint_files import f32, write_tensors
@@ -20,7 +21,7 @@ from halfbyte import _chat_template, _hub, _traces
 from halfbyte._media import pictures
 from halfbyte._text import Tokenizer
 from halfbyte._video import hub_parts
-from tiny_language import write_tokenizer
+from tiny_language import write_model, write_tokenizer
 
 MEMORY_BYTES = 1_500_000_000
 CPU_SECONDS = 10
@@ -250,3 +251,24 @@ def test_a_template_is_stopped_and_the_next_conversation_is_unharmed(attack, mes
     with pytest.raises(halfbyte.Error, match=message):
         tokenizer.render_chat(messages, {"attack": True})
     assert tokenizer.render_chat(messages) == "fine"
+
+
+def test_one_thread_is_enough_to_open_shards_and_check_them(command, tmp_path):
+    def forbid_threads() -> None:  # by stacks that do not fit
+        resource.setrlimit(resource.RLIMIT_STACK, (2 * MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+
+    write_model(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    for shard in range(3):
+        save_file(dict(list(tensors.items())[shard::3]), tmp_path / f"model-0000{shard + 1}-of-00003.safetensors")
+    words = ["check", str(tmp_path), "--device", "cpu", "--threads", "1", "--rows", "8", "--json"]
+    done = subprocess.run(
+        [sys.executable, "-m", "halfbyte", *words],
+        capture_output=True,
+        preexec_fn=forbid_threads,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        check=True,
+    )
+    assert json.loads(done.stdout) == command(*words).json()

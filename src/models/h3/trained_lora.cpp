@@ -12,7 +12,6 @@ namespace halfbyte::models::h3 {
 namespace {
 
 Tensor host_zeros(Device device, int64_t count) {
-  if (device.is_gpu()) gpu::select(device.gpu_index);
   Tensor zeros = host_memory_for(device, 4 * count).reinterpret(DType::f32, {count});
   std::fill_n(zeros.data<float>(), count, 0.0F);
   return zeros;
