@@ -61,12 +61,7 @@ def upstream(folder: Path) -> Any:
     import transformers
 
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **options)
-    if model.config.model_type == "gpt_oss":  # transformers 5.17 ignores these two settings
-        for layer in model.model.layers:
-            layer.mlp.experts.limit = model.config.swiglu_limit
-            layer.mlp.experts.alpha = getattr(model.config, "swiglu_alpha", layer.mlp.experts.alpha)
-    return model
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **options)
 
 
 def logits_of(model: Any) -> np.ndarray:
