@@ -70,9 +70,19 @@ class Linear(_Packed, torch.nn.Linear):
     constructor takes that of another `Linear`, or of its `state_dict`; layers come from `from_checkpoint` or `load`.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, _layout: str | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._set_up(weight, bias, None)
+
+    @classmethod
+    def _with_layout(cls, weight: Tensor, bias: Tensor | None, layout: str) -> "Linear":
+        """Reading the layout from the weight would wait for a GPU."""
+        layer = cls.__new__(cls)
+        layer._set_up(weight, bias, layout)
+        return layer
+
+    def _set_up(self, weight: Tensor, bias: Tensor | None, layout: str | None) -> None:
         torch.nn.Module.__init__(self)
-        flat = self._hold(weight, _layout)  # reading it from the weight waits for a GPU
+        flat = self._hold(weight, layout)
         self.in_features, self.out_features = flat.inputs(), flat.outputs()
         self.register_parameter("bias", None if bias is None else _frozen(bias))
 

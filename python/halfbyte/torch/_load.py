@@ -207,7 +207,7 @@ class _Filler:
         """`module` decides the type of its bias."""
         packed, layout, bias = self._weights.packed(*request, **more)
         bias = None if bias is None else self._own(bias, self._dtype_of(module))
-        return Linear(self._own(packed), bias, _layout=layout)
+        return Linear._with_layout(self._own(packed), bias, layout)
 
     def _own(self, array: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
         """`own`, with all threads feeding the bus."""
