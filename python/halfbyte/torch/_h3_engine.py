@@ -186,7 +186,7 @@ def _checksums(tensors: list[Tensor]) -> bytes:
             words = (raw[:whole].clone() if raw.storage_offset() % 8 else raw[:whole]).view(torch.int64)
             sums.append(words.view(_CHECKSUM_PARTS, -1).sum(1).view(torch.uint8))
         sums.append(raw[whole:])
-    return torch.cat(sums).cpu().numpy().tobytes()
+    return bytes(torch.cat(sums).cpu().numpy().data)
 
 
 def _add_loras(name: str, layer: Any, loras: Loras) -> None:
