@@ -14,7 +14,7 @@ from halfbyte import _core, _hub
 from halfbyte._core import Error
 from halfbyte.torch import _bridge, _experts
 from halfbyte.torch._h3_engine import Engine
-from halfbyte.torch._linear import Embedding, Linear, open_weights, own
+from halfbyte.torch._linear import Embedding, Linear, open_weights
 
 _LEAST_WEIGHTS_PACKED_ON_GPU = 1 << 18  # for a smaller layer the calls take longer than the host does
 
@@ -213,7 +213,7 @@ class _Filler:
         """`own`, with all threads feeding the bus."""
         source = torch.from_dlpack(array)
         if not self._uses_gpu or source.is_cuda or source.numel() < _LEAST_WEIGHTS_PACKED_ON_GPU:
-            return own(source, self._device, dtype)
+            return source.to(self._device, dtype, copy=True)
         copy = torch.empty_like(source, device=self._device)
         self._weights.upload(_bridge.share(source), _bridge.share(copy))
         return copy.to(self._device, dtype)
